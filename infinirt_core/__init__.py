@@ -1,0 +1,100 @@
+"""One Python runtime API for every accelerator: devices, memory, streams, events, kernels and graphs."""
+
+from infinirt_core import runtime
+from infinirt_core.device.buffer import Buffer
+from infinirt_core.device.current import runtime_device_type, set_runtime_device_type
+from infinirt_core.device.device import Device, MemoryStats
+from infinirt_core.device.dlpack import from_dlpack
+from infinirt_core.device.dtype import DataType
+from infinirt_core.device.event import Event
+from infinirt_core.device.kernel import Kernel
+from infinirt_core.device.module import Module
+from infinirt_core.device.params import Access
+from infinirt_core.device.selection import device, devices
+from infinirt_core.device.stream import Stream
+from infinirt_core.device.tensor import TensorView
+from infinirt_core.graph.capture import StreamCaptureMode
+from infinirt_core.graph.executable import GraphExec
+from infinirt_core.graph.graph import Graph
+from infinirt_core.graph.importing import optimize
+from infinirt_core.graph.nodes import Node
+from infinirt_core.plugin.capabilities import Capability, Level
+from infinirt_core.plugin.discovery import PluginInfo, plugins
+from infinirt_core.plugin.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    CaptureError,
+    ClosedError,
+    CompileError,
+    DeviceError,
+    DeviceLostError,
+    DeviceMismatchError,
+    DeviceNotFoundError,
+    Error,
+    HostFunctionError,
+    IncompatiblePluginError,
+    InvalidIndexError,
+    LibraryNotFoundError,
+    OutOfMemoryError,
+    PluginError,
+    ResourceLimitError,
+    StateError,
+    UnsupportedError,
+    WaitTimeoutError,
+)
+from infinirt_core.plugin.records import MemcpyKind
+
+In, Out, InOut, Ptr = Access.In, Access.Out, Access.InOut, Access.Ptr
+
+__all__ = [
+    "Access",
+    "ArgumentError",
+    "ArgumentTypeError",
+    "Buffer",
+    "Capability",
+    "CaptureError",
+    "ClosedError",
+    "CompileError",
+    "DataType",
+    "Device",
+    "DeviceError",
+    "DeviceLostError",
+    "DeviceMismatchError",
+    "DeviceNotFoundError",
+    "Error",
+    "Event",
+    "Graph",
+    "GraphExec",
+    "HostFunctionError",
+    "In",
+    "InOut",
+    "IncompatiblePluginError",
+    "InvalidIndexError",
+    "Kernel",
+    "Level",
+    "LibraryNotFoundError",
+    "MemcpyKind",
+    "MemoryStats",
+    "Module",
+    "Node",
+    "Out",
+    "OutOfMemoryError",
+    "PluginError",
+    "PluginInfo",
+    "Ptr",
+    "ResourceLimitError",
+    "StateError",
+    "Stream",
+    "StreamCaptureMode",
+    "TensorView",
+    "UnsupportedError",
+    "WaitTimeoutError",
+    "device",
+    "devices",
+    "from_dlpack",
+    "optimize",
+    "plugins",
+    "runtime",
+    "runtime_device_type",
+    "set_runtime_device_type",
+]

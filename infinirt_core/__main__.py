@@ -1,0 +1,5 @@
+import sys
+
+from infinirt_core.cli import main
+
+sys.exit(main())

@@ -1,0 +1,9 @@
+from infinirt_core.backends.cpu.structs cimport Crew, Job, Piece, Task
+
+cdef Crew* new_crew(size_t size) noexcept nogil
+cdef size_t most_pieces(Crew* crew, Task* task) noexcept nogil
+cdef size_t count_pieces(Crew* crew, Task* task) noexcept nogil
+cdef Piece* cut(Task* task, Piece* pieces) noexcept nogil
+cdef int run_alone(Task* tasks, size_t count) noexcept nogil
+cdef int run_shared(Crew* crew, Job* job) noexcept nogil
+cdef int run_task(Crew* crew, Task* task) noexcept nogil

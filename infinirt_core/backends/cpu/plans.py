@@ -1,0 +1,196 @@
+"""Executable graphs: arrays of tasks, replayed on one thread or on all, whichever has been faster."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import cython
+from cython.cimports.infinirt_core.backends.cpu.bodies import (
+    COPY,
+    FILL,
+    HOST,
+    describe,
+    describe_bytes,
+    describe_launch,
+)
+from cython.cimports.infinirt_core.backends.cpu.jobs import (
+    count_pieces,
+    cut,
+    most_pieces,
+    run_alone,
+    run_shared,
+)
+from cython.cimports.infinirt_core.backends.cpu.posix import FOREVER
+from cython.cimports.infinirt_core.backends.cpu.structs import (
+    Crew,
+    Function,
+    Geometry,
+    Job,
+    Piece,
+    Plan,
+    Section,
+    Task,
+)
+from cython.cimports.infinirt_core.backends.cpu.threads import (
+    counter_advance,
+    counter_await,
+    counter_init,
+    now,
+)
+from cython.cimports.libc.stdlib import calloc, free
+from cython.cimports.libc.string import memcpy
+
+from infinirt_core.plugin import SLOT_BYTES, CopyOp, FillOp, HostOp, KernelOp, Op, Step
+
+# Tasks that take longer than this on average always gain from other cores.
+SURELY_SHARED_NS = cython.declare(cython.size_t, 20_000)
+
+
+def new_plan(crew: cython.size_t, steps: Sequence[Step]) -> int:
+    sections = _sections(steps)
+    plan: cython.pointer[Plan] = cython.cast(cython.pointer[Plan], _zeroed(1, cython.sizeof(Plan)))
+    try:
+        plan.crew = cython.cast(cython.pointer[Crew], crew)
+        counter_init(cython.address(plan.replays))
+        slots = sum([_slot_count(step.op) for step in steps])
+        edges = sum([len(step.after) for step in steps])
+        plan.tasks = cython.cast(cython.pointer[Task], _zeroed(len(steps), cython.sizeof(Task)))
+        plan.sections = cython.cast(cython.pointer[Section], _zeroed(len(sections), cython.sizeof(Section)))
+        plan.slots = cython.cast(cython.p_ulonglong, _zeroed(slots, SLOT_BYTES))
+        plan.edges = cython.cast(
+            cython.pointer[cython.pointer[Task]], _zeroed(edges, cython.sizeof(cython.p_void))
+        )
+        plan.pieces = cython.cast(
+            cython.pointer[Piece], _zeroed(_lay_out(plan, sections), cython.sizeof(Piece))
+        )
+    except BaseException:
+        free_plan(cython.cast(cython.size_t, plan))
+        raise
+    return cython.cast(cython.size_t, plan)
+
+
+def free_plan(address: cython.size_t) -> None:
+    plan: cython.pointer[Plan] = cython.cast(cython.pointer[Plan], address)
+    free(plan.tasks)
+    free(plan.sections)
+    free(plan.slots)
+    free(plan.edges)
+    free(plan.pieces)
+    free(plan)
+
+
+def _sections(steps: Sequence[Step]) -> list[dict[Step, int]]:
+    """Split at host functions, which may block, and give each step its depth in its section."""
+    sections: list[dict[Step, int]] = [{}]
+    for step in steps:
+        if isinstance(step.op, HostOp):
+            sections += [{step: 0}, {}]
+        else:
+            depths = sections[-1]
+            depths[step] = max([depths.get(earlier, -1) for earlier in step.after], default=-1) + 1
+    return [section for section in sections if section]
+
+
+def _slot_count(op: Op) -> int:
+    return len(op.arguments) // SLOT_BYTES if isinstance(op, KernelOp) else 3
+
+
+@cython.cfunc
+def _lay_out(plan: cython.pointer[Plan], sections: list[dict[Step, int]]) -> cython.size_t:
+    """Fill the plan's arrays, and return the most pieces that its tasks can be cut into."""
+    task: cython.pointer[Task] = plan.tasks
+    slots: cython.p_ulonglong = plan.slots
+    edge: cython.pointer[cython.pointer[Task]] = plan.edges
+    pieces: cython.size_t = 0
+    for depths in sections:
+        section: cython.pointer[Section] = plan.sections + plan.section_count
+        plan.section_count += 1
+        section.tasks, section.count = task, len(depths)
+        section.can_share = max(depths.values()) + 1 < len(depths)
+        places: dict[Step, int] = {}
+        for step in sorted(depths, key=depths.__getitem__):
+            places[step] = len(places)
+            task.slots, task.dependencies = slots, edge
+            _describe_op(task, step.op)
+            for earlier in step.after:
+                if earlier in places:
+                    edge[0] = section.tasks + cython.cast(cython.size_t, places[earlier])
+                    edge += 1
+                    task.dependency_count += 1
+            section.can_share = (section.can_share or task.units > 1) and plan.crew.size > 1
+            pieces += most_pieces(plan.crew, task)
+            slots += cython.cast(cython.size_t, _slot_count(step.op))
+            task += 1
+    return pieces
+
+
+@cython.cfunc
+def _describe_op(task: cython.pointer[Task], op: Op) -> cython.int:
+    geometry = cython.declare(Geometry)
+    if isinstance(op, KernelOp):
+        arguments: bytes = op.arguments
+        geometry = op.grid + op.block
+        memcpy(task.slots, cython.cast(cython.p_char, arguments), len(arguments))
+        describe_launch(
+            task, cython.cast(cython.pointer[Function], cython.cast(cython.size_t, op.kernel)), geometry
+        )
+    elif isinstance(op, CopyOp):
+        describe_bytes(task, cython.address(COPY), op.dst, op.src, op.nbytes)
+    elif isinstance(op, FillOp):
+        describe_bytes(task, cython.address(FILL), op.dst, op.byte, op.nbytes)
+    else:
+        assert isinstance(op, HostOp)
+        describe(task, cython.address(HOST), 1)
+        task.slots[0], task.slots[1] = op.function, op.argument
+    return 0
+
+
+@cython.cfunc
+def _zeroed(count: cython.size_t, size: cython.size_t) -> cython.p_void:
+    memory: cython.p_void = calloc(count + 1, size)
+    if memory == cython.NULL:
+        raise MemoryError
+    return memory
+
+
+def replay(plan: cython.pointer[Plan], ticket: cython.size_t) -> cython.int:
+    """Run the plan, after the `ticket` launches of it that were queued before this one."""
+    status: cython.int = 0
+    index: cython.size_t
+    counter_await(cython.address(plan.replays), ticket, FOREVER)
+    for index in range(plan.section_count):
+        status = _run_section(plan, plan.sections + index, ticket)
+        if status:
+            break
+    counter_advance(cython.address(plan.replays))
+    return status
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def _run_section(
+    plan: cython.pointer[Plan], section: cython.pointer[Section], ticket: cython.size_t
+) -> cython.int:
+    status: cython.int
+    index: cython.size_t
+    if not section.can_share:
+        status = run_alone(section.tasks, section.count)
+        return status
+    start: cython.size_t = now()
+    share: cython.bint = section.shared_ns <= section.alone_ns
+    if ticket >= 2 and ticket & (ticket - 1) == 0:
+        share = not share  # Ever more rarely, see whether the other way has become faster.
+    if not share and section.shared_ns < SURELY_SHARED_NS * section.count:
+        status = run_alone(section.tasks, section.count)
+        section.alone_ns = now() - start
+        return status
+    job = cython.declare(Job)
+    end: cython.pointer[Piece] = plan.pieces
+    for index in range(section.count):
+        section.tasks[index].pieces = count_pieces(plan.crew, section.tasks + index)
+        end = cut(section.tasks + index, end)
+    job.pieces, job.piece_count = plan.pieces, end - plan.pieces
+    status = run_shared(plan.crew, cython.address(job))
+    section.shared_ns = now() - start
+    return status

@@ -1,0 +1,35 @@
+# POSIX threads and the compiler's atomics, as the CPU's workers use them.
+from posix.time cimport timespec
+
+ctypedef void* (*ThreadBody)(void*) noexcept nogil
+
+cdef extern from "pthread.h" nogil:
+    ctypedef unsigned long pthread_t
+    ctypedef struct pthread_mutex_t:
+        pass
+    ctypedef struct pthread_cond_t:
+        pass
+    ctypedef struct pthread_condattr_t:
+        pass
+    int pthread_create(pthread_t*, void*, ThreadBody, void*)
+    int pthread_detach(pthread_t)
+    int pthread_mutex_init(pthread_mutex_t*, void*)
+    int pthread_mutex_lock(pthread_mutex_t*)
+    int pthread_mutex_unlock(pthread_mutex_t*)
+    int pthread_condattr_init(pthread_condattr_t*)
+    int pthread_condattr_setclock(pthread_condattr_t*, int)
+    int pthread_cond_init(pthread_cond_t*, pthread_condattr_t*)
+    int pthread_cond_timedwait(pthread_cond_t*, pthread_mutex_t*, timespec*)
+    int pthread_cond_broadcast(pthread_cond_t*)
+
+cdef extern from "sched.h" nogil:
+    int sched_yield()
+
+cdef extern from * nogil:
+    enum:
+        IN_ORDER "__ATOMIC_SEQ_CST"
+    const size_t FOREVER "((size_t)1 << 62)"
+    size_t atomic_load "__atomic_load_n"(size_t*, int)
+    size_t atomic_add "__atomic_add_fetch"(size_t*, size_t, int)
+    size_t atomic_swap "__atomic_exchange_n"(size_t*, size_t, int)
+    bint atomic_replace "__sync_bool_compare_and_swap"(size_t*, size_t, size_t)

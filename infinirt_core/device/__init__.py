@@ -1,0 +1,1 @@
+"""Devices, streams, events, memory and kernels."""

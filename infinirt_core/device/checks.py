@@ -1,0 +1,36 @@
+"""Argument checks that the objects share."""
+
+from __future__ import annotations
+
+from operator import index
+from typing import Any
+
+import cython
+from cython.cimports.cpython.long import PyLong_AsLongLongAndOverflow
+
+from infinirt_core.plugin.errors import ArgumentError, ArgumentTypeError
+
+MAX_BYTES = cython.declare(cython.longlong, (1 << 63) - 1)
+
+
+def wrong_type(value: object, what: str, expected: str) -> cython.int:
+    raise ArgumentTypeError(f"{what} must be {expected}, not {type(value).__name__}")
+
+
+def as_int(value: Any, what: str, lowest: cython.longlong, highest: cython.longlong) -> cython.longlong:
+    overflow: cython.int = 0
+    if type(value) is not int:
+        try:
+            value = index(value)
+        except TypeError:
+            wrong_type(value, what, "an integer")
+    number: cython.longlong = PyLong_AsLongLongAndOverflow(value, cython.address(overflow))
+    if overflow or not lowest <= number <= highest:
+        if lowest == 0 and value < 0:
+            raise ArgumentError(f"{what} must not be negative, got {value}")
+        raise ArgumentError(f"{what} is out of range: {value} is not from {lowest} to {highest}")
+    return number
+
+
+def as_size(value: object, what: str) -> cython.longlong:
+    return as_int(value, what, 0, MAX_BYTES)

@@ -1,0 +1,10 @@
+cimport cython
+from infinirt_core.device.driver cimport Driver
+from infinirt_core.device.resource cimport Resource
+
+
+@cython.final
+cdef class HostCall(Resource):
+    cdef Driver driver
+    cdef object function
+    cdef tuple args

@@ -1,0 +1,198 @@
+"""A kernel with declared parameters: checks and packs a launch's arguments."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import cython
+from cython.cimports.cpython.mem import PyMem_Calloc, PyMem_Free
+from cython.cimports.infinirt_core.device.abi import MAX_PARAMS, Launch, Slots
+from cython.cimports.libc.float import FLT_MAX
+
+from infinirt_core.device.driver import Driver
+from infinirt_core.device.dtype import DataType
+from infinirt_core.device.memory import Region
+from infinirt_core.device.params import Access, integer_range, pack_scalar
+from infinirt_core.device.queue import Queue
+from infinirt_core.device.resource import Owner
+from infinirt_core.device.work import WRITE, Touch, Work
+from infinirt_core.plugin.errors import ArgumentError, ArgumentTypeError, DeviceMismatchError
+from infinirt_core.plugin.ops import SLOT_BYTES, KernelOp
+from infinirt_core.plugin.records import KernelInfo
+
+if TYPE_CHECKING:
+    from cython.cimports.infinirt_core.device.kernel import Kind, Slot
+
+    from infinirt_core.device.checks import as_int, wrong_type
+    from infinirt_core.device.device import Device
+
+PARAM_LIMIT = MAX_PARAMS
+
+
+class Kernel:
+    """What `Stream.launch` runs. It keeps its module loaded."""
+
+    def __init__(
+        self,
+        driver: Driver,
+        module: Owner,
+        name: str,
+        info: KernelInfo,
+        params: tuple[Access | DataType, ...],
+    ) -> None:
+        self._driver = driver
+        self._module = module
+        self._info = info
+        self._handle = info.handle
+        self._max_threads = info.max_threads
+        self._max_shared = info.max_shared
+        self.name = name
+        self.params = params
+        self._labels = tuple([f"argument {place} ({kind}) of {name}" for place, kind in enumerate(params)])
+        self._slots = cython.cast(cython.pointer[Slot], PyMem_Calloc(len(params) + 1, cython.sizeof(Slot)))
+        for index, param in enumerate(params):
+            _classify(param, self._slots + cython.cast(cython.size_t, index))
+
+    def __dealloc__(self) -> None:
+        PyMem_Free(self._slots)
+
+    @property
+    def device(self) -> Device:
+        return self._driver.device
+
+    def __repr__(self) -> str:
+        return f"Kernel({self.name}({', '.join(map(str, self.params))}), {self._driver.name})"
+
+    def _enqueue(
+        self, queue: Queue, grid: object, block: object, args: tuple[Any, ...], shared: object
+    ) -> cython.int:
+        launch = cython.declare(Launch)
+        slots = cython.declare(Slots)
+        index: cython.uint
+        if queue.driver is not self._driver:
+            raise DeviceMismatchError(f"{self!r} cannot be launched on {queue.driver.name}")
+        module = self._module.use()
+        self._set_geometry(cython.address(launch), grid, block, shared)
+        self._pack(args, slots)
+        launch.kernel, launch.count = self._handle, len(args)
+        launch.slots = slots
+        if queue.recorder is not None:
+            queue.submit(self._describe(cython.address(launch), args))
+            return 0
+        self._driver.launch(cython.address(launch), queue.handle)
+        queue.hold(module)
+        for index in range(launch.count):
+            if self._slots[index].kind <= Kind.ANYWHERE and isinstance(args[index], Region):
+                queue.hold(cython.cast(Region, args[index])._memory.resource)
+        return queue.submitted()
+
+    def _set_geometry(
+        self, launch: cython.pointer[Launch], grid: object, block: object, shared: object
+    ) -> cython.int:
+        _read_dims(grid, "grid", launch.grid, 0x7FFFFFFF, 65535, 65535)
+        _read_dims(block, "block", launch.block, 1024, 1024, 64)
+        threads: cython.uint = launch.block[0] * launch.block[1] * launch.block[2]
+        if threads > self._max_threads:
+            raise ArgumentError(f"a block of {threads} threads is over {self.name}'s {self._max_threads}")
+        launch.shared = as_int(shared, "shared", 0, self._max_shared)
+        return 0
+
+    def _pack(self, args: tuple[Any, ...], slots: cython.p_ulonglong) -> cython.int:
+        index: cython.Py_ssize_t
+        if len(args) != len(self.params):
+            raise ArgumentTypeError(f"{self!r} takes {len(self.params)} arguments, got {len(args)}")
+        for index in range(len(args)):
+            value = args[index]
+            slot: cython.pointer[Slot] = self._slots + index
+            if slot.kind <= Kind.ANYWHERE:
+                if isinstance(value, Region):
+                    cython.cast(Region, value)._admit(self._driver, slot.kind & Kind.WRITES)
+                    slots[index] = cython.cast(Region, value)._address
+                else:
+                    slots[index] = self._raw_address(index, value)
+            elif slot.kind == Kind.INTEGER:
+                slots[index] = as_int(value, self._labels[index], slot.lowest, slot.highest)
+            elif slot.kind == Kind.FLOAT32 and type(value) is float and _fits_float32(value):
+                slots[index] = 0
+                cython.cast(cython.p_float, slots + index)[0] = value
+            elif slot.kind == Kind.FLOAT64 and type(value) is float:
+                cython.cast(cython.p_double, slots + index)[0] = value
+            else:
+                slots[index] = pack_scalar(value, self.params[index], self._labels[index])
+        return 0
+
+    def _raw_address(self, index: cython.Py_ssize_t, value: object) -> cython.size_t:
+        label = self._labels[index]
+        if self._slots[index].kind == Kind.ANYWHERE and (value is None or type(value) is int):
+            return pack_scalar(value or 0, DataType.UINT64, label)
+        if type(value) is not int:
+            wrong_type(value, label, "a Buffer or a TensorView (see `Device.asarray`)")
+        address: cython.size_t = pack_scalar(value, DataType.UINT64, label)
+        if not self._driver.device._owns(address):
+            raise ArgumentTypeError(
+                f"{label} must be a Buffer or a TensorView; {value} is an int outside infinirt's memory "
+                "on this device, which only a Ptr parameter takes"
+            )
+        return address
+
+    def _describe(self, launch: cython.pointer[Launch], args: tuple[Any, ...]) -> Work:
+        arguments = cython.cast(cython.p_char, launch.slots)[: launch.count * SLOT_BYTES]
+        op = KernelOp(launch.kernel, tuple(launch.grid), tuple(launch.block), launch.shared, arguments)
+        work = Work(op, self.name, kernel=self).keep(self._module)
+        for index, (param, value) in enumerate(zip(self.params, args, strict=True)):
+            if not isinstance(param, Access) or value is None:
+                continue
+            if not isinstance(value, Region):
+                work.opaque = work.opaque or f"argument {index} is a raw address"
+            elif param is Access.Ptr:
+                work.keep(value._memory).opaque = work.opaque or f"argument {index} is declared Ptr"
+            else:
+                work.touch(value, param.value, index)
+        if self._info.stateful:
+            # A module's variables count as one byte, at an address that no memory has.
+            work.touches.append(Touch(-id(self._module), 1 - id(self._module), WRITE))
+        return work
+
+
+@cython.cfunc
+def _classify(param: Access | DataType, slot: cython.pointer[Slot]) -> cython.int:
+    if isinstance(param, Access):
+        slot.kind = param.value
+    elif param is DataType.FLOAT32:
+        slot.kind = Kind.FLOAT32
+    elif param is DataType.FLOAT64:
+        slot.kind = Kind.FLOAT64
+    elif "int" in param and param is not DataType.UINT64:
+        slot.kind = Kind.INTEGER
+        slot.lowest, slot.highest = integer_range(param)
+    else:
+        slot.kind = Kind.OTHER_SCALAR
+    return 0
+
+
+@cython.cfunc
+@cython.inline
+@cython.exceptval(check=False)
+def _fits_float32(value: cython.double) -> cython.bint:
+    fits: cython.bint = -FLT_MAX <= value <= FLT_MAX
+    return fits
+
+
+@cython.cfunc
+def _read_dims(
+    value: Any, what: str, dims: cython.p_uint, x: cython.uint, y: cython.uint, z: cython.uint
+) -> cython.int:
+    """Read an int, or one to three of them, each from 1 up to its limit."""
+    dims[1] = dims[2] = 1
+    if not isinstance(value, (tuple, list)):
+        dims[0] = as_int(value, what, 1, x)
+        return 0
+    count: cython.Py_ssize_t = len(value)
+    if not 1 <= count <= 3:
+        raise ArgumentError(f"{what} takes one to three lengths, got {value}")
+    dims[0] = as_int(value[0], what, 1, x)
+    if count > 1:
+        dims[1] = as_int(value[1], what, 1, y)
+    if count > 2:
+        dims[2] = as_int(value[2], what, 1, z)
+    return 0

@@ -1,0 +1,32 @@
+cimport cython
+from infinirt_core.device.driver cimport Driver
+from infinirt_core.device.resource cimport Handle, Resource
+
+
+@cython.final
+cdef class Queue:
+    cdef readonly Driver driver
+    cdef readonly size_t handle
+    cdef readonly str name
+    cdef readonly object recorder
+    cdef public bint shared
+    cdef Handle native
+    cdef list held
+    cdef object batches, lock
+    cdef unsigned long long epoch, submissions, fenced, settled
+
+    cdef list take_held(self)
+    cpdef int hold(self, Resource resource) except -1
+    cpdef int submitted(self) except -1
+    cpdef int admit(self, str action) except -1
+    cpdef int admit_wait(self, str action) except -1
+    cpdef submit(self, work)
+    cpdef Handle fence(self)
+    cdef bint retire(self) except -1
+    cpdef bint is_idle(self) except -1
+    cpdef int drain(self, double deadline) except -1
+
+
+cdef list _captures
+cpdef int admit_outside_captures(str action) except -1
+cpdef double deadline_after(timeout) except? -1

@@ -1,0 +1,62 @@
+"""Lifetimes. Users hold an `Owner`; queued work and graphs hold its `Resource`, which outlives a close."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from infinirt_core.plugin.errors import ClosedError
+
+# Counts closes of things that graphs use, so that a launch looks at its owners only after one.
+closings = 0
+
+
+class Resource:
+    """Something that work keeps alive. `epoch` names the batch of work that last took hold of it."""
+
+    def __cinit__(self) -> None:
+        self.epoch = 0
+
+
+class Keep(Resource):
+    """Keeps Python objects alive."""
+
+    def __init__(self, payload: object) -> None:
+        self.payload = payload
+
+
+class Handle(Resource):
+    """A native handle. Its death only puts `entry` in `sink`, to be dealt with at a safe moment.
+
+    A driver call from a destructor could block, or break a capture.
+    """
+
+    def __init__(self, value: int, sink: list[Any], entry: object) -> None:
+        self.value = value
+        self.sink = sink
+        self.entry = entry
+
+    def __dealloc__(self) -> None:
+        if self.sink is not None:
+            self.sink.append(self.entry)
+
+
+class Owner:
+    """The user's claim on a resource, shared by all views of it."""
+
+    def __init__(self, resource: Resource | None, label: str) -> None:
+        self.resource = resource
+        self.label = label
+        self.captured = False
+
+    def __str__(self) -> str:
+        return self.label
+
+    def use(self) -> Resource:
+        if self.resource is None:
+            raise ClosedError(f"{self} was closed")
+        return self.resource
+
+    def close(self) -> None:
+        global closings
+        closings += self.captured
+        self.resource = None

@@ -1,0 +1,215 @@
+"""Streams: the per-call path."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import cython
+
+from infinirt_core.device.driver import Driver
+from infinirt_core.device.event import Event
+from infinirt_core.device.host_call import host_work
+from infinirt_core.device.kernel import Kernel
+from infinirt_core.device.memory import Region
+from infinirt_core.device.queue import Queue
+from infinirt_core.device.resource import Handle
+from infinirt_core.device.upkeep import destroy_unused
+from infinirt_core.plugin.errors import ClosedError
+
+if TYPE_CHECKING:
+    from infinirt_core.device.checks import as_int, wrong_type
+    from infinirt_core.device.device import Device
+    from infinirt_core.device.queue import deadline_after
+    from infinirt_core.device.transfers import Copyable
+    from infinirt_core.graph.capture import Capture
+
+Dims: TypeAlias = int | Sequence[int]
+
+_new_capture: Callable[[Stream, str, bool | None], Capture]
+
+
+def provide_capture(factory: Callable[[Stream, str, bool | None], Capture]) -> None:
+    """Set what `Stream.capture` returns. The graph package supplies it."""
+    global _new_capture
+    _new_capture = factory
+
+
+class Stream:
+    """An ordered queue of work. Calls return at once; the work keeps alive all that it uses."""
+
+    def __init__(self, driver: Driver, name: str, high_priority: cython.bint) -> None:
+        self._queue = Queue(driver, name, high_priority)
+        self._claim: Handle | None = Handle(0, driver.orphans, self._queue)
+
+    @property
+    def device(self) -> Device:
+        return self._queue.driver.device
+
+    @property
+    def handle(self) -> int:
+        """The backend's own handle, for other libraries. Keep the stream alive while they use it."""
+        queue = self._use()
+        if queue.recorder is not None:
+            queue.recorder.expose(queue)
+        queue.shared = True
+        return queue.handle
+
+    @property
+    def is_capturing(self) -> bool:
+        return self._queue.recorder is not None
+
+    @cython.annotation_typing(False)
+    def launch(self, kernel: Kernel, grid: Dims, block: Dims, *args: Any, shared: int = 0) -> None:
+        """Queue a kernel on `grid` blocks of `block` threads, with `shared` bytes of shared memory."""
+        self._launch(kernel, grid, block, args, shared)
+
+    def copy(self, dst: Copyable, src: Copyable) -> None:
+        """Queue a copy between buffers, tensors and NumPy arrays of one size.
+
+        An array that is the source has been read when this returns, except in a capture. An array that is
+        the destination is complete after the next wait.
+        """
+        queue: Queue = self._use()
+        queue.admit("a copy")
+        if isinstance(dst, Region) and isinstance(src, Region):
+            target: Region = cython.cast(Region, dst)
+            source: Region = cython.cast(Region, src)
+            alike = target._dtype is source._dtype and target.nbytes == source.nbytes
+            if alike and self._copy_bytes(target, source, target.nbytes):
+                return
+        queue.driver.device._transfers.copy(queue, dst, src)
+
+    @cython.annotation_typing(False)
+    def fill(self, dst: Copyable, byte: int) -> None:
+        """Queue setting every byte of `dst` to `byte`."""
+        queue = self._use()
+        queue.admit("a fill")
+        value = as_int(byte, "the fill byte", 0, 255)
+        if not isinstance(dst, Region) or not self._fill_bytes(dst, value, cython.cast(Region, dst).nbytes):
+            queue.driver.device._transfers.fill(queue, dst, value)
+
+    def call(self, function: Callable[..., object], *args: object) -> None:
+        """Queue `function(*args)`. It runs on another thread, and must not use the device.
+
+        If it raises, the next wait raises `HostFunctionError`.
+        """
+        queue: Queue = self._use()
+        queue.admit("a host function")
+        if not callable(function):
+            wrong_type(function, "a host function", "callable")
+        queue.submit(host_work(queue.driver, function, args))
+
+    @cython.annotation_typing(False)
+    def record(self, event: Event | None = None) -> Event:
+        """Mark the work queued so far with `event`, or with a new one, and return it."""
+        queue = self._use()
+        if event is None:
+            event = queue.driver.device.event()
+        as_event(event)._record_on(queue)
+        return event
+
+    @cython.annotation_typing(False)
+    def wait(self, event: Event) -> None:
+        """Hold later work on this stream until the event is reached. The host does not wait."""
+        as_event(event)._hold_back(self._use())
+
+    def query(self) -> bool:
+        """Say whether all queued work is done."""
+        queue: Queue = self._use()
+        queue.admit_wait("a query")
+        idle = queue.is_idle()
+        if idle:
+            queue.driver.raise_failure()
+        return idle
+
+    @cython.annotation_typing(False)
+    def synchronize(self, timeout: float | None = None) -> None:
+        """Wait for the work queued so far, for at most `timeout` seconds, and raise any failure of it."""
+        self._synchronize(timeout)
+
+    @cython.annotation_typing(False)
+    def capture(self, mode: str = "thread_local", *, foreign_work: bool | None = None) -> Capture:
+        """Record work in place of running it: `with stream.capture() as graph`.
+
+        Work and waits outside the capture are errors in this thread (`"thread_local"`), in every thread
+        (`"global"`) or in none (`"relaxed"`). `foreign_work=False` states that no other library queues
+        work on the captured streams, which emulated capture could not see.
+        """
+        return _new_capture(self, mode, foreign_work)
+
+    def close(self) -> None:
+        """Give the stream up. Work that is already queued still finishes."""
+        if self._queue.recorder is not None and self._queue.recorder.origin is self._queue:
+            self._queue.recorder.forbid(f"closing {self._queue.name}")
+        self._claim = None
+
+    def __enter__(self) -> Stream:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<{self._queue.name}>"
+
+    def _use(self) -> Queue:
+        if self._claim is None:
+            raise ClosedError(f"{self._queue.name} was closed")
+        return self._queue
+
+    def _launch(
+        self, kernel: object, grid: object, block: object, args: tuple[Any, ...], shared: object
+    ) -> cython.int:
+        queue: Queue = self._use()
+        queue.admit("a launch")
+        if not isinstance(kernel, Kernel):
+            wrong_type(kernel, "the first argument of a launch", "a Kernel")
+        return cython.cast(Kernel, kernel)._enqueue(queue, grid, block, args, shared)
+
+    def _copy_bytes(self, dst: Region, src: Region, nbytes: cython.size_t) -> cython.bint:
+        """Queue the copy if it is one driver call, and say whether it was."""
+        queue: Queue = self._queue
+        dst._admit(queue.driver, True)
+        src._admit(queue.driver, False)
+        if queue.recorder is not None or not (dst.is_contiguous and src.is_contiguous):
+            return False
+        kind: cython.int = (not dst._memory.host) + 2 * (not src._memory.host)
+        if kind == 0 or nbytes == 0 or (dst._low < src._low + nbytes and src._low < dst._low + nbytes):
+            return False
+        queue.driver.copy(dst._address, src._address, nbytes, kind, queue.handle)
+        queue.hold(dst._memory.resource)
+        queue.hold(src._memory.resource)
+        queue.submitted()
+        return True
+
+    def _fill_bytes(self, dst: Region, byte: cython.int, nbytes: cython.size_t) -> cython.bint:
+        """Queue the fill if it is one driver call, and say whether it was."""
+        queue: Queue = self._queue
+        dst._admit(queue.driver, True)
+        if queue.recorder is not None or dst._memory.host or not dst.is_contiguous or nbytes == 0:
+            return False
+        queue.driver.fill(dst._address, byte, nbytes, queue.handle)
+        queue.hold(dst._memory.resource)
+        queue.submitted()
+        return True
+
+    def _synchronize(self, timeout: object) -> cython.int:
+        queue: Queue = self._use()
+        queue.admit_wait("a wait")
+        queue.drain(deadline_after(timeout))
+        if queue.driver.graveyard:
+            destroy_unused(queue.driver)
+        return queue.driver.raise_failure()
+
+
+def as_stream(value: object) -> Stream:
+    if not isinstance(value, Stream):
+        wrong_type(value, "stream", "a Stream")
+    return cython.cast(Stream, value)
+
+
+def as_event(value: object) -> Event:
+    if not isinstance(value, Event):
+        wrong_type(value, "event", "an Event")
+    return cython.cast(Event, value)

@@ -1,0 +1,63 @@
+"""Device-wide housekeeping: waiting for all streams, and destroying what nothing uses any more."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import suppress
+from math import inf
+from typing import TYPE_CHECKING, TypeVar
+
+from infinirt_core.device.queue import active_captures
+
+if TYPE_CHECKING:
+    from infinirt_core.device.driver import Driver
+
+_T = TypeVar("_T")
+
+
+def drain_all(driver: Driver, deadline: float = inf) -> None:
+    """Wait for the work queued so far on every stream, and raise any failure of it."""
+    fences = [(queue, queue.fence()) for queue in tuple(driver.queues) if not queue.is_idle()]
+    for queue, fence in fences:
+        queue.await_fence(fence, deadline)
+    driver.raise_failure()
+    if driver.graveyard or driver.orphans or driver.unloads:
+        collect(driver)
+
+
+def collect(driver: Driver) -> bool:
+    """Let go of what finished work held, without waiting. Say whether the device is quiet.
+
+    Only then may memory be freed or a module unloaded: drivers wait for the whole device to do either.
+    """
+    busy = [queue for queue in tuple(driver.queues) if not queue.poll()]
+    quiet = not busy and not active_captures()
+    destroy_unused(driver)
+    if quiet:
+        for module in _take_all(driver.unloads):
+            driver.call("module_unload", module)
+    return quiet
+
+
+def destroy_unused(driver: Driver) -> None:
+    """Destroy the streams, events and graphs that were dropped and whose work is done."""
+    for queue in _take_all(driver.orphans):
+        if queue.recorder is None and queue.poll():
+            driver.queues.remove(queue)
+        else:
+            driver.orphans.append(queue)
+        del queue
+    for hook, handle in _take_all(driver.graveyard):
+        driver.call(hook, handle)
+
+
+def await_any(driver: Driver) -> bool:
+    """Wait for each stream's oldest work, and say whether there was any."""
+    return sum(queue.await_oldest() for queue in tuple(driver.queues)) > 0
+
+
+def _take_all(items: list[_T]) -> Iterator[_T]:
+    """Pop what a list holds now, oldest first. Other threads and destructors may be using it too."""
+    with suppress(IndexError):
+        for _ in range(len(items)):
+            yield items.pop(0)

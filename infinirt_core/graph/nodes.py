@@ -1,0 +1,92 @@
+"""What a capture leaves: nodes, each with its reads and writes."""
+
+from __future__ import annotations
+
+import os
+import sys
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import TYPE_CHECKING, NamedTuple
+
+from infinirt_core.device.work import READ, WRITE, Work
+
+if TYPE_CHECKING:
+    from infinirt_core.device.driver import Driver
+    from infinirt_core.device.resource import Handle, Owner
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_OWN_CODE = tuple(_PACKAGE + part + os.sep for part in ("device", "graph"))
+
+
+class Source(NamedTuple):
+    """A line of the user's code."""
+
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+def calling_line() -> Source:
+    frame: FrameType = sys._getframe(1)
+    while frame.f_code.co_filename.startswith(_OWN_CODE) and frame.f_back is not None:
+        frame = frame.f_back
+    return Source(frame.f_code.co_filename, frame.f_lineno)
+
+
+@dataclass(slots=True, eq=False)
+class Node:
+    """One captured call. `after` holds the indices of the nodes that it followed in the capture."""
+
+    index: int
+    work: Work
+    after: tuple[int, ...]
+    source: Source | None
+
+    @property
+    def kind(self) -> str:
+        """`"kernel"`, `"copy"`, `"fill"`, `"host"` or `"foreign"`."""
+        return self.work.op.kind
+
+    @property
+    def label(self) -> str:
+        return self.work.label
+
+    @property
+    def opaque(self) -> str:
+        """Why its reach is unknown. Empty if `reads` and `writes` are all that it touches."""
+        return self.work.opaque
+
+    @property
+    def reads(self) -> list[range]:
+        """The ranges of addresses that it declares it reads."""
+        return self._ranges(READ)
+
+    @property
+    def writes(self) -> list[range]:
+        return self._ranges(WRITE)
+
+    def _ranges(self, mode: int) -> list[range]:
+        touches = self.work.touches
+        return [range(touch.low, touch.high) for touch in touches if touch.mode & mode and touch.low >= 0]
+
+    def __repr__(self) -> str:
+        return f"node {self.index} ({self.label}{f', {self.source}' if self.source else ''})"
+
+
+@dataclass(eq=False)
+class Recording:
+    """A finished capture. `owners` are the things that must still be open when it is launched.
+
+    `native` is the backend's graph as captured, if it has one. `hidden` says why the nodes are not all
+    of that graph, which can then only be replayed as it is.
+    """
+
+    driver: Driver
+    name: str
+    nodes: list[Node]
+    owners: list[Owner] = field(default_factory=list)
+    native: Handle | None = None
+    hidden: str = ""
+    lender: object = None

@@ -1,0 +1,109 @@
+"""Lets a kernel start while the one before it finishes (programmatic dependent launch).
+
+Both are replaced by variants that wait by themselves, before they first touch memory. A kernel whose
+author placed the wait later keeps it there only if what it reads before is written nowhere in the graph.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+from itertools import accumulate
+from math import prod
+
+from infinirt_core.device.work import WRITE
+from infinirt_core.graph.plan import Plan, depths
+from infinirt_core.plugin.ops import KernelOp, Step, Wait
+from infinirt_core.plugin.records import KernelVariant
+
+NAME = "early launch"
+CAPABILITY = "early_launch"
+
+
+def run(plan: Plan) -> None:
+    chooser = _Chooser(plan)
+    for chain in _chains(plan):
+        after_unknown_writes = False
+        variants = []
+        for step in chain:
+            after_unknown_writes = after_unknown_writes or bool(plan.work(step).opaque)
+            variants.append(chooser.choose(step, after_unknown_writes))
+        for place in range(1, len(chain)):
+            chain[place].early = bool(variants[place - 1] and variants[place])
+        for step, variant in zip(chain, variants, strict=True):
+            if variant is not None and isinstance(step.op, KernelOp):
+                step.op = replace(step.op, kernel=variant.handle)
+    count = sum(step.early for step in plan.steps)
+    text = f"{count} kernels start early, and {chooser.placed} wait where their authors placed the wait"
+    plan.note(NAME, text, chooser.blockers)
+
+
+def _chains(plan: Plan) -> Iterator[list[Step]]:
+    """Runs of our own kernels with nothing beside them. A waiting kernel would take a branch's place."""
+    depth = depths(plan.steps)
+    width = Counter(depth.values())
+    chain: list[Step] = []
+    for step in plan.steps:
+        if width[depth[step]] > 1 or not _is_ours(plan, step):
+            continue
+        if len(step.after) == 1 and chain and step.after[0] is chain[-1]:
+            chain.append(step)
+            continue
+        if len(chain) > 1:
+            yield chain
+        chain = [step]
+    if len(chain) > 1:
+        yield chain
+
+
+def _is_ours(plan: Plan, step: Step) -> bool:
+    """Whether it is a kernel whose accesses we know. A plugin's pass may have changed it."""
+    if step in plan.kernels:
+        return True
+    return isinstance(step.op, KernelOp) and len(step.nodes) == 1 and step.op is plan.work(step).op
+
+
+class _Chooser:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self.placed = 0
+        self.blockers: list[tuple[int, str]] = []
+
+    def choose(self, step: Step, after_unknown_writes: bool) -> KernelVariant | None:
+        assert isinstance(step.op, KernelOp)
+        kernel, merged = self._plan.kernels.get(step, (step.op.kernel, False))
+        variant = self._plan.variant(kernel, merged, Wait.AS_PLACED)
+        if not isinstance(variant, str):
+            race = (
+                "work of unknown reach runs before it" if after_unknown_writes else self._race(step, variant)
+            )
+            if not race and prod(step.op.block) <= variant.max_threads:
+                self.placed += 1
+                return variant
+            self.blockers.append((step.nodes[0], f"waits at its entry: {race or 'it needs more registers'}"))
+        variant = self._plan.variant(kernel, merged, Wait.AT_ENTRY)
+        if not isinstance(variant, str) and prod(step.op.block) <= variant.max_threads:
+            return variant
+        reason = variant if isinstance(variant, str) else "it would need more registers"
+        self.blockers.append((step.nodes[0], f"cannot start early: {reason}"))
+        return None
+
+    def _race(self, step: Step, variant: KernelVariant) -> str:
+        lows, highest = self._writes
+        for index in step.nodes:
+            for touch in self._plan.nodes[index].work.touches:
+                if touch.param in variant.early_params:
+                    before = bisect_left(lows, touch.high)
+                    if before and highest[before - 1] > touch.low:
+                        return f"it reads argument {touch.param} before its wait, and the graph writes that"
+        return ""
+
+    @cached_property
+    def _writes(self) -> tuple[list[int], list[int]]:
+        """The starts of all written ranges in order, and the highest end up to each."""
+        touches = (touch for node in self._plan.nodes for touch in node.work.touches)
+        ranges = sorted({touch[:2] for touch in touches if touch.mode & WRITE})
+        return [low for low, _ in ranges], list(accumulate((high for _, high in ranges), max))

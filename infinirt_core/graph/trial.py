@@ -1,0 +1,83 @@
+"""Chooses between the optimised and the captured schedule by timing the user's own first launches.
+
+Both leave the same bytes, so nothing runs an extra time, and nothing is waited for.
+"""
+
+from __future__ import annotations
+
+from time import perf_counter
+from typing import TYPE_CHECKING, NamedTuple
+
+from infinirt_core.plugin.errors import Error
+
+if TYPE_CHECKING:
+    from infinirt_core.device.driver import Driver
+    from infinirt_core.device.queue import Queue
+    from infinirt_core.device.resource import Handle
+    from infinirt_core.graph.program import Program
+
+_OPTIMISED, _CAPTURED = 0, 1
+_TURNS = (_OPTIMISED, _CAPTURED, _CAPTURED, _OPTIMISED) * 2
+# A gain within the timers' noise does not count.
+_MARGIN = 0.97
+_NOISE_MICROSECONDS = 0.5
+
+
+class _Run(NamedTuple):
+    side: int
+    start: Handle
+    end: Handle
+    host_microseconds: float
+
+
+class Trial:
+    def __init__(self, driver: Driver, optimised: Program, captured: Program) -> None:
+        self._driver = driver
+        self._programs = optimised, captured
+        self._runs: list[_Run] = []
+
+    def run(self, queue: Queue) -> None:
+        """Launch one of the two, timed if more times are needed."""
+        driver = self._driver
+        if len(self._runs) >= len(_TURNS):
+            self._programs[_OPTIMISED].run(queue)
+            return
+        side = _TURNS[len(self._runs)]
+        start, end = (driver.own("event_destroy", driver.call("event_create", True)) for _ in range(2))
+        if self._runs:  # As with one executable, a replay follows the last, even on another stream.
+            driver.wait_event(queue.handle, self._runs[-1].end.value)
+            queue.hold(self._runs[-1].end)
+        try:
+            driver.record(start.value, queue.handle)
+            began = perf_counter()
+            self._programs[side].run(queue)
+            spent = perf_counter() - began
+            driver.record(end.value, queue.handle)
+        finally:
+            queue.hold(start)
+            queue.hold(end)
+            queue.submitted()
+        self._runs.append(_Run(side, start, end, spent * 1e6))
+
+    def outcome(self) -> tuple[Program, str] | None:
+        """The faster program and a sentence on it, once all timed launches have finished."""
+        try:
+            if len(self._runs) < len(_TURNS) or not self._driver.event_done(self._runs[-1].end.value):
+                return None
+        except Error as failure:
+            self._driver.defer(failure)
+            return None
+        optimised, captured = (
+            min(self._microseconds(run) for run in self._runs if run.side == side)
+            for side in (_OPTIMISED, _CAPTURED)
+        )
+        if optimised + _NOISE_MICROSECONDS < captured * _MARGIN:
+            verdict = f"replayed as optimised: {optimised:.1f} µs against {captured:.1f} as captured"
+            return self._programs[_OPTIMISED], verdict
+        verdict = f"replayed as captured: {captured:.1f} µs against {optimised:.1f} as optimised"
+        return self._programs[_CAPTURED], verdict
+
+    def _microseconds(self, run: _Run) -> float:
+        """Launches back to back go at the pace of the device or of the host, whichever is slower."""
+        on_device: float = self._driver.call("event_elapsed", run.start.value, run.end.value) * 1e3
+        return max(on_device, run.host_microseconds)

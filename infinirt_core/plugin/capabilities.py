@@ -1,0 +1,108 @@
+"""What a device can do, and how the core works that out from a plugin's hooks and claims."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from enum import Enum
+
+from infinirt_core.plugin.errors import PluginError
+
+
+class Level(str, Enum):
+    """Who provides a capability: the backend, the core in its place, or nobody."""
+
+    UNSUPPORTED = "unsupported"
+    EMULATED = "emulated"
+    NATIVE = "native"
+
+    def __str__(self) -> str:
+        return self.value
+
+    def reaches(self, lowest: Level) -> bool:
+        order = list(Level)
+        return order.index(self) >= order.index(lowest)
+
+
+@dataclass(frozen=True)
+class Capability:
+    """One ability of one device. It is true unless unsupported."""
+
+    level: Level = Level.NATIVE
+    reason: str = ""
+    limits: Mapping[str, int] = field(default_factory=dict)
+    verified: bool = False
+
+    def __bool__(self) -> bool:
+        return self.level is not Level.UNSUPPORTED
+
+
+@dataclass(frozen=True)
+class Feature:
+    """A capability's definition: any one of `hook_groups`, complete, makes it native."""
+
+    summary: str
+    hook_groups: tuple[tuple[str, ...], ...] = ()
+    emulation: str = ""
+
+
+_REPLAY = ("graph_instantiate", "graph_launch", "graph_destroy", "graph_exec_destroy")
+_CAPTURE = ("capture_begin", "capture_end", *_REPLAY)
+_BUILD = ("graph_build", *_REPLAY)
+_KERNELS = ("kernel_lookup", "launch", "module_unload")
+
+FEATURES = {
+    "pinned_memory": Feature("host memory that copies use asynchronously", (("host_alloc", "host_free"),)),
+    "host_access": Feature("device memory is ordinary host memory"),
+    "async_alloc": Feature(
+        "stream-ordered allocation", emulation="served by the core's pool, which needs no driver call"
+    ),
+    "fill": Feature("asynchronous fill", (("fill",),)),
+    "timing": Feature("time between two events", (("event_elapsed",),)),
+    "host_functions": Feature("Python functions queued on a stream", (("host_call",),)),
+    "kernels": Feature("loading and launching compiled kernels", (("module_load", *_KERNELS),)),
+    "compile": Feature("compiling CUDA C", (("module_compile", *_KERNELS),)),
+    "graph": Feature(
+        "graph capture and replay", (_CAPTURE, _BUILD), "the core issues the recorded calls again"
+    ),
+    "foreign_capture": Feature("capture of other libraries' work on our streams", (_CAPTURE,)),
+    "foreign_graphs": Feature(
+        "optimising graphs that other libraries captured", (("graph_import", "graph_read", *_BUILD),)
+    ),
+    "graph_branches": Feature("independent nodes run side by side", (_BUILD,)),
+    "fused_copies": Feature("independent copies and fills run as one kernel", (("batch_kernel", *_BUILD),)),
+    "merged_launches": Feature("independent launches of a kernel run as one", (("kernel_variant", *_BUILD),)),
+    "early_launch": Feature(
+        "a kernel starts while the one before it finishes", (("kernel_variant", *_BUILD),)
+    ),
+}
+
+
+def negotiate(
+    hooks: Collection[str], claims: Mapping[str, Capability], verified: bool
+) -> dict[str, Capability]:
+    """Settle each capability from the hooks that a device has and what its plugin says of them."""
+    if unknown := sorted(claims.keys() - FEATURES.keys()):
+        raise PluginError(f"unknown capabilities {unknown}; the known ones are {sorted(FEATURES)}")
+    return {
+        name: replace(_settle(name, feature, hooks, claims.get(name)), verified=verified)
+        for name, feature in FEATURES.items()
+    }
+
+
+def _settle(name: str, feature: Feature, hooks: Collection[str], claim: Capability | None) -> Capability:
+    gaps = [[hook for hook in group if hook not in hooks] for group in feature.hook_groups]
+    missing = min(gaps, key=len, default=[])
+    if claim is None:
+        if gaps and not missing:
+            return Capability(reason=feature.summary)
+        reason = f"the plugin has no {', '.join(missing)} hook" if missing else "the plugin does not offer it"
+    elif not claim:
+        reason = claim.reason
+    elif missing:
+        raise PluginError(f"capability {name!r} is claimed, but these hooks are missing: {missing}")
+    else:
+        return replace(claim, reason=claim.reason or feature.summary)
+    if not feature.emulation:
+        return Capability(Level.UNSUPPORTED, reason)
+    return Capability(Level.EMULATED, f"{reason}; {feature.emulation}" if gaps else feature.emulation)

@@ -1,0 +1,104 @@
+"""Finds plugins through their entry points, and loads each only when it is asked for."""
+
+from __future__ import annotations
+
+import os
+import threading
+from dataclasses import dataclass, field
+from functools import cache
+from typing import TYPE_CHECKING, Literal
+
+from infinirt_core.plugin.binding import Hook, bind_plugin
+from infinirt_core.plugin.errors import (
+    DeviceNotFoundError,
+    IncompatiblePluginError,
+    LibraryNotFoundError,
+    PluginError,
+)
+from infinirt_core.plugin.hookspecs import PROJECT
+from infinirt_core.plugin.records import DeviceInfo
+
+if TYPE_CHECKING:
+    from importlib_metadata import EntryPoint
+
+Status = Literal["ready", "no-library", "no-device", "broken", "incompatible"]
+
+_FAILURES: tuple[tuple[type[BaseException], Status], ...] = (
+    (LibraryNotFoundError, "no-library"),
+    (DeviceNotFoundError, "no-device"),
+    (IncompatiblePluginError, "incompatible"),
+    (BaseException, "broken"),
+)
+
+
+@dataclass(frozen=True)
+class PluginInfo:
+    """An installed plugin, and why it cannot be used if it cannot."""
+
+    name: str
+    status: Status
+    reason: str
+    devices: tuple[DeviceInfo, ...] = ()
+    hooks: dict[str, Hook] = field(default_factory=dict, repr=False, compare=False)
+    cause: BaseException | None = field(default=None, repr=False, compare=False)
+
+
+_loaded: dict[str, PluginInfo] = {}
+_loading = threading.RLock()
+
+
+def plugin_names() -> list[str]:
+    return sorted(_entry_points())
+
+
+def plugins() -> list[PluginInfo]:
+    """Load and probe every installed plugin. One that fails is listed with its reason."""
+    return [load_plugin(name) for name in plugin_names()]
+
+
+def load_plugin(name: str) -> PluginInfo:
+    with _loading:
+        if name not in _loaded:
+            # What a plugin sees if it asks for itself while it is being imported.
+            _loaded[name] = PluginInfo(name, "broken", "it asked for devices while it was being loaded")
+            try:
+                _loaded[name] = _probe(name)
+            except KeyboardInterrupt:
+                del _loaded[name]
+                raise
+        return _loaded[name]
+
+
+@cache
+def _entry_points() -> dict[str, list[EntryPoint]]:
+    from importlib_metadata import entry_points
+
+    found: dict[str, list[EntryPoint]] = {}
+    for entry in entry_points(group=PROJECT):
+        found.setdefault(entry.name.lower(), []).append(entry)
+    return found
+
+
+def _choose_entry(name: str) -> EntryPoint:
+    entries = _entry_points()[name]
+    if len(entries) == 1:
+        return entries[0]
+    claimants = {entry.dist.name if entry.dist else entry.value: entry for entry in entries}
+    variable = f"INFINIRT_PLUGIN_{name.upper().replace('-', '_')}"
+    if chosen := claimants.get(os.environ.get(variable, "").strip()):
+        return chosen
+    raise PluginError(f"{' and '.join(sorted(claimants))} claim this name; set {variable} to the one to use")
+
+
+def _probe(name: str) -> PluginInfo:
+    try:
+        plugin = _choose_entry(name).load()
+        hooks = bind_plugin(plugin() if isinstance(plugin, type) else plugin, name)
+        devices = tuple(hooks["probe"]())
+        if not devices:
+            raise DeviceNotFoundError("its library sees no device")
+    except (Exception, SystemExit) as error:
+        status = next(status for kind, status in _FAILURES if isinstance(error, kind))
+        expected = isinstance(error, (DeviceNotFoundError, PluginError))
+        return PluginInfo(name, status, str(error) if expected else repr(error), cause=error)
+    return PluginInfo(name, "ready", ", ".join(device.name for device in devices), devices, hooks)

@@ -1,0 +1,239 @@
+"""The plugin interface. It only grows: new hooks and arguments raise the minor version.
+
+`device` is what `open_device` returned. Streams, events, kernels, graphs and addresses are ints.
+An implementation names only the arguments that it uses, and raises an `Error` on failure.
+Hooks are called from any thread.
+"""
+
+# mypy: disable-error-code="empty-body"
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import pluggy
+
+from infinirt_core.plugin.capabilities import Capability
+from infinirt_core.plugin.errors import Error
+from infinirt_core.plugin.ops import Dim3, GraphPass, Step, Wait
+from infinirt_core.plugin.records import (
+    DeviceInfo,
+    KernelInfo,
+    KernelVariant,
+    LoadedModule,
+    MemcpyKind,
+    NativeCalls,
+)
+
+PROJECT = "infinirt"
+INTERFACE_VERSION = (1, 0)
+
+hookimpl = pluggy.HookimplMarker(PROJECT)
+hookspec = pluggy.HookspecMarker(PROJECT)(firstresult=True)
+
+
+class RequiredHooks:
+    """Every plugin has these, in Python or through `native_calls`."""
+
+    @hookspec
+    def probe(self) -> Sequence[DeviceInfo]:
+        """List the devices, or raise `LibraryNotFoundError` or `DeviceNotFoundError` with the reason."""
+
+    @hookspec
+    def open_device(self, index: int) -> object:
+        """Make a device ready, and return what the other hooks should get as `device`."""
+
+    @hookspec
+    def mem_alloc(self, device: object, nbytes: int) -> int:
+        """Allocate at least one byte of device memory, or raise `OutOfMemoryError`."""
+
+    @hookspec
+    def mem_free(self, device: object, address: int) -> None:
+        """Free device memory that no queued work uses."""
+
+    @hookspec
+    def mem_info(self, device: object) -> tuple[int, int]:
+        """Return the free and total bytes."""
+
+    @hookspec
+    def copy(self, device: object, dst: int, src: int, nbytes: int, kind: MemcpyKind, stream: int) -> None:
+        """Queue a copy between ranges that do not overlap. With ordinary host memory it may block."""
+
+    @hookspec
+    def stream_create(self, device: object, high_priority: bool) -> int:
+        """Create a stream that is ordered with no other. The priority is a hint."""
+
+    @hookspec
+    def stream_destroy(self, device: object, stream: int) -> None:
+        """Destroy an idle stream."""
+
+    @hookspec
+    def stream_query(self, device: object, stream: int) -> bool:
+        """Say whether all queued work is done. Raise if some of it failed."""
+
+    @hookspec
+    def stream_wait_event(self, device: object, stream: int, event: int) -> None:
+        """Hold later work on the stream until the event's latest record is reached."""
+
+    @hookspec
+    def event_create(self, device: object, timing: bool) -> int:
+        """Create an event."""
+
+    @hookspec
+    def event_destroy(self, device: object, event: int) -> None:
+        """Destroy an event that no queued work uses."""
+
+    @hookspec
+    def event_record(self, device: object, event: int, stream: int) -> None:
+        """Mark the end of the work queued so far, in place of the event's earlier record."""
+
+    @hookspec
+    def event_query(self, device: object, event: int) -> bool:
+        """Say whether the latest record is reached. Raise if work before it failed."""
+
+
+class RuntimeHooks:
+    """Optional abilities of a device."""
+
+    @hookspec
+    def capabilities(self, device: object) -> Mapping[str, Capability]:
+        """Add limits to what the hooks imply, or withdraw a capability that this library lacks."""
+
+    @hookspec
+    def native_calls(self, device: object) -> NativeCalls:
+        """Give C functions for the hot hooks. They win over Python bodies."""
+
+    @hookspec
+    def describe_error(self, device: object, status: int, call: str) -> Error:
+        """Turn the status of a failed native call into an error."""
+
+    @hookspec
+    def device_synchronize(self, device: object) -> None:
+        """Wait for all work on the device, other libraries' too."""
+
+    @hookspec
+    def host_alloc(self, device: object, nbytes: int) -> int:
+        """Allocate pinned host memory."""
+
+    @hookspec
+    def host_free(self, device: object, address: int) -> None:
+        """Free pinned memory that no queued work uses."""
+
+    @hookspec
+    def fill(self, device: object, dst: int, byte: int, nbytes: int, stream: int) -> None:
+        """Queue a fill of device memory."""
+
+    @hookspec
+    def event_wait(self, device: object, event: int, seconds: float) -> bool:
+        """As `event_query`, but block for up to `seconds`. Without it the core polls."""
+
+    @hookspec
+    def event_elapsed(self, device: object, start: int, end: int) -> float:
+        """Return the milliseconds between two completed timing events."""
+
+    @hookspec
+    def host_call(self, device: object, function: int, argument: int, stream: int) -> None:
+        """Queue the C function `void function(void* argument)`. Later work waits for it."""
+
+
+class KernelHooks:
+    """Optional: modules and kernels."""
+
+    @hookspec
+    def module_compile(self, device: object, source: str, filename: str) -> LoadedModule:
+        """Compile and load CUDA C. Messages in a `CompileError` refer to `filename`."""
+
+    @hookspec
+    def module_load(self, device: object, image: bytes) -> LoadedModule:
+        """Load a compiled image."""
+
+    @hookspec
+    def module_unload(self, device: object, module: object) -> None:
+        """Unload a module and its variants. No queued work uses them."""
+
+    @hookspec
+    def kernel_lookup(self, device: object, module: object, name: str) -> KernelInfo:
+        """Find a kernel, or raise `ArgumentError`."""
+
+    @hookspec
+    def launch(
+        self, device: object, kernel: int, grid: Dim3, block: Dim3, shared: int, params: int, stream: int
+    ) -> None:
+        """Queue a kernel. `params` is the address of CUDA's `void**`, valid during the call."""
+
+    @hookspec
+    def strided_kernel(self, device: object) -> int:
+        """Return a kernel that copies or fills strided elements, on any one-dimensional grid.
+
+        Its slots: dst, src (0 to fill), the fill byte, item size, element count, rank, then the shape,
+        dst's byte strides and src's, `MAX_RANK` slots each.
+        """
+
+
+class GraphHooks:
+    """Optional: graphs, made by native capture, from steps, or both."""
+
+    @hookspec
+    def capture_begin(self, device: object, stream: int) -> None:
+        """Begin a native capture, in relaxed mode: the core enforces the stricter ones."""
+
+    @hookspec
+    def capture_tail(self, device: object, stream: int) -> int:
+        """Return the native node that the last call on a capturing stream made."""
+
+    @hookspec
+    def capture_end(self, device: object, stream: int) -> int:
+        """Return the captured graph. The capture must be over even if this raises."""
+
+    @hookspec
+    def graph_build(self, device: object, steps: Sequence[Step], origin: int) -> int:
+        """Make a graph of steps. Their `ForeignOp`s are nodes of the graph `origin`, which stays as it is."""
+
+    @hookspec
+    def graph_read(self, device: object, graph: int) -> Mapping[int, Step]:
+        """Describe each native node, in dependency order, or raise `UnsupportedError`."""
+
+    @hookspec
+    def graph_import(self, device: object, foreign: object) -> int:
+        """Return a copy of another library's graph. Raise `UnsupportedError` if it would replay wrongly."""
+
+    @hookspec
+    def graph_instantiate(self, device: object, graph: int) -> int:
+        """Make an executable, which outlives its graph."""
+
+    @hookspec
+    def graph_launch(self, device: object, executable: int, stream: int) -> None:
+        """Queue a replay. Replays of one executable run one after another, even on two streams."""
+
+    @hookspec
+    def graph_destroy(self, device: object, graph: int) -> None:
+        """Destroy a graph."""
+
+    @hookspec
+    def graph_exec_destroy(self, device: object, executable: int) -> None:
+        """Destroy an executable that is not queued."""
+
+
+class OptimizerHooks:
+    """Optional: what the passes need from a backend."""
+
+    @hookspec
+    def batch_kernel(self, device: object) -> int:
+        """Return a kernel whose block i, of 256 threads, does row i of a table in device memory.
+
+        Its one parameter is the table. A row is four slots: dst, src (0 to fill), size, fill byte.
+        """
+
+    @hookspec
+    def kernel_variant(self, device: object, kernel: int, merged: bool, wait: Wait) -> KernelVariant:
+        """Rebuild a kernel to give the same bytes, or raise `UnsupportedError` with the reason.
+
+        A `merged` variant takes one table of argument slots, and runs row `blockIdx.z` of it. One that
+        waits lets the next kernel start early, and never ends before the kernel that it follows.
+        """
+
+    @hookspec
+    def graph_passes(self, device: object) -> Sequence[GraphPass]:
+        """Give passes to run after the core's have fused and merged steps."""
+
+
+HOOK_GROUPS = (RequiredHooks, RuntimeHooks, KernelHooks, GraphHooks, OptimizerHooks)

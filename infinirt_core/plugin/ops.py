@@ -1,0 +1,95 @@
+"""Operations on raw handles, and the steps that a graph is built from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import ClassVar, TypeAlias
+
+from infinirt_core.plugin.records import MemcpyKind
+
+Dim3: TypeAlias = tuple[int, int, int]
+
+SLOT_BYTES = 8
+MAX_RANK = 16
+
+
+@dataclass(slots=True)
+class KernelOp:
+    """`arguments` holds one little-endian slot of `SLOT_BYTES` for each parameter."""
+
+    kind: ClassVar[str] = "kernel"
+    kernel: int
+    grid: Dim3
+    block: Dim3
+    shared: int
+    arguments: bytes
+
+
+@dataclass(slots=True)
+class CopyOp:
+    kind: ClassVar[str] = "copy"
+    dst: int
+    src: int
+    nbytes: int
+    direction: MemcpyKind
+
+
+@dataclass(slots=True)
+class FillOp:
+    kind: ClassVar[str] = "fill"
+    dst: int
+    byte: int
+    nbytes: int
+
+
+@dataclass(slots=True)
+class HostOp:
+    """A call of the C function `void function(void* argument)`."""
+
+    kind: ClassVar[str] = "host"
+    function: int
+    argument: int
+
+
+@dataclass(slots=True)
+class ForeignOp:
+    """A node of a native graph that the core did not make and cannot describe."""
+
+    kind: ClassVar[str] = "foreign"
+    node: int
+    label: str
+
+
+Op: TypeAlias = KernelOp | CopyOp | FillOp | HostOp | ForeignOp
+
+
+@dataclass(slots=True, eq=False)
+class Step:
+    """An operation that runs once the steps in `after` are done. Lists of steps are in dependency order.
+
+    `nodes` are the indices of the captured nodes that it stands for. An `early` step is a kernel that
+    may start before the one kernel in `after` has finished, because it waits for that by itself.
+    """
+
+    op: Op
+    after: list[Step] = field(default_factory=list)
+    nodes: list[int] = field(default_factory=list)
+    early: bool = False
+
+
+@dataclass(frozen=True)
+class GraphPass:
+    """A plugin's rewrite. `run` returns the new steps, and a sentence for `Graph.explain`."""
+
+    name: str
+    run: Callable[[list[Step]], tuple[list[Step], str]]
+
+
+class Wait(Enum):
+    """Where a kernel variant waits for the kernel before it."""
+
+    NEVER = "never"
+    AT_ENTRY = "at entry"
+    AS_PLACED = "as placed"

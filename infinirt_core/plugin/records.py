@@ -1,0 +1,114 @@
+"""The values that hooks return."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Literal
+
+
+class MemcpyKind(IntEnum):
+    """The direction of a copy, numbered as in CUDA."""
+
+    HOST_TO_HOST = 0
+    HOST_TO_DEVICE = 1
+    DEVICE_TO_HOST = 2
+    DEVICE_TO_DEVICE = 3
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    """A device that `probe` found. `verified` says that the plugin has run on such hardware."""
+
+    name: str
+    verified: bool = False
+    dlpack_type: int | None = None
+
+
+@dataclass(frozen=True)
+class Activation:
+    """C functions `int get(T*)` and `int set(T)` for the calling thread's current device or context.
+
+    The core makes `token` current around every hook, then restores what it found. With
+    `stays`, a thread that had none (zero) keeps ours.
+    """
+
+    get: int
+    set: int
+    token: int
+    stays: bool = False
+
+
+@dataclass(frozen=True)
+class NativeCalls:
+    """Addresses of C functions that stand in for the hooks of the same names. Zero means none.
+
+    Each returns an int status: 0, `not_ready` from a query, or a failure for `describe_error`.
+
+        launch(kernel, gx, gy, gz, bx, by, bz, shared, stream, void** params, NULL)
+        copy[kind](dst, src, nbytes, stream), or (dst, src, nbytes, kind, stream) with copy_takes_kind
+        fill(dst, byte, nbytes, stream)
+        event_record(event, stream)
+        event_query(event)
+        event_wait(event, uint64 nanoseconds)
+        stream_wait_event(stream, event, 0)
+        stream_query(stream)
+        graph_launch(executable, stream)
+        host_call(stream, void (*function)(void*), argument)
+
+    With `never_blocks`, only `event_wait` can take long, so the others keep the GIL.
+    """
+
+    not_ready: int = 600
+    activation: Activation | None = None
+    never_blocks: bool = False
+    launch: int = 0
+    copy: tuple[int, int, int, int] | None = None
+    copy_takes_kind: bool = False
+    fill: int = 0
+    event_record: int = 0
+    event_query: int = 0
+    event_wait: int = 0
+    stream_wait_event: int = 0
+    stream_query: int = 0
+    graph_launch: int = 0
+    host_call: int = 0
+
+
+@dataclass(frozen=True)
+class LoadedModule:
+    """`handle` is the plugin's own. `image` is what `module_load` would take to load it again."""
+
+    handle: object
+    image: bytes
+
+
+@dataclass(frozen=True)
+class ParamInfo:
+    """A compiled kernel's parameter. `kinds` holds all that it may be, as far as the backend can tell."""
+
+    size: int
+    kinds: tuple[Literal["pointer", "integer", "float"], ...] = ("pointer", "integer", "float")
+
+
+@dataclass(frozen=True)
+class KernelInfo:
+    """A kernel. `params` is None where the backend cannot tell.
+
+    `stateful` says that it may touch its module's global variables, or print.
+    """
+
+    handle: int
+    params: tuple[ParamInfo, ...] | None = None
+    max_threads: int = 1024
+    max_shared: int = 48 * 1024
+    stateful: bool = True
+
+
+@dataclass(frozen=True)
+class KernelVariant:
+    """A rebuilt kernel. `early_params` are the parameters that it reads through before it waits."""
+
+    handle: int
+    max_threads: int
+    early_params: frozenset[int] = frozenset()

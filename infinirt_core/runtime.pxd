@@ -1,0 +1,6 @@
+from infinirt_core.device.buffer cimport byte_view
+from infinirt_core.device.checks cimport as_int, as_size, wrong_type
+from infinirt_core.device.event cimport Event
+from infinirt_core.device.memory cimport Region
+from infinirt_core.device.stream cimport Stream, as_event, as_stream
+from infinirt_core.graph.executable cimport GraphExec

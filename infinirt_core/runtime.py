@@ -1,0 +1,324 @@
+# cython: annotation_typing=False
+"""Flat functions with CUDA's names and argument order.
+
+They return what CUDA passes out, and raise on failure.
+Handles are infinirt's objects. `stream=None` is the current device's default stream.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from enum import IntFlag
+from typing import TYPE_CHECKING, Any
+
+import cython
+
+from infinirt_core.device.buffer import Buffer
+from infinirt_core.device.current import current_device, runtime_device_type, select_index
+from infinirt_core.device.event import Event
+from infinirt_core.device.kernel import Kernel
+from infinirt_core.device.memory import Region
+from infinirt_core.device.selection import ready_plugin
+from infinirt_core.device.stream import Dims, Stream
+from infinirt_core.graph.capture import Capture, StreamCaptureMode
+from infinirt_core.graph.executable import GraphExec
+from infinirt_core.graph.graph import Graph
+from infinirt_core.plugin.errors import ArgumentError, CaptureError, ClosedError
+from infinirt_core.plugin.records import MemcpyKind
+
+if TYPE_CHECKING:
+    from infinirt_core.device.buffer import byte_view
+    from infinirt_core.device.checks import as_int, as_size, wrong_type
+    from infinirt_core.device.stream import as_event, as_stream
+    from infinirt_core.device.transfers import Copyable
+
+__all__ = [
+    "EventFlags", "MemcpyKind", "StreamCaptureMode", "device_synchronize", "event_create",
+    "event_create_with_flags", "event_destroy", "event_elapsed_time", "event_query", "event_record",
+    "event_synchronize", "free", "free_async", "free_host", "get_device", "get_device_count", "graph_destroy",
+    "graph_exec_destroy", "graph_instantiate", "graph_launch", "launch_kernel", "malloc", "malloc_async",
+    "malloc_host", "mem_get_info", "memcpy", "memcpy_async", "memset", "memset_async", "set_device",
+    "stream_begin_capture", "stream_create", "stream_destroy", "stream_end_capture", "stream_synchronize",
+    "stream_wait_event",
+]  # fmt: skip
+
+
+class EventFlags(IntFlag):
+    """CUDA's event flags. Every long wait sleeps, so `BLOCKING_SYNC` changes nothing."""
+
+    DEFAULT = 0
+    BLOCKING_SYNC = 1
+    DISABLE_TIMING = 2
+
+
+_allocations: set[object] = set()
+
+
+def set_device(index: int) -> None:
+    """Choose this thread's device, within its backend (see `set_runtime_device_type`)."""
+    select_index(as_size(index, "a device index"))
+
+
+def get_device() -> int:
+    return current_device().index
+
+
+def get_device_count() -> int:
+    return len(ready_plugin(runtime_device_type()).devices)
+
+
+def device_synchronize() -> None:
+    current_device().synchronize()
+
+
+def malloc(nbytes: int) -> Buffer:
+    """Allocate device memory, which lives until it is freed."""
+    return _keep(current_device().alloc(nbytes))
+
+
+def malloc_host(nbytes: int) -> Buffer:
+    return _keep(current_device().alloc_host(nbytes))
+
+
+def malloc_async(nbytes: int, stream: Stream | None = None) -> Buffer:
+    """Allocate on the stream's device, without waiting for the stream."""
+    return _keep(_stream(stream)._use().driver.device.alloc(nbytes))
+
+
+def free(buffer: Buffer | None) -> None:
+    """Free what `malloc` returned. Work that is already queued on it still finishes."""
+    _release(buffer, False)
+
+
+def free_host(buffer: Buffer | None) -> None:
+    _release(buffer, True)
+
+
+def free_async(buffer: Buffer | None, stream: Stream | None = None) -> None:
+    """As `free`. In a capture, the memory becomes a temporary of the graph."""
+    queue = _stream(stream)._use()
+    if isinstance(buffer, Region):
+        cython.cast(Region, buffer)._admit(queue.driver, False)
+    _release(buffer, False)
+    if buffer is not None and queue.recorder is not None:
+        queue.recorder.disown(buffer._memory)
+
+
+def mem_get_info() -> tuple[int, int]:
+    """Return the free and total bytes."""
+    return current_device().mem_info()
+
+
+def memcpy(dst: Copyable, src: Copyable, count: int, kind: MemcpyKind) -> None:
+    """Copy the first `count` bytes, after all work on the device, and wait for that."""
+    stream = _blocking_stream(dst, src)
+    memcpy_async(dst, src, count, kind, stream)
+    stream._synchronize(None)
+
+
+def memcpy_async(
+    dst: Copyable, src: Copyable, count: int, kind: MemcpyKind, stream: Stream | None = None
+) -> None:
+    """Queue a copy of the first `count` bytes. `kind` must match where the two sides are."""
+    chosen = _stream(stream)
+    queue = chosen._use()
+    queue.admit("a copy")
+    nbytes = as_size(count, "count")
+    if isinstance(dst, Region) and isinstance(src, Region):
+        target, source = cython.cast(Region, dst), cython.cast(Region, src)
+        _check_kind(kind, target._memory.host, source._memory.host)
+        fits = cython.cast(cython.size_t, nbytes) <= min(target.nbytes, source.nbytes)
+        if fits and chosen._copy_bytes(target, source, nbytes):
+            return
+    sides = _prefix(chosen, dst, nbytes, "dst"), _prefix(chosen, src, nbytes, "src")
+    _check_kind(kind, getattr(dst, "is_host", True), getattr(src, "is_host", True))
+    chosen.copy(*sides)
+
+
+def memset(dst: Copyable, value: int, count: int) -> None:
+    """Set the first `count` bytes, after all work on the device, and wait for that."""
+    stream = _blocking_stream(dst, None)
+    memset_async(dst, value, count, stream)
+    stream._synchronize(None)
+
+
+def memset_async(dst: Copyable, value: int, count: int, stream: Stream | None = None) -> None:
+    chosen = _stream(stream)
+    chosen._use().admit("a fill")
+    byte, nbytes = as_int(value, "the fill byte", 0, 255), as_size(count, "count")
+    if isinstance(dst, Region):
+        target = cython.cast(Region, dst)
+        if cython.cast(cython.size_t, nbytes) <= target.nbytes and chosen._fill_bytes(target, byte, nbytes):
+            return
+    chosen.fill(_prefix(chosen, dst, nbytes, "dst"), byte)
+
+
+def launch_kernel(
+    kernel: Kernel,
+    grid: Dims,
+    block: Dims,
+    args: Sequence[Any],
+    shared: int = 0,
+    stream: Stream | None = None,
+) -> None:
+    if not isinstance(args, (tuple, list)):
+        wrong_type(args, "args", "a tuple or a list")
+    _stream(stream)._launch(kernel, grid, block, tuple(args), shared)
+
+
+def stream_create() -> Stream:
+    return current_device().stream()
+
+
+def stream_destroy(stream: Stream) -> None:
+    if stream is as_stream(stream)._use().driver.device.default_stream:
+        raise ArgumentError("the default stream cannot be destroyed")
+    stream.close()
+
+
+def stream_synchronize(stream: Stream | None = None) -> None:
+    _stream(stream)._synchronize(None)
+
+
+def stream_wait_event(stream: Stream | None, event: Event, flags: int = 0) -> None:
+    as_int(flags, "flags", 0, 0)
+    as_event(event)._hold_back(_stream(stream)._use())
+
+
+def event_create() -> Event:
+    """Create an event that keeps time, as in CUDA."""
+    return event_create_with_flags(EventFlags.DEFAULT)
+
+
+def event_create_with_flags(flags: int) -> Event:
+    device = current_device()
+    timing = not as_int(flags, "flags", 0, 3) & EventFlags.DISABLE_TIMING
+    return device.event(timing=timing and bool(device.capabilities["timing"]))
+
+
+def event_record(event: Event, stream: Stream | None = None) -> None:
+    as_event(event)._record_on(_stream(stream)._use())
+
+
+def event_query(event: Event) -> bool:
+    return as_event(event).query()
+
+
+def event_synchronize(event: Event) -> None:
+    as_event(event).synchronize()
+
+
+def event_destroy(event: Event) -> None:
+    as_event(event)._use(cython.cast(Event, event)._driver)
+    event.close()
+
+
+def event_elapsed_time(start: Event, end: Event) -> float:
+    """Wait for both events, and return the milliseconds between them."""
+    return as_event(start).elapsed_time(end)
+
+
+def stream_begin_capture(stream: Stream, mode: StreamCaptureMode = StreamCaptureMode.THREAD_LOCAL) -> None:
+    _stream(stream).capture(mode).begin()
+
+
+def stream_end_capture(stream: Stream) -> Graph:
+    queue = _stream(stream)._use()
+    capture = queue.recorder
+    if not isinstance(capture, Capture):
+        raise CaptureError(f"{queue.name} is not capturing")
+    if capture.origin is not queue:
+        capture.forbid(f"ending the capture on {queue.name}, which did not begin it,")
+    return capture.end()
+
+
+def graph_instantiate(graph: Graph, optimize: bool = True) -> GraphExec:
+    if not isinstance(graph, Graph):
+        wrong_type(graph, "graph", "a Graph")
+    return graph.instantiate(optimize)
+
+
+def graph_launch(executable: GraphExec, stream: Stream | None = None) -> None:
+    _executable(executable)._launch(_stream(stream))
+
+
+def graph_destroy(graph: Graph) -> None:
+    if not isinstance(graph, Graph):
+        wrong_type(graph, "graph", "a Graph")
+    graph._use()
+    graph.close()
+
+
+def graph_exec_destroy(executable: GraphExec) -> None:
+    if _executable(executable)._recording is None:
+        raise ClosedError(f"{executable!r} was closed")
+    executable.close()
+
+
+@cython.cfunc
+@cython.annotation_typing(True)
+def _stream(stream: object) -> Stream:
+    return as_stream(current_device().default_stream if stream is None else stream)
+
+
+@cython.cfunc
+@cython.annotation_typing(True)
+def _blocking_stream(dst: object, src: object) -> Stream:
+    """Wait for the device that owns the memory, and return its default stream."""
+    owners = [side.device for side in (dst, src) if isinstance(side, Region)]
+    device = owners[0] if owners else current_device()
+    device.synchronize()
+    return device.default_stream
+
+
+@cython.cfunc
+@cython.annotation_typing(True)
+def _executable(executable: object) -> GraphExec:
+    if not isinstance(executable, GraphExec):
+        wrong_type(executable, "executable", "a GraphExec, from graph_instantiate")
+    return cython.cast(GraphExec, executable)
+
+
+@cython.cfunc
+@cython.annotation_typing(True)
+def _check_kind(kind: object, to_host: cython.bint, from_host: cython.bint) -> cython.int:
+    actual: cython.int = (not to_host) + 2 * (not from_host)
+    if kind is not _KINDS[actual] and as_int(kind, "kind", 0, 3) != actual:
+        given = MemcpyKind(as_int(kind, "kind", 0, 3))
+        raise ArgumentError(f"kind is {given.name}, but this copy is {_KINDS[actual].name}")
+    return 0
+
+
+_KINDS = cython.declare(tuple, tuple(MemcpyKind))
+
+
+def _prefix(stream: Stream, side: Any, count: int, what: str) -> Copyable:
+    """The first `count` bytes of one side of a copy."""
+    whole = stream.device._transfers.operand(side, what, False)
+    if count > whole.nbytes:
+        raise ArgumentError(f"count is {count}, but {what} has only {whole.nbytes} bytes")
+    if isinstance(whole, Region) and whole.is_contiguous:
+        return byte_view(whole._memory, whole._address, count)
+    if isinstance(whole, Region) or not whole.flags.c_contiguous:
+        raise ArgumentError(f"{what} is not contiguous; Stream.copy and Stream.fill take strided memory")
+    return whole.reshape(-1).view("uint8")[:count]
+
+
+def _keep(buffer: Buffer) -> Buffer:
+    _allocations.add(buffer._memory)
+    return buffer
+
+
+def _release(buffer: Buffer | None, host: bool) -> None:
+    if buffer is None:
+        return
+    if not isinstance(buffer, Buffer):
+        wrong_type(buffer, "the memory to free", "a Buffer")
+    memory = buffer._memory
+    memory.use()
+    if buffer._address != memory.address or buffer.nbytes != memory.nbytes:
+        raise ArgumentError(f"{buffer!r} is a slice; free the whole allocation")
+    if memory.host != host:
+        raise ArgumentError(f"{memory} must be freed by {'free_host' if memory.host else 'free'}")
+    _allocations.discard(memory)
+    buffer.close()
