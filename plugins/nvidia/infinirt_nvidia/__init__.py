@@ -1,0 +1,9 @@
+"""NVIDIA GPUs for infinirt. It needs only the driver; compiling CUDA C needs NVRTC too."""
+
+# pluggy finds the hooks among this module's names.
+from infinirt_nvidia.foreign import *  # noqa: F403
+from infinirt_nvidia.graphs import *  # noqa: F403
+from infinirt_nvidia.modules import *  # noqa: F403
+from infinirt_nvidia.runtime import *  # noqa: F403
+
+interface_version = (1, 0)

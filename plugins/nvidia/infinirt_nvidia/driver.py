@@ -1,0 +1,102 @@
+"""The CUDA driver, called through its versioned symbols, so that one plugin fits every release."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from functools import cache
+from typing import TYPE_CHECKING
+
+from infinirt_core.plugin import errors
+from infinirt_core.plugin.library import Library, open_library
+
+if TYPE_CHECKING:
+    from infinirt_nvidia.modules import GpuModule
+
+NOT_READY = 600
+UNSUPPORTED_PTX_VERSION = 222
+
+_OLDEST_DRIVER = 11000
+_STUB, _NO_DEVICE = 34, 100
+_COMPUTE_MAJOR, _COMPUTE_MINOR, _MAX_SHARED_OPT_IN = 75, 76, 97
+_ERROR_TYPES: dict[int, type[errors.Error]] = {
+    2: errors.OutOfMemoryError,
+    _NO_DEVICE: errors.DeviceNotFoundError,
+    701: errors.ResourceLimitError,
+    801: errors.UnsupportedError,
+    **dict.fromkeys((200, 209, 218, 221, UNSUPPORTED_PTX_VERSION, 300), errors.CompileError),
+    **dict.fromkeys(range(900, 909), errors.CaptureError),
+    # After these, the context answers every call with the same error.
+    **dict.fromkeys((214, 700, 702, 709, 710, *range(714, 720)), errors.DeviceLostError),
+}
+
+
+class Cuda:
+    """The driver library. Its calls raise on failure."""
+
+    def __init__(self, library: Library) -> None:
+        self.library = library
+        self.version = self.get("cuDriverGetVersion")
+
+    def has(self, name: str) -> bool:
+        return bool(self.library.address(name))
+
+    def call(self, name: str, *arguments: object) -> None:
+        if status := self.library.call(name, *arguments):
+            raise self.error(status, name)
+
+    def get(self, name: str, *arguments: object) -> int:
+        """Call a function that passes out a handle or a number through its first argument."""
+        result = ctypes.c_uint64()
+        self.call(name, ctypes.byref(result), *arguments)
+        return result.value
+
+    def get_last(self, name: str, *arguments: object) -> int:
+        """As `get`, through its last argument."""
+        result = ctypes.c_uint64()
+        self.call(name, *arguments, ctypes.byref(result))
+        return result.value
+
+    def error(self, status: int, call: str) -> errors.Error:
+        name, text = ctypes.c_char_p(), ctypes.c_char_p()
+        self.library.call("cuGetErrorName", status, ctypes.byref(name))
+        self.library.call("cuGetErrorString", status, ctypes.byref(text))
+        words = f"{(name.value or b'unknown error').decode()}: {(text.value or b'no text').decode()}"
+        kind = _ERROR_TYPES.get(status, errors.DeviceError)
+        return kind(f"{call} failed with {words} (CUDA error {status})", code=status, text=words)
+
+
+class Gpu:
+    """One device, in the primary context that PyTorch and CuPy use too."""
+
+    def __init__(self, cuda: Cuda, index: int) -> None:
+        self.cuda = cuda
+        self.index = index
+        handle = cuda.get("cuDeviceGet", index)
+        self.context = cuda.get("cuDevicePrimaryCtxRetain", handle)
+        major, minor, self.max_shared = (
+            cuda.get("cuDeviceGetAttribute", attribute, handle)
+            for attribute in (_COMPUTE_MAJOR, _COMPUTE_MINOR, _MAX_SHARED_OPT_IN)
+        )
+        self.architecture = 10 * major + minor
+        self.service: GpuModule | None = None
+        # For each kernel's handle, its module and its name there.
+        self.kernels: dict[int, tuple[GpuModule, str]] = {}
+
+
+@cache
+def load_driver() -> Cuda:
+    chosen = os.environ.get("INFINIRT_NVIDIA_LIBRARY")
+    return Cuda(open_library([chosen] if chosen else ["libcuda.so.1"], _check_driver))
+
+
+def _check_driver(library: Library) -> None:
+    status = library.call("cuInit", 0)
+    if status == _STUB:
+        raise errors.LibraryNotFoundError("it is the toolkit's link stub, not a driver")
+    cuda = Cuda(library)
+    if cuda.version < _OLDEST_DRIVER:
+        found = f"{cuda.version // 1000}.{cuda.version % 1000 // 10}"
+        raise errors.LibraryNotFoundError(f"the driver has CUDA {found}, and 11.0 is needed")
+    if status:
+        raise errors.DeviceNotFoundError(str(cuda.error(status, "cuInit")), code=status)

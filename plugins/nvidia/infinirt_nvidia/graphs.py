@@ -1,0 +1,57 @@
+"""Hooks for capturing, building and instantiating graphs."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+
+from infinirt_core.plugin import Step, hookimpl
+from infinirt_nvidia.driver import Gpu
+
+_RELAXED = 2
+
+
+@hookimpl
+def capture_begin(device: Gpu, stream: int) -> None:
+    device.cuda.call("cuStreamBeginCapture_v2", stream, _RELAXED)
+
+
+@hookimpl
+def capture_tail(device: Gpu, stream: int) -> int:
+    if not device.cuda.has("cuStreamGetCaptureInfo_v2"):
+        return 0
+    status, nodes = ctypes.c_int(), ctypes.POINTER(ctypes.c_uint64)()
+    count = device.cuda.get_last(
+        "cuStreamGetCaptureInfo_v2", stream, ctypes.byref(status), None, None, ctypes.byref(nodes)
+    )
+    return int(nodes[0]) if count == 1 else 0
+
+
+@hookimpl
+def capture_end(device: Gpu, stream: int) -> int:
+    return device.cuda.get_last("cuStreamEndCapture", stream)
+
+
+@hookimpl
+def graph_build(device: Gpu, steps: Sequence[Step], origin: int) -> int:
+    from infinirt_nvidia.building import build
+
+    return build(device, steps, origin)
+
+
+@hookimpl
+def graph_instantiate(device: Gpu, graph: int) -> int:
+    cuda = device.cuda
+    if cuda.has("cuGraphInstantiateWithFlags"):
+        return cuda.get("cuGraphInstantiateWithFlags", graph, 0)
+    return cuda.get("cuGraphInstantiate_v2", graph, None, None, 0)
+
+
+@hookimpl
+def graph_destroy(device: Gpu, graph: int) -> None:
+    device.cuda.call("cuGraphDestroy", graph)
+
+
+@hookimpl
+def graph_exec_destroy(device: Gpu, executable: int) -> None:
+    device.cuda.call("cuGraphExecDestroy", executable)

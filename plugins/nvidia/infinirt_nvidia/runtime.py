@@ -1,0 +1,145 @@
+"""Hooks for devices, memory, streams and events."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from collections.abc import Mapping, Sequence
+
+from infinirt_core.plugin import Activation, Capability, DeviceInfo, Level, NativeCalls, hookimpl
+from infinirt_core.plugin.errors import Error, OutOfMemoryError, UnsupportedError
+from infinirt_nvidia import nvrtc
+from infinirt_nvidia.driver import NOT_READY, Gpu, load_driver
+
+_DLPACK_CUDA = 2
+_NON_BLOCKING = 1
+_DISABLE_TIMING = 2
+# The driver brings a priority into the device's range. Lower numbers go first.
+_HIGHEST_PRIORITY = -100
+_HOPPER = 90
+
+
+@hookimpl
+def probe() -> Sequence[DeviceInfo]:
+    cuda = load_driver()
+    found = []
+    for index in range(cuda.get("cuDeviceGetCount")):
+        name = ctypes.create_string_buffer(256)
+        cuda.call("cuDeviceGetName", name, len(name), cuda.get("cuDeviceGet", index))
+        found.append(DeviceInfo(name.value.decode(), verified=True, dlpack_type=_DLPACK_CUDA))
+    return found
+
+
+@hookimpl
+def open_device(index: int) -> Gpu:
+    return Gpu(load_driver(), index)
+
+
+@hookimpl
+def capabilities(device: Gpu) -> Mapping[str, Capability]:
+    claims = {
+        "kernels": Capability(limits={"threads_per_block": 1024, "shared_bytes": device.max_shared}),
+        "host_access": Capability(Level.UNSUPPORTED, "a GPU's memory is its own"),
+    }
+    try:
+        claims["compile"] = Capability(
+            reason=f"CUDA C for sm_{device.architecture}, through {nvrtc.locate()}"
+        )
+    except UnsupportedError as error:
+        claims["compile"] = Capability(Level.UNSUPPORTED, str(error))
+    if device.architecture < _HOPPER or not device.cuda.has("cuGraphAddDependencies_v2"):
+        claims["early_launch"] = Capability(Level.UNSUPPORTED, "it needs Hopper or newer, and CUDA 12.3")
+    return claims
+
+
+@hookimpl
+def native_calls(device: Gpu) -> NativeCalls:
+    address = device.cuda.library.address
+    return NativeCalls(
+        not_ready=NOT_READY,
+        # To the CUDA runtime, a thread with no context is on device 0, so that one may stay current.
+        activation=Activation(
+            address("cuCtxGetCurrent"), address("cuCtxSetCurrent"), device.context, stays=device.index == 0
+        ),
+        launch=address("cuLaunchKernel"),
+        copy=(
+            address("cuMemcpyAsync"),
+            address("cuMemcpyHtoDAsync_v2"),
+            address("cuMemcpyDtoHAsync_v2"),
+            address("cuMemcpyDtoDAsync_v2"),
+        ),
+        fill=address("cuMemsetD8Async"),
+        event_record=address("cuEventRecord"),
+        event_query=address("cuEventQuery"),
+        stream_wait_event=address("cuStreamWaitEvent"),
+        stream_query=address("cuStreamQuery"),
+        graph_launch=address("cuGraphLaunch"),
+        host_call=address("cuLaunchHostFunc"),
+    )
+
+
+@hookimpl
+def describe_error(device: Gpu, status: int, call: str) -> Error:
+    return device.cuda.error(status, call)
+
+
+@hookimpl
+def device_synchronize(device: Gpu) -> None:
+    device.cuda.call("cuCtxSynchronize")
+
+
+@hookimpl
+def mem_alloc(device: Gpu, nbytes: int) -> int:
+    return device.cuda.get("cuMemAlloc_v2", nbytes)
+
+
+@hookimpl
+def mem_free(device: Gpu, address: int) -> None:
+    device.cuda.call("cuMemFree_v2", address)
+
+
+@hookimpl
+def host_alloc(device: Gpu, nbytes: int) -> int:
+    # The driver would pin page after page until the host has none left.
+    if nbytes > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+        raise OutOfMemoryError(f"{nbytes} bytes are more than the host has")
+    return device.cuda.get("cuMemAllocHost_v2", nbytes)
+
+
+@hookimpl
+def host_free(device: Gpu, address: int) -> None:
+    device.cuda.call("cuMemFreeHost", address)
+
+
+@hookimpl
+def mem_info(device: Gpu) -> tuple[int, int]:
+    free = ctypes.c_size_t()
+    total = device.cuda.get_last("cuMemGetInfo_v2", ctypes.byref(free))
+    return free.value, total
+
+
+@hookimpl
+def stream_create(device: Gpu, high_priority: bool) -> int:
+    return device.cuda.get("cuStreamCreateWithPriority", _NON_BLOCKING, _HIGHEST_PRIORITY * high_priority)
+
+
+@hookimpl
+def stream_destroy(device: Gpu, stream: int) -> None:
+    device.cuda.call("cuStreamDestroy_v2", stream)
+
+
+@hookimpl
+def event_create(device: Gpu, timing: bool) -> int:
+    return device.cuda.get("cuEventCreate", 0 if timing else _DISABLE_TIMING)
+
+
+@hookimpl
+def event_destroy(device: Gpu, event: int) -> None:
+    device.cuda.call("cuEventDestroy_v2", event)
+
+
+@hookimpl
+def event_elapsed(device: Gpu, start: int, end: int) -> float:
+    milliseconds = ctypes.c_float()
+    device.cuda.call("cuEventElapsedTime", ctypes.byref(milliseconds), start, end)
+    return milliseconds.value
