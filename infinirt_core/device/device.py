@@ -14,6 +14,7 @@ from infinirt_core.device.buffer import Buffer, new_buffer
 from infinirt_core.device.checks import wrong_type
 from infinirt_core.device.driver import Driver
 from infinirt_core.device.dtype import DTypeLike, as_dtype
+from infinirt_core.device.emulation import emulate_missing_hooks
 from infinirt_core.device.event import Event
 from infinirt_core.device.module import Module
 from infinirt_core.device.queue import Queue, active_captures, admit_outside_captures, deadline_after
@@ -23,6 +24,8 @@ from infinirt_core.device.upkeep import collect, destroy_unused, drain_all
 from infinirt_core.plugin.binding import bind_device
 from infinirt_core.plugin.capabilities import negotiate
 from infinirt_core.plugin.errors import ArgumentError, ResourceLimitError, UnsupportedError
+from infinirt_core.plugin.records import NativeCalls
+from infinirt_core.plugin.trust import graph_doubt
 
 if TYPE_CHECKING:
     import numpy.typing as npt
@@ -52,9 +55,14 @@ class Device:
         self.type = plugin.name
         self.index = index
         self.name = self._info.name
-        self._driver = driver = Driver(self, str(self), bind_device(plugin.hooks, index))
+        hooks = bind_device(plugin.hooks, index)
+        calls = hooks.get("native_calls", NativeCalls)()
+        self._driver = driver = Driver(self, str(self), hooks, calls)
         claims = driver.call("capabilities") if "capabilities" in driver.hooks else {}
-        self.capabilities = MappingProxyType(negotiate(driver.hook_names(), claims, self._info.verified))
+        self._offer = driver.hook_names(), claims
+        doubt = "" if self._info.verified else graph_doubt(self.type, self._info)
+        self.capabilities = MappingProxyType(negotiate(*self._offer, self._info.verified, doubt))
+        emulate_missing_hooks(self)
         self._pool = Pool(driver, False, driver.call("mem_info")[1] // 4)
         self._host_pool = Pool(driver, True, _PINNED_BUDGET)
         self._lane = Queue(driver, f"the transfer stream of {self}", True)

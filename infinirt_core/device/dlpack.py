@@ -128,6 +128,7 @@ def _order_before(device: Device, on_host: bool, stream: Any) -> None:
     for queue in tuple(driver.queues):
         if queue.handle != consumer and not queue.is_idle() and (fence := queue.fence()) is not None:
             driver.wait_event(consumer, fence.value)
+    driver.catch_up(consumer)
 
 
 def _find_device(kind: object, index: Any) -> Device:

@@ -5,11 +5,12 @@ from infinirt_core.device.resource cimport Handle
 
 @cython.final
 cdef class Driver:
-    cdef readonly object device
+    cdef readonly object device, calls
+    cdef set host_threads
     cdef readonly str name
     cdef readonly dict hooks
     cdef readonly list queues, orphans, spare_fences, graveyard, unloads
-    cdef public object lost
+    cdef public object lost, backlog
     cdef object failure
     cdef int not_ready
     cdef bint never_blocks, copy_takes_kind, stays
@@ -21,7 +22,7 @@ cdef class Driver:
     cdef WordFn fill_fn, record_fn, event_query_fn, event_wait_fn, wait_event_fn
     cdef WordFn stream_query_fn, graph_launch_fn, host_call_fn
 
-    cdef bind(self, calls)
+    cpdef bind(self, calls)
     cdef size_t enter(self) noexcept nogil
     cdef void leave(self, size_t previous) noexcept nogil
     cdef int run(self, WordFn function, size_t a, size_t b, size_t c, size_t d, size_t e) noexcept
@@ -31,16 +32,17 @@ cdef class Driver:
     cdef int copy(self, size_t dst, size_t src, size_t nbytes, int kind, size_t stream) except -1
     cdef int fill(self, size_t dst, int byte, size_t nbytes, size_t stream) except -1
     cdef int host_call(self, size_t function, size_t argument, size_t stream) except -1
-    cdef int graph_launch(self, size_t executable, size_t stream) except -1
+    cpdef int graph_launch(self, size_t executable, size_t stream) except -1
     cpdef int record(self, size_t event, size_t stream) except -1
     cpdef int wait_event(self, size_t stream, size_t event) except -1
     cpdef bint event_done(self, size_t event) except -1
-    cdef bint stream_done(self, size_t stream) except -1
+    cpdef bint stream_done(self, size_t stream) except -1
     cdef bint event_done_soon(self, size_t event, double waited, double left) except -1
-    cdef int await_event(self, size_t event, double deadline) except -1
+    cpdef int await_event(self, size_t event, double deadline) except -1
     cpdef int issue(self, op, size_t stream) except -1
     cpdef int raise_failure(self) except -1
     cpdef Handle own(self, str destroy, size_t value)
 
 
+cdef object pack(Launch* launch)
 cdef int unpack(op, Launch* launch) except -1

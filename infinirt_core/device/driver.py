@@ -34,10 +34,9 @@ from infinirt_core.plugin.ops import SLOT_BYTES, CopyOp, FillOp, HostOp, KernelO
 from infinirt_core.plugin.records import MemcpyKind, NativeCalls
 
 if TYPE_CHECKING:
+    from infinirt_core.device.backlog import Backlog
     from infinirt_core.device.device import Device
     from infinirt_core.device.queue import Queue
-
-threads_in_host_functions: set[int] = set()
 
 SIGNAL_INTERVAL = cython.declare(cython.double, 0.02)
 SPIN_TIME = cython.declare(cython.double, 0.002)
@@ -46,7 +45,7 @@ SPIN_TIME = cython.declare(cython.double, 0.002)
 class Driver:
     """Calls into the backend with the device made current, and turns failures into errors."""
 
-    def __init__(self, device: Device, name: str, hooks: dict[str, Hook]) -> None:
+    def __init__(self, device: Device, name: str, hooks: dict[str, Hook], calls: NativeCalls) -> None:
         self.device = device
         self.name = name
         self.hooks = hooks
@@ -55,9 +54,12 @@ class Driver:
         self.spare_fences: list[int] = []
         self.graveyard: list[tuple[str, int]] = []
         self.unloads: list[object] = []
+        self.host_threads: set[int] = set()
         self.lost: Error | None = None
         self.failure: BaseException | None = None
-        self.bind(hooks["native_calls"]() if "native_calls" in hooks else NativeCalls())
+        # Set only while an emulated host function is pending. Calls on streams then go through it.
+        self.backlog: Backlog | None = None
+        self.bind(calls)
         check_required(self.hook_names())
         # Immortal, so that nothing which queued work uses is freed under it at interpreter exit.
         Py_INCREF(self)
@@ -82,11 +84,11 @@ class Driver:
             self.set_current = cython.cast(SetCurrentFn, cython.cast(cython.size_t, calls.activation.set))
             self.token = calls.activation.token
             self.stays = calls.activation.stays
-        self.hooks["native_calls"] = lambda: calls
+        self.calls = calls
 
     def hook_names(self) -> set[str]:
         """The hooks that this device has, in either form."""
-        return {*self.hooks, *[name for name, given in vars(self.hooks["native_calls"]()).items() if given]}
+        return {*self.hooks, *[name for name, given in vars(self.calls).items() if given]}
 
     def enter(self) -> cython.size_t:
         """Make the device current, and return what `leave` should restore."""
@@ -140,6 +142,8 @@ class Driver:
             raise DeviceLostError(
                 f"{self.name} cannot be used any more: {self.lost}", code=self.lost.code, text=self.lost.text
             )
+        if self.host_threads and threading.get_ident() in self.host_threads:
+            raise StateError(f"a host function cannot use {self.name}, which may be waiting for it")
         return 0
 
     def call(self, hook: str, *arguments: object) -> Any:
@@ -162,6 +166,8 @@ class Driver:
         status: cython.int
         grid: cython.p_uint = launch.grid
         block: cython.p_uint = launch.block
+        if (backlog := self.backlog) is not None:
+            return backlog.issue(pack(launch), stream)
         for index in range(launch.count):
             params[index] = launch.slots + index
         if self.launch_fn == cython.NULL:
@@ -186,6 +192,8 @@ class Driver:
         stream: cython.size_t,
     ) -> cython.int:
         function: WordFn = self.copy_fn[kind]  # type: ignore[attr-defined]
+        if (backlog := self.backlog) is not None:
+            return backlog.issue(CopyOp(dst, src, nbytes, MemcpyKind(kind)), stream)
         if function == cython.NULL:
             self.call("copy", dst, src, nbytes, MemcpyKind(kind), stream)
             return 0
@@ -196,6 +204,8 @@ class Driver:
     def fill(
         self, dst: cython.size_t, byte: cython.int, nbytes: cython.size_t, stream: cython.size_t
     ) -> cython.int:
+        if (backlog := self.backlog) is not None:
+            return backlog.issue(FillOp(dst, byte, nbytes), stream)
         if self.fill_fn == cython.NULL:
             self.call("fill", dst, byte, nbytes, stream)
             return 0
@@ -210,30 +220,40 @@ class Driver:
         return self.check(self.run(self.host_call_fn, stream, function, argument, 0, 0), "host_call")
 
     def graph_launch(self, executable: cython.size_t, stream: cython.size_t) -> cython.int:
+        if (backlog := self.backlog) is not None:
+            return backlog.graph_launch(executable, stream)
         if self.graph_launch_fn == cython.NULL:
             self.call("graph_launch", executable, stream)
             return 0
         return self.check(self.run(self.graph_launch_fn, executable, stream, 0, 0, 0), "graph_launch")
 
     def record(self, event: cython.size_t, stream: cython.size_t) -> cython.int:
+        if (backlog := self.backlog) is not None:
+            return backlog.record(event, stream)
         if self.record_fn == cython.NULL:
             self.call("event_record", event, stream)
             return 0
         return self.check(self.run(self.record_fn, event, stream, 0, 0, 0), "event_record")
 
     def wait_event(self, stream: cython.size_t, event: cython.size_t) -> cython.int:
+        if (backlog := self.backlog) is not None:
+            return backlog.wait_event(stream, event)
         if self.wait_event_fn == cython.NULL:
             self.call("stream_wait_event", stream, event)
             return 0
         return self.check(self.run(self.wait_event_fn, stream, event, 0, 0, 0), "stream_wait_event")
 
     def event_done(self, event: cython.size_t) -> cython.bint:
+        if (backlog := self.backlog) is not None and backlog.holds_event(event):
+            return False
         if self.event_query_fn == cython.NULL:
             return bool(self.call("event_query", event))
         status: cython.int = self.run(self.event_query_fn, event, 0, 0, 0, 0)
         return status != self.not_ready and self.check(status, "queued work") == 0
 
     def stream_done(self, stream: cython.size_t) -> cython.bint:
+        if (backlog := self.backlog) is not None and backlog.holds_stream(stream):
+            return False
         if self.stream_query_fn == cython.NULL:
             return bool(self.call("stream_query", stream))
         status: cython.int = self.run(self.stream_query_fn, stream, 0, 0, 0, 0)
@@ -245,13 +265,14 @@ class Driver:
         """Pass a short time without the GIL, and say whether the event is reached."""
         status: cython.int
         seconds: cython.double = min(left, SIGNAL_INTERVAL)
-        if self.event_wait_fn != cython.NULL:
+        can_block: cython.bint = self.backlog is None
+        if can_block and self.event_wait_fn != cython.NULL:
             with cython.nogil:
                 previous: cython.size_t = self.enter()
                 status = self.event_wait_fn(event, cython.cast(cython.size_t, seconds * 1e9), 0, 0, 0)
                 self.leave(previous)
             return status != self.not_ready and self.check(status, "queued work") == 0
-        if "event_wait" in self.hooks:
+        if can_block and "event_wait" in self.hooks:
             return bool(self.call("event_wait", event, seconds))
         # The vendors' own waits answer neither Ctrl-C nor a timeout. Sleeps add at most 3% to a wait.
         with cython.nogil:
@@ -262,8 +283,6 @@ class Driver:
         return self.event_done(event)
 
     def await_event(self, event: cython.size_t, deadline: cython.double) -> cython.int:
-        if threads_in_host_functions and threading.get_ident() in threads_in_host_functions:
-            raise StateError("a host function cannot wait for the device, which may be waiting for it")
         start: cython.double = monotonic()
         now: cython.double = start
         while not self.event_done_soon(event, now - start, max(deadline - now, 0.0)):
@@ -287,6 +306,11 @@ class Driver:
             return self.host_call(op.function, op.argument, stream)
         raise UnsupportedError(f"another library's work ({op.label}) runs only in the graph that captured it")
 
+    def catch_up(self, stream: int) -> None:
+        """Wait until the backend has all of a stream's work, so that another library's comes after it."""
+        if (backlog := self.backlog) is not None:
+            backlog.await_stream(stream)
+
     def defer(self, failure: BaseException) -> None:
         """Keep an asynchronous failure for the next wait. The first one is the cause of the rest."""
         if self.failure is None:
@@ -301,6 +325,11 @@ class Driver:
     def own(self, destroy: str, value: cython.size_t) -> Handle:
         """Wrap a handle, so that the hook `destroy` gets it once nothing uses it."""
         return Handle(value, self.graveyard, (destroy, value))
+
+
+def pack(launch: cython.pointer[Launch]) -> KernelOp:
+    arguments = cython.cast(cython.p_char, launch.slots)[: launch.count * SLOT_BYTES]
+    return KernelOp(launch.kernel, tuple(launch.grid), tuple(launch.block), launch.shared, arguments)
 
 
 def unpack(op: KernelOp, launch: cython.pointer[Launch]) -> cython.int:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import cython
 
-from infinirt_core.device.driver import Driver, threads_in_host_functions
+from infinirt_core.device.driver import Driver
 from infinirt_core.device.resource import Resource
 from infinirt_core.device.work import Work
 from infinirt_core.plugin.errors import HostFunctionError
@@ -25,7 +25,7 @@ class HostCall(Resource):
 
     def run(self) -> None:
         thread = threading.get_ident()
-        threads_in_host_functions.add(thread)
+        self.driver.host_threads.add(thread)
         try:
             self.function(*self.args)
         except BaseException as cause:
@@ -33,7 +33,7 @@ class HostCall(Resource):
             failure.__cause__ = cause
             self.driver.defer(failure)
         finally:
-            threads_in_host_functions.discard(thread)
+            self.driver.host_threads.discard(thread)
 
 
 def host_work(driver: Driver, function: Callable[..., object], args: tuple[object, ...]) -> Work:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import cython
 from cython.cimports.cpython.mem import PyMem_Calloc, PyMem_Free
 from cython.cimports.infinirt_core.device.abi import MAX_PARAMS, Launch, Slots
+from cython.cimports.infinirt_core.device.driver import pack
 from cython.cimports.libc.float import FLT_MAX
 
 from infinirt_core.device.driver import Driver
@@ -17,7 +18,6 @@ from infinirt_core.device.queue import Queue
 from infinirt_core.device.resource import Owner
 from infinirt_core.device.work import WRITE, Touch, Work
 from infinirt_core.plugin.errors import ArgumentError, ArgumentTypeError, DeviceMismatchError
-from infinirt_core.plugin.ops import SLOT_BYTES, KernelOp
 from infinirt_core.plugin.records import KernelInfo
 
 if TYPE_CHECKING:
@@ -136,9 +136,7 @@ class Kernel:
         return address
 
     def _describe(self, launch: cython.pointer[Launch], args: tuple[Any, ...]) -> Work:
-        arguments = cython.cast(cython.p_char, launch.slots)[: launch.count * SLOT_BYTES]
-        op = KernelOp(launch.kernel, tuple(launch.grid), tuple(launch.block), launch.shared, arguments)
-        work = Work(op, self.name, kernel=self).keep(self._module)
+        work = Work(pack(launch), self.name, kernel=self).keep(self._module)
         for index, (param, value) in enumerate(zip(self.params, args, strict=True)):
             if not isinstance(param, Access) or value is None:
                 continue

@@ -82,6 +82,8 @@ class Queue:
 
     def submitted(self) -> cython.int:
         self.submissions += 1
+        if self.shared and self.driver.backlog is not None:
+            self.driver.catch_up(self.handle)
         if len(self.held) >= BATCH_SIZE:
             self.poll()
         return 0

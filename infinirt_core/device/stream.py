@@ -52,6 +52,8 @@ class Stream:
         queue = self._use()
         if queue.recorder is not None:
             queue.recorder.expose(queue)
+        else:
+            queue.driver.catch_up(queue.handle)
         queue.shared = True
         return queue.handle
 

@@ -17,6 +17,7 @@ _T = TypeVar("_T")
 
 def drain_all(driver: Driver, deadline: float = inf) -> None:
     """Wait for the work queued so far on every stream, and raise any failure of it."""
+    driver.usable()
     fences = [(queue, queue.fence()) for queue in tuple(driver.queues) if not queue.is_idle()]
     for queue, fence in fences:
         queue.await_fence(fence, deadline)

@@ -9,11 +9,10 @@ from enum import Enum
 from typing import TYPE_CHECKING, NoReturn
 
 from infinirt_core.device.queue import Queue, active_captures
-from infinirt_core.device.upkeep import destroy_unused
+from infinirt_core.device.upkeep import collect
 from infinirt_core.graph.foreign import read_native_graph
 from infinirt_core.graph.graph import Graph
 from infinirt_core.graph.nodes import Node, Recording, Source, calling_line
-from infinirt_core.plugin.capabilities import Level
 from infinirt_core.plugin.errors import ArgumentError, CaptureError, Error
 
 if TYPE_CHECKING:
@@ -55,8 +54,9 @@ class Capture:
         self._mode = _read_mode(mode)
         self._driver = self.origin.driver
         capabilities = stream.device.capabilities
-        self._is_emulated = capabilities["graph"].level is Level.EMULATED
-        self._is_native = not self._is_emulated and "capture_begin" in self._driver.hooks
+        self._is_native = bool(capabilities["foreign_capture"])
+        # Where the host is the device, no other library queues work on streams.
+        self._is_emulated = not (self._is_native or capabilities["host_access"])
         self._tracks_nodes = self._is_native and {"capture_tail", "graph_read"} <= self._driver.hooks.keys()
         self._expects_foreign_work = foreign_work is not False
         self._lanes: dict[Queue, _Lane] = {}
@@ -89,7 +89,7 @@ class Capture:
         self._driver.usable()
         if self.origin.recorder is not None:
             self.origin.recorder.forbid(f"beginning another capture on {self.origin.name}")
-        destroy_unused(self._driver)
+        collect(self._driver)
         if self._was_begun:
             raise CaptureError("a capture is used once; call `Stream.capture` again")
         self._was_begun = True
@@ -229,7 +229,7 @@ class Capture:
 
     def expose(self, queue: Queue) -> None:
         if self._expects_foreign_work and self._is_emulated:
-            reason = self._driver.device.capabilities["graph"].reason
+            reason = self._driver.device.capabilities["foreign_capture"].reason
             self._spoil(
                 CaptureError(
                     f"the raw handle of {queue.name} is shared, and emulated capture cannot see other "

@@ -23,6 +23,10 @@ def cache_dir() -> Path:
     return Path(os.environ.get("INFINIRT_CACHE_DIR") or platformdirs.user_cache_dir("infinirt"))
 
 
+def entry_path(key: Sequence[str]) -> Path:
+    return cache_dir() / hashlib.sha256(json.dumps([_FORMAT, *key]).encode()).hexdigest()
+
+
 def file_identity(path: str | os.PathLike[str]) -> str:
     """A key part that changes when a compiler or library is replaced."""
     status = os.stat(path)
@@ -42,7 +46,7 @@ def cached_build(source: str, key: Sequence[str], build: Callable[[], Sequence[b
     """
     if _INCLUDE.search(bare_code(source)):
         return build()
-    path = cache_dir() / hashlib.sha256(json.dumps([_FORMAT, source, *key]).encode()).hexdigest()
+    path = entry_path([source, *key])
     with suppress(OSError):
         if (outputs := _read(path)) is not None:
             return outputs

@@ -36,14 +36,19 @@ class Capability:
     def __bool__(self) -> bool:
         return self.level is not Level.UNSUPPORTED
 
+    @property
+    def is_native(self) -> bool:
+        return self.level is Level.NATIVE
+
 
 @dataclass(frozen=True)
 class Feature:
-    """A capability's definition: any one of `hook_groups`, complete, makes it native."""
+    """A capability's definition: any one of `hook_groups`, complete, makes it native if all `needs` are."""
 
     summary: str
     hook_groups: tuple[tuple[str, ...], ...] = ()
     emulation: str = ""
+    needs: tuple[str, ...] = ()
 
 
 _REPLAY = ("graph_instantiate", "graph_launch", "graph_destroy", "graph_exec_destroy")
@@ -57,37 +62,55 @@ FEATURES = {
     "async_alloc": Feature(
         "stream-ordered allocation", emulation="served by the core's pool, which needs no driver call"
     ),
-    "fill": Feature("asynchronous fill", (("fill",),)),
+    "fill": Feature("asynchronous fill", (("fill",),), "the core copies a pattern over the range"),
     "timing": Feature("time between two events", (("event_elapsed",),)),
-    "host_functions": Feature("Python functions queued on a stream", (("host_call",),)),
+    "host_functions": Feature(
+        "Python functions queued on a stream", (("host_call",),), "a thread of the core holds the stream back"
+    ),
     "kernels": Feature("loading and launching compiled kernels", (("module_load", *_KERNELS),)),
     "compile": Feature("compiling CUDA C", (("module_compile", *_KERNELS),)),
     "graph": Feature(
         "graph capture and replay", (_CAPTURE, _BUILD), "the core issues the recorded calls again"
     ),
-    "foreign_capture": Feature("capture of other libraries' work on our streams", (_CAPTURE,)),
-    "foreign_graphs": Feature(
-        "optimising graphs that other libraries captured", (("graph_import", "graph_read", *_BUILD),)
+    "foreign_capture": Feature(
+        "capture of other libraries' work on our streams", (_CAPTURE,), needs=("graph", "host_functions")
     ),
-    "graph_branches": Feature("independent nodes run side by side", (_BUILD,)),
-    "fused_copies": Feature("independent copies and fills run as one kernel", (("batch_kernel", *_BUILD),)),
-    "merged_launches": Feature("independent launches of a kernel run as one", (("kernel_variant", *_BUILD),)),
+    "foreign_graphs": Feature(
+        "optimising graphs that other libraries captured",
+        (("graph_import", "graph_read", *_BUILD),),
+        needs=("graph",),
+    ),
+    "graph_branches": Feature("independent nodes run side by side", (_BUILD,), needs=("graph",)),
+    "fused_copies": Feature(
+        "independent copies and fills run as one kernel", (("batch_kernel", *_BUILD),), needs=("graph",)
+    ),
+    "merged_launches": Feature(
+        "independent launches of a kernel run as one", (("kernel_variant", *_BUILD),), needs=("graph",)
+    ),
     "early_launch": Feature(
-        "a kernel starts while the one before it finishes", (("kernel_variant", *_BUILD),)
+        "a kernel starts while the one before it finishes", (("kernel_variant", *_BUILD),), needs=("graph",)
     ),
 }
 
 
 def negotiate(
-    hooks: Collection[str], claims: Mapping[str, Capability], verified: bool
+    hooks: Collection[str], claims: Mapping[str, Capability], verified: bool, graph_doubt: str = ""
 ) -> dict[str, Capability]:
-    """Settle each capability from the hooks that a device has and what its plugin says of them."""
+    """Settle each capability from the hooks that a device has and what its plugin says of them.
+
+    `graph_doubt` is a reason not to use native graphs, should there be any.
+    """
     if unknown := sorted(claims.keys() - FEATURES.keys()):
         raise PluginError(f"unknown capabilities {unknown}; the known ones are {sorted(FEATURES)}")
-    return {
-        name: replace(_settle(name, feature, hooks, claims.get(name)), verified=verified)
-        for name, feature in FEATURES.items()
-    }
+    settled: dict[str, Capability] = {}
+    for name, feature in FEATURES.items():
+        capability = _settle(name, feature, hooks, claims.get(name))
+        doubts = [graph_doubt] if name == "graph" and graph_doubt else []
+        doubts += [f"it needs native {need}" for need in feature.needs if not settled[need].is_native]
+        if capability.is_native and doubts:
+            capability = _without_backend(feature, doubts[0])
+        settled[name] = replace(capability, verified=verified)
+    return settled
 
 
 def _settle(name: str, feature: Feature, hooks: Collection[str], claim: Capability | None) -> Capability:
@@ -103,6 +126,12 @@ def _settle(name: str, feature: Feature, hooks: Collection[str], claim: Capabili
         raise PluginError(f"capability {name!r} is claimed, but these hooks are missing: {missing}")
     else:
         return replace(claim, reason=claim.reason or feature.summary)
+    return _without_backend(feature, reason)
+
+
+def _without_backend(feature: Feature, reason: str) -> Capability:
     if not feature.emulation:
         return Capability(Level.UNSUPPORTED, reason)
-    return Capability(Level.EMULATED, f"{reason}; {feature.emulation}" if gaps else feature.emulation)
+    return Capability(
+        Level.EMULATED, f"{reason}; {feature.emulation}" if feature.hook_groups else feature.emulation
+    )

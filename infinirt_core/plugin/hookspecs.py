@@ -51,6 +51,14 @@ class RequiredHooks:
         """Free device memory that no queued work uses."""
 
     @hookspec
+    def host_alloc(self, device: object, nbytes: int) -> int:
+        """Allocate host memory that a queued copy reads or writes only when it runs (pinned memory)."""
+
+    @hookspec
+    def host_free(self, device: object, address: int) -> None:
+        """Free pinned memory that no queued work uses."""
+
+    @hookspec
     def mem_info(self, device: object) -> tuple[int, int]:
         """Return the free and total bytes."""
 
@@ -109,14 +117,6 @@ class RuntimeHooks:
     @hookspec
     def device_synchronize(self, device: object) -> None:
         """Wait for all work on the device, other libraries' too."""
-
-    @hookspec
-    def host_alloc(self, device: object, nbytes: int) -> int:
-        """Allocate pinned host memory."""
-
-    @hookspec
-    def host_free(self, device: object, address: int) -> None:
-        """Free pinned memory that no queued work uses."""
 
     @hookspec
     def fill(self, device: object, dst: int, byte: int, nbytes: int, stream: int) -> None:
@@ -198,7 +198,7 @@ class GraphHooks:
 
     @hookspec
     def graph_instantiate(self, device: object, graph: int) -> int:
-        """Make an executable, which outlives its graph."""
+        """Make an executable, which outlives its graph, or raise `ResourceLimitError` if too many exist."""
 
     @hookspec
     def graph_launch(self, device: object, executable: int, stream: int) -> None:

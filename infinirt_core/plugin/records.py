@@ -18,11 +18,15 @@ class MemcpyKind(IntEnum):
 
 @dataclass(frozen=True)
 class DeviceInfo:
-    """A device that `probe` found. `verified` says that the plugin has run on such hardware."""
+    """A device that `probe` found. `verified` says that the plugin has run on such hardware.
+
+    `software` names the library and driver exactly: when it changes, an earlier `infinirt check` lapses.
+    """
 
     name: str
     verified: bool = False
     dlpack_type: int | None = None
+    software: str = ""
 
 
 @dataclass(frozen=True)

@@ -78,7 +78,8 @@ def cut(task: cython.pointer[Task], pieces: cython.pointer[Piece]) -> cython.poi
         pieces[index].first = index * each + min(index, spare)
         pieces[index].end = pieces[index].first + each + (index < spare)
     task.unfinished = task.pieces
-    return pieces + task.pieces
+    end: cython.pointer[Piece] = pieces + task.pieces
+    return end
 
 
 def run_alone(tasks: cython.pointer[Task], count: cython.size_t) -> cython.int:

@@ -1,0 +1,82 @@
+"""What the kit's tests share."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import numpy.typing as npt
+import pytest
+
+import infinirt_core as rt
+
+IMAGE_VARIABLE = "INFINIRT_KIT_IMAGE"
+AXPY_SOURCE = Path(__file__).with_name("axpy.cu").read_text()
+AXPY_PARAMS = (rt.In, rt.InOut, "float32", "int32")
+
+# Long enough for work that nothing holds back to overtake a gate.
+SETTLING_SECONDS = 0.05
+_GATE_SECONDS = 10
+
+
+def need(device: rt.Device, capability: str) -> None:
+    if not device.capabilities[capability]:
+        pytest.skip(f"{capability} is unsupported: {device.capabilities[capability].reason}")
+
+
+def noise(count: int, seed: int = 0) -> npt.NDArray[np.uint8]:
+    return np.random.default_rng(seed).integers(1, 256, count, np.uint8)
+
+
+def host_bytes(pinned: rt.Buffer) -> npt.NDArray[np.uint8]:
+    """Pinned memory in place, without waiting for anything."""
+    return np.frombuffer(pinned, np.uint8)  # type: ignore[call-overload, no-any-return]
+
+
+@contextmanager
+def gated(stream: rt.Stream) -> Iterator[None]:
+    """Hold the stream's later work back until the block ends, which makes a race repeatable."""
+    gate, outcomes = threading.Event(), []
+    stream.call(lambda: outcomes.append(gate.wait(_GATE_SECONDS)))
+    try:
+        yield
+    finally:
+        gate.set()
+    assert False not in outcomes, "a call waited for a stream, and it should have returned at once"
+
+
+@pytest.fixture
+def stream(device: rt.Device) -> Iterator[rt.Stream]:
+    yield device.stream()
+    device.synchronize()
+
+
+@pytest.fixture
+def other(device: rt.Device) -> rt.Stream:
+    """A second stream."""
+    return device.stream()
+
+
+@pytest.fixture
+def kit_image() -> bytes | None:
+    """axpy.cu, compiled. Override it for a backend that loads kernels but cannot compile them."""
+    path = os.environ.get(IMAGE_VARIABLE)
+    return Path(path).read_bytes() if path else None
+
+
+@pytest.fixture
+def axpy(device: rt.Device, kit_image: bytes | None) -> rt.Kernel:
+    need(device, "kernels")
+    if kit_image is None and not device.capabilities["compile"]:
+        pytest.skip("kernels are untested: the backend cannot compile, and no image was given (--kernels)")
+    return _axpy_module(device, kit_image).kernel("axpy", *AXPY_PARAMS)
+
+
+@cache
+def _axpy_module(device: rt.Device, image: bytes | None) -> rt.Module:
+    return device.compile(AXPY_SOURCE) if image is None else device.load(image)

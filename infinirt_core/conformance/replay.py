@@ -1,0 +1,147 @@
+"""Replay equals eager."""
+
+from __future__ import annotations
+
+import numpy as np
+import pytest
+
+import infinirt_core as rt
+from infinirt_core.conformance.fixtures import gated, host_bytes, noise
+
+
+@pytest.mark.parametrize("optimize", [False, True])
+@pytest.mark.parametrize("mode", ["global", "thread_local", "relaxed"])
+def test_capture_runs_nothing_and_each_replay_runs_all(
+    device: rt.Device, stream: rt.Stream, mode: str, optimize: bool
+) -> None:
+    expected = noise(4 * 1000).reshape(4, 1000)
+    rows = device.asarray(expected)
+    with stream.capture(mode) as graph:
+        for row in (3, 2, 1):
+            stream.copy(rows[row], rows[row - 1])
+        stream.fill(rows[0, 5:], 9)
+    executable = graph.instantiate(optimize)
+    assert [node.kind for node in graph.nodes] == ["copy", "copy", "copy", "fill"]
+    graph.close()
+    for _ in range(3):
+        assert np.array_equal(rows.numpy(), expected)
+        executable.launch(stream)
+        expected[1:], expected[0, 5:] = expected[:-1].copy(), 9
+    assert np.array_equal(rows.numpy(), expected)
+
+
+def test_an_empty_graph_replays(stream: rt.Stream) -> None:
+    with stream.capture() as graph:
+        pass
+    graph.launch(stream)
+    stream.synchronize()
+    assert graph.nodes == ()
+
+
+def test_executables_of_one_graph_are_independent(device: rt.Device, stream: rt.Stream) -> None:
+    target = device.zeros(8, "uint8")
+    with stream.capture() as graph:
+        stream.fill(target, 4)
+    first, second = graph.instantiate(), graph.instantiate()
+    first.close()
+    graph.close()
+    device.synchronize()
+    second.launch(stream)
+    assert (target.numpy() == 4).all()
+
+
+def test_independent_copies_and_fills_of_any_alignment(device: rt.Device, stream: rt.Stream) -> None:
+    """An optimiser may fuse them."""
+    values, expected = noise(1 << 20), np.zeros(1 << 20, np.uint8)
+    source, target = device.asarray(values), device.asarray(expected)
+    with stream.capture() as graph:
+        for number in range(24):
+            start, size = number * 40_001, number**3 * 3 + 1
+            if number % 3:
+                stream.copy(target[start : start + size], source[number : number + size])
+                expected[start : start + size] = values[number : number + size]
+            else:
+                stream.fill(target[start : start + size], number + 1)
+                expected[start : start + size] = number + 1
+    graph.launch(stream)
+    assert np.array_equal(target.numpy(), expected)
+
+
+def test_forked_streams_join(device: rt.Device, stream: rt.Stream, other: rt.Stream) -> None:
+    source, left, right = (device.zeros(4096, "uint8") for _ in range(3))
+    both = device.zeros((2, 4096), "uint8")
+    with stream.capture() as graph:
+        stream.fill(source, 3)
+        other.wait(stream.record())
+        other.copy(right, source)
+        stream.copy(left, source)
+        stream.wait(other.record())
+        stream.copy(both[0], left)
+        stream.copy(both[1], right)
+    assert not other.is_capturing
+    graph.launch(other)
+    assert (both.numpy() == 3).all()
+
+
+def test_a_replay_keeps_its_place_in_the_stream(device: rt.Device, stream: rt.Stream) -> None:
+    source, middle, target = (device.zeros(64, "uint8") for _ in range(3))
+    with stream.capture() as graph:
+        stream.copy(middle, source)
+    executable = graph.instantiate()
+    with gated(stream):
+        stream.fill(source, 8)
+        executable.launch(stream)
+        stream.copy(target, middle)
+    assert (target.numpy() == 8).all()
+
+
+def test_captured_copies_read_the_host_at_each_replay(device: rt.Device, stream: rt.Stream) -> None:
+    array, pinned = np.zeros(64, np.uint8), device.alloc_host(64)
+    target, back = device.zeros((2, 64), "uint8"), np.zeros((2, 64), np.uint8)
+    with stream.capture() as graph:
+        stream.copy(target[0], array)
+        stream.copy(target[1], pinned)
+        stream.copy(back, target)
+    for value in (1, 2):
+        array[:], host_bytes(pinned)[:] = value, 10 * value
+        graph.launch(stream)
+        stream.synchronize()
+        assert back.tolist() == [[value] * 64, [10 * value] * 64]
+
+
+def test_captured_host_functions_keep_their_place(device: rt.Device, stream: rt.Stream) -> None:
+    source, pinned = device.alloc(64), device.alloc_host(64)
+    seen: list[int] = []
+    with stream.capture() as graph:
+        for byte in (1, 2):
+            stream.fill(source, byte)
+            stream.copy(pinned, source)
+            stream.call(lambda: seen.append(int(host_bytes(pinned)[0])))
+    executable = graph.instantiate()
+    assert seen == []
+    for _ in range(2):
+        executable.launch(stream)
+    stream.synchronize()
+    assert seen == [1, 2, 1, 2]
+
+
+def test_tensors_made_in_a_capture_start_afresh_at_each_replay(device: rt.Device, stream: rt.Stream) -> None:
+    result = device.empty((2, 64), "uint8")
+    with stream.capture() as graph:
+        for row, tensor in enumerate([device.zeros(64, "uint8"), device.asarray(noise(64))]):
+            stream.copy(result[row], tensor)
+            stream.fill(tensor, 255)
+    for _ in range(2):
+        graph.launch(stream)
+        assert np.array_equal(result.numpy(), np.stack([np.zeros(64), noise(64)]))
+
+
+def test_a_graph_launched_in_a_capture_becomes_part_of_it(device: rt.Device, stream: rt.Stream) -> None:
+    values = device.asarray(np.arange(4, dtype="uint8"))
+    with stream.capture() as shift:
+        stream.copy(values[:-1], values[1:])
+    with stream.capture() as twice:
+        shift.launch(stream)
+        shift.launch(stream)
+    twice.launch(stream)
+    assert values.numpy().tolist() == [2, 3, 3, 3]

@@ -1,0 +1,139 @@
+"""Streams, events and host functions."""
+
+from __future__ import annotations
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import infinirt_core as rt
+from infinirt_core.conformance.fixtures import SETTLING_SECONDS, gated, host_bytes, need, noise
+
+_LARGE = 32 << 20
+
+
+def test_a_stream_is_asynchronous(device: rt.Device, stream: rt.Stream) -> None:
+    target = device.zeros(8, "uint8")
+    assert stream.query()
+    with gated(stream):
+        stream.fill(target, 1)
+        event = stream.record()
+        assert not stream.query()
+        assert not event.query()
+        with pytest.raises(rt.WaitTimeoutError):
+            stream.synchronize(timeout=0.01)
+        with pytest.raises(rt.WaitTimeoutError):
+            event.synchronize(timeout=0)
+    event.synchronize()
+    assert event.query()
+    stream.synchronize()
+    assert stream.query()
+
+
+def test_streams_do_not_hold_each_other_back(device: rt.Device, stream: rt.Stream, other: rt.Stream) -> None:
+    source, pinned = device.asarray(noise(64)), device.alloc_host(64)
+    with gated(stream):
+        other.copy(pinned, source)
+        other.synchronize(timeout=5)
+        assert np.array_equal(host_bytes(pinned), noise(64))
+
+
+def test_an_event_orders_two_streams(device: rt.Device, stream: rt.Stream, other: rt.Stream) -> None:
+    source, target = device.zeros(64, "uint8"), device.zeros(64, "uint8")
+    with gated(stream):
+        stream.fill(source, 7)
+        other.wait(stream.record())
+        other.copy(target, source)
+        time.sleep(SETTLING_SECONDS)
+        assert not other.query()
+    assert (target.numpy() == 7).all()
+
+
+def test_an_event_orders_two_streams_behind_long_work(
+    device: rt.Device, stream: rt.Stream, other: rt.Stream
+) -> None:
+    """With no host function about, so that the backend's own ordering is what holds."""
+    large, pinned = device.alloc(_LARGE), device.alloc_host(_LARGE)
+    source, target = device.zeros(64, "uint8"), device.zeros(64, "uint8")
+    for round_number in range(1, 4):
+        for _ in range(4):
+            stream.copy(large, pinned)
+        stream.fill(source, round_number)
+        other.wait(stream.record())
+        other.copy(target, source)
+        assert (target.numpy() == round_number).all()
+
+
+def test_a_wait_covers_long_work(device: rt.Device, stream: rt.Stream) -> None:
+    large, pinned = device.alloc(_LARGE), device.alloc_host(_LARGE)
+    for byte in (1, 2):
+        stream.fill(large, byte)
+        stream.copy(pinned, large)
+        (stream if byte == 1 else stream.record()).synchronize()
+        assert host_bytes(pinned)[-1] == byte
+
+
+def test_a_wait_is_for_the_record_before_it(device: rt.Device, stream: rt.Stream, other: rt.Stream) -> None:
+    event = stream.record()
+    other.wait(event)
+    with gated(stream):
+        stream.record(event)
+        other.synchronize(timeout=5)
+        assert not event.query()
+        other.record(event)
+        event.synchronize(timeout=5)
+
+
+def test_an_event_that_was_never_recorded_is_reached(device: rt.Device, stream: rt.Stream) -> None:
+    event = device.event()
+    stream.wait(event)
+    stream.synchronize(timeout=5)
+    assert event.query()
+
+
+def test_events_keep_time_in_milliseconds(device: rt.Device, stream: rt.Stream) -> None:
+    need(device, "timing")
+    began = time.perf_counter()
+    start = stream.record(device.event(timing=True))
+    stream.call(time.sleep, 0.03)
+    end = stream.record(device.event(timing=True))
+    elapsed = start.elapsed_time(end)
+    assert 25 <= elapsed <= (time.perf_counter() - began) * 1e3 + 1
+
+
+def test_host_functions_run_in_stream_order(device: rt.Device, stream: rt.Stream) -> None:
+    source, pinned = device.alloc(1 << 20), device.alloc_host(1 << 20)
+    seen: list[int] = []
+    for byte in range(20):
+        stream.fill(source, byte)
+        stream.copy(pinned, source)
+        stream.call(lambda: seen.append(int(host_bytes(pinned)[-1])))
+    stream.synchronize()
+    assert seen == list(range(20))
+
+
+def test_a_failed_host_function_is_raised_once_at_the_next_wait(stream: rt.Stream) -> None:
+    stream.call(divmod, 1, 0)
+    with pytest.raises(rt.HostFunctionError) as raised:
+        stream.synchronize()
+    assert isinstance(raised.value.__cause__, ZeroDivisionError)
+    stream.synchronize()
+
+
+def test_a_host_function_that_waits_for_its_stream_fails(stream: rt.Stream) -> None:
+    with gated(stream):
+        stream.call(stream.synchronize)
+    with pytest.raises(rt.HostFunctionError, match="host function cannot"):
+        stream.synchronize(timeout=10)
+
+
+def test_any_thread_can_use_the_device(device: rt.Device) -> None:
+    def round_trip(seed: int) -> bool:
+        stream, target = device.stream(), device.alloc(4096)
+        stream.copy(target, device.asarray(noise(4096, seed)))
+        return np.array_equal(target.numpy(), noise(4096, seed))
+
+    with ThreadPoolExecutor(4) as threads:
+        assert all(threads.map(round_trip, range(32)))
