@@ -1,0 +1,58 @@
+"""Generate text greedily with a Qwen3 or Llama model."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from time import perf_counter
+
+import infinirt_core as rt
+from examples.decode.checkpoint import Checkpoint, CheckpointError
+from examples.decode.generate import Generator
+from examples.decode.model import Model
+from examples.decode.text import Text
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m examples.decode", description=__doc__)
+    parser.add_argument("prompt", nargs="?", default="Why is the sky blue?")
+    parser.add_argument(
+        "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder"
+    )
+    parser.add_argument("--device", help="such as cpu or nvidia:0; by default an accelerator if one works")
+    parser.add_argument("--tokens", type=int, default=128, help="the most to generate (%(default)s)")
+    parser.add_argument("--no-graph", action="store_true", help="launch every kernel from Python")
+    parser.add_argument("--raw", action="store_true", help="continue the prompt, without the chat template")
+    parser.add_argument("--ignore-eos", action="store_true", help="go on past the end of the answer")
+    options = parser.parse_args()
+    if options.tokens < 1:
+        parser.error("--tokens must be at least 1")
+    return options
+
+
+def run(options: argparse.Namespace) -> None:
+    device = rt.device(options.device, require="compile")
+    checkpoint = Checkpoint(options.model)
+    text = Text(checkpoint)
+    prompt = text.encode(options.prompt, chat=not options.raw)
+    needed, longest = len(prompt) + options.tokens, checkpoint.config.get("max_position_embeddings", 2048)
+    if needed > longest:
+        raise CheckpointError(f"the prompt and the answer take {needed} tokens, and the model has {longest}")
+    # The capacity is compiled in, so a round one finds its kernels in the cache.
+    generator = Generator(Model(checkpoint, device, -(-needed // 256) * 256), graph=not options.no_graph)
+    times = []
+    tokens = generator.generate(prompt, options.tokens, () if options.ignore_eos else text.stop_tokens)
+    for piece in text.pieces(tokens):
+        times.append(perf_counter())
+        print(piece, end="", flush=True)
+    print(flush=True)
+    pace = f", {(times[-1] - times[0]) / (len(times) - 1) * 1e3:.2f} ms each" if len(times) > 1 else ""
+    counts = ", ".join(f"{name}: {count}" for name, count in generator.counts.items())
+    print(f"{len(times)} tokens on {device}{pace}; {counts}", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    try:
+        run(parse_arguments())
+    except (CheckpointError, rt.Error) as error:
+        sys.exit(f"decode: {error}")
