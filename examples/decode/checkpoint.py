@@ -61,7 +61,9 @@ class Checkpoint:
         if any(size % 8 for size in (self.hidden, self.inner, self.head_dim)):
             raise CheckpointError("the hidden, intermediate and head sizes must be multiples of 8")
         try:
-            files: list[Any] = [safe_open(path, "numpy") for path in sorted(self.folder.glob("model*.safetensors"))]
+            files: list[Any] = [
+                safe_open(path, "numpy") for path in sorted(self.folder.glob("model*.safetensors"))
+            ]
         except SafetensorError as error:
             raise CheckpointError(f"a weights file in {self.folder} is damaged: {error}") from error
         self._files: dict[str, Any] = {name: file for file in files for name in file.keys()}  # noqa: SIM118

@@ -38,6 +38,7 @@ class Generator:
             ready.synchronize()
             yield (token := int(model.emitted[0, len(prompt) + number]))
             if token in stop:
+                stream.synchronize()
                 return
             ready, following = following, ready
 

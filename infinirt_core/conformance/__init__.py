@@ -7,6 +7,8 @@ def device():
     return infinirt_core.device("mine")
 """
 
+from pkgutil import iter_modules
+
 import pytest
 
-pytest.register_assert_rewrite(__name__)
+pytest.register_assert_rewrite(*[module.name for module in iter_modules(__path__, f"{__name__}.")])

@@ -99,3 +99,17 @@ def test_a_host_function_is_kept_until_it_has_run(stream: rt.Stream) -> None:
         assert alive() is not None
     stream.synchronize()
     assert ran and alive() is None
+
+
+def test_what_the_garbage_collector_drops_comes_back(device: rt.Device, stream: rt.Stream) -> None:
+    gc.collect()
+    baseline = device.memory_stats().in_use
+    cycle: list[object] = [device.alloc(_SIZE), device.stream(), device.event()]
+    with stream.capture() as graph:
+        stream.fill(device.alloc(_SIZE), 0)
+    graph.launch(stream)
+    cycle += [graph, cycle]
+    del graph, cycle
+    gc.collect()
+    device.synchronize()
+    assert device.memory_stats().in_use <= baseline

@@ -16,13 +16,11 @@ cdef class Pool:
 
 
 @cython.final
-@cython.no_gc
 cdef class Block(Resource):
-    cdef Pool pool
-    cdef list shelf
-    cdef object address
-    cdef size_t size
+    cdef void* pool
+    cdef void* shelf
+    cdef size_t address, size
     cdef bint abandoned
 
-    cdef void lend(self, Pool pool, list shelf, address, size_t size) noexcept
+    cdef void lend(self, Pool pool, list shelf, size_t address, size_t size) noexcept
     cdef void abandon(self) noexcept

@@ -19,9 +19,11 @@ LARGEST_STEP = cython.declare(cython.size_t, 2 << 20)
 
 
 class Block(Resource):
-    def lend(self, pool: Pool, shelf: list[Any], address: Any, size: cython.size_t) -> None:
-        self.pool = pool
-        self.shelf = shelf
+    """Its pool and shelf live for ever, and are C pointers, which the garbage collector cannot clear."""
+
+    def lend(self, pool: Pool, shelf: list[Any], address: cython.size_t, size: cython.size_t) -> None:
+        self.pool = cython.cast(cython.p_void, pool)
+        self.shelf = cython.cast(cython.p_void, shelf)
         self.address = address
         self.size = size
         self.abandoned = False
@@ -31,15 +33,16 @@ class Block(Resource):
     def abandon(self) -> None:
         """Note that only queued work holds it now."""
         self.abandoned = True
-        self.pool.draining += self.size
+        cython.cast(Pool, self.pool).draining += self.size
 
     def __dealloc__(self) -> None:
-        if self.pool is not None:
-            self.pool.in_use -= self.size
-            self.pool.cached += self.size
+        if self.pool != cython.NULL:
+            pool: Pool = cython.cast(Pool, self.pool)
+            pool.in_use -= self.size
+            pool.cached += self.size
             if self.abandoned:
-                self.pool.draining -= self.size
-            self.shelf.append(self.address)
+                pool.draining -= self.size
+            cython.cast(list, self.shelf).append(self.address)
 
 
 class Pool:

@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 
 MAX_SOURCE_LENGTH = 16 << 20
 _PINNED_BUDGET = 1 << 30
+_DLPACK_CUDA = 2
 
 
 @dataclass(frozen=True)
@@ -188,6 +189,10 @@ class Device:
     def _need(self, capability: str) -> None:
         if not self.capabilities[capability]:
             raise UnsupportedError(f"{self} lacks {capability!r}: {self.capabilities[capability].reason}")
+
+    def _need_cuda(self) -> None:
+        if self._info.dlpack_type != _DLPACK_CUDA:
+            raise UnsupportedError(f"{self} is not a CUDA device")
 
     def _owns(self, address: int) -> bool:
         return self._pool.contains(address) or self._host_pool.contains(address)

@@ -4,7 +4,6 @@ from infinirt_core.device.driver cimport Driver
 from infinirt_core.device.resource cimport Owner, Resource
 
 
-@cython.no_gc
 cdef class Memory(Owner):
     cdef readonly Driver driver
     cdef readonly size_t address, nbytes

@@ -13,14 +13,12 @@ cdef class Keep(Resource):
 
 
 @cython.final
-@cython.no_gc
 cdef class Handle(Resource):
     cdef readonly size_t value
-    cdef list sink
-    cdef object entry
+    cdef void* sink
+    cdef void* entry
 
 
-@cython.no_gc
 cdef class Owner:
     cdef readonly Resource resource
     cdef public bint captured

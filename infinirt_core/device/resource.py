@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+import cython
+from cython.cimports.cpython.ref import Py_DECREF, Py_INCREF
+
 from infinirt_core.plugin.errors import ClosedError
 
 # Counts closes of things that graphs use, so that a launch looks at its owners only after one.
@@ -27,17 +30,20 @@ class Keep(Resource):
 class Handle(Resource):
     """A native handle. Its death only puts `entry` in `sink`, to be dealt with at a safe moment.
 
-    A driver call from a destructor could block, or break a capture.
+    A driver call from a destructor could block, or break a capture. `sink` must live for ever. Both are
+    C pointers, because the garbage collector clears references before the destructor runs.
     """
 
     def __init__(self, value: int, sink: list[Any], entry: object) -> None:
         self.value = value
-        self.sink = sink
-        self.entry = entry
+        self.sink = cython.cast(cython.p_void, sink)
+        self.entry = cython.cast(cython.p_void, entry)
+        Py_INCREF(entry)
 
     def __dealloc__(self) -> None:
-        if self.sink is not None:
-            self.sink.append(self.entry)
+        if self.sink != cython.NULL:
+            cython.cast(list, self.sink).append(cython.cast(object, self.entry))
+            Py_DECREF(cython.cast(object, self.entry))
 
 
 class Owner:

@@ -57,6 +57,10 @@ class Stream:
         queue.shared = True
         return queue.handle
 
+    def __cuda_stream__(self) -> tuple[int, int]:
+        self.device._need_cuda()
+        return 0, self.handle
+
     @property
     def is_capturing(self) -> bool:
         return self._queue.recorder is not None

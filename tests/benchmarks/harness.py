@@ -1,0 +1,77 @@
+"""Times contenders side by side, and reports ours against the best peer."""
+
+import fcntl
+import math
+import os
+import tempfile
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from statistics import median
+from time import perf_counter
+
+OURS = "infinirt"
+LOCK = os.path.join(tempfile.gettempdir(), "infinirt-benchmarks.lock")
+
+
+@dataclass
+class Result:
+    """Microseconds. `others` are shown and not raced against; `target` is the least ratio that passes."""
+
+    name: str
+    ours: float
+    peers: dict
+    target: float | None = 1.0
+    floor: float | None = None
+    others: dict = field(default_factory=dict)
+
+    @property
+    def best_peer(self):
+        return min(self.peers, key=self.peers.get, default=None)
+
+    @property
+    def ratio(self):
+        if not self.peers:
+            return None
+        return self.peers[self.best_peer] / self.ours if self.ours > 0 else math.inf
+
+    @property
+    def missed(self):
+        return bool(self.peers) and self.target is not None and self.ratio < self.target
+
+    def __str__(self):
+        line = f"{self.name:<44}{self.ours:>11.3f} µs"
+        if self.peers:
+            line += f"  {self.best_peer:<14}{self.peers[self.best_peer]:>11.3f}  {self.ratio:6.2f}x"
+            line += "" if self.target is None else f"  target {self.target:g}{' MISSED' * self.missed}"
+        rest = {"floor": self.floor, **self.others, **self.peers}
+        shown = [f"{name} {time:.4g}" for name, time in rest.items() if time and name != self.best_peer]
+        return line + (f"  ({', '.join(shown)})" if shown else "")
+
+
+@contextmanager
+def alone():
+    """Wait for other benchmarks, and for whatever holds `LOCK`. Slow set-up can run beside them."""
+    with open(LOCK, "a") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
+def race(contenders, rounds, count=1, settle=lambda: None):
+    """The median microseconds of each function, over `count`. They take turns, after one round to warm up."""
+    times = {name: [] for name in contenders}
+    with alone():
+        for number in range(rounds + 1):
+            for name, function in list(contenders.items())[:: 1 if number % 2 else -1]:
+                start = perf_counter()
+                function()
+                times[name].append(perf_counter() - start)
+                settle()
+    return {name: median(found[1:]) / count * 1e6 for name, found in times.items()}
+
+
+def repeated(statement, names, count):
+    """A function that runs a statement `count` times, with no call around each."""
+    scope = {}
+    arguments = ", ".join(f"{name}={name}" for name in names)
+    exec(f"def run({arguments}):\n for _ in range({count}): {statement}", dict(names), scope)
+    return scope["run"]

@@ -1,0 +1,33 @@
+import os
+
+import pytest
+
+import infinirt_core as rt
+from infinirt_core.conformance.fixtures import axpy, kit_image, other, stream  # noqa: F401
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["INFINIRT_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
+def open_or_skip(name):
+    try:
+        return rt.device(name)
+    except rt.DeviceNotFoundError as error:
+        pytest.skip(f"no GPU: {error}")
+
+
+@pytest.fixture(params=["cpu", "nvidia"], scope="session")
+def device(request):
+    return open_or_skip(request.param)
+
+
+@pytest.fixture(scope="session")
+def cpu():
+    return rt.device("cpu")
+
+
+@pytest.fixture(scope="session")
+def gpu():
+    return open_or_skip("nvidia")

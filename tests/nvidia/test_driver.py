@@ -1,0 +1,77 @@
+import numpy as np
+import pytest
+from infinirt_nvidia import nvrtc
+
+import infinirt_core as rt
+from infinirt_core.conformance.fixtures import AXPY_PARAMS, AXPY_SOURCE
+from tests.support import run_script
+
+
+def test_without_a_driver_it_says_why_and_the_cpu_works():
+    script = """
+    (plugin,) = [plugin for plugin in rt.plugins() if plugin.name == "nvidia"]
+    print(plugin.status, plugin.reason, rt.device())
+    """
+    printed = run_script(script, env={"INFINIRT_NVIDIA_LIBRARY": "/absent/libcuda.so"})
+    assert printed.startswith("no-library /absent/libcuda.so")
+    assert printed.endswith("cpu:0")
+
+
+@pytest.mark.parametrize("form", ["cubin", "ptx"])
+def test_images_load_and_their_parameters_are_checked(gpu, form):
+    module = gpu.load(getattr(nvrtc.compile_source(AXPY_SOURCE, "axpy.cu", 90), form))
+    with pytest.raises(rt.ArgumentTypeError, match="parameter 2"):
+        module.kernel("axpy", rt.In, rt.InOut, "float64", "int32")
+    y = gpu.zeros(1)
+    gpu.stream().launch(module.kernel("axpy", *AXPY_PARAMS), 1, 1, gpu.asarray([2], "float32"), y, 4, 1)
+    assert y.numpy() == 8
+
+
+def test_graphs_instantiate_on_a_driver_with_only_the_five_argument_form(gpu, monkeypatch):
+    from infinirt_nvidia.driver import load_driver
+
+    library = load_driver().library
+    address, call, called = library.address, library.call, []
+    monkeypatch.setattr(library, "address", lambda name: "InstantiateWithFlags" not in name and address(name))
+    monkeypatch.setattr(library, "call", lambda name, *args: called.append(name) or call(name, *args))
+    stream, target = gpu.stream(), gpu.zeros(4, "uint8")
+    with stream.capture() as graph:
+        stream.fill(target, 3)
+    graph.launch(stream)
+    assert (target.numpy() == 3).all()
+    assert [name for name in called if "Instantiate" in name] == ["cuGraphInstantiate_v2"]
+
+
+def test_another_current_context_is_left_as_it_was(gpu):
+    from cuda.bindings import driver
+
+    gpu.synchronize()
+    _, context = driver.cuCtxCreate(None, 0, 0)
+    try:
+        stream, target = gpu.stream(), gpu.zeros(4, "uint8")
+        stream.fill(target, 1)
+        assert (target.numpy() == 1).all()
+        assert int(driver.cuCtxGetCurrent()[1]) == int(context)
+    finally:
+        driver.cuCtxDestroy(context)
+
+
+def test_a_variant_rounds_as_the_kernel_does(gpu):
+    source = """extern "C" __global__ void f(const float* x, float* y, float a) {
+        float product = x[threadIdx.x] * a;
+        y[threadIdx.x] = product + y[threadIdx.x] * product - sinf(product) / a; }"""
+    kernel, stream = gpu.compile(source).kernel("f", rt.In, rt.InOut, "float32"), gpu.stream()
+    values = np.random.default_rng(0).random((8, 256), "float32")
+    x, eager, replayed = (gpu.asarray(values) for _ in range(3))
+
+    def step(y):
+        for _ in range(8):
+            for row in range(8):
+                stream.launch(kernel, 1, 256, x[row], y[row], 0.7)
+
+    step(eager)
+    with stream.capture() as graph:
+        step(replayed)
+    graph.launch(stream)
+    assert "64 launches became 8" in graph.explain()
+    assert replayed.numpy().tobytes() == eager.numpy().tobytes()

@@ -1,0 +1,1 @@
+from infinirt_core.conformance.suite import *  # noqa: F403
