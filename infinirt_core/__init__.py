@@ -19,7 +19,7 @@ from infinirt_core.graph.graph import Graph
 from infinirt_core.graph.importing import optimize
 from infinirt_core.graph.nodes import Node
 from infinirt_core.plugin.capabilities import Capability, Level
-from infinirt_core.plugin.discovery import PluginInfo, plugins
+from infinirt_core.plugin.discovery import PluginInfo
 from infinirt_core.plugin.errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -43,6 +43,7 @@ from infinirt_core.plugin.errors import (
     WaitTimeoutError,
 )
 from infinirt_core.plugin.records import MemcpyKind
+from infinirt_core.plugin.survey import plugins
 
 In, Out, InOut, Ptr = Access.In, Access.Out, Access.InOut, Access.Ptr
 

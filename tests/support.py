@@ -24,11 +24,13 @@ def run_script(source, *arguments, **options):
     return done.stdout.strip()
 
 
-def install_plugin(folder, name, source, distribution=None):
+def install_plugin(folder, name, source, distribution=None, attribute=None):
     """Lay a plugin out in `folder` as pip would."""
     module = f"plugin_{distribution or name}"
     (folder / f"{module}.py").write_text(textwrap.dedent(source))
     record = folder / f"{distribution or name}-1.dist-info"
     record.mkdir()
     (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {distribution or name}\nVersion: 1\n")
-    (record / "entry_points.txt").write_text(f"[infinirt]\n{name} = {module}\n")
+    (record / "entry_points.txt").write_text(
+        f"[infinirt]\n{name} = {':'.join(filter(None, [module, attribute]))}\n"
+    )

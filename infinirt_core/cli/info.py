@@ -8,8 +8,9 @@ from dataclasses import asdict
 from typing import Any
 
 from infinirt_core.device.selection import open_device
-from infinirt_core.plugin.discovery import PluginInfo, plugins
+from infinirt_core.plugin.discovery import PluginInfo, load_plugin
 from infinirt_core.plugin.errors import Error
+from infinirt_core.plugin.survey import plugins
 
 _STYLES = {"ready": "green", "native": "green", "emulated": "yellow", "broken": "red", "incompatible": "red"}
 
@@ -32,9 +33,11 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _describe(plugin: PluginInfo, index: int) -> dict[str, Any]:
-    described = {"type": plugin.name, "index": index, "name": plugin.devices[index].name}
+    found = plugin.devices[index]
+    described = {"type": plugin.name, "index": index, "name": found.name, "verified": found.verified}
+    described |= {"software": found.software, "assumptions": found.assumptions}
     try:
-        device = open_device(plugin, index)
+        device = open_device(load_plugin(plugin.name), index)
         free, total = device.mem_info()
     except Error as error:
         return {**described, "error": str(error)}
@@ -63,11 +66,14 @@ def _print_tables(report: dict[str, list[dict[str, Any]]]) -> None:
             console.print(f" did not open: {device['error']}")
             continue
         console.print(f" {device['free_bytes'] / 2**30:.1f} of {device['total_bytes'] / 2**30:.1f} GiB free")
+        if not device["verified"]:
+            console.print(" not verified on hardware", style="yellow")
+        for assumption in device["assumptions"]:
+            console.print(f" assumes that {assumption}", style="yellow")
         rows = [(name, str(each["level"]), _details(each)) for name, each in device["capabilities"].items()]
         show(("capability", "level", "reason"), rows)
 
 
 def _details(capability: dict[str, Any]) -> str:
     limits = [f"{name} {limit}" for name, limit in capability["limits"].items()]
-    unverified = [] if capability["verified"] else ["not verified on hardware"]
-    return "; ".join([capability["reason"], *limits, *unverified])
+    return "; ".join([capability["reason"], *limits])

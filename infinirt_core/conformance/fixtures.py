@@ -38,6 +38,13 @@ def host_bytes(pinned: rt.Buffer) -> npt.NDArray[np.uint8]:
     return np.frombuffer(pinned, np.uint8)  # type: ignore[call-overload, no-any-return]
 
 
+def launch_axpy(
+    stream: rt.Stream, axpy: rt.Kernel, x: rt.TensorView, y: rt.TensorView, a: float, n: int
+) -> None:
+    threads = min(stream.device.capabilities["kernels"].limits.get("threads_per_block", 128), 128)
+    stream.launch(axpy, -(-n // threads), threads, x, y, a, n)
+
+
 @contextmanager
 def gated(stream: rt.Stream) -> Iterator[None]:
     """Hold the stream's later work back until the block ends, which makes a race repeatable."""

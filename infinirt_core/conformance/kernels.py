@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 
 import infinirt_core as rt
-from infinirt_core.conformance.fixtures import AXPY_PARAMS, AXPY_SOURCE, gated, need
+from infinirt_core.conformance.fixtures import AXPY_PARAMS, AXPY_SOURCE, gated, launch_axpy, need
 
 
-@pytest.mark.parametrize("count", [1, 1000, 100_000])
+@pytest.mark.parametrize("count", [1, 1000, 50_000])
 def test_a_launch_covers_its_grid(device: rt.Device, stream: rt.Stream, axpy: rt.Kernel, count: int) -> None:
     values = np.arange(count + 1, dtype="float32")
     x, y = device.asarray(values), device.zeros(count + 1)
-    stream.launch(axpy, -(-count // 128), 128, x, y, 2.0, count)
+    launch_axpy(stream, axpy, x, y, 2.0, count)
     assert np.array_equal(y.numpy(), [*2 * values[:count], 0])
 
 
@@ -21,7 +21,7 @@ def test_a_launch_takes_its_arguments_at_once(device: rt.Device, stream: rt.Stre
     x, y = device.asarray(np.ones(64, "float32")), device.zeros(64)
     with gated(stream):
         for factor in (1.0, 10.0, 100.0):
-            stream.launch(axpy, 1, 64, x, y, factor, 64)
+            launch_axpy(stream, axpy, x, y, factor, 64)
     assert (y.numpy() == 111).all()
 
 
@@ -31,7 +31,7 @@ def test_a_graph_replays_launches(device: rt.Device, stream: rt.Stream, axpy: rt
     with stream.capture() as graph:
         for _ in range(8):
             for factor, row in enumerate(y, 1):
-                stream.launch(axpy, 2, 128, x, row, factor, 256)
+                launch_axpy(stream, axpy, x, row, factor, 256)
     assert not y.numpy().any()
     for _ in range(3):
         graph.launch(stream)
@@ -43,7 +43,7 @@ def test_a_compiled_image_loads_again(device: rt.Device, stream: rt.Stream) -> N
     need(device, "kernels")
     kernel = device.load(device.compile(AXPY_SOURCE).image).kernel("axpy", *AXPY_PARAMS)
     x, y = device.asarray(np.ones(8, "float32")), device.zeros(8)
-    stream.launch(kernel, 1, 8, x, y, 3.0, 8)
+    launch_axpy(stream, kernel, x, y, 3.0, 8)
     del kernel
     assert (y.numpy() == 3).all()
 

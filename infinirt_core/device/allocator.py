@@ -4,6 +4,7 @@ so whatever the pool hands out is safe on any stream.
 
 from __future__ import annotations
 
+import os
 from bisect import bisect_left, bisect_right, insort
 from typing import Any
 
@@ -93,6 +94,9 @@ class Pool:
                     return
 
     def grow(self, shelf: list[int], size: int) -> None:
+        # A driver would pin page after page until the host has none left.
+        if self.host and size > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+            raise OutOfMemoryError(f"{size} bytes are more than the host has")
         address = self.driver.call("host_alloc" if self.host else "mem_alloc", size)
         self.sizes[address] = size
         insort(self.addresses, address)

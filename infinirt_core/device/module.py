@@ -9,7 +9,7 @@ from infinirt_core.device.dtype import DTypeLike, as_dtype
 from infinirt_core.device.kernel import PARAM_LIMIT, Kernel
 from infinirt_core.device.params import Access, check_declaration
 from infinirt_core.device.resource import Handle, Owner
-from infinirt_core.plugin.errors import ResourceLimitError
+from infinirt_core.plugin.errors import ArgumentError, DeviceError, DeviceLostError, ResourceLimitError
 
 if TYPE_CHECKING:
     from infinirt_core.device.driver import Driver
@@ -34,7 +34,13 @@ class Module:
         if len(params) > PARAM_LIMIT:
             raise ResourceLimitError(f"a kernel takes at most {PARAM_LIMIT} parameters, not {len(params)}")
         declared = tuple(param if isinstance(param, Access) else as_dtype(param) for param in params)
-        info: KernelInfo = self._driver.call("kernel_lookup", self._handle, name.strip())
+        try:
+            info: KernelInfo = self._driver.call("kernel_lookup", self._handle, name.strip())
+        except DeviceLostError:
+            raise
+        except DeviceError as error:
+            message = f"{self._owner} has no kernel {name!r}: {error}"
+            raise ArgumentError(message, code=error.code, text=error.text) from error
         if info.params is not None:
             check_declaration(name, declared, info.params)
         return Kernel(self._driver, self._owner, name.strip(), info, declared)

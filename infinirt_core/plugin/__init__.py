@@ -1,6 +1,6 @@
 """What a plugin imports. `library` and `cache` are beside it, for those that need them."""
 
-from infinirt_core.plugin.capabilities import Capability, Level
+from infinirt_core.plugin.capabilities import Capability, Level, unsupported
 from infinirt_core.plugin.hookspecs import INTERFACE_VERSION, hookimpl
 from infinirt_core.plugin.ops import (
     MAX_RANK,
@@ -52,4 +52,5 @@ __all__ = [
     "Step",
     "Wait",
     "hookimpl",
+    "unsupported",
 ]

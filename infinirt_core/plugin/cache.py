@@ -27,12 +27,6 @@ def entry_path(key: Sequence[str]) -> Path:
     return cache_dir() / hashlib.sha256(json.dumps([_FORMAT, *key]).encode()).hexdigest()
 
 
-def file_identity(path: str | os.PathLike[str]) -> str:
-    """A key part that changes when a compiler or library is replaced."""
-    status = os.stat(path)
-    return f"{os.path.realpath(path)} {status.st_size} {status.st_mtime_ns}"
-
-
 def bare_code(source: str) -> str:
     """C source with its comments and literals blanked."""
     return _COMMENT_OR_STRING.sub(" ", source)

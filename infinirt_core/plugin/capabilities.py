@@ -41,6 +41,11 @@ class Capability:
         return self.level is Level.NATIVE
 
 
+def unsupported(reason: str) -> Capability:
+    """What a plugin claims for a capability that it has hooks for, and that this library or device lacks."""
+    return Capability(Level.UNSUPPORTED, reason)
+
+
 @dataclass(frozen=True)
 class Feature:
     """A capability's definition: any one of `hook_groups`, complete, makes it native if all `needs` are."""
@@ -119,7 +124,7 @@ def _settle(name: str, feature: Feature, hooks: Collection[str], claim: Capabili
     if claim is None:
         if gaps and not missing:
             return Capability(reason=feature.summary)
-        reason = f"the plugin has no {', '.join(missing)} hook" if missing else "the plugin does not offer it"
+        reason = f"the plugin has no {missing[0]} hook" if missing else "the plugin does not offer it"
     elif not claim:
         reason = claim.reason
     elif missing:

@@ -51,9 +51,8 @@ def plugin_names() -> list[str]:
     return sorted(_entry_points())
 
 
-def plugins() -> list[PluginInfo]:
-    """Load and probe every installed plugin. One that fails is listed with its reason."""
-    return [load_plugin(name) for name in plugin_names()]
+def loaded_plugins() -> dict[str, PluginInfo]:
+    return dict(_loaded)
 
 
 def load_plugin(name: str) -> PluginInfo:

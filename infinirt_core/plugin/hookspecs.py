@@ -152,7 +152,7 @@ class KernelHooks:
 
     @hookspec
     def kernel_lookup(self, device: object, module: object, name: str) -> KernelInfo:
-        """Find a kernel, or raise `ArgumentError`."""
+        """Find a kernel, or raise `ArgumentError` or the library's `DeviceError`."""
 
     @hookspec
     def launch(

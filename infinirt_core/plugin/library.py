@@ -3,11 +3,17 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from glob import glob
 from typing import Any
 
-from infinirt_core.plugin.errors import LibraryNotFoundError, UnsupportedError
+from infinirt_core.plugin.capabilities import Capability, unsupported
+from infinirt_core.plugin.errors import Error, LibraryNotFoundError, UnsupportedError
+
+_RTLD_DI_LINKMAP = 2
 
 
 class Library:
@@ -17,6 +23,35 @@ class Library:
         self.path = path
         self._handle = ctypes.CDLL(path, ctypes.RTLD_LOCAL)
         self._functions: dict[str, Callable[..., int]] = {}
+
+    @property
+    def file(self) -> str:
+        """The file that the loader chose, with links followed."""
+        entry = ctypes.POINTER(ctypes.c_char_p)()
+        ctypes.CDLL(None).dlinfo(ctypes.c_void_p(self._handle._handle), _RTLD_DI_LINKMAP, ctypes.byref(entry))
+        return os.path.realpath(os.fsdecode(entry[1]))
+
+    def identity(self) -> str:
+        return file_identity(self.file)
+
+    def ships_with(self, pattern: str) -> bool:
+        """Whether a file like `pattern` lies beside it, or in `lib` under one of the three folders above."""
+        places = ["", "../lib", "../../lib", "../../../lib"]
+        return any(
+            glob(os.path.join(place, pattern), root_dir=os.path.dirname(self.file)) for place in places
+        )
+
+    def refuse_look_alikes(self, makers: Mapping[str, str]) -> None:
+        """Raise if it ships with a file like one of the keys, which marks it as that maker's."""
+        for mark, maker in makers.items():
+            if self.ships_with(mark):
+                raise LibraryNotFoundError(f"{self.file} is {maker}'s look-alike")
+
+    def need(self, names: Iterable[str]) -> None:
+        if missing := [name for name in names if not self.address(name)]:
+            raise LibraryNotFoundError(
+                f"it lacks {', '.join(missing[:4])}{', and more' * (len(missing) > 4)}"
+            )
 
     def address(self, name: str) -> int:
         """The address of a symbol, or zero if the library lacks it."""
@@ -40,6 +75,87 @@ class Library:
         return self._functions[name](*arguments)
 
 
+class Api:
+    """A library whose calls raise on failure. A subclass says what its statuses mean."""
+
+    def __init__(self, library: Library) -> None:
+        self.library = library
+
+    def error(self, status: int, call: str) -> Error:
+        raise NotImplementedError
+
+    def symbol(self, name: str) -> str:
+        """What the library exports a call as."""
+        return name
+
+    def address(self, name: str) -> int:
+        return self.library.address(self.symbol(name))
+
+    def has(self, *names: str) -> bool:
+        return all(map(self.address, names))
+
+    def lacking(self, needs: Mapping[str, Sequence[str]]) -> dict[str, Capability]:
+        """Claims that withdraw each capability for which the library lacks a call."""
+        gaps = {
+            name: [self.symbol(call) for call in calls if not self.has(call)] for name, calls in needs.items()
+        }
+        return {name: unsupported(f"the library has no {gap[0]}") for name, gap in gaps.items() if gap}
+
+    def status(self, name: str, *arguments: object) -> int:
+        return self.library.call(self.symbol(name), *arguments)
+
+    def call(self, name: str, *arguments: object) -> None:
+        if status := self.status(name, *arguments):
+            raise self.error(status, self.symbol(name))
+
+    def get(self, name: str, *arguments: object) -> int:
+        """Call a function that passes out a handle or a number through its first argument."""
+        result = ctypes.c_uint64()
+        self.call(name, ctypes.byref(result), *arguments)
+        return result.value
+
+    def get_float(self, name: str, *arguments: object) -> float:
+        result = ctypes.c_float()
+        self.call(name, ctypes.byref(result), *arguments)
+        return result.value
+
+    def get_last(self, name: str, *arguments: object) -> int:
+        """As `get`, through its last argument."""
+        result = ctypes.c_uint64()
+        self.call(name, *arguments, ctypes.byref(result))
+        return result.value
+
+    def get_pair(self, name: str, *arguments: object) -> tuple[int, int]:
+        """As `get`, through its last two arguments."""
+        first = ctypes.c_uint64()
+        second = self.get_last(name, *arguments, ctypes.byref(first))
+        return first.value, second
+
+    def text(self, name: str, *arguments: int) -> str:
+        """Call a function that returns a string. It is empty if there is no such function."""
+        if not self.has(name):
+            return ""
+        function = self.library.function(
+            self.symbol(name), *[ctypes.c_int] * len(arguments), restype=ctypes.c_char_p
+        )
+        return (function(*arguments) or b"").decode(errors="replace")
+
+
+def file_identity(path: str | os.PathLike[str]) -> str:
+    """Text that changes when a compiler or library is replaced."""
+    status = os.stat(path)
+    return f"{os.path.realpath(path)} {status.st_size} {status.st_mtime_ns}"
+
+
+def loaded_file(soname: str) -> str | None:
+    """The file that already answers to this name in the process, for any library that needs it."""
+    try:
+        ctypes.CDLL(soname, os.RTLD_NOLOAD)
+    except OSError:
+        return None
+    return Library(soname).file
+
+
 def is_whole_elf(image: bytes) -> bool:
     """Loaders take no size, and crash on a file that was cut short. Its tables come last."""
     if not image.startswith(b"\x7fELF\x02") or len(image) < 64:
@@ -48,20 +164,56 @@ def is_whole_elf(image: bytes) -> bool:
     return bool(max(programs + sizes[0] * sizes[1], sections + sizes[2] * sizes[3]) <= len(image))
 
 
+@dataclass(frozen=True)
+class Search:
+    """Where a backend's library may be: each of `names` in each of `folders` under each root.
+
+    The roots are those that `variables` name, then `roots`. With `on_loader_path`, the loader's own search
+    comes between the two. `INFINIRT_<BACKEND>_LIBRARY` names the one file to try in place of all these.
+    """
+
+    names: Sequence[str]
+    variables: Sequence[str] = ()
+    roots: Sequence[str] = ()
+    folders: Sequence[str] = ("lib",)
+    on_loader_path: bool = True
+
+    def candidates(self, backend: str) -> list[str]:
+        def under(roots: Iterable[str]) -> list[str]:
+            return [
+                os.path.join(root, folder, name)
+                for root in roots
+                for folder in self.folders
+                for name in self.names
+            ]
+
+        if chosen := _path_in(f"INFINIRT_{backend.upper()}_LIBRARY"):
+            return [chosen]
+        named = under(filter(None, map(_path_in, self.variables)))
+        return [*named, *(self.names if self.on_loader_path else ()), *under(self.roots)]
+
+
+def _path_in(variable: str) -> str:
+    return os.path.expanduser(os.environ.get(variable, "").strip())
+
+
 def open_library(candidates: Iterable[str], check: Callable[[Library], None]) -> Library:
     """Return the first candidate that loads and passes `check`, which raises `LibraryNotFoundError`.
 
     If none does, the error lists each candidate's fate.
     """
-    fates = []
+    fates, absent = [], []
     for path in dict.fromkeys(candidates):
         try:
             library = Library(path)
             check(library)
         except OSError as error:
-            fates.append(str(error))
+            if str(error).startswith(f"{path}: cannot open shared object file: No such"):
+                absent.append(path)
+            else:
+                fates.append(f"{path}: {str(error).removeprefix(f'{path}: ')}")
         except (LibraryNotFoundError, UnsupportedError) as error:
             fates.append(f"{path}: {error}")
         else:
             return library
-    raise LibraryNotFoundError("; ".join(fates))
+    raise LibraryNotFoundError("; ".join(fates + [f"not found: {', '.join(absent)}"] * bool(absent)))

@@ -21,12 +21,14 @@ class DeviceInfo:
     """A device that `probe` found. `verified` says that the plugin has run on such hardware.
 
     `software` names the library and driver exactly: when it changes, an earlier `infinirt check` lapses.
+    `assumptions` are the facts about the library that the plugin relies on and could not confirm.
     """
 
     name: str
     verified: bool = False
     dlpack_type: int | None = None
     software: str = ""
+    assumptions: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

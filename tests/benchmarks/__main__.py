@@ -16,11 +16,13 @@ GPU_SUITES = ["calls", "replay", "decode"]
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(CPU_SUITES + GPU_SUITES)}")
+    parser.add_argument("--except", dest="left_out", nargs="+", default=[], metavar="SUITE")
     parser.add_argument("--json", type=Path, help="write the results here too")
     options = parser.parse_args()
     device = rt.device()
     report, failed = {"device": device.name, "results": []}, False
-    for suite in options.suites or CPU_SUITES + GPU_SUITES * (device.type == "nvidia"):
+    possible = CPU_SUITES + GPU_SUITES * (device.type == "nvidia")
+    for suite in options.suites or [suite for suite in possible if suite not in options.left_out]:
         print(f"\n{suite} ({device.name})", flush=True)
         try:
             for result in import_module(f"tests.benchmarks.{suite}").run():

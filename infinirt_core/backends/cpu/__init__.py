@@ -14,11 +14,11 @@ from infinirt_core.plugin import (
     Capability,
     DeviceInfo,
     KernelInfo,
-    Level,
     LoadedModule,
     NativeCalls,
     Step,
     hookimpl,
+    unsupported,
 )
 from infinirt_core.plugin.errors import DeviceError, Error, OutOfMemoryError, UnsupportedError
 
@@ -57,9 +57,9 @@ def capabilities() -> Mapping[str, Capability]:
         command = compiler.find_compiler()[0]
         compiling = Capability(reason=f"CUDA C through {command}, without block barriers or warp operations")
     except UnsupportedError as error:
-        compiling = Capability(Level.UNSUPPORTED, str(error))
-    needless = Capability(Level.UNSUPPORTED, "a node costs the CPU only a function call")
-    unshared = Capability(Level.UNSUPPORTED, "no other library queues work on CPU streams")
+        compiling = unsupported(str(error))
+    needless = unsupported("a node costs the CPU only a function call")
+    unshared = unsupported("no other library queues work on CPU streams")
     return {
         "host_access": Capability(),
         "kernels": Capability(limits={"threads_per_block": 1024, "cores": _core_count()}),

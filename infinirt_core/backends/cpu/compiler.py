@@ -14,8 +14,9 @@ from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
-from infinirt_core.plugin.cache import bare_code, cached_build, file_identity
+from infinirt_core.plugin.cache import bare_code, cached_build
 from infinirt_core.plugin.errors import CompileError, UnsupportedError
+from infinirt_core.plugin.library import file_identity
 
 _INCLUDE = Path(__file__).with_name("include")
 _FLAGS = (

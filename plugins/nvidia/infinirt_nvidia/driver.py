@@ -8,7 +8,7 @@ from functools import cache
 from typing import TYPE_CHECKING
 
 from infinirt_core.plugin import errors
-from infinirt_core.plugin.library import Library, open_library
+from infinirt_core.plugin.library import Api, Library, Search, open_library
 
 if TYPE_CHECKING:
     from infinirt_nvidia.modules import GpuModule
@@ -16,6 +16,16 @@ if TYPE_CHECKING:
 NOT_READY = 600
 UNSUPPORTED_PTX_VERSION = 222
 
+# The system's folders come last, for when a stub or a look-alike lies ahead on the loader's path.
+_SEARCH = Search(
+    ["libcuda.so.1"], roots=["/usr"], folders=[f"lib/{os.uname().machine}-linux-gnu", "lib64", "lib/wsl/lib"]
+)
+_LOOK_ALIKES = {
+    "libixthunk.so*": "Iluvatar",
+    "libixml.so*": "Iluvatar",
+    "libhggc.so*": "T-Head",
+    "libgalaxyhip.so*": "Hygon",
+}
 _OLDEST_DRIVER = 11000
 _STUB, _NO_DEVICE = 34, 100
 _COMPUTE_MAJOR, _COMPUTE_MINOR, _MAX_SHARED_OPT_IN = 75, 76, 97
@@ -31,31 +41,12 @@ _ERROR_TYPES: dict[int, type[errors.Error]] = {
 }
 
 
-class Cuda:
-    """The driver library. Its calls raise on failure."""
+class Cuda(Api):
+    """The driver library."""
 
     def __init__(self, library: Library) -> None:
-        self.library = library
+        super().__init__(library)
         self.version = self.get("cuDriverGetVersion")
-
-    def has(self, name: str) -> bool:
-        return bool(self.library.address(name))
-
-    def call(self, name: str, *arguments: object) -> None:
-        if status := self.library.call(name, *arguments):
-            raise self.error(status, name)
-
-    def get(self, name: str, *arguments: object) -> int:
-        """Call a function that passes out a handle or a number through its first argument."""
-        result = ctypes.c_uint64()
-        self.call(name, ctypes.byref(result), *arguments)
-        return result.value
-
-    def get_last(self, name: str, *arguments: object) -> int:
-        """As `get`, through its last argument."""
-        result = ctypes.c_uint64()
-        self.call(name, *arguments, ctypes.byref(result))
-        return result.value
 
     def error(self, status: int, call: str) -> errors.Error:
         name, text = ctypes.c_char_p(), ctypes.c_char_p()
@@ -86,11 +77,11 @@ class Gpu:
 
 @cache
 def load_driver() -> Cuda:
-    chosen = os.environ.get("INFINIRT_NVIDIA_LIBRARY")
-    return Cuda(open_library([chosen] if chosen else ["libcuda.so.1"], _check_driver))
+    return Cuda(open_library(_SEARCH.candidates("nvidia"), _check_driver))
 
 
 def _check_driver(library: Library) -> None:
+    library.refuse_look_alikes(_LOOK_ALIKES)
     status = library.call("cuInit", 0)
     if status == _STUB:
         raise errors.LibraryNotFoundError("it is the toolkit's link stub, not a driver")

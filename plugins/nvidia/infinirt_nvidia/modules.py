@@ -18,7 +18,6 @@ from infinirt_nvidia.variants import rewrite
 
 _MAX_THREADS, _STATIC_SHARED, _MAX_DYNAMIC_SHARED = 0, 1, 8
 _ERROR_LOG, _ERROR_LOG_SIZE = 5, 6
-_NOT_FOUND = 500
 _FATBIN = struct.Struct("<4s2xHQ")
 
 
@@ -104,13 +103,7 @@ def _load(gpu: Gpu, image: bytes, is_ours: bool) -> int:
 
 def _function(gpu: Gpu, module: int, symbol: str) -> tuple[int, int, int]:
     """A kernel's handle, with the most threads and dynamic shared memory that a block of it can have."""
-    function = ctypes.c_void_p()
-    status = gpu.cuda.library.call("cuModuleGetFunction", ctypes.byref(function), module, symbol.encode())
-    if status == _NOT_FOUND:
-        raise ArgumentError(f"the module has no kernel {symbol!r}", code=status)
-    if status:
-        raise gpu.cuda.error(status, "cuModuleGetFunction")
-    handle = function.value or 0
+    handle = gpu.cuda.get("cuModuleGetFunction", module, symbol.encode())
     max_shared = gpu.max_shared - gpu.cuda.get("cuFuncGetAttribute", _STATIC_SHARED, handle)
     gpu.cuda.call("cuFuncSetAttribute", handle, _MAX_DYNAMIC_SHARED, max_shared)
     return handle, gpu.cuda.get("cuFuncGetAttribute", _MAX_THREADS, handle), max_shared

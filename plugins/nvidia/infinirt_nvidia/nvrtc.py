@@ -7,8 +7,9 @@ import os
 from functools import cache
 from typing import Any, NamedTuple
 
-from infinirt_core.plugin.cache import cached_build, file_identity
+from infinirt_core.plugin.cache import cached_build
 from infinirt_core.plugin.errors import CompileError, UnsupportedError
+from infinirt_core.plugin.library import file_identity
 from infinirt_nvidia.ptx import WAIT_MARK
 
 _PRELUDE = f'#define INFINIRT_WAIT() asm volatile("{WAIT_MARK}" ::: "memory")\n'

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import ctypes
-import os
 from collections.abc import Mapping, Sequence
 
-from infinirt_core.plugin import Activation, Capability, DeviceInfo, Level, NativeCalls, hookimpl
-from infinirt_core.plugin.errors import Error, OutOfMemoryError, UnsupportedError
+from infinirt_core.plugin import Activation, Capability, DeviceInfo, NativeCalls, hookimpl, unsupported
+from infinirt_core.plugin.errors import Error, UnsupportedError
 from infinirt_nvidia import nvrtc
 from infinirt_nvidia.driver import NOT_READY, Gpu, load_driver
 
@@ -39,22 +38,22 @@ def open_device(index: int) -> Gpu:
 def capabilities(device: Gpu) -> Mapping[str, Capability]:
     claims = {
         "kernels": Capability(limits={"threads_per_block": 1024, "shared_bytes": device.max_shared}),
-        "host_access": Capability(Level.UNSUPPORTED, "a GPU's memory is its own"),
+        "host_access": unsupported("a GPU's memory is its own"),
     }
     try:
         claims["compile"] = Capability(
             reason=f"CUDA C for sm_{device.architecture}, through {nvrtc.locate()}"
         )
     except UnsupportedError as error:
-        claims["compile"] = Capability(Level.UNSUPPORTED, str(error))
+        claims["compile"] = unsupported(str(error))
     if device.architecture < _HOPPER or not device.cuda.has("cuGraphAddDependencies_v2"):
-        claims["early_launch"] = Capability(Level.UNSUPPORTED, "it needs Hopper or newer, and CUDA 12.3")
+        claims["early_launch"] = unsupported("it needs Hopper or newer, and CUDA 12.3")
     return claims
 
 
 @hookimpl
 def native_calls(device: Gpu) -> NativeCalls:
-    address = device.cuda.library.address
+    address = device.cuda.address
     return NativeCalls(
         not_ready=NOT_READY,
         # To the CUDA runtime, a thread with no context is on device 0, so that one may stay current.
@@ -100,9 +99,6 @@ def mem_free(device: Gpu, address: int) -> None:
 
 @hookimpl
 def host_alloc(device: Gpu, nbytes: int) -> int:
-    # The driver would pin page after page until the host has none left.
-    if nbytes > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
-        raise OutOfMemoryError(f"{nbytes} bytes are more than the host has")
     return device.cuda.get("cuMemAllocHost_v2", nbytes)
 
 
@@ -113,9 +109,7 @@ def host_free(device: Gpu, address: int) -> None:
 
 @hookimpl
 def mem_info(device: Gpu) -> tuple[int, int]:
-    free = ctypes.c_size_t()
-    total = device.cuda.get_last("cuMemGetInfo_v2", ctypes.byref(free))
-    return free.value, total
+    return device.cuda.get_pair("cuMemGetInfo_v2")
 
 
 @hookimpl
@@ -140,6 +134,4 @@ def event_destroy(device: Gpu, event: int) -> None:
 
 @hookimpl
 def event_elapsed(device: Gpu, start: int, end: int) -> float:
-    milliseconds = ctypes.c_float()
-    device.cuda.call("cuEventElapsedTime", ctypes.byref(milliseconds), start, end)
-    return milliseconds.value
+    return device.cuda.get_float("cuEventElapsedTime", start, end)

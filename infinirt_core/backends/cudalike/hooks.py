@@ -1,0 +1,250 @@
+"""The hooks of a CUDA-like plugin. What they offer depends on what the installed library exports."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from time import monotonic
+
+from infinirt_core.backends.cudalike.runtime import OpenRuntime, PrefixedApi, Runtime
+from infinirt_core.plugin import (
+    Activation,
+    Capability,
+    DeviceInfo,
+    KernelInfo,
+    LoadedModule,
+    NativeCalls,
+    hookimpl,
+    unsupported,
+)
+from infinirt_core.plugin.errors import Error, LibraryNotFoundError
+
+_NON_BLOCKING = 1
+_DISABLE_TIMING = 2
+_RELAXED = 2
+# Larger than any version's device properties, which begin with the name.
+_PROPERTIES_BYTES = 4096
+_EVENT_LATENCY_SECONDS = 200e-6
+_SYMBOLS = {
+    "fill": ["MemsetAsync"],
+    "timing": ["EventElapsedTime"],
+    "host_functions": ["LaunchHostFunc"],
+    "graph": [
+        "StreamBeginCapture",
+        "StreamEndCapture",
+        "GraphInstantiate",
+        "GraphLaunch",
+        "GraphDestroy",
+        "GraphExecDestroy",
+    ],
+}
+_MODULE_SYMBOLS = ["ModuleLoadData", "ModuleGetFunction", "ModuleUnload", "ModuleLaunchKernel"]
+
+
+class CudaLike:
+    """A plugin. Of several `runtimes`, the first that is installed is used."""
+
+    interface_version = (1, 0)
+
+    def __init__(self, backend: str, *runtimes: Runtime) -> None:
+        self.backend = backend
+        self.runtimes = runtimes
+
+    def __dir__(self) -> list[str]:
+        # pluggy reads every attribute, which must not open the library.
+        return [name for name in super().__dir__() if not name.startswith("_")]
+
+    @cached_property
+    def _api(self) -> OpenRuntime:
+        reasons = []
+        for runtime in self.runtimes:
+            try:
+                return OpenRuntime(self.backend, runtime)
+            except LibraryNotFoundError as error:
+                reasons.append(str(error))
+        raise LibraryNotFoundError("; ".join(dict.fromkeys(reasons)))
+
+    @property
+    def _modules(self) -> PrefixedApi:
+        return self._api.modules or self._api
+
+    @hookimpl
+    def probe(self) -> Sequence[DeviceInfo]:
+        api = self._api
+        versions = [api.get(name) for name in ("RuntimeGetVersion", "DriverGetVersion") if api.has(name)]
+        software = " ".join(
+            [*(each.library.identity() for each in (api, api.driver) if each), *map(str, versions)]
+        )
+        assumptions = list(api.described.assumptions)
+        if api.not_ready is None:
+            assumptions.append("its statuses have CUDA's numbers, since it gives no names for them")
+        return [
+            DeviceInfo(self._name(index), False, api.described.dlpack_type, software, tuple(assumptions))
+            for index in range(api.get("GetDeviceCount"))
+        ]
+
+    def _name(self, index: int) -> str:
+        name, api = ctypes.create_string_buffer(_PROPERTIES_BYTES), self._api
+        with suppress(Error):
+            if api.has("DeviceGetName"):
+                api.call("DeviceGetName", name, 256, index)
+            elif api.has("GetDeviceProperties"):
+                api.call("GetDeviceProperties", name, index)
+            elif api.driver is not None:
+                api.driver.call("DeviceGetName", name, 256, api.driver.get("DeviceGet", index))
+        return name.value.decode(errors="replace") or f"{self.backend} device"
+
+    @hookimpl
+    def open_device(self, index: int) -> Activation:
+        api = self._api
+        if api.driver is None:
+            return Activation(api.address("GetDevice"), api.address("SetDevice"), index)
+        # A driver's calls need the context itself, which the runtime binds to a thread only on first use.
+        previous = api.driver.get("CtxGetCurrent") if api.driver.status("Init", 0) == 0 else 0
+        first = api.get("GetDevice")
+        try:
+            api.call("SetDevice", index)
+            api.call("Free", None)
+            context = api.driver.get("CtxGetCurrent")
+        finally:
+            api.call("SetDevice", first)
+            api.driver.call("CtxSetCurrent", previous)
+        return Activation(
+            api.driver.address("CtxGetCurrent"), api.driver.address("CtxSetCurrent"), context, index == 0
+        )
+
+    @hookimpl
+    def capabilities(self) -> Mapping[str, Capability]:
+        api = self._api
+        claims = api.lacking(_SYMBOLS)
+        if api.modules is not None:
+            claims |= api.modules.lacking({"kernels": _MODULE_SYMBOLS})
+        elif api.described.driver is not None:
+            claims["kernels"] = unsupported(
+                f"no usable {api.described.driver.names[0]} was found to load them"
+            )
+        claims["compile"] = unsupported("no run-time compiler is known for it; load a compiled image")
+        return claims
+
+    @hookimpl
+    def native_calls(self, device: Activation) -> NativeCalls:
+        address = self._api.address
+        return NativeCalls(
+            not_ready=self._api.not_ready_status,
+            activation=device,
+            launch=self._modules.address("ModuleLaunchKernel"),
+            copy=(address("MemcpyAsync"),) * 4,
+            copy_takes_kind=True,
+            fill=address("MemsetAsync"),
+            event_record=address("EventRecord"),
+            event_query=address("EventQuery"),
+            stream_wait_event=address("StreamWaitEvent"),
+            stream_query=address("StreamQuery"),
+            graph_launch=address("GraphLaunch"),
+            host_call=address("LaunchHostFunc"),
+        )
+
+    @hookimpl
+    def describe_error(self, status: int, call: str) -> Error:
+        return (self._modules if call == "launch" else self._api).error(status, call)
+
+    @hookimpl
+    def device_synchronize(self) -> None:
+        self._api.call("DeviceSynchronize")
+
+    @hookimpl
+    def mem_alloc(self, nbytes: int) -> int:
+        return self._api.get("Malloc", nbytes)
+
+    @hookimpl
+    def mem_free(self, address: int) -> None:
+        self._api.call("Free", address)
+
+    @hookimpl
+    def host_alloc(self, nbytes: int) -> int:
+        # Some take flags too, and the others ignore an argument more.
+        return self._api.get("MallocHost", nbytes, 0)
+
+    @hookimpl
+    def host_free(self, address: int) -> None:
+        self._api.call("FreeHost", address)
+
+    @hookimpl
+    def mem_info(self) -> tuple[int, int]:
+        free, total = self._api.get_pair("MemGetInfo")
+        return min(free, total), total  # Some drivers report more free than there is.
+
+    @hookimpl
+    def stream_create(self) -> int:
+        if self._api.has("StreamCreateWithFlags"):
+            return self._api.get("StreamCreateWithFlags", _NON_BLOCKING)
+        return self._api.get("StreamCreate")
+
+    @hookimpl
+    def stream_destroy(self, stream: int) -> None:
+        self._api.call("StreamDestroy", stream)
+
+    @hookimpl
+    def stream_query(self, stream: int) -> bool:
+        """For a library with no such call: an idle stream reaches a new event at once."""
+        api, event = self._api, self.event_create(False)
+        try:
+            api.call("EventRecord", event, stream)
+            deadline = monotonic() + _EVENT_LATENCY_SECONDS
+            while (status := api.status("EventQuery", event)) == api.not_ready_status:
+                if monotonic() > deadline:
+                    return False
+            if status:
+                raise api.error(status, "queued work")
+            return True
+        finally:
+            self.event_destroy(event)
+
+    @hookimpl
+    def event_create(self, timing: bool) -> int:
+        if timing or not self._api.has("EventCreateWithFlags"):
+            return self._api.get("EventCreate")
+        return self._api.get("EventCreateWithFlags", _DISABLE_TIMING)
+
+    @hookimpl
+    def event_destroy(self, event: int) -> None:
+        self._api.call("EventDestroy", event)
+
+    @hookimpl
+    def event_elapsed(self, start: int, end: int) -> float:
+        return self._api.get_float("EventElapsedTime", start, end)
+
+    @hookimpl
+    def module_load(self, image: bytes) -> LoadedModule:
+        return LoadedModule(self._modules.get("ModuleLoadData", image), image)
+
+    @hookimpl
+    def module_unload(self, module: int) -> None:
+        self._modules.call("ModuleUnload", module)
+
+    @hookimpl
+    def kernel_lookup(self, module: int, name: str) -> KernelInfo:
+        return KernelInfo(self._modules.get("ModuleGetFunction", module, name.encode()))
+
+    @hookimpl
+    def capture_begin(self, stream: int) -> None:
+        self._api.call("StreamBeginCapture", stream, _RELAXED)
+
+    @hookimpl
+    def capture_end(self, stream: int) -> int:
+        return self._api.get_last("StreamEndCapture", stream)
+
+    @hookimpl
+    def graph_instantiate(self, graph: int) -> int:
+        # One call suits both forms: (node*, log, size) are all null, or else flags is 0 and the rest unread.
+        return self._api.get("GraphInstantiate", graph, None, None, 0)
+
+    @hookimpl
+    def graph_destroy(self, graph: int) -> None:
+        self._api.call("GraphDestroy", graph)
+
+    @hookimpl
+    def graph_exec_destroy(self, executable: int) -> None:
+        self._api.call("GraphExecDestroy", executable)

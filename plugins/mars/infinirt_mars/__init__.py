@@ -1,0 +1,15 @@
+"""Mars GPUs, through HPCC. Not verified on hardware."""
+
+from infinirt_core.backends.cudalike import CudaLike, Runtime, Search
+
+plugin = CudaLike(
+    "mars",
+    Runtime(
+        "hc",
+        Search(["libhcruntime.so"], ["HPCC_PATH"], ["/opt/hpcc"]),
+        assumptions=[
+            "its copy kinds, stream and event flags and capture modes have CUDA's numbers",
+            "its stream-query, module and host-function calls, where it has them, take MetaX's arguments",
+        ],
+    ),
+)

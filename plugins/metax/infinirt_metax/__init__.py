@@ -1,0 +1,12 @@
+"""MetaX GPUs, through MACA. Not verified on hardware."""
+
+from infinirt_core.backends.cudalike import CudaLike, Runtime, Search
+
+plugin = CudaLike(
+    "metax",
+    Runtime(
+        "mc",
+        Search(["libmcruntime.so"], ["MACA_PATH"], ["/opt/maca"]),
+        assumptions=["its copy kinds, stream and event flags and capture modes have CUDA's numbers"],
+    ),
+)

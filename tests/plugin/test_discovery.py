@@ -1,0 +1,98 @@
+"""Plugins that are broken, slow, old, new or at odds."""
+
+import time
+
+import pytest
+
+from infinirt_core.cli import main
+from tests.support import install_plugin, run_python, run_script
+
+BROKEN = {
+    "raises": ("raise RuntimeError('no licence')", "no licence"),
+    "exits": ("import sys; sys.exit(3)", "SystemExit(3)"),
+    "crashes": ("import os; os._exit(7)", "status 7"),
+    "circular": ("import infinirt_core; infinirt_core.device('circular')", "while it was being loaded"),
+    "misspelt": ("{working}\n@hookimpl\ndef mem_allok(): pass", "mem_allok"),
+    "argument": ("{working}\n@hookimpl\ndef fill(colour): pass", "colour"),
+    "partial": ("{working}\ndel mem_alloc", "required hooks are missing: mem_alloc"),
+    "probing": ("{working}\n@hookimpl\ndef probe(): raise OSError('card on fire')", "card on fire"),
+}
+LISTING = "for each in rt.plugins(): print(each.name, each.status, each.reason.replace('\\n', ' '))"
+
+
+@pytest.fixture(scope="module")
+def working(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("template")
+    main(["new-plugin", "toy", str(folder)])
+    return (folder / "infinirt_toy.py").read_text()
+
+
+def listing(folder, **options):
+    lines = run_script(LISTING, path=[folder], **options).splitlines()
+    return {name: rest for name, _, rest in (line.partition(" ") for line in lines)}
+
+
+def test_broken_plugins_are_listed_and_do_not_touch_the_cpu(tmp_path, working):
+    for name, (source, _) in BROKEN.items():
+        install_plugin(tmp_path, name, source.replace("{working}", working))
+    install_plugin(tmp_path, "good", working)
+    found = listing(tmp_path)
+    assert found["good"].startswith("ready") and found["cpu"].startswith("ready")
+    for name, (_, cause) in BROKEN.items():
+        assert found[name].startswith("broken") and cause in found[name]
+    install_plugin(tmp_path, "sleeps", "import time; time.sleep(50)")
+    began = time.monotonic()
+    script = "import sys; print(rt.device('cpu').zeros(1).numpy(), [m for m in sys.modules if m.startswith('plugin_')])"
+    assert run_script(script, path=[tmp_path]) == "[0.] []"
+    assert time.monotonic() < began + 50
+
+
+def test_a_plugin_that_hangs_is_given_up_on(tmp_path):
+    install_plugin(tmp_path, "zzz", "import time; time.sleep(50)")
+    script = f"from infinirt_core.plugin import survey\nsurvey.PATIENCE_SECONDS = 5\n{LISTING}"
+    assert "zzz broken it did not answer in 5 seconds" in run_script(script, path=[tmp_path])
+
+
+def test_a_failed_probe_raises_by_name_and_warns_otherwise(tmp_path, working):
+    install_plugin(tmp_path, "aaa", BROKEN["probing"][0].replace("{working}", working))
+    script = """
+    import pytest
+    with pytest.raises(rt.PluginError, match="card on fire") as raised:
+        rt.device("aaa")
+    assert isinstance(raised.value.__cause__, OSError)
+    with pytest.warns(RuntimeWarning, match="aaa.*card on fire"):
+        rt.device()
+    """
+    run_script(script, path=[tmp_path])
+
+
+def test_a_newer_interface_is_refused_and_an_older_loads(tmp_path, working):
+    install_plugin(tmp_path, "newer", f"{working}\ninterface_version = (1, 99)")
+    install_plugin(tmp_path, "older", f"{working}\ninterface_version = (1, 0)")
+    found = listing(tmp_path)
+    assert found["newer"].startswith("incompatible it needs plugin interface 1.99, and this core has 1.")
+    assert found["older"].startswith("ready")
+
+
+def test_a_clash_of_names_names_both_and_can_be_settled(tmp_path, working):
+    install_plugin(tmp_path, "twin", working.replace("toy on", "first on"), "first")
+    install_plugin(tmp_path, "twin", working.replace("toy on", "second on"), "second")
+    assert "first and second claim this name; set INFINIRT_PLUGIN_TWIN" in listing(tmp_path)["twin"]
+    assert listing(tmp_path, env={"INFINIRT_PLUGIN_TWIN": "second"})["twin"].startswith("ready second")
+
+
+@pytest.mark.parametrize(
+    ("claim", "sign"), [("timing", "claimed, but these hooks are missing"), ("host_functions", "FAILED")]
+)
+def test_the_kit_fails_a_capability_that_is_claimed_and_absent(tmp_path, working, claim, sign):
+    source = f"""{working}
+from infinirt_core.plugin import Capability
+@hookimpl
+def capabilities(): return {{{claim!r}: Capability()}}
+@hookimpl
+def host_call(): pass
+"""
+    install_plugin(tmp_path, "liar", source)
+    done = run_python("-m", "infinirt_core", "check", "liar", path=[tmp_path])
+    assert done.returncode == 1
+    assert sign in done.stdout.rpartition("liar FAILED")[0] + done.stderr

@@ -1,0 +1,32 @@
+import json
+from pathlib import Path
+
+from tests.support import run_python, run_script
+
+
+def check(backend, env, *options):
+    """Run `infinirt check` in a stand-in's environment."""
+    image = Path(env["INFINIRT_CACHE_DIR"]).with_name("axpy.image")
+    return run_python("-m", "infinirt_core", "check", backend, "--kernels", image, *options, env=env)
+
+
+def assert_passes(backend, env):
+    done = check(backend, env)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def capabilities(backend, env):
+    script = f"""
+    import dataclasses, json
+    found = rt.device({backend!r}).capabilities
+    print(json.dumps({{name: dataclasses.asdict(capability) for name, capability in found.items()}}))
+    """
+    return json.loads(run_script(script, env=env))
+
+
+def statuses(env):
+    script = (
+        "import json; print(json.dumps({each.name: [each.status, each.reason] for each in rt.plugins()}))"
+    )
+    return json.loads(run_script(script, env=env))

@@ -1,0 +1,69 @@
+"""Which library a plugin takes."""
+
+import pytest
+
+from tests.support import run_script
+from tests.vendors.standins import HERE, INSTALLS, build, compile_front
+from tests.vendors.support import statuses
+
+CUDA_IMITATORS = ["iluvatar", "thead"]
+
+
+def nvidia_driver(folder, defines=""):
+    return compile_front(folder / "libcuda.so.1", "driver", f"PREFIX=cu {defines}", HERE / "engine.c")
+
+
+@pytest.mark.parametrize("maker", CUDA_IMITATORS)
+def test_a_look_alike_libcuda_is_claimed_by_its_makers_plugin_only(maker, tmp_path):
+    install = INSTALLS[maker]
+    env = build(install, tmp_path) | {"INFINIRT_NVIDIA_LIBRARY": str(tmp_path / install.driver[0])}
+    (rival,) = set(CUDA_IMITATORS) - {maker}
+    env |= {f"INFINIRT_{name.upper()}_LIBRARY": str(tmp_path / install.library) for name in (rival, "hygon")}
+    found = statuses(env)
+    assert [name for name, (status, _) in found.items() if status == "ready"] == ["cpu", maker]
+    assert "look-alike" in found["nvidia"][1]
+    assert "another vendor's" in found[rival][1]
+
+
+@pytest.mark.parametrize("maker", ["amd", "hygon"])
+def test_a_hip_library_is_claimed_by_its_makers_plugin_only(maker, tmp_path):
+    build(INSTALLS[maker], tmp_path)
+    if maker == "hygon":
+        (tmp_path / "lib/libamdhip64.so").symlink_to("libgalaxyhip.so.5")
+    found = statuses({"ROCM_PATH": str(tmp_path)})
+    assert [name for name in ("amd", "hygon") if found[name][0] == "ready"] == [maker]
+
+
+def test_a_runtime_is_not_bound_to_another_vendors_libcuda(tmp_path):
+    env = build(INSTALLS["iluvatar"], tmp_path / "corex")
+    script = f"""
+    import ctypes, pytest
+    ctypes.CDLL({str(nvidia_driver(tmp_path / "a/b/c/nvidia"))!r})
+    with pytest.raises(rt.LibraryNotFoundError, match="is in this process already"):
+        rt.device("iluvatar")
+    """
+    run_script(script, env=env)
+
+
+def test_a_stub_ahead_of_the_real_library_is_passed_over(tmp_path):
+    stub = compile_front(tmp_path / "stubs/lib/libmusart.so", "driver", "PREFIX=mu STUB", HERE / "engine.c")
+    env = {"MUSA_ROOT": str(tmp_path / "stubs")}
+    status, reason = statuses(env)["moore"]
+    assert status == "no-library"
+    assert reason.startswith(f"{stub}: it lacks musaGetDeviceCount")
+    assert "not found:" in reason and "/usr/local/musa/lib/libmusart.so" in reason
+    assert statuses(env | build(INSTALLS["moore"], tmp_path / "real"))["moore"][0] == "ready"
+
+
+def test_nvidias_link_stub_is_passed_over(tmp_path):
+    stub = nvidia_driver(tmp_path, "STUB")
+    assert statuses({"INFINIRT_NVIDIA_LIBRARY": str(stub)})["nvidia"][1].endswith("link stub, not a driver")
+    # Where there is a real driver, it is found behind the stub.
+    assert statuses({"LD_LIBRARY_PATH": str(tmp_path)})["nvidia"][0] == statuses({})["nvidia"][0]
+
+
+def test_a_driver_that_is_too_old_is_named_with_what_is_needed(tmp_path):
+    env = build(INSTALLS["cambricon"], tmp_path, "MAJOR=4")
+    found = statuses(env | {"INFINIRT_NVIDIA_LIBRARY": str(nvidia_driver(tmp_path, "VERSION=10020"))})
+    assert "CUDA 10.2, and 11.0 is needed" in found["nvidia"][1]
+    assert "CNRT 4.14.1, and 5.0.0 is needed" in found["cambricon"][1]
