@@ -16,11 +16,22 @@ SOURCES = [
 setup(
     ext_modules=cythonize(
         [
-            Extension(".".join(path.with_suffix("").parts), [str(path)], extra_compile_args=["-O2", "-g0"])
+            Extension(
+                ".".join(path.with_suffix("").parts),
+                [str(path)],
+                extra_compile_args=["-O2", "-g0", "-fno-plt"],
+            )
             for path in SOURCES
         ],
         build_dir="build/cython",
-        compiler_directives={"language_level": 3, "auto_pickle": False},
+        compiler_directives={
+            "language_level": 3,
+            "auto_pickle": False,
+            # Plain C methods, which the interpreter calls fastest, with signatures that help() can read.
+            "binding": False,
+            "embedsignature": True,
+            "embedsignature.format": "clinic",
+        },
     ),
     options={"build_ext": {"parallel": JOBS}},
 )

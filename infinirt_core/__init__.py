@@ -1,5 +1,7 @@
 """One Python runtime API for every accelerator: devices, memory, streams, events, kernels and graphs."""
 
+import os
+
 from infinirt_core import runtime
 from infinirt_core.device.buffer import Buffer
 from infinirt_core.device.current import runtime_device_type, set_runtime_device_type
@@ -7,23 +9,29 @@ from infinirt_core.device.device import Device, MemoryStats
 from infinirt_core.device.dlpack import from_dlpack
 from infinirt_core.device.dtype import DataType
 from infinirt_core.device.event import Event
+from infinirt_core.device.graph_param import Param
 from infinirt_core.device.kernel import Kernel
 from infinirt_core.device.module import Module
 from infinirt_core.device.params import Access
 from infinirt_core.device.selection import device, devices
 from infinirt_core.device.stream import Stream
 from infinirt_core.device.tensor import TensorView
+from infinirt_core.graph.cache import Graphed, GraphedStats
 from infinirt_core.graph.capture import StreamCaptureMode
 from infinirt_core.graph.executable import GraphExec
 from infinirt_core.graph.graph import Graph
+from infinirt_core.graph.graphed import graphed
 from infinirt_core.graph.importing import optimize
 from infinirt_core.graph.nodes import Node
+from infinirt_core.graph.pool import GraphPool
+from infinirt_core.observers import check_from_now_on, checking, label, trace
 from infinirt_core.plugin.capabilities import Capability, Level
 from infinirt_core.plugin.discovery import PluginInfo
 from infinirt_core.plugin.errors import (
     ArgumentError,
     ArgumentTypeError,
     CaptureError,
+    CheckError,
     ClosedError,
     CompileError,
     DeviceError,
@@ -47,6 +55,9 @@ from infinirt_core.plugin.survey import plugins
 
 In, Out, InOut, Ptr = Access.In, Access.Out, Access.InOut, Access.Ptr
 
+if os.environ.get("INFINIRT_CHECK", "").strip().lower() not in ("", "0", "false", "no", "off"):
+    check_from_now_on()
+
 __all__ = [
     "Access",
     "ArgumentError",
@@ -54,6 +65,7 @@ __all__ = [
     "Buffer",
     "Capability",
     "CaptureError",
+    "CheckError",
     "ClosedError",
     "CompileError",
     "DataType",
@@ -66,6 +78,9 @@ __all__ = [
     "Event",
     "Graph",
     "GraphExec",
+    "GraphPool",
+    "Graphed",
+    "GraphedStats",
     "HostFunctionError",
     "In",
     "InOut",
@@ -80,6 +95,7 @@ __all__ = [
     "Node",
     "Out",
     "OutOfMemoryError",
+    "Param",
     "PluginError",
     "PluginInfo",
     "Ptr",
@@ -90,12 +106,16 @@ __all__ = [
     "TensorView",
     "UnsupportedError",
     "WaitTimeoutError",
+    "checking",
     "device",
     "devices",
     "from_dlpack",
+    "graphed",
+    "label",
     "optimize",
     "plugins",
     "runtime",
     "runtime_device_type",
     "set_runtime_device_type",
+    "trace",
 ]

@@ -4,3 +4,8 @@ from infinirt_core.device.event cimport Event
 from infinirt_core.device.memory cimport Region
 from infinirt_core.device.stream cimport Stream, as_event, as_stream
 from infinirt_core.graph.executable cimport GraphExec
+from infinirt_core.device.allocating cimport Allocating
+from infinirt_core.device.allocator cimport Pool
+from infinirt_core.device.buffer cimport Buffer, new_buffer
+from infinirt_core.device.memory cimport Memory
+from infinirt_core.device.small_transfers cimport download_small, upload_small

@@ -12,14 +12,18 @@ from enum import IntFlag
 from typing import TYPE_CHECKING, Any
 
 import cython
+from cython.cimports.cpython.ref import Py_INCREF
 
+from infinirt_core.device.allocating import Allocating
+from infinirt_core.device.allocator import Pool
 from infinirt_core.device.buffer import Buffer
 from infinirt_core.device.current import current_device, runtime_device_type, select_index
 from infinirt_core.device.event import Event
 from infinirt_core.device.kernel import Kernel
-from infinirt_core.device.memory import Region
+from infinirt_core.device.memory import Memory, Region
 from infinirt_core.device.selection import ready_plugin
 from infinirt_core.device.stream import Dims, Stream
+from infinirt_core.device.upkeep import drain_all
 from infinirt_core.graph.capture import Capture, StreamCaptureMode
 from infinirt_core.graph.executable import GraphExec
 from infinirt_core.graph.graph import Graph
@@ -27,8 +31,9 @@ from infinirt_core.plugin.errors import ArgumentError, CaptureError, ClosedError
 from infinirt_core.plugin.records import MemcpyKind
 
 if TYPE_CHECKING:
-    from infinirt_core.device.buffer import byte_view
+    from infinirt_core.device.buffer import byte_view, new_buffer
     from infinirt_core.device.checks import as_int, as_size, wrong_type
+    from infinirt_core.device.small_transfers import download_small, upload_small
     from infinirt_core.device.stream import as_event, as_stream
     from infinirt_core.device.transfers import Copyable
 
@@ -51,9 +56,6 @@ class EventFlags(IntFlag):
     DISABLE_TIMING = 2
 
 
-_allocations: set[object] = set()
-
-
 def set_device(index: int) -> None:
     """Choose this thread's device, within its backend (see `set_runtime_device_type`)."""
     select_index(as_size(index, "a device index"))
@@ -73,16 +75,16 @@ def device_synchronize() -> None:
 
 def malloc(nbytes: int) -> Buffer:
     """Allocate device memory, which lives until it is freed."""
-    return _keep(current_device().alloc(nbytes))
+    return _keep(_pools(current_device())._pool, nbytes)
 
 
 def malloc_host(nbytes: int) -> Buffer:
-    return _keep(current_device().alloc_host(nbytes))
+    return _keep(_pools(current_device())._host_pool, nbytes)
 
 
 def malloc_async(nbytes: int, stream: Stream | None = None) -> Buffer:
     """Allocate on the stream's device, without waiting for the stream."""
-    return _keep(_stream(stream)._use().driver.device.alloc(nbytes))
+    return _keep(_pools(_stream(stream)._use().driver.device)._pool, nbytes)
 
 
 def free(buffer: Buffer | None) -> None:
@@ -110,7 +112,7 @@ def mem_get_info() -> tuple[int, int]:
 
 
 def memcpy(dst: Copyable, src: Copyable, count: int, kind: MemcpyKind) -> None:
-    """Copy the first `count` bytes, after all work on the device, and wait for that."""
+    """Copy the first `count` bytes, after the work on all our streams, and wait for that."""
     stream = _blocking_stream(dst, src)
     memcpy_async(dst, src, count, kind, stream)
     stream._synchronize(None)
@@ -130,13 +132,22 @@ def memcpy_async(
         fits = cython.cast(cython.size_t, nbytes) <= min(target.nbytes, source.nbytes)
         if fits and chosen._copy_bytes(target, source, nbytes):
             return
+    elif isinstance(dst, Region) and kind == _KINDS[1]:
+        if upload_small(queue, cython.cast(Region, dst), src, nbytes):
+            return
+    elif (
+        isinstance(src, Region)
+        and kind == _KINDS[2]
+        and download_small(queue, dst, cython.cast(Region, src), nbytes)
+    ):
+        return
     sides = _prefix(chosen, dst, nbytes, "dst"), _prefix(chosen, src, nbytes, "src")
-    _check_kind(kind, getattr(dst, "is_host", True), getattr(src, "is_host", True))
+    _check_kind(kind, getattr(sides[0], "is_host", True), getattr(sides[1], "is_host", True))
     chosen.copy(*sides)
 
 
 def memset(dst: Copyable, value: int, count: int) -> None:
-    """Set the first `count` bytes, after all work on the device, and wait for that."""
+    """Set the first `count` bytes, after the work on all our streams, and wait for that."""
     stream = _blocking_stream(dst, None)
     memset_async(dst, value, count, stream)
     stream._synchronize(None)
@@ -239,7 +250,7 @@ def graph_instantiate(graph: Graph, optimize: bool = True) -> GraphExec:
 
 
 def graph_launch(executable: GraphExec, stream: Stream | None = None) -> None:
-    _executable(executable)._launch(_stream(stream))
+    _executable(executable)._launch(_stream(stream), None)
 
 
 def graph_destroy(graph: Graph) -> None:
@@ -265,10 +276,12 @@ def _stream(stream: object) -> Stream:
 @cython.annotation_typing(True)
 def _blocking_stream(dst: object, src: object) -> Stream:
     """Wait for the device that owns the memory, and return its default stream."""
-    owners = [side.device for side in (dst, src) if isinstance(side, Region)]
-    device = owners[0] if owners else current_device()
-    device.synchronize()
-    return device.default_stream
+    side = dst if isinstance(dst, Region) else src
+    device = side.device if isinstance(side, Region) else current_device()
+    stream: Stream = device.default_stream
+    stream._use().admit_wait("a blocking call")
+    drain_all(stream._use().driver)
+    return stream
 
 
 @cython.cfunc
@@ -294,7 +307,7 @@ _KINDS = cython.declare(tuple, tuple(MemcpyKind))
 
 def _prefix(stream: Stream, side: Any, count: int, what: str) -> Copyable:
     """The first `count` bytes of one side of a copy."""
-    whole = stream.device._transfers.operand(side, what, False)
+    whole = stream.device._transfers.operand(stream._use(), side, what, False)
     if count > whole.nbytes:
         raise ArgumentError(f"count is {count}, but {what} has only {whole.nbytes} bytes")
     if isinstance(whole, Region) and whole.is_contiguous:
@@ -304,21 +317,34 @@ def _prefix(stream: Stream, side: Any, count: int, what: str) -> Copyable:
     return whole.reshape(-1).view("uint8")[:count]
 
 
-def _keep(buffer: Buffer) -> Buffer:
-    _allocations.add(buffer._memory)
+@cython.cfunc
+@cython.annotation_typing(True)
+def _keep(pool: Pool, nbytes: object) -> Buffer:
+    buffer: Buffer = new_buffer(pool, nbytes)
+    buffer._memory.is_kept = True
+    Py_INCREF(buffer._memory)
     return buffer
 
 
-def _release(buffer: Buffer | None, host: bool) -> None:
-    if buffer is None:
-        return
-    if not isinstance(buffer, Buffer):
-        wrong_type(buffer, "the memory to free", "a Buffer")
-    memory = buffer._memory
+@cython.cfunc
+@cython.annotation_typing(True)
+def _release(given: object, host: cython.bint) -> cython.int:
+    if given is None:
+        return 0
+    if not isinstance(given, Buffer):
+        wrong_type(given, "the memory to free", "a Buffer")
+    buffer: Buffer = cython.cast(Buffer, given)
+    memory: Memory = buffer._memory
     memory.use()
     if buffer._address != memory.address or buffer.nbytes != memory.nbytes:
         raise ArgumentError(f"{buffer!r} is a slice; free the whole allocation")
     if memory.host != host:
         raise ArgumentError(f"{memory} must be freed by {'free_host' if memory.host else 'free'}")
-    _allocations.discard(memory)
-    buffer.close()
+    memory.close()
+    return 0
+
+
+@cython.cfunc
+@cython.annotation_typing(True)
+def _pools(device: object) -> Allocating:
+    return cython.cast(Allocating, device)

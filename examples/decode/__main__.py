@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import argparse
 import sys
+from collections.abc import Iterable
 from time import perf_counter
 
 import infinirt_core as rt
 from examples.decode.checkpoint import Checkpoint, CheckpointError
 from examples.decode.generate import Generator
 from examples.decode.model import Model
+from examples.decode.serve import SLOTS, Server
 from examples.decode.text import Text
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m examples.decode", description=__doc__)
-    parser.add_argument("prompt", nargs="?", default="Why is the sky blue?")
+    parser.add_argument(
+        "prompts", nargs="*", default=["Why is the sky blue?"], help="several are served as a batch"
+    )
     parser.add_argument(
         "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder"
     )
@@ -34,21 +38,35 @@ def run(options: argparse.Namespace) -> None:
     device = rt.device(options.device, require="compile")
     checkpoint = Checkpoint(options.model)
     text = Text(checkpoint)
-    prompt = text.encode(options.prompt, chat=not options.raw)
-    needed, longest = len(prompt) + options.tokens, checkpoint.config.get("max_position_embeddings", 2048)
-    if needed > longest:
-        raise CheckpointError(f"the prompt and the answer take {needed} tokens, and the model has {longest}")
+    prompts = [text.encode(prompt, chat=not options.raw) for prompt in options.prompts]
+    needed = max(map(len, prompts)) + options.tokens
+    if needed > (longest := checkpoint.config.get("max_position_embeddings", 2048)):
+        raise CheckpointError(f"a prompt and its answer take {needed} tokens, and the model has {longest}")
     # The capacity is compiled in, so a round one finds its kernels in the cache.
-    generator = Generator(Model(checkpoint, device, -(-needed // 256) * 256), graph=not options.no_graph)
+    model = Model(checkpoint, device, -(-needed // 256) * 256, 1 if len(prompts) == 1 else SLOTS)
+    stop = () if options.ignore_eos else text.stop_tokens
+    if len(prompts) == 1:
+        generator = Generator(model, graph=not options.no_graph)
+        stream_answer(generator, text.pieces(generator.generate(prompts[0], options.tokens, stop)))
+        return
+    server, answers = Server(model, graph=not options.no_graph), [list[int]() for _ in prompts]
+    for number, token in server.serve(prompts, options.tokens, stop):
+        answers[number].append(token)
+    for prompt, answer in zip(options.prompts, answers, strict=True):
+        print(f"> {prompt}\n{''.join(text.pieces(answer))}\n")
+    if isinstance(server.step, rt.Graphed):
+        print(server.step.stats(), file=sys.stderr)
+
+
+def stream_answer(generator: Generator, pieces: Iterable[str]) -> None:
     times = []
-    tokens = generator.generate(prompt, options.tokens, () if options.ignore_eos else text.stop_tokens)
-    for piece in text.pieces(tokens):
+    for piece in pieces:
         times.append(perf_counter())
         print(piece, end="", flush=True)
     print(flush=True)
     pace = f", {(times[-1] - times[0]) / (len(times) - 1) * 1e3:.2f} ms each" if len(times) > 1 else ""
     counts = ", ".join(f"{name}: {count}" for name, count in generator.counts.items())
-    print(f"{len(times)} tokens on {device}{pace}; {counts}", file=sys.stderr)
+    print(f"{len(times)} tokens on {generator.model.device}{pace}; {counts}", file=sys.stderr)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from examples.decode.checkpoint import Array, Checkpoint
 from infinirt_core import In, InOut, Out
 
 _SOURCES = Path(__file__).with_name("kernels")
-_PARAMS: dict[str, tuple[rt.Access | str, ...]] = {
+_PARAMS: dict[str, tuple[rt.Access, ...]] = {
     "embed": (In, In, In, In, In, Out, Out, Out),
     "project_qkv": (In, In, In, Out),
     "attend": (In, In, In, In, In, InOut, InOut, Out),
@@ -21,7 +21,7 @@ _PARAMS: dict[str, tuple[rt.Access | str, ...]] = {
     "project_gated": (In, In, In, Out),
     "project_down": (In, In, InOut),
     "project_logits": (In, In, In, Out),
-    "advance": (In, In, InOut, InOut, Out, "bool"),
+    "advance": (In, In, In, In, InOut, InOut, Out),
 }
 
 
@@ -60,7 +60,7 @@ class _Layer:
         if checkpoint.has_head_norm:
             head_gains[:] = [weight(f"self_attn.{part}_norm", head_dim) for part in "qk"]
         self.head_gains = upload(head_gains)
-        self.cache = model.device.empty((model.slots, checkpoint.kv_heads, 2, model.capacity, head_dim))
+        self.cache = model.device.zeros((model.slots, checkpoint.kv_heads, 2, model.capacity, head_dim))
 
 
 class Model:
@@ -88,6 +88,7 @@ class Model:
         self._rotary = device.asarray(checkpoint.rotary_table(capacity))
 
         self._tokens, self._positions = device.zeros((slots, capacity), "int32"), device.zeros(slots, "int32")
+        self._prompt_lengths = device.zeros(slots, "int32")
         self._emitted = device.alloc_host(4 * slots * capacity)
         self.emitted: Array = np.asarray(self._emitted).view("int32").reshape(slots, capacity)
         self._x, self._angles = device.empty((slots, hidden)), device.empty((slots, head_dim))
@@ -96,7 +97,7 @@ class Model:
         self._scratch = device.zeros((slots, heads, self._tuning.splits * (head_dim + 2) + 1))
         self._attended = device.empty((slots, heads * head_dim))
         self._gated = device.empty((slots, checkpoint.inner))
-        self.logits = device.empty((slots, checkpoint.vocabulary))
+        self.logits = device.zeros((slots, checkpoint.vocabulary))
 
     def start(self, stream: rt.Stream, slot: int, prompt: Sequence[int]) -> None:
         """Put a prompt in a slot, at position zero."""
@@ -107,10 +108,11 @@ class Model:
                 f"a prompt takes 1 to {self.capacity - 1} tokens of the model's vocabulary"
             )
         stream.copy(self._tokens[slot, : len(prompt)], np.array(prompt, "int32"))
+        stream.copy(self._prompt_lengths[slot], np.array(len(prompt), "int32"))
         stream.fill(self._positions[slot], 0)
 
     def step(self, stream: rt.Stream, slots: rt.TensorView, choose: bool = True) -> None:
-        """Queue one position of the sequences in `slots`. Without `choose`, their next tokens are prompt."""
+        """Queue one position of the sequences in `slots`. Without `choose`, it skips the logits."""
         tuning, kernels, x, batch = self._tuning, self._kernels, self._x, len(slots)
 
         def project(name: str, matrix: rt.TensorView, *args: rt.TensorView) -> None:
@@ -136,9 +138,8 @@ class Model:
             project("project_down", layer.down, self._gated, x)
         if choose:
             project("project_logits", self._head, self._final_gain, x, self.logits)
-        stream.launch(
-            kernels["advance"], batch, tuning.wide_threads, self.logits, *state, self._emitted, choose
-        )
+        choice = self.logits, self._prompt_lengths, self._row_positions
+        stream.launch(kernels["advance"], batch, tuning.wide_threads, *choice, *state, self._emitted)
 
     def _compile(self) -> dict[str, rt.Kernel]:
         module = self.device.compile(

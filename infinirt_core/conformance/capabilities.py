@@ -15,6 +15,7 @@ _USES: dict[str, Callable[[rt.Device], object]] = {
     "timing": lambda device: device.event(timing=True),
     "kernels": lambda device: device.load(b"image"),
     "compile": lambda device: device.compile(AXPY_SOURCE),
+    "shared_memory": lambda device: device.alloc_shared(8),
     "foreign_graphs": lambda device: rt.optimize(object(), device=device),
 }
 

@@ -91,8 +91,8 @@ def test_pinned_memory_is_read_when_the_copy_runs(device: rt.Device, stream: rt.
     pinned, target = device.alloc_host(64), device.alloc(64)
     host_bytes(pinned)[:] = 1
     with gated(stream):
+        stream.call(host_bytes(pinned).fill, 2)
         stream.copy(target, pinned)
-        host_bytes(pinned)[:] = 2
     assert (target.numpy() == 2).all()
 
 

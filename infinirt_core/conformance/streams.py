@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import asyncio
+import signal
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -127,6 +130,45 @@ def test_a_host_function_that_waits_for_its_stream_fails(stream: rt.Stream) -> N
         stream.call(stream.synchronize)
     with pytest.raises(rt.HostFunctionError, match="host function cannot"):
         stream.synchronize(timeout=10)
+
+
+def test_ctrl_c_ends_a_wait(stream: rt.Stream) -> None:
+    if threading.current_thread() is not threading.main_thread():
+        pytest.skip("only the main thread gets signals")
+    sent: list[float] = []
+
+    def interrupt() -> None:
+        sent.append(time.perf_counter())
+        signal.raise_signal(signal.SIGINT)
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with gated(stream), pytest.raises(KeyboardInterrupt):
+            threading.Timer(SETTLING_SECONDS, interrupt).start()
+            stream.synchronize()
+        assert time.perf_counter() - sent[0] < 2  # And not when the gate gave up.
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    stream.synchronize()
+
+
+def test_asyncio_waits_without_blocking_and_can_be_cancelled(device: rt.Device, stream: rt.Stream) -> None:
+    pinned, source = device.alloc_host(64), device.asarray(noise(64))
+
+    async def main() -> None:
+        with gated(stream):
+            stream.copy(pinned, source)
+            whole, event = asyncio.ensure_future(stream), asyncio.ensure_future(stream.record())
+            await asyncio.sleep(SETTLING_SECONDS)
+            assert not (whole.done() or event.done())
+            event.cancel()
+        await whole
+        assert event.cancelled() and np.array_equal(host_bytes(pinned), noise(64))
+        stream.call(divmod, 1, 0)
+        with pytest.raises(rt.HostFunctionError):
+            await stream
+
+    asyncio.run(main())
 
 
 def test_any_thread_can_use_the_device(device: rt.Device) -> None:

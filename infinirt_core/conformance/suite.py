@@ -7,4 +7,5 @@ from infinirt_core.conformance.kernels import *  # noqa: F403
 from infinirt_core.conformance.lifetimes import *  # noqa: F403
 from infinirt_core.conformance.memory import *  # noqa: F403
 from infinirt_core.conformance.replay import *  # noqa: F403
+from infinirt_core.conformance.serving import *  # noqa: F403
 from infinirt_core.conformance.streams import *  # noqa: F403

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
     from infinirt_core.device.checks import as_size, wrong_type
     from infinirt_core.device.memory import allocate
+    from infinirt_core.device.sharing import SharedBuffer
     from infinirt_core.device.tensor import reinterpret
 
 
@@ -31,6 +32,12 @@ class Buffer(Region):
     def view(self, dtype: DTypeLike, shape: ShapeLike = -1) -> TensorView:
         """The same bytes as a tensor."""
         return reinterpret(self, dtype, shape)
+
+    def share(self) -> SharedBuffer:
+        """A picklable handle by which another process opens this buffer, which `alloc_shared` made."""
+        from infinirt_core.device.sharing import handle_of
+
+        return handle_of(self)
 
     def __len__(self) -> int:
         return self.nbytes

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import itertools
 import os
+import threading
 from dataclasses import dataclass
 from functools import cached_property
 from types import MappingProxyType
 from typing import TYPE_CHECKING
+from weakref import WeakSet
 
+from infinirt_core.device.allocating import Allocating
 from infinirt_core.device.allocator import Pool
-from infinirt_core.device.buffer import Buffer, new_buffer
-from infinirt_core.device.checks import wrong_type
+from infinirt_core.device.buffer import Buffer
+from infinirt_core.device.checks import as_size, wrong_type
 from infinirt_core.device.driver import Driver
 from infinirt_core.device.dtype import DTypeLike, as_dtype
 from infinirt_core.device.emulation import emulate_missing_hooks
@@ -19,19 +22,26 @@ from infinirt_core.device.event import Event
 from infinirt_core.device.module import Module
 from infinirt_core.device.queue import Queue, active_captures, admit_outside_captures, deadline_after
 from infinirt_core.device.stream import Stream
-from infinirt_core.device.tensor import ShapeLike, TensorView, new_tensor
+from infinirt_core.device.tensor import ShapeLike, TensorView
 from infinirt_core.device.upkeep import collect, destroy_unused, drain_all
 from infinirt_core.plugin.binding import bind_device
 from infinirt_core.plugin.capabilities import negotiate
-from infinirt_core.plugin.errors import ArgumentError, ResourceLimitError, UnsupportedError
+from infinirt_core.plugin.errors import (
+    ArgumentError,
+    DeviceMismatchError,
+    ResourceLimitError,
+    UnsupportedError,
+)
 from infinirt_core.plugin.records import NativeCalls
 from infinirt_core.plugin.trust import graph_doubt
 
 if TYPE_CHECKING:
     import numpy.typing as npt
 
+    from infinirt_core.device.sharing import SharedBuffer
     from infinirt_core.device.transfers import Transfers
     from infinirt_core.device.work import Recorder
+    from infinirt_core.graph.nodes import Recording
     from infinirt_core.plugin.discovery import PluginInfo
 
 MAX_SOURCE_LENGTH = 16 << 20
@@ -41,14 +51,18 @@ _DLPACK_CUDA = 2
 
 @dataclass(frozen=True)
 class MemoryStats:
-    """Bytes of device memory: held by views, queued work and graphs; kept for reuse; and the most in use."""
+    """Bytes of device memory: held by views, queued work and graphs; kept for reuse; and the most in use.
+
+    `graphs` is the part of `in_use` that graphs hold.
+    """
 
     in_use: int
     cached: int
     peak: int
+    graphs: int
 
 
-class Device:
+class Device(Allocating):
     """One device of one backend. `infinirt_core.device` gives the same object each time."""
 
     def __init__(self, plugin: PluginInfo, index: int) -> None:
@@ -64,9 +78,14 @@ class Device:
         doubt = "" if self._info.verified else graph_doubt(self.type, self._info)
         self.capabilities = MappingProxyType(negotiate(*self._offer, self._info.verified, doubt))
         emulate_missing_hooks(self)
-        self._pool = Pool(driver, False, driver.call("mem_info")[1] // 4)
-        self._host_pool = Pool(driver, True, _PINNED_BUDGET)
+        self._use_pools(
+            Pool(driver, False, driver.call("mem_info")[1] // 4), Pool(driver, True, _PINNED_BUDGET)
+        )
+        driver.host_pool, driver.has_host_access = self._host_pool, bool(self.capabilities["host_access"])
+        self._is_cuda = self._info.dlpack_type == _DLPACK_CUDA
+        self._graphs: WeakSet[Recording] = WeakSet()
         self._lane = Queue(driver, f"the transfer stream of {self}", True)
+        self._quarantine_lock = threading.RLock()
         self._stream_numbers = itertools.count(1)
 
     def __str__(self) -> str:
@@ -94,22 +113,45 @@ class Device:
             destroy_unused(self._driver)
         return Event(self._driver, timing)
 
-    def alloc(self, nbytes: int) -> Buffer:
-        """Allocate device memory. Its contents are undefined."""
-        return new_buffer(self._pool, nbytes)
+    def wrap_stream(self, stream: object) -> Stream:
+        """Use another library's stream: a handle, or an object with `__cuda_stream__`, kept alive."""
+        if hasattr(stream, "__cuda_stream__"):
+            self._need_cuda()
+            handle = stream.__cuda_stream__()[1]
+        elif hasattr(stream, "cuda_stream"):
+            self._need_cuda()
+            handle = stream.cuda_stream
+        else:
+            handle = as_size(stream, "a stream's handle")
+        if "is_own_stream" in self._driver.hooks and not self._driver.call("is_own_stream", handle):
+            raise DeviceMismatchError(f"the stream {handle:#x} is not of {self}")
+        if self.capabilities["host_access"] and not any(
+            queue.handle == handle for queue in self._driver.queues
+        ):
+            raise ArgumentError(f"{handle:#x} is no stream of {self}")
+        self._driver.expect_default_streams()
+        return Stream(self._driver, f"the borrowed stream {handle:#x} of {self}", False, (handle, stream))
 
-    def alloc_host(self, nbytes: int) -> Buffer:
-        """Allocate pinned host memory, which queued copies read and write when they run."""
-        return new_buffer(self._host_pool, nbytes)
+    def alloc_shared(self, nbytes: int) -> Buffer:
+        """Allocate device memory that other processes on this host can open, through `Buffer.share`."""
+        from infinirt_core.device.sharing import allocate_shared
 
-    def empty(self, shape: ShapeLike, dtype: DTypeLike = "float32") -> TensorView:
-        return new_tensor(self._pool, shape, dtype)
+        self._need("shared_memory")
+        return allocate_shared(self, nbytes)
+
+    def open_shared(self, shared: SharedBuffer) -> Buffer:
+        """Open another process's buffer, which that process must still hold. Nothing orders their work."""
+        from infinirt_core.device.sharing import open_shared
+
+        self._need("shared_memory")
+        return open_shared(self, shared)
 
     def zeros(self, shape: ShapeLike, dtype: DTypeLike = "float32") -> TensorView:
         """A tensor of zeros, ready on every stream. In a capture, each replay zeroes it again."""
         tensor = self.empty(shape, dtype)
         self._transfers.zero_now(tensor)
         if capture := self._capture_on_this_thread():
+            tensor._memory.forget_contents()
             self._transfers.fill(capture.origin, tensor, 0)
             capture.share_origin()
         return tensor
@@ -124,6 +166,7 @@ class Device:
         if capture := self._capture_on_this_thread():
             original = self.empty(tensor.shape, tensor.dtype)
             self._transfers.write_now(original, array)
+            tensor._memory.forget_contents()
             self._transfers.copy(capture.origin, tensor, original)
             capture.share_origin()
         return tensor
@@ -161,18 +204,29 @@ class Device:
             capture.forbid("waiting for the device")
         admit_outside_captures("waiting for the device")
         drain_all(self._driver, deadline)
-        if timeout is None and not active_captures() and "device_synchronize" in self._driver.hooks:
+        if timeout is None:
+            self._await_other_libraries()
+
+    def _await_other_libraries(self) -> bool:
+        """Say whether it could be done: waiting for the whole device would spoil a capture."""
+        if active_captures() or "device_synchronize" not in self._driver.hooks:
+            return False
+        with self._quarantine_lock:
+            counts = {pool: pool.quarantine_length() for pool in (self._pool, self._host_pool)}
             self._driver.call("device_synchronize")
+            for pool, count in counts.items():
+                pool.end_quarantine(count)
+        return True
 
     def mem_info(self) -> tuple[int, int]:
         """The bytes that can still be allocated, our cache among them, and the total."""
-        cached = self.memory_stats().cached
+        collect(self._driver)
         free, total = self._driver.call("mem_info")
-        return min(free + cached, total), total
+        return min(free + self._pool.cached, total), total
 
     def memory_stats(self) -> MemoryStats:
         collect(self._driver)
-        return MemoryStats(self._pool.in_use, self._pool.cached, self._pool.peak)
+        return MemoryStats(self._pool.in_use, self._pool.cached, self._pool.peak, self._pool.held_by_graphs())
 
     def trim(self) -> None:
         """Wait for the device, and give cached device and pinned memory back to the driver."""
@@ -191,7 +245,7 @@ class Device:
             raise UnsupportedError(f"{self} lacks {capability!r}: {self.capabilities[capability].reason}")
 
     def _need_cuda(self) -> None:
-        if self._info.dlpack_type != _DLPACK_CUDA:
+        if not self._is_cuda:
             raise UnsupportedError(f"{self} is not a CUDA device")
 
     def _owns(self, address: int) -> bool:

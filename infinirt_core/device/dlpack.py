@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from math import inf, prod
 from typing import TYPE_CHECKING, Any
 
@@ -14,12 +15,18 @@ from infinirt_core.device.checks import wrong_type
 from infinirt_core.device.device import Device
 from infinirt_core.device.dtype import DataType
 from infinirt_core.device.memory import borrow
-from infinirt_core.device.queue import admit_outside_captures
+from infinirt_core.device.queue import admit_outside_captures, current_observers
 from infinirt_core.device.selection import open_device
+from infinirt_core.device.stream import Stream
 from infinirt_core.device.tensor import TensorView, dense_strides, strided_view
 from infinirt_core.device.upkeep import drain_all
 from infinirt_core.plugin.discovery import load_plugin, plugin_names
-from infinirt_core.plugin.errors import ArgumentError, ArgumentTypeError, UnsupportedError
+from infinirt_core.plugin.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    DeviceMismatchError,
+    UnsupportedError,
+)
 
 if TYPE_CHECKING:
     from cython.cimports.infinirt_core.device.dlpack import (
@@ -35,6 +42,8 @@ if TYPE_CHECKING:
     )
 
 HOST = 1
+# Ordinary host memory, and that pinned by CUDA and by ROCm.
+HOST_KINDS = (HOST, 3, 11)
 _READ_ONLY = 1
 _NO_ORDERING = -1
 _LEGACY_STREAM = 1
@@ -55,25 +64,53 @@ class _Loan:
             self.deleter(self.managed)
 
 
-def from_dlpack(producer: Any) -> TensorView:
-    """View another library's array in place. Its pending work is waited for, except in a capture."""
-    if isinstance(producer, TensorView):
-        return producer
+def from_dlpack(producer: Any, stream: Any = None) -> TensorView:
+    """View another library's array in place.
+
+    Its pending work is ordered before `stream`, or without one, waited for. Neither is done in a capture.
+    """
     if not hasattr(producer, "__dlpack__"):
         wrong_type(producer, "the producer", "an array with a __dlpack__ method")
-    device = _find_device(*producer.__dlpack_device__())
+    if stream is not None and not isinstance(stream, Stream):
+        wrong_type(stream, "stream", "a Stream")
+    queue = None if stream is None else stream._use()
+    if not isinstance(producer, TensorView):
+        return import_tensor(producer, queue)
+    if queue is not None:
+        producer._admit(queue.driver, False)
+        _order_before(producer.device, False, queue.handle)
+    return producer
+
+
+def import_tensor(producer: Any, queue: Any) -> TensorView:
+    kind, index = producer.__dlpack_device__()
+    device = _find_device(HOST if kind in HOST_KINDS else kind, index)
+    if queue is not None and queue.driver is not device._driver:
+        raise DeviceMismatchError(f"this {type(producer).__name__} is on {device}, and {queue.name} is not")
+    follower = device._lane if queue is None else queue
     stream = None
-    if device._dlpack_device()[0] != HOST:
-        stream = _NO_ORDERING if device._capture_on_this_thread() else device._lane.handle
+    if kind not in HOST_KINDS:
+        is_capturing = follower.recorder is not None or device._capture_on_this_thread()
+        stream = _NO_ORDERING if is_capturing else follower.handle
+    follower.submitting(None)
     try:
-        capsule = producer.__dlpack__(stream=stream, max_version=(1, 0))
-    except TypeError:  # The protocol's way to meet a producer older than 1.0.
-        capsule = producer.__dlpack__(stream=stream)
-    view = _consume(device, capsule)
-    if stream == device._lane.handle:
-        device._lane.submitted()
-        device._lane.drain(inf)
+        capsule = _capsule(producer, stream)
+    finally:
+        follower.submitted()
+    view = _consume(device, capsule, producer)
+    if queue is None and stream == follower.handle:
+        follower.drain(inf)
     return view
+
+
+def _capsule(producer: Any, stream: object) -> object:
+    try:
+        try:
+            return producer.__dlpack__(stream=stream, max_version=(1, 0))
+        except TypeError:  # The protocol's way to meet a producer older than 1.0.
+            return producer.__dlpack__(stream=stream)
+    except BufferError as error:
+        raise ArgumentError(f"this {type(producer).__name__} cannot be used in place: {error}") from error
 
 
 def export(
@@ -89,7 +126,7 @@ def export(
         raise BufferError("a tensor is exported only in place, on its own device")
     if view._memory.readonly and not versioned:
         raise BufferError("a read-only tensor needs a consumer of DLPack 1.0 or newer")
-    keeper = view._memory, view._memory.use()
+    keeper = view._memory.export()
     _order_before(view.device, place[0] == HOST, stream)
     rank: cython.size_t = view.ndim
     block: cython.p_char = cython.cast(cython.p_char, calloc(1, cython.sizeof(Versioned) + 16 * rank))
@@ -118,17 +155,26 @@ def _order_before(device: Device, on_host: bool, stream: Any) -> None:
     if stream == _NO_ORDERING:
         return
     driver = device._driver
-    if on_host:
+    if on_host and stream is None:
         admit_outside_captures("exporting a tensor to the host")
         drain_all(driver)
         return
     consumer = _LEGACY_STREAM if stream is None else stream
-    if any(queue.handle == consumer and queue.recorder is not None for queue in driver.queues):
+    ours = next((queue for queue in tuple(driver.queues) if queue.handle == consumer), None)
+    if ours is None and on_host:
+        raise BufferError("host memory is exported with stream=None")
+    if device._capture_on_this_thread() or (ours is not None and ours.recorder is not None):
         return
     for queue in tuple(driver.queues):
         if queue.handle != consumer and not queue.is_idle() and (fence := queue.fence()) is not None:
-            driver.wait_event(consumer, fence.value)
-    driver.catch_up(consumer)
+            if ours is None:
+                driver.wait_event(consumer, fence.value)
+            else:
+                ours.follow(fence)
+    if ours is None:
+        driver.catch_up(consumer)
+    elif observers := current_observers():
+        observers.event_followed(queue=ours, event=None)
 
 
 def _find_device(kind: object, index: Any) -> Device:
@@ -139,7 +185,7 @@ def _find_device(kind: object, index: Any) -> Device:
     raise UnsupportedError(f"no working plugin has the DLPack device type {kind}")
 
 
-def _consume(device: Device, capsule: object) -> TensorView:
+def _consume(device: Device, capsule: object, producer: object) -> TensorView:
     tensor: cython.pointer[Tensor]
     loan: _Loan = _Loan()
     readonly = False
@@ -156,6 +202,9 @@ def _consume(device: Device, capsule: object) -> TensorView:
         old: cython.pointer[Legacy] = cython.cast(cython.pointer[Legacy], loan.managed)
         PyCapsule_SetName(capsule, b"used_dltensor")
         loan.deleter, tensor = old.deleter, cython.address(old.tensor)
+        # This form cannot say that an array is immutable, as JAX's are.
+        with suppress(Exception):
+            readonly = producer.__cuda_array_interface__["data"][1]  # type: ignore[attr-defined]
     else:
         raise ArgumentError("__dlpack__ did not return an unused DLPack capsule")
     dtype = _DECODED.get((tensor.code, tensor.bits))

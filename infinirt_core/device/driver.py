@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from time import monotonic
+from collections import deque
 from typing import TYPE_CHECKING, Any
 
 import cython
@@ -18,6 +18,7 @@ from cython.cimports.infinirt_core.device.abi import (
     WordFn,
     sched_yield,
 )
+from cython.cimports.posix.time import CLOCK_MONOTONIC, clock_gettime, timespec
 from cython.cimports.posix.unistd import usleep
 
 from infinirt_core.device.resource import Handle
@@ -37,9 +38,11 @@ if TYPE_CHECKING:
     from infinirt_core.device.backlog import Backlog
     from infinirt_core.device.device import Device
     from infinirt_core.device.queue import Queue
+    from infinirt_core.device.work import EagerOp
 
 SIGNAL_INTERVAL = cython.declare(cython.double, 0.02)
-SPIN_TIME = cython.declare(cython.double, 0.002)
+SPIN_TIME = cython.declare(cython.double, 0.1)
+SHORT_WAIT = cython.declare(cython.double, 0.0005)
 
 
 class Driver:
@@ -53,7 +56,11 @@ class Driver:
         self.orphans: list[Queue] = []
         self.spare_fences: list[int] = []
         self.graveyard: list[tuple[str, int]] = []
-        self.unloads: list[object] = []
+        self.burials: list[tuple[str, object]] = []
+        # The arrays that queued downloads will write: their bounds, a queue and its fence.
+        self.downloads: deque[tuple[int, int, Queue, Handle]] = deque()
+        self.host_pool: Any = None
+        self.has_host_access = False
         self.host_threads: set[int] = set()
         self.lost: Error | None = None
         self.failure: BaseException | None = None
@@ -77,13 +84,15 @@ class Driver:
         self.stream_query_fn = _function(calls.stream_query)
         self.graph_launch_fn = _function(calls.graph_launch)
         self.host_call_fn = _function(calls.host_call)
-        for kind, address in enumerate(calls.copy or ()):
+        self.is_capturing_fn = _function(calls.is_capturing)
+        for kind, address in enumerate(calls.copy or (0, 0, 0, 0)):
             self.copy_fn[kind] = _function(address)  # type: ignore[attr-defined]
         if calls.activation is not None:
             self.get_current = cython.cast(GetCurrentFn, cython.cast(cython.size_t, calls.activation.get))
             self.set_current = cython.cast(SetCurrentFn, cython.cast(cython.size_t, calls.activation.set))
             self.token = calls.activation.token
             self.stays = calls.activation.stays
+            self.on_failure = calls.activation.on_failure
         self.calls = calls
 
     def hook_names(self) -> set[str]:
@@ -125,6 +134,59 @@ class Driver:
                 status = function(a, b, c, d, e)
         self.leave(previous)
         return status
+
+    def run_anywhere(
+        self,
+        function: WordFn,
+        a: cython.size_t,
+        b: cython.size_t,
+        c: cython.size_t,
+        d: cython.size_t,
+        e: cython.size_t,
+    ) -> cython.int:
+        """As `run`, for a call whose stream or event says which device it is for."""
+        status: cython.int
+        if self.on_failure:
+            with cython.nogil:
+                status = function(a, b, c, d, e)
+            if status == 0 or status == self.not_ready:
+                return status
+        return self.run(function, a, b, c, d, e)
+
+    def expect_default_streams(self) -> None:
+        """Another library's stream may be a default one, whose handle does not say which device it is of."""
+        self.on_failure = False
+
+    def spin(self, query: WordFn, handle: cython.size_t, seconds: cython.double) -> cython.int:
+        """Ask until the answer is not "not ready", or the time is up."""
+        previous: cython.size_t = self.enter()
+        start: cython.double = _now()
+        status: cython.int = query(handle, 0, 0, 0, 0)
+        while status == self.not_ready and _now() < start + seconds:
+            if _now() > start + SHORT_WAIT:
+                sched_yield()
+            status = query(handle, 0, 0, 0, 0)
+        self.leave(previous)
+        return status
+
+    def is_capturing(self, stream: cython.size_t) -> cython.bint:
+        state: cython.int = 0
+        if self.is_capturing_fn != cython.NULL:
+            self.run(self.is_capturing_fn, stream, cython.cast(cython.size_t, cython.address(state)), 0, 0, 0)
+        return state != 0
+
+    def stream_done_soon(self, stream: cython.size_t) -> cython.bint:
+        """As `stream_done`, but give short work the time to finish, which is cheaper than an event."""
+        status: cython.int
+        if (
+            self.backlog is not None
+            or self.stream_query_fn == cython.NULL
+            or self.event_wait_fn != cython.NULL
+        ):
+            return self.stream_done(stream)
+        with cython.nogil:
+            status = self.spin(self.stream_query_fn, stream, SHORT_WAIT)
+        return status != self.not_ready and self.check(status, "queued work") == 0
 
     def check(self, status: cython.int, call: str) -> cython.int:
         if status == 0:
@@ -174,6 +236,11 @@ class Driver:
             geometry = (grid[0], grid[1], grid[2]), (block[0], block[1], block[2]), launch.shared
             self.call("launch", launch.kernel, *geometry, cython.cast(cython.size_t, params), stream)
             return 0
+        if self.on_failure:
+            with cython.nogil:
+                status = _launch(self.launch_fn, launch, stream, params)
+            if status == 0:
+                return 0
         previous: cython.size_t = self.enter()
         if self.never_blocks:
             status = _launch(self.launch_fn, launch, stream, params)
@@ -198,8 +265,8 @@ class Driver:
             self.call("copy", dst, src, nbytes, MemcpyKind(kind), stream)
             return 0
         if self.copy_takes_kind:
-            return self.check(self.run(function, dst, src, nbytes, kind, stream), "copy")
-        return self.check(self.run(function, dst, src, nbytes, stream, 0), "copy")
+            return self.check(self.run_anywhere(function, dst, src, nbytes, kind, stream), "copy")
+        return self.check(self.run_anywhere(function, dst, src, nbytes, stream, 0), "copy")
 
     def fill(
         self, dst: cython.size_t, byte: cython.int, nbytes: cython.size_t, stream: cython.size_t
@@ -209,7 +276,7 @@ class Driver:
         if self.fill_fn == cython.NULL:
             self.call("fill", dst, byte, nbytes, stream)
             return 0
-        return self.check(self.run(self.fill_fn, dst, byte, nbytes, stream, 0), "fill")
+        return self.check(self.run_anywhere(self.fill_fn, dst, byte, nbytes, stream, 0), "fill")
 
     def host_call(
         self, function: cython.size_t, argument: cython.size_t, stream: cython.size_t
@@ -217,7 +284,7 @@ class Driver:
         if self.host_call_fn == cython.NULL:
             self.call("host_call", function, argument, stream)
             return 0
-        return self.check(self.run(self.host_call_fn, stream, function, argument, 0, 0), "host_call")
+        return self.check(self.run_anywhere(self.host_call_fn, stream, function, argument, 0, 0), "host_call")
 
     def graph_launch(self, executable: cython.size_t, stream: cython.size_t) -> cython.int:
         if (backlog := self.backlog) is not None:
@@ -225,7 +292,9 @@ class Driver:
         if self.graph_launch_fn == cython.NULL:
             self.call("graph_launch", executable, stream)
             return 0
-        return self.check(self.run(self.graph_launch_fn, executable, stream, 0, 0, 0), "graph_launch")
+        return self.check(
+            self.run_anywhere(self.graph_launch_fn, executable, stream, 0, 0, 0), "graph_launch"
+        )
 
     def record(self, event: cython.size_t, stream: cython.size_t) -> cython.int:
         if (backlog := self.backlog) is not None:
@@ -233,7 +302,7 @@ class Driver:
         if self.record_fn == cython.NULL:
             self.call("event_record", event, stream)
             return 0
-        return self.check(self.run(self.record_fn, event, stream, 0, 0, 0), "event_record")
+        return self.check(self.run_anywhere(self.record_fn, event, stream, 0, 0, 0), "event_record")
 
     def wait_event(self, stream: cython.size_t, event: cython.size_t) -> cython.int:
         if (backlog := self.backlog) is not None:
@@ -248,7 +317,7 @@ class Driver:
             return False
         if self.event_query_fn == cython.NULL:
             return bool(self.call("event_query", event))
-        status: cython.int = self.run(self.event_query_fn, event, 0, 0, 0, 0)
+        status: cython.int = self.run_anywhere(self.event_query_fn, event, 0, 0, 0, 0)
         return status != self.not_ready and self.check(status, "queued work") == 0
 
     def stream_done(self, stream: cython.size_t) -> cython.bint:
@@ -256,7 +325,7 @@ class Driver:
             return False
         if self.stream_query_fn == cython.NULL:
             return bool(self.call("stream_query", stream))
-        status: cython.int = self.run(self.stream_query_fn, stream, 0, 0, 0, 0)
+        status: cython.int = self.run_anywhere(self.stream_query_fn, stream, 0, 0, 0, 0)
         return status != self.not_ready and self.check(status, "queued work") == 0
 
     def event_done_soon(
@@ -274,37 +343,45 @@ class Driver:
             return status != self.not_ready and self.check(status, "queued work") == 0
         if can_block and "event_wait" in self.hooks:
             return bool(self.call("event_wait", event, seconds))
-        # The vendors' own waits answer neither Ctrl-C nor a timeout. Sleeps add at most 3% to a wait.
+        # The vendors' own waits answer neither Ctrl-C nor a timeout. Sleeps add under 1% to a wait.
+        if can_block and self.event_query_fn != cython.NULL and waited < SPIN_TIME:
+            with cython.nogil:
+                status = self.spin(self.event_query_fn, event, seconds)
+            return status != self.not_ready and self.check(status, "queued work") == 0
         with cython.nogil:
-            if waited < SPIN_TIME:
+            if waited < 10 * SHORT_WAIT:
                 sched_yield()
             else:
-                usleep(cython.cast(cython.uint, min(waited / 32, seconds, 0.001) * 1e6))
+                usleep(cython.cast(cython.uint, min(waited / 128, seconds, 0.001) * 1e6))
         return self.event_done(event)
 
     def await_event(self, event: cython.size_t, deadline: cython.double) -> cython.int:
-        start: cython.double = monotonic()
+        start: cython.double = _now()
         now: cython.double = start
         while not self.event_done_soon(event, now - start, max(deadline - now, 0.0)):
             PyErr_CheckSignals()
-            now = monotonic()
+            now = _now()
             if now >= deadline:
                 raise WaitTimeoutError(f"work on {self.name} was still running at the timeout")
         return 0
 
-    def issue(self, op: Op, stream: cython.size_t) -> cython.int:
+    def issue(self, op: Op | EagerOp, stream: cython.size_t) -> cython.int:
         """Queue an operation that was described as an object."""
         launch = cython.declare(Launch)
-        if isinstance(op, KernelOp):
-            unpack(op, cython.address(launch))
-            return self.launch(cython.address(launch), stream)
-        if isinstance(op, CopyOp):
-            return self.copy(op.dst, op.src, op.nbytes, op.direction, stream)
-        if isinstance(op, FillOp):
-            return self.fill(op.dst, op.byte, op.nbytes, stream)
-        if isinstance(op, HostOp):
-            return self.host_call(op.function, op.argument, stream)
-        raise UnsupportedError(f"another library's work ({op.label}) runs only in the graph that captured it")
+        previous: cython.size_t = self.enter()  # In a capture, a first try that failed would spoil it.
+        try:
+            if isinstance(op, KernelOp):
+                unpack(op, cython.address(launch))
+                return self.launch(cython.address(launch), stream)
+            if isinstance(op, CopyOp):
+                return self.copy(op.dst, op.src, op.nbytes, op.direction, stream)
+            if isinstance(op, FillOp):
+                return self.fill(op.dst, op.byte, op.nbytes, stream)
+            if isinstance(op, HostOp):
+                return self.host_call(op.function, op.argument, stream)
+        finally:
+            self.leave(previous)
+        raise UnsupportedError(f"a {op.kind} node runs only in the graph that captured it")
 
     def catch_up(self, stream: int) -> None:
         """Wait until the backend has all of a stream's work, so that another library's comes after it."""
@@ -326,6 +403,13 @@ class Driver:
         """Wrap a handle, so that the hook `destroy` gets it once nothing uses it."""
         return Handle(value, self.graveyard, (destroy, value))
 
+    def own_until_quiet(self, destroy: str, value: object) -> Handle:
+        """As `own`, for what a driver destroys only after waiting for the whole device.
+
+        With no hook in `destroy`, the value is just dropped then.
+        """
+        return Handle(0, self.burials, (destroy, value))
+
 
 def pack(launch: cython.pointer[Launch]) -> KernelOp:
     arguments = cython.cast(cython.p_char, launch.slots)[: launch.count * SLOT_BYTES]
@@ -339,6 +423,17 @@ def unpack(op: KernelOp, launch: cython.pointer[Launch]) -> cython.int:
     launch.shared, launch.count = op.shared, len(arguments) // SLOT_BYTES
     launch.slots = cython.cast(cython.p_ulonglong, cython.cast(cython.p_char, arguments))
     return 0
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def _now() -> cython.double:
+    """The clock of `time.monotonic`."""
+    time = cython.declare(timespec)
+    clock_gettime(CLOCK_MONOTONIC, cython.address(time))
+    seconds: cython.double = time.tv_sec + time.tv_nsec * 1e-9
+    return seconds
 
 
 @cython.cfunc

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from enum import Enum
+from functools import cached_property
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, TypeAlias, Union
 
@@ -44,7 +45,7 @@ class DataType(str, Enum):
     def __str__(self) -> str:
         return self._value_
 
-    @property
+    @cached_property
     def dtype(self) -> np.dtype[Any]:
         """The NumPy dtype."""
         import numpy as np
@@ -54,26 +55,26 @@ class DataType(str, Enum):
         return np.dtype(self._value_)
 
 
-_KNOWN: dict[object, DataType] = {member.value: member for member in DataType}
+KNOWN_DTYPES: dict[object, DataType] = {member.value: member for member in DataType}
 
 
 def as_dtype(dtype: object) -> DataType:
     """Accept a `DataType`, a NumPy dtype or scalar type, or the name of one."""
     try:
-        return _KNOWN[dtype]
+        return KNOWN_DTYPES[dtype]
     except (KeyError, TypeError):
         return _convert(dtype)
 
 
 def _convert(dtype: Any) -> DataType:
-    if isinstance(dtype, str) and dtype.strip().lower() in _KNOWN:
-        return _KNOWN[dtype.strip().lower()]
+    if isinstance(dtype, str) and dtype.strip().lower() in KNOWN_DTYPES:
+        return KNOWN_DTYPES[dtype.strip().lower()]
     import numpy as np
 
     try:
         converted = None if dtype is None else np.dtype(dtype)
     except (TypeError, ValueError):
         converted = None
-    if converted is None or not converted.isnative or converted.name not in _KNOWN:
+    if converted is None or not converted.isnative or converted.name not in KNOWN_DTYPES:
         raise ArgumentTypeError(f"{dtype!r} is not a supported dtype; use one of {', '.join(DataType)}")
-    return _KNOWN.setdefault(converted, _KNOWN[converted.name])
+    return KNOWN_DTYPES.setdefault(converted, KNOWN_DTYPES[converted.name])

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Generator
+from typing import TYPE_CHECKING, Any
 
 import cython
 
@@ -15,7 +16,7 @@ from infinirt_core.plugin.errors import CaptureError, ClosedError, DeviceMismatc
 if TYPE_CHECKING:
     from infinirt_core.device.checks import wrong_type
     from infinirt_core.device.device import Device
-    from infinirt_core.device.queue import admit_outside_captures, deadline_after
+    from infinirt_core.device.queue import admit_outside_captures, current_observers, deadline_after
 
 _STALE = "this event was last recorded in a capture that has ended; record it again"
 
@@ -44,7 +45,7 @@ class Event:
         native = self._admit_wait("querying an event")
         done = self._queue is None or self._driver.event_done(native.value)
         if done:
-            self._driver.raise_failure()
+            self._reached()
         return done
 
     @cython.annotation_typing(False)
@@ -57,7 +58,13 @@ class Event:
             if not self._driver.event_done(native.value):
                 self._driver.await_event(native.value, deadline)
             queue.is_idle()
-        self._driver.raise_failure()
+        self._reached()
+
+    def __await__(self) -> Generator[Any, None, None]:
+        """Wait in asyncio for the work before the latest record."""
+        from infinirt_core.device.awaiting import reached
+
+        return reached(self).__await__()
 
     @cython.annotation_typing(False)
     def elapsed_time(self, end: Event) -> float:
@@ -90,11 +97,12 @@ class Event:
             self._mark = queue.recorder.mark(queue, native.value)
             return 0
         self._driver.usable()
-        self._driver.record(native.value, queue.handle)
+        queue.mark(native)
         self._mark = None
         self._queue = queue
-        queue.hold(native)
-        return queue.submitted()
+        if queue.is_diverted():
+            current_observers().event_recorded(queue=queue, event=self)
+        return 0
 
     def _hold_back(self, queue: Queue) -> cython.int:
         """Make later work on the queue wait for this event."""
@@ -107,10 +115,15 @@ class Event:
             if queue.recorder is not None:
                 queue.recorder.forbid("waiting for an event that was recorded outside the capture")
             self._driver.usable()
-            self._driver.wait_event(queue.handle, native.value)
-            queue.hold(native)
-            queue.submitted()
+            queue.follow(native)
+            if queue.is_diverted():
+                current_observers().event_followed(queue=queue, event=self)
         return 0
+
+    def _reached(self) -> cython.int:
+        if (observers := current_observers()) is not None:
+            observers.host_waited(driver=self._driver, point=self)
+        return self._driver.raise_failure()
 
     def _admit_wait(self, action: str) -> Handle:
         self._driver.usable()

@@ -6,5 +6,5 @@ from infinirt_core.device.resource cimport Resource
 @cython.final
 cdef class HostCall(Resource):
     cdef Driver driver
-    cdef object function
-    cdef tuple args
+    cdef readonly object function
+    cdef readonly tuple args

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import threading
 from collections.abc import Callable
+from time import monotonic, sleep
 
 import cython
 
@@ -14,7 +15,10 @@ from infinirt_core.device.work import Work
 from infinirt_core.plugin.errors import HostFunctionError
 from infinirt_core.plugin.ops import HostOp
 
+_EXIT_PATIENCE_SECONDS = 0.25
+
 _exiting = cython.declare(cython.bint, False)
+_running = cython.declare(cython.int, 0)
 
 
 class HostCall(Resource):
@@ -24,25 +28,28 @@ class HostCall(Resource):
         self.args = args
 
     def run(self) -> None:
+        global _running
+        _running += 1
         thread = threading.get_ident()
         self.driver.host_threads.add(thread)
         try:
             self.function(*self.args)
         except BaseException as cause:
-            failure = HostFunctionError(f"the host function {_name(self.function)} raised {cause!r}")
+            failure = HostFunctionError(f"the host function {name_of(self.function)} raised {cause!r}")
             failure.__cause__ = cause
             self.driver.defer(failure)
         finally:
             self.driver.host_threads.discard(thread)
+            _running -= 1
 
 
 def host_work(driver: Driver, function: Callable[..., object], args: tuple[object, ...]) -> Work:
     call = HostCall(driver, function, args)
     op = HostOp(cython.cast(cython.size_t, _trampoline), id(call))
-    return Work(op, _name(function), "it is a host function", resources=[call])
+    return Work(op, name_of(function), "it is a host function", resources=[call])
 
 
-def _name(function: object) -> str:
+def name_of(function: object) -> str:
     return str(getattr(function, "__name__", type(function).__name__))
 
 
@@ -58,5 +65,9 @@ def _trampoline(call: cython.p_void) -> cython.void:
 
 @atexit.register
 def _skip_later_calls() -> None:
+    """A function that is still running when Python goes down would take the backend's thread with it."""
     global _exiting
     _exiting = True
+    deadline = monotonic() + _EXIT_PATIENCE_SECONDS
+    while _running and monotonic() < deadline:
+        sleep(0.001)

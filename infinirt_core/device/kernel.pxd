@@ -35,6 +35,7 @@ cdef class Kernel:
 
     cdef int _enqueue(self, Queue queue, grid, block, tuple args, shared) except -1
     cdef int _set_geometry(self, Launch* launch, grid, block, shared) except -1
-    cdef int _pack(self, tuple args, unsigned long long* slots) except -1
+    cdef int _pack(self, Py_ssize_t index, value, unsigned long long* bits) except -1
+    cdef int _enqueue_slowly(self, Queue queue, Launch* launch, tuple args) except -1
     cdef size_t _raw_address(self, Py_ssize_t index, value) except? 0
     cdef _describe(self, Launch* launch, tuple args)

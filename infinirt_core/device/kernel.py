@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import cython
@@ -12,6 +13,7 @@ from cython.cimports.libc.float import FLT_MAX
 
 from infinirt_core.device.driver import Driver
 from infinirt_core.device.dtype import DataType
+from infinirt_core.device.graph_param import Param, filled_in
 from infinirt_core.device.memory import Region
 from infinirt_core.device.params import Access, integer_range, pack_scalar
 from infinirt_core.device.queue import Queue
@@ -73,18 +75,50 @@ class Kernel:
             raise DeviceMismatchError(f"{self!r} cannot be launched on {queue.driver.name}")
         module = self._module.use()
         self._set_geometry(cython.address(launch), grid, block, shared)
-        self._pack(args, slots)
+        if len(args) != len(self.params):
+            raise ArgumentTypeError(f"{self!r} takes {len(self.params)} arguments, got {len(args)}")
         launch.kernel, launch.count = self._handle, len(args)
         launch.slots = slots
-        if queue.recorder is not None:
-            queue.submit(self._describe(cython.address(launch), args))
-            return 0
-        self._driver.launch(cython.address(launch), queue.handle)
-        queue.hold(module)
-        for index in range(launch.count):
-            if self._slots[index].kind <= Kind.ANYWHERE and isinstance(args[index], Region):
-                queue.hold(cython.cast(Region, args[index])._memory.resource)
-        return queue.submitted()
+        if queue.is_diverted():
+            return self._enqueue_slowly(queue, cython.address(launch), args)
+        queue.submitting(module)
+        try:
+            for index in range(launch.count):
+                value = args[index]
+                if self._pack(index, value, launch.slots + index):
+                    return self._enqueue_slowly(queue, cython.address(launch), args)
+                if isinstance(value, Region):
+                    queue.hold(cython.cast(Region, value)._memory.resource)
+            return self._driver.launch(cython.address(launch), queue.handle)
+        finally:
+            queue.submitted()
+
+    def _enqueue_slowly(
+        self, queue: Queue, launch: cython.pointer[Launch], args: tuple[Any, ...]
+    ) -> cython.int:
+        """For a launch that is captured or observed, or that takes other libraries' arrays."""
+        index: cython.Py_ssize_t
+        arguments = list(args)
+        for index in range(len(args)):
+            if not self._pack(index, args[index], launch.slots + index):
+                continue
+            if not isinstance(args[index], Param):
+                arguments[index] = self._foreign(index, args[index], queue)
+                self._pack(index, arguments[index], launch.slots + index)
+            elif queue.recorder is None:
+                raise args[index].outside_a_capture()
+        queue.submit(self._describe(launch, tuple(arguments)))
+        return 0
+
+    def _foreign(self, index: int, value: object, queue: Queue) -> Region:
+        from infinirt_core.device.foreign_arrays import as_region
+
+        region = as_region(value, queue)
+        if region is None:
+            wrong_type(
+                value, self._labels[index], "a Buffer, a TensorView or a device array (see `Device.asarray`)"
+            )
+        return cython.cast(Region, region)
 
     def _set_geometry(
         self, launch: cython.pointer[Launch], grid: object, block: object, shared: object
@@ -97,36 +131,36 @@ class Kernel:
         launch.shared = as_int(shared, "shared", 0, self._max_shared)
         return 0
 
-    def _pack(self, args: tuple[Any, ...], slots: cython.p_ulonglong) -> cython.int:
-        index: cython.Py_ssize_t
-        if len(args) != len(self.params):
-            raise ArgumentTypeError(f"{self!r} takes {len(self.params)} arguments, got {len(args)}")
-        for index in range(len(args)):
-            value = args[index]
-            slot: cython.pointer[Slot] = self._slots + index
-            if slot.kind <= Kind.ANYWHERE:
-                if isinstance(value, Region):
-                    cython.cast(Region, value)._admit(self._driver, slot.kind & Kind.WRITES)
-                    slots[index] = cython.cast(Region, value)._address
-                else:
-                    slots[index] = self._raw_address(index, value)
-            elif slot.kind == Kind.INTEGER:
-                slots[index] = as_int(value, self._labels[index], slot.lowest, slot.highest)
-            elif slot.kind == Kind.FLOAT32 and type(value) is float and _fits_float32(value):
-                slots[index] = 0
-                cython.cast(cython.p_float, slots + index)[0] = value
-            elif slot.kind == Kind.FLOAT64 and type(value) is float:
-                cython.cast(cython.p_double, slots + index)[0] = value
+    def _pack(self, index: cython.Py_ssize_t, value: Any, bits: cython.p_ulonglong) -> cython.int:
+        """Fill an argument's slot. Return 1 for a `Param`, or for what may be another library's array."""
+        slot: cython.pointer[Slot] = self._slots + index
+        bits[0] = 0
+        if slot.kind <= Kind.ANYWHERE:
+            if isinstance(value, Region):
+                cython.cast(Region, value)._admit(self._driver, slot.kind & Kind.WRITES)
+                bits[0] = cython.cast(Region, value)._address
+            elif value is None or type(value) is int:
+                bits[0] = self._raw_address(index, value)
             else:
-                slots[index] = pack_scalar(value, self.params[index], self._labels[index])
+                return 1
+        elif slot.kind == Kind.INTEGER and type(value) is int:
+            bits[0] = as_int(value, self._labels[index], slot.lowest, slot.highest)
+        elif slot.kind == Kind.FLOAT32 and type(value) is float and _fits_float32(value):
+            cython.cast(cython.p_float, bits)[0] = value
+        elif slot.kind == Kind.FLOAT64 and type(value) is float:
+            cython.cast(cython.p_double, bits)[0] = value
+        elif isinstance(value, Param):
+            return 1
+        else:
+            bits[0] = pack_scalar(value, self.params[index], self._labels[index])
         return 0
 
     def _raw_address(self, index: cython.Py_ssize_t, value: object) -> cython.size_t:
         label = self._labels[index]
-        if self._slots[index].kind == Kind.ANYWHERE and (value is None or type(value) is int):
+        if self._slots[index].kind == Kind.ANYWHERE:
             return pack_scalar(value or 0, DataType.UINT64, label)
-        if type(value) is not int:
-            wrong_type(value, label, "a Buffer or a TensorView (see `Device.asarray`)")
+        if value is None:
+            wrong_type(value, label, "a Buffer or a TensorView")
         address: cython.size_t = pack_scalar(value, DataType.UINT64, label)
         if not self._driver.device._owns(address):
             raise ArgumentTypeError(
@@ -140,16 +174,27 @@ class Kernel:
         for index, (param, value) in enumerate(zip(self.params, args, strict=True)):
             if not isinstance(param, Access) or value is None:
                 continue
-            if not isinstance(value, Region):
+            if isinstance(value, Param) and param is not Access.Ptr:
+                work.touches.append(Touch(value.placeholder, value.placeholder + 1, param.value, index))
+            elif isinstance(value, Param):
+                work.opaque = work.opaque or f"argument {index} is declared Ptr"
+            elif not isinstance(value, Region):
                 work.opaque = work.opaque or f"argument {index} is a raw address"
             elif param is Access.Ptr:
+                value._memory.is_pinned_down = True
                 work.keep(value._memory).opaque = work.opaque or f"argument {index} is declared Ptr"
             else:
                 work.touch(value, param.value, index)
         if self._info.stateful:
             # A module's variables count as one byte, at an address that no memory has.
             work.touches.append(Touch(-id(self._module), 1 - id(self._module), WRITE))
+        if params := {index: value.name for index, value in enumerate(args) if isinstance(value, Param)}:
+            work.params, work.again = params, partial(_launch_again, self, work.op, args)
         return work
+
+
+def _launch_again(kernel: Kernel, op: Any, args: tuple[Any, ...], stream: Any, values: Any) -> None:
+    stream.launch(kernel, op.grid, op.block, *filled_in(args, values), shared=op.shared)
 
 
 @cython.cfunc

@@ -1,6 +1,7 @@
 cimport cython
 from infinirt_core.device.allocator cimport Block, Pool
 from infinirt_core.device.driver cimport Driver
+from infinirt_core.device.queue cimport _captures, current_observers
 from infinirt_core.device.resource cimport Owner, Resource
 
 
@@ -8,6 +9,10 @@ cdef class Memory(Owner):
     cdef readonly Driver driver
     cdef readonly size_t address, nbytes
     cdef readonly bint host, readonly
+    cdef public bint is_pinned_down
+    cdef bint is_kept
+    cdef readonly Py_ssize_t views
+    cdef object __weakref__
 
     cdef void adopt(
         self, Driver driver, Resource resource, size_t address, size_t nbytes, bint host) noexcept

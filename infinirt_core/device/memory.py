@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import cython
 from cython.cimports.cpython.buffer import PyBUF_WRITE
 from cython.cimports.cpython.memoryview import PyMemoryView_FromMemory
+from cython.cimports.cpython.ref import Py_DECREF
 
 from infinirt_core.device.allocator import Block, Pool
 from infinirt_core.device.driver import Driver
@@ -18,12 +19,16 @@ if TYPE_CHECKING:
 
     from infinirt_core.device.device import Device
     from infinirt_core.device.dtype import DataType
+    from infinirt_core.device.queue import _captures, current_observers
 
 _View = TypeVar("_View", bound="Region")
 
 
 class Memory(Owner):
-    """Device memory, or with `host`, memory on the host."""
+    """Device memory, or with `host`, memory on the host.
+
+    It `is_pinned_down` once its address or contents may matter to something that the core cannot see.
+    """
 
     def adopt(
         self,
@@ -38,15 +43,32 @@ class Memory(Owner):
         self.address = address
         self.nbytes = nbytes
         self.host = host
-        self.readonly = False
+        self.readonly = self.is_pinned_down = self.is_kept = False
+        self.views = 0
 
     def __str__(self) -> str:
         place = "host " if self.host else ""
         return f"the {place}buffer of {self.nbytes} bytes at {self.address:#x} on {self.driver.name}"
 
+    def forget_contents(self) -> None:
+        """Make it as if new, for a graph that writes all of it first. No queued work may hold it."""
+        self.is_pinned_down = False
+        self.use().epoch = 0
+
+    def export(self) -> tuple[Memory, Resource]:
+        """Lend it to another library, which must keep the result alive."""
+        resource = self.use()
+        self.is_pinned_down = True
+        if isinstance(resource, Block) and "device_synchronize" in self.driver.hooks:
+            resource.exported = True
+        return self, resource
+
     def close(self) -> None:
         _abandon(self)
         Owner.close(self)
+        if self.is_kept:  # What `malloc` returns holds a reference to itself until now.
+            self.is_kept = False
+            Py_DECREF(self)
 
     def __dealloc__(self) -> None:
         _abandon(self)
@@ -55,7 +77,7 @@ class Memory(Owner):
 @cython.cfunc
 @cython.exceptval(check=False)
 def _abandon(memory: Memory) -> cython.void:
-    if type(memory.resource) is Block and not memory.captured:
+    if type(memory.resource) is Block and not memory.captures:
         cython.cast(Block, memory.resource).abandon()
 
 
@@ -63,6 +85,10 @@ def allocate(pool: Pool, nbytes: cython.size_t) -> Memory:
     block: Block = pool.take(nbytes)
     memory: Memory = Memory.__new__(Memory)
     memory.adopt(pool.driver, block, block.address, nbytes, pool.host)
+    if _captures and (capture := pool.driver.device._capture_on_this_thread()) is not None:
+        capture.allocated(memory)
+    if (observers := current_observers()) is not None:
+        observers.allocated(memory=memory)
     return memory
 
 
@@ -79,11 +105,16 @@ class Region:
 
     def _cover(self, memory: Memory, address: cython.size_t, nbytes: cython.size_t) -> None:
         self._memory = memory
+        memory.views += 1
         self._address = self._low = address
         self._high = address + nbytes
         self.nbytes = nbytes
         self.is_contiguous = True
         self._dtype: DataType | None = None
+
+    def __dealloc__(self) -> None:
+        if self._memory is not None:
+            self._memory.views -= 1
 
     def _admit(self, driver: Driver, writes: cython.bint) -> cython.int:
         """Raise unless work on that device may use it."""
@@ -95,6 +126,9 @@ class Region:
         if writes and memory.readonly:
             raise ArgumentError(f"{memory} is read-only")
         return 0
+
+    def _layout(self) -> tuple[int, int, tuple[int, ...], tuple[int, ...]]:
+        return self._address, 1, (self.nbytes,), (1,)
 
     def _bytes(self) -> memoryview:
         """The span of memory that the host can reach. It keeps nothing alive."""
@@ -108,6 +142,7 @@ class Region:
     def ptr(self) -> int:
         """The address of the first element."""
         self._memory.use()
+        self._memory.is_pinned_down = True
         return self._address
 
     @property

@@ -8,7 +8,7 @@ from infinirt_core.device.checks import wrong_type
 from infinirt_core.device.dtype import DTypeLike, as_dtype
 from infinirt_core.device.kernel import PARAM_LIMIT, Kernel
 from infinirt_core.device.params import Access, check_declaration
-from infinirt_core.device.resource import Handle, Owner
+from infinirt_core.device.resource import Owner
 from infinirt_core.plugin.errors import ArgumentError, DeviceError, DeviceLostError, ResourceLimitError
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ class Module:
         self.image = loaded.image
         self._driver = driver
         self._handle = loaded.handle
-        self._owner = Owner(Handle(0, driver.unloads, loaded.handle), f"the module {name}")
+        self._owner = Owner(driver.own_until_quiet("module_unload", loaded.handle), f"the module {name}")
 
     def kernel(self, name: str, *params: Access | DTypeLike) -> Kernel:
         """Find a kernel. Declare each parameter as `In`, `Out`, `InOut`, `Ptr` or a scalar's dtype."""

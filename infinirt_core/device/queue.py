@@ -1,7 +1,7 @@
 """A native stream, and what its unfinished work keeps alive.
 
-Work takes hold of a resource just after it is queued. Holds gather in a batch; a fence (an event)
-closes the batch, which is dropped once the fence is reached.
+Work takes hold of its resources between `submitting` and `submitted`. Holds gather in a batch; a fence
+(an event) closes the batch, which is dropped once the fence is reached.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ import threading
 from collections import deque
 from numbers import Real
 from time import monotonic
+from typing import Any
 
 import cython
 from cython.cimports.libc.math import INFINITY
@@ -17,16 +18,27 @@ from cython.cimports.libc.math import INFINITY
 from infinirt_core.device.driver import Driver
 from infinirt_core.device.resource import Handle, Resource
 from infinirt_core.device.work import Recorder, Work
-from infinirt_core.plugin.errors import ArgumentError, ArgumentTypeError, Error
+from infinirt_core.plugin.errors import ArgumentError, ArgumentTypeError, CaptureError, Error
 
 BATCH_SIZE = cython.declare(cython.Py_ssize_t, 256)
 
 _last_epoch = cython.declare(cython.ulonglong, 0)
 _captures: list[Recorder] = []
+_observers: Any = None
 
 
 def active_captures() -> list[Recorder]:
     return _captures
+
+
+def current_observers() -> Any:
+    """The hooks of `observing`, or None while nothing observes."""
+    return _observers
+
+
+def set_observers(hooks: Any) -> None:
+    global _observers
+    _observers = hooks
 
 
 def admit_outside_captures(action: str) -> cython.int:
@@ -51,13 +63,18 @@ def deadline_after(timeout: object) -> cython.double:
 class Queue:
     """It outlives its `Stream` until its work is done."""
 
-    def __init__(self, driver: Driver, name: str, high_priority: cython.bint) -> None:
+    def __init__(self, driver: Driver, name: str, high_priority: cython.bint, borrowed: Any = None) -> None:
+        """`borrowed` is the handle of another library's stream, and the object that keeps that alive."""
         self.driver = driver
         self.name = name
-        self.native = driver.own("stream_destroy", driver.call("stream_create", high_priority))
-        self.handle = self.native.value
+        if borrowed is None:
+            self.handle: int = driver.call("stream_create", high_priority)
+            self.native = driver.own("stream_destroy", self.handle)
+        else:
+            self.handle, self.native = borrowed
         self.recorder: Recorder | None = None
-        self.shared = False
+        self.shared = borrowed is not None
+        self.calls_under_way = 0
         self.submissions = self.fenced = self.settled = 0
         self.batches: deque[tuple[Handle, list[Resource]]] = deque()
         # Keeps other threads' fences and queries out of a capture that is beginning.
@@ -80,7 +97,14 @@ class Queue:
             self.held.append(resource)
         return 0
 
+    def submitting(self, resource: Resource | None) -> cython.int:
+        """Begin a call that queues work. It may release the GIL, so until it ends no hold is let go."""
+        self.hold(resource)
+        self.calls_under_way += 1
+        return 0
+
     def submitted(self) -> cython.int:
+        self.calls_under_way -= 1
         self.submissions += 1
         if self.shared and self.driver.backlog is not None:
             self.driver.catch_up(self.handle)
@@ -93,6 +117,11 @@ class Queue:
         self.driver.usable()
         if _captures and self.recorder is None:
             admit_outside_captures(f"{action} on {self.name}, which is outside the capture,")
+        if self.shared and self.recorder is None and self.driver.is_capturing(self.handle):
+            raise CaptureError(
+                f"another library is capturing {self.name}, and its graph would not keep our memory alive; "
+                "capture with `Stream.capture`, which takes that library's work too"
+            )
         return 0
 
     def admit_wait(self, action: str) -> cython.int:
@@ -100,14 +129,57 @@ class Queue:
             self.recorder.forbid(f"{action} on {self.name}")
         return self.admit(action)
 
+    def is_diverted(self) -> cython.bint:
+        """Whether work must be described and go through `submit`."""
+        return self.recorder is not None or _observers is not None
+
     def submit(self, work: Work) -> None:
         if self.recorder is not None:
             self.recorder.add(self, work)
-            return
-        self.driver.issue(work.op, self.handle)
-        for resource in work.resources:
-            self.hold(resource)
-        self.submitted()
+        elif _observers is not None:
+            _observers.submit(queue=self, work=work)
+        else:
+            self.run(work)
+
+    def run(self, work: Work) -> None:
+        self.submitting(None)
+        try:
+            for resource in work.resources:
+                self.hold(resource)
+            self.driver.issue(work.op, self.handle)
+        finally:
+            self.submitted()
+
+    def copy(
+        self,
+        target: Resource | None,
+        dst: cython.size_t,
+        source: Resource | None,
+        src: cython.size_t,
+        nbytes: cython.size_t,
+        kind: cython.int,
+    ) -> cython.int:
+        self.hold(source)
+        self.submitting(target)
+        try:
+            return self.driver.copy(dst, src, nbytes, kind, self.handle)
+        finally:
+            self.submitted()
+
+    def follow(self, event: Handle) -> cython.int:
+        """Hold later work back until the event's latest record is reached."""
+        self.submitting(event)
+        try:
+            return self.driver.wait_event(self.handle, event.value)
+        finally:
+            self.submitted()
+
+    def mark(self, event: Handle) -> cython.int:
+        self.submitting(event)
+        try:
+            return self.driver.record(event.value, self.handle)
+        finally:
+            self.submitted()
 
     def attach(self, recorder: Recorder | None) -> None:
         with self.lock:
@@ -119,12 +191,13 @@ class Queue:
         """Return an event that is reached when all work so far is done, or None if it is known to be."""
         driver: Driver = self.driver
         with self.lock:
-            if self.recorder is None and (self.submissions != self.fenced or self.shared):
+            is_capturing = self.recorder is not None or (self.shared and driver.is_capturing(self.handle))
+            if not is_capturing and (self.submissions != self.fenced or self.shared):
                 spare = driver.spare_fences
                 event = spare.pop() if spare else driver.call("event_create", False)
                 fence: Handle = Handle(event, spare, event)
                 submissions: cython.ulonglong = self.submissions
-                held = self.take_held()
+                held = [] if self.calls_under_way else self.take_held()
                 try:
                     driver.record(fence.value, self.handle)
                     self.batches.append((fence, held))
@@ -164,13 +237,21 @@ class Queue:
             self.lock.release()
 
     def is_idle(self) -> cython.bint:
+        return self.settle(False)
+
+    def settle(self, patiently: cython.bint) -> cython.bint:
+        """Say whether all work is done, and if so let go of what it held."""
         submissions: cython.ulonglong = self.submissions
         if submissions == self.settled and not self.shared:
             return True
         with self.lock:
-            if self.recorder is not None or not self.driver.stream_done(self.handle):
+            driver: Driver = self.driver
+            if self.recorder is not None or (self.shared and driver.is_capturing(self.handle)):
                 return False
-            if submissions == self.submissions and (submissions != self.settled or self.batches):
+            if not (driver.stream_done_soon(self.handle) if patiently else driver.stream_done(self.handle)):
+                return False
+            is_latest = submissions == self.submissions and not self.calls_under_way
+            if is_latest and (submissions != self.settled or self.batches):
                 self.fenced = self.settled = submissions
                 held = self.take_held()
                 self.batches.clear()
@@ -179,7 +260,7 @@ class Queue:
 
     def drain(self, deadline: cython.double) -> cython.int:
         """Wait for the work queued so far."""
-        if not self.is_idle():
+        if not self.settle(True):
             self.await_fence(self.fence(), deadline)
         return 0
 

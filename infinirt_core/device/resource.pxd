@@ -4,12 +4,12 @@ cdef unsigned long long closings
 
 
 cdef class Resource:
-    cdef unsigned long long epoch
+    cdef readonly unsigned long long epoch
 
 
 @cython.final
 cdef class Keep(Resource):
-    cdef object payload
+    cdef readonly object payload
 
 
 @cython.final
@@ -21,7 +21,7 @@ cdef class Handle(Resource):
 
 cdef class Owner:
     cdef readonly Resource resource
-    cdef public bint captured
+    cdef public int captures
     cdef readonly object label
 
     cpdef Resource use(self)

@@ -52,7 +52,7 @@ class Owner:
     def __init__(self, resource: Resource | None, label: str) -> None:
         self.resource = resource
         self.label = label
-        self.captured = False
+        self.captures = 0
 
     def __str__(self) -> str:
         return self.label
@@ -64,5 +64,5 @@ class Owner:
 
     def close(self) -> None:
         global closings
-        closings += self.captured
+        closings += self.captures
         self.resource = None

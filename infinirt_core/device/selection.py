@@ -26,6 +26,14 @@ from infinirt_core.plugin.errors import (
 Needs: TypeAlias = str | Iterable[str] | Mapping[str, Level | str]
 
 FALLBACK = "cpu"
+# Set by torchrun, Open MPI, MVAPICH, MPICH and Intel MPI, and Slurm.
+_LOCAL_RANK_VARIABLES = (
+    "LOCAL_RANK",
+    "OMPI_COMM_WORLD_LOCAL_RANK",
+    "MV2_COMM_WORLD_LOCAL_RANK",
+    "MPI_LOCALRANKID",
+    "SLURM_LOCALID",
+)
 
 _opened: dict[tuple[str, int], Device] = {}
 _opening = threading.RLock()
@@ -35,7 +43,8 @@ def device(name: str | Device | None = None, require: Needs = (), prefer: Needs 
     """Return a device: the one named (`"nvidia:0"`, `"cpu"`), or an accelerator if one works, else the CPU.
 
     `require` and `prefer` take capability names, or a mapping to the lowest level accepted. Of the devices
-    that have all that is required, the first with most of what is preferred wins.
+    that have all that is required, the first with most of what is preferred wins. Under torchrun or mpirun,
+    a backend's first device is the one of the process's local rank.
     """
     required, preferred = _read_needs(require), _read_needs(prefer)
     refusals = []
@@ -58,7 +67,7 @@ def device(name: str | Device | None = None, require: Needs = (), prefer: Needs 
 
 def devices() -> list[Device]:
     """Open every device that works, accelerators first."""
-    return list(_working_devices())
+    return sorted(_working_devices(), key=lambda each: (each.type == FALLBACK, each.type, each.index))
 
 
 def ready_plugin(name: str) -> PluginInfo:
@@ -97,7 +106,7 @@ def _named_devices(name: str | Device) -> Iterator[Device]:
     plugin = ready_plugin(backend)
     if colon and not index.isdecimal():
         raise DeviceNotFoundError(f"{name!r} is not a device name; write it like '{backend}:0'")
-    for number in [int(index)] if colon else range(len(plugin.devices)):
+    for number in [int(index)] if colon else _in_order(plugin):
         yield open_device(plugin, number)
 
 
@@ -106,11 +115,22 @@ def _working_devices() -> Iterator[Device]:
         plugin = load_plugin(name)
         if plugin.status in ("broken", "incompatible"):
             warnings.warn(f"the {name} plugin is {plugin.status}: {plugin.reason}", RuntimeWarning, 3)
-        for index in range(len(plugin.devices)):
+        for index in _in_order(plugin):
             try:
                 yield open_device(plugin, index)
             except Error as error:
                 warnings.warn(f"{name}:{index} is passed over: {error}", RuntimeWarning, 3)
+
+
+def _in_order(plugin: PluginInfo) -> list[int]:
+    """A plugin's devices, starting at this process's own if a launcher gave it a local rank."""
+    ranks = (os.environ.get(variable, "").strip() for variable in _LOCAL_RANK_VARIABLES)
+    first, count = next((int(rank) for rank in ranks if rank.isdecimal()), 0), len(plugin.devices)
+    return [(first + step) % count for step in range(count)]
+
+
+def opened_devices() -> list[Device]:
+    return list(_opened.values())
 
 
 def _read_needs(needs: Needs) -> dict[str, Level]:

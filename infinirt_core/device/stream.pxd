@@ -4,8 +4,9 @@ from infinirt_core.device.driver cimport Driver
 from infinirt_core.device.event cimport Event
 from infinirt_core.device.kernel cimport Kernel
 from infinirt_core.device.memory cimport Region
-from infinirt_core.device.queue cimport Queue, deadline_after
+from infinirt_core.device.queue cimport Queue, current_observers, deadline_after
 from infinirt_core.device.resource cimport Handle
+from infinirt_core.device.small_transfers cimport download_small, upload_small
 
 
 @cython.final
@@ -18,6 +19,7 @@ cdef class Stream:
     cdef bint _copy_bytes(self, Region dst, Region src, size_t nbytes) except -1
     cdef bint _fill_bytes(self, Region dst, int byte, size_t nbytes) except -1
     cdef int _synchronize(self, timeout) except -1
+    cdef int _waited(self) except -1
 
 
 cpdef Stream as_stream(value)

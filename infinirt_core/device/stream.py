@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import cython
 
+from infinirt_core.device import control
 from infinirt_core.device.driver import Driver
 from infinirt_core.device.event import Event
 from infinirt_core.device.host_call import host_work
@@ -20,16 +21,18 @@ from infinirt_core.plugin.errors import ClosedError
 if TYPE_CHECKING:
     from infinirt_core.device.checks import as_int, wrong_type
     from infinirt_core.device.device import Device
-    from infinirt_core.device.queue import deadline_after
+    from infinirt_core.device.queue import current_observers, deadline_after
+    from infinirt_core.device.small_transfers import download_small, upload_small
     from infinirt_core.device.transfers import Copyable
     from infinirt_core.graph.capture import Capture
+    from infinirt_core.graph.pool import GraphPool
 
 Dims: TypeAlias = int | Sequence[int]
 
-_new_capture: Callable[[Stream, str, bool | None], Capture]
+_new_capture: Callable[..., Capture]
 
 
-def provide_capture(factory: Callable[[Stream, str, bool | None], Capture]) -> None:
+def provide_capture(factory: Callable[..., Capture]) -> None:
     """Set what `Stream.capture` returns. The graph package supplies it."""
     global _new_capture
     _new_capture = factory
@@ -38,8 +41,8 @@ def provide_capture(factory: Callable[[Stream, str, bool | None], Capture]) -> N
 class Stream:
     """An ordered queue of work. Calls return at once; the work keeps alive all that it uses."""
 
-    def __init__(self, driver: Driver, name: str, high_priority: cython.bint) -> None:
-        self._queue = Queue(driver, name, high_priority)
+    def __init__(self, driver: Driver, name: str, high_priority: cython.bint, borrowed: Any = None) -> None:
+        self._queue = Queue(driver, name, high_priority, borrowed)
         self._claim: Handle | None = Handle(0, driver.orphans, self._queue)
 
     @property
@@ -71,7 +74,7 @@ class Stream:
         self._launch(kernel, grid, block, args, shared)
 
     def copy(self, dst: Copyable, src: Copyable) -> None:
-        """Queue a copy between buffers, tensors and NumPy arrays of one size.
+        """Queue a copy between buffers, tensors, and NumPy's or other libraries' arrays, of one size.
 
         An array that is the source has been read when this returns, except in a capture. An array that is
         the destination is complete after the next wait.
@@ -84,7 +87,19 @@ class Stream:
             alike = target._dtype is source._dtype and target.nbytes == source.nbytes
             if alike and self._copy_bytes(target, source, target.nbytes):
                 return
+        elif isinstance(dst, Region):
+            if upload_small(queue, cython.cast(Region, dst), src, -1):
+                return
+        elif isinstance(src, Region) and download_small(queue, dst, cython.cast(Region, src), -1):
+            return
         queue.driver.device._transfers.copy(queue, dst, src)
+
+    @cython.annotation_typing(False)
+    def copy_peer(self, dst: Region, src: Region) -> None:
+        """Queue a copy from another device's memory, once the work queued on that device so far is done."""
+        from infinirt_core.device.sharing import copy_peer
+
+        copy_peer(self, dst, src)
 
     @cython.annotation_typing(False)
     def fill(self, dst: Copyable, byte: int) -> None:
@@ -106,6 +121,26 @@ class Stream:
             wrong_type(function, "a host function", "callable")
         queue.submit(host_work(queue.driver, function, args))
 
+    def eager(self, function: Callable[..., object], *args: object) -> None:
+        """Call `function(stream, *args)`: now, or in a capture, at each replay with the launching stream.
+
+        It is for what cannot be captured. It runs on the launching thread, and may queue work and wait.
+        """
+        control.eager(self, function, args)
+
+    @cython.annotation_typing(False)
+    def run_if(self, flag: Region, body: Callable[[Stream], object]) -> None:
+        """Do what `body(stream)` queues if the one element of `flag` is not zero when its turn comes.
+
+        In a capture the body is recorded once, on a stream of its own, and the test is part of the graph.
+        """
+        control.conditional(self, flag, body, loops=False)
+
+    @cython.annotation_typing(False)
+    def run_while(self, flag: Region, body: Callable[[Stream], object]) -> None:
+        """As `run_if`, again and again until the flag is zero."""
+        control.conditional(self, flag, body, loops=True)
+
     @cython.annotation_typing(False)
     def record(self, event: Event | None = None) -> Event:
         """Mark the work queued so far with `event`, or with a new one, and return it."""
@@ -126,7 +161,7 @@ class Stream:
         queue.admit_wait("a query")
         idle = queue.is_idle()
         if idle:
-            queue.driver.raise_failure()
+            self._waited()
         return idle
 
     @cython.annotation_typing(False)
@@ -134,15 +169,23 @@ class Stream:
         """Wait for the work queued so far, for at most `timeout` seconds, and raise any failure of it."""
         self._synchronize(timeout)
 
+    def __await__(self) -> Generator[Any, None, None]:
+        """Wait in asyncio for the work queued so far."""
+        self._use().admit_wait("a wait")
+        return self.record().__await__()
+
     @cython.annotation_typing(False)
-    def capture(self, mode: str = "thread_local", *, foreign_work: bool | None = None) -> Capture:
+    def capture(
+        self, mode: str = "thread_local", *, pool: GraphPool | None = None, foreign_work: bool | None = None
+    ) -> Capture:
         """Record work in place of running it: `with stream.capture() as graph`.
 
         Work and waits outside the capture are errors in this thread (`"thread_local"`), in every thread
         (`"global"`) or in none (`"relaxed"`). `foreign_work=False` states that no other library queues
-        work on the captured streams, which emulated capture could not see.
+        work on the captured streams, which emulated capture could not see. Graphs that are given one
+        `pool` share the memory of their temporaries.
         """
-        return _new_capture(self, mode, foreign_work)
+        return _new_capture(self, mode, pool, foreign_work)
 
     def close(self) -> None:
         """Give the stream up. Work that is already queued still finishes."""
@@ -178,26 +221,25 @@ class Stream:
         queue: Queue = self._queue
         dst._admit(queue.driver, True)
         src._admit(queue.driver, False)
-        if queue.recorder is not None or not (dst.is_contiguous and src.is_contiguous):
+        if queue.is_diverted() or not (dst.is_contiguous and src.is_contiguous):
             return False
         kind: cython.int = (not dst._memory.host) + 2 * (not src._memory.host)
         if kind == 0 or nbytes == 0 or (dst._low < src._low + nbytes and src._low < dst._low + nbytes):
             return False
-        queue.driver.copy(dst._address, src._address, nbytes, kind, queue.handle)
-        queue.hold(dst._memory.resource)
-        queue.hold(src._memory.resource)
-        queue.submitted()
+        queue.copy(dst._memory.resource, dst._address, src._memory.resource, src._address, nbytes, kind)
         return True
 
     def _fill_bytes(self, dst: Region, byte: cython.int, nbytes: cython.size_t) -> cython.bint:
         """Queue the fill if it is one driver call, and say whether it was."""
         queue: Queue = self._queue
         dst._admit(queue.driver, True)
-        if queue.recorder is not None or dst._memory.host or not dst.is_contiguous or nbytes == 0:
+        if queue.is_diverted() or dst._memory.host or not dst.is_contiguous or nbytes == 0:
             return False
-        queue.driver.fill(dst._address, byte, nbytes, queue.handle)
-        queue.hold(dst._memory.resource)
-        queue.submitted()
+        queue.submitting(dst._memory.resource)
+        try:
+            queue.driver.fill(dst._address, byte, nbytes, queue.handle)
+        finally:
+            queue.submitted()
         return True
 
     def _synchronize(self, timeout: object) -> cython.int:
@@ -206,7 +248,14 @@ class Stream:
         queue.drain(deadline_after(timeout))
         if queue.driver.graveyard:
             destroy_unused(queue.driver)
-        return queue.driver.raise_failure()
+        if queue.driver.downloads:
+            queue.driver.device._transfers.forget_finished_downloads()
+        return self._waited()
+
+    def _waited(self) -> cython.int:
+        if (observers := current_observers()) is not None:
+            observers.host_waited(driver=self._queue.driver, point=self._queue)
+        return self._queue.driver.raise_failure()
 
 
 def as_stream(value: object) -> Stream:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import itertools
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from math import prod
+from typing import TypeAlias
 
 from infinirt_core.device.buffer import Buffer, byte_view
 from infinirt_core.device.tensor import TensorView
@@ -17,20 +18,34 @@ _MAX_BLOCKS = 4096
 _ARGUMENTS = struct.Struct(f"<2Q{4 + 3 * MAX_RANK}q")
 
 
+_Side: TypeAlias = tuple[int, Sequence[int]]
+
+
+def strided_arguments(shape: Sequence[int], itemsize: int, dst: _Side, src: _Side, byte: int) -> bytes:
+    """The slots of a strided kernel. Each side is an address, and strides in bytes."""
+    # Neighbouring threads should write neighbouring bytes.
+    axes = sorted(range(len(shape)), key=lambda axis: (shape[axis] > 1, -abs(dst[1][axis])))
+    slots = [dst[0], src[0], byte, itemsize, prod(shape), len(shape)]
+    for row in (shape, dst[1], src[1]):
+        slots += [row[axis] for axis in axes] + [0] * (MAX_RANK - len(shape))
+    return _ARGUMENTS.pack(*slots)
+
+
 def strided_work(kernel: int, dst: TensorView, src: TensorView | None, byte: int = 0) -> Work:
     """A launch of the backend's strided kernel. Without `src` it fills."""
-    # Neighbouring threads should write neighbouring bytes.
-    axes = sorted(range(dst.ndim), key=lambda axis: -abs(dst.strides[axis]))
     itemsize = dst.dtype.itemsize
-    padding = [0] * (MAX_RANK - dst.ndim)
-    slots = [dst._address, 0 if src is None else src._address, byte, itemsize, dst.size, dst.ndim]
-    slots += [dst.shape[axis] for axis in axes] + padding
-    for view in (dst, dst if src is None else src):
-        slots += [view.strides[axis] * itemsize for axis in axes] + padding
+    sides = [
+        (view._address, [stride * itemsize for stride in view.strides])
+        for view in (dst, src)
+        if view is not None
+    ]
+    arguments = strided_arguments(
+        dst.shape, itemsize, sides[0], (0, dst.strides) if src is None else sides[1], byte
+    )
     grid = min(-(-dst.size // _THREADS), _MAX_BLOCKS), 1, 1
-    op = KernelOp(kernel, grid, (_THREADS, 1, 1), 0, _ARGUMENTS.pack(*slots))
-    work = Work(op, "strided fill" if src is None else "strided copy").touch(dst, WRITE)
-    return work if src is None else work.touch(src, READ)
+    op = KernelOp(kernel, grid, (_THREADS, 1, 1), 0, arguments)
+    work = Work(op, "strided fill" if src is None else "strided copy").touch(dst, WRITE, 0)
+    return work if src is None else work.touch(src, READ, 1)
 
 
 def contiguous_runs(*views: TensorView) -> Iterator[list[Buffer]]:

@@ -12,6 +12,8 @@ cdef class TensorView(Region):
 
 
 cpdef TensorView strided_view(Memory memory, size_t address, dtype, tuple shape, tuple strides)
+cpdef TensorView new_tensor(Pool pool, shape, dtype)
 cpdef TensorView reinterpret(Region region, dtype, shape)
 cdef tuple _as_shape(shape, size_t itemsize, Py_ssize_t size)
 cpdef tuple dense_strides(tuple shape)
+cpdef TensorView empty_like(Pool pool, TensorView model)

@@ -24,10 +24,13 @@ ShapeLike: TypeAlias = int | Sequence[int]
 class TensorView(Region):
     """An array on a device. `strides` count elements. Indexing gives views, as in NumPy."""
 
-    def _arrange(self, dtype: DataType, shape: tuple[Any, ...], strides: tuple[Any, ...]) -> None:
+    def _arrange(self, dtype: Any, shape: tuple[Any, ...], strides: tuple[Any, ...]) -> None:
         self._dtype = dtype
         self.shape: tuple[int, ...] = shape
         self.strides: tuple[int, ...] = strides
+
+    def _layout(self) -> tuple[int, int, tuple[int, ...], tuple[int, ...]]:
+        return self._address, self.dtype.itemsize, self.shape, self.strides
 
     @property
     def dtype(self) -> DataType:
@@ -93,6 +96,13 @@ class TensorView(Region):
 
         return export(self, **options)
 
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        """Waits for the device first, since some consumers ignore the protocol's stream."""
+        from infinirt_core.device.foreign_arrays import cuda_array_interface
+
+        return cuda_array_interface(self)
+
     def __repr__(self) -> str:
         return f"TensorView(shape={self.shape}, dtype={self._dtype}, device={self._memory.driver.name})"
 
@@ -123,6 +133,15 @@ def strided_view(
         view.is_contiguous = False
         view._low = address + below * itemsize
         view._high = address + (above + 1) * itemsize
+    return view
+
+
+def empty_like(pool: Pool, model: TensorView) -> TensorView:
+    """A new tensor with the layout of a contiguous one."""
+    memory: Memory = allocate(pool, model.nbytes)
+    view: TensorView = TensorView.__new__(TensorView)
+    view._cover(memory, memory.address, model.nbytes)
+    view._arrange(model._dtype, model.shape, model.strides)
     return view
 
 

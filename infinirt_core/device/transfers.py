@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import threading
-from collections import deque
 from functools import cached_property
 from math import inf
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -13,12 +12,19 @@ import numpy as np
 import numpy.typing as npt
 from numpy.lib.array_utils import byte_bounds
 
+from infinirt_core.device import staging
 from infinirt_core.device.buffer import Buffer, byte_view, new_buffer
 from infinirt_core.device.checks import wrong_type
+from infinirt_core.device.control import eager_work
+from infinirt_core.device.dlpack import import_tensor
 from infinirt_core.device.dtype import DTypeLike, as_dtype
+from infinirt_core.device.foreign_arrays import as_region, is_host_array
+from infinirt_core.device.graph_param import Param
 from infinirt_core.device.host_call import host_work
 from infinirt_core.device.memory import Region, borrow
-from infinirt_core.device.queue import Queue, active_captures
+from infinirt_core.device.queue import Queue, active_captures, current_observers
+from infinirt_core.device.small_transfers import SMALL_BYTES, download_small, upload_small
+from infinirt_core.device.staging import Array, as_array, copy_array
 from infinirt_core.device.strided import contiguous_runs, strided_work
 from infinirt_core.device.tensor import TensorView, reinterpret
 from infinirt_core.device.upkeep import drain_all
@@ -29,13 +35,10 @@ from infinirt_core.plugin.records import MemcpyKind
 
 if TYPE_CHECKING:
     from infinirt_core.device.device import Device
-    from infinirt_core.device.resource import Handle
 
-Array: TypeAlias = npt.NDArray[Any]
-Copyable: TypeAlias = Region | Array | bytes | bytearray | memoryview
+Copyable: TypeAlias = Any
+"""A `Buffer`, a `TensorView`, a `Param`, a host buffer such as a NumPy array, or another library's array."""
 
-# Up to this size, an upload is a copy into pinned memory, and the host does not wait.
-_SMALL_UPLOAD = 256 << 10
 # The pinned memory that one array's queued transfer passes through.
 _STAGING = 16 << 20
 
@@ -46,8 +49,7 @@ class Transfers:
     def __init__(self, device: Device) -> None:
         self._device = device
         self._driver = device._driver
-        self._host_access = bool(device.capabilities["host_access"])
-        self._downloads: deque[tuple[int, int, Queue, Handle]] = deque()
+        self._lane = device._lane
         self._downloads_lock = threading.RLock()
 
     @cached_property
@@ -55,24 +57,27 @@ class Transfers:
         return self._driver.call("strided_kernel") if "strided_kernel" in self._driver.hooks else None
 
     def copy(self, queue: Queue, dst: object, src: object) -> None:
-        target, source = self.operand(dst, "dst", writes=True), self.operand(src, "src", writes=False)
-        _check_alike(dst, src, target.nbytes, source.nbytes)
+        if isinstance(dst, Param) or isinstance(src, Param):
+            return _record_with_param(queue, "copy", (dst, src))
+        target, source = self.operand(queue, dst, "dst", True), self.operand(queue, src, "src", False)
+        _check_alike(target, source, are_typed=_is_typed(dst) and _is_typed(src))
         if not target.nbytes:
-            return
+            return None
         if isinstance(source, Region):
             if isinstance(target, Region):
-                self._copy_regions(queue, target, source)
-            else:
-                self._download(queue, target, source)
-        elif isinstance(target, Region):
-            self._upload(queue, target, source)
-        else:
-            between = self._temporary(source.nbytes, host=True)
-            self._upload(queue, between, source)
-            self._download(queue, target, between)
+                return self._copy_regions(queue, target, source)
+            return self._download(queue, target, source)
+        if isinstance(target, Region):
+            return self._upload(queue, target, source)
+        between = self._temporary(source.nbytes, host=True)
+        self._upload(queue, between, source)
+        return self._download(queue, target, between)
 
     def fill(self, queue: Queue, dst: object, byte: int) -> None:
-        target = self.operand(dst, "dst", writes=True)
+        if isinstance(dst, Param):
+            _record_with_param(queue, "fill", (dst, byte))
+            return
+        target = self.operand(queue, dst, "dst", writes=True)
         if not target.nbytes:
             return
         if not isinstance(target, Region):
@@ -85,28 +90,19 @@ class Transfers:
             else:
                 for (run,) in contiguous_runs(target):
                     self.fill(queue, run, byte)
-        elif target.is_host and not self._host_access:
+        elif target.is_host and not self._driver.has_host_access:
             work = host_work(self._driver, ctypes.memset, (target._address, byte, target.nbytes))
             queue.submit(work.touch(target, WRITE))
         else:
             queue.submit(Work(FillOp(target._address, byte, target.nbytes), "fill").touch(target, WRITE))
 
-    def operand(self, value: Any, what: str, writes: bool) -> Region | Array:
+    def operand(self, queue: Queue, value: Any, what: str, writes: bool) -> Region | Array:
+        if not isinstance(value, (Region, np.ndarray)) and not is_host_array(value):
+            value = value if (region := as_region(value, queue)) is None else region
         if isinstance(value, Region):
             value._admit(self._driver, writes)
             return value
-        return self.host_array(value, what, writes)
-
-    @staticmethod
-    def host_array(value: Any, what: str, writes: bool) -> Array:
-        if not isinstance(value, (np.ndarray, bytes, bytearray, memoryview)):
-            wrong_type(value, what, "a Buffer, a TensorView or a NumPy array")
-        array = np.asarray(value if isinstance(value, np.ndarray) else memoryview(value))
-        if array.dtype.hasobject:
-            raise ArgumentTypeError(f"{what} holds Python objects, which cannot be copied as bytes")
-        if writes and not array.flags.writeable:
-            raise ArgumentError(f"{what} is read-only")
-        return array
+        return host_array(value, what, writes)
 
     def read(self, region: Region) -> Array:
         """Wait for the device, and return a copy of the region."""
@@ -117,45 +113,68 @@ class Transfers:
             ):
                 capture.forbid("reading memory back")
         drain_all(self._driver)
+        if observers := current_observers():
+            observers.host_accessed(region=region, writes=False)
         tensor = region if isinstance(region, TensorView) else reinterpret(region, "uint8", -1)
         array = np.empty(tensor.shape, tensor.dtype.dtype)
-        if array.size and self._is_on_host(tensor):
-            strides = [stride * array.itemsize for stride in tensor.strides]
-            offset = tensor._address - tensor._low
-            array[...] = np.ndarray(array.shape, array.dtype, tensor._bytes(), offset, strides)
-        elif array.size:
-            self._read_now(array, self._densely(self._device._lane, tensor))
+        if not array.size or download_small(self._lane, array, tensor, -1):
+            return array
+        if self._is_on_host(tensor):
+            copy_array(array, _strided_array(tensor))
+        else:
+            self._read_now(self._lane, array, self._densely(self._lane, tensor))
         return array
 
     def write_now(self, dst: Region, array: Array) -> None:
         """Copy an array into contiguous memory that no queued work uses."""
-        self._await_downloads(array)
-        if self._is_on_host(dst):
-            _as_array(dst, array)[...] = array
-        else:
-            self._copy_now(dst, self._borrow(np.ascontiguousarray(array)))
+        dst._memory.is_pinned_down = True
+        if observers := current_observers():
+            observers.host_accessed(region=dst, writes=True)
+        if self._is_on_host(dst) or not upload_small(self._lane, dst, array, -1):
+            self._write(self._lane, dst, array)
+        self._lane.drain(inf)
 
     def zero_now(self, dst: Region) -> None:
+        if observers := current_observers():
+            observers.host_accessed(region=dst, writes=True)
         if self._is_on_host(dst):
             ctypes.memset(dst._address, 0, dst.nbytes)
-        else:
-            self.fill(self._device._lane, dst, 0)
-            self._device._lane.drain(inf)
+        elif dst.nbytes:
+            self._lane.run(Work(FillOp(dst._address, 0, dst.nbytes), "fill").keep(dst._memory))
+            self._lane.drain(inf)
 
-    def _read_now(self, array: Array, src: Region) -> None:
+    def _write(self, queue: Queue, dst: Region, array: Array) -> None:
+        """Take an array's bytes now, on an idle stream."""
+        self._await_downloads(array)
+        if self._is_on_host(dst):
+            copy_array(as_array(dst, array), array)
+        elif turned := self._turned(dst, array):
+            staging.upload(queue, turned[0], array.T)
+            self._copy_regions(queue, dst, turned[1])
+        elif array.size:
+            staging.upload(queue, dst, array)
+
+    def _read_now(self, queue: Queue, array: Array, src: Region) -> None:
         if self._is_on_host(src):
-            array[...] = _as_array(src, array)
-        elif array.flags.c_contiguous:
-            self._copy_now(self._borrow(array), src)
+            copy_array(array, as_array(src, array))
+        elif turned := self._turned(src, array):
+            self._copy_regions(queue, turned[1], src)
+            staging.download(queue, array.T, turned[0])
         else:
-            dense = np.empty(array.shape, array.dtype)
-            self._read_now(dense, src)
-            array[...] = dense
+            staging.download(queue, array, src)
 
-    def _copy_now(self, dst: Region, src: Region) -> None:
-        if dst.nbytes:
-            self._device._lane.submit(_copy_work(dst, src))
-            self._device._lane.drain(inf)
+    def _turned(self, region: Region, array: Array) -> tuple[Buffer, TensorView] | None:
+        """Room for a large Fortran-ordered array, and that as a tensor: the device transposes far faster."""
+        is_fortran = array.flags.f_contiguous and not array.flags.c_contiguous
+        if (
+            not is_fortran
+            or array.nbytes <= SMALL_BYTES
+            or self._strided_kernel is None
+            or array.itemsize > 8
+        ):
+            return None
+        room = self._temporary(array.nbytes, host=False)
+        return room, reinterpret(room, f"uint{8 * array.itemsize}", array.shape[::-1]).T
 
     def _copy_regions(self, queue: Queue, dst: Region, src: Region) -> None:
         if dst._low < src._high and src._low < dst._high:
@@ -164,12 +183,14 @@ class Transfers:
             self._copy_regions(queue, dst, between)
         elif not (dst.is_contiguous and src.is_contiguous):
             self._copy_strided(queue, dst, src)
-        elif dst.is_host and src.is_host and not self._host_access:
+        elif dst.is_host and src.is_host and not self._driver.has_host_access:
             # Drivers refuse such a copy, or make the host wait for it.
             work = host_work(self._driver, ctypes.memmove, (dst._address, src._address, src.nbytes))
             queue.submit(work.touch(dst, WRITE).touch(src, READ))
         else:
-            queue.submit(_copy_work(dst, src))
+            direction = MemcpyKind((not dst.is_host) + 2 * (not src.is_host))
+            op = CopyOp(dst._address, src._address, src.nbytes, direction)
+            queue.submit(Work(op, "copy").touch(dst, WRITE).touch(src, READ))
 
     def _copy_strided(self, queue: Queue, dst: Region, src: Region) -> None:
         model = src if dst.is_contiguous else dst
@@ -194,76 +215,93 @@ class Transfers:
         self._copy_regions(queue, dense, region)
         return dense
 
+    def _is_free(self, queue: Queue) -> bool:
+        """Whether the host can do a transfer now, in place of queueing it."""
+        return queue.recorder is None and current_observers() is None and queue.is_idle()
+
     def _upload(self, queue: Queue, dst: Region, array: Array) -> None:
         if queue.recorder is not None:
             dense = dst if dst.is_contiguous else self._temporary(dst.nbytes, host=False)
             self._transfer_in_order(queue, dense, array, upload=True)
-        elif dst.is_contiguous and (self._is_on_host(dst) or dst.nbytes > _SMALL_UPLOAD) and queue.is_idle():
+        elif dst.is_contiguous and self._is_free(queue):
             dense = dst
-            self.write_now(dst, array)
+            dst._memory.is_pinned_down = True
+            self._write(queue, dst, array)
         else:
-            dense = self._temporary(dst.nbytes, host=dst.is_host or dst.nbytes <= _SMALL_UPLOAD)
+            dense = self._temporary(dst.nbytes, host=dst.is_host or dst.nbytes <= SMALL_BYTES)
             self.write_now(dense, array)
         if dense is not dst:
             self._copy_regions(queue, dst, dense)
 
     def _download(self, queue: Queue, array: Array, src: Region) -> None:
-        src = self._densely(queue, src)
-        if queue.recorder is None and queue.is_idle():
-            self._read_now(array, src)
+        is_free = self._is_free(queue)
+        dense = self._densely(queue, src)
+        if is_free:
+            self._await_downloads(array)
+            queue.drain(inf)
+            self._read_now(queue, array, dense)
             return
-        self._transfer_in_order(queue, src, array, upload=False)
+        self._transfer_in_order(queue, dense, array, upload=False)
         if queue.recorder is None and (fence := queue.fence()) is not None:
-            self._forget_finished_downloads()
-            self._downloads.append((*byte_bounds(array), queue, fence))
+            self.forget_finished_downloads()
+            self._driver.downloads.append((*byte_bounds(array), queue, fence))
 
     def _transfer_in_order(self, queue: Queue, region: Region, array: Array, upload: bool) -> None:
         """Queue a transfer that touches the array only when its turn comes."""
-        if self._host_access and array.flags.c_contiguous:
-            borrowed = self._borrow(array)
+        if self._driver.has_host_access and array.flags.c_contiguous:
+            address = staging.address_of(array)
+            memory = borrow(self._driver, array, address, array.nbytes, True, False)
+            borrowed = byte_view(memory, address, array.nbytes)
             self._copy_regions(queue, *((region, borrowed) if upload else (borrowed, region)))
             return
-        pieces = [array]
-        if array.flags.c_contiguous:
-            flat = array.reshape(-1).view(np.uint8)
-            pieces = [flat[start : start + _STAGING] for start in range(0, flat.size, _STAGING)]
-        staging = self._temporary(pieces[0].nbytes, host=True)
-        for number, piece in enumerate(pieces):
-            stage = staging[: piece.nbytes]
-            part = byte_view(region._memory, region._address + number * _STAGING, piece.nbytes)
-            staged = _as_array(stage, piece)
+        room = self._temporary(min(array.nbytes, max(_STAGING, array.itemsize)), host=True)
+        for piece, part in staging.pieces(array, region, room.nbytes):
+            stage = room[: piece.nbytes]
+            staged = as_array(stage, piece)
             if upload:
-                queue.submit(host_work(self._driver, np.copyto, (staged, piece)).touch(stage, WRITE))
+                queue.submit(host_work(self._driver, copy_array, (staged, piece)).touch(stage, WRITE))
                 self._copy_regions(queue, part, stage)
             else:
                 self._copy_regions(queue, stage, part)
-                queue.submit(host_work(self._driver, np.copyto, (piece, staged)).touch(stage, READ))
+                queue.submit(host_work(self._driver, copy_array, (piece, staged)).touch(stage, READ))
 
     def _await_downloads(self, array: Array) -> None:
-        """An upload takes its bytes at once, so a queued download into them must land first."""
-        self._forget_finished_downloads()
-        if self._downloads:
+        """The host is about to use the array, so a queued download into it must land first."""
+        if self._driver.downloads:
+            self.forget_finished_downloads()
             low, high = byte_bounds(array)
-            for start, end, queue, fence in tuple(self._downloads):
+            for start, end, queue, fence in tuple(self._driver.downloads):
                 if low < end and start < high:
                     queue.await_fence(fence, inf)
 
-    def _forget_finished_downloads(self) -> None:
+    def forget_finished_downloads(self) -> None:
+        downloads = self._driver.downloads
         with self._downloads_lock:
-            while self._downloads and self._driver.event_done(self._downloads[0][3].value):
-                self._downloads.popleft()
+            while downloads and self._driver.event_done(downloads[0][3].value):
+                downloads.popleft()
 
     def _is_on_host(self, region: Region) -> bool:
-        return self._host_access or region.is_host
+        return self._driver.has_host_access or region.is_host
 
     def _temporary(self, nbytes: int, host: bool) -> Buffer:
         return new_buffer(self._device._host_pool if host else self._device._pool, nbytes)
 
-    def _borrow(self, array: Array) -> Buffer:
-        address = array.ctypes.data
-        return byte_view(
-            borrow(self._driver, array, address, array.nbytes, True, False), address, array.nbytes
-        )
+
+def host_array(value: Any, what: str, writes: bool) -> Array:
+    if isinstance(value, np.ndarray):
+        array = np.asarray(value)
+    elif is_host_array(value):
+        array = _borrowed_array(value)
+    else:
+        try:
+            array = np.asarray(memoryview(value))
+        except TypeError:
+            wrong_type(value, what, "a Buffer, a TensorView or an array")
+    if array.dtype.hasobject:
+        raise ArgumentTypeError(f"{what} holds Python objects, which cannot be copied as bytes")
+    if writes and not array.flags.writeable:
+        raise ArgumentError(f"{what} is read-only")
+    return array
 
 
 def to_array(data: npt.ArrayLike, dtype: DTypeLike | None) -> Array:
@@ -272,20 +310,50 @@ def to_array(data: npt.ArrayLike, dtype: DTypeLike | None) -> Array:
         wrong_type(data, "data", "on the host (`Stream.copy` copies tensors)")
     wanted = None if dtype is None else as_dtype(dtype).dtype
     try:
-        array = np.asarray(data, wanted)
+        array = np.asarray(
+            data if isinstance(data, np.ndarray) or not is_host_array(data) else _borrowed_array(data), wanted
+        )
     except (TypeError, ValueError, OverflowError) as error:
         raise ArgumentError(f"the data is not an array of numbers that fit: {error}") from error
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
-def _copy_work(dst: Region, src: Region) -> Work:
-    direction = MemcpyKind((not dst.is_host) + 2 * (not src.is_host))
-    op = CopyOp(dst._address, src._address, src.nbytes, direction)
-    return Work(op, "copy").touch(dst, WRITE).touch(src, READ)
+def broadcast(value: npt.ArrayLike, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    return np.broadcast_to(to_array(value, dtype), shape)
 
 
-def _as_array(region: Region, model: Array) -> Array:
-    return np.ndarray(model.shape, model.dtype, region._bytes())
+class _Lent:
+    """Keeps a tensor alive for as long as NumPy has an array on its bytes."""
+
+    def __init__(self, tensor: TensorView) -> None:
+        self.tensor = tensor
+        span = tensor._high - tensor._low
+        self.__array_interface__ = {
+            "shape": (span,),
+            "typestr": "|u1",
+            "data": (tensor._low, tensor._memory.readonly),
+        }
+
+
+def _borrowed_array(producer: Any) -> Array:
+    """Another library's host array in place. NumPy's own import does not know bfloat16."""
+    tensor = import_tensor(producer, None)
+    if not tensor.nbytes:
+        return np.empty(tensor.shape, tensor.dtype.dtype)
+    return _strided_array(tensor, np.asarray(_Lent(tensor)))
+
+
+def _strided_array(tensor: TensorView, span: Array | None = None) -> Array:
+    dtype = tensor.dtype.dtype
+    strides = [stride * dtype.itemsize for stride in tensor.strides]
+    buffer = tensor._bytes() if span is None else span
+    return np.ndarray(tensor.shape, dtype, buffer, tensor._address - tensor._low, strides)
+
+
+def _record_with_param(queue: Queue, method: str, args: tuple[Any, ...]) -> None:
+    if queue.recorder is None:
+        raise next(each for each in args if isinstance(each, Param)).outside_a_capture()
+    queue.submit(eager_work(method, lambda stream, *given: getattr(stream, method)(*given), args))
 
 
 def _shaped_like(model: TensorView, region: Region) -> TensorView:
@@ -295,12 +363,16 @@ def _shaped_like(model: TensorView, region: Region) -> TensorView:
     return region
 
 
-def _check_alike(dst: object, src: object, dst_bytes: int, src_bytes: int) -> None:
-    if isinstance(dst, (TensorView, np.ndarray)) and isinstance(src, (TensorView, np.ndarray)):
+def _is_typed(side: object) -> bool:
+    return hasattr(side, "dtype")
+
+
+def _check_alike(dst: Region | Array, src: Region | Array, are_typed: bool) -> None:
+    if are_typed and isinstance(dst, (TensorView, np.ndarray)) and isinstance(src, (TensorView, np.ndarray)):
         if as_dtype(dst.dtype) is not as_dtype(src.dtype):
             raise ArgumentTypeError(f"a copy does not convert: dst has dtype {dst.dtype} and src {src.dtype}")
         dense = [side.is_contiguous for side in (dst, src) if isinstance(side, TensorView)]
         if dense == [False, False] and dst.shape != src.shape:
             raise ArgumentError(f"strided views must have one shape: dst has {dst.shape} and src {src.shape}")
-    if dst_bytes != src_bytes:
-        raise ArgumentError(f"the sizes of a copy differ: dst has {dst_bytes} bytes and src {src_bytes}")
+    if dst.nbytes != src.nbytes:
+        raise ArgumentError(f"the sizes of a copy differ: dst has {dst.nbytes} bytes and src {src.nbytes}")

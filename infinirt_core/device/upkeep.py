@@ -5,24 +5,28 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import suppress
 from math import inf
-from typing import TYPE_CHECKING, TypeVar
+from typing import Any
 
-from infinirt_core.device.queue import active_captures
-
-if TYPE_CHECKING:
-    from infinirt_core.device.driver import Driver
-
-_T = TypeVar("_T")
+from infinirt_core.device.driver import Driver
+from infinirt_core.device.queue import Queue, active_captures, current_observers
 
 
 def drain_all(driver: Driver, deadline: float = inf) -> None:
     """Wait for the work queued so far on every stream, and raise any failure of it."""
     driver.usable()
-    fences = [(queue, queue.fence()) for queue in tuple(driver.queues) if not queue.is_idle()]
+    queue: Queue
+    fences: list[Any] = []
+    for queue in tuple(driver.queues):
+        if not queue.settle(not fences):
+            fences.append((queue, queue.fence()))
     for queue, fence in fences:
         queue.await_fence(fence, deadline)
+    if driver.downloads:
+        driver.device._transfers.forget_finished_downloads()
+    if observers := current_observers():
+        observers.host_waited(driver=driver, point=None)
     driver.raise_failure()
-    if driver.graveyard or driver.orphans or driver.unloads:
+    if driver.graveyard or driver.orphans or driver.burials:
         collect(driver)
 
 
@@ -35,8 +39,9 @@ def collect(driver: Driver) -> bool:
     quiet = not busy and not active_captures()
     destroy_unused(driver)
     if quiet:
-        for module in _take_all(driver.unloads):
-            driver.call("module_unload", module)
+        for hook, value in _take_all(driver.burials):
+            if hook:
+                driver.call(hook, value)
     return quiet
 
 
@@ -57,7 +62,7 @@ def await_any(driver: Driver) -> bool:
     return sum(queue.await_oldest() for queue in tuple(driver.queues)) > 0
 
 
-def _take_all(items: list[_T]) -> Iterator[_T]:
+def _take_all(items: list[Any]) -> Iterator[Any]:
     """Pop what a list holds now, oldest first. Other threads and destructors may be using it too."""
     with suppress(IndexError):
         for _ in range(len(items)):

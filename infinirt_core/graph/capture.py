@@ -3,22 +3,39 @@
 from __future__ import annotations
 
 import threading
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import TYPE_CHECKING, NoReturn
+from weakref import WeakSet
 
+from infinirt_core.device.checks import wrong_type
 from infinirt_core.device.queue import Queue, active_captures
 from infinirt_core.device.upkeep import collect
+from infinirt_core.device.work import EagerOp
+from infinirt_core.graph.conditional import conditional_work
 from infinirt_core.graph.foreign import read_native_graph
 from infinirt_core.graph.graph import Graph
 from infinirt_core.graph.nodes import Node, Recording, Source, calling_line
-from infinirt_core.plugin.errors import ArgumentError, CaptureError, Error
+from infinirt_core.graph.pool import GraphPool
+from infinirt_core.plugin.errors import (
+    ArgumentError,
+    CaptureError,
+    Error,
+    ResourceLimitError,
+    UnsupportedError,
+)
+from infinirt_core.plugin.ops import ConditionalOp, FillOp
 
 if TYPE_CHECKING:
+    from infinirt_core.device.memory import Memory, Region
     from infinirt_core.device.resource import Handle, Owner
     from infinirt_core.device.stream import Stream
     from infinirt_core.device.work import Mark, Work
+    from infinirt_core.graph.program import Turnstile
+
+MAX_NODES = 1_000_000
 
 
 class StreamCaptureMode(str, Enum):
@@ -49,7 +66,10 @@ class _Mark:
 class Capture:
     """What `Stream.capture` returns: a context manager that gives the `Graph`."""
 
-    def __init__(self, stream: Stream, mode: str, foreign_work: bool | None) -> None:
+    def __init__(self, stream: Stream, mode: str, pool: GraphPool | None, foreign_work: bool | None) -> None:
+        if pool is not None and not isinstance(pool, GraphPool):
+            wrong_type(pool, "pool", "a GraphPool")
+        self._stream, self._pool = stream, pool
         self.origin = stream._use()
         self._mode = _read_mode(mode)
         self._driver = self.origin.driver
@@ -71,7 +91,11 @@ class Capture:
         self._common: tuple[Mark, int] | None = None
         self._failure: Error | None = None
         self._graph: Graph | None = None
-        self._is_shared = False
+        self._is_shared = self._is_in_a_body = False
+        self._allocated: WeakSet[Memory] = WeakSet()
+        self._turnstiles: set[Turnstile] = set()
+        self._guard = ExitStack()
+        self._guarded: Handle | None = None
 
     def __enter__(self) -> Graph:
         return self.begin()
@@ -123,14 +147,40 @@ class Capture:
 
     def _recording(self) -> Recording:
         name = f"the graph captured at {self._began}"
-        recording = Recording(self._driver, name, self._nodes, list(self._owners))
+        recording = Recording(
+            self._driver,
+            name,
+            self._nodes,
+            list(self._owners),
+            stream=self._stream,
+            allocated=self._allocated,
+        )
+        recording.native_is_whole = not any(node.work.again for node in self._nodes)
         if self._is_native:
-            self._native_is_open = False
-            native = self._driver.call("capture_end", self.origin.handle)
-            recording.native = self._driver.own("graph_destroy", native)
-            if self._is_shared:
-                read_native_graph(recording, self._native_nodes if self._tracks_nodes else None)
+            self._end_native(recording)
+        if recording.hidden and not recording.native_is_whole:
+            raise UnsupportedError(
+                f"{name} cannot have parameters, conditionals or eager segments: {recording.hidden}"
+            )
+        if self._pool is not None:
+            self._turnstiles.add(self._pool._take_in(recording))
+        recording.turnstiles = tuple(sorted(self._turnstiles, key=id))
         return recording
+
+    def _end_native(self, recording: Recording) -> None:
+        self._native_is_open = False
+        try:
+            recording.native = self._driver.own(
+                "graph_destroy", self._driver.call("capture_end", self.origin.handle)
+            )
+        except ResourceLimitError:
+            if self._is_shared:
+                raise
+            return  # Our own nodes are all there is, and they can be captured again when there is room.
+        if self._is_shared:
+            self._guard.close()
+            recording.lender = self._guarded
+            read_native_graph(recording, self._native_nodes if self._tracks_nodes else None)
 
     def _check_joined(self) -> None:
         seen = self._lanes[self.origin].seen
@@ -153,6 +203,8 @@ class Capture:
             self._lanes = {}
             with suppress(ValueError):
                 active_captures().remove(self)
+            with suppress(Error):
+                self._guard.close()
             self._reset()
 
     def _discard_native(self) -> None:
@@ -184,10 +236,15 @@ class Capture:
 
     def add(self, queue: Queue, work: Work) -> None:
         lane = self._lanes[queue]
+        if self._is_in_a_body:
+            self.forbid(f"using {queue.name} in a conditional's body, which is given its own stream,")
+        if len(self._nodes) == MAX_NODES:
+            self._spoil(ResourceLimitError(f"a graph has at most {MAX_NODES:,} nodes"))
         node = Node(len(self._nodes), work, lane.tail, calling_line())
-        if self._is_native:
+        if self._is_native and (self._tracks_nodes or work.again is None):
             try:
-                self._driver.issue(work.op, queue.handle)
+                is_plain = not isinstance(work.op, (EagerOp, ConditionalOp))
+                self._driver.issue(work.op if is_plain else self._stand_in(work), queue.handle)
                 if self._tracks_nodes:
                     self._native_nodes[self._driver.call("capture_tail", queue.handle)] = node
             except Error as error:
@@ -196,8 +253,34 @@ class Capture:
         lane.tail = (node.index,)
         lane.calls += 1
         for owner in work.owners:
-            owner.captured = True
-        self._owners.update(work.owners)
+            if owner not in self._owners:
+                owner.captures += 1
+                self._owners.add(owner)
+
+    def _stand_in(self, work: Work) -> FillOp:
+        """A native node that never runs, and keeps the work's place among other libraries' nodes."""
+        byte = self._driver.device.alloc(1)
+        work.resources.append(byte._memory.use())
+        return FillOp(byte.ptr, 0, 1)
+
+    def add_conditional(
+        self, queue: Queue, flag: Region, body: Callable[[Stream], object], loops: bool
+    ) -> None:
+        inner = self._driver.device.stream(name="body")
+        self._is_in_a_body = True
+        try:
+            with inner.capture(self._mode, foreign_work=self._expects_foreign_work) as graph:
+                body(inner)
+        finally:
+            self._is_in_a_body = False
+        self.take_turns(graph._use().turnstiles)
+        self.add(queue, conditional_work(flag, graph, loops))
+
+    def allocated(self, memory: Memory) -> None:
+        self._allocated.add(memory)
+
+    def take_turns(self, turnstiles: tuple[Turnstile, ...]) -> None:
+        self._turnstiles.update(turnstiles)
 
     def mark(self, queue: Queue, event: int) -> Mark:
         lane = self._lanes[queue]
@@ -236,6 +319,14 @@ class Capture:
                     f"libraries' work ({reason}); if there is none, pass foreign_work=False"
                 )
             )
+        if (
+            not self._is_shared
+            and self._expects_foreign_work
+            and self._is_native
+            and "capture_guard" in self._driver.hooks
+        ):
+            kept = self._guard.enter_context(self._driver.call("capture_guard"))
+            self._guarded = self._driver.own_until_quiet("", kept)
         self._is_shared = True
 
     def disown(self, owner: Owner) -> None:

@@ -16,6 +16,8 @@ _COLOURS = {
     "fill": "#dcfce7",
     "host": "#fef3c7",
     "foreign": "#e5e7eb",
+    "conditional": "#ede9fe",
+    "eager": "#fef3c7",
 }
 _NOTEBOOK_STEPS = 600
 _LONGEST_LINE = 48

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import cython
 
@@ -35,9 +36,9 @@ class Graph:
         return tuple(self._use().nodes)
 
     @cython.annotation_typing(False)
-    def launch(self, stream: Stream) -> None:
-        """Queue a replay. The first one instantiates and optimises the graph."""
-        self._prepared()._launch(stream)
+    def launch(self, stream: Stream, /, **values: Any) -> None:
+        """Queue a replay, with a value for each `Param`. The first instantiates and optimises the graph."""
+        self._prepared()._launch(stream, values)
 
     @cython.annotation_typing(False)
     def instantiate(self, optimize: bool = True) -> GraphExec:
@@ -55,6 +56,16 @@ class Graph:
         plan = self._prepared()._plan if optimized else None
         return Drawing(nodes, as_captured(nodes) if plan is None else plan.steps)
 
+    def verify(self, step: Callable[..., object], /, **values: Any) -> None:
+        """Raise `CheckError` unless a replay does what `step` would do now. Memory is left as it was.
+
+        `step` is called in a capture on the stream that the graph was captured on, and gets that stream if
+        it takes an argument.
+        """
+        from infinirt_core.graph.verify import verify
+
+        verify(self, step, values)
+
     def close(self) -> None:
         """Let go of what the graph uses. Its executables, and replays that are queued, go on working."""
         self._recording = self._executable = None
@@ -70,6 +81,7 @@ class Graph:
 
     def _finish(self, recording: Recording) -> None:
         self._recording = recording
+        recording.driver.device._graphs.add(recording)
 
     def _use(self) -> Recording:
         if self._is_closed:

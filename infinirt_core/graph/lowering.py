@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
+from infinirt_core.device.resource import Handle
 from infinirt_core.device.upkeep import await_any, collect, destroy_unused
+from infinirt_core.graph.bindings import Bindings, PatchedProgram
 from infinirt_core.graph.nodes import Recording
 from infinirt_core.graph.passes import make_plan
 from infinirt_core.graph.plan import Plan, as_captured
@@ -29,78 +33,101 @@ class Lowered:
     trial: Trial | None = None
 
 
-def lower(recording: Recording, optimize: bool) -> Lowered:
+def lower(recording: Recording, optimize: bool, bindings: Bindings | None) -> Lowered:
     driver = recording.driver
     capabilities = driver.device.capabilities
     destroy_unused(driver)
-    calls_host = any(node.kind == "host" for node in recording.nodes)
-    for needed in ["graph", "host_functions"] if calls_host else ["graph"]:
-        if not capabilities[needed].is_native:
-            program = EmulatedProgram(driver, [node.work.op for node in recording.nodes], recording)
-            return Lowered(program, f"replayed call by call: {capabilities[needed].reason}")
+    calls_host = not capabilities["host_functions"].is_native and any(
+        node.kind == "host" for node in recording.nodes
+    )
+    if calls_host or not capabilities["graph"].is_native:
+        program = EmulatedProgram(driver, [node.work.op for node in recording.nodes], recording)
+        reason = capabilities["host_functions" if calls_host else "graph"].reason
+        return Lowered(program, f"replayed call by call: {reason}")
+    builder = _Builder(recording, bindings)
     obstacle = recording.hidden or ("" if optimize else "optimize=False")
     if not obstacle and not capabilities["graph_branches"]:
         obstacle = capabilities["graph_branches"].reason
     if obstacle:
-        return Lowered(_as_captured(recording), f"replayed as captured: {obstacle}")
-    plan = make_plan(recording)
-    if _changes_nothing(plan):
-        return Lowered(_as_captured(recording), "replayed as captured: no pass changed it", plan)
-    optimised = _build(recording, plan.steps, plan.tables)
-    if _clearly_wins(plan) or not capabilities["timing"]:
-        return Lowered(optimised, "replayed as optimised", plan)
-    trial = Trial(driver, optimised, _as_captured(recording))
+        return Lowered(builder.as_captured(), f"replayed as captured: {obstacle}")
+    with _no_garbage_collection():
+        plan = make_plan(recording)
+        if _changes_nothing(plan):
+            return Lowered(builder.as_captured(), "replayed as captured: no pass changed it", plan)
+        optimised = builder.build(plan.steps, plan.tables)
+        if _clearly_wins(plan) or not capabilities["timing"]:
+            return Lowered(optimised, "replayed as optimised", plan)
+        trial = Trial(driver, optimised, builder.as_captured())
     return Lowered(optimised, "its first launches will time it against the captured order", plan, trial)
 
 
-def _as_captured(recording: Recording) -> Program:
-    driver = recording.driver
-    if recording.native is not None:
-        return _instantiate(recording, recording.native.value, None)
-    if "graph_build" in driver.hooks:
-        return _build(recording, as_captured(recording.nodes), None)
-    return _instantiate_once(recording, _capture_again(recording), None)
-
-
-def _capture_again(recording: Recording) -> int:
-    """Make a native graph of nodes that only the core has recorded."""
-    driver = recording.driver
-    with driver.device.stream() as private:
-        stream = private._use().handle
-        driver.call("capture_begin", stream)
-        try:
-            for node in recording.nodes:
-                driver.issue(node.work.op, stream)
-        except BaseException:
-            with suppress(Error):
-                driver.call("graph_destroy", driver.call("capture_end", stream))
-            raise
-        return int(driver.call("capture_end", stream))
-
-
-def _build(recording: Recording, steps: list[Step], tables: object) -> Program:
-    origin = 0 if recording.native is None else recording.native.value
-    return _instantiate_once(recording, recording.driver.call("graph_build", steps, origin), tables)
-
-
-def _instantiate_once(recording: Recording, graph: int, tables: object) -> Program:
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """The passes make many objects and no cycles. Collections would take longer than the passes do."""
+    was_enabled = gc.isenabled()
+    gc.disable()
     try:
-        return _instantiate(recording, graph, tables)
+        yield
     finally:
-        recording.driver.call("graph_destroy", graph)
+        if was_enabled:
+            gc.enable()
 
 
-def _instantiate(recording: Recording, graph: int, tables: object) -> Program:
-    driver = recording.driver
-    try:
-        executable = driver.call("graph_instantiate", graph)
-    except ResourceLimitError:
-        # Executables that were dropped still count while their replays are queued.
-        collect(driver)
-        while await_any(driver):
-            collect(driver)
-        executable = driver.call("graph_instantiate", graph)
-    return Program(driver.own("graph_exec_destroy", executable), (recording, tables))
+class _Builder:
+    def __init__(self, recording: Recording, bindings: Bindings | None) -> None:
+        self._recording = recording
+        self._driver = recording.driver
+        self._bindings = bindings
+
+    def as_captured(self) -> Program:
+        recording = self._recording
+        if recording.native is not None and recording.native_is_whole:
+            return Program(self._instantiate(recording.native), recording)
+        if "graph_build" in self._driver.hooks:
+            return self.build(as_captured(recording.nodes), None)
+        return Program(self._instantiate(self._with_room(self._capture_again)), recording)
+
+    def build(self, steps: list[Step], tables: object) -> Program:
+        recording, driver = self._recording, self._driver
+        origin = 0 if recording.native is None else recording.native.value
+        graph = driver.own("graph_destroy", driver.call("graph_build", steps, origin))
+        executable = self._instantiate(graph)
+        if self._bindings is None:
+            return Program(executable, (recording, tables))
+        patches = driver.call("graph_patches", graph.value, executable.value)
+        works = [recording.nodes[step.nodes[0]].work for step in steps if step.patchable]
+        return PatchedProgram(executable, (recording, tables, graph, patches), self._bindings, works, patches)
+
+    def _capture_again(self) -> Handle:
+        """Make a native graph of nodes that only the core has recorded."""
+        driver = self._driver
+        with driver.device.stream() as private:
+            stream = private._use().handle
+            driver.call("capture_begin", stream)
+            try:
+                for node in self._recording.nodes:
+                    driver.issue(node.work.op, stream)
+            except BaseException:
+                with suppress(Error):
+                    driver.call("graph_destroy", driver.call("capture_end", stream))
+                raise
+            return driver.own("graph_destroy", driver.call("capture_end", stream))
+
+    def _instantiate(self, graph: Handle) -> Handle:
+        driver = self._driver
+        return self._with_room(
+            lambda: driver.own("graph_exec_destroy", driver.call("graph_instantiate", graph.value))
+        )
+
+    def _with_room(self, make: Callable[[], Handle]) -> Handle:
+        try:
+            return make()
+        except ResourceLimitError:
+            # Executables that were dropped still count while their replays are queued.
+            collect(self._driver)
+            while await_any(self._driver):
+                collect(self._driver)
+            return make()
 
 
 def _changes_nothing(plan: Plan) -> bool:

@@ -2,20 +2,31 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 from dataclasses import dataclass, field
+from functools import cached_property
 from types import FrameType
 from typing import TYPE_CHECKING, NamedTuple
+from weakref import WeakSet
 
+import pluggy
+
+from infinirt_core.device.allocator import Block
+from infinirt_core.device.graph_param import FIRST_PLACEHOLDER
 from infinirt_core.device.work import READ, WRITE, Work
 
 if TYPE_CHECKING:
     from infinirt_core.device.driver import Driver
+    from infinirt_core.device.memory import Memory
     from infinirt_core.device.resource import Handle, Owner
+    from infinirt_core.device.stream import Stream
+    from infinirt_core.graph.program import Turnstile
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_OWN_CODE = tuple(_PACKAGE + part + os.sep for part in ("device", "graph"))
+_OWN_CODE = tuple(_PACKAGE + part + os.sep for part in ("device", "graph", "observers"))
+_OWN_CODE += (os.path.dirname(pluggy.__file__) + os.sep, contextlib.__file__)
 
 
 class Source(NamedTuple):
@@ -46,7 +57,7 @@ class Node:
 
     @property
     def kind(self) -> str:
-        """`"kernel"`, `"copy"`, `"fill"`, `"host"` or `"foreign"`."""
+        """`"kernel"`, `"copy"`, `"fill"`, `"host"`, `"foreign"`, `"conditional"` or `"eager"`."""
         return self.work.op.kind
 
     @property
@@ -69,7 +80,11 @@ class Node:
 
     def _ranges(self, mode: int) -> list[range]:
         touches = self.work.touches
-        return [range(touch.low, touch.high) for touch in touches if touch.mode & mode and touch.low >= 0]
+        return [
+            range(touch.low, touch.high)
+            for touch in touches
+            if touch.mode & mode and 0 <= touch.low < FIRST_PLACEHOLDER
+        ]
 
     def __repr__(self) -> str:
         return f"node {self.index} ({self.label}{f', {self.source}' if self.source else ''})"
@@ -80,7 +95,8 @@ class Recording:
     """A finished capture. `owners` are the things that must still be open when it is launched.
 
     `native` is the backend's graph as captured, if it has one. `hidden` says why the nodes are not all
-    of that graph, which can then only be replayed as it is.
+    of that graph, which can then only be replayed as it is. Unless `native_is_whole`, it has stand-ins or
+    old addresses, and serves only for its foreign nodes. Replays pass the `turnstiles` one at a time.
     """
 
     driver: Driver
@@ -90,3 +106,15 @@ class Recording:
     native: Handle | None = None
     hidden: str = ""
     lender: object = None
+    native_is_whole: bool = True
+    turnstiles: tuple[Turnstile, ...] = ()
+    stream: Stream | None = None
+    allocated: WeakSet[Memory] = field(default_factory=WeakSet)
+
+    @cached_property
+    def blocks(self) -> set[Block]:
+        return {each for node in self.nodes for each in node.work.resources if isinstance(each, Block)}
+
+    @property
+    def has_foreign_work(self) -> bool:
+        return bool(self.hidden) or any(node.kind == "foreign" for node in self.nodes)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from infinirt_core.plugin.errors import UnsupportedError
-from infinirt_core.plugin.ops import Step, Wait
+from infinirt_core.plugin.ops import Op, Step, Wait
 from infinirt_core.plugin.records import KernelVariant
 
 if TYPE_CHECKING:
@@ -26,7 +26,10 @@ def link(nodes: Sequence[Node], edges: Iterable[Iterable[int]]) -> list[Step]:
     """One step a node, each after the nodes that `edges` gives for it."""
     steps: list[Step] = []
     for node, after in zip(nodes, edges, strict=True):
-        steps.append(Step(node.work.op, [steps[index] for index in after], [node.index]))
+        work = node.work
+        steps.append(
+            Step(cast(Op, work.op), [steps[index] for index in after], [node.index], False, bool(work.params))
+        )
     return steps
 
 
@@ -77,11 +80,14 @@ class Plan:
         if not self.tables or len(self.tables[-1][1]) + len(rows) > self.tables[-1][0].nbytes:
             self.tables.append((self.driver.device.alloc(max(len(rows), _TABLE_BLOCK)), bytearray()))
         buffer, contents = self.tables[-1]
-        address = buffer.ptr + len(contents)
+        address = buffer._address + len(contents)
         contents += rows + bytes(-len(rows) % 32)
         return address.to_bytes(8, "little")
 
     def upload_tables(self) -> None:
         for buffer, contents in self.tables:
-            transfers = self.driver.device._transfers
-            transfers.write_now(buffer[: len(contents)], transfers.host_array(contents, "table", False))
+            from infinirt_core.device.transfers import host_array
+
+            self.driver.device._transfers.write_now(
+                buffer[: len(contents)], host_array(contents, "table", False)
+            )

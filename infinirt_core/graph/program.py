@@ -2,19 +2,52 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import threading
+from typing import TYPE_CHECKING, Any
 
 import cython
 from cython.cimports.cpython.mem import PyMem_Calloc, PyMem_Free
 from cython.cimports.infinirt_core.device.abi import Launch
 from cython.cimports.infinirt_core.device.driver import unpack
 
+from infinirt_core.device.event import Event
 from infinirt_core.device.queue import Queue
 from infinirt_core.device.resource import Handle, Resource
-from infinirt_core.plugin.ops import KernelOp, Op
+from infinirt_core.plugin.ops import KernelOp
 
 if TYPE_CHECKING:
     from infinirt_core.device.driver import Driver
+
+
+class Turnstile:
+    """Runs what is queued between `enter` and `leave` after the last such work, on whichever stream."""
+
+    def __init__(self, driver: Driver) -> None:
+        self.event = Event(driver, False)
+        self.last: Queue | None = None
+        self.lock = threading.RLock()
+        self.depth = 0
+
+    def enter(self, queue: Queue) -> cython.int:
+        self.lock.acquire()
+        try:
+            if self.depth == 0 and self.last is not queue:
+                self.event._hold_back(queue)
+        except BaseException:
+            self.lock.release()
+            raise
+        self.depth += 1
+        return 0
+
+    def leave(self, queue: Queue) -> cython.int:
+        self.depth -= 1
+        try:
+            if self.depth == 0:
+                self.event._record_on(queue)
+                self.last = queue
+        finally:
+            self.lock.release()
+        return 0
 
 
 class Program(Resource):
@@ -25,18 +58,20 @@ class Program(Resource):
         self.keep = keep
 
     def run(self, queue: Queue) -> cython.int:
-        queue.driver.graph_launch(self.native.value, queue.handle)
-        queue.hold(self)
-        return queue.submitted()
+        queue.submitting(self)
+        try:
+            return queue.driver.graph_launch(self.native.value, queue.handle)
+        finally:
+            queue.submitted()
 
 
 class EmulatedProgram(Program):
-    """Issues the operations in order on the launching stream. `native` is an event, for their end."""
+    """Issues the operations in order on the launching stream."""
 
-    def __init__(self, driver: Driver, ops: list[Op], keep: object) -> None:
-        super().__init__(driver.own("event_destroy", driver.call("event_create", False)), keep)
+    def __init__(self, driver: Driver, ops: list[Any], keep: object) -> None:
+        self.keep = keep
         self.ops = ops
-        self.last_queue: Queue | None = None
+        self.turnstile = Turnstile(driver)
         self.launches = cython.cast(cython.pointer[Launch], PyMem_Calloc(len(ops) + 1, cython.sizeof(Launch)))
         if self.launches == cython.NULL:
             raise MemoryError
@@ -50,17 +85,17 @@ class EmulatedProgram(Program):
 
     def run(self, queue: Queue) -> cython.int:
         index: cython.Py_ssize_t
-        if self.last_queue is not None and self.last_queue is not queue:
-            queue.driver.wait_event(queue.handle, self.native.value)
+        self.turnstile.enter(queue)
+        queue.submitting(self)
         try:
             for index in range(len(self.ops)):
                 if self.launches[index].kernel:
                     queue.driver.launch(self.launches + index, queue.handle)
                 else:
                     queue.driver.issue(self.ops[index], queue.handle)
-            queue.driver.record(self.native.value, queue.handle)
-            self.last_queue = queue
         finally:
-            queue.hold(self)
-            queue.submitted()
+            try:
+                queue.submitted()
+            finally:
+                self.turnstile.leave(queue)
         return 0

@@ -45,18 +45,12 @@ class Trial:
         side = _TURNS[len(self._runs)]
         start, end = (driver.own("event_destroy", driver.call("event_create", True)) for _ in range(2))
         if self._runs:  # As with one executable, a replay follows the last, even on another stream.
-            driver.wait_event(queue.handle, self._runs[-1].end.value)
-            queue.hold(self._runs[-1].end)
-        try:
-            driver.record(start.value, queue.handle)
-            began = perf_counter()
-            self._programs[side].run(queue)
-            spent = perf_counter() - began
-            driver.record(end.value, queue.handle)
-        finally:
-            queue.hold(start)
-            queue.hold(end)
-            queue.submitted()
+            queue.follow(self._runs[-1].end)
+        queue.mark(start)
+        began = perf_counter()
+        self._programs[side].run(queue)
+        spent = perf_counter() - began
+        queue.mark(end)
         self._runs.append(_Run(side, start, end, spent * 1e6))
 
     def outcome(self) -> tuple[Program, str] | None:

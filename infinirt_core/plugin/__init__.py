@@ -3,8 +3,10 @@
 from infinirt_core.plugin.capabilities import Capability, Level, unsupported
 from infinirt_core.plugin.hookspecs import INTERFACE_VERSION, hookimpl
 from infinirt_core.plugin.ops import (
+    GATHER_ROWS,
     MAX_RANK,
     SLOT_BYTES,
+    ConditionalOp,
     CopyOp,
     Dim3,
     FillOp,
@@ -24,15 +26,18 @@ from infinirt_core.plugin.records import (
     LoadedModule,
     MemcpyKind,
     NativeCalls,
+    NodePatch,
     ParamInfo,
 )
 
 __all__ = [
+    "GATHER_ROWS",
     "INTERFACE_VERSION",
     "MAX_RANK",
     "SLOT_BYTES",
     "Activation",
     "Capability",
+    "ConditionalOp",
     "CopyOp",
     "DeviceInfo",
     "Dim3",
@@ -47,6 +52,7 @@ __all__ = [
     "LoadedModule",
     "MemcpyKind",
     "NativeCalls",
+    "NodePatch",
     "Op",
     "ParamInfo",
     "Step",

@@ -72,6 +72,11 @@ FEATURES = {
     "host_functions": Feature(
         "Python functions queued on a stream", (("host_call",),), "a thread of the core holds the stream back"
     ),
+    "peer_copy": Feature("copies between devices", (("copy_peer",),), "they pass through the host"),
+    "shared_memory": Feature(
+        "memory that other processes open", (("shared_alloc", "shared_open", "shared_close"),)
+    ),
+    "ranges": Feature("labels in the vendor's profiler", (("range_push", "range_pop"),)),
     "kernels": Feature("loading and launching compiled kernels", (("module_load", *_KERNELS),)),
     "compile": Feature("compiling CUDA C", (("module_compile", *_KERNELS),)),
     "graph": Feature(
@@ -84,6 +89,15 @@ FEATURES = {
         "optimising graphs that other libraries captured",
         (("graph_import", "graph_read", *_BUILD),),
         needs=("graph",),
+    ),
+    "graph_params": Feature(
+        "kernel arguments that change between launches",
+        (("graph_patches", *_BUILD),),
+        "the core launches those kernels itself",
+        ("graph",),
+    ),
+    "conditionals": Feature(
+        "if and while on the device", (), "the launching thread waits for the flag, and tests it", ("graph",)
     ),
     "graph_branches": Feature("independent nodes run side by side", (_BUILD,), needs=("graph",)),
     "fused_copies": Feature(

@@ -47,6 +47,14 @@ _loaded: dict[str, PluginInfo] = {}
 _loading = threading.RLock()
 
 
+def _unlock_in_child() -> None:
+    global _loading
+    _loading = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_unlock_in_child)
+
+
 def plugin_names() -> list[str]:
     return sorted(_entry_points())
 

@@ -72,6 +72,10 @@ class HostFunctionError(Error):
     """A function queued by `Stream.call` raised. Its exception is the `__cause__`."""
 
 
+class CheckError(Error):
+    """Checking mode, or `Graph.verify`, found a fault in the program."""
+
+
 class PluginError(Error):
     """A plugin is broken, or does not fit this core."""
 

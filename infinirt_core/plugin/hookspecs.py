@@ -9,6 +9,7 @@ Hooks are called from any thread.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 
 import pluggy
 
@@ -22,6 +23,7 @@ from infinirt_core.plugin.records import (
     LoadedModule,
     MemcpyKind,
     NativeCalls,
+    NodePatch,
 )
 
 PROJECT = "infinirt"
@@ -135,6 +137,46 @@ class RuntimeHooks:
         """Queue the C function `void function(void* argument)`. Later work waits for it."""
 
 
+class SharingHooks:
+    """Optional: other devices, processes and libraries."""
+
+    @hookspec
+    def copy_peer(self, device: object, dst: int, peer: int, src: int, nbytes: int, stream: int) -> None:
+        """Queue a copy from the memory of this backend's device with the index `peer`."""
+
+    @hookspec
+    def shared_alloc(self, device: object, nbytes: int) -> tuple[int, bytes]:
+        """Allocate device memory. Return its address, and a token by which other processes open it."""
+
+    @hookspec
+    def shared_open(self, device: object, token: bytes, nbytes: int) -> int:
+        """Map another process's memory, which must then stay valid whatever that process does."""
+
+    @hookspec
+    def shared_close(self, device: object, address: int) -> None:
+        """Undo `shared_alloc` or `shared_open`."""
+
+    @hookspec
+    def can_reach(self, device: object, address: int) -> bool:
+        """Say whether the device's kernels can use another library's address."""
+
+    @hookspec
+    def is_own_stream(self, device: object, stream: int) -> bool:
+        """Say whether another library's stream is of this device."""
+
+    @hookspec
+    def capture_guard(self, device: object) -> AbstractContextManager[object]:
+        """Keep what other libraries allocate in a capture: the graph holds the value that this gives."""
+
+    @hookspec
+    def range_push(self, device: object, label: str) -> None:
+        """Begin a named range for the vendor's profiler, on this thread."""
+
+    @hookspec
+    def range_pop(self, device: object) -> None:
+        """End this thread's latest range."""
+
+
 class KernelHooks:
     """Optional: modules and kernels."""
 
@@ -168,6 +210,13 @@ class KernelHooks:
         dst's byte strides and src's, `MAX_RANK` slots each.
         """
 
+    @hookspec
+    def gather_kernel(self, device: object) -> int:
+        """Return a kernel that does a few copies: block (x, y), of 256 threads, copies chunk x of row y.
+
+        Its slots: the bytes in a chunk, then dst, src and size for each of `GATHER_ROWS` rows.
+        """
+
 
 class GraphHooks:
     """Optional: graphs, made by native capture, from steps, or both."""
@@ -199,6 +248,10 @@ class GraphHooks:
     @hookspec
     def graph_instantiate(self, device: object, graph: int) -> int:
         """Make an executable, which outlives its graph, or raise `ResourceLimitError` if too many exist."""
+
+    @hookspec
+    def graph_patches(self, device: object, graph: int, executable: int) -> Sequence[NodePatch]:
+        """Return a patch for each patchable step of a built graph, in order. The core keeps the graph."""
 
     @hookspec
     def graph_launch(self, device: object, executable: int, stream: int) -> None:
@@ -236,4 +289,4 @@ class OptimizerHooks:
         """Give passes to run after the core's have fused and merged steps."""
 
 
-HOOK_GROUPS = (RequiredHooks, RuntimeHooks, KernelHooks, GraphHooks, OptimizerHooks)
+HOOK_GROUPS = (RequiredHooks, RuntimeHooks, SharingHooks, KernelHooks, GraphHooks, OptimizerHooks)

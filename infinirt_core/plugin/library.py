@@ -190,7 +190,14 @@ class Search:
         if chosen := _path_in(f"INFINIRT_{backend.upper()}_LIBRARY"):
             return [chosen]
         named = under(filter(None, map(_path_in, self.variables)))
-        return [*named, *(self.names if self.on_loader_path else ()), *under(self.roots)]
+        if not self.on_loader_path:
+            return [*named, *under(self.roots)]
+        # The loader stops at the first file of a name, which may be a stub or a look-alike.
+        folders = filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(":"))
+        behind = filter(
+            os.path.exists, (os.path.join(folder, name) for folder in folders for name in self.names)
+        )
+        return [*named, *self.names, *behind, *under(self.roots)]
 
 
 def _path_in(variable: str) -> str:

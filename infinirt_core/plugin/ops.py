@@ -13,6 +13,7 @@ Dim3: TypeAlias = tuple[int, int, int]
 
 SLOT_BYTES = 8
 MAX_RANK = 16
+GATHER_ROWS = 8
 
 
 @dataclass(slots=True)
@@ -62,7 +63,18 @@ class ForeignOp:
     label: str
 
 
-Op: TypeAlias = KernelOp | CopyOp | FillOp | HostOp | ForeignOp
+@dataclass(slots=True)
+class ConditionalOp:
+    """Runs `body` if any of the `nbytes` at `flag` is not zero, and with `loops`, until none is."""
+
+    kind: ClassVar[str] = "conditional"
+    flag: int
+    nbytes: int
+    loops: bool
+    body: list[Step]
+
+
+Op: TypeAlias = KernelOp | CopyOp | FillOp | HostOp | ForeignOp | ConditionalOp
 
 
 @dataclass(slots=True, eq=False)
@@ -71,12 +83,14 @@ class Step:
 
     `nodes` are the indices of the captured nodes that it stands for. An `early` step is a kernel that
     may start before the one kernel in `after` has finished, because it waits for that by itself.
+    A `patchable` step is a kernel whose arguments will change between launches: see `graph_patches`.
     """
 
     op: Op
     after: list[Step] = field(default_factory=list)
     nodes: list[int] = field(default_factory=list)
     early: bool = False
+    patchable: bool = False
 
 
 @dataclass(frozen=True)

@@ -36,13 +36,15 @@ class Activation:
     """C functions `int get(T*)` and `int set(T)` for the calling thread's current device or context.
 
     The core makes `token` current around every hook, then restores what it found. With
-    `stays`, a thread that had none (zero) keeps ours.
+    `stays`, a thread that had none (zero) keeps ours. With `on_failure`, a native call that takes a stream is
+    first tried as the thread is, since the library goes by the stream or else refuses.
     """
 
     get: int
     set: int
     token: int
     stays: bool = False
+    on_failure: bool = False
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,7 @@ class NativeCalls:
         stream_query(stream)
         graph_launch(executable, stream)
         host_call(stream, void (*function)(void*), argument)
+        is_capturing(stream, int* status), which tells of other libraries' captures and has no hook
 
     With `never_blocks`, only `event_wait` can take long, so the others keep the GIL.
     """
@@ -79,6 +82,7 @@ class NativeCalls:
     stream_query: int = 0
     graph_launch: int = 0
     host_call: int = 0
+    is_capturing: int = 0
 
 
 @dataclass(frozen=True)
@@ -118,3 +122,17 @@ class KernelVariant:
     handle: int
     max_threads: int
     early_params: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True)
+class NodePatch:
+    """How to change a kernel's arguments in an executable, for later launches only.
+
+    The core writes the slots at the address `slots`, then calls the C function `int function(*arguments)`
+    if there is one. `keep` is whatever owns that memory.
+    """
+
+    slots: int
+    function: int = 0
+    arguments: tuple[int, int, int] = (0, 0, 0)
+    keep: object = None

@@ -68,6 +68,23 @@ def test_a_trap_is_raised_at_the_next_wait(cpu):
     assert np.array_equal(cpu.asarray([1]).numpy(), [1])
 
 
+def test_a_failed_node_stops_its_graph_and_is_raised(cpu):
+    source = 'extern "C" __global__ void f(int* count, int ok) { assert(ok); ++*count; }'
+    kernel, stream, count = (
+        cpu.compile(source).kernel("f", rt.InOut, "int32"),
+        cpu.stream(),
+        cpu.zeros(1, "int32"),
+    )
+    with stream.capture() as graph:
+        for number in range(1, 6):
+            stream.launch(kernel, 1, 1, count, number != 3)
+    graph.launch(stream)
+    with pytest.raises(rt.DeviceError, match="assert") as raised:
+        stream.synchronize()
+    assert not isinstance(raised.value, (rt.WaitTimeoutError, rt.OutOfMemoryError, rt.ResourceLimitError))
+    assert count.numpy() == 2
+
+
 def test_without_a_compiler_the_rest_works():
     script = """
     cpu = rt.device("cpu")

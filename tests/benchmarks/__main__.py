@@ -9,8 +9,8 @@ from pathlib import Path
 
 import infinirt_core as rt
 
-CPU_SUITES = ["cpu"]
-GPU_SUITES = ["calls", "replay", "decode"]
+CPU_SUITES = ["cpu", "startup", "operations"]
+GPU_SUITES = ["calls", "replay", "serving", "emulated", "transfers", "decode"]
 
 
 def main():

@@ -83,7 +83,10 @@ def compare(device, name, workload, target, rounds=15):
     assert outcomes[0] == outcomes[1], f"{name}: the replay differs"
     replays = {OURS: (partial(graph.launch, stream), stream.synchronize), **peer_replays(device, graph)}
     times = time_replays(replays, rounds)
-    return Result(name, times.pop(OURS), times, target), graph
+    result = Result(name, times.pop(OURS), times, target)
+    if result.missed:
+        print(f"{name}, {len(graph.nodes)} nodes: {graph.explain().splitlines()[-1]}")
+    return result
 
 
 def torch_copies(device):
@@ -131,10 +134,10 @@ def optimising_cost(device):
 def run():
     device = rt.device("nvidia")
     for name, (make, target) in WORKLOADS.items():
-        yield compare(device, name, make(device), target)[0]
+        yield compare(device, name, make(device), target)
     yield torch_copies(device)
     found = [
-        compare(device, f"random graph {n}", workloads.random_graph(device, n), 0.97, 9)[0] for n in range(50)
+        compare(device, f"random graph {n}", workloads.random_graph(device, n), 0.97, 15) for n in range(50)
     ]
     found.sort(key=lambda result: result.ratio)
     yield from (result for result in found[1:] if result.missed)

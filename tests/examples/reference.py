@@ -53,7 +53,6 @@ def our_logits(model, tokens, positions):
         model.step(stream, slot, choose=position in positions)
         if position in positions:
             found.append(model.logits[0].numpy())
-            stream.copy(model._tokens[0, : len(tokens)], np.array(tokens, "int32"))
     return np.array(found)
 
 

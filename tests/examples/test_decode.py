@@ -6,8 +6,10 @@ import pytest
 import torch
 import transformers
 
+import infinirt_core as rt
 from examples.decode.checkpoint import Checkpoint, CheckpointError
 from examples.decode.generate import Generator
+from examples.decode.serve import SLOTS, Server
 from examples.decode.text import Text
 from tests.examples.reference import load, our_logits, relative_errors, save_random_model, their_logits
 from tests.support import run_python
@@ -56,6 +58,28 @@ def test_512_tokens_take_one_capture_and_511_launches(folder, device):
     assert len(set(tokens)) > 1
     assert replayed.counts == {"captures": 1, "instantiates": 1, "graph launches": 511, "eager steps": 3}
     assert list(replayed.generate([5, 6, 7], 512, stop=[tokens[9]])) == tokens[: tokens.index(tokens[9]) + 1]
+
+
+def test_each_prompt_of_a_changing_batch_gets_the_tokens_that_it_gets_alone(folder, device):
+    rng = np.random.default_rng(0)
+    prompts = [rng.integers(0, 301, length).tolist() for length in rng.permutation(13) * 3 + 1]
+    model = load(folder, device, 64, SLOTS)
+    alone = Generator(model)
+    expected = [list(alone.generate(prompt, 12)) for prompt in prompts]
+    server, answers = Server(model), [[] for _ in prompts]
+    for number, token in server.serve(prompts, 12):
+        answers[number].append(token)
+    assert answers == expected
+    assert (server.step.stats().captures, server.step.stats().eager) == (4, 0)
+
+
+def test_the_checker_finds_nothing(folder, device):
+    with rt.checking():
+        model = load(folder, device, 64, SLOTS)
+        tokens = list(Generator(model).generate([5, 6], 4))
+        assert [
+            token for number, token in Server(model).serve([[5, 6], [7], [8, 9, 1]], 4) if number == 0
+        ] == tokens
 
 
 @needs_the_hub

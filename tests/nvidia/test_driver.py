@@ -13,7 +13,7 @@ def test_without_a_driver_it_says_why_and_the_cpu_works():
     print(plugin.status, plugin.reason, rt.device())
     """
     printed = run_script(script, env={"INFINIRT_NVIDIA_LIBRARY": "/absent/libcuda.so"})
-    assert printed.startswith("no-library /absent/libcuda.so")
+    assert printed.startswith("no-library not found: /absent/libcuda.so")
     assert printed.endswith("cpu:0")
 
 
@@ -75,3 +75,29 @@ def test_a_variant_rounds_as_the_kernel_does(gpu):
     graph.launch(stream)
     assert "64 launches became 8" in graph.explain()
     assert replayed.numpy().tobytes() == eager.numpy().tobytes()
+
+
+def test_a_fault_that_kills_the_context_is_reported_and_later_calls_fail_fast(gpu):
+    script = """
+    import pytest
+    gpu = rt.device("nvidia")
+    poke = gpu.compile('extern "C" __global__ void poke(int* p) { *p = 1; }').kernel("poke", rt.Ptr)
+    stream, x = gpu.stream(), gpu.zeros(4)
+    with stream.capture() as graph:
+        for address in (x, x, 8, x, x):
+            stream.launch(poke, 1, 1, address)
+    graph.launch(stream)
+    with pytest.raises(rt.DeviceLostError, match="ILLEGAL_ADDRESS") as first:
+        stream.synchronize()
+    for later in (stream.synchronize, x.numpy, gpu.stream, lambda: gpu.alloc(8), lambda: graph.launch(stream)):
+        with pytest.raises(rt.DeviceLostError, match="cannot be used any more"):
+            later()
+    print(first.value.code, rt.device("cpu").zeros(1).numpy())
+    """
+    assert run_script(script) == "700 [0.]"
+
+
+def test_the_peer_copy_hook_copies(gpu):
+    source, target, stream = gpu.asarray([1, 2]), gpu.zeros(2, "int64"), gpu.stream()
+    gpu._driver.call("copy_peer", target.ptr, gpu.index, source.ptr, 16, stream.handle)
+    assert target.numpy().tolist() == [1, 2]

@@ -119,3 +119,67 @@ def test_cuda_cores_graphs_are_imported(gpu):
         core.Buffer.from_handle(row.ptr, 64).fill(byte, stream=builder)
     rt.optimize(builder.end_building(), keep=[target]).launch(gpu.stream())
     assert target.numpy().tolist() == [[byte] * 64 for byte in range(4)]
+
+
+def test_pytorch_cublas_and_triton_are_captured_with_our_work(gpu, torch):
+    triton = pytest.importorskip("triton")
+    from tests.nvidia.triton_kernel import add_one
+
+    stream, x, out = gpu.stream(), gpu.zeros((64, 64)), gpu.zeros((64, 64))
+    theirs, weight = torch.from_dlpack(x), torch.eye(64, device="cuda") * 2
+    torch.cuda.synchronize()
+
+    def step():
+        stream.fill(out, 0)
+        with torch.cuda.stream(torch.cuda.ExternalStream(stream.handle)):
+            product = (theirs + 1) @ weight
+            add_one[(triton.cdiv(product.numel(), 256),)](product, BLOCK=256)
+            stream.copy(out, product * 1)
+        stream.eager(lambda on: on.copy(x, out))
+
+    step()
+    with stream.capture() as graph:
+        step()
+    torch.cuda.empty_cache()
+    canaries = [torch.zeros(64, 64, device="cuda") for _ in range(50)]
+    with torch.cuda.stream(torch.cuda.ExternalStream(stream.handle)):
+        canaries += [torch.zeros(64, 64, device="cuda") for _ in range(50)]
+    torch.cuda.synchronize()
+    for expected in (9, 21):
+        graph.launch(stream)
+        assert (out.numpy() == expected).all()
+    assert not any(canary.any() for canary in canaries)
+
+
+def test_what_cupy_allocates_in_a_capture_stays_the_graphs(gpu, cupy):
+    stream, out = gpu.stream(), gpu.zeros(256)
+    with cupy.cuda.Stream.from_external(stream):
+        x = cupy.ones(256, "float32")
+        stream.copy(out, x + x + x)
+        with stream.capture() as graph:
+            stream.copy(out, x + x + x + x)
+        canaries = [cupy.zeros(256, "float32") for _ in range(20)]
+        graph.launch(stream)
+        assert (out.numpy() == 4).all() and not any(canary.any() for canary in canaries)
+
+
+@pytest.mark.parametrize("is_default", [False, True])
+def test_pytorchs_stream_is_wrapped(gpu, torch, is_default):
+    theirs = torch.cuda.default_stream() if is_default else torch.cuda.Stream()
+    stream, axpy = gpu.wrap_stream(theirs), gpu.compile(AXPY_SOURCE).kernel("axpy", *AXPY_PARAMS)
+    with torch.cuda.stream(theirs):
+        y = torch.ones(8, device="cuda")
+        stream.launch(axpy, 1, 8, y * 2, y, 3.0, 8)
+        assert (y == 7).all()
+    stream.synchronize()
+
+
+def test_our_work_is_refused_in_another_librarys_capture(gpu, torch):
+    theirs, out, ours = torch.cuda.Stream(), torch.zeros(8, device="cuda"), gpu.zeros(8)
+    stream, graph = gpu.wrap_stream(theirs), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=theirs):
+        out += 1
+        with pytest.raises(rt.CaptureError, match="another library is capturing"):
+            stream.fill(ours, 0)
+    graph.replay()
+    assert (out == 1).all()

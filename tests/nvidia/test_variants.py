@@ -18,7 +18,9 @@ def variant(source, name, merged=False, wait=Wait.NEVER):
 
 
 def test_the_shipped_kernels_are_built_from_their_source():
-    assert build_service.SOURCE.with_suffix(".ptx").read_text().startswith(build_service.stamp())
+    assert build_service.SOURCES
+    for source in build_service.SOURCES:
+        assert source.with_suffix(".ptx").read_text().startswith(build_service.stamp(source))
 
 
 def test_an_inserted_wait_comes_before_every_access():

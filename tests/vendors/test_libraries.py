@@ -1,5 +1,7 @@
 """Which library a plugin takes."""
 
+import os
+
 import pytest
 
 from tests.support import run_script
@@ -59,7 +61,10 @@ def test_nvidias_link_stub_is_passed_over(tmp_path):
     stub = nvidia_driver(tmp_path, "STUB")
     assert statuses({"INFINIRT_NVIDIA_LIBRARY": str(stub)})["nvidia"][1].endswith("link stub, not a driver")
     # Where there is a real driver, it is found behind the stub.
-    assert statuses({"LD_LIBRARY_PATH": str(tmp_path)})["nvidia"][0] == statuses({})["nvidia"][0]
+    assert (
+        statuses({"LD_LIBRARY_PATH": f"{tmp_path}:{os.environ.get('LD_LIBRARY_PATH', '')}"})["nvidia"][0]
+        == statuses({})["nvidia"][0]
+    )
 
 
 def test_a_driver_that_is_too_old_is_named_with_what_is_needed(tmp_path):

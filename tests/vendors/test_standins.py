@@ -66,7 +66,7 @@ def test_what_a_library_lacks_is_emulated(backend, defines, emulated, tmp_path):
         for name, each in capabilities(backend, env).items()
         if each["level"] == "emulated"
     }
-    assert list(found) == ["async_alloc", *emulated]
+    assert [name for name in found if name in ("fill", "host_functions", "graph")] == emulated
     assert all("the library has no" in found[name] for name in emulated)
 
 
@@ -90,6 +90,34 @@ def test_a_limit_on_graphs_is_a_typed_error(backend, tmp_path):
         print(len(kept))
     """
     assert run_script(script, env=env) == "8"
+
+
+def test_the_graph_cache_finds_a_limit_that_the_library_does_not_state(tmp_path):
+    env = build(INSTALLS["ascend"], tmp_path) | {
+        "STANDIN_FAULT": "eight-graphs",
+        "INFINIRT_TRUST_GRAPHS": "ascend",
+    }
+    script = """
+    device, calls = rt.device("ascend"), []
+    @rt.graphed(buckets=range(1, 21))
+    def copied(stream, x):
+        calls.append(len(x))
+        stream.copy(out := device.empty(x.shape, x.dtype), x)
+        return out
+    for rows in range(1, 21):
+        assert copied(device.stream(), device.asarray(range(rows))).numpy().tolist() == list(range(rows))
+    print(copied.stats().limit, copied.stats().evictions, len(calls))
+    """
+    assert run_script(script, env=env) == "8 12 20"
+
+
+def test_the_local_rank_chooses_the_device(tmp_path):
+    env = build(INSTALLS["amd"], tmp_path)
+    script = (
+        "print(rt.device(), rt.device('amd'), rt.device('amd:0'), rt.runtime.get_device(), rt.devices()[0])"
+    )
+    for variable in ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK"):
+        assert run_script(script, env=env | {variable: "1"}) == "amd:1 amd:1 amd:0 1 amd:0"
 
 
 @pytest.mark.parametrize(

@@ -89,13 +89,13 @@ extern "C" __global__ void project_logits(const Weight* matrix, const float* gai
     project<VOCABULARY, HIDDEN, STORE>(matrix, gain, x, logits);
 }
 
-// Moves each sequence on by one position. With `choose`, the next token is the model's, and the host sees it.
-extern "C" __global__ void advance(const float* logits, const int* slots, int* tokens, int* positions,
-                                   int* emitted, bool choose) {
+// Moves each sequence on by one position. Past its prompt, the next token is the model's, and the host sees it.
+extern "C" __global__ void advance(const float* logits, const int* prompt_lengths, const int* row_positions,
+                                   const int* slots, int* tokens, int* positions, int* emitted) {
+    const int slot = slots[blockIdx.x], next = row_positions[blockIdx.x] + 1;
+    const bool choose = next >= prompt_lengths[slot];
     const int token = choose ? best_token(logits + (size_t)blockIdx.x * VOCABULARY) : 0;
-    if (threadIdx.x) return;
-    const int slot = slots[blockIdx.x], next = positions[slot] + 1;
-    if (next == CAPACITY) return;
+    if (threadIdx.x || next == CAPACITY) return;
     positions[slot] = next;
     if (choose) tokens[slot * CAPACITY + next] = emitted[slot * CAPACITY + next] = token;
 }

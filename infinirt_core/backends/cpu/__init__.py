@@ -8,14 +8,16 @@ import platform
 from collections.abc import Mapping, Sequence
 
 from infinirt_core.backends.cpu import bodies, compiler, plans, streams
-from infinirt_core.backends.cpu.memory import Heap
+from infinirt_core.backends.cpu.memory import Heap, SharedMemory
 from infinirt_core.backends.cpu.modules import CpuModule
 from infinirt_core.plugin import (
+    SLOT_BYTES,
     Capability,
     DeviceInfo,
     KernelInfo,
     LoadedModule,
     NativeCalls,
+    NodePatch,
     Step,
     hookimpl,
     unsupported,
@@ -35,9 +37,10 @@ def _core_count() -> int:
 class Cpu:
     def __init__(self) -> None:
         self.heap = Heap()
+        self.shared = SharedMemory()
         self.crew = streams.create_crew(_core_count())
         self.idle_streams: list[int] = []
-        self.graphs: dict[int, Sequence[Step]] = {}
+        self.graphs: dict[int, tuple[Sequence[Step], dict[Step, int]]] = {}
         self.graph_numbers = itertools.count(1)
 
 
@@ -64,6 +67,7 @@ def capabilities() -> Mapping[str, Capability]:
         "host_access": Capability(),
         "kernels": Capability(limits={"threads_per_block": 1024, "cores": _core_count()}),
         "compile": compiling,
+        "ranges": unsupported("the CPU has no vendor's profiler"),
         **dict.fromkeys(("fused_copies", "merged_launches", "early_launch"), needless),
         **dict.fromkeys(("foreign_capture", "foreign_graphs"), unshared),
     }
@@ -99,6 +103,23 @@ def host_alloc(device: Cpu, nbytes: int) -> int:
 @hookimpl
 def host_free(device: Cpu, address: int) -> None:
     device.heap.free(address)
+
+
+@hookimpl
+def shared_alloc(device: Cpu, nbytes: int) -> tuple[int, bytes]:
+    if nbytes > device.heap.available():
+        raise OutOfMemoryError(f"the host has no room for {nbytes} bytes")
+    return device.shared.allocate(nbytes)
+
+
+@hookimpl
+def shared_open(device: Cpu, token: bytes, nbytes: int) -> int:
+    return device.shared.open(token, nbytes)
+
+
+@hookimpl
+def shared_close(device: Cpu, address: int) -> None:
+    device.shared.close(address)
 
 
 @hookimpl
@@ -162,13 +183,19 @@ def strided_kernel() -> int:
 @hookimpl
 def graph_build(device: Cpu, steps: Sequence[Step]) -> int:
     number = next(device.graph_numbers)
-    device.graphs[number] = steps
+    device.graphs[number] = steps, {}
     return number
 
 
 @hookimpl
 def graph_instantiate(device: Cpu, graph: int) -> int:
-    return plans.new_plan(device.crew, device.graphs[graph])
+    return plans.new_plan(device.crew, *device.graphs[graph])
+
+
+@hookimpl
+def graph_patches(device: Cpu, graph: int, executable: int) -> Sequence[NodePatch]:
+    (steps, offsets), staged = device.graphs[graph], plans.stage_slots(executable)
+    return [NodePatch(staged + SLOT_BYTES * offsets[step]) for step in steps if step.patchable]
 
 
 @hookimpl

@@ -9,7 +9,7 @@ from cython.cimports.libc.string import memcpy, memset
 
 from infinirt_core.plugin import MAX_RANK
 
-CHUNK = cython.declare(cython.size_t, 256 << 10)
+CHUNK = cython.declare(cython.size_t, 128 << 10)
 RANK = cython.declare(cython.size_t, MAX_RANK)
 
 

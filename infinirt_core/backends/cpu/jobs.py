@@ -93,11 +93,24 @@ def run_alone(tasks: cython.pointer[Task], count: cython.size_t) -> cython.int:
 
 
 def run_task(crew: cython.pointer[Crew], task: cython.pointer[Task]) -> cython.int:
-    job = cython.declare(Job)
-    pieces = cython.declare(Piece[MAX_PIECES])
     if task.units == 1:
         return run_alone(task, 1)
-    task.pieces = count_pieces(crew, task)
+    return _run_in_pieces(crew, task, count_pieces(crew, task))
+
+
+def run_widely(crew: cython.pointer[Crew], task: cython.pointer[Task]) -> cython.int:
+    return _run_in_pieces(crew, task, most_pieces(crew, task))
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def _run_in_pieces(
+    crew: cython.pointer[Crew], task: cython.pointer[Task], count: cython.size_t
+) -> cython.int:
+    job = cython.declare(Job)
+    pieces = cython.declare(Piece[MAX_PIECES])
+    task.pieces = count
     cut(task, pieces)
     if task.pieces == 1:
         return _run_timed(pieces)

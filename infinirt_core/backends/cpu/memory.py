@@ -8,7 +8,7 @@ import os
 import re
 from pathlib import Path
 
-from infinirt_core.plugin.errors import OutOfMemoryError
+from infinirt_core.plugin.errors import ClosedError, OutOfMemoryError
 
 _ALIGNMENT = 256
 _HUGE_PAGE = 2 << 20
@@ -49,3 +49,39 @@ class Heap:
     def available(self) -> int:
         kibibytes = re.findall(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())
         return min([self.total - self._allocated, *(1024 * int(count) for count in kibibytes)])
+
+
+class SharedMemory:
+    """Files in memory, which another process opens through /proc. They last as long as any mapping does."""
+
+    def __init__(self) -> None:
+        self._mapped: dict[int, tuple[mmap.mmap, int]] = {}
+
+    def allocate(self, nbytes: int) -> tuple[int, bytes]:
+        name = f"infinirt-{os.urandom(8).hex()}"
+        descriptor = os.memfd_create(name)
+        os.ftruncate(descriptor, nbytes)
+        return self._map(descriptor, nbytes), f"{name} /proc/{os.getpid()}/fd/{descriptor}".encode()
+
+    def open(self, token: bytes, nbytes: int) -> int:
+        name, path = token.decode().split()
+        try:
+            # The descriptor's number may have gone to another file since.
+            if not os.readlink(path).startswith(f"/memfd:{name}"):
+                raise FileNotFoundError(path)
+            return self._map(os.open(path, os.O_RDWR), nbytes)
+        except OSError as error:
+            raise ClosedError(
+                f"the shared buffer cannot be opened; its process may have let it go: {error}"
+            ) from error
+
+    def close(self, address: int) -> None:
+        mapping, descriptor = self._mapped.pop(address)
+        mapping.close()
+        os.close(descriptor)
+
+    def _map(self, descriptor: int, nbytes: int) -> int:
+        mapping = mmap.mmap(descriptor, nbytes)
+        address = ctypes.addressof(ctypes.c_char.from_buffer(mapping))
+        self._mapped[address] = mapping, descriptor
+        return address

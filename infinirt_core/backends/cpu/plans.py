@@ -46,7 +46,8 @@ from infinirt_core.plugin import SLOT_BYTES, CopyOp, FillOp, HostOp, KernelOp, O
 SURELY_SHARED_NS = cython.declare(cython.size_t, 20_000)
 
 
-def new_plan(crew: cython.size_t, steps: Sequence[Step]) -> int:
+def new_plan(crew: cython.size_t, steps: Sequence[Step], offsets: dict[Step, int]) -> int:
+    """`offsets` gets the place of each step's slots."""
     sections = _sections(steps)
     plan: cython.pointer[Plan] = cython.cast(cython.pointer[Plan], _zeroed(1, cython.sizeof(Plan)))
     try:
@@ -56,12 +57,13 @@ def new_plan(crew: cython.size_t, steps: Sequence[Step]) -> int:
         edges = sum([len(step.after) for step in steps])
         plan.tasks = cython.cast(cython.pointer[Task], _zeroed(len(steps), cython.sizeof(Task)))
         plan.sections = cython.cast(cython.pointer[Section], _zeroed(len(sections), cython.sizeof(Section)))
+        plan.slot_count = slots
         plan.slots = cython.cast(cython.p_ulonglong, _zeroed(slots, SLOT_BYTES))
         plan.edges = cython.cast(
             cython.pointer[cython.pointer[Task]], _zeroed(edges, cython.sizeof(cython.p_void))
         )
         plan.pieces = cython.cast(
-            cython.pointer[Piece], _zeroed(_lay_out(plan, sections), cython.sizeof(Piece))
+            cython.pointer[Piece], _zeroed(_lay_out(plan, sections, offsets), cython.sizeof(Piece))
         )
     except BaseException:
         free_plan(cython.cast(cython.size_t, plan))
@@ -69,11 +71,20 @@ def new_plan(crew: cython.size_t, steps: Sequence[Step]) -> int:
     return cython.cast(cython.size_t, plan)
 
 
+def stage_slots(address: cython.size_t) -> int:
+    """Return a copy of the plan's slots. Each launch takes them as they are then, for its own replay."""
+    plan: cython.pointer[Plan] = cython.cast(cython.pointer[Plan], address)
+    plan.staged = cython.cast(cython.p_ulonglong, _zeroed(plan.slot_count, SLOT_BYTES))
+    memcpy(plan.staged, plan.slots, plan.slot_count * cython.sizeof(cython.ulonglong))
+    return cython.cast(cython.size_t, plan.staged)
+
+
 def free_plan(address: cython.size_t) -> None:
     plan: cython.pointer[Plan] = cython.cast(cython.pointer[Plan], address)
     free(plan.tasks)
     free(plan.sections)
     free(plan.slots)
+    free(plan.staged)
     free(plan.edges)
     free(plan.pieces)
     free(plan)
@@ -96,7 +107,9 @@ def _slot_count(op: Op) -> int:
 
 
 @cython.cfunc
-def _lay_out(plan: cython.pointer[Plan], sections: list[dict[Step, int]]) -> cython.size_t:
+def _lay_out(
+    plan: cython.pointer[Plan], sections: list[dict[Step, int]], offsets: dict[Step, int]
+) -> cython.size_t:
     """Fill the plan's arrays, and return the most pieces that its tasks can be cut into."""
     task: cython.pointer[Task] = plan.tasks
     slots: cython.p_ulonglong = plan.slots
@@ -111,6 +124,7 @@ def _lay_out(plan: cython.pointer[Plan], sections: list[dict[Step, int]]) -> cyt
         for step in sorted(depths, key=depths.__getitem__):
             places[step] = len(places)
             task.slots, task.dependencies = slots, edge
+            offsets[step] = slots - plan.slots
             _describe_op(task, step.op)
             for earlier in step.after:
                 if earlier in places:
@@ -153,11 +167,13 @@ def _zeroed(count: cython.size_t, size: cython.size_t) -> cython.p_void:
     return memory
 
 
-def replay(plan: cython.pointer[Plan], ticket: cython.size_t) -> cython.int:
+def replay(plan: cython.pointer[Plan], ticket: cython.size_t, staged: cython.p_ulonglong) -> cython.int:
     """Run the plan, after the `ticket` launches of it that were queued before this one."""
     status: cython.int = 0
     index: cython.size_t
     counter_await(cython.address(plan.replays), ticket, FOREVER)
+    if plan.staged != cython.NULL:
+        memcpy(plan.slots, staged, plan.slot_count * cython.sizeof(cython.ulonglong))
     for index in range(plan.section_count):
         status = _run_section(plan, plan.sections + index, ticket)
         if status:

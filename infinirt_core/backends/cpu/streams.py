@@ -43,6 +43,7 @@ from cython.cimports.infinirt_core.backends.cpu.threads import (
     start_thread,
 )
 from cython.cimports.libc.stdlib import calloc, free, malloc
+from cython.cimports.libc.string import memcpy
 
 from infinirt_core.plugin import NativeCalls
 from infinirt_core.plugin.errors import ResourceLimitError
@@ -209,11 +210,16 @@ def _host_call(
 @cython.cfunc
 @cython.exceptval(check=False)
 def _graph_launch(plan: cython.pointer[Plan], stream: cython.pointer[Stream]) -> cython.int:
-    status: cython.int = _append_call(
-        stream, cython.address(REPLAY), cython.cast(cython.size_t, plan), plan.launches
-    )
-    plan.launches += status == 0
-    return status
+    staged: cython.size_t = 0 if plan.staged == cython.NULL else plan.slot_count
+    command: cython.pointer[Command] = _new_command(2 + staged)
+    if command == cython.NULL:
+        return NO_MEMORY
+    describe(cython.address(command.task), cython.address(REPLAY), 1)
+    command.task.slots[0], command.task.slots[1] = cython.cast(cython.size_t, plan), plan.launches
+    if staged:
+        memcpy(command.task.slots + 2, plan.staged, staged * cython.sizeof(cython.ulonglong))
+    plan.launches += 1
+    return _append(stream, command)
 
 
 @cython.cfunc
@@ -291,7 +297,7 @@ def _stamp(
 def _replay(
     slots: cython.p_ulonglong, geometry: cython.p_uint, first: cython.size_t, end: cython.size_t
 ) -> cython.int:
-    status: cython.int = replay(cython.cast(cython.pointer[Plan], slots[0]), slots[1])
+    status: cython.int = replay(cython.cast(cython.pointer[Plan], slots[0]), slots[1], slots + 2)
     return status
 
 

@@ -65,7 +65,8 @@ cdef struct Plan:
     Piece* pieces
     Task** edges
     unsigned long long* slots
-    size_t launches
+    unsigned long long* staged
+    size_t slot_count, launches
     Counter replays
 
 cdef struct Command:

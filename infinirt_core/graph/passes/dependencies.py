@@ -47,7 +47,7 @@ def data_edges(nodes: Sequence[Node]) -> list[set[int]]:
     edges = []
     for node in nodes:
         after: set[int] = set()
-        for low, high, mode, _ in node.work.touches:
+        for low, high, mode, _, _ in node.work.touches:
             history.access(node.index, low, high, bool(mode & WRITE), after)
         after.discard(node.index)
         edges.append(after)

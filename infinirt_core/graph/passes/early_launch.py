@@ -6,15 +6,13 @@ author placed the wait later keeps it there only if what it reads before is writ
 
 from __future__ import annotations
 
-from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
-from itertools import accumulate
 from math import prod
 
-from infinirt_core.device.work import WRITE
+from infinirt_core.graph.footprint import Footprint
 from infinirt_core.graph.plan import Plan, depths
 from infinirt_core.plugin.ops import KernelOp, Step, Wait
 from infinirt_core.plugin.records import KernelVariant
@@ -92,18 +90,12 @@ class _Chooser:
         return None
 
     def _race(self, step: Step, variant: KernelVariant) -> str:
-        lows, highest = self._writes
         for index in step.nodes:
             for touch in self._plan.nodes[index].work.touches:
-                if touch.param in variant.early_params:
-                    before = bisect_left(lows, touch.high)
-                    if before and highest[before - 1] > touch.low:
-                        return f"it reads argument {touch.param} before its wait, and the graph writes that"
+                if touch.param in variant.early_params and self._footprint.is_written(touch.low, touch.high):
+                    return f"it reads argument {touch.param} before its wait, and the graph writes that"
         return ""
 
     @cached_property
-    def _writes(self) -> tuple[list[int], list[int]]:
-        """The starts of all written ranges in order, and the highest end up to each."""
-        touches = (touch for node in self._plan.nodes for touch in node.work.touches)
-        ranges = sorted({touch[:2] for touch in touches if touch.mode & WRITE})
-        return [low for low, _ in ranges], list(accumulate((high for _, high in ranges), max))
+    def _footprint(self) -> Footprint:
+        return Footprint(touch for node in self._plan.nodes for touch in node.work.touches)

@@ -22,7 +22,7 @@ def run(plan: Plan) -> None:
 
     def key(step: Step) -> Hashable | None:
         op = step.op
-        if not isinstance(op, KernelOp) or step in plan.kernels:
+        if not isinstance(op, KernelOp) or step.patchable or step in plan.kernels:
             return None
         work = plan.work(step)
         if work.kernel is None or work.opaque:

@@ -1,4 +1,4 @@
-"""Builds service.ptx from service.cu."""
+"""Builds the .ptx beside each of the plugin's .cu files."""
 
 from __future__ import annotations
 
@@ -7,15 +7,16 @@ from pathlib import Path
 
 from infinirt_nvidia.nvrtc import compile_source
 
-SOURCE = Path(__file__).with_name("service.cu")
+SOURCES = sorted(Path(__file__).parent.glob("*.cu"))
 _OLDEST_TARGET = 75
 
 
-def stamp() -> str:
-    """The first line of a service.ptx that is up to date."""
-    return f"// Built from {SOURCE.name} with SHA-256 {hashlib.sha256(SOURCE.read_bytes()).hexdigest()}\n"
+def stamp(source: Path) -> str:
+    """The first line of a .ptx that is up to date."""
+    return f"// Built from {source.name} with SHA-256 {hashlib.sha256(source.read_bytes()).hexdigest()}\n"
 
 
 if __name__ == "__main__":
-    built = compile_source(SOURCE.read_text(), SOURCE.name, _OLDEST_TARGET).ptx
-    SOURCE.with_suffix(".ptx").write_text(stamp() + built[built.index(".version") :].rstrip() + "\n")
+    for path in SOURCES:
+        built = compile_source(path.read_text(), path.name, _OLDEST_TARGET).ptx
+        path.with_suffix(".ptx").write_text(stamp(path) + built[built.index(".version") :].rstrip() + "\n")

@@ -11,6 +11,7 @@ from infinirt_core.plugin import errors
 from infinirt_core.plugin.library import Api, Library, Search, open_library
 
 if TYPE_CHECKING:
+    from infinirt_core.plugin import KernelOp
     from infinirt_nvidia.modules import GpuModule
 
 NOT_READY = 600
@@ -70,7 +71,10 @@ class Gpu:
             for attribute in (_COMPUTE_MAJOR, _COMPUTE_MINOR, _MAX_SHARED_OPT_IN)
         )
         self.architecture = 10 * major + minor
-        self.service: GpuModule | None = None
+        self.services: dict[str, GpuModule] = {}
+        # For each built graph, its patchable nodes and their arguments.
+        self.patchable: dict[int, list[tuple[int, KernelOp]]] = {}
+        self.opened: list[int] = []
         # For each kernel's handle, its module and its name there.
         self.kernels: dict[int, tuple[GpuModule, str]] = {}
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Sequence
 
-from infinirt_core.plugin import Step, hookimpl
+from infinirt_core.plugin import NodePatch, Step, hookimpl
 from infinirt_nvidia.driver import Gpu
 
 _RELAXED = 2
@@ -48,7 +48,19 @@ def graph_instantiate(device: Gpu, graph: int) -> int:
 
 
 @hookimpl
+def graph_patches(device: Gpu, graph: int, executable: int) -> Sequence[NodePatch]:
+    from infinirt_nvidia.building import KernelParams
+
+    setter, patches = device.cuda.address("cuGraphExecKernelNodeSetParams"), []
+    for node, op in device.patchable[graph]:
+        params = KernelParams(op)
+        patches.append(NodePatch(params.slots_address, setter, (executable, node, params.address), params))
+    return patches
+
+
+@hookimpl
 def graph_destroy(device: Gpu, graph: int) -> None:
+    device.patchable.pop(graph, None)
     device.cuda.call("cuGraphDestroy", graph)
 
 

@@ -123,12 +123,12 @@ def _param_sizes(gpu: Gpu, handle: int) -> tuple[ParamInfo, ...] | None:
     return tuple(params)
 
 
-def _service_kernel(gpu: Gpu, name: str) -> int:
-    if gpu.service is None:
-        text = Path(__file__).with_name("service.ptx").read_text()
+def service_kernel(gpu: Gpu, name: str, file: str = "service.ptx") -> int:
+    if file not in gpu.services:
+        text = Path(__file__).with_name(file).read_text()
         text = re.sub(r"\.target \S+", f".target sm_{min(gpu.architecture, 90)}", text, count=1)
-        gpu.service = GpuModule(gpu, text.encode(), text, is_ours=True)
-    return gpu.service.kernel(name).handle
+        gpu.services[file] = GpuModule(gpu, text.encode(), text, is_ours=True)
+    return gpu.services[file].kernel(name).handle
 
 
 def _is_whole_fatbin(image: bytes) -> bool:
@@ -171,9 +171,14 @@ def kernel_variant(device: Gpu, kernel: int, merged: bool, wait: Wait) -> Kernel
 
 @hookimpl
 def batch_kernel(device: Gpu) -> int:
-    return _service_kernel(device, "copy_rows")
+    return service_kernel(device, "copy_rows")
+
+
+@hookimpl
+def gather_kernel(device: Gpu) -> int:
+    return service_kernel(device, "copy_few")
 
 
 @hookimpl
 def strided_kernel(device: Gpu) -> int:
-    return _service_kernel(device, "copy_strided")
+    return service_kernel(device, "copy_strided")

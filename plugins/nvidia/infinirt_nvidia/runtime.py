@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
 
 from infinirt_core.plugin import Activation, Capability, DeviceInfo, NativeCalls, hookimpl, unsupported
 from infinirt_core.plugin.errors import Error, UnsupportedError
@@ -16,6 +17,7 @@ _DISABLE_TIMING = 2
 # The driver brings a priority into the device's range. Lower numbers go first.
 _HIGHEST_PRIORITY = -100
 _HOPPER = 90
+_CONDITIONALS_SINCE = 12040
 
 
 @hookimpl
@@ -48,6 +50,10 @@ def capabilities(device: Gpu) -> Mapping[str, Capability]:
         claims["compile"] = unsupported(str(error))
     if device.architecture < _HOPPER or not device.cuda.has("cuGraphAddDependencies_v2"):
         claims["early_launch"] = unsupported("it needs Hopper or newer, and CUDA 12.3")
+    if device.cuda.version >= _CONDITIONALS_SINCE:
+        claims["conditionals"] = Capability()
+    if find_spec("nvtx") is None:
+        claims["ranges"] = unsupported("NVTX ranges need this plugin's nvtx extra")
     return claims
 
 
@@ -58,7 +64,11 @@ def native_calls(device: Gpu) -> NativeCalls:
         not_ready=NOT_READY,
         # To the CUDA runtime, a thread with no context is on device 0, so that one may stay current.
         activation=Activation(
-            address("cuCtxGetCurrent"), address("cuCtxSetCurrent"), device.context, stays=device.index == 0
+            address("cuCtxGetCurrent"),
+            address("cuCtxSetCurrent"),
+            device.context,
+            stays=device.index == 0,
+            on_failure=True,
         ),
         launch=address("cuLaunchKernel"),
         copy=(
@@ -74,6 +84,7 @@ def native_calls(device: Gpu) -> NativeCalls:
         stream_query=address("cuStreamQuery"),
         graph_launch=address("cuGraphLaunch"),
         host_call=address("cuLaunchHostFunc"),
+        is_capturing=address("cuStreamIsCapturing"),
     )
 
 

@@ -5,6 +5,7 @@ typedef unsigned long long u64;
 constexpr int THREADS = 256;
 constexpr int IN_FLIGHT = 4;
 constexpr int MAX_RANK = 16;
+constexpr int GATHER_ROWS = 8;
 
 struct __align__(16) Row {
     u64 dst, src, size, byte;
@@ -33,8 +34,7 @@ __device__ void copy_vectors(uint4* dst, const unsigned char* src, u64 count) {
     }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) copy_rows(const Row* rows) {
-    const Row row = rows[blockIdx.x];
+__device__ void copy_row(const Row row) {
     unsigned char* dst = (unsigned char*)__cvta_global_to_generic(row.dst);
     const unsigned char* src = (const unsigned char*)__cvta_global_to_generic(row.src);
     const u64 head = min(row.size, -row.dst & 15), vectors = (row.size - head) / 16;
@@ -49,6 +49,19 @@ extern "C" __global__ void __launch_bounds__(THREADS) copy_rows(const Row* rows)
     } else {
         copy_vectors<true>(body, src + head, vectors);
     }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) copy_rows(const Row* rows) { copy_row(rows[blockIdx.x]); }
+
+struct Few {
+    u64 chunk;
+    struct { u64 dst, src, size; } rows[GATHER_ROWS];
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS) copy_few(const __grid_constant__ Few few) {
+    const auto row = few.rows[blockIdx.y];
+    const u64 start = blockIdx.x * few.chunk;
+    if (start < row.size) copy_row({row.dst + start, row.src + start, min(few.chunk, row.size - start), 0});
 }
 
 struct Layout {
@@ -67,8 +80,9 @@ extern "C" __global__ void copy_strided(const __grid_constant__ Layout layout) {
     for (u64 element = (u64)blockIdx.x * blockDim.x + threadIdx.x; element < layout.count; element += step) {
         u64 dst = layout.dst, src = layout.src, rest = element;
         for (int axis = layout.rank - 1; axis >= 0; --axis) {
-            const long long position = rest % layout.shape[axis];
-            rest /= layout.shape[axis];
+            const u64 outer = axis ? rest / layout.shape[axis] : 0;
+            const long long position = rest - outer * layout.shape[axis];
+            rest = outer;
             dst += position * layout.dst_strides[axis];
             src += position * layout.src_strides[axis];
         }

@@ -1,0 +1,84 @@
+"""What an engine pays the host for each step, on an NVIDIA GPU."""
+
+import numpy as np
+import torch
+from cuda import core
+
+import infinirt_core as rt
+from infinirt_core.conformance.fixtures import AXPY_PARAMS, AXPY_SOURCE
+from tests.benchmarks.harness import OURS, Result, race, repeated
+
+BATCH, ROUNDS, N = 50, 101, 1024
+
+
+def cached_call(device, axpy):
+    stream = device.stream()
+
+    def step(stream, a, b, c):
+        out = device.zeros(a.shape)
+        for x in (a, b, c):
+            stream.launch(axpy, 4, 256, x, out, 1.0, N)
+        return out
+
+    tensors = dict(
+        zip("abc", (device.asarray(np.full(N, value, "float32")) for value in (1, 2, 4)), strict=True)
+    )
+    ways = {"": {}, ", padded": {"buckets": [2 * N]}, ", reusing outputs": {"reuse_outputs": True}}
+    contenders = {}
+    for way, options in ways.items():
+        cached = rt.graphed(step, **options)
+        assert (cached(stream, *tensors.values()).numpy() == 7).all()
+        contenders[way] = repeated(
+            "cached(stream, a, b, c)", {"cached": cached, "stream": stream, **tensors}, BATCH
+        )
+    theirs = {name: torch.ones(N, device="cuda") for name in "abcxyz"}
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        theirs["x"] + theirs["y"] + theirs["z"]
+    contenders["torch"] = repeated(
+        "x.copy_(a); y.copy_(b); z.copy_(c); graph.replay()", {**theirs, "graph": graph}, BATCH
+    )
+    times = race(contenders, ROUNDS, BATCH, device.synchronize)
+    return [
+        Result(f"graphed call, three tensors{way}", times[way], {"torch": times["torch"]}, 2) for way in ways
+    ]
+
+
+def changed_scalar(device, axpy):
+    stream, x, y = device.stream(), device.asarray(np.ones(N, "float32")), device.zeros((2, N))
+    with stream.capture() as graph:
+        for _ in range(20):
+            stream.launch(axpy, 4, 256, x, y[0], 1.0, rt.Param("n"))
+    core.Device(0).set_current()
+    kernel = core.ObjectCode.from_cubin(device.compile(AXPY_SOURCE).image).get_kernel("axpy")
+    config, one, definition = (
+        core.LaunchConfig(grid=4, block=256),
+        np.float32(1),
+        core.graph.GraphDefinition(),
+    )
+    pointers, nodes = (x.ptr, y[1].ptr), []
+    for _ in range(20):
+        nodes.append((nodes[-1] if nodes else definition).launch(config, kernel, *pointers, one, np.int32(N)))
+    theirs, their_stream = definition.instantiate(), core.Device(0).create_stream()
+    updates = [theirs[node].update for node in nodes]
+
+    def ours():
+        for n in range(1, BATCH + 1):
+            graph.launch(stream, n=n)
+
+    def cuda_core():
+        for n in range(1, BATCH + 1):
+            args = (*pointers, one, np.int32(n))
+            for update in updates:
+                update(config=config, kernel=kernel, args=args)
+            theirs.launch(their_stream)
+
+    times = race({OURS: ours, "cuda.core": cuda_core}, ROUNDS, BATCH, device.synchronize)
+    assert y.numpy().any() and np.array_equal(*y.numpy())
+    return Result("launch with a scalar changed in 20 nodes", times.pop(OURS), times, 2)
+
+
+def run():
+    device = rt.device("nvidia")
+    axpy = device.compile(AXPY_SOURCE).kernel("axpy", *AXPY_PARAMS)
+    yield from cached_call(device, axpy)
+    yield changed_scalar(device, axpy)
