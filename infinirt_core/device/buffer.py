@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING
 import cython
 from cython.cimports.cpython.buffer import PyBuffer_FillInfo
 from cython.cimports.cpython.ref import Py_DECREF
+from cython.cimports.infinirt_core.device.tensor import read_slice
 
 from infinirt_core.device.allocator import Pool
 from infinirt_core.device.dtype import DTypeLike
 from infinirt_core.device.memory import Memory, Region
-from infinirt_core.device.tensor import ShapeLike, TensorView, slice_range
+from infinirt_core.device.tensor import ShapeLike, TensorView
 from infinirt_core.plugin.errors import ArgumentTypeError, InvalidIndexError
 
 if TYPE_CHECKING:
@@ -46,10 +47,12 @@ class Buffer(Region):
     def __getitem__(self, key: slice) -> Buffer:
         if not isinstance(key, slice):
             wrong_type(key, "a buffer's index", "a slice")
-        chosen = slice_range(key, self.nbytes)
-        if chosen.step != 1:
+        start = cython.declare(cython.Py_ssize_t)
+        step = cython.declare(cython.Py_ssize_t)
+        length = read_slice(key, self.nbytes, cython.address(start), cython.address(step))
+        if step != 1:
             raise InvalidIndexError("a buffer's slice has no step; use `view` for a strided tensor")
-        return byte_view(self._memory, self._address + chosen.start, len(chosen))
+        return byte_view(self._memory, self._address + start, length)
 
     def __getbuffer__(self, view: cython.pointer[Py_buffer], flags: cython.int) -> None:
         if not self._memory.host:

@@ -16,7 +16,7 @@ from infinirt_core.device.allocator import Pool
 from infinirt_core.device.buffer import Buffer
 from infinirt_core.device.checks import as_size, wrong_type
 from infinirt_core.device.driver import Driver
-from infinirt_core.device.dtype import DTypeLike, as_dtype
+from infinirt_core.device.dtype import DTypeLike
 from infinirt_core.device.emulation import emulate_missing_hooks
 from infinirt_core.device.event import Event
 from infinirt_core.device.module import Module
@@ -158,10 +158,8 @@ class Device(Allocating):
 
     def asarray(self, data: npt.ArrayLike, dtype: DTypeLike | None = None) -> TensorView:
         """A copy of host data, ready on every stream. In a capture, each replay restores it."""
-        from infinirt_core.device.transfers import to_array
-
-        array = to_array(data, dtype)
-        tensor = self.empty(array.shape, as_dtype(array.dtype))
+        array = self._transfers.to_array(data, dtype)
+        tensor = self.empty(array.shape, array.dtype)
         self._transfers.write_now(tensor, array)
         if capture := self._capture_on_this_thread():
             original = self.empty(tensor.shape, tensor.dtype)

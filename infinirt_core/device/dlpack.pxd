@@ -1,5 +1,9 @@
 # The layouts of DLPack 1.x.
 from libc.stdint cimport int32_t, uint8_t, uint16_t, uint32_t, uint64_t
+from infinirt_core.device.driver cimport Driver
+from infinirt_core.device.memory cimport Memory, borrow
+from infinirt_core.device.queue cimport Queue, _captures, admit_outside_captures, current_observers
+from infinirt_core.device.tensor cimport TensorView
 
 cdef struct Tensor:
     size_t data

@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from math import inf, prod
+from math import inf
 from typing import TYPE_CHECKING, Any
 
 import cython
 from cython.cimports.cpython.pycapsule import PyCapsule_SetName
 from cython.cimports.cpython.ref import Py_INCREF
+from cython.cimports.infinirt_core.device.tensor import blank_view, make_dense
 from cython.cimports.libc.stdlib import calloc, free
 
 from infinirt_core.device.checks import wrong_type
 from infinirt_core.device.device import Device
+from infinirt_core.device.driver import Driver
 from infinirt_core.device.dtype import DataType
-from infinirt_core.device.memory import borrow
-from infinirt_core.device.queue import admit_outside_captures, current_observers
+from infinirt_core.device.queue import Queue
 from infinirt_core.device.selection import open_device
 from infinirt_core.device.stream import Stream
-from infinirt_core.device.tensor import TensorView, dense_strides, strided_view
+from infinirt_core.device.tensor import TensorView, provide_export
 from infinirt_core.device.upkeep import drain_all
 from infinirt_core.plugin.discovery import load_plugin, plugin_names
 from infinirt_core.plugin.errors import (
@@ -41,6 +42,9 @@ if TYPE_CHECKING:
         release,
     )
 
+    from infinirt_core.device.memory import borrow
+    from infinirt_core.device.queue import _captures, admit_outside_captures, current_observers
+
 HOST = 1
 # Ordinary host memory, and that pinned by CUDA and by ROCm.
 HOST_KINDS = (HOST, 3, 11)
@@ -48,8 +52,11 @@ _READ_ONLY = 1
 _NO_ORDERING = -1
 _LEGACY_STREAM = 1
 _CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "bool": 6}
-_ENCODED = {dtype: (_CODES[dtype.rstrip("0123456789")], 8 * dtype.itemsize) for dtype in DataType}
+_ENCODED: dict[Any, Any] = {
+    dtype: (_CODES[dtype.rstrip("0123456789")], 8 * dtype.itemsize) for dtype in DataType
+}
 _DECODED = {encoded: dtype for dtype, encoded in _ENCODED.items()}
+_devices: dict[object, Device] = {}
 
 
 @cython.cclass
@@ -73,36 +80,40 @@ def from_dlpack(producer: Any, stream: Any = None) -> TensorView:
         wrong_type(producer, "the producer", "an array with a __dlpack__ method")
     if stream is not None and not isinstance(stream, Stream):
         wrong_type(stream, "stream", "a Stream")
-    queue = None if stream is None else stream._use()
+    queue: Queue | None = None if stream is None else stream._use()
     if not isinstance(producer, TensorView):
         return import_tensor(producer, queue)
     if queue is not None:
         producer._admit(queue.driver, False)
-        _order_before(producer.device, False, queue.handle)
+        _order_before(queue.driver, False, queue.handle)
     return producer
 
 
-def import_tensor(producer: Any, queue: Any) -> TensorView:
-    kind, index = producer.__dlpack_device__()
-    device = _find_device(HOST if kind in HOST_KINDS else kind, index)
-    if queue is not None and queue.driver is not device._driver:
+def import_tensor(producer: Any, queue: Queue | None) -> TensorView:
+    place = producer.__dlpack_device__()
+    device = _devices.get(place)
+    if device is None or device._driver.lost is not None:
+        device = _devices[place] = _find_device(HOST if place[0] in HOST_KINDS else place[0], place[1])
+    driver: Driver = device._driver
+    if queue is not None and queue.driver is not driver:
         raise DeviceMismatchError(f"this {type(producer).__name__} is on {device}, and {queue.name} is not")
-    follower = device._lane if queue is None else queue
-    stream = None
-    if kind not in HOST_KINDS:
-        is_capturing = follower.recorder is not None or device._capture_on_this_thread()
-        stream = _NO_ORDERING if is_capturing else follower.handle
+    if driver.has_host_access:
+        return _consume(driver, _capsule(producer, None), producer)
+    follower: Queue = device._lane if queue is None else queue
+    if follower.recorder is not None or (_captures and device._capture_on_this_thread()):
+        return _consume(driver, _capsule(producer, _NO_ORDERING), producer)
     follower.submitting(None)
     try:
-        capsule = _capsule(producer, stream)
+        capsule = _capsule(producer, follower.handle)
     finally:
         follower.submitted()
-    view = _consume(device, capsule, producer)
-    if queue is None and stream == follower.handle:
+    view = _consume(driver, capsule, producer)
+    if queue is None:
         follower.drain(inf)
     return view
 
 
+@cython.cfunc
 def _capsule(producer: Any, stream: object) -> object:
     try:
         try:
@@ -127,8 +138,8 @@ def export(
     if view._memory.readonly and not versioned:
         raise BufferError("a read-only tensor needs a consumer of DLPack 1.0 or newer")
     keeper = view._memory.export()
-    _order_before(view.device, place[0] == HOST, stream)
-    rank: cython.size_t = view.ndim
+    _order_before(view._memory.driver, place[0] == HOST, stream)
+    rank: cython.size_t = view._at.rank
     block: cython.p_char = cython.cast(cython.p_char, calloc(1, cython.sizeof(Versioned) + 16 * rank))
     if block == cython.NULL:
         raise MemoryError
@@ -137,11 +148,11 @@ def export(
     tensor: cython.pointer[Tensor] = cython.address(new.tensor) if versioned else cython.address(old.tensor)
     tensor.data, tensor.ndim, tensor.lanes = view._address, rank, 1
     tensor.device_type, tensor.device_id = place
-    tensor.code, tensor.bits = _ENCODED[view.dtype]
+    tensor.code, tensor.bits = _ENCODED[view._dtype]
     tensor.shape = cython.cast(cython.p_longlong, block + cython.sizeof(Versioned))
     tensor.strides = tensor.shape + rank
     for axis in range(rank):
-        tensor.shape[axis], tensor.strides[axis] = view.shape[axis], view.strides[axis]
+        tensor.shape[axis], tensor.strides[axis] = view._at.shape[axis], view._at.strides[axis]
     Py_INCREF(keeper)
     if versioned:
         new.major, new.flags = 1, _READ_ONLY if view._memory.readonly else 0
@@ -151,19 +162,25 @@ def export(
     return new_capsule(block, b"dltensor", cython.cast(cython.p_void, _drop_unconsumed))
 
 
-def _order_before(device: Device, on_host: bool, stream: Any) -> None:
+@cython.cfunc
+def _order_before(driver: Driver, on_host: cython.bint, stream: Any) -> None:
     if stream == _NO_ORDERING:
         return
-    driver = device._driver
+    queue: Queue
     if on_host and stream is None:
         admit_outside_captures("exporting a tensor to the host")
         drain_all(driver)
         return
     consumer = _LEGACY_STREAM if stream is None else stream
-    ours = next((queue for queue in tuple(driver.queues) if queue.handle == consumer), None)
+    ours: Queue | None = None
+    for queue in tuple(driver.queues):
+        if queue.handle == consumer:
+            ours = queue
     if ours is None and on_host:
         raise BufferError("host memory is exported with stream=None")
-    if device._capture_on_this_thread() or (ours is not None and ours.recorder is not None):
+    if (_captures and driver.device._capture_on_this_thread()) or (
+        ours is not None and ours.recorder is not None
+    ):
         return
     for queue in tuple(driver.queues):
         if queue.handle != consumer and not queue.is_idle() and (fence := queue.fence()) is not None:
@@ -185,7 +202,8 @@ def _find_device(kind: object, index: Any) -> Device:
     raise UnsupportedError(f"no working plugin has the DLPack device type {kind}")
 
 
-def _consume(device: Device, capsule: object, producer: object) -> TensorView:
+@cython.cfunc
+def _consume(driver: Driver, capsule: object, producer: object) -> TensorView:
     tensor: cython.pointer[Tensor]
     loan: _Loan = _Loan()
     readonly = False
@@ -210,13 +228,17 @@ def _consume(device: Device, capsule: object, producer: object) -> TensorView:
     dtype = _DECODED.get((tensor.code, tensor.bits))
     if dtype is None or tensor.lanes != 1:
         raise ArgumentTypeError(f"unsupported DLPack dtype: code {tensor.code}, {tensor.bits} bits")
-    shape = tuple([tensor.shape[axis] for axis in range(tensor.ndim)])
-    strides = dense_strides(shape)
-    if tensor.strides != cython.NULL:
-        strides = tuple([tensor.strides[axis] for axis in range(tensor.ndim)])
-    address = tensor.data + tensor.byte_offset
-    memory = borrow(device._driver, loan, address, prod(shape) * dtype.itemsize, False, readonly)
-    return strided_view(memory, address, dtype, shape, strides)
+    view: TensorView = blank_view(dtype)
+    axis: cython.int
+    for axis in range(tensor.ndim):
+        view._add_axis(tensor.shape[axis], 0)
+    nbytes: cython.size_t = make_dense(view)
+    for axis in range(0 if tensor.strides == cython.NULL else tensor.ndim):
+        view._at.strides[axis] = tensor.strides[axis]
+    address: cython.size_t = tensor.data + tensor.byte_offset
+    if address % view._at.itemsize:
+        raise ArgumentError(f"the address {address:#x} is not aligned for {dtype}")
+    return view._settle(borrow(driver, loan, address, nbytes, False, readonly), address)
 
 
 @cython.cfunc
@@ -250,3 +272,6 @@ def _drop_unconsumed(capsule: cython.p_void) -> cython.void:
         _delete_versioned(capsule_pointer(capsule, b"dltensor_versioned"))
     elif capsule_is_named(capsule, b"dltensor"):
         _delete_legacy(capsule_pointer(capsule, b"dltensor"))
+
+
+provide_export(export)

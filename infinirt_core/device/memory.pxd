@@ -16,6 +16,7 @@ cdef class Memory(Owner):
 
     cdef void adopt(
         self, Driver driver, Resource resource, size_t address, size_t nbytes, bint host) noexcept
+    cpdef tuple export(self)
     cpdef close(self)
 
 
@@ -31,3 +32,4 @@ cdef class Region:
 
 
 cpdef Memory allocate(Pool pool, size_t nbytes)
+cpdef Memory borrow(Driver driver, lender, size_t address, size_t nbytes, bint host, bint readonly)

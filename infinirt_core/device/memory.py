@@ -55,12 +55,12 @@ class Memory(Owner):
         self.is_pinned_down = False
         self.use().epoch = 0
 
-    def export(self) -> tuple[Memory, Resource]:
+    def export(self) -> tuple[Any, ...]:
         """Lend it to another library, which must keep the result alive."""
         resource = self.use()
         self.is_pinned_down = True
         if isinstance(resource, Block) and "device_synchronize" in self.driver.hooks:
-            resource.exported = True
+            cython.cast(Block, resource).exported = True
         return self, resource
 
     def close(self) -> None:
@@ -92,7 +92,14 @@ def allocate(pool: Pool, nbytes: cython.size_t) -> Memory:
     return memory
 
 
-def borrow(driver: Driver, lender: object, address: int, nbytes: int, host: bool, readonly: bool) -> Memory:
+def borrow(
+    driver: Driver,
+    lender: object,
+    address: cython.size_t,
+    nbytes: cython.size_t,
+    host: cython.bint,
+    readonly: cython.bint,
+) -> Memory:
     """Wrap memory that lives as long as `lender` does."""
     memory: Memory = Memory.__new__(Memory)
     memory.adopt(driver, Keep(lender), address, nbytes, host)
@@ -103,6 +110,9 @@ def borrow(driver: Driver, lender: object, address: int, nbytes: int, host: bool
 class Region:
     """Some bytes of a `Memory`, all between `_low` and `_high`. It keeps that memory alive."""
 
+    if TYPE_CHECKING:
+        _dtype: DataType | None
+
     def _cover(self, memory: Memory, address: cython.size_t, nbytes: cython.size_t) -> None:
         self._memory = memory
         memory.views += 1
@@ -110,7 +120,6 @@ class Region:
         self._high = address + nbytes
         self.nbytes = nbytes
         self.is_contiguous = True
-        self._dtype: DataType | None = None
 
     def __dealloc__(self) -> None:
         if self._memory is not None:

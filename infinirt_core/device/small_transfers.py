@@ -18,7 +18,7 @@ from cython.cimports.cpython.buffer import (
     PyObject_GetBuffer,
 )
 from cython.cimports.libc.math import INFINITY
-from cython.cimports.libc.string import memcpy
+from cython.cimports.libc.string import memcpy, memset
 
 from infinirt_core.device.allocator import Block, Pool
 from infinirt_core.device.dtype import KNOWN_DTYPES
@@ -68,6 +68,19 @@ def download_small(queue: Queue, dst: Any, src: Region, count: cython.Py_ssize_t
     finally:
         PyBuffer_Release(cython.address(view))
     return True
+
+
+def zero_now(queue: Queue, dst: Region) -> None:
+    """Clear contiguous device memory that no queued work uses, through a stream that no capture sees."""
+    if queue.driver.has_host_access and dst.nbytes <= cython.cast(cython.size_t, LIMIT):
+        memset(cython.cast(cython.p_void, dst._address), 0, dst.nbytes)
+    elif dst.nbytes:
+        queue.submitting(dst._memory.resource)
+        try:
+            queue.driver.fill(dst._address, 0, dst.nbytes, queue.handle)
+        finally:
+            queue.submitted()
+        queue.drain(INFINITY)
 
 
 @cython.cfunc

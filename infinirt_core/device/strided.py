@@ -15,6 +15,7 @@ from infinirt_core.plugin.ops import MAX_RANK, KernelOp
 
 _THREADS = 256
 _MAX_BLOCKS = 4096
+_TILE = 32
 _ARGUMENTS = struct.Struct(f"<2Q{4 + 3 * MAX_RANK}q")
 
 
@@ -24,11 +25,25 @@ _Side: TypeAlias = tuple[int, Sequence[int]]
 def strided_arguments(shape: Sequence[int], itemsize: int, dst: _Side, src: _Side, byte: int) -> bytes:
     """The slots of a strided kernel. Each side is an address, and strides in bytes."""
     # Neighbouring threads should write neighbouring bytes.
-    axes = sorted(range(len(shape)), key=lambda axis: (shape[axis] > 1, -abs(dst[1][axis])))
-    slots = [dst[0], src[0], byte, itemsize, prod(shape), len(shape)]
-    for row in (shape, dst[1], src[1]):
-        slots += [row[axis] for axis in axes] + [0] * (MAX_RANK - len(shape))
-    return _ARGUMENTS.pack(*slots)
+    axes = sorted(zip(shape, dst[1], src[1], strict=True), key=lambda axis: (axis[0] > 1, -abs(axis[1])))
+    if src[0] and 1 < len(axes) < MAX_RANK:
+        _tile(axes)
+    padding = (0,) * (MAX_RANK - len(axes))
+    lengths, dst_steps, src_steps = zip(*axes, strict=True)
+    head = dst[0], src[0], byte, itemsize, prod(shape), len(axes)
+    return _ARGUMENTS.pack(*head, *lengths, *padding, *dst_steps, *padding, *src_steps, *padding)
+
+
+def _tile(axes: list[tuple[int, int, int]]) -> None:
+    """In a transposing copy, take short runs of the last axis, so that the lines read are still cached."""
+    length, dst_step, src_step = axes[-1]
+    if (
+        length > _TILE
+        and length % _TILE == 0
+        and any(count > 1 and abs(step) < abs(src_step) for count, _, step in axes)
+    ):
+        axes[-1] = _TILE, dst_step, src_step
+        axes.insert(0, (length // _TILE, dst_step * _TILE, src_step * _TILE))
 
 
 def strided_work(kernel: int, dst: TensorView, src: TensorView | None, byte: int = 0) -> Work:

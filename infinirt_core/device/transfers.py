@@ -9,21 +9,19 @@ from math import inf
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
-import numpy.typing as npt
 from numpy.lib.array_utils import byte_bounds
 
 from infinirt_core.device import staging
 from infinirt_core.device.buffer import Buffer, byte_view, new_buffer
-from infinirt_core.device.checks import wrong_type
 from infinirt_core.device.control import eager_work
-from infinirt_core.device.dlpack import import_tensor
-from infinirt_core.device.dtype import DTypeLike, as_dtype
+from infinirt_core.device.dtype import as_dtype
 from infinirt_core.device.foreign_arrays import as_region, is_host_array
 from infinirt_core.device.graph_param import Param
+from infinirt_core.device.host_arrays import host_array, strided_array, to_array
 from infinirt_core.device.host_call import host_work
 from infinirt_core.device.memory import Region, borrow
 from infinirt_core.device.queue import Queue, active_captures, current_observers
-from infinirt_core.device.small_transfers import SMALL_BYTES, download_small, upload_small
+from infinirt_core.device.small_transfers import SMALL_BYTES, download_small, upload_small, zero_now
 from infinirt_core.device.staging import Array, as_array, copy_array
 from infinirt_core.device.strided import contiguous_runs, strided_work
 from infinirt_core.device.tensor import TensorView, reinterpret
@@ -51,6 +49,8 @@ class Transfers:
         self._driver = device._driver
         self._lane = device._lane
         self._downloads_lock = threading.RLock()
+
+    to_array = staticmethod(to_array)
 
     @cached_property
     def _strided_kernel(self) -> int | None:
@@ -120,7 +120,7 @@ class Transfers:
         if not array.size or download_small(self._lane, array, tensor, -1):
             return array
         if self._is_on_host(tensor):
-            copy_array(array, _strided_array(tensor))
+            copy_array(array, strided_array(tensor))
         else:
             self._read_now(self._lane, array, self._densely(self._lane, tensor))
         return array
@@ -137,11 +137,7 @@ class Transfers:
     def zero_now(self, dst: Region) -> None:
         if observers := current_observers():
             observers.host_accessed(region=dst, writes=True)
-        if self._is_on_host(dst):
-            ctypes.memset(dst._address, 0, dst.nbytes)
-        elif dst.nbytes:
-            self._lane.run(Work(FillOp(dst._address, 0, dst.nbytes), "fill").keep(dst._memory))
-            self._lane.drain(inf)
+        zero_now(self._lane, dst)
 
     def _write(self, queue: Queue, dst: Region, array: Array) -> None:
         """Take an array's bytes now, on an idle stream."""
@@ -285,69 +281,6 @@ class Transfers:
 
     def _temporary(self, nbytes: int, host: bool) -> Buffer:
         return new_buffer(self._device._host_pool if host else self._device._pool, nbytes)
-
-
-def host_array(value: Any, what: str, writes: bool) -> Array:
-    if isinstance(value, np.ndarray):
-        array = np.asarray(value)
-    elif is_host_array(value):
-        array = _borrowed_array(value)
-    else:
-        try:
-            array = np.asarray(memoryview(value))
-        except TypeError:
-            wrong_type(value, what, "a Buffer, a TensorView or an array")
-    if array.dtype.hasobject:
-        raise ArgumentTypeError(f"{what} holds Python objects, which cannot be copied as bytes")
-    if writes and not array.flags.writeable:
-        raise ArgumentError(f"{what} is read-only")
-    return array
-
-
-def to_array(data: npt.ArrayLike, dtype: DTypeLike | None) -> Array:
-    """Host data as an array in this machine's byte order."""
-    if isinstance(data, Region):
-        wrong_type(data, "data", "on the host (`Stream.copy` copies tensors)")
-    wanted = None if dtype is None else as_dtype(dtype).dtype
-    try:
-        array = np.asarray(
-            data if isinstance(data, np.ndarray) or not is_host_array(data) else _borrowed_array(data), wanted
-        )
-    except (TypeError, ValueError, OverflowError) as error:
-        raise ArgumentError(f"the data is not an array of numbers that fit: {error}") from error
-    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
-
-
-def broadcast(value: npt.ArrayLike, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-    return np.broadcast_to(to_array(value, dtype), shape)
-
-
-class _Lent:
-    """Keeps a tensor alive for as long as NumPy has an array on its bytes."""
-
-    def __init__(self, tensor: TensorView) -> None:
-        self.tensor = tensor
-        span = tensor._high - tensor._low
-        self.__array_interface__ = {
-            "shape": (span,),
-            "typestr": "|u1",
-            "data": (tensor._low, tensor._memory.readonly),
-        }
-
-
-def _borrowed_array(producer: Any) -> Array:
-    """Another library's host array in place. NumPy's own import does not know bfloat16."""
-    tensor = import_tensor(producer, None)
-    if not tensor.nbytes:
-        return np.empty(tensor.shape, tensor.dtype.dtype)
-    return _strided_array(tensor, np.asarray(_Lent(tensor)))
-
-
-def _strided_array(tensor: TensorView, span: Array | None = None) -> Array:
-    dtype = tensor.dtype.dtype
-    strides = [stride * dtype.itemsize for stride in tensor.strides]
-    buffer = tensor._bytes() if span is None else span
-    return np.ndarray(tensor.shape, dtype, buffer, tensor._address - tensor._low, strides)
 
 
 def _record_with_param(queue: Queue, method: str, args: tuple[Any, ...]) -> None:

@@ -238,7 +238,7 @@ class Graphed:
         return entry
 
     def _padding(self, name: str, like: TensorView) -> TensorView:
-        from infinirt_core.device.transfers import broadcast
+        from infinirt_core.device.host_arrays import broadcast
 
         value = self._pad[name] if isinstance(self._pad, Mapping) else self._pad
         return like.device.asarray(broadcast(value, like.shape, like.dtype))

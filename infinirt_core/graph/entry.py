@@ -103,11 +103,7 @@ class Entry:
             results = []
             for tensor in outputs:
                 tensor._admit(queue.driver, False)
-                fresh = (
-                    empty_like(self.pool, tensor)
-                    if tensor.is_contiguous
-                    else tensor.device.empty(tensor.shape, tensor.dtype)
-                )
+                fresh = empty_like(self.pool, tensor)
                 results.append(fresh)
                 after += (fresh, tensor)
         self.turnstile.enter(queue)

@@ -86,7 +86,7 @@ class Plan:
 
     def upload_tables(self) -> None:
         for buffer, contents in self.tables:
-            from infinirt_core.device.transfers import host_array
+            from infinirt_core.device.host_arrays import host_array
 
             self.driver.device._transfers.write_now(
                 buffer[: len(contents)], host_array(contents, "table", False)

@@ -1,4 +1,8 @@
-"""Finds plugins through their entry points, and loads each only when it is asked for."""
+"""Finds plugins through their entry points, and loads each only when it is asked for.
+
+An entry point names the plugin, or a callable that returns it. That may raise `LibraryNotFoundError` first,
+which spares a machine without the vendor's library the rest of the work.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,9 @@ import os
 import threading
 from dataclasses import dataclass, field
 from functools import cache
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
+
+from importlib_metadata import EntryPoint, entry_points
 
 from infinirt_core.plugin.binding import Hook, bind_plugin
 from infinirt_core.plugin.errors import (
@@ -17,9 +23,6 @@ from infinirt_core.plugin.errors import (
 )
 from infinirt_core.plugin.hookspecs import PROJECT
 from infinirt_core.plugin.records import DeviceInfo
-
-if TYPE_CHECKING:
-    from importlib_metadata import EntryPoint
 
 Status = Literal["ready", "no-library", "no-device", "broken", "incompatible"]
 
@@ -78,8 +81,6 @@ def load_plugin(name: str) -> PluginInfo:
 
 @cache
 def _entry_points() -> dict[str, list[EntryPoint]]:
-    from importlib_metadata import entry_points
-
     found: dict[str, list[EntryPoint]] = {}
     for entry in entry_points(group=PROJECT):
         found.setdefault(entry.name.lower(), []).append(entry)
@@ -100,7 +101,7 @@ def _choose_entry(name: str) -> EntryPoint:
 def _probe(name: str) -> PluginInfo:
     try:
         plugin = _choose_entry(name).load()
-        hooks = bind_plugin(plugin() if isinstance(plugin, type) else plugin, name)
+        hooks = bind_plugin(plugin() if callable(plugin) else plugin, name)
         devices = tuple(hooks["probe"]())
         if not devices:
             raise DeviceNotFoundError("its library sees no device")

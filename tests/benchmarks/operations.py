@@ -108,7 +108,7 @@ def peer_names(device):
 
 def compare(device, label, statements, spaces, count):
     objects, theirs, flat = statements
-    mine, *others = spaces.values()
+    mine = spaces["ours"]
     contenders = {name: repeated(theirs, names, count) for name, names in spaces.items() if names is not mine}
     ways = {way: repeated(line, mine, count) for way, line in {"": objects, ", flat": flat}.items() if line}
     times = race(ways | contenders, 15, count, device.synchronize)

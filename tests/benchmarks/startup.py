@@ -53,7 +53,7 @@ def times(scripts, rounds, setup=""):
             for name, script in scripts.items():
                 before, _, timed = script.rpartition(" | ")
                 timing = f"{setup}\n{before}\nfrom time import perf_counter as now\nstart = now()\n{timed}\nprint(now() - start)"
-                done = run_python("-c", timing)
+                done = run_python("-c", timing, env={"PYTHONDONTWRITEBYTECODE": ""})
                 assert done.returncode == 0, done.stderr
                 found[name].append(float(done.stdout) * 1e6)
     return {name: median(values[1:]) for name, values in found.items()}

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import itertools
 import os
-import platform
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
-from infinirt_core.backends.cpu import bodies, compiler, plans, streams
+from infinirt_core.backends.cpu import bodies, plans, streams
 from infinirt_core.backends.cpu.memory import Heap, SharedMemory
-from infinirt_core.backends.cpu.modules import CpuModule
+from infinirt_core.backends.cpu.toolchain import find_compiler
 from infinirt_core.plugin import (
     SLOT_BYTES,
     Capability,
@@ -23,6 +23,9 @@ from infinirt_core.plugin import (
     unsupported,
 )
 from infinirt_core.plugin.errors import DeviceError, Error, OutOfMemoryError, UnsupportedError
+
+if TYPE_CHECKING:
+    from infinirt_core.backends.cpu.modules import CpuModule
 
 interface_version = (1, 0)
 
@@ -46,7 +49,7 @@ class Cpu:
 
 @hookimpl
 def probe() -> Sequence[DeviceInfo]:
-    return [DeviceInfo(f"{platform.machine()} CPU, {_core_count()} cores", True, _DLPACK_CPU)]
+    return [DeviceInfo(f"{os.uname().machine} CPU, {_core_count()} cores", True, _DLPACK_CPU)]
 
 
 @hookimpl
@@ -57,7 +60,7 @@ def open_device() -> Cpu:
 @hookimpl
 def capabilities() -> Mapping[str, Capability]:
     try:
-        command = compiler.find_compiler()[0]
+        command = find_compiler()[0]
         compiling = Capability(reason=f"CUDA C through {command}, without block barriers or warp operations")
     except UnsupportedError as error:
         compiling = unsupported(str(error))
@@ -157,11 +160,15 @@ def event_elapsed(start: int, end: int) -> float:
 
 @hookimpl
 def module_compile(source: str, filename: str) -> LoadedModule:
-    return module_load(compiler.compile_source(source, filename))
+    from infinirt_core.backends.cpu.compiler import compile_source
+
+    return module_load(compile_source(source, filename))
 
 
 @hookimpl
 def module_load(image: bytes) -> LoadedModule:
+    from infinirt_core.backends.cpu.modules import CpuModule
+
     return LoadedModule(CpuModule(image), image)
 
 

@@ -6,14 +6,13 @@ import itertools
 import json
 import os
 import re
-import shlex
-import shutil
 import subprocess
 import tempfile
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
+from infinirt_core.backends.cpu.toolchain import find_compiler
 from infinirt_core.plugin.cache import bare_code, cached_build
 from infinirt_core.plugin.errors import CompileError, UnsupportedError
 from infinirt_core.plugin.library import file_identity
@@ -36,15 +35,6 @@ _STRUCTURE = re.compile(
 _STATE_SYMBOL = re.compile(
     r"^(?!\S*infinirt)(?:\S+ [bBdDuvV]|(?:printf|puts|putchar|__printf_chk|malloc) U)", re.M
 )
-
-
-def find_compiler() -> list[str]:
-    """The command in `CXX`, or the first usual name on the path."""
-    chosen = shlex.split(os.environ.get("CXX", ""))
-    for name in chosen[:1] or ("c++", "g++", "clang++"):
-        if (path := shutil.which(name)) and shutil.which("nm"):
-            return [path, *chosen[1:]]
-    raise UnsupportedError("no C++ compiler with nm was found; install g++, or name a compiler in CXX")
 
 
 def compile_source(source: str, filename: str) -> bytes:

@@ -5,10 +5,9 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
 from time import monotonic
 
-from infinirt_core.backends.cudalike.runtime import OpenRuntime, PrefixedApi, Runtime
+from infinirt_core.backends.cudalike.runtime import OpenRuntime, Runtime
 from infinirt_core.plugin import (
     Activation,
     Capability,
@@ -46,29 +45,27 @@ _MODULE_SYMBOLS = ["ModuleLoadData", "ModuleGetFunction", "ModuleUnload", "Modul
 class CudaLike:
     """A plugin. Of several `runtimes`, the first that is installed is used."""
 
-    interface_version = (1, 0)
-
     def __init__(self, backend: str, *runtimes: Runtime) -> None:
         self.backend = backend
         self.runtimes = runtimes
 
-    def __dir__(self) -> list[str]:
-        # pluggy reads every attribute, which must not open the library.
-        return [name for name in super().__dir__() if not name.startswith("_")]
-
-    @cached_property
-    def _api(self) -> OpenRuntime:
+    def __call__(self) -> _Hooks:
         reasons = []
         for runtime in self.runtimes:
             try:
-                return OpenRuntime(self.backend, runtime)
+                return _Hooks(self.backend, OpenRuntime(self.backend, runtime))
             except LibraryNotFoundError as error:
                 reasons.append(str(error))
         raise LibraryNotFoundError("; ".join(dict.fromkeys(reasons)))
 
-    @property
-    def _modules(self) -> PrefixedApi:
-        return self._api.modules or self._api
+
+class _Hooks:
+    interface_version = (1, 0)
+
+    def __init__(self, backend: str, api: OpenRuntime) -> None:
+        self.backend = backend
+        self._api = api
+        self._modules = api.modules or api
 
     @hookimpl
     def probe(self) -> Sequence[DeviceInfo]:

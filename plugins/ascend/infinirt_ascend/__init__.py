@@ -224,4 +224,6 @@ class Ascend:
         device.release(executable)
 
 
-plugin = Ascend()
+def plugin() -> Ascend:
+    load_acl()
+    return Ascend()

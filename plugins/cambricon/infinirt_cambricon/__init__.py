@@ -193,4 +193,6 @@ class Cambricon:
         device.cnrt.call("cnrtTaskTopoEntityDestroy", executable)
 
 
-plugin = Cambricon()
+def plugin() -> Cambricon:
+    load_cnrt()
+    return Cambricon()

@@ -1,10 +1,10 @@
 """NVIDIA GPUs for infinirt. It needs only the driver; compiling CUDA C needs NVRTC too."""
 
-# pluggy finds the hooks among this module's names.
-from infinirt_nvidia.foreign import *  # noqa: F403
-from infinirt_nvidia.graphs import *  # noqa: F403
-from infinirt_nvidia.modules import *  # noqa: F403
-from infinirt_nvidia.runtime import *  # noqa: F403
-from infinirt_nvidia.sharing import *  # noqa: F403
+from importlib import import_module
 
-interface_version = (1, 0)
+from infinirt_nvidia.driver import load_driver
+
+
+def plugin() -> object:
+    load_driver()
+    return import_module("infinirt_nvidia.hooks")
