@@ -14,7 +14,8 @@ import torch.distributed as dist
 import infinirt_core as rt
 
 SOURCE = """
-extern "C" __global__ void matvec(const float* w, const float* x, float* y, int rows, int columns, float least) {
+extern "C" __global__ void matvec(const float* w, const float* x, float* y, int rows, int columns,
+                                  float least) {
     const int row = blockIdx.x * blockDim.x + threadIdx.x;
     if (row >= rows) return;
     float sum = 0;

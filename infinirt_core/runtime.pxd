@@ -8,4 +8,4 @@ from infinirt_core.device.allocating cimport Allocating
 from infinirt_core.device.allocator cimport Pool
 from infinirt_core.device.buffer cimport Buffer, new_buffer
 from infinirt_core.device.memory cimport Memory
-from infinirt_core.device.small_transfers cimport download_small, upload_small
+from infinirt_core.device.staging cimport download_dense, upload_dense

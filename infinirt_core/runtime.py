@@ -33,7 +33,7 @@ from infinirt_core.plugin.records import MemcpyKind
 if TYPE_CHECKING:
     from infinirt_core.device.buffer import byte_view, new_buffer
     from infinirt_core.device.checks import as_int, as_size, wrong_type
-    from infinirt_core.device.small_transfers import download_small, upload_small
+    from infinirt_core.device.staging import download_dense, upload_dense
     from infinirt_core.device.stream import as_event, as_stream
     from infinirt_core.device.transfers import Copyable
 
@@ -133,12 +133,12 @@ def memcpy_async(
         if fits and chosen._copy_bytes(target, source, nbytes):
             return
     elif isinstance(dst, Region) and kind == _KINDS[1]:
-        if upload_small(queue, cython.cast(Region, dst), src, nbytes):
+        if upload_dense(queue, cython.cast(Region, dst), src, nbytes):
             return
     elif (
         isinstance(src, Region)
         and kind == _KINDS[2]
-        and download_small(queue, dst, cython.cast(Region, src), nbytes)
+        and download_dense(queue, dst, cython.cast(Region, src), nbytes)
     ):
         return
     sides = _prefix(chosen, dst, nbytes, "dst"), _prefix(chosen, src, nbytes, "src")

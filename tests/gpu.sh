@@ -1,12 +1,12 @@
 #!/usr/bin/env bash
 # Builds, tests and benchmarks on a host with an NVIDIA GPU, in the active Python environment. It needs no
 # network if that has the peers (torch, transformers, CuPy, cuda.core), Cython, pytest and hypothesis.
-#   tests/gpu.sh [install] [test] [programs] [bench]     all four by default
+#   tests/gpu.sh [install] [test] [stress] [sanitize] [bench]     all by default
 # WHEELS names a folder of wheels to install first, and RESULTS one for the logs and JSON.
 set -uo pipefail
 cd "$(dirname "$0")/.."
 export PYTHONUNBUFFERED=1 HF_HUB_OFFLINE=1
-results=${RESULTS:-build/results} steps=" ${*:-install test programs bench} " status=0
+results=${RESULTS:-build/results} steps=" ${*:-install test stress sanitize bench} " status=0
 mkdir -p "$results"
 lock=$(python3 -c 'from tests.benchmarks.harness import LOCK; print(LOCK)')
 
@@ -22,8 +22,21 @@ in_background() {
     jobs+=("$1 $!")
 }
 # The peer compiles its decode step beside the tests, and the lock keeps its timing until they are over.
-[[ $steps == *" test "* ]] && in_background test flock --shared "$lock" python3 -m pytest -q -n 6 --tb=short -rfE --timeout 100
-[[ $steps == *" programs "* ]] && in_background programs flock --shared "$lock" python3 -m tests.graph.programs nvidia 10000
+beside() { in_background "$1" flock --shared "$lock" "${@:2}"; }
+pytest=(python3 -m pytest -q -p no:benchmark --tb=short -rfE)
+[[ $steps == *" test "* ]] && beside test "${pytest[@]}" -n 8 --timeout 200
+if [[ $steps == *" stress "* ]]; then
+    beside programs python3 -m tests.graph.programs nvidia 10000
+    beside exits python3 -m tests.device.test_processes nvidia 200
+fi
+if [[ $steps == *" sanitize "* ]]; then
+    # The tests that launch each of our own kernels, and that hold no stream back.
+    ours="nvidia and (logits_match and qwen3 or many_inputs or loop_of_kernels or any_alignment or strided_views_are)"
+    for tool in memcheck racecheck; do
+        beside $tool compute-sanitizer --tool $tool --report-api-errors no --error-exitcode 1 "${pytest[@]}" -k "$ours" \
+            tests/examples/test_decode.py tests/graph/test_graphed.py tests/graph/test_params.py tests/test_conformance.py
+    done
+fi
 [[ $steps == *" bench "* ]] && in_background decode python3 -m tests.benchmarks decode --json "$results/decode.json"
 for job in "${jobs[@]}"; do
     wait "${job#* }" || status=1

@@ -38,6 +38,19 @@ def test_a_graph_replays_launches(device: rt.Device, stream: rt.Stream, axpy: rt
     assert (y.numpy().T == [24, 48, 72, 96]).all()
 
 
+def test_a_first_launch_does_not_wait_for_a_held_stream(device: rt.Device, stream: rt.Stream) -> None:
+    """Loading code, as an optimiser may want to, can wait for the whole device."""
+    need(device, "compile")
+    fresh = device.compile(AXPY_SOURCE).kernel("axpy", *AXPY_PARAMS)
+    x, y = device.asarray(np.ones(8, "float32")), device.zeros(8)
+    with stream.capture() as graph:
+        for _ in range(3):
+            launch_axpy(stream, fresh, x, y, 1.0, 8)
+    with gated(stream):
+        graph.launch(stream)
+    assert (y.numpy() == 3).all()
+
+
 def test_a_compiled_image_loads_again(device: rt.Device, stream: rt.Stream) -> None:
     need(device, "compile")
     need(device, "kernels")

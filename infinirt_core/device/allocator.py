@@ -6,6 +6,7 @@ from __future__ import annotations
 
 import os
 from bisect import bisect_left, bisect_right, insort
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import cython
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 
 SMALLEST_STEP = cython.declare(cython.size_t, 512)
 LARGEST_STEP = cython.declare(cython.size_t, 2 << 20)
+SPARE_BLOCKS = cython.declare(cython.size_t, 64)
+SPARE_BYTES = cython.declare(cython.size_t, 4 << 20)
 QUARANTINE_BYTES = cython.declare(cython.size_t, 64 << 20)
 
 
@@ -133,6 +136,10 @@ class Pool:
             self.driver.device._await_other_libraries()
         if quiet and not shelf.count and self.cached > self.budget:
             self.trim()
+        # A loop that allocates, uses and drops would look for finished work at every turn.
+        if shelf.count and shelf.blocks < SPARE_BLOCKS and (shelf.blocks + 1) * shelf.size <= SPARE_BYTES:
+            with suppress(OutOfMemoryError):
+                self.grow(shelf)
         while not shelf.count:
             try:
                 self.grow(shelf)

@@ -101,10 +101,13 @@ def import_tensor(producer: Any, queue: Queue | None) -> TensorView:
         return _consume(driver, _capsule(producer, None), producer)
     follower: Queue = device._lane if queue is None else queue
     if follower.recorder is not None or (_captures and device._capture_on_this_thread()):
-        return _consume(driver, _capsule(producer, _NO_ORDERING), producer)
+        try:
+            return _consume(driver, _capsule(producer, _NO_ORDERING), producer)
+        except RuntimeError:  # JAX takes -1 for a stream's handle. Its work is never in the capture.
+            follower, queue = device._lane, None
     follower.submitting(None)
     try:
-        capsule = _capsule(producer, follower.handle)
+        capsule = _capsule(producer, follower.handle or (_LEGACY_STREAM if device._is_cuda else 0))
     finally:
         follower.submitted()
     view = _consume(driver, capsule, producer)

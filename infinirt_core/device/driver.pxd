@@ -7,6 +7,8 @@ from infinirt_core.device.resource cimport Handle
 cdef class Driver:
     cdef readonly object device, calls
     cdef set host_threads
+    cdef Py_ssize_t host_functions
+    cdef bint is_preloaded
     cdef readonly str name
     cdef readonly dict hooks
     cdef readonly list queues, orphans, spare_fences, graveyard, burials

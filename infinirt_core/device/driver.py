@@ -62,6 +62,8 @@ class Driver:
         self.host_pool: Any = None
         self.has_host_access = False
         self.host_threads: set[int] = set()
+        self.host_functions = 0
+        self.is_preloaded = "preload" not in hooks
         self.lost: Error | None = None
         self.failure: BaseException | None = None
         # Set only while an emulated host function is pending. Calls on streams then go through it.

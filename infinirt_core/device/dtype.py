@@ -42,6 +42,8 @@ class DataType(str, Enum):
         member.itemsize = itemsize
         return member
 
+    __hash__ = str.__hash__  # Enum's own is written in Python.
+
     def __str__(self) -> str:
         return self._value_
 

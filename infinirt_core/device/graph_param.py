@@ -10,7 +10,7 @@ from typing import Any
 from infinirt_core.plugin.errors import ArgumentError, CaptureError
 
 # The optimiser sees a tensor parameter as one byte at an address that no memory has.
-FIRST_PLACEHOLDER = 1 << 64
+FIRST_PLACEHOLDER = 1 << 63
 
 _placeholders: dict[str, int] = {}
 _numbers = itertools.count()

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from infinirt_core.device.array_pieces import Array
 from infinirt_core.device.checks import wrong_type
 from infinirt_core.device.dlpack import import_tensor
 from infinirt_core.device.dtype import DTypeLike, as_dtype
 from infinirt_core.device.foreign_arrays import is_host_array
 from infinirt_core.device.memory import Region
-from infinirt_core.device.staging import Array
 from infinirt_core.device.tensor import TensorView
 from infinirt_core.plugin.errors import ArgumentError, ArgumentTypeError
 

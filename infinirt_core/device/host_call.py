@@ -26,6 +26,12 @@ class HostCall(Resource):
         self.driver = driver
         self.function = function
         self.args = args
+        self.owner = cython.cast(cython.p_void, driver)  # The garbage collector may clear `driver` first.
+        driver.host_functions += 1
+
+    def __dealloc__(self) -> None:
+        if self.owner != cython.NULL:
+            cython.cast(Driver, self.owner).host_functions -= 1
 
     def run(self) -> None:
         global _running
@@ -44,9 +50,17 @@ class HostCall(Resource):
 
 
 def host_work(driver: Driver, function: Callable[..., object], args: tuple[object, ...]) -> Work:
+    if not driver.is_preloaded:
+        driver.call("preload")
+        driver.is_preloaded = True
     call = HostCall(driver, function, args)
     op = HostOp(cython.cast(cython.size_t, _trampoline), id(call))
     return Work(op, name_of(function), "it is a host function", resources=[call])
+
+
+def has_host_functions(driver: Driver) -> bool:
+    """Whether any is queued, or in a graph."""
+    return driver.host_functions > 0
 
 
 def name_of(function: object) -> str:

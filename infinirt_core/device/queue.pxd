@@ -32,6 +32,7 @@ cdef class Queue:
     cdef bint retire(self) except -1
     cpdef bint is_idle(self) except -1
     cdef bint settle(self, bint patiently) except -1
+    cpdef await_fence(self, Handle fence, double deadline)
     cpdef int drain(self, double deadline) except -1
 
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from infinirt_core.device.checks import as_int, wrong_type
     from infinirt_core.device.device import Device
     from infinirt_core.device.queue import current_observers, deadline_after
-    from infinirt_core.device.small_transfers import download_small, upload_small
+    from infinirt_core.device.staging import download_dense, upload_dense
     from infinirt_core.device.transfers import Copyable
     from infinirt_core.graph.capture import Capture
     from infinirt_core.graph.pool import GraphPool
@@ -88,9 +88,9 @@ class Stream:
             if alike and self._copy_bytes(target, source, target.nbytes):
                 return
         elif isinstance(dst, Region):
-            if upload_small(queue, cython.cast(Region, dst), src, -1):
+            if upload_dense(queue, cython.cast(Region, dst), src, -1):
                 return
-        elif isinstance(src, Region) and download_small(queue, dst, cython.cast(Region, src), -1):
+        elif isinstance(src, Region) and download_dense(queue, dst, cython.cast(Region, src), -1):
             return
         queue.driver.device._transfers.copy(queue, dst, src)
 

@@ -18,6 +18,7 @@ cdef class TensorView(Region):
     cdef Layout _at
     cdef tuple _shape
 
+    cdef object _signature(self, bint any_rows)
     cdef TensorView _derived(self)
     cdef int _add_axis(self, long long length, long long stride) except -1
     cdef TensorView _settle(self, Memory memory, size_t address)

@@ -71,6 +71,11 @@ class TensorView(Region):
             self._high = address + (above + 1) * self._at.itemsize
         return self
 
+    def _signature(self, any_rows: cython.bint) -> object:
+        """A key for its shape, or for all of that but the first length."""
+        lengths: cython.p_char = cython.cast(cython.p_char, self._at.shape)
+        return lengths[any_rows * 8 : self._at.rank * 8]
+
     def _layout(self) -> tuple[int, int, tuple[int, ...], tuple[int, ...]]:
         return self._address, self._at.itemsize, self.shape, self.strides
 

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from infinirt_core.device import staging
+from infinirt_core.device.array_pieces import Array, address_of, as_array, copy_array, for_staging, split
 from infinirt_core.device.buffer import Buffer, byte_view, new_buffer
 from infinirt_core.device.control import eager_work
 from infinirt_core.device.dtype import as_dtype
@@ -21,8 +22,7 @@ from infinirt_core.device.host_arrays import host_array, strided_array, to_array
 from infinirt_core.device.host_call import host_work
 from infinirt_core.device.memory import Region, borrow
 from infinirt_core.device.queue import Queue, active_captures, current_observers
-from infinirt_core.device.small_transfers import SMALL_BYTES, download_small, upload_small, zero_now
-from infinirt_core.device.staging import Array, as_array, copy_array
+from infinirt_core.device.staging import SMALL_BYTES, download_dense, upload_dense, zero_now
 from infinirt_core.device.strided import contiguous_runs, strided_work
 from infinirt_core.device.tensor import TensorView, reinterpret
 from infinirt_core.device.upkeep import drain_all
@@ -117,7 +117,7 @@ class Transfers:
             observers.host_accessed(region=region, writes=False)
         tensor = region if isinstance(region, TensorView) else reinterpret(region, "uint8", -1)
         array = np.empty(tensor.shape, tensor.dtype.dtype)
-        if not array.size or download_small(self._lane, array, tensor, -1):
+        if not array.size or download_dense(self._lane, array, tensor, -1):
             return array
         if self._is_on_host(tensor):
             copy_array(array, strided_array(tensor))
@@ -130,7 +130,7 @@ class Transfers:
         dst._memory.is_pinned_down = True
         if observers := current_observers():
             observers.host_accessed(region=dst, writes=True)
-        if self._is_on_host(dst) or not upload_small(self._lane, dst, array, -1):
+        if self._is_on_host(dst) or not upload_dense(self._lane, dst, array, -1):
             self._write(self._lane, dst, array)
         self._lane.drain(inf)
 
@@ -145,19 +145,19 @@ class Transfers:
         if self._is_on_host(dst):
             copy_array(as_array(dst, array), array)
         elif turned := self._turned(dst, array):
-            staging.upload(queue, turned[0], array.T)
+            staging.upload(queue, turned[0], *for_staging(array.T, True))
             self._copy_regions(queue, dst, turned[1])
         elif array.size:
-            staging.upload(queue, dst, array)
+            staging.upload(queue, dst, *for_staging(array, True))
 
     def _read_now(self, queue: Queue, array: Array, src: Region) -> None:
         if self._is_on_host(src):
             copy_array(array, as_array(src, array))
         elif turned := self._turned(src, array):
             self._copy_regions(queue, turned[1], src)
-            staging.download(queue, array.T, turned[0])
+            staging.download(queue, turned[0], *for_staging(array.T, False))
         else:
-            staging.download(queue, array, src)
+            staging.download(queue, src, *for_staging(array, False))
 
     def _turned(self, region: Region, array: Array) -> tuple[Buffer, TensorView] | None:
         """Room for a large Fortran-ordered array, and that as a tensor: the device transposes far faster."""
@@ -245,13 +245,15 @@ class Transfers:
     def _transfer_in_order(self, queue: Queue, region: Region, array: Array, upload: bool) -> None:
         """Queue a transfer that touches the array only when its turn comes."""
         if self._driver.has_host_access and array.flags.c_contiguous:
-            address = staging.address_of(array)
+            address = address_of(array)
             memory = borrow(self._driver, array, address, array.nbytes, True, False)
             borrowed = byte_view(memory, address, array.nbytes)
             self._copy_regions(queue, *((region, borrowed) if upload else (borrowed, region)))
             return
-        room = self._temporary(min(array.nbytes, max(_STAGING, array.itemsize)), host=True)
-        for piece, part in staging.pieces(array, region, room.nbytes):
+        room = self._temporary(min(array.nbytes, _STAGING), host=True)
+        done = 0
+        for piece in split(array, room.nbytes):
+            part, done = byte_view(region._memory, region._address + done, piece.nbytes), done + piece.nbytes
             stage = room[: piece.nbytes]
             staged = as_array(stage, piece)
             if upload:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import suppress
 from math import inf
 from typing import Any
 
@@ -11,9 +10,7 @@ from infinirt_core.device.driver import Driver
 from infinirt_core.device.queue import Queue, active_captures, current_observers
 
 
-def drain_all(driver: Driver, deadline: float = inf) -> None:
-    """Wait for the work queued so far on every stream, and raise any failure of it."""
-    driver.usable()
+def await_all(driver: Driver, deadline: float) -> None:
     queue: Queue
     fences: list[Any] = []
     for queue in tuple(driver.queues):
@@ -21,6 +18,12 @@ def drain_all(driver: Driver, deadline: float = inf) -> None:
             fences.append((queue, queue.fence()))
     for queue, fence in fences:
         queue.await_fence(fence, deadline)
+
+
+def drain_all(driver: Driver, deadline: float = inf) -> None:
+    """Wait for the work queued so far on every stream, and raise any failure of it."""
+    driver.usable()
+    await_all(driver, deadline)
     if driver.downloads:
         driver.device._transfers.forget_finished_downloads()
     if observers := current_observers():
@@ -64,6 +67,6 @@ def await_any(driver: Driver) -> bool:
 
 def _take_all(items: list[Any]) -> Iterator[Any]:
     """Pop what a list holds now, oldest first. Other threads and destructors may be using it too."""
-    with suppress(IndexError):
-        for _ in range(len(items)):
+    for _ in range(len(items)):
+        if items:
             yield items.pop(0)

@@ -3,6 +3,7 @@ from infinirt_core.device.abi cimport WordFn
 from infinirt_core.device.kernel cimport Kernel
 from infinirt_core.device.memory cimport Region
 from infinirt_core.device.queue cimport Queue
+from infinirt_core.graph.footprint cimport Footprint
 from infinirt_core.graph.program cimport Program
 
 cdef struct Use:
@@ -21,7 +22,8 @@ cdef class Bindings:
     cdef readonly bint is_aliased
     cdef dict places, writes
     cdef list examples
-    cdef object footprint
+    cdef Footprint footprint
+    cdef list written
     cdef unsigned long long* bits
 
     cdef int bind(self, Queue queue, dict values) except -1

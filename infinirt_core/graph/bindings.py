@@ -62,7 +62,7 @@ class Bindings:
                 if isinstance(declared, Access):
                     self.writes[name] = self.writes.get(name, False) or declared is not Access.In
         touches = [touch for node in recording.nodes for touch in node.work.touches] if self.writes else []
-        self.footprint = Footprint(touches)
+        self.footprint, self.written = Footprint(touches), list(self.writes.values())
         self.bits = cython.cast(
             cython.p_ulonglong, _zeroed(len(self.examples), cython.sizeof(cython.ulonglong))
         )
@@ -83,13 +83,12 @@ class Bindings:
                 kernel._pack(index, values[name], self.bits + place)
         self.is_aliased = False
         if self.writes:
-            accesses = []
-            for name, writes in self.writes.items():
-                if isinstance(value := values[name], Region):
-                    region: Region = cython.cast(Region, value)
-                    queue.hold(region._memory.resource)
-                    accesses.append((region._low, region._high, writes))
-            self.is_aliased = len(accesses) < len(self.writes) or self.footprint.conflicts(accesses)
+            regions = [values[name] for name in self.writes if isinstance(values[name], Region)]
+            for region in regions:
+                queue.hold(cython.cast(Region, region)._memory.resource)
+            self.is_aliased = len(regions) < len(self.writes) or self.footprint.conflicts(
+                regions, self.written
+            )
         return 0
 
 

@@ -146,21 +146,18 @@ class Graphed:
                 values[names[place]] = value
             elif value is stream:
                 key.append(Stream)
-            elif (
-                type(value := _own_form(value, stream)) is not TensorView
-                or role == Role.STATIC
-                or value.is_host
-            ):
-                key.append(_frozen(value))
+            elif role == Role.STATIC or not _is_on_device(value := _own_form(value, stream)):
+                key.append(_frozen(_own_form(value, stream)))
             else:
                 tensor: TensorView = value
                 tensors.append(tensor)
                 places.append(place)
-                if role == Role.COPIED or not tensor.shape:
-                    key += (tensor._dtype, tensor.shape)
-                elif rows < 0 or rows == tensor.shape[0]:
-                    rows = tensor.shape[0]
-                    key += (tensor._dtype, None, tensor.shape[1:])
+                key.append(tensor._dtype)
+                if role == Role.COPIED or not tensor._at.rank:
+                    key.append(tensor._signature(False) if tensor._at.rank else None)
+                elif rows < 0 or rows == tensor._at.shape[0]:
+                    rows = tensor._at.shape[0]
+                    key.append(tensor._signature(True))
                 else:
                     raise ArgumentError(
                         f"{names[place]} has {tensor.shape[0]} rows and another padded argument {rows}; "
@@ -268,6 +265,11 @@ def _stream_among(args: tuple[Any, ...]) -> Stream:
 
 
 @cython.cfunc
+def _is_on_device(value: object) -> cython.bint:
+    return type(value) is TensorView and not cython.cast(Region, value)._memory.host
+
+
+@cython.cfunc
 def _bucket_for(buckets: tuple[Any, ...], rows: Any) -> Any:
     place = bisect_left(buckets, rows)
     return buckets[place] if place < len(buckets) else None
@@ -276,7 +278,7 @@ def _bucket_for(buckets: tuple[Any, ...], rows: Any) -> Any:
 @cython.cfunc
 def _own_form(value: Any, stream: Stream) -> Any:
     """Another library's device array as a view, and anything else as it is."""
-    if isinstance(value, (Region, int, float)) or not hasattr(value, "__dlpack__"):
+    if isinstance(value, Region) or isinstance(value, (int, float)) or not hasattr(value, "__dlpack__"):
         return value
     from infinirt_core.device.foreign_arrays import as_region
 

@@ -4,7 +4,7 @@ from infinirt_core.device.queue cimport Queue
 from infinirt_core.device.stream cimport Stream
 from infinirt_core.device.tensor cimport TensorView, empty_like
 from infinirt_core.graph.executable cimport GraphExec
-from infinirt_core.graph.gather cimport copy_all
+from infinirt_core.graph.footprint cimport Footprint
 from infinirt_core.graph.program cimport Turnstile
 
 
@@ -16,7 +16,8 @@ cdef class Entry:
     cdef Pool pool
     cdef size_t gather_kernel
     cdef list inputs, paddings, written, outputs
-    cdef object result, footprint, whole
+    cdef object result, whole
+    cdef Footprint footprint
     cdef dict views
     cdef Py_ssize_t bucket
 

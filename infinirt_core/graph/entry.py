@@ -73,11 +73,7 @@ class Entry:
 
     def is_aliased(self, tensors: list[Any]) -> cython.bint:
         """Whether working on copies of the arguments could give another result than working on them."""
-        tensor: TensorView
-        accesses = []
-        for place, tensor in enumerate(tensors):
-            accesses.append((tensor._low, tensor._high, self.written[place]))
-        return bool(self.footprint.conflicts(accesses))
+        return self.footprint.conflicts(tensors, self.written)
 
     def replay(
         self,
@@ -95,7 +91,8 @@ class Entry:
         after: list[Any] = []
         for place, tensor in enumerate(tensors):
             tensor._admit(queue.driver, self.written[place])
-            before += (targets[place], tensor)
+            before.append(targets[place])
+            before.append(tensor)
             if self.written[place]:
                 after += (tensor, targets[place])
         results = outputs

@@ -97,8 +97,10 @@ class GraphExec:
             raise DeviceMismatchError(f"{self._name} is of {self._driver.name}, and {queue.name} is not")
         if not (values or self._turnstiles or queue.is_diverted()):
             return self._run(stream, queue, values)
-        values = values or {}
-        check_names(self._name, () if self._bindings is None else self._bindings.names, values)
+        if values is None:
+            values = {}
+        if values or self._bindings is not None:
+            check_names(self._name, () if self._bindings is None else self._bindings.names, values)
         if queue.recorder is None:
             return self._launch_in_turn(stream, queue, values, 0)
         self._nest_in(stream, values)

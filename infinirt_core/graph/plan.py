@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from functools import cached_property
+from time import monotonic
 from typing import TYPE_CHECKING, cast
 
-from infinirt_core.plugin.errors import UnsupportedError
+from infinirt_core.device.host_call import has_host_functions
+from infinirt_core.device.upkeep import await_all
+from infinirt_core.plugin.errors import UnsupportedError, WaitTimeoutError
 from infinirt_core.plugin.ops import Op, Step, Wait
 from infinirt_core.plugin.records import KernelVariant
 
@@ -16,6 +20,7 @@ if TYPE_CHECKING:
 
 _TABLE_BLOCK = 64 << 10
 _BLOCKERS_SHOWN = 5
+_PATIENCE_SECONDS = 1
 
 
 def as_captured(nodes: Sequence[Node]) -> list[Step]:
@@ -52,7 +57,7 @@ class Plan:
         self.tables: list[tuple[Buffer, bytearray]] = []
         # The kernel that a step's own was built from, and whether by merging.
         self.kernels: dict[Step, tuple[int, bool]] = {}
-        self._variants: dict[tuple[int, bool, Wait], KernelVariant | str] = {}
+        self._variants: dict[tuple[int, bool, int], KernelVariant | str] = {}
 
     def work(self, step: Step) -> Work:
         return self.nodes[step.nodes[0]].work
@@ -65,12 +70,26 @@ class Plan:
         if len(blockers) > _BLOCKERS_SHOWN:
             lines.append(f"and {len(blockers) - _BLOCKERS_SHOWN} more nodes")
 
+    @cached_property
+    def can_load_code(self) -> bool:
+        """Drivers load code only on an idle device, and a host function may be waiting for this thread."""
+        if has_host_functions(self.driver):
+            try:
+                await_all(self.driver, monotonic() + _PATIENCE_SECONDS)
+            except WaitTimeoutError:
+                return False
+        return True
+
     def variant(self, kernel: int, merged: bool, wait: Wait) -> KernelVariant | str:
         """The backend's variant of a kernel, or the reason that there is none."""
-        key = kernel, merged, wait
+        key = kernel, merged, id(wait)
         if key not in self._variants:
             try:
-                self._variants[key] = self.driver.call("kernel_variant", *key)
+                if not self.can_load_code:
+                    raise UnsupportedError(
+                        "loading its variant would have waited for a pending host function"
+                    )
+                self._variants[key] = self.driver.call("kernel_variant", kernel, merged, wait)
             except UnsupportedError as error:
                 self._variants[key] = str(error)
         return self._variants[key]

@@ -11,11 +11,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from infinirt_core.device.array_pieces import Array
 from infinirt_core.device.buffer import Buffer, byte_view
 from infinirt_core.device.dtype import as_dtype
 from infinirt_core.device.memory import Memory, borrow
 from infinirt_core.device.queue import Queue
-from infinirt_core.device.staging import Array
 from infinirt_core.device.tensor import TensorView, strided_view
 from infinirt_core.device.work import WRITE, Touch, Work
 from infinirt_core.plugin.errors import CheckError

@@ -203,6 +203,10 @@ class KernelHooks:
         """Queue a kernel. `params` is the address of CUDA's `void**`, valid during the call."""
 
     @hookspec
+    def preload(self, device: object) -> None:
+        """Load the plugin's own kernels before the first host function, which loading would await."""
+
+    @hookspec
     def strided_kernel(self, device: object) -> int:
         """Return a kernel that copies or fills strided elements, on any one-dimensional grid.
 

@@ -14,7 +14,7 @@ from cuda.bindings import driver
 import infinirt_core as rt
 from infinirt_core import runtime
 from infinirt_core.conformance.fixtures import AXPY_PARAMS, AXPY_SOURCE
-from tests.benchmarks.harness import Result, race, repeated
+from tests.benchmarks.harness import Borrowed, Result, handle_of, race, repeated
 
 BATCH, ROUNDS, N, BYTES = 200, 151, 1024, 4096
 CALLS = ("launch", "copy", "fill", "event record", "idle wait", "graph launch", "allocate and free")
@@ -49,12 +49,12 @@ def ours(device):
     return (names, objects), (names, flat)
 
 
-def cuda_core(image, x, y, z):
+def cuda_core(image, handle, x, y, z):
     device = core.Device(0)
     device.set_current()
     kernel, launch = core.ObjectCode.from_cubin(image).get_kernel("axpy"), core.launch
     stream, event, config = (
-        device.create_stream(),
+        core.Stream.from_handle(handle),
         device.create_event(),
         core.LaunchConfig(grid=4, block=256),
     )
@@ -73,11 +73,11 @@ def cuda_core(image, x, y, z):
     )
 
 
-def cupys(image, x, y, z):
+def cupys(image, handle, x, y, z):
     kernel, alloc = cupy.RawModule(code=AXPY_SOURCE).get_function("axpy").kernel, cupy.cuda.alloc
-    stream, event = cupy.cuda.Stream(non_blocking=True), cupy.cuda.Event(disable_timing=True)
+    stream, event = cupy.cuda.Stream.from_external(Borrowed(handle)), cupy.cuda.Event(disable_timing=True)
     copy, fill = cupy.cuda.runtime.memcpyAsync, cupy.cuda.runtime.memsetAsync
-    args, handle = (cupy.ones(N, "float32"), cupy.zeros(N, "float32"), np.float32(2), np.int32(N)), stream.ptr
+    args = cupy.ones(N, "float32"), cupy.zeros(N, "float32"), np.float32(2), np.int32(N)
     stream.use()
     stream.begin_capture()
     kernel((4,), (256,), args)
@@ -93,9 +93,9 @@ def cupys(image, x, y, z):
     )
 
 
-def bindings(image, x, y, z):
+def bindings(image, handle, x, y, z):
     kernel = driver.cuModuleGetFunction(driver.cuModuleLoadData(image)[1], b"axpy")[1]
-    stream, event = driver.cuStreamCreate(1)[1], driver.cuEventCreate(2)[1]
+    stream, event = driver.CUstream(handle), driver.cuEventCreate(2)[1]
     values = [ctypes.c_uint64(x), ctypes.c_uint64(y), ctypes.c_float(2), ctypes.c_int(N)]
     pointers = (ctypes.c_uint64 * 4)(*map(ctypes.addressof, values))
     params, x, z = ctypes.addressof(pointers), driver.CUdeviceptr(x), driver.CUdeviceptr(z)
@@ -115,10 +115,10 @@ def bindings(image, x, y, z):
     return {**locals(), **{name: getattr(driver, name) for name in called}}, statements
 
 
-def pytorch(image, x, y, z):
+def pytorch(image, handle, x, y, z):
     x, y, z = (torch.ones(N, device="cuda") for _ in range(3))
     stream, event, graph, empty_like = (
-        torch.cuda.Stream(),
+        torch.cuda.ExternalStream(handle),
         torch.cuda.Event(),
         torch.cuda.CUDAGraph(),
         torch.empty_like,
@@ -169,7 +169,13 @@ def run():
     device = rt.device("nvidia")
     objects, flat = ours(device)
     mine = objects[0]
-    shared = device.compile(AXPY_SOURCE).image, mine["x"].ptr, mine["y"].ptr, mine["z"].ptr
+    shared = (
+        device.compile(AXPY_SOURCE).image,
+        handle_of(mine["stream"]),
+        mine["x"].ptr,
+        mine["y"].ptr,
+        mine["z"].ptr,
+    )
     makers = {"cuda.core": cuda_core, "CuPy": cupys, "cuda-bindings": bindings, "torch": pytorch}
     libraries = {"objects": objects, "flat": flat} | {name: make(*shared) for name, make in makers.items()}
     floors, driver_loop = c_loops(bindings_names := bindings(*shared)[0]), "C loop"

@@ -75,3 +75,17 @@ def repeated(statement, names, count):
     arguments = ", ".join(f"{name}={name}" for name in names)
     exec(f"def run({arguments}):\n for _ in range({count}): {statement}", dict(names), scope)
     return scope["run"]
+
+
+def handle_of(stream):
+    """For peers to run on our stream, since streams differ in cost by the hardware queue that they get.
+
+    The public `handle` would tell ours to watch for other libraries' work, which a program of ours alone has
+    no need of.
+    """
+    return stream._use().handle
+
+
+class Borrowed:
+    def __init__(self, handle):
+        self.__cuda_stream__ = lambda: (0, handle)

@@ -10,7 +10,7 @@ from cuda import core
 
 import infinirt_core as rt
 from tests.benchmarks import workloads
-from tests.benchmarks.harness import OURS, Result, race
+from tests.benchmarks.harness import OURS, Borrowed, Result, handle_of, race
 
 LAUNCHES = 20
 WORKLOADS = {
@@ -26,28 +26,29 @@ WORKLOADS = {
 }
 
 
-def peer_replays(device, graph):
+def peer_replays(device, stream, graph):
     """Have each peer capture the calls that our graph recorded. Give its launch and its wait."""
 
     def issue(handle):
         for node in graph.nodes:
             device._driver.issue(node.work.op, int(handle))
 
-    cupy_stream = cupy.cuda.Stream(non_blocking=True)
+    handle = handle_of(stream)
+    cupy_stream = cupy.cuda.Stream.from_external(Borrowed(handle))
     cupy_stream.begin_capture()
-    issue(cupy_stream.ptr)
+    issue(handle)
     cupy_graph = cupy_stream.end_capture()
     core.Device(0).set_current()
     core_stream, builder = (
-        core.Device(0).create_stream(),
+        core.Stream.from_handle(handle),
         core.Device(0).create_graph_builder().begin_building(),
     )
     issue(builder.stream.handle)
     core_graph = builder.end_building().complete()
-    torch_graph, torch_stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    torch_graph, torch_stream = torch.cuda.CUDAGraph(), torch.cuda.ExternalStream(handle)
     with torch.cuda.stream(torch_stream):
         torch_graph.capture_begin()
-        issue(torch_stream.cuda_stream)
+        issue(handle)
         torch_graph.capture_end()
     return {
         "CuPy": (partial(cupy_graph.launch, cupy_stream), cupy_stream.synchronize),
@@ -81,7 +82,10 @@ def compare(device, name, workload, target, rounds=15):
         launch(stream)
         outcomes.append([tensor.numpy().tobytes() for tensor in written])
     assert outcomes[0] == outcomes[1], f"{name}: the replay differs"
-    replays = {OURS: (partial(graph.launch, stream), stream.synchronize), **peer_replays(device, graph)}
+    replays = {
+        OURS: (partial(graph.launch, stream), stream.synchronize),
+        **peer_replays(device, stream, graph),
+    }
     times = time_replays(replays, rounds)
     result = Result(name, times.pop(OURS), times, target)
     if result.missed:
@@ -137,7 +141,7 @@ def run():
         yield compare(device, name, make(device), target)
     yield torch_copies(device)
     found = [
-        compare(device, f"random graph {n}", workloads.random_graph(device, n), 0.97, 15) for n in range(50)
+        compare(device, f"random graph {n}", workloads.random_graph(device, n), 0.97, 21) for n in range(50)
     ]
     found.sort(key=lambda result: result.ratio)
     yield from (result for result in found[1:] if result.missed)

@@ -72,7 +72,7 @@ def changed_scalar(device, axpy):
                 update(config=config, kernel=kernel, args=args)
             theirs.launch(their_stream)
 
-    times = race({OURS: ours, "cuda.core": cuda_core}, ROUNDS, BATCH, device.synchronize)
+    times = race({OURS: ours, "cuda.core": cuda_core}, 5, BATCH, device.synchronize)
     assert y.numpy().any() and np.array_equal(*y.numpy())
     return Result("launch with a scalar changed in 20 nodes", times.pop(OURS), times, 2)
 

@@ -69,7 +69,15 @@ def groups(device, array, out):
 
 
 def compare(device, array, out, label, goal):
-    rounds = 101 if array.nbytes <= MIB else 15 if array.nbytes <= 64 * MIB else 3
+    rounds = (
+        101
+        if array.nbytes <= MIB
+        else 21
+        if array.nbytes <= 16 * MIB
+        else 3
+        if array.nbytes <= 256 * MIB
+        else 1
+    )
     for direction, ours, peers in groups(device, array, out):
         times = race(ours | peers, rounds)
         for way in ours:

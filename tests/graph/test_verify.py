@@ -38,11 +38,11 @@ def test_the_first_difference_is_named(device, stream, axpy, change, finding):
 
 
 def test_a_kernel_that_reads_more_than_it_declares_is_found(device, stream, axpy):
-    x, y = device.zeros(2), device.zeros(2)
+    x, y = device.zeros(1 << 24), device.zeros(2)
 
     def step():
         for byte in range(50, 60):
-            stream.fill(x[1], byte)
+            stream.fill(x[1:], byte)
         stream.launch(axpy, 1, 2, x[:1], y, 1.0, 2)
 
     with stream.capture() as graph:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import cached_property
 from math import prod
 
@@ -33,7 +32,8 @@ def run(plan: Plan) -> None:
             chain[place].early = bool(variants[place - 1] and variants[place])
         for step, variant in zip(chain, variants, strict=True):
             if variant is not None and isinstance(step.op, KernelOp):
-                step.op = replace(step.op, kernel=variant.handle)
+                op = step.op
+                step.op = KernelOp(variant.handle, op.grid, op.block, op.shared, op.arguments)
     count = sum(step.early for step in plan.steps)
     text = f"{count} kernels start early, and {chooser.placed} wait where their authors placed the wait"
     plan.note(NAME, text, chooser.blockers)

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from infinirt_core.plugin import KernelOp
     from infinirt_nvidia.modules import GpuModule
 
+CONDITIONALS_SINCE = 12040
 NOT_READY = 600
 UNSUPPORTED_PTX_VERSION = 222
 

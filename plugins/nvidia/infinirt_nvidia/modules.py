@@ -12,7 +12,7 @@ from infinirt_core.plugin import KernelInfo, KernelVariant, LoadedModule, ParamI
 from infinirt_core.plugin.errors import ArgumentError, CompileError, UnsupportedError
 from infinirt_core.plugin.library import is_whole_elf
 from infinirt_nvidia import nvrtc
-from infinirt_nvidia.driver import UNSUPPORTED_PTX_VERSION, Gpu
+from infinirt_nvidia.driver import CONDITIONALS_SINCE, UNSUPPORTED_PTX_VERSION, Gpu
 from infinirt_nvidia.ptx import Ptx
 from infinirt_nvidia.variants import rewrite
 
@@ -167,6 +167,14 @@ def kernel_lookup(module: GpuModule, name: str) -> KernelInfo:
 def kernel_variant(device: Gpu, kernel: int, merged: bool, wait: Wait) -> KernelVariant:
     module, symbol = device.kernels[kernel]
     return module.variant(symbol, merged, wait)
+
+
+@hookimpl
+def preload(device: Gpu) -> None:
+    for name in ("copy_rows", "copy_few", "copy_strided"):
+        service_kernel(device, name)
+    if device.cuda.version >= CONDITIONALS_SINCE:
+        service_kernel(device, "test_flag", "condition.ptx")
 
 
 @hookimpl

@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from infinirt_core.plugin import Activation, Capability, DeviceInfo, NativeCalls, hookimpl, unsupported
 from infinirt_core.plugin.errors import Error, UnsupportedError
 from infinirt_nvidia import nvrtc
-from infinirt_nvidia.driver import NOT_READY, Gpu, load_driver
+from infinirt_nvidia.driver import CONDITIONALS_SINCE, NOT_READY, Gpu, load_driver
 
 _DLPACK_CUDA = 2
 _NON_BLOCKING = 1
@@ -17,7 +17,6 @@ _DISABLE_TIMING = 2
 # The driver brings a priority into the device's range. Lower numbers go first.
 _HIGHEST_PRIORITY = -100
 _HOPPER = 90
-_CONDITIONALS_SINCE = 12040
 
 
 @hookimpl
@@ -50,7 +49,7 @@ def capabilities(device: Gpu) -> Mapping[str, Capability]:
         claims["compile"] = unsupported(str(error))
     if device.architecture < _HOPPER or not device.cuda.has("cuGraphAddDependencies_v2"):
         claims["early_launch"] = unsupported("it needs Hopper or newer, and CUDA 12.3")
-    if device.cuda.version >= _CONDITIONALS_SINCE:
+    if device.cuda.version >= CONDITIONALS_SINCE:
         claims["conditionals"] = Capability()
     if find_spec("nvtx") is None:
         claims["ranges"] = unsupported("NVTX ranges need this plugin's nvtx extra")
