@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from enum import IntFlag
+from math import inf
 from typing import TYPE_CHECKING, Any
 
 import cython
@@ -54,6 +55,9 @@ class EventFlags(IntFlag):
     DEFAULT = 0
     BLOCKING_SYNC = 1
     DISABLE_TIMING = 2
+
+
+_DISABLE_TIMING = int(EventFlags.DISABLE_TIMING)
 
 
 def set_device(index: int) -> None:
@@ -203,7 +207,7 @@ def event_create() -> Event:
 
 def event_create_with_flags(flags: int) -> Event:
     device = current_device()
-    timing = not as_int(flags, "flags", 0, 3) & EventFlags.DISABLE_TIMING
+    timing = not as_int(flags, "flags", 0, 3) & _DISABLE_TIMING
     return device.event(timing=timing and bool(device.capabilities["timing"]))
 
 
@@ -280,7 +284,7 @@ def _blocking_stream(dst: object, src: object) -> Stream:
     device = side.device if isinstance(side, Region) else current_device()
     stream: Stream = device.default_stream
     stream._use().admit_wait("a blocking call")
-    drain_all(stream._use().driver)
+    drain_all(stream._use().driver, inf)
     return stream
 
 

@@ -64,12 +64,11 @@ class Injector:
         return result
 
     def settle(self):
-        """What is still alive once all that can go has gone. Spare fences are kept for reuse."""
+        """What is still alive once all that can go has gone."""
         gc.collect(1)
         for _ in range(3):
             self.device.trim()
-        driver = self.device._driver
-        return self.live - {("event_destroy", event) for event in driver.spare_fences}
+        return set(self.live)
 
 
 def python_bodies(driver):

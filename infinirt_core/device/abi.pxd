@@ -23,3 +23,8 @@ ctypedef int (*SetCurrentFn)(size_t) noexcept nogil
 
 cdef extern from "sched.h" nogil:
     int sched_yield()
+
+cdef extern from "Python.h":
+    void* current_interpreter "PyInterpreterState_Get"()
+    void* first_thread "PyInterpreterState_ThreadHead"(void*)
+    void* next_thread "PyThreadState_Next"(void*)

@@ -31,7 +31,7 @@ def copy_array(dst: Array, src: Array) -> None:
         copy_bytes(address_of(dst), address_of(src), dst.nbytes)
     else:
         sides = (address_of(dst), dst.strides), (address_of(src), src.strides)
-        host_copy().copy_strided(strided_arguments(dst.shape, dst.itemsize, *sides, 0), dst.nbytes >> 16)
+        host_copy().copy_strided(strided_arguments(dst.shape, dst.itemsize, *sides), dst.nbytes >> 16)
 
 
 def address_of(array: Array) -> int:

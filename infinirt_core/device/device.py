@@ -23,7 +23,7 @@ from infinirt_core.device.module import Module
 from infinirt_core.device.queue import Queue, active_captures, admit_outside_captures, deadline_after
 from infinirt_core.device.stream import Stream
 from infinirt_core.device.tensor import ShapeLike, TensorView
-from infinirt_core.device.upkeep import collect, destroy_unused, drain_all
+from infinirt_core.device.upkeep import collect, destroy_spares, destroy_unused, drain_all
 from infinirt_core.plugin.binding import bind_device
 from infinirt_core.plugin.capabilities import negotiate
 from infinirt_core.plugin.errors import (
@@ -198,7 +198,7 @@ class Device(Allocating):
         """Wait for all our streams, then, unless there is a `timeout`, for other libraries' too."""
         deadline = deadline_after(timeout)
         self._driver.usable()
-        if capture := self._capture_on_this_thread():
+        if active_captures() and (capture := self._capture_on_this_thread()):
             capture.forbid("waiting for the device")
         admit_outside_captures("waiting for the device")
         drain_all(self._driver, deadline)
@@ -209,6 +209,9 @@ class Device(Allocating):
         """Say whether it could be done: waiting for the whole device would spoil a capture."""
         if active_captures() or "device_synchronize" not in self._driver.hooks:
             return False
+        if not (self._pool.quarantine_length() or self._host_pool.quarantine_length()):
+            self._driver.call("device_synchronize")
+            return True
         with self._quarantine_lock:
             counts = {pool: pool.quarantine_length() for pool in (self._pool, self._host_pool)}
             self._driver.call("device_synchronize")
@@ -218,7 +221,6 @@ class Device(Allocating):
 
     def mem_info(self) -> tuple[int, int]:
         """The bytes that can still be allocated, our cache among them, and the total."""
-        collect(self._driver)
         free, total = self._driver.call("mem_info")
         return min(free + self._pool.cached, total), total
 
@@ -231,6 +233,7 @@ class Device(Allocating):
         self.synchronize()
         self._pool.trim()
         self._host_pool.trim()
+        destroy_spares(self._driver)
 
     @cached_property
     def _transfers(self) -> Transfers:

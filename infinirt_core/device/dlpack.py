@@ -172,7 +172,7 @@ def _order_before(driver: Driver, on_host: cython.bint, stream: Any) -> None:
     queue: Queue
     if on_host and stream is None:
         admit_outside_captures("exporting a tensor to the host")
-        drain_all(driver)
+        drain_all(driver, inf)
         return
     consumer = _LEGACY_STREAM if stream is None else stream
     ours: Queue | None = None

@@ -8,10 +8,10 @@ cdef class Driver:
     cdef readonly object device, calls
     cdef set host_threads
     cdef Py_ssize_t host_functions
-    cdef bint is_preloaded
+    cdef bint is_preloaded, has_room
     cdef readonly str name
     cdef readonly dict hooks
-    cdef readonly list queues, orphans, spare_fences, graveyard, burials
+    cdef readonly list queues, orphans, spare_events, spare_streams, graveyard, burials
     cdef public object lost, backlog, host_pool
     cdef readonly object downloads
     cdef public bint has_host_access
@@ -19,6 +19,7 @@ cdef class Driver:
     cdef int not_ready
     cdef bint never_blocks, copy_takes_kind, stays, on_failure
     cdef size_t token
+    cdef public size_t strided_kernel
     cdef GetCurrentFn get_current
     cdef SetCurrentFn set_current
     cdef LaunchFn launch_fn
@@ -31,6 +32,7 @@ cdef class Driver:
     cdef void leave(self, size_t previous) noexcept nogil
     cdef int run(self, WordFn function, size_t a, size_t b, size_t c, size_t d, size_t e) noexcept
     cdef int run_anywhere(self, WordFn function, size_t a, size_t b, size_t c, size_t d, size_t e) noexcept
+    cdef bint keeps_gil(self) noexcept
     cdef int spin(self, WordFn query, size_t handle, double seconds) noexcept nogil
     cdef bint is_capturing(self, size_t stream) noexcept
     cdef bint stream_done_soon(self, size_t stream) except -1
@@ -51,6 +53,7 @@ cdef class Driver:
     cpdef int issue(self, op, size_t stream) except -1
     cpdef int raise_failure(self) except -1
     cpdef Handle own(self, str destroy, size_t value)
+    cpdef Handle event(self, bint timing)
     cpdef Handle own_until_quiet(self, str destroy, value)
 
 

@@ -16,6 +16,9 @@ from cython.cimports.infinirt_core.device.abi import (
     SetCurrentFn,
     SlotPointers,
     WordFn,
+    current_interpreter,
+    first_thread,
+    next_thread,
     sched_yield,
 )
 from cython.cimports.posix.time import CLOCK_MONOTONIC, clock_gettime, timespec
@@ -42,7 +45,7 @@ if TYPE_CHECKING:
 
 SIGNAL_INTERVAL = cython.declare(cython.double, 0.02)
 SPIN_TIME = cython.declare(cython.double, 0.1)
-SHORT_WAIT = cython.declare(cython.double, 0.0005)
+SHORT_WAIT = cython.declare(cython.double, 0.002)
 
 
 class Driver:
@@ -54,7 +57,8 @@ class Driver:
         self.hooks = hooks
         self.queues: list[Queue] = []
         self.orphans: list[Queue] = []
-        self.spare_fences: list[int] = []
+        self.spare_events: list[int] = []
+        self.spare_streams: list[int] = []
         self.graveyard: list[tuple[str, int]] = []
         self.burials: list[tuple[str, object]] = []
         # The arrays that queued downloads will write: their bounds, a queue and its fence.
@@ -62,7 +66,8 @@ class Driver:
         self.host_pool: Any = None
         self.has_host_access = False
         self.host_threads: set[int] = set()
-        self.host_functions = 0
+        self.host_functions = self.strided_kernel = 0
+        self.has_room = False
         self.is_preloaded = "preload" not in hooks
         self.lost: Error | None = None
         self.failure: BaseException | None = None
@@ -149,11 +154,24 @@ class Driver:
         """As `run`, for a call whose stream or event says which device it is for."""
         status: cython.int
         if self.on_failure:
-            with cython.nogil:
+            if self.keeps_gil():
                 status = function(a, b, c, d, e)
+            else:
+                with cython.nogil:
+                    status = function(a, b, c, d, e)
             if status == 0 or status == self.not_ready:
                 return status
         return self.run(function, a, b, c, d, e)
+
+    def keeps_gil(self) -> cython.bint:
+        """Releasing it is half the cost of a call, and of no use if it cannot block and no thread waits.
+
+        The stream's queue sets `has_room` for the one call that follows.
+        """
+        has_room: cython.bint = self.has_room
+        self.has_room = False
+        is_alone: cython.bint = next_thread(first_thread(current_interpreter())) == cython.NULL
+        return has_room and is_alone and self.host_functions == 0
 
     def expect_default_streams(self) -> None:
         """Another library's stream may be a default one, whose handle does not say which device it is of."""
@@ -165,7 +183,7 @@ class Driver:
         start: cython.double = _now()
         status: cython.int = query(handle, 0, 0, 0, 0)
         while status == self.not_ready and _now() < start + seconds:
-            if _now() > start + SHORT_WAIT:
+            if _now() > start + SHORT_WAIT / 4:
                 sched_yield()
             status = query(handle, 0, 0, 0, 0)
         self.leave(previous)
@@ -239,8 +257,11 @@ class Driver:
             self.call("launch", launch.kernel, *geometry, cython.cast(cython.size_t, params), stream)
             return 0
         if self.on_failure:
-            with cython.nogil:
+            if self.keeps_gil():
                 status = _launch(self.launch_fn, launch, stream, params)
+            else:
+                with cython.nogil:
+                    status = _launch(self.launch_fn, launch, stream, params)
             if status == 0:
                 return 0
         previous: cython.size_t = self.enter()
@@ -351,7 +372,7 @@ class Driver:
                 status = self.spin(self.event_query_fn, event, seconds)
             return status != self.not_ready and self.check(status, "queued work") == 0
         with cython.nogil:
-            if waited < 10 * SHORT_WAIT:
+            if waited < SHORT_WAIT:
                 sched_yield()
             else:
                 usleep(cython.cast(cython.uint, min(waited / 128, seconds, 0.001) * 1e6))
@@ -404,6 +425,13 @@ class Driver:
     def own(self, destroy: str, value: cython.size_t) -> Handle:
         """Wrap a handle, so that the hook `destroy` gets it once nothing uses it."""
         return Handle(value, self.graveyard, (destroy, value))
+
+    def event(self, timing: cython.bint) -> Handle:
+        """A native event. One that keeps no time is used again once nothing needs it."""
+        if timing:
+            return self.own("event_destroy", self.call("event_create", True))
+        event = self.spare_events.pop() if self.spare_events else self.call("event_create", False)
+        return Handle(event, self.spare_events, event)
 
     def own_until_quiet(self, destroy: str, value: object) -> Handle:
         """As `own`, for what a driver destroys only after waiting for the whole device.

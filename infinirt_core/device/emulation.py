@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from infinirt_core.device.backlog import Backlog
 from infinirt_core.device.driver import Driver
 from infinirt_core.plugin.ops import CopyOp
 from infinirt_core.plugin.records import MemcpyKind
@@ -29,6 +28,8 @@ def emulate_missing_hooks(device: Device) -> None:
     if "fill" in missing:
         driver.hooks["fill"] = _PatternFill(direct)
     if "host_call" in missing:
+        from infinirt_core.device.backlog import Backlog
+
         driver.hooks["host_call"] = Backlog(driver, direct).host_call
 
 

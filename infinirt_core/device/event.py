@@ -26,7 +26,7 @@ class Event:
 
     def __init__(self, driver: Driver, timing: cython.bint) -> None:
         self._driver = driver
-        self._native: Handle | None = driver.own("event_destroy", driver.call("event_create", timing))
+        self._native: Handle | None = driver.event(timing)
         self._queue: Queue | None = None
         self._mark: Mark | None = None
         self.timing = timing

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from math import prod
+from math import inf, prod
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -42,7 +42,7 @@ def cuda_array_interface(view: TensorView) -> dict[str, Any]:
         raise AttributeError(f"{view!r} has no __cuda_array_interface__; use DLPack")
     view._memory.export()
     if device._capture_on_this_thread() is None:
-        drain_all(device._driver)
+        drain_all(device._driver, inf)
     return {
         "version": 3,
         "shape": view.shape,
@@ -66,7 +66,7 @@ def _from_interface(value: Any, queue: Queue) -> TensorView:
     if described.get("mask") is not None or any(step % dtype.itemsize for step in steps or ()):
         raise ArgumentError("an array with a mask, or with strides of part of an element, cannot be used")
     if described.get("stream") not in (None, queue.handle) and queue.recorder is None:
-        event = driver.own("event_destroy", driver.call("event_create", False))
+        event = driver.event(False)
         driver.expect_default_streams()
         driver.record(event.value, described["stream"])
         queue.follow(event)

@@ -170,21 +170,25 @@ class Kernel:
         return address
 
     def _describe(self, launch: cython.pointer[Launch], args: tuple[Any, ...]) -> Work:
-        work = Work(pack(launch), self.name, kernel=self).keep(self._module)
-        for index, (param, value) in enumerate(zip(self.params, args, strict=True)):
-            if not isinstance(param, Access) or value is None:
+        index: cython.Py_ssize_t
+        work = Work(pack(launch), self.name, "", self, [], [], []).keep(self._module)
+        for index, value in enumerate(args):
+            is_anywhere: cython.bint = self._slots[index].kind == Kind.ANYWHERE
+            if self._slots[index].kind > Kind.ANYWHERE or value is None:
                 continue
-            if isinstance(value, Param) and param is not Access.Ptr:
-                work.touches.append(Touch(value.placeholder, value.placeholder + 1, param.value, index))
+            if isinstance(value, Param) and not is_anywhere:
+                work.touches.append(
+                    Touch(value.placeholder, value.placeholder + 1, self._slots[index].kind, index)
+                )
             elif isinstance(value, Param):
                 work.opaque = work.opaque or f"argument {index} is declared Ptr"
             elif not isinstance(value, Region):
                 work.opaque = work.opaque or f"argument {index} is a raw address"
-            elif param is Access.Ptr:
+            elif is_anywhere:
                 value._memory.is_pinned_down = True
                 work.keep(value._memory).opaque = work.opaque or f"argument {index} is declared Ptr"
             else:
-                work.touch(value, param.value, index)
+                work.touch(value, self._slots[index].kind, index)
         if self._info.stateful:
             # A module's variables count as one byte, at an address that no memory has.
             work.touches.append(Touch(-id(self._module), 1 - id(self._module), WRITE))

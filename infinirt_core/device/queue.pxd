@@ -30,6 +30,7 @@ cdef class Queue:
     cpdef int mark(self, Handle event) except -1
     cpdef Handle fence(self)
     cdef bint retire(self) except -1
+    cpdef bint poll(self) except -1
     cpdef bint is_idle(self) except -1
     cdef bint settle(self, bint patiently) except -1
     cpdef await_fence(self, Handle fence, double deadline)

@@ -21,6 +21,7 @@ from infinirt_core.device.work import Recorder, Work
 from infinirt_core.plugin.errors import ArgumentError, ArgumentTypeError, CaptureError, Error
 
 BATCH_SIZE = cython.declare(cython.Py_ssize_t, 256)
+SPARE_STREAMS = cython.declare(cython.Py_ssize_t, 64)
 
 _last_epoch = cython.declare(cython.ulonglong, 0)
 _captures: list[Recorder] = []
@@ -67,11 +68,16 @@ class Queue:
         """`borrowed` is the handle of another library's stream, and the object that keeps that alive."""
         self.driver = driver
         self.name = name
-        if borrowed is None:
-            self.handle: int = driver.call("stream_create", high_priority)
+        spare = driver.spare_streams
+        if borrowed is not None:
+            self.handle: int = borrowed[0]
+            self.native = borrowed[1]
+        elif high_priority or len(driver.queues) > SPARE_STREAMS:
+            self.handle = driver.call("stream_create", high_priority)
             self.native = driver.own("stream_destroy", self.handle)
         else:
-            self.handle, self.native = borrowed
+            self.handle = spare.pop() if spare else driver.call("stream_create", False)
+            self.native = Handle(self.handle, spare, self.handle)
         self.recorder: Recorder | None = None
         self.shared = borrowed is not None
         self.calls_under_way = 0
@@ -101,6 +107,9 @@ class Queue:
         """Begin a call that queues work. It may release the GIL, so until it ends no hold is let go."""
         self.hold(resource)
         self.calls_under_way += 1
+        self.driver.has_room = (
+            self.submissions - self.settled < cython.cast(cython.size_t, BATCH_SIZE) and not self.shared
+        )
         return 0
 
     def submitted(self) -> cython.int:
@@ -193,9 +202,7 @@ class Queue:
         with self.lock:
             is_capturing = self.recorder is not None or (self.shared and driver.is_capturing(self.handle))
             if not is_capturing and (self.submissions != self.fenced or self.shared):
-                spare = driver.spare_fences
-                event = spare.pop() if spare else driver.call("event_create", False)
-                fence: Handle = Handle(event, spare, event)
+                fence: Handle = driver.event(False)
                 submissions: cython.ulonglong = self.submissions
                 held = [] if self.calls_under_way else self.take_held()
                 try:
@@ -220,7 +227,7 @@ class Queue:
 
     def poll(self) -> bool:
         """Let go of what is done, without waiting or raising, and say whether no work is left."""
-        if self.submissions == self.settled:
+        if self.submissions == self.settled and not self.shared:
             return True
         if not self.lock.acquire(blocking=False):
             return False

@@ -6,6 +6,7 @@ from infinirt_core.device.kernel cimport Kernel
 from infinirt_core.device.memory cimport Region
 from infinirt_core.device.queue cimport Queue, current_observers, deadline_after
 from infinirt_core.device.resource cimport Handle
+from infinirt_core.device.tensor cimport TensorView
 from infinirt_core.device.staging cimport download_dense, upload_dense
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Generator, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import cython
+from cython.cimports.infinirt_core.device.strided import copy_strided
 
 from infinirt_core.device import control
 from infinirt_core.device.driver import Driver
@@ -15,6 +16,7 @@ from infinirt_core.device.kernel import Kernel
 from infinirt_core.device.memory import Region
 from infinirt_core.device.queue import Queue
 from infinirt_core.device.resource import Handle
+from infinirt_core.device.tensor import TensorView
 from infinirt_core.device.upkeep import destroy_unused
 from infinirt_core.plugin.errors import ClosedError
 
@@ -33,7 +35,7 @@ _new_capture: Callable[..., Capture]
 
 
 def provide_capture(factory: Callable[..., Capture]) -> None:
-    """Set what `Stream.capture` returns. The graph package supplies it."""
+    """Set what `Stream.capture` returns. It comes from the graph package, above this one."""
     global _new_capture
     _new_capture = factory
 
@@ -86,6 +88,13 @@ class Stream:
             source: Region = cython.cast(Region, src)
             alike = target._dtype is source._dtype and target.nbytes == source.nbytes
             if alike and self._copy_bytes(target, source, target.nbytes):
+                return
+            if (
+                alike
+                and type(dst) is TensorView
+                and type(src) is TensorView
+                and copy_strided(queue, dst, src)
+            ):
                 return
         elif isinstance(dst, Region):
             if upload_dense(queue, cython.cast(Region, dst), src, -1):
@@ -146,7 +155,7 @@ class Stream:
         """Mark the work queued so far with `event`, or with a new one, and return it."""
         queue = self._use()
         if event is None:
-            event = queue.driver.device.event()
+            event = Event(queue.driver, False)
         as_event(event)._record_on(queue)
         return event
 

@@ -54,7 +54,9 @@ class Transfers:
 
     @cached_property
     def _strided_kernel(self) -> int | None:
-        return self._driver.call("strided_kernel") if "strided_kernel" in self._driver.hooks else None
+        if "strided_kernel" in self._driver.hooks:
+            self._driver.strided_kernel = self._driver.call("strided_kernel")
+        return self._driver.strided_kernel or None
 
     def copy(self, queue: Queue, dst: object, src: object) -> None:
         if isinstance(dst, Param) or isinstance(src, Param):
@@ -112,7 +114,7 @@ class Transfers:
                 capture.is_on_this_thread() and capture.uses(region._memory)
             ):
                 capture.forbid("reading memory back")
-        drain_all(self._driver)
+        drain_all(self._driver, inf)
         if observers := current_observers():
             observers.host_accessed(region=region, writes=False)
         tensor = region if isinstance(region, TensorView) else reinterpret(region, "uint8", -1)

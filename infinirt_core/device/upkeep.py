@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from math import inf
 from typing import Any
+
+import cython
 
 from infinirt_core.device.driver import Driver
 from infinirt_core.device.queue import Queue, active_captures, current_observers
 
 
-def await_all(driver: Driver, deadline: float) -> None:
+def await_all(driver: Driver, deadline: cython.double) -> None:
     queue: Queue
     fences: list[Any] = []
     for queue in tuple(driver.queues):
@@ -20,7 +21,7 @@ def await_all(driver: Driver, deadline: float) -> None:
         queue.await_fence(fence, deadline)
 
 
-def drain_all(driver: Driver, deadline: float = inf) -> None:
+def drain_all(driver: Driver, deadline: cython.double) -> None:
     """Wait for the work queued so far on every stream, and raise any failure of it."""
     driver.usable()
     await_all(driver, deadline)
@@ -50,14 +51,23 @@ def collect(driver: Driver) -> bool:
 
 def destroy_unused(driver: Driver) -> None:
     """Destroy the streams, events and graphs that were dropped and whose work is done."""
+    if not (driver.orphans or driver.graveyard):
+        return
+    queue: Queue
     for queue in _take_all(driver.orphans):
         if queue.recorder is None and queue.poll():
             driver.queues.remove(queue)
         else:
             driver.orphans.append(queue)
-        del queue
+        queue = None  # type: ignore[assignment]
     for hook, handle in _take_all(driver.graveyard):
         driver.call(hook, handle)
+
+
+def destroy_spares(driver: Driver) -> None:
+    for hook, spares in (("stream_destroy", driver.spare_streams), ("event_destroy", driver.spare_events)):
+        for handle in _take_all(spares):
+            driver.call(hook, handle)
 
 
 def await_any(driver: Driver) -> bool:

@@ -67,7 +67,7 @@ class Work:
     def touch(self, region: Region, mode: int, param: int = NO_PARAM) -> Work:
         if region.nbytes:
             layout = None if region.is_contiguous else region._layout()
-            self.touches.append(Touch(region._low, region._high, mode, param, layout))
+            self.touches.append(tuple.__new__(Touch, (region._low, region._high, mode, param, layout)))
         return self.keep(region._memory)
 
 

@@ -219,7 +219,7 @@ class Capture:
     def _new_event(self) -> int:
         if not self._is_native:
             return 0
-        self._events.append(self._driver.own("event_destroy", self._driver.call("event_create", False)))
+        self._events.append(self._driver.event(False))
         return self._events[-1].value
 
     def _admit(self, queue: Queue) -> None:

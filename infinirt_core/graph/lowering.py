@@ -6,6 +6,7 @@ import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from math import prod
 
 from infinirt_core.device.resource import Handle
 from infinirt_core.device.upkeep import await_any, collect, destroy_unused
@@ -16,11 +17,12 @@ from infinirt_core.graph.plan import Plan, as_captured
 from infinirt_core.graph.program import EmulatedProgram, Program
 from infinirt_core.graph.trial import Trial
 from infinirt_core.plugin.errors import Error, ResourceLimitError
-from infinirt_core.plugin.ops import Step
+from infinirt_core.plugin.ops import KernelOp, Step
 
 # A graph that lost this share of its nodes, all of them small, needs no trial.
 _CLEAR_SHRINKAGE = 8
 _SMALL_NODE_BYTES = 1 << 20
+_FEW_BLOCKS = 16
 
 
 @dataclass
@@ -137,8 +139,14 @@ def _changes_nothing(plan: Plan) -> bool:
     )
 
 
+def _is_small_and_early(step: Step) -> bool:
+    op = step.op
+    return step.early and isinstance(op, KernelOp) and prod(op.grid) <= _FEW_BLOCKS and not op.shared
+
+
 def _clearly_wins(plan: Plan) -> bool:
     if len(plan.steps) * _CLEAR_SHRINKAGE > len(plan.nodes):
-        return False
+        # Kernels that start early can lose only by taking the room of those before them.
+        return len(plan.steps) > _CLEAR_SHRINKAGE and all(map(_is_small_and_early, plan.steps[1:]))
     touched = sum(touch.high - touch.low for node in plan.nodes for touch in node.work.touches)
     return touched <= _SMALL_NODE_BYTES * len(plan.nodes)

@@ -43,7 +43,7 @@ def calling_line() -> Source:
     frame: FrameType = sys._getframe(1)
     while frame.f_code.co_filename.startswith(_OWN_CODE) and frame.f_back is not None:
         frame = frame.f_back
-    return Source(frame.f_code.co_filename, frame.f_lineno)
+    return tuple.__new__(Source, (frame.f_code.co_filename, frame.f_lineno))
 
 
 @dataclass(slots=True, eq=False)

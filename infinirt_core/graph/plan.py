@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from time import monotonic
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any
+
+import cython
 
 from infinirt_core.device.host_call import has_host_functions
 from infinirt_core.device.upkeep import await_all
 from infinirt_core.plugin.errors import UnsupportedError, WaitTimeoutError
-from infinirt_core.plugin.ops import Op, Step, Wait
+from infinirt_core.plugin.ops import Step, Wait
 from infinirt_core.plugin.records import KernelVariant
 
 if TYPE_CHECKING:
@@ -31,10 +33,8 @@ def link(nodes: Sequence[Node], edges: Iterable[Iterable[int]]) -> list[Step]:
     """One step a node, each after the nodes that `edges` gives for it."""
     steps: list[Step] = []
     for node, after in zip(nodes, edges, strict=True):
-        work = node.work
-        steps.append(
-            Step(cast(Op, work.op), [steps[index] for index in after], [node.index], False, bool(work.params))
-        )
+        work: Any = node.work
+        steps.append(Step(work.op, [steps[index] for index in after], [node.index], False, bool(work.params)))
     return steps
 
 
@@ -42,7 +42,10 @@ def depths(steps: Sequence[Step]) -> dict[Step, int]:
     """The longest path to each step. Steps of one depth are independent of each other."""
     found: dict[Step, int] = {}
     for step in steps:
-        found[step] = max(map(found.__getitem__, step.after), default=-1) + 1
+        depth: cython.Py_ssize_t = 0
+        for earlier in step.after:
+            depth = max(depth, cython.cast(cython.Py_ssize_t, found[earlier]) + 1)
+        found[step] = depth
     return found
 
 
@@ -53,11 +56,24 @@ class Plan:
         self.driver = recording.driver
         self.nodes = recording.nodes
         self.steps: list[Step] = []
+        self._depths: dict[Step, int] | None = None
         self.notes: dict[str, list[str]] = {}
         self.tables: list[tuple[Buffer, bytearray]] = []
         # The kernel that a step's own was built from, and whether by merging.
         self.kernels: dict[Step, tuple[int, bool]] = {}
         self._variants: dict[tuple[int, bool, int], KernelVariant | str] = {}
+
+    def depths(self) -> dict[Step, int]:
+        """Call `reordered` after a change to the steps or their edges."""
+        if self._depths is None:
+            self._depths = depths(self.steps)
+        return self._depths
+
+    def reordered(self) -> None:
+        self._depths = None
+
+    def is_one_chain(self) -> bool:
+        return not self.steps or self.depths()[self.steps[-1]] == len(self.steps) - 1
 
     def work(self, step: Step) -> Work:
         return self.nodes[step.nodes[0]].work

@@ -20,7 +20,7 @@ _OPTIMISED, _CAPTURED = 0, 1
 _TURNS = (_OPTIMISED, _CAPTURED, _CAPTURED, _OPTIMISED) * 2
 # A gain within the timers' noise does not count.
 _MARGIN = 0.97
-_NOISE_MICROSECONDS = 0.5
+_NOISE_MICROSECONDS = 2
 
 
 class _Run(NamedTuple):
@@ -43,7 +43,7 @@ class Trial:
             self._programs[_OPTIMISED].run(queue)
             return
         side = _TURNS[len(self._runs)]
-        start, end = (driver.own("event_destroy", driver.call("event_create", True)) for _ in range(2))
+        start, end = (driver.event(True) for _ in range(2))
         if self._runs:  # As with one executable, a replay follows the last, even on another stream.
             queue.follow(self._runs[-1].end)
         queue.mark(start)

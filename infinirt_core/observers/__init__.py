@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from math import inf
 
 from infinirt_core.device.checks import wrong_type
 from infinirt_core.device.selection import opened_devices
@@ -80,4 +81,4 @@ def label(text: str) -> Iterator[None]:
 def _await_devices() -> None:
     for device in opened_devices():
         if device._driver.lost is None:
-            drain_all(device._driver)
+            drain_all(device._driver, inf)

@@ -167,6 +167,6 @@ class Tracer:
 
 
 def _stamp(queue: Queue) -> Handle:
-    event = queue.driver.own("event_destroy", queue.driver.call("event_create", True))
+    event = queue.driver.event(True)
     queue.mark(event)
     return event

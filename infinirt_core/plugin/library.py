@@ -7,7 +7,6 @@ import os
 import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from glob import glob
 from typing import Any
 
 from infinirt_core.plugin.capabilities import Capability, unsupported
@@ -22,6 +21,7 @@ class Library:
     def __init__(self, path: str) -> None:
         self.path = path
         self._handle = ctypes.CDLL(path, ctypes.RTLD_LOCAL)
+        self._addresses: dict[str, int] = {}
         self._functions: dict[str, Callable[..., int]] = {}
 
     @property
@@ -36,6 +36,8 @@ class Library:
 
     def ships_with(self, pattern: str) -> bool:
         """Whether a file like `pattern` lies beside it, or in `lib` under one of the three folders above."""
+        from glob import glob
+
         places = ["", "../lib", "../../lib", "../../../lib"]
         return any(
             glob(os.path.join(place, pattern), root_dir=os.path.dirname(self.file)) for place in places
@@ -55,8 +57,10 @@ class Library:
 
     def address(self, name: str) -> int:
         """The address of a symbol, or zero if the library lacks it."""
-        symbol = getattr(self._handle, name, None)
-        return 0 if symbol is None else ctypes.cast(symbol, ctypes.c_void_p).value or 0
+        if name not in self._addresses:
+            symbol = getattr(self._handle, name, None)
+            self._addresses[name] = 0 if symbol is None else ctypes.cast(symbol, ctypes.c_void_p).value or 0
+        return self._addresses[name]
 
     def function(self, name: str, *argtypes: Any, restype: Any = ctypes.c_int) -> Callable[..., Any]:
         """Bind a function. Calls release the GIL."""
@@ -105,7 +109,7 @@ class Api:
         return self.library.call(self.symbol(name), *arguments)
 
     def call(self, name: str, *arguments: object) -> None:
-        if status := self.status(name, *arguments):
+        if status := self.library.call(self.symbol(name), *arguments):
             raise self.error(status, self.symbol(name))
 
     def get(self, name: str, *arguments: object) -> int:

@@ -70,5 +70,5 @@ def test_nvidias_link_stub_is_passed_over(tmp_path):
 def test_a_driver_that_is_too_old_is_named_with_what_is_needed(tmp_path):
     env = build(INSTALLS["cambricon"], tmp_path, "MAJOR=4")
     found = statuses(env | {"INFINIRT_NVIDIA_LIBRARY": str(nvidia_driver(tmp_path, "VERSION=10020"))})
-    assert "CUDA 10.2, and 11.0 is needed" in found["nvidia"][1]
+    assert "CUDA 10.2, and 11.3 is needed" in found["nvidia"][1]
     assert "CNRT 4.14.1, and 5.0.0 is needed" in found["cambricon"][1]

@@ -3,8 +3,7 @@
 plugin = CudaLike("acme", Runtime("acme", Search(["libacmert.so"], ["ACME_HOME"], ["/opt/acme"])))
 """
 
-from infinirt_core.backends.cudalike.hooks import CudaLike
-from infinirt_core.backends.cudalike.runtime import DriverApi, Runtime
+from infinirt_core.backends.cudalike.runtime import CudaLike, DriverApi, Runtime
 from infinirt_core.plugin.library import Search
 
 __all__ = ["CudaLike", "DriverApi", "Runtime", "Search"]

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from time import monotonic
 
-from infinirt_core.backends.cudalike.runtime import OpenRuntime, Runtime
+from infinirt_core.backends.cudalike.runtime import OpenRuntime
 from infinirt_core.plugin import (
     Activation,
     Capability,
@@ -18,7 +18,7 @@ from infinirt_core.plugin import (
     hookimpl,
     unsupported,
 )
-from infinirt_core.plugin.errors import Error, LibraryNotFoundError
+from infinirt_core.plugin.errors import Error
 
 _NON_BLOCKING = 1
 _DISABLE_TIMING = 2
@@ -42,24 +42,7 @@ _SYMBOLS = {
 _MODULE_SYMBOLS = ["ModuleLoadData", "ModuleGetFunction", "ModuleUnload", "ModuleLaunchKernel"]
 
 
-class CudaLike:
-    """A plugin. Of several `runtimes`, the first that is installed is used."""
-
-    def __init__(self, backend: str, *runtimes: Runtime) -> None:
-        self.backend = backend
-        self.runtimes = runtimes
-
-    def __call__(self) -> _Hooks:
-        reasons = []
-        for runtime in self.runtimes:
-            try:
-                return _Hooks(self.backend, OpenRuntime(self.backend, runtime))
-            except LibraryNotFoundError as error:
-                reasons.append(str(error))
-        raise LibraryNotFoundError("; ".join(dict.fromkeys(reasons)))
-
-
-class _Hooks:
+class Hooks:
     interface_version = (1, 0)
 
     def __init__(self, backend: str, api: OpenRuntime) -> None:

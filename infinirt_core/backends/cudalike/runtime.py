@@ -153,3 +153,24 @@ class OpenRuntime(PrefixedApi):
 
 def _squeezed(text: str) -> str:
     return re.sub(r"[\W_]", "", text.lower())
+
+
+class CudaLike:
+    """A plugin. Of several `runtimes`, the first that is installed is used."""
+
+    def __init__(self, backend: str, *runtimes: Runtime) -> None:
+        self.backend = backend
+        self.runtimes = runtimes
+
+    def __call__(self) -> object:
+        reasons = []
+        for runtime in self.runtimes:
+            try:
+                api = OpenRuntime(self.backend, runtime)
+            except errors.LibraryNotFoundError as error:
+                reasons.append(str(error))
+            else:
+                from infinirt_core.backends.cudalike.hooks import Hooks
+
+                return Hooks(self.backend, api)
+        raise errors.LibraryNotFoundError("; ".join(dict.fromkeys(reasons)))

@@ -27,6 +27,7 @@ def make_plan(recording: Recording) -> Plan:
     prune.run(plan)
     for extra in driver.call("graph_passes") if "graph_passes" in driver.hooks else ():
         plan.steps, text = extra.run(plan.steps)
+        plan.reordered()
         plan.note(extra.name, text)
     _run_if_able(plan, early_launch)
     plan.upload_tables()

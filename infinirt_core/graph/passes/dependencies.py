@@ -4,16 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from itertools import product
+from typing import Any
+
+import cython
+from cython.cimports.libc.string import memchr
 
 from infinirt_core.device.work import READ, WRITE
 from infinirt_core.graph.nodes import Node
-from infinirt_core.graph.plan import Plan, depths, link
+from infinirt_core.graph.plan import Plan, link
 
 NAME = "true dependencies"
 
 # An access that would bring more edges than this becomes a point that later ones meet at. That costs
 # one level of depth, and keeps the number of edges in proportion to the number of nodes.
-_FAN_LIMIT = 8
+_FAN_LIMIT = cython.declare(cython.Py_ssize_t, 8)
 _LINKS_SHOWN = 3
 
 
@@ -24,7 +28,7 @@ def run(plan: Plan) -> None:
     if barriers:
         _add_barrier_edges(nodes, edges)
     plan.steps = link(nodes, map(sorted, edges))
-    levels = list(depths(plan.steps).values())
+    levels = list(plan.depths().values())
     text = f"the longest chain has {max(levels, default=-1) + 1} of the {len(nodes)} nodes"
     plan.note(NAME, text, [*barriers, *_longest_chain(nodes, edges, levels)])
 
@@ -43,65 +47,89 @@ def hazard(earlier: Node, later: Node) -> str:
 
 def data_edges(nodes: Sequence[Node]) -> list[set[int]]:
     """For each node, the earlier nodes whose accesses conflict with its own. Addresses alone decide."""
-    history = _History({bound for node in nodes for touch in node.work.touches for bound in touch[:2]})
+    all_touches: list[Any] = [node.work.touches for node in nodes]
+    bounds = {touch[0] for touches in all_touches for touch in touches}
+    history: _History = _History(bounds | {touch[1] for touches in all_touches for touch in touches})
     edges = []
-    for node in nodes:
+    for index, touches in enumerate(all_touches):
         after: set[int] = set()
-        for low, high, mode, _, _ in node.work.touches:
-            history.access(node.index, low, high, bool(mode & WRITE), after)
-        after.discard(node.index)
+        for touch in touches:
+            history.access(index, touch[0], touch[1], touch[2] & WRITE, after)
+        after.discard(index)
         edges.append(after)
     return edges
 
 
+@cython.final
+@cython.cclass
 class _History:
     """The address space in segments, each with its last writer and the readers since.
 
     Addresses are replaced by their ranks, and a segment's record sits at the rank where it starts.
     """
 
+    ranks: dict[int, int]
+    starts: bytearray
+    writers: list[Any]
+    readers: list[Any]
+
     def __init__(self, bounds: set[int]) -> None:
-        self._ranks = {bound: rank for rank, bound in enumerate(sorted(bounds), 1)}
+        self.ranks = {bound: rank for rank, bound in enumerate(sorted(bounds), 1)}
         size = len(bounds) + 2
-        self._starts = bytearray(size)
-        self._starts[0] = self._starts[-1] = 1
-        self._writers = [-1] * size
-        self._readers: dict[int, list[int]] = {}
+        self.starts = bytearray(size)
+        self.starts[0] = self.starts[-1] = 1
+        self.writers, self.readers = [None] * size, [None] * size
 
-    def access(self, node: int, low: int, high: int, writes: bool, after: set[int]) -> None:
+    @cython.cfunc
+    def access(self, node: Any, low: Any, high: Any, writes: cython.bint, after: set[int]) -> None:
         """Record an access, and add the nodes that it must follow to `after`."""
-        starts, writers, readers = self._starts, self._writers, self._readers
-        first, end = self._ranks[low], self._ranks[high]
-        if not starts[first]:
-            first = self._split(first, starts.rfind(1, 0, first))
-        if not starts[end]:
-            end = self._split(end, starts.find(1, end))
-        segments = [first]
-        while (following := starts.find(1, segments[-1] + 1, end)) > 0:
-            segments.append(following)
-        writes = writes or len(segments) > _FAN_LIMIT
-        for segment in segments:
-            if writers[segment] >= 0:
-                after.add(writers[segment])
-            if writes:
-                after.update(readers.pop(segment, ()))
-                starts[segment] = 0
+        first: cython.Py_ssize_t = self.ranks[low]
+        end: cython.Py_ssize_t = self.ranks[high]
+        if not self.starts[first]:
+            first = self.split(first, self.starts.rfind(1, 0, first))
+        if not self.starts[end]:
+            end = self.split(end, self.next_start(end))
+        count: cython.Py_ssize_t = 0
+        segment: cython.Py_ssize_t = first
+        while segment < end and not writes:
+            segment, count = self.next_start(segment), count + 1
+            writes = count > _FAN_LIMIT
+        segment = first
+        while segment < end:
+            if self.writers[segment] is not None:
+                after.add(self.writers[segment])
+            if not writes and self.readers[segment] is None:
+                self.readers[segment] = [node]
+            elif not writes:
+                self.readers[segment].append(node)
             else:
-                readers.setdefault(segment, []).append(node)
+                if self.readers[segment] is not None:
+                    after.update(self.readers[segment])
+                self.readers[segment], self.starts[segment] = None, 0
+            segment = self.next_start(segment)
         if writes:
-            starts[first] = 1
-            writers[first] = node
+            self.starts[first], self.writers[first] = 1, node
 
-    def _split(self, rank: int, wider: int) -> int:
+    @cython.cfunc
+    def next_start(self, rank: cython.Py_ssize_t) -> cython.Py_ssize_t:
+        flags: cython.p_char = self.starts
+        following: cython.Py_ssize_t = (
+            cython.cast(cython.p_char, memchr(flags + rank + 1, 1, len(self.starts) - rank - 1)) - flags
+        )
+        return following
+
+    @cython.cfunc
+    def split(self, rank: cython.Py_ssize_t, wider: cython.Py_ssize_t) -> cython.Py_ssize_t:
         """Start a segment at `rank`, or return `wider` if the segment there has too many readers to copy."""
-        start = self._starts.rfind(1, 0, rank)
-        readers = self._readers.get(start, [])
-        if len(readers) > _FAN_LIMIT:
+        start = self.starts.rfind(1, 0, rank)
+        readers = self.readers[start]
+        if readers is not None and len(readers) > _FAN_LIMIT:
             return wider
-        self._starts[rank] = 1
-        self._writers[rank] = self._writers[start]
-        if readers:
-            self._readers[rank] = readers.copy()
+        self.starts[rank], self.writers[rank], self.readers[rank] = (
+            1,
+            self.writers[start],
+            readers and readers.copy(),
+        )
         return rank
 
 

@@ -11,8 +11,10 @@ from collections.abc import Iterator
 from functools import cached_property
 from math import prod
 
+import cython
+
 from infinirt_core.graph.footprint import Footprint
-from infinirt_core.graph.plan import Plan, depths
+from infinirt_core.graph.plan import Plan
 from infinirt_core.plugin.ops import KernelOp, Step, Wait
 from infinirt_core.plugin.records import KernelVariant
 
@@ -21,12 +23,12 @@ CAPABILITY = "early_launch"
 
 
 def run(plan: Plan) -> None:
-    chooser = _Chooser(plan)
+    chooser, nodes = _Chooser(plan), plan.nodes
     for chain in _chains(plan):
         after_unknown_writes = False
         variants = []
         for step in chain:
-            after_unknown_writes = after_unknown_writes or bool(plan.work(step).opaque)
+            after_unknown_writes = after_unknown_writes or bool(nodes[step.nodes[0]].work.opaque)
             variants.append(chooser.choose(step, after_unknown_writes))
         for place in range(1, len(chain)):
             chain[place].early = bool(variants[place - 1] and variants[place])
@@ -41,7 +43,7 @@ def run(plan: Plan) -> None:
 
 def _chains(plan: Plan) -> Iterator[list[Step]]:
     """Runs of our own kernels with nothing beside them. A waiting kernel would take a branch's place."""
-    depth = depths(plan.steps)
+    depth = plan.depths()
     width = Counter(depth.values())
     chain: list[Step] = []
     for step in plan.steps:
@@ -57,23 +59,31 @@ def _chains(plan: Plan) -> Iterator[list[Step]]:
         yield chain
 
 
+@cython.cfunc
 def _is_ours(plan: Plan, step: Step) -> bool:
     """Whether it is a kernel whose accesses we know. A plugin's pass may have changed it."""
     if step in plan.kernels:
         return True
-    return isinstance(step.op, KernelOp) and len(step.nodes) == 1 and step.op is plan.work(step).op
+    return (
+        isinstance(step.op, KernelOp)
+        and len(step.nodes) == 1
+        and step.op is plan.nodes[step.nodes[0]].work.op
+    )
 
 
 class _Chooser:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
+        self._with_no_placed_wait: dict[object, KernelVariant] = {}
         self.placed = 0
         self.blockers: list[tuple[int, str]] = []
 
     def choose(self, step: Step, after_unknown_writes: bool) -> KernelVariant | None:
         assert isinstance(step.op, KernelOp)
-        kernel, merged = self._plan.kernels.get(step, (step.op.kernel, False))
-        variant = self._plan.variant(kernel, merged, Wait.AS_PLACED)
+        kernel, merged = self._plan.kernels.get(step) or (step.op.kernel, False)
+        if (known := self._with_no_placed_wait.get((kernel, merged, step.op.block))) is not None:
+            return known
+        variant = placed = self._plan.variant(kernel, merged, Wait.AS_PLACED)
         if not isinstance(variant, str):
             race = (
                 "work of unknown reach runs before it" if after_unknown_writes else self._race(step, variant)
@@ -84,6 +94,8 @@ class _Chooser:
             self.blockers.append((step.nodes[0], f"waits at its entry: {race or 'it needs more registers'}"))
         variant = self._plan.variant(kernel, merged, Wait.AT_ENTRY)
         if not isinstance(variant, str) and prod(step.op.block) <= variant.max_threads:
+            if isinstance(placed, str):
+                self._with_no_placed_wait[kernel, merged, step.op.block] = variant
             return variant
         reason = variant if isinstance(variant, str) else "it would need more registers"
         self.blockers.append((step.nodes[0], f"cannot start early: {reason}"))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 
-from infinirt_core.graph.plan import Plan, depths
+from infinirt_core.graph.plan import Plan
 from infinirt_core.plugin.ops import Step
 
 
@@ -15,10 +15,12 @@ def combine_independent(
 
     Return the new steps.
     """
+    if plan.is_one_chain():
+        return []
     keys = {step: found for step in plan.steps if (found := key(step)) is not None}
     if len(keys) < 2:
         return []
-    depth = depths(plan.steps)
+    depth = plan.depths()
     groups: dict[Hashable, list[Step]] = {}
     for step, found in keys.items():
         groups.setdefault((depth[step], found), []).append(step)
@@ -30,6 +32,7 @@ def combine_independent(
                 combined.nodes += step.nodes
                 replaced[step] = combined
     if replaced:
+        plan.reordered()
         in_order = sorted(plan.steps, key=depth.__getitem__)
         plan.steps = list(dict.fromkeys([replaced.get(step, step) for step in in_order]))
         for step in plan.steps:

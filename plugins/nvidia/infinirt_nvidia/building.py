@@ -57,6 +57,7 @@ class KernelParams:
         params.blockDimX, params.blockDimY, params.blockDimZ = op.block
         params.sharedMemBytes = op.shared
         self.address: int = params.getPtr()
+        self.pointer = ctypes.c_void_p(self.address)
 
 
 class _Builder:
@@ -67,14 +68,15 @@ class _Builder:
         if foreign:
             self._strip()
         self._kernels: dict[object, KernelParams] = {}
-        self._add_kernel_node = gpu.cuda.library.function("cuGraphAddKernelNode", *[ctypes.c_void_p] * 5)
+        # Arguments that are ctypes objects already make the call twice as fast.
+        self._add_kernel_node = ctypes.PYFUNCTYPE(ctypes.c_int)(gpu.cuda.address("cuGraphAddKernelNode"))
         self._new_node = ctypes.c_uint64()
-        self._new_node_address = ctypes.addressof(self._new_node)
+        self._where = ctypes.byref(self._new_node), ctypes.c_void_p(graph), None, None
         # A conditional is two nodes. This gives the first, which tests the flag, for the second.
         self._entrances: dict[int, int] = {}
 
     def add_steps(self, steps: Sequence[Step]) -> dict[Step, int]:
-        nodes = {step: self._add(step.op) for step in steps}
+        nodes = dict(zip(steps, map(self._add, [step.op for step in steps]), strict=True))
         for early in (False, True):
             chosen = [step for step in steps if step.early == early]
             earlier = [nodes[first] for step in chosen for first in step.after]
@@ -91,7 +93,7 @@ class _Builder:
             key = op.kernel, op.grid, op.block, op.shared
             kernel = self._kernels.get(key) or self._kernels.setdefault(key, KernelParams(op))
             kernel.slots.raw = op.arguments
-            if status := self._add_kernel_node(self._new_node_address, self._graph, 0, 0, kernel.address):
+            if status := self._add_kernel_node(*self._where, kernel.pointer):
                 raise self._gpu.cuda.error(status, "cuGraphAddKernelNode")
             return self._new_node.value
         if isinstance(op, CopyOp):

@@ -28,7 +28,7 @@ _LOOK_ALIKES = {
     "libhggc.so*": "T-Head",
     "libgalaxyhip.so*": "Hygon",
 }
-_OLDEST_DRIVER = 11000
+_OLDEST_DRIVER = 11030
 _STUB, _NO_DEVICE = 34, 100
 _COMPUTE_MAJOR, _COMPUTE_MINOR, _MAX_SHARED_OPT_IN = 75, 76, 97
 _ERROR_TYPES: dict[int, type[errors.Error]] = {
@@ -93,6 +93,6 @@ def _check_driver(library: Library) -> None:
     cuda = Cuda(library)
     if cuda.version < _OLDEST_DRIVER:
         found = f"{cuda.version // 1000}.{cuda.version % 1000 // 10}"
-        raise errors.LibraryNotFoundError(f"the driver has CUDA {found}, and 11.0 is needed")
+        raise errors.LibraryNotFoundError(f"the driver has CUDA {found}, and 11.3 is needed")
     if status:
         raise errors.DeviceNotFoundError(str(cuda.error(status, "cuInit")), code=status)

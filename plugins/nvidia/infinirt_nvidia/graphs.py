@@ -18,13 +18,11 @@ def capture_begin(device: Gpu, stream: int) -> None:
 
 @hookimpl
 def capture_tail(device: Gpu, stream: int) -> int:
-    if not device.cuda.has("cuStreamGetCaptureInfo_v2"):
-        return 0
-    status, nodes = ctypes.c_int(), ctypes.POINTER(ctypes.c_uint64)()
-    count = device.cuda.get_last(
-        "cuStreamGetCaptureInfo_v2", stream, ctypes.byref(status), None, None, ctypes.byref(nodes)
-    )
-    return int(nodes[0]) if count == 1 else 0
+    answers = (ctypes.c_uint64 * 3)()
+    status = ctypes.addressof(answers)
+    device.cuda.call("cuStreamGetCaptureInfo_v2", stream, status, None, None, status + 8, status + 16)
+    _, nodes, count = answers
+    return ctypes.c_uint64.from_address(nodes).value if count == 1 else 0
 
 
 @hookimpl

@@ -14,7 +14,6 @@ from infinirt_core.plugin.library import is_whole_elf
 from infinirt_nvidia import nvrtc
 from infinirt_nvidia.driver import CONDITIONALS_SINCE, UNSUPPORTED_PTX_VERSION, Gpu
 from infinirt_nvidia.ptx import Ptx
-from infinirt_nvidia.variants import rewrite
 
 _MAX_THREADS, _STATIC_SHARED, _MAX_DYNAMIC_SHARED = 0, 1, 8
 _ERROR_LOG, _ERROR_LOG_SIZE = 5, 6
@@ -62,6 +61,8 @@ class GpuModule:
             raise UnsupportedError("it was loaded from an image, not compiled from source")
         key = symbol, merged, wait
         if key not in self._variants:
+            from infinirt_nvidia.variants import rewrite
+
             text, early_params = rewrite(self._ptx, self._ptx.entries[symbol], merged, wait)
             try:
                 self._handles.append(module := _load(self._gpu, text.encode(), is_ours=True))

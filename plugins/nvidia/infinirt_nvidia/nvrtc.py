@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import json
 import os
+import sys
+from contextlib import suppress
 from functools import cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from infinirt_core.plugin.cache import cached_build
+from infinirt_core.plugin.cache import cached_build, entry_path
 from infinirt_core.plugin.errors import CompileError, UnsupportedError
 from infinirt_core.plugin.library import file_identity
 from infinirt_nvidia.ptx import WAIT_MARK
 
 _PRELUDE = f'#define INFINIRT_WAIT() asm volatile("{WAIT_MARK}" ::: "memory")\n'
+_SEARCH_VARIABLES = ("PYTHONPATH", "LD_LIBRARY_PATH", "CONDA_PREFIX", "CUDA_HOME", "CUDA_PATH")
 _INTEGERS = "".join(
     f"typedef signed {name} int{bits}_t; typedef unsigned {name} uint{bits}_t;\n"
     for name, bits in (("char", 8), ("short", 16), ("int", 32), ("long", 64))
@@ -41,13 +45,28 @@ class Compiled(NamedTuple):
 
 @cache
 def locate() -> str:
-    """The path of the NVRTC library."""
+    """The path of the NVRTC library. Finding it loads it, which is slow, so the disk cache remembers it."""
+    with suppress(OSError):
+        if os.path.isfile(path := os.fsdecode(_memo().read_bytes())):
+            return path
+    return _load()
+
+
+def _memo() -> Path:
+    return entry_path(["nvrtc", sys.prefix, *(os.environ.get(name, "") for name in _SEARCH_VARIABLES)])
+
+
+def _load() -> str:
     from cuda import pathfinder
 
     try:
-        return str(pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path)
+        path = str(pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path)
     except pathfinder.DynamicLibNotFoundError:
         raise UnsupportedError("NVRTC was not found; install this plugin with its nvrtc extra") from None
+    with suppress(OSError):
+        _memo().parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        _memo().write_bytes(os.fsencode(path))
+    return path
 
 
 def compile_source(source: str, filename: str, architecture: int) -> Compiled:
@@ -73,6 +92,8 @@ def _cuda_headers() -> str | None:
 
 def _compile(text: str, architecture: int, options: list[str]) -> tuple[bytes, bytes]:
     from cuda.bindings import nvrtc
+
+    _load()
 
     def checked(result: tuple[Any, ...]) -> Any:
         if result[0]:
