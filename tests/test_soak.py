@@ -23,7 +23,7 @@ def churn(device, axpy, rounds):
             stream.launch(axpy, 1, 16, ones, temporary, 1.0, 16)
             side.wait(stream.record(event))
             side.copy(device.empty(16), temporary)
-        stream.copy(temporary, array)
+        stream.copy(temporary := device.empty(16), array)
         stream.call(int)
         with stream.capture() as graph:
             stream.launch(axpy, 1, 16, temporary, total, 1.0, 16)
@@ -52,6 +52,11 @@ def soak(device, axpy, graphs):
     before, after = run(graphs // 5), run(graphs)
     assert after[1:] == before[1:], (before, after)
     return after[0] - before[0]
+
+
+def test_threads_share_a_device(device, axpy):
+    """The same work, briefly, in this process, where a sanitizer sees it."""
+    soak(device, axpy, 200)
 
 
 def test_memory_stays_flat(device):

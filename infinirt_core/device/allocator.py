@@ -59,10 +59,12 @@ class Shelf:
 class Block(Resource):
     """Its pool and shelf live for ever, and are C pointers, which the garbage collector cannot clear."""
 
-    def __cinit__(self) -> None:
-        self.pool = self.shelf = cython.NULL
-        self.address = self.size = 0
-        self.abandoned = self.exported = False
+    if TYPE_CHECKING:
+        pool: cython.p_void
+        shelf: cython.p_void
+        address: int
+        size: int
+        exported: bool
 
     def abandon(self) -> None:
         """Note that only queued work holds it now."""

@@ -79,4 +79,6 @@ def byte_view(memory: Memory, address: cython.size_t, nbytes: cython.size_t) -> 
 
 def new_buffer(pool: Pool, nbytes: object) -> Buffer:
     memory: Memory = allocate(pool, as_size(nbytes, "the size in bytes"))
-    return byte_view(memory, memory.address, memory.nbytes)
+    buffer: Buffer = Buffer.__new__(Buffer)
+    buffer._cover(memory, memory.address, memory.nbytes)
+    return buffer

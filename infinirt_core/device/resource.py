@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import cython
 from cython.cimports.cpython.ref import Py_DECREF, Py_INCREF
@@ -16,8 +16,8 @@ closings = 0
 class Resource:
     """Something that work keeps alive. `epoch` names the batch of work that last took hold of it."""
 
-    def __cinit__(self) -> None:
-        self.epoch = 0
+    if TYPE_CHECKING:
+        epoch: int
 
 
 class Keep(Resource):

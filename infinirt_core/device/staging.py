@@ -31,8 +31,8 @@ from infinirt_core.device.queue import Queue
 SMALL_BYTES = 1 << 20
 
 SMALL = cython.declare(cython.size_t, SMALL_BYTES)
-WORTH_SHARING = cython.declare(cython.size_t, 512 << 10)
-SMALLEST_PIECE = cython.declare(cython.size_t, 128 << 10)
+WORTH_SHARING = cython.declare(cython.size_t, 256 << 10)
+SMALLEST_PIECE = cython.declare(cython.size_t, 512 << 10)
 LARGEST_PIECE = cython.declare(cython.size_t, 8 << 20)
 SLOTS = cython.declare(cython.size_t, 4)
 HOST_TO_DEVICE = cython.declare(cython.int, 1)

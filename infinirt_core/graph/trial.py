@@ -20,7 +20,7 @@ _OPTIMISED, _CAPTURED = 0, 1
 _TURNS = (_OPTIMISED, _CAPTURED, _CAPTURED, _OPTIMISED) * 2
 # A gain within the timers' noise does not count.
 _MARGIN = 0.97
-_NOISE_MICROSECONDS = 2
+_NOISE_MICROSECONDS = 1.5
 
 
 class _Run(NamedTuple):

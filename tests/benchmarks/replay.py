@@ -1,6 +1,7 @@
 """Replay on an NVIDIA GPU against the peers' replay of the same kernels: 20 launches back to back."""
 
 from functools import partial
+from statistics import median
 from time import perf_counter
 
 import cupy
@@ -12,7 +13,7 @@ import infinirt_core as rt
 from tests.benchmarks import workloads
 from tests.benchmarks.harness import OURS, Borrowed, Result, handle_of, race
 
-LAUNCHES = 20
+LAUNCHES, INSTANTIATIONS = 20, 7
 WORKLOADS = {
     "copies-small": (partial(workloads.copies, count=256, nbytes=64 << 10), 25),
     "copies-large": (partial(workloads.copies, count=256, nbytes=256 << 10), 8),
@@ -70,9 +71,10 @@ def time_replays(replays, rounds):
     return race({name: back_to_back(*replay) for name, replay in replays.items()}, rounds, LAUNCHES)
 
 
-def compare(device, name, workload, target, rounds=15):
+def compare(device, name, workload, target):
+    """Two instantiations of one graph can differ by 5%, so each library's time is its median over several."""
     queue, written = workload
-    stream = device.stream()
+    stream, runs = device.stream(), []
     with stream.capture() as graph:
         queue(stream)
     outcomes = []
@@ -82,15 +84,11 @@ def compare(device, name, workload, target, rounds=15):
         launch(stream)
         outcomes.append([tensor.numpy().tobytes() for tensor in written])
     assert outcomes[0] == outcomes[1], f"{name}: the replay differs"
-    replays = {
-        OURS: (partial(graph.launch, stream), stream.synchronize),
-        **peer_replays(device, stream, graph),
-    }
-    times = time_replays(replays, rounds)
-    result = Result(name, times.pop(OURS), times, target)
-    if result.missed:
-        print(f"{name}, {len(graph.nodes)} nodes: {graph.explain().splitlines()[-1]}")
-    return result
+    for _ in range(INSTANTIATIONS):
+        ours = partial(graph.instantiate().launch, stream), stream.synchronize
+        runs.append(time_replays({OURS: ours, **peer_replays(device, stream, graph)}, 5))
+    times = {library: median(run[library] for run in runs) for library in runs[0]}
+    return Result(name, times.pop(OURS), times, target)
 
 
 def torch_copies(device):
@@ -140,9 +138,7 @@ def run():
     for name, (make, target) in WORKLOADS.items():
         yield compare(device, name, make(device), target)
     yield torch_copies(device)
-    found = [
-        compare(device, f"random graph {n}", workloads.random_graph(device, n), 0.97, 21) for n in range(50)
-    ]
+    found = [compare(device, f"random graph {n}", workloads.random_graph(device, n), 0.97) for n in range(50)]
     found.sort(key=lambda result: result.ratio)
     yield from (result for result in found[1:] if result.missed)
     for rank, result in {"worst": found[0], "median": found[25], "best": found[-1]}.items():

@@ -6,13 +6,17 @@ import os
 
 import cython
 from cython.cimports.infinirt_core.backends.cpu.bodies import COPY, STRIDED, describe, describe_bytes
-from cython.cimports.infinirt_core.backends.cpu.jobs import new_crew, run_widely
+from cython.cimports.infinirt_core.backends.cpu.jobs import run_widely
 from cython.cimports.infinirt_core.backends.cpu.structs import Crew, Task
+
+from infinirt_core.backends.cpu.streams import create_crew
 
 # More threads than this do not move more bytes.
 _MOST_THREADS = 12
+# Waking a thread costs about as much as copying 100 KiB, so a short copy has a crew of its own.
+_FEW_THREADS, _SHORT_BYTES = 4, 1 << 20
 
-_crew = cython.declare(cython.pointer[Crew], cython.NULL)
+_crews: dict[int, int] = {}
 
 
 def copy_bytes(dst: cython.size_t, src: cython.size_t, nbytes: cython.size_t) -> None:
@@ -20,7 +24,7 @@ def copy_bytes(dst: cython.size_t, src: cython.size_t, nbytes: cython.size_t) ->
     slots = cython.declare(cython.ulonglong[3])  # type: ignore[valid-type, misc]
     task.slots = slots
     describe_bytes(cython.address(task), cython.address(COPY), dst, src, nbytes)
-    _run(cython.address(task))
+    _run(cython.address(task), _FEW_THREADS if nbytes <= _SHORT_BYTES else _MOST_THREADS)
 
 
 def copy_strided(arguments: bytes, blocks: cython.uint) -> None:
@@ -29,25 +33,19 @@ def copy_strided(arguments: bytes, blocks: cython.uint) -> None:
     task.slots = cython.cast(cython.p_ulonglong, cython.cast(cython.p_char, arguments))
     describe(cython.address(task), cython.address(STRIDED), blocks)
     task.geometry[0] = blocks
-    _run(cython.address(task))
+    _run(cython.address(task), _MOST_THREADS)
 
 
 @cython.cfunc
-def _run(task: cython.pointer[Task]) -> cython.int:
-    global _crew
-    if _crew == cython.NULL:
-        _crew = new_crew(min(len(os.sched_getaffinity(0)), _MOST_THREADS))
-        if _crew == cython.NULL:
-            raise MemoryError
-    crew: cython.pointer[Crew] = _crew
+def _run(task: cython.pointer[Task], threads: int) -> cython.int:
+    if threads not in _crews:
+        _crews[threads] = create_crew(min(len(os.sched_getaffinity(0)), threads))
+    crew: cython.pointer[Crew] = cython.cast(
+        cython.pointer[Crew], cython.cast(cython.size_t, _crews[threads])
+    )
     with cython.nogil:
         run_widely(crew, task)
     return 0
 
 
-def _forget_parents_threads() -> None:
-    global _crew
-    _crew = cython.NULL
-
-
-os.register_at_fork(after_in_child=_forget_parents_threads)
+os.register_at_fork(after_in_child=_crews.clear)

@@ -14,8 +14,7 @@ _ALIGNMENT = 256
 _HUGE_PAGE = 2 << 20
 
 _libc = ctypes.CDLL(None)
-_libc.aligned_alloc.argtypes = ctypes.c_size_t, ctypes.c_size_t
-_libc.aligned_alloc.restype = ctypes.c_void_p
+_libc.posix_memalign.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t
 _libc.free.argtypes = (ctypes.c_void_p,)
 _libc.madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
@@ -30,11 +29,10 @@ class Heap:
 
     def allocate(self, nbytes: int) -> int:
         huge = nbytes >= 2 * _HUGE_PAGE
-        fits = self._allocated + nbytes <= self.total
-        address: int | None = (
-            _libc.aligned_alloc(_HUGE_PAGE if huge else _ALIGNMENT, nbytes) if fits else None
-        )
-        if not address:
+        result = ctypes.c_void_p()
+        if self._allocated + nbytes <= self.total:
+            _libc.posix_memalign(ctypes.byref(result), _HUGE_PAGE if huge else _ALIGNMENT, nbytes)
+        if not (address := result.value):
             raise OutOfMemoryError(f"the host has no room for {nbytes} bytes")
         if huge:
             _libc.madvise(address, nbytes, mmap.MADV_HUGEPAGE)
