@@ -12,7 +12,6 @@ from enum import IntFlag
 from math import inf
 from typing import TYPE_CHECKING, Any
 
-import cython
 from cython.cimports.cpython.ref import Py_INCREF
 
 from infinirt_core.device.allocating import Allocating
@@ -32,11 +31,14 @@ from infinirt_core.plugin.errors import ArgumentError, CaptureError, ClosedError
 from infinirt_core.plugin.records import MemcpyKind
 
 if TYPE_CHECKING:
+    from infinirt_core import cython_types as cython
     from infinirt_core.device.buffer import byte_view, new_buffer
     from infinirt_core.device.checks import as_int, as_size, wrong_type
     from infinirt_core.device.staging import download_dense, upload_dense
     from infinirt_core.device.stream import as_event, as_stream
     from infinirt_core.device.transfers import Copyable
+else:
+    import cython
 
 __all__ = [
     "EventFlags", "MemcpyKind", "StreamCaptureMode", "device_synchronize", "event_create",

@@ -9,7 +9,6 @@ from bisect import bisect_left, bisect_right, insort
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-import cython
 from cython.cimports.cpython.mem import PyMem_Realloc
 
 from infinirt_core.device.driver import Driver
@@ -19,6 +18,10 @@ from infinirt_core.plugin.errors import OutOfMemoryError
 
 if TYPE_CHECKING:
     from cython.cimports.infinirt_core.device.allocator import SMALL_CLASSES
+
+    from infinirt_core import cython_types as cython
+else:
+    import cython
 
 SMALLEST_STEP = cython.declare(cython.size_t, 512)
 LARGEST_STEP = cython.declare(cython.size_t, 2 << 20)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-import cython
 from cython.cimports.cpython.buffer import PyBuffer_FillInfo
 from cython.cimports.cpython.ref import Py_DECREF
 from cython.cimports.infinirt_core.device.tensor import read_slice
@@ -18,10 +17,13 @@ from infinirt_core.plugin.errors import ArgumentTypeError, InvalidIndexError
 if TYPE_CHECKING:
     from cython.cimports.cpython.buffer import Py_buffer
 
+    from infinirt_core import cython_types as cython
     from infinirt_core.device.checks import as_size, wrong_type
     from infinirt_core.device.memory import allocate
     from infinirt_core.device.sharing import SharedBuffer
     from infinirt_core.device.tensor import reinterpret
+else:
+    import cython
 
 
 class Buffer(Region):

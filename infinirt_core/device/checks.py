@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from operator import index
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import cython
 from cython.cimports.cpython.long import PyLong_AsLongLongAndOverflow
 
 from infinirt_core.plugin.errors import ArgumentError, ArgumentTypeError
+
+if TYPE_CHECKING:
+    from infinirt_core import cython_types as cython
+else:
+    import cython
 
 MAX_BYTES = cython.declare(cython.longlong, (1 << 63) - 1)
 

@@ -6,7 +6,6 @@ from contextlib import suppress
 from math import inf
 from typing import TYPE_CHECKING, Any
 
-import cython
 from cython.cimports.cpython.pycapsule import PyCapsule_SetName
 from cython.cimports.cpython.ref import Py_INCREF
 from cython.cimports.infinirt_core.device.tensor import blank_view, make_dense
@@ -42,8 +41,11 @@ if TYPE_CHECKING:
         release,
     )
 
+    from infinirt_core import cython_types as cython
     from infinirt_core.device.memory import borrow
     from infinirt_core.device.queue import _captures, admit_outside_captures, current_observers
+else:
+    import cython
 
 HOST = 1
 # Ordinary host memory, and that pinned by CUDA and by ROCm.

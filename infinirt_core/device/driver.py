@@ -6,7 +6,6 @@ import threading
 from collections import deque
 from typing import TYPE_CHECKING, Any
 
-import cython
 from cython.cimports.cpython.exc import PyErr_CheckSignals
 from cython.cimports.cpython.ref import Py_INCREF
 from cython.cimports.infinirt_core.device.abi import (
@@ -38,10 +37,13 @@ from infinirt_core.plugin.ops import SLOT_BYTES, CopyOp, FillOp, HostOp, KernelO
 from infinirt_core.plugin.records import MemcpyKind, NativeCalls
 
 if TYPE_CHECKING:
+    from infinirt_core import cython_types as cython
     from infinirt_core.device.backlog import Backlog
     from infinirt_core.device.device import Device
     from infinirt_core.device.queue import Queue
     from infinirt_core.device.work import EagerOp
+else:
+    import cython
 
 SIGNAL_INTERVAL = cython.declare(cython.double, 0.02)
 SPIN_TIME = cython.declare(cython.double, 0.1)

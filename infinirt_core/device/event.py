@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Generator
 from typing import TYPE_CHECKING, Any
 
-import cython
-
 from infinirt_core.device.driver import Driver
 from infinirt_core.device.queue import Queue
 from infinirt_core.device.resource import Handle
@@ -14,9 +12,12 @@ from infinirt_core.device.work import Mark
 from infinirt_core.plugin.errors import CaptureError, ClosedError, DeviceMismatchError, StateError
 
 if TYPE_CHECKING:
+    from infinirt_core import cython_types as cython
     from infinirt_core.device.checks import wrong_type
     from infinirt_core.device.device import Device
     from infinirt_core.device.queue import admit_outside_captures, current_observers, deadline_after
+else:
+    import cython
 
 _STALE = "this event was last recorded in a capture that has ended; record it again"
 

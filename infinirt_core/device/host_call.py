@@ -6,14 +6,18 @@ import atexit
 import threading
 from collections.abc import Callable
 from time import monotonic, sleep
-
-import cython
+from typing import TYPE_CHECKING
 
 from infinirt_core.device.driver import Driver
 from infinirt_core.device.resource import Resource
 from infinirt_core.device.work import Work
 from infinirt_core.plugin.errors import HostFunctionError
 from infinirt_core.plugin.ops import HostOp
+
+if TYPE_CHECKING:
+    from infinirt_core import cython_types as cython
+else:
+    import cython
 
 _EXIT_PATIENCE_SECONDS = 0.25
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import cython
 from cython.cimports.cpython.mem import PyMem_Calloc, PyMem_Free
 from cython.cimports.infinirt_core.device.abi import MAX_PARAMS, Launch, Slots
 from cython.cimports.infinirt_core.device.driver import pack
@@ -25,8 +24,11 @@ from infinirt_core.plugin.records import KernelInfo
 if TYPE_CHECKING:
     from cython.cimports.infinirt_core.device.kernel import Kind, Slot
 
+    from infinirt_core import cython_types as cython
     from infinirt_core.device.checks import as_int, wrong_type
     from infinirt_core.device.device import Device
+else:
+    import cython
 
 PARAM_LIMIT = MAX_PARAMS
 

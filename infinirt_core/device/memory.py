@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, TypeVar
 
-import cython
 from cython.cimports.cpython.buffer import PyBUF_WRITE
 from cython.cimports.cpython.memoryview import PyMemoryView_FromMemory
 from cython.cimports.cpython.ref import Py_DECREF
@@ -17,9 +16,12 @@ from infinirt_core.plugin.errors import ArgumentError, ArgumentTypeError, Device
 if TYPE_CHECKING:
     import numpy.typing as npt
 
+    from infinirt_core import cython_types as cython
     from infinirt_core.device.device import Device
     from infinirt_core.device.dtype import DataType
     from infinirt_core.device.queue import _captures, current_observers
+else:
+    import cython
 
 _View = TypeVar("_View", bound="Region")
 

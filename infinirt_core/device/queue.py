@@ -10,15 +10,19 @@ import threading
 from collections import deque
 from numbers import Real
 from time import monotonic
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import cython
 from cython.cimports.libc.math import INFINITY
 
 from infinirt_core.device.driver import Driver
 from infinirt_core.device.resource import Handle, Resource
 from infinirt_core.device.work import Recorder, Work
 from infinirt_core.plugin.errors import ArgumentError, ArgumentTypeError, CaptureError, Error
+
+if TYPE_CHECKING:
+    from infinirt_core import cython_types as cython
+else:
+    import cython
 
 BATCH_SIZE = cython.declare(cython.Py_ssize_t, 256)
 SPARE_STREAMS = cython.declare(cython.Py_ssize_t, 64)

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-import cython
 from cython.cimports.cpython.ref import Py_DECREF, Py_INCREF
 
 from infinirt_core.plugin.errors import ClosedError
+
+if TYPE_CHECKING:
+    from infinirt_core import cython_types as cython
+else:
+    import cython
 
 # Counts closes of things that graphs use, so that a launch looks at its owners only after one.
 closings = 0

@@ -8,9 +8,8 @@ it is a list of (size, copy), where `copy(address)` moves that piece to or from 
 from __future__ import annotations
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import cython
 from cython.cimports.cpython.buffer import (
     Py_buffer,
     PyBUF_C_CONTIGUOUS,
@@ -26,6 +25,11 @@ from infinirt_core.device.allocator import Block, Pool
 from infinirt_core.device.dtype import KNOWN_DTYPES
 from infinirt_core.device.memory import Region
 from infinirt_core.device.queue import Queue
+
+if TYPE_CHECKING:
+    from infinirt_core import cython_types as cython
+else:
+    import cython
 
 # Up to this size, an upload to a busy stream waits in pinned memory.
 SMALL_BYTES = 1 << 20

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Generator, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-import cython
 from cython.cimports.infinirt_core.device.strided import copy_strided
 
 from infinirt_core.device import control
@@ -21,6 +20,7 @@ from infinirt_core.device.upkeep import destroy_unused
 from infinirt_core.plugin.errors import ClosedError
 
 if TYPE_CHECKING:
+    from infinirt_core import cython_types as cython
     from infinirt_core.device.checks import as_int, wrong_type
     from infinirt_core.device.device import Device
     from infinirt_core.device.queue import current_observers, deadline_after
@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from infinirt_core.device.transfers import Copyable
     from infinirt_core.graph.capture import Capture
     from infinirt_core.graph.pool import GraphPool
+else:
+    import cython
 
 Dims: TypeAlias = int | Sequence[int]
 

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from math import prod
 from typing import TYPE_CHECKING, TypeAlias
 
-import cython
 from cython.cimports.infinirt_core.device.abi import Launch, Slots
 from cython.cimports.infinirt_core.device.driver import pack
 from cython.cimports.infinirt_core.device.tensor import RANKS, Layout
@@ -21,6 +20,10 @@ from infinirt_core.device.work import READ, WRITE, Work
 
 if TYPE_CHECKING:
     from cython.cimports.infinirt_core.device.strided import HEAD, SLOT_COUNT
+
+    from infinirt_core import cython_types as cython
+else:
+    import cython
 
 THREADS = cython.declare(cython.uint, 256)
 MOST_BLOCKS = cython.declare(cython.uint, 4096)

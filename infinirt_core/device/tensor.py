@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-import cython
 from cython.cimports.cpython.slice import PySlice_GetIndicesEx
 
 from infinirt_core.device.allocator import Pool
@@ -17,8 +16,11 @@ from infinirt_core.plugin.ops import MAX_RANK
 if TYPE_CHECKING:
     from cython.cimports.infinirt_core.device.tensor import RANKS
 
+    from infinirt_core import cython_types as cython
     from infinirt_core.device.checks import as_int, wrong_type
     from infinirt_core.device.memory import allocate
+else:
+    import cython
 
 ShapeLike: TypeAlias = int | Sequence[int]
 

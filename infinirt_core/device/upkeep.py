@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
-
-import cython
+from typing import TYPE_CHECKING, Any
 
 from infinirt_core.device.driver import Driver
 from infinirt_core.device.queue import Queue, active_captures, current_observers
+
+if TYPE_CHECKING:
+    from infinirt_core import cython_types as cython
+else:
+    import cython
 
 
 def await_all(driver: Driver, deadline: cython.double) -> None:

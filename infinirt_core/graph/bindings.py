@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
-import cython
 from cython.cimports.cpython.mem import PyMem_Calloc, PyMem_Free
 from cython.cimports.infinirt_core.device.abi import WordFn
 
@@ -24,6 +23,10 @@ from infinirt_core.plugin.records import NodePatch
 
 if TYPE_CHECKING:
     from cython.cimports.infinirt_core.graph.bindings import Update, Use
+
+    from infinirt_core import cython_types as cython
+else:
+    import cython
 
 
 def param_names(recording: Recording) -> frozenset[str]:

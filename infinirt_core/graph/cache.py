@@ -12,8 +12,6 @@ from functools import update_wrapper
 from types import MethodType
 from typing import TYPE_CHECKING, Any
 
-import cython
-
 from infinirt_core.device.checks import as_int, as_size, wrong_type
 from infinirt_core.device.current import current_device
 from infinirt_core.device.graph_param import Param
@@ -27,6 +25,10 @@ from infinirt_core.plugin.errors import ArgumentError, ResourceLimitError
 
 if TYPE_CHECKING:
     from cython.cimports.infinirt_core.graph.cache import Role
+
+    from infinirt_core import cython_types as cython
+else:
+    import cython
 
 
 @dataclass(frozen=True)

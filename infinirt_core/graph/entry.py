@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING, Any
 
-import cython
 from cython.cimports.infinirt_core.graph.gather import copy_all
 
 from infinirt_core.device.allocator import Block
@@ -19,7 +18,10 @@ from infinirt_core.graph.graph import Graph
 from infinirt_core.plugin.errors import ArgumentError, ArgumentTypeError
 
 if TYPE_CHECKING:
+    from infinirt_core import cython_types as cython
     from infinirt_core.device.tensor import empty_like
+else:
+    import cython
 
 _CONSTANTS = (type(None), bool, int, float, str)
 

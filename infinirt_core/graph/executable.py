@@ -6,8 +6,6 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import cython
-
 from infinirt_core.device.driver import Driver
 from infinirt_core.device.queue import Queue
 from infinirt_core.device.work import Work
@@ -21,10 +19,13 @@ from infinirt_core.graph.trial import Trial
 from infinirt_core.plugin.errors import ClosedError, DeviceMismatchError, UnsupportedError
 
 if TYPE_CHECKING:
+    from infinirt_core import cython_types as cython
     from infinirt_core.device import resource
     from infinirt_core.device.device import Device
     from infinirt_core.device.queue import current_observers
     from infinirt_core.device.stream import Stream, as_stream
+else:
+    import cython
 
 
 class GraphExec:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-import cython
 from cython.cimports.cpython.mem import PyMem_Calloc, PyMem_Free
 from cython.cimports.infinirt_core.device.memory import Region
 
@@ -13,6 +12,10 @@ from infinirt_core.device.work import WRITE, Touch
 
 if TYPE_CHECKING:
     from cython.cimports.infinirt_core.graph.footprint import Address, Span
+
+    from infinirt_core import cython_types as cython
+else:
+    import cython
 
 
 class _Ranges:

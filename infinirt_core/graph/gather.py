@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import cython
 from cython.cimports.infinirt_core.device.abi import Launch, Slots
 
 from infinirt_core.device.memory import Region
 from infinirt_core.device.queue import Queue
 from infinirt_core.device.stream import Stream
 from infinirt_core.plugin.ops import GATHER_ROWS
+
+if TYPE_CHECKING:
+    from infinirt_core import cython_types as cython
+else:
+    import cython
 
 ROWS = cython.declare(cython.uint, GATHER_ROWS)
 CHUNK = cython.declare(cython.size_t, 16 << 10)

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-import cython
-
 from infinirt_core.graph.drawing import Drawing
 from infinirt_core.graph.executable import GraphExec
 from infinirt_core.graph.nodes import Node, Recording
@@ -14,8 +12,11 @@ from infinirt_core.graph.plan import as_captured
 from infinirt_core.plugin.errors import CaptureError, ClosedError
 
 if TYPE_CHECKING:
+    from infinirt_core import cython_types as cython
     from infinirt_core.device.device import Device
     from infinirt_core.device.stream import Stream
+else:
+    import cython
 
 
 class Graph:

@@ -7,8 +7,6 @@ from functools import cached_property
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-import cython
-
 from infinirt_core.device.host_call import has_host_functions
 from infinirt_core.device.upkeep import await_all
 from infinirt_core.plugin.errors import UnsupportedError, WaitTimeoutError
@@ -16,9 +14,12 @@ from infinirt_core.plugin.ops import Step, Wait
 from infinirt_core.plugin.records import KernelVariant
 
 if TYPE_CHECKING:
+    from infinirt_core import cython_types as cython
     from infinirt_core.device.buffer import Buffer
     from infinirt_core.device.work import Work
     from infinirt_core.graph.nodes import Node, Recording
+else:
+    import cython
 
 _TABLE_BLOCK = 64 << 10
 _BLOCKERS_SHOWN = 5

@@ -5,7 +5,6 @@ from __future__ import annotations
 import threading
 from typing import TYPE_CHECKING, Any
 
-import cython
 from cython.cimports.cpython.mem import PyMem_Calloc, PyMem_Free
 from cython.cimports.infinirt_core.device.abi import Launch
 from cython.cimports.infinirt_core.device.driver import unpack
@@ -16,7 +15,10 @@ from infinirt_core.device.resource import Handle, Resource
 from infinirt_core.plugin.ops import KernelOp
 
 if TYPE_CHECKING:
+    from infinirt_core import cython_types as cython
     from infinirt_core.device.driver import Driver
+else:
+    import cython
 
 
 class Turnstile:

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
-import cython
+from typing import TYPE_CHECKING
+
 from cython.cimports.infinirt_core.backends.cpu.structs import Body, Function, HostFunction, Task
 from cython.cimports.libc.stdlib import calloc, free
 from cython.cimports.libc.string import memcpy, memset
 
 from infinirt_core.plugin import MAX_RANK
+
+if TYPE_CHECKING:
+    from infinirt_core import cython_types as cython
+else:
+    import cython
 
 CHUNK = cython.declare(cython.size_t, 128 << 10)
 RANK = cython.declare(cython.size_t, MAX_RANK)

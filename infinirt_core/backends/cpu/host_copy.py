@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import os
+from typing import TYPE_CHECKING
 
-import cython
 from cython.cimports.infinirt_core.backends.cpu.bodies import COPY, STRIDED, describe, describe_bytes
 from cython.cimports.infinirt_core.backends.cpu.jobs import run_widely
 from cython.cimports.infinirt_core.backends.cpu.structs import Crew, Task
 
 from infinirt_core.backends.cpu.streams import create_crew
+
+if TYPE_CHECKING:
+    from infinirt_core import cython_types as cython
+else:
+    import cython
 
 # More threads than this do not move more bytes.
 _MOST_THREADS = 12

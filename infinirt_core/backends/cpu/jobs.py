@@ -6,7 +6,8 @@ helpers claim pieces in that order, so a piece only ever waits for pieces that a
 
 from __future__ import annotations
 
-import cython
+from typing import TYPE_CHECKING
+
 from cython.cimports.infinirt_core.backends.cpu.posix import (
     FOREVER,
     IN_ORDER,
@@ -27,6 +28,11 @@ from cython.cimports.infinirt_core.backends.cpu.threads import (
 )
 from cython.cimports.libc.stdlib import calloc
 from cython.cimports.posix.unistd import usleep
+
+if TYPE_CHECKING:
+    from infinirt_core import cython_types as cython
+else:
+    import cython
 
 # Work that takes less than this is not worth handing to other cores.
 WORTH_SHARING_PS = cython.declare(cython.size_t, 6_000_000)

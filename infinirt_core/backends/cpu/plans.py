@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-import cython
 from cython.cimports.infinirt_core.backends.cpu.bodies import (
     COPY,
     FILL,
@@ -41,6 +41,11 @@ from cython.cimports.libc.stdlib import calloc, free
 from cython.cimports.libc.string import memcpy
 
 from infinirt_core.plugin import SLOT_BYTES, CopyOp, FillOp, HostOp, KernelOp, Op, Step
+
+if TYPE_CHECKING:
+    from infinirt_core import cython_types as cython
+else:
+    import cython
 
 # Tasks that take longer than this on average always gain from other cores.
 SURELY_SHARED_NS = cython.declare(cython.size_t, 20_000)

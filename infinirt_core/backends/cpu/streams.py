@@ -6,7 +6,8 @@ the GIL, which keeps two of them from appending at once.
 
 from __future__ import annotations
 
-import cython
+from typing import TYPE_CHECKING
+
 from cython.cimports.infinirt_core.backends.cpu.bodies import (
     COPY,
     FILL,
@@ -47,6 +48,11 @@ from cython.cimports.libc.string import memcpy
 
 from infinirt_core.plugin import NativeCalls
 from infinirt_core.plugin.errors import ResourceLimitError
+
+if TYPE_CHECKING:
+    from infinirt_core import cython_types as cython
+else:
+    import cython
 
 NO_MEMORY = cython.declare(cython.int, 2)
 NOT_READY = cython.declare(cython.int, 600)

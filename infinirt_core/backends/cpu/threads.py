@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import cython
+from typing import TYPE_CHECKING
+
 from cython.cimports.infinirt_core.backends.cpu.posix import (
     FOREVER,
     IN_ORDER,
@@ -27,6 +28,11 @@ from cython.cimports.infinirt_core.backends.cpu.posix import (
 )
 from cython.cimports.infinirt_core.backends.cpu.structs import Counter
 from cython.cimports.posix.time import CLOCK_MONOTONIC, clock_gettime, timespec
+
+if TYPE_CHECKING:
+    from infinirt_core import cython_types as cython
+else:
+    import cython
 
 # Waking a sleeper costs tens of microseconds, so a waiter first spins for about as long.
 SPIN_NANOSECONDS = cython.declare(cython.size_t, 100_000)

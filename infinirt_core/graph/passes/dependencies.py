@@ -4,14 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from itertools import product
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import cython
 from cython.cimports.libc.string import memchr
 
 from infinirt_core.device.work import READ, WRITE
 from infinirt_core.graph.nodes import Node
 from infinirt_core.graph.plan import Plan, link
+
+if TYPE_CHECKING:
+    from infinirt_core import cython_types as cython
+else:
+    import cython
 
 NAME = "true dependencies"
 

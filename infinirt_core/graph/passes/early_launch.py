@@ -10,13 +10,17 @@ from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
 from math import prod
-
-import cython
+from typing import TYPE_CHECKING
 
 from infinirt_core.graph.footprint import Footprint
 from infinirt_core.graph.plan import Plan
 from infinirt_core.plugin.ops import KernelOp, Step, Wait
 from infinirt_core.plugin.records import KernelVariant
+
+if TYPE_CHECKING:
+    from infinirt_core import cython_types as cython
+else:
+    import cython
 
 NAME = "early launch"
 CAPABILITY = "early_launch"

@@ -1,4 +1,5 @@
-# Cython's pure-Python mode as mypy should see it: C numbers are Python numbers, C pointers are unchecked.
+# Cython's pure-Python mode as a type checker should see it: C numbers are Python numbers, and C pointers
+# are unchecked. It ships with the package, because users' checkers have no Cython.
 import builtins
 from collections.abc import Callable
 from contextlib import AbstractContextManager

@@ -1,0 +1,51 @@
+#!/usr/bin/env bash
+# Installs what `./run packages` built, and the committed tree by its git URL, into clean environments, on
+# the oldest and the newest supported Python that this machine has, and uses them from outside the checkout.
+set -euo pipefail
+root=$(cd "$(dirname "$0")/../.." && pwd)
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+cd "$work"
+unset PYTHONPATH
+export INFINIRT_CACHE_DIR=$work/cache
+
+shopt -s nullglob
+pythons=$(
+    for python in $(type -ap python3 python3.{10..20}) "${PYENV_ROOT:-$HOME/.pyenv}"/versions/*/bin/python3; do
+        "$python" -c 'import sys, ensurepip; assert sys.version_info >= (3, 10); print(sys.version_info[1], sys.executable)' 2> /dev/null || true
+    done | sort -n | cut -d' ' -f2-
+)
+backends() { env/bin/infinirt info --json | env/bin/python -c 'import json, sys; print(*(each["name"] for each in json.load(sys.stdin)["plugins"]))'; }
+all=$(echo $( (echo cpu; ls "$root/plugins") | sort))
+
+# try PYTHON WHAT REQUIREMENT...
+try() {
+    echo "== $2 on $("$1" --version)"
+    rm -rf env cache
+    "$1" -m venv env
+    env/bin/pip install --quiet --disable-pip-version-check pytest mypy "${@:3}"
+    env/bin/infinirt demo
+    env/bin/infinirt info > /dev/null
+    env/bin/infinirt check cpu | tail -n 2
+    env/bin/mypy --strict --cache-dir /dev/null "$(cp "$root/tests/packages/typed_usage.py" . && echo typed_usage.py)"
+    diff <(echo "$all") <(backends)
+    env/bin/pip uninstall --quiet --yes infinirt-ascend
+    diff <(echo "${all/ascend /}") <(backends)
+    env/bin/infinirt demo > /dev/null
+}
+
+for wheel in "$root"/dist/*.whl; do
+    files=$(python3 -m zipfile --list "$wheel")
+    grep -q '/py\.typed' <<< "$files"
+    grep -q '/LICENSE' <<< "$files"
+done
+grep -q 'service\.ptx' < <(python3 -m zipfile --list "$root"/dist/infinirt_nvidia-*.whl)
+
+# The core's wheel is for the Python that built it; its sdist is for any.
+try "$root/.venv/bin/python" wheels "$root"/dist/*.whl
+from_git=("git+file://$root")
+for plugin in "$root"/plugins/*; do from_git+=("git+file://$root#subdirectory=plugins/${plugin##*/}"); done
+while read -r python; do
+    try "$python" sdists "$root"/dist/*.tar.gz < /dev/null
+    try "$python" "the git URL" "${from_git[@]}" < /dev/null
+done < <(sed -n '1p;$p' <<< "$pythons" | uniq)
