@@ -11,8 +11,9 @@ mkdir -p "$results"
 lock=$(python3 -c 'from tests.benchmarks.harness import LOCK; print(LOCK)')
 
 if [[ $steps == *" install "* ]]; then
-    python3 -m pip install --quiet --no-index --no-deps --no-build-isolation ${WHEELS:+"$WHEELS"/*.whl} \
-        -e . $(printf -- '-e %s ' plugins/*/) || exit
+    pip=(python3 -m pip install --quiet --no-index --no-deps --no-build-isolation)
+    [ -z "${WHEELS:-}" ] || "${pip[@]}" "$WHEELS"/*.whl || exit
+    "${pip[@]}" -e . $(printf -- '-e %s ' plugins/*/) || exit
 fi
 
 # in_background NAME COMMAND...: its output goes to a log, whose end is shown afterwards.

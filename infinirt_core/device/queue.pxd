@@ -38,7 +38,6 @@ cdef class Queue:
 
 
 cdef list _captures
-cdef object _observers
 cpdef current_observers()
 cpdef int admit_outside_captures(str action) except -1
 cpdef double deadline_after(timeout) except? -1

@@ -29,7 +29,7 @@ SPARE_STREAMS = cython.declare(cython.Py_ssize_t, 64)
 
 _last_epoch = cython.declare(cython.ulonglong, 0)
 _captures: list[Recorder] = []
-_observers: Any = None
+_observers = cython.declare(object, None)
 
 
 def active_captures() -> list[Recorder]:

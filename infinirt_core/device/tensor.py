@@ -28,7 +28,7 @@ assert RANKS == MAX_RANK
 MAX_BYTES = cython.declare(cython.longlong, (1 << 63) - 1)
 _ITEM_SIZES = cython.declare(dict, {dtype: dtype.itemsize for dtype in DataType})
 _DTYPES = cython.declare(dict, KNOWN_DTYPES)
-_export: Any = cython.declare(object, None)
+_export = cython.declare(object, None)
 
 
 class TensorView(Region):
