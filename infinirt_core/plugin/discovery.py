@@ -7,12 +7,13 @@ which spares a machine without the vendor's library the rest of the work.
 from __future__ import annotations
 
 import os
+import sys
 import threading
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Literal
 
-from importlib_metadata import EntryPoint, entry_points
+from importlib_metadata import EntryPoint, distributions
 
 from infinirt_core.plugin.binding import Hook, bind_plugin
 from infinirt_core.plugin.errors import (
@@ -82,16 +83,21 @@ def load_plugin(name: str) -> PluginInfo:
 @cache
 def _entry_points() -> dict[str, list[EntryPoint]]:
     found: dict[str, list[EntryPoint]] = {}
-    for entry in entry_points(group=PROJECT):
-        found.setdefault(entry.name.lower(), []).append(entry)
+    # A folder that is missing would be tried as a zip file, which takes longer than the whole scan.
+    for distribution in distributions(path=[folder for folder in sys.path if os.path.exists(folder or ".")]):
+        for entry in distribution.entry_points.select(group=PROJECT):
+            found.setdefault(entry.name.lower(), []).append(entry)
     return found
 
 
 def _choose_entry(name: str) -> EntryPoint:
     entries = _entry_points()[name]
-    if len(entries) == 1:
+    if len({entry.value for entry in entries}) == 1:
         return entries[0]
-    claimants = {entry.dist.name if entry.dist else entry.value: entry for entry in entries}
+    # A distribution that is on the path twice counts once, as it is first found.
+    claimants = {entry.dist.name if entry.dist else entry.value: entry for entry in reversed(entries)}
+    if len(claimants) == 1:
+        return entries[0]
     variable = f"INFINIRT_PLUGIN_{name.upper().replace('-', '_')}"
     if chosen := claimants.get(os.environ.get(variable, "").strip()):
         return chosen

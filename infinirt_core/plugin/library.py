@@ -6,8 +6,7 @@ import ctypes
 import os
 import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from infinirt_core.plugin.capabilities import Capability, unsupported
 from infinirt_core.plugin.errors import Error, LibraryNotFoundError, UnsupportedError
@@ -168,8 +167,7 @@ def is_whole_elf(image: bytes) -> bool:
     return bool(max(programs + sizes[0] * sizes[1], sections + sizes[2] * sizes[3]) <= len(image))
 
 
-@dataclass(frozen=True)
-class Search:
+class Search(NamedTuple):
     """Where a backend's library may be: each of `names` in each of `folders` under each root.
 
     The roots are those that `variables` name, then `roots`. With `on_loader_path`, the loader's own search

@@ -26,7 +26,9 @@ def follow(work):
             if line.partition(" #")[0].strip() not in run_by_ci:
                 print(f"$ {line}", flush=True)
                 # `./run` has its own environment, which this checkout has set up already.
-                subprocess.run(line, shell=True, check=True, env=env, cwd=ROOT if line.startswith("./run") else clone)
+                subprocess.run(
+                    line, shell=True, check=True, env=env, cwd=ROOT if line.startswith("./run") else clone
+                )
 
 
 if __name__ == "__main__":

@@ -45,7 +45,11 @@ def prose(documented):
 
 def hook_row(name, spec):
     signature = inspect.signature(spec)
-    return [f"`{name}({', '.join(list(signature.parameters)[1:])})`", f"`{signature.return_annotation}`", prose(spec)]
+    return [
+        f"`{name}({', '.join(list(signature.parameters)[1:])})`",
+        f"`{signature.return_annotation}`",
+        prose(spec),
+    ]
 
 
 def hook_reference():
@@ -53,21 +57,34 @@ def hook_reference():
     parts = [f"This is interface {version}. {inspect.getdoc(hookspecs).split(chr(10) * 2)[1]}"]
     for group in hookspecs.HOOK_GROUPS:
         rows = [hook_row(name, spec) for name, spec in vars(group).items() if not name.startswith("_")]
-        parts += [f"## {group.__name__.removesuffix('Hooks')} hooks", prose(group), table(["Hook", "Returns", "Does"], rows)]
+        parts += [
+            f"## {group.__name__.removesuffix('Hooks')} hooks",
+            prose(group),
+            table(["Hook", "Returns", "Does"], rows),
+        ]
     rows = [
         [
             f"`{name}`",
-            "; or ".join(", ".join(f"`{hook}`" for hook in group) for group in feature.hook_groups) or "A claim",
+            "; or ".join(", ".join(f"`{hook}`" for hook in group) for group in feature.hook_groups)
+            or "A claim",
             ", ".join(f"`{need}`" for need in feature.needs),
             feature.emulation.capitalize() or "Unsupported",
         ]
         for name, feature in FEATURES.items()
     ]
-    parts += ["## Capabilities", table(["Capability", "Native with", "And native", "Otherwise"], rows), "## Records"]
+    parts += [
+        "## Capabilities",
+        table(["Capability", "Native with", "And native", "Otherwise"], rows),
+        "## Records",
+    ]
     for name in plugin.__all__:
         if dataclasses.is_dataclass(record := getattr(plugin, name)):
             fields = ", ".join(f"`{field.name}: {field.type}`" for field in dataclasses.fields(record))
-            parts += [f"### {name}", fields, *[inspect.getdoc(record)] * (not record.__doc__.startswith(f"{name}("))]
+            parts += [
+                f"### {name}",
+                fields,
+                *[inspect.getdoc(record)] * (not record.__doc__.startswith(f"{name}(")),
+            ]
     return "\n\n".join(parts)
 
 
@@ -83,7 +100,9 @@ def renewed(section):
 
 if __name__ == "__main__":
     for report in sys.argv[1:]:
-        gpu = next(each for each in json.loads(Path(report).read_text())["devices"] if each["type"] == "nvidia")
+        gpu = next(
+            each for each in json.loads(Path(report).read_text())["devices"] if each["type"] == "nvidia"
+        )
         levels = {name: capability["level"] for name, capability in gpu["capabilities"].items()}
         NVIDIA_LEVELS.write_text(json.dumps(levels, indent=1) + "\n")
     for path, text in map(renewed, SECTIONS):

@@ -27,5 +27,7 @@ def with_section(text, name, body):
 
 
 def table(heading, rows):
-    lines = [f"| {' | '.join(cell.replace('|', chr(92) + '|') for cell in row)} |" for row in (heading, *rows)]
+    lines = [
+        f"| {' | '.join(cell.replace('|', chr(92) + '|') for cell in row)} |" for row in (heading, *rows)
+    ]
     return "\n".join([lines[0], "|" + "---|" * len(heading), *lines[1:]])

@@ -12,7 +12,9 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
 def program_in(page):
-    return "\n".join(code for language, code in blocks(page) if language == "python" and not file_added_to(code))
+    return "\n".join(
+        code for language, code in blocks(page) if language == "python" and not file_added_to(code)
+    )
 
 
 @pytest.mark.parametrize("page", list(filter(program_in, PAGES)), ids=lambda page: page.name)

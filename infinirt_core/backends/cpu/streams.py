@@ -12,11 +12,12 @@ from cython.cimports.infinirt_core.backends.cpu.bodies import (
     COPY,
     FILL,
     HOST,
+    STRIDED,
     describe,
     describe_bytes,
     describe_launch,
 )
-from cython.cimports.infinirt_core.backends.cpu.jobs import new_crew, run_task
+from cython.cimports.infinirt_core.backends.cpu.jobs import new_crew, run_alone, run_task
 from cython.cimports.infinirt_core.backends.cpu.plans import replay
 from cython.cimports.infinirt_core.backends.cpu.posix import (
     FOREVER,
@@ -56,6 +57,8 @@ else:
 
 NO_MEMORY = cython.declare(cython.int, 2)
 NOT_READY = cython.declare(cython.int, 600)
+# Moving this much takes less time than handing it to the stream's thread.
+AT_ONCE_BYTES = cython.declare(cython.size_t, 16 << 10)
 
 
 def create_crew(size: cython.size_t) -> int:
@@ -137,6 +140,20 @@ def _append(stream: cython.pointer[Stream], command: cython.pointer[Command]) ->
 
 @cython.cfunc
 @cython.exceptval(check=False)
+def _append_move(
+    stream: cython.pointer[Stream], command: cython.pointer[Command], nbytes: cython.size_t
+) -> cython.int:
+    """Queue a copy or fill, or do it now if it is short and its turn has come."""
+    submitted: cython.size_t = counter_value(cython.address(stream.submitted))
+    if nbytes > AT_ONCE_BYTES or counter_value(cython.address(stream.completed)) != submitted:
+        return _append(stream, command)
+    run_alone(cython.address(command.task), 1)
+    free(command)
+    return 0
+
+
+@cython.cfunc
+@cython.exceptval(check=False)
 def _append_call(
     stream: cython.pointer[Stream], function: cython.pointer[Function], a: cython.size_t, b: cython.size_t
 ) -> cython.int:
@@ -161,7 +178,7 @@ def _append_bytes(
     if command == cython.NULL:
         return NO_MEMORY
     describe_bytes(cython.address(command.task), function, dst, source, nbytes)
-    return _append(stream, command)
+    return _append_move(stream, command, nbytes)
 
 
 @cython.cfunc
@@ -186,6 +203,8 @@ def _launch(
     describe_launch(cython.address(command.task), function, geometry)
     for index in range(function.slot_count):
         command.task.slots[index] = params[index][0]
+    if function == cython.address(STRIDED):
+        return _append_move(stream, command, command.task.slots[3] * command.task.slots[4])
     return _append(stream, command)
 
 

@@ -7,8 +7,9 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import cached_property
+from types import MappingProxyType
+from typing import NamedTuple
 
 from infinirt_core.plugin import errors
 from infinirt_core.plugin.library import Api, Library, Search, loaded_file, open_library
@@ -33,16 +34,14 @@ _ERROR_TYPES: tuple[tuple[str, Sequence[int], type[errors.Error]], ...] = (
 )
 
 
-@dataclass(frozen=True)
-class DriverApi:
+class DriverApi(NamedTuple):
     """A library beside the runtime that loads modules, as libcuda does for libcudart."""
 
     prefix: str
     names: Sequence[str]
 
 
-@dataclass(frozen=True)
-class Runtime:
+class Runtime(NamedTuple):
     """One vendor's runtime library. Its symbols are `prefix` and CUDA's names, unless `renamed`.
 
     A library with the same symbols as another vendor's must ship with a file like one of `marks`, and with
@@ -52,9 +51,9 @@ class Runtime:
     prefix: str
     search: Search
     driver: DriverApi | None = None
-    renamed: Mapping[str, str] = field(default_factory=dict)
+    renamed: Mapping[str, str] = MappingProxyType({})
     marks: Sequence[str] = ()
-    look_alikes: Mapping[str, str] = field(default_factory=dict)
+    look_alikes: Mapping[str, str] = MappingProxyType({})
     assumptions: Sequence[str] = ()
     dlpack_type: int | None = None
 
