@@ -32,9 +32,11 @@ if [[ $steps == *" stress "* ]]; then
 fi
 if [[ $steps == *" sanitize "* ]]; then
     # The tests that launch each of our own kernels, and that hold no stream back.
-    ours="nvidia and (logits_match and qwen3 or many_inputs or loop_of_kernels or any_alignment or strided_views_are)"
+    # CUDA 13.0's memcheck at times faults by itself on a conditional node, on cuda.core's as on ours.
+    ours="logits_match and qwen3 or many_inputs or any_alignment or strided_views_are"
     for tool in memcheck racecheck; do
-        beside $tool compute-sanitizer --tool $tool --report-api-errors no --error-exitcode 1 "${pytest[@]}" -k "$ours" \
+        [ $tool = racecheck ] && ours+=" or loop_of_kernels"
+        beside $tool compute-sanitizer --tool $tool --report-api-errors no --error-exitcode 1 "${pytest[@]}" -k "nvidia and ($ours)" \
             tests/examples/test_decode.py tests/graph/test_graphed.py tests/graph/test_params.py tests/test_conformance.py
     done
 fi

@@ -4,6 +4,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 from importlib.util import find_spec
+from time import sleep
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from infinirt_core import runtime
 from infinirt_core.conformance.fixtures import AXPY_PARAMS, AXPY_SOURCE
 from tests.benchmarks.harness import Result, race, repeated
 
+MANY, FEW = 50, 8
 SIZES = {"4 KiB": 1 << 10, "4 MiB": 1 << 20, "40 MiB": 10 << 20}
 # Ours, then the same with an array library, then with the flat functions. `x` has `n` floats.
 SIZED = {
@@ -111,7 +113,15 @@ def compare(device, label, statements, spaces, count):
     mine = spaces["ours"]
     contenders = {name: repeated(theirs, names, count) for name, names in spaces.items() if names is not mine}
     ways = {way: repeated(line, mine, count) for way, line in {"": objects, ", flat": flat}.items() if line}
-    times = race(ways | contenders, 15, count, device.synchronize)
+
+    def settle():
+        device.synchronize()
+        if count == FEW and device.type == "cpu":
+            sleep(
+                0.02
+            )  # A library's threads spin for a while after its turn, on the cores that the next needs.
+
+    times = race(ways | contenders, 15, count, settle)
     return [
         Result(f"{device.type} {label}{way}", times[way], {name: times[name] for name in contenders})
         for way in ways
@@ -122,12 +132,12 @@ def tensor_operations(device):
     for size, n in SIZES.items():
         spaces = {"ours": ours(device, n)} | {name: peer(name, device, n) for name in peer_names(device)}
         for label, statements in SIZED.items():
-            yield from compare(device, f"{label}, {size}", statements, spaces, 50 if n < 1 << 20 else 2)
+            yield from compare(device, f"{label}, {size}", statements, spaces, MANY if n < 1 << 20 else FEW)
     foreign = np.zeros(8) if device.type == "cpu" else spaces["cupy"]["x"]
     for names in spaces.values():
         names["foreign"] = foreign
     for label, statements in (UNSIZED | (GPU_ONLY if device.type != "cpu" else {})).items():
-        yield from compare(device, label, statements, spaces, 50)
+        yield from compare(device, label, statements, spaces, MANY)
 
 
 def launchers(device):

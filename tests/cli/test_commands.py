@@ -1,9 +1,10 @@
 import json
+import shutil
 
 import pytest
 
 from infinirt_core.cli import main
-from tests.support import run_python
+from tests.support import ROOT, run_python
 
 
 def test_info_lists_plugins_devices_and_reasons(capsys):
@@ -60,3 +61,10 @@ def test_new_plugin_overwrites_nothing(tmp_path, capsys):
     assert main(["new-plugin", "acme", str(tmp_path)]) == 1
     assert "not empty" in capsys.readouterr().err
     assert (tmp_path / "pyproject.toml").read_text() == "mine"
+
+
+def test_source_that_is_not_built_says_so(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(ROOT / "infinirt_core", tmp_path / "infinirt_core", ignore=shutil.ignore_patterns("*.so"))
+    done = run_python("-c", "import infinirt_core")
+    assert "is not built for this Python" in done.stderr
