@@ -39,13 +39,9 @@ def lower(recording: Recording, optimize: bool, bindings: Bindings | None) -> Lo
     driver = recording.driver
     capabilities = driver.device.capabilities
     destroy_unused(driver)
-    calls_host = not capabilities["host_functions"].is_native and any(
-        node.kind == "host" for node in recording.nodes
-    )
-    if calls_host or not capabilities["graph"].is_native:
+    if lacking := _lacking(recording):
         program = EmulatedProgram(driver, [node.work.op for node in recording.nodes], recording)
-        reason = capabilities["host_functions" if calls_host else "graph"].reason
-        return Lowered(program, f"replayed call by call: {reason}")
+        return Lowered(program, f"replayed call by call: {capabilities[lacking].reason}")
     builder = _Builder(recording, bindings)
     obstacle = recording.hidden or ("" if optimize else "optimize=False")
     if not obstacle and not capabilities["graph_branches"]:
@@ -61,6 +57,20 @@ def lower(recording: Recording, optimize: bool, bindings: Bindings | None) -> Lo
             return Lowered(optimised, "replayed as optimised", plan)
         trial = Trial(driver, optimised, builder.as_captured())
     return Lowered(optimised, "its first launches will time it against the captured order", plan, trial)
+
+
+def _lacking(recording: Recording) -> str | None:
+    """A capability that a native graph of the nodes would need. Capture, though, sees an emulated fill."""
+    driver = recording.driver
+    needs = {"host": "host_functions"} | ({"fill": "fill"} if "graph_build" in driver.hooks else {})
+    emulated = {kind: name for kind, name in needs.items() if not driver.device.capabilities[name].is_native}
+    if not driver.device.capabilities["graph"].is_native:
+        return "graph"
+    return (
+        next((emulated[node.kind] for node in recording.nodes if node.kind in emulated), None)
+        if emulated
+        else None
+    )
 
 
 @contextmanager

@@ -96,3 +96,25 @@ def host_call(): pass
     done = run_python("-m", "infinirt_core", "check", "liar", path=[tmp_path])
     assert done.returncode == 1
     assert sign in done.stdout.rpartition("liar FAILED")[0] + done.stderr
+
+
+def test_a_graph_is_built_only_of_operations_that_the_plugin_has_hooks_for(tmp_path, working):
+    source = f"""{working}
+graphs = []
+@hookimpl
+def graph_build(steps):
+    graphs.append([(step.op.dst, step.op.src, step.op.nbytes) for step in steps])
+    return len(graphs)
+@hookimpl
+def graph_instantiate(graph): return graph
+@hookimpl
+def graph_launch(executable):
+    for arguments in graphs[executable - 1]: ctypes.memmove(*arguments)
+@hookimpl
+def graph_destroy(): pass
+@hookimpl
+def graph_exec_destroy(): pass
+"""
+    install_plugin(tmp_path, "copier", source)
+    done = run_python("-m", "infinirt_core", "check", "copier", path=[tmp_path])
+    assert done.returncode == 0, done.stdout
