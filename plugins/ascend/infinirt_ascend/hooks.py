@@ -1,0 +1,224 @@
+"""The plugin's hooks."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+import threading
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from infinirt_ascend.acl import Acl, load_acl
+from infinirt_ascend.events import Events, SingleUseEvents
+from infinirt_core.plugin import (
+    Activation,
+    Capability,
+    DeviceInfo,
+    Dim3,
+    KernelInfo,
+    LoadedModule,
+    MemcpyKind,
+    NativeCalls,
+    hookimpl,
+    unsupported,
+)
+from infinirt_core.plugin.errors import ArgumentError, Error
+
+_HUGE_PAGES_FIRST = 0
+_HBM = 1
+_RELAXED = 2
+_SYMBOLS = {
+    "fill": ["aclrtMemsetAsync"],
+    "timing": ["aclrtEventElapsedTime"],
+    "host_functions": ["aclrtLaunchHostFunc"],
+    "graph": [
+        "aclmdlRICaptureBegin",
+        "aclmdlRICaptureEnd",
+        "aclmdlRIExecuteAsync",
+        "aclmdlRIDestroy",
+        "aclrtCreateEventExWithFlag",
+    ],
+    "kernels": [
+        "aclrtBinaryLoadFromFile",
+        "aclrtBinaryGetFunction",
+        "aclrtBinaryUnLoad",
+        "aclrtLaunchKernelWithArgsArray",
+    ],
+}
+
+
+class Npu:
+    def __init__(self, acl: Acl, index: int) -> None:
+        self.acl = acl
+        self.index = index
+        self.events = Events(acl) if acl.has("aclrtCreateEventExWithFlag") else SingleUseEvents(acl)
+        # A capture gives one handle, which is both the graph and each of its executables.
+        self._holders: Counter[int] = Counter()
+        self._lock = threading.Lock()
+
+    def hold(self, model: int) -> int:
+        with self._lock:
+            self._holders[model] += 1
+        return model
+
+    def release(self, model: int) -> None:
+        with self._lock:
+            self._holders[model] -= 1
+            if not self._holders[model]:
+                del self._holders[model]
+                self.acl.call("aclmdlRIDestroy", model)
+
+
+class Ascend:
+    interface_version = (1, 0)
+
+    @hookimpl
+    def probe(self) -> Sequence[DeviceInfo]:
+        acl = load_acl()
+        info = DeviceInfo(acl.text("aclrtGetSocName") or "Ascend NPU", software=acl.software())
+        return [info] * acl.get("aclrtGetDeviceCount")
+
+    @hookimpl
+    def open_device(self, index: int) -> Npu:
+        return Npu(load_acl(), index)
+
+    @hookimpl
+    def capabilities(self, device: Npu) -> Mapping[str, Capability]:
+        return {
+            "kernels": Capability(
+                reason="Ascend C binaries, on a row of blocks", limits={"threads_per_block": 1}
+            ),
+            "compile": unsupported("Ascend does not run CUDA C; load a compiled Ascend C binary"),
+            **device.acl.lacking(_SYMBOLS),
+        }
+
+    @hookimpl
+    def native_calls(self, device: Npu) -> NativeCalls:
+        address, is_plain = device.acl.address, type(device.events) is Events
+        return NativeCalls(
+            activation=Activation(address("aclrtGetDevice"), address("aclrtSetDevice"), device.index),
+            event_record=address("aclrtRecordEvent") * is_plain,
+            stream_wait_event=address("aclrtStreamWaitEvent") * is_plain,
+            graph_launch=address("aclmdlRIExecuteAsync"),
+            host_call=address("aclrtLaunchHostFunc"),
+        )
+
+    @hookimpl
+    def describe_error(self, device: Npu, status: int, call: str) -> Error:
+        return device.acl.error(status, call)
+
+    @hookimpl
+    def device_synchronize(self, device: Npu) -> None:
+        device.acl.call("aclrtSynchronizeDevice")
+
+    @hookimpl
+    def mem_alloc(self, device: Npu, nbytes: int) -> int:
+        return device.acl.get("aclrtMalloc", nbytes, _HUGE_PAGES_FIRST)
+
+    @hookimpl
+    def mem_free(self, device: Npu, address: int) -> None:
+        device.acl.call("aclrtFree", address)
+
+    @hookimpl
+    def host_alloc(self, device: Npu, nbytes: int) -> int:
+        return device.acl.get("aclrtMallocHost", nbytes)
+
+    @hookimpl
+    def host_free(self, device: Npu, address: int) -> None:
+        device.acl.call("aclrtFreeHost", address)
+
+    @hookimpl
+    def mem_info(self, device: Npu) -> tuple[int, int]:
+        return device.acl.get_pair("aclrtGetMemInfo", _HBM)
+
+    @hookimpl
+    def copy(self, device: Npu, dst: int, src: int, nbytes: int, kind: MemcpyKind, stream: int) -> None:
+        device.acl.call("aclrtMemcpyAsync", dst, nbytes, src, nbytes, kind, stream)
+
+    @hookimpl
+    def fill(self, device: Npu, dst: int, byte: int, nbytes: int, stream: int) -> None:
+        device.acl.call("aclrtMemsetAsync", dst, nbytes, byte, nbytes, stream)
+
+    @hookimpl
+    def stream_create(self, device: Npu) -> int:
+        return device.acl.get("aclrtCreateStream")
+
+    @hookimpl
+    def stream_destroy(self, device: Npu, stream: int) -> None:
+        device.events.forget_stream(stream)
+        device.acl.call("aclrtDestroyStream", stream)
+
+    @hookimpl
+    def stream_query(self, device: Npu, stream: int) -> bool:
+        return device.acl.is_idle(stream)
+
+    @hookimpl
+    def stream_wait_event(self, device: Npu, stream: int, event: int) -> None:
+        device.events.wait(stream, event)
+
+    @hookimpl
+    def event_create(self, device: Npu, timing: bool) -> int:
+        return device.events.create(timing)
+
+    @hookimpl
+    def event_destroy(self, device: Npu, event: int) -> None:
+        device.events.destroy(event)
+
+    @hookimpl
+    def event_record(self, device: Npu, event: int, stream: int) -> None:
+        device.events.record(event, stream)
+
+    @hookimpl
+    def event_query(self, device: Npu, event: int) -> bool:
+        return device.events.is_reached(event)
+
+    @hookimpl
+    def event_elapsed(self, device: Npu, start: int, end: int) -> float:
+        return device.acl.get_float(
+            "aclrtEventElapsedTime", device.events.native(start), device.events.native(end)
+        )
+
+    @hookimpl
+    def module_load(self, device: Npu, image: bytes) -> LoadedModule:
+        # Only the loader of files is documented to work without options.
+        with tempfile.NamedTemporaryFile(suffix=".o") as file:
+            file.write(image)
+            file.flush()
+            return LoadedModule(
+                device.acl.get_last("aclrtBinaryLoadFromFile", os.fsencode(file.name), None), image
+            )
+
+    @hookimpl
+    def module_unload(self, device: Npu, module: int) -> None:
+        device.acl.call("aclrtBinaryUnLoad", module)
+
+    @hookimpl
+    def kernel_lookup(self, device: Npu, module: int, name: str) -> KernelInfo:
+        kernel = device.acl.get_last("aclrtBinaryGetFunction", module, name.encode())
+        return KernelInfo(kernel, max_threads=1, max_shared=0)
+
+    @hookimpl
+    def launch(self, device: Npu, kernel: int, grid: Dim3, params: int, stream: int) -> None:
+        if grid[1:] != (1, 1):
+            raise ArgumentError(f"an Ascend kernel takes one count of blocks, not the grid {grid}")
+        device.acl.call("aclrtLaunchKernelWithArgsArray", kernel, grid[0], stream, None, params)
+
+    @hookimpl
+    def capture_begin(self, device: Npu, stream: int) -> None:
+        device.acl.call("aclmdlRICaptureBegin", stream, _RELAXED)
+
+    @hookimpl
+    def capture_end(self, device: Npu, stream: int) -> int:
+        return device.hold(device.acl.get_last("aclmdlRICaptureEnd", stream))
+
+    @hookimpl
+    def graph_instantiate(self, device: Npu, graph: int) -> int:
+        return device.hold(graph)
+
+    @hookimpl
+    def graph_destroy(self, device: Npu, graph: int) -> None:
+        device.release(graph)
+
+    @hookimpl
+    def graph_exec_destroy(self, device: Npu, executable: int) -> None:
+        device.release(executable)
