@@ -36,7 +36,9 @@ SMALL_BYTES = 1 << 20
 
 SMALL = cython.declare(cython.size_t, SMALL_BYTES)
 WORTH_SHARING = cython.declare(cython.size_t, 256 << 10)
-SMALLEST_PIECE = cython.declare(cython.size_t, 512 << 10)
+# A device reads memory faster than it reads what is still in a core's cache.
+WORTH_UNCACHING = cython.declare(cython.size_t, 32 << 10)
+SMALLEST_PIECE = cython.declare(cython.size_t, 1 << 20)
 LARGEST_PIECE = cython.declare(cython.size_t, 8 << 20)
 SLOTS = cython.declare(cython.size_t, 4)
 HOST_TO_DEVICE = cython.declare(cython.int, 1)
@@ -62,7 +64,7 @@ def host_copy() -> Any:
 
 def copy_bytes(dst: cython.size_t, src: cython.size_t, nbytes: cython.size_t) -> None:
     if nbytes >= WORTH_SHARING:
-        host_copy().copy_bytes(dst, src, nbytes)
+        host_copy().copy_bytes(dst, src, nbytes, False)
     else:
         memcpy(cython.cast(cython.p_void, dst), cython.cast(cython.p_void, src), nbytes)
 
@@ -82,10 +84,12 @@ def upload(queue: Queue, dst: Region, host: cython.size_t, nbytes: cython.size_t
         size: cython.size_t = min(step, nbytes - done) if pieces is None else pieces[number][0]
         if number >= SLOTS:
             queue.await_fence(fences.pop(0), INFINITY)
-        if pieces is None:
-            copy_bytes(slot, host + done, size)
-        else:
+        if pieces is not None:
             pieces[number][1](slot)
+        elif nbytes >= WORTH_UNCACHING:
+            host_copy().copy_bytes(slot, host + done, size, True)
+        else:
+            copy_bytes(slot, host + done, size)
         queue.copy(target, dst._address + done, ring, slot, size, HOST_TO_DEVICE)
         if number + SLOTS < count:
             fences.append(queue.fence())

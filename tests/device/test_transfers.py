@@ -32,6 +32,17 @@ def test_arrays_of_any_layout_and_size_make_the_round_trip(device, stream, layou
     assert np.array_equal(device.asarray(source).numpy(), source)
 
 
+@pytest.mark.parametrize("offset", [0, 1, 15])
+@pytest.mark.parametrize("size", [(32 << 10) + 1, (128 << 10) + 15, 300_007, (1 << 20) - 1, (33 << 20) + 3])
+def test_an_upload_of_any_length_and_offset_moves_just_its_bytes(device, stream, size, offset):
+    source = np.random.default_rng(size).integers(1, 256, size + offset, "uint8")[offset:]
+    target = device.zeros(size + 32, "uint8")
+    with gated(stream):  # An idle stream on the CPU would not stage it.
+        stream.copy(target[offset : offset + size], source)
+    assert np.array_equal(target.numpy(), np.pad(source, (offset, 32 - offset)))
+    assert np.array_equal(device.asarray(source).numpy(), source)
+
+
 def test_staging_memory_is_bounded(device):
     device.trim()
     before = device._host_pool.in_use

@@ -5,6 +5,11 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from cython.cimports.infinirt_core.backends.cpu.structs import Body, Function, HostFunction, Task
+from cython.cimports.infinirt_core.backends.cpu.uncached import (
+    UNCACHED_BYTES,
+    finish_uncached,
+    store_uncached,
+)
 from cython.cimports.libc.stdlib import calloc, free
 from cython.cimports.libc.string import memcpy, memset
 
@@ -53,6 +58,27 @@ def _copy(
     start: cython.size_t = first * CHUNK
     dst: cython.p_char = cython.cast(cython.p_char, slots[0])
     memcpy(dst + start, cython.cast(cython.p_char, slots[1]) + start, min(end * CHUNK, slots[2]) - start)
+    return 0
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+@cython.cdivision(True)
+def _copy_uncached(
+    slots: cython.p_ulonglong, geometry: cython.p_uint, first: cython.size_t, end: cython.size_t
+) -> cython.int:
+    dst: cython.p_char = cython.cast(cython.p_char, slots[0])
+    src: cython.p_char = cython.cast(cython.p_char, slots[1])
+    start: cython.size_t = first * CHUNK
+    stop: cython.size_t = min(end * CHUNK, slots[2])
+    place: cython.size_t = min(start + -slots[0] % UNCACHED_BYTES, stop)
+    memcpy(dst + start, src + start, place - start)
+    while place + UNCACHED_BYTES <= stop:
+        store_uncached(dst + place, src + place)
+        place += UNCACHED_BYTES
+    memcpy(dst + place, src + place, stop - place)
+    finish_uncached()
     return 0
 
 
@@ -159,6 +185,7 @@ def free_function(function: cython.size_t) -> None:
 
 
 COPY = Function(_copy, 3, 0)
+COPY_UNCACHED = Function(_copy_uncached, 3, 0)
 FILL = Function(_fill, 3, 0)
 HOST = Function(_host, 2, 0)
 STRIDED = Function(_strided, 6 + 3 * RANK, 0)

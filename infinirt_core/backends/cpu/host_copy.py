@@ -5,9 +5,15 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING
 
-from cython.cimports.infinirt_core.backends.cpu.bodies import COPY, STRIDED, describe, describe_bytes
+from cython.cimports.infinirt_core.backends.cpu.bodies import (
+    COPY,
+    COPY_UNCACHED,
+    STRIDED,
+    describe,
+    describe_bytes,
+)
 from cython.cimports.infinirt_core.backends.cpu.jobs import run_widely
-from cython.cimports.infinirt_core.backends.cpu.structs import Crew, Task
+from cython.cimports.infinirt_core.backends.cpu.structs import Crew, Function, Task
 
 from infinirt_core.backends.cpu.streams import create_crew
 
@@ -18,18 +24,20 @@ else:
 
 # More threads than this do not move more bytes.
 _MOST_THREADS = 12
-# Waking a thread costs about as much as copying 100 KiB, so a short copy has a crew of its own.
-_FEW_THREADS, _SHORT_BYTES = 4, 1 << 20
+# Waking a thread costs about as much as copying 100 KiB, so shorter copies have smaller crews.
+_FEW_THREADS, _SHORT_BYTES, _ALONE_BYTES = 4, 1 << 20, 256 << 10
 
 _crews: dict[int, int] = {}
 
 
-def copy_bytes(dst: cython.size_t, src: cython.size_t, nbytes: cython.size_t) -> None:
+def copy_bytes(dst: cython.size_t, src: cython.size_t, nbytes: cython.size_t, uncached: cython.bint) -> None:
+    function: cython.pointer[Function] = cython.address(COPY_UNCACHED) if uncached else cython.address(COPY)
     task = cython.declare(Task)
     slots = cython.declare(cython.ulonglong[3])  # type: ignore[valid-type, misc]
     task.slots = slots
-    describe_bytes(cython.address(task), cython.address(COPY), dst, src, nbytes)
-    _run(cython.address(task), _FEW_THREADS if nbytes <= _SHORT_BYTES else _MOST_THREADS)
+    describe_bytes(cython.address(task), function, dst, src, nbytes)
+    threads = 1 if nbytes < _ALONE_BYTES else _FEW_THREADS if nbytes <= _SHORT_BYTES else _MOST_THREADS
+    _run(cython.address(task), threads)
 
 
 def copy_strided(arguments: bytes, blocks: cython.uint) -> None:
