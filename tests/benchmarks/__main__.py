@@ -17,7 +17,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(CPU_SUITES + GPU_SUITES)}")
     parser.add_argument("--except", dest="left_out", nargs="+", default=[], metavar="SUITE")
-    parser.add_argument("--json", type=Path, help="write the results here too")
+    parser.add_argument("--json", type=Path, help="write the results here too, after each suite")
     options = parser.parse_args()
     device = rt.device()
     report, failed = {"device": device.name, "results": []}, False
@@ -32,8 +32,8 @@ def main():
         except Exception:
             traceback.print_exc()
             failed = True
-    if options.json:
-        options.json.write_text(json.dumps(report, indent=1) + "\n")
+        if options.json:
+            options.json.write_text(json.dumps(report, indent=1) + "\n")
     return failed
 
 
