@@ -1,6 +1,6 @@
-"""Writes the manual's figures and chart from the benchmarks' JSON: `python -m tests.docs.figures GPU.json ... CPU.json`.
+"""Writes the manual's figures and chart from the benchmarks' JSON: `python -m tests.docs.figures CPU.json GPU.json ...`.
 
-Of two results with one name, the later counts, so a run without a GPU supplies the CPU's.
+Of two results with one name, the later counts.
 """
 
 import json
@@ -15,7 +15,7 @@ from tests.support import ROOT
 
 HEADLINES = {
     "copies-small": "Replay of 256 small copies",
-    "torch-copies": "The same, captured by PyTorch",
+    "torch-copies": "Replay of 256 small copies that PyTorch captured",
     "chains-small": "Replay of 512 small kernels in 16 chains",
     "1024 MiB up, copy": "Upload of a 1 GiB NumPy array",
     "decode, a token": "Decode at Qwen3-0.6B's size, against torch.compile",
