@@ -4,19 +4,23 @@ import os
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from infinirt_core.device.buffer import Buffer
-from infinirt_core.device.current import runtime_device_type, set_runtime_device_type
-from infinirt_core.device.device import Device, MemoryStats
-from infinirt_core.device.dlpack import from_dlpack
-from infinirt_core.device.dtype import DataType
-from infinirt_core.device.event import Event
-from infinirt_core.device.graph_param import Param
-from infinirt_core.device.kernel import Kernel
-from infinirt_core.device.module import Module
-from infinirt_core.device.params import Access
-from infinirt_core.device.selection import device, devices
-from infinirt_core.device.stream import Stream, provide_capture
-from infinirt_core.device.tensor import TensorView
+from infinirt_core._api.buffer import Buffer
+from infinirt_core._api.current import runtime_device_type, set_runtime_device_type
+from infinirt_core._api.device import Device, MemoryStats
+from infinirt_core._api.event import Event
+from infinirt_core._api.graph import Graph, GraphExec
+from infinirt_core._api.importing import from_dlpack, optimize
+from infinirt_core._api.module import Kernel, Module
+from infinirt_core._api.selection import device, devices
+from infinirt_core._api.stream import Stream
+from infinirt_core._api.tensor import TensorView
+from infinirt_core._engine.dtype import DataType
+from infinirt_core._engine.param import Param
+from infinirt_core._engine.shutdown import finish_work_at_exit
+from infinirt_core._graph.nodes import Node
+from infinirt_core._graph.record.capture import StreamCaptureMode
+from infinirt_core._graph.record.pool import GraphPool
+from infinirt_core._kernels.declarations import Access
 from infinirt_core.plugin.capabilities import Capability, Level
 from infinirt_core.plugin.discovery import PluginInfo
 from infinirt_core.plugin.errors import (
@@ -46,31 +50,16 @@ from infinirt_core.plugin.records import MemcpyKind
 
 if TYPE_CHECKING:
     from infinirt_core import runtime
-    from infinirt_core.graph.cache import Graphed, GraphedStats
-    from infinirt_core.graph.capture import StreamCaptureMode
-    from infinirt_core.graph.executable import GraphExec
-    from infinirt_core.graph.graph import Graph
-    from infinirt_core.graph.graphed import graphed
-    from infinirt_core.graph.importing import optimize
-    from infinirt_core.graph.nodes import Node
-    from infinirt_core.graph.pool import GraphPool
-    from infinirt_core.observers import checking, label, trace
+    from infinirt_core._api.debugging import checking, label, trace
+    from infinirt_core._graphed.decorator import graphed
+    from infinirt_core._graphed.function import Graphed, GraphedStats
     from infinirt_core.plugin.survey import plugins
 
 # These are imported at their first use, which keeps `import infinirt_core` short.
 _LAZY = {
-    "Graphed": ".graph.cache",
-    "GraphedStats": ".graph.cache",
-    "StreamCaptureMode": ".graph.capture",
-    "GraphExec": ".graph.executable",
-    "Graph": ".graph.graph",
-    "graphed": ".graph.graphed",
-    "optimize": ".graph.importing",
-    "Node": ".graph.nodes",
-    "GraphPool": ".graph.pool",
-    "checking": ".observers",
-    "label": ".observers",
-    "trace": ".observers",
+    **dict.fromkeys(("Graphed", "GraphedStats"), "._graphed.function"),
+    "graphed": "._graphed.decorator",
+    **dict.fromkeys(("checking", "label", "trace"), "._api.debugging"),
     "plugins": ".plugin.survey",
 }
 
@@ -87,12 +76,12 @@ if not TYPE_CHECKING:
         return __all__
 
 
-provide_capture(lambda *arguments: import_module(".graph.capture", __name__).Capture(*arguments))
+finish_work_at_exit()
 
 In, Out, InOut, Ptr = Access.In, Access.Out, Access.InOut, Access.Ptr
 
 if os.environ.get("INFINIRT_CHECK", "").strip().lower() not in ("", "0", "false", "no", "off"):
-    import_module(".observers", __name__).check_from_now_on()
+    import_module("._api.debugging", __name__).check_from_now_on()
 
 __all__ = [
     "Access",

@@ -10,6 +10,7 @@ _Pointer = TypeVar("_Pointer")
 
 int: TypeAlias = builtins.int
 uint: TypeAlias = builtins.int
+char: TypeAlias = builtins.int
 longlong: TypeAlias = builtins.int
 ulonglong: TypeAlias = builtins.int
 size_t: TypeAlias = builtins.int
@@ -22,11 +23,15 @@ p_void: TypeAlias = Any
 pp_void: TypeAlias = Any
 p_char: TypeAlias = Any
 p_uint: TypeAlias = Any
+p_const_void: TypeAlias = Any
+p_long: TypeAlias = Any
+p_int: TypeAlias = Any
 p_float: TypeAlias = Any
 p_double: TypeAlias = Any
 p_ulonglong: TypeAlias = Any
 p_longlong: TypeAlias = Any
 NULL: Any
+compiled: builtins.bool
 
 class pointer(Any, Generic[_Pointer]):  # type: ignore[misc]
     def __add__(self, offset: builtins.int) -> pointer[_Pointer]: ...
@@ -41,6 +46,7 @@ gil: _Scope
 def cfunc(function: _T) -> _T: ...
 def cclass(cls: _T) -> _T: ...
 def final(cls: _T) -> _T: ...
+def no_gc(cls: _T) -> _T: ...
 def inline(function: _T) -> _T: ...
 def annotation_typing(enabled: builtins.bool) -> Callable[[_T], _T]: ...
 def cdivision(enabled: builtins.bool) -> Callable[[_T], _T]: ...

@@ -9,36 +9,38 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from enum import IntFlag
-from math import inf
 from typing import TYPE_CHECKING, Any
 
 from cython.cimports.cpython.ref import Py_INCREF
+from cython.cimports.libc.math import INFINITY
 
-from infinirt_core.device.allocating import Allocating
-from infinirt_core.device.allocator import Pool
-from infinirt_core.device.buffer import Buffer
-from infinirt_core.device.current import current_device, runtime_device_type, select_index
-from infinirt_core.device.event import Event
-from infinirt_core.device.kernel import Kernel
-from infinirt_core.device.memory import Memory, Region
-from infinirt_core.device.selection import ready_plugin
-from infinirt_core.device.stream import Dims, Stream
-from infinirt_core.device.upkeep import drain_all
-from infinirt_core.graph.capture import Capture, StreamCaptureMode
-from infinirt_core.graph.executable import GraphExec
-from infinirt_core.graph.graph import Graph
+from infinirt_core._api.allocating import Allocating
+from infinirt_core._api.buffer import Buffer
+from infinirt_core._api.current import current_device, runtime_device_type, select_index
+from infinirt_core._api.event import Event
+from infinirt_core._api.graph import CaptureBlock, Graph, GraphExec
+from infinirt_core._api.lookup import device_of
+from infinirt_core._api.module import Kernel
+from infinirt_core._api.selection import ready_plugin
+from infinirt_core._api.stream import Copyable, Dims, Stream
+from infinirt_core._graph.record.capture import StreamCaptureMode
+from infinirt_core._memory.allocation import Allocation
+from infinirt_core._memory.allocator import Allocator
+from infinirt_core._memory.region import Region
 from infinirt_core.plugin.errors import ArgumentError, CaptureError, ClosedError
 from infinirt_core.plugin.records import MemcpyKind
 
 if TYPE_CHECKING:
     from infinirt_core import cython_types as cython
-    from infinirt_core.device.buffer import byte_view, new_buffer
-    from infinirt_core.device.checks import as_int, as_size, wrong_type
-    from infinirt_core.device.staging import download_dense, upload_dense
-    from infinirt_core.device.stream import as_event, as_stream
-    from infinirt_core.device.transfers import Copyable
 else:
     import cython
+
+if not cython.compiled:  # The .pxd provides these.
+    from infinirt_core._api.buffer import new_buffer
+    from infinirt_core._api.event import as_event
+    from infinirt_core._api.stream import as_stream
+    from infinirt_core._engine.checks import as_int, as_size, wrong_type
+    from infinirt_core._memory.region import byte_view
 
 __all__ = [
     "EventFlags", "MemcpyKind", "StreamCaptureMode", "device_synchronize", "event_create",
@@ -81,16 +83,18 @@ def device_synchronize() -> None:
 
 def malloc(nbytes: int) -> Buffer:
     """Allocate device memory, which lives until it is freed."""
-    return _keep(_pools(current_device())._pool, nbytes)
+    return _keep(cython.cast(Allocating, current_device())._allocator, nbytes)
 
 
 def malloc_host(nbytes: int) -> Buffer:
-    return _keep(_pools(current_device())._host_pool, nbytes)
+    return _keep(cython.cast(Allocating, current_device())._pinned_allocator, nbytes)
 
 
 def malloc_async(nbytes: int, stream: Stream | None = None) -> Buffer:
     """Allocate on the stream's device, without waiting for the stream."""
-    return _keep(_pools(_stream(stream)._use().driver.device)._pool, nbytes)
+    chosen = _stream(stream)
+    chosen._use()
+    return _keep(chosen._transfers.allocator, nbytes)
 
 
 def free(buffer: Buffer | None) -> None:
@@ -109,7 +113,7 @@ def free_async(buffer: Buffer | None, stream: Stream | None = None) -> None:
         cython.cast(Region, buffer)._admit(queue.driver, False)
     _release(buffer, False)
     if buffer is not None and queue.recorder is not None:
-        queue.recorder.disown(buffer._memory)
+        queue.recorder.disown(buffer._allocation)  # type: ignore[attr-defined]
 
 
 def mem_get_info() -> tuple[int, int]:
@@ -132,24 +136,9 @@ def memcpy_async(
     queue = chosen._use()
     queue.admit("a copy")
     nbytes = as_size(count, "count")
-    if isinstance(dst, Region) and isinstance(src, Region):
-        target, source = cython.cast(Region, dst), cython.cast(Region, src)
-        _check_kind(kind, target._memory.host, source._memory.host)
-        fits = cython.cast(cython.size_t, nbytes) <= min(target.nbytes, source.nbytes)
-        if fits and chosen._copy_bytes(target, source, nbytes):
-            return
-    elif isinstance(dst, Region) and kind == _KINDS[1]:
-        if upload_dense(queue, cython.cast(Region, dst), src, nbytes):
-            return
-    elif (
-        isinstance(src, Region)
-        and kind == _KINDS[2]
-        and download_dense(queue, dst, cython.cast(Region, src), nbytes)
-    ):
-        return
-    sides = _prefix(chosen, dst, nbytes, "dst"), _prefix(chosen, src, nbytes, "src")
-    _check_kind(kind, getattr(sides[0], "is_host", True), getattr(sides[1], "is_host", True))
-    chosen.copy(*sides)
+    target, source = _prefix(chosen, dst, nbytes, "dst"), _prefix(chosen, src, nbytes, "src")
+    _check_kind(kind, _is_on_host(target), _is_on_host(source))
+    chosen._transfers.copy(queue, target, source, False)
 
 
 def memset(dst: Copyable, value: int, count: int) -> None:
@@ -161,13 +150,10 @@ def memset(dst: Copyable, value: int, count: int) -> None:
 
 def memset_async(dst: Copyable, value: int, count: int, stream: Stream | None = None) -> None:
     chosen = _stream(stream)
-    chosen._use().admit("a fill")
+    queue = chosen._use()
+    queue.admit("a fill")
     byte, nbytes = as_int(value, "the fill byte", 0, 255), as_size(count, "count")
-    if isinstance(dst, Region):
-        target = cython.cast(Region, dst)
-        if cython.cast(cython.size_t, nbytes) <= target.nbytes and chosen._fill_bytes(target, byte, nbytes):
-            return
-    chosen.fill(_prefix(chosen, dst, nbytes, "dst"), byte)
+    chosen._transfers.fill(queue, _prefix(chosen, dst, nbytes, "dst"), byte)
 
 
 def launch_kernel(
@@ -188,7 +174,8 @@ def stream_create() -> Stream:
 
 
 def stream_destroy(stream: Stream) -> None:
-    if stream is as_stream(stream)._use().driver.device.default_stream:
+    as_stream(stream)._use()
+    if as_stream(stream)._is_default:
         raise ArgumentError("the default stream cannot be destroyed")
     stream.close()
 
@@ -226,7 +213,7 @@ def event_synchronize(event: Event) -> None:
 
 
 def event_destroy(event: Event) -> None:
-    as_event(event)._use(cython.cast(Event, event)._driver)
+    as_event(event)._use(cython.cast(Event, event)._context.driver)
     event.close()
 
 
@@ -242,7 +229,7 @@ def stream_begin_capture(stream: Stream, mode: StreamCaptureMode = StreamCapture
 def stream_end_capture(stream: Stream) -> Graph:
     queue = _stream(stream)._use()
     capture = queue.recorder
-    if not isinstance(capture, Capture):
+    if not isinstance(capture, CaptureBlock):
         raise CaptureError(f"{queue.name} is not capturing")
     if capture.origin is not queue:
         capture.forbid(f"ending the capture on {queue.name}, which did not begin it,")
@@ -256,7 +243,8 @@ def graph_instantiate(graph: Graph, optimize: bool = True) -> GraphExec:
 
 
 def graph_launch(executable: GraphExec, stream: Stream | None = None) -> None:
-    _executable(executable)._launch(_stream(stream), None)
+    chosen = _stream(stream)
+    _executable(executable)._launch(chosen, chosen._use(), None)
 
 
 def graph_destroy(graph: Graph) -> None:
@@ -283,10 +271,14 @@ def _stream(stream: object) -> Stream:
 def _blocking_stream(dst: object, src: object) -> Stream:
     """Wait for the device that owns the memory, and return its default stream."""
     side = dst if isinstance(dst, Region) else src
-    device = side.device if isinstance(side, Region) else current_device()
+    device = (
+        device_of[cython.cast(Region, side)._allocation.context]
+        if isinstance(side, Region)
+        else current_device()
+    )
     stream: Stream = device.default_stream
     stream._use().admit_wait("a blocking call")
-    drain_all(stream._use().driver, inf)
+    stream._transfers.context.drain_all(INFINITY)
     return stream
 
 
@@ -311,24 +303,37 @@ def _check_kind(kind: object, to_host: cython.bint, from_host: cython.bint) -> c
 _KINDS = cython.declare(tuple, tuple(MemcpyKind))
 
 
-def _prefix(stream: Stream, side: Any, count: int, what: str) -> Copyable:
-    """The first `count` bytes of one side of a copy."""
-    whole = stream.device._transfers.operand(stream._use(), side, what, False)
-    if count > whole.nbytes:
-        raise ArgumentError(f"count is {count}, but {what} has only {whole.nbytes} bytes")
-    if isinstance(whole, Region) and whole.is_contiguous:
-        return byte_view(whole._memory, whole._address, count)
-    if isinstance(whole, Region) or not whole.flags.c_contiguous:
+@cython.cfunc
+@cython.annotation_typing(True)
+def _prefix(stream: Stream, side: Any, count: cython.size_t, what: str) -> Any:
+    """The first `count` bytes of one side of a copy, as a region or an array."""
+    whole = stream._operand(side, what)
+    region: Region | None = cython.cast(Region, whole) if isinstance(whole, Region) else None
+    nbytes: cython.size_t = whole.nbytes if region is None else region.nbytes
+    if count > nbytes:
+        raise ArgumentError(f"count is {count}, but {what} has only {nbytes} bytes")
+    if not (whole.flags.c_contiguous if region is None else region.is_contiguous):
         raise ArgumentError(f"{what} is not contiguous; Stream.copy and Stream.fill take strided memory")
+    if count == nbytes:
+        return whole
+    if region is not None:
+        return byte_view(region._allocation, region._offset, count)
+    stream._transfers.arrays().admit(None, whole)
     return whole.reshape(-1).view("uint8")[:count]
 
 
 @cython.cfunc
 @cython.annotation_typing(True)
-def _keep(pool: Pool, nbytes: object) -> Buffer:
-    buffer: Buffer = new_buffer(pool, nbytes)
-    buffer._memory.is_kept = True
-    Py_INCREF(buffer._memory)
+def _is_on_host(side: object) -> cython.bint:
+    return not isinstance(side, Region) or cython.cast(Region, side)._allocation.is_host
+
+
+@cython.cfunc
+@cython.annotation_typing(True)
+def _keep(allocator: Allocator, nbytes: object) -> Buffer:
+    buffer: Buffer = new_buffer(allocator, nbytes)
+    buffer._allocation.is_kept = True
+    Py_INCREF(buffer._allocation)
     return buffer
 
 
@@ -340,17 +345,11 @@ def _release(given: object, host: cython.bint) -> cython.int:
     if not isinstance(given, Buffer):
         wrong_type(given, "the memory to free", "a Buffer")
     buffer: Buffer = cython.cast(Buffer, given)
-    memory: Memory = buffer._memory
-    memory.use()
-    if buffer._address != memory.address or buffer.nbytes != memory.nbytes:
+    allocation: Allocation = buffer._allocation
+    allocation.use()
+    if buffer._offset or buffer.nbytes != allocation.nbytes:
         raise ArgumentError(f"{buffer!r} is a slice; free the whole allocation")
-    if memory.host != host:
-        raise ArgumentError(f"{memory} must be freed by {'free_host' if memory.host else 'free'}")
-    memory.close()
+    if allocation.is_host != host:
+        raise ArgumentError(f"{allocation} must be freed by {'free_host' if allocation.is_host else 'free'}")
+    allocation.close()
     return 0
-
-
-@cython.cfunc
-@cython.annotation_typing(True)
-def _pools(device: object) -> Allocating:
-    return cython.cast(Allocating, device)

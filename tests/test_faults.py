@@ -73,7 +73,7 @@ class Injector:
 
 def python_bodies(driver):
     """The hooks that the plugin gave as C functions, as a twin driver's methods."""
-    twin = type(driver)(driver.device, driver.name, dict(driver.hooks), driver.calls)
+    twin = type(driver)(driver.name, dict(driver.hooks), driver.calls)
     ops = rt.plugin
 
     def launch(kernel, grid, block, shared, params, stream):
@@ -91,6 +91,10 @@ def python_bodies(driver):
         "stream_wait_event": twin.wait_event,
         "stream_query": twin.stream_done,
         "graph_launch": twin.graph_launch,
+        "capture_begin": twin.begin_capture,
+        "capture_end": twin.end_capture,
+        "graph_instantiate": twin.instantiate,
+        **{hook: partial(twin.destroy, hook) for hook in ("graph_destroy", "graph_exec_destroy")},
     }
 
 

@@ -40,7 +40,7 @@ def footprint(device):
     ctypes.CDLL(None).malloc_trim(0)
     with open("/proc/self/statm") as file:
         resident = int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-    return resident, device.memory_stats().in_use, len(device._driver.queues)
+    return resident, device.memory_stats().in_use, len(device._context.queues)
 
 
 def soak(device, axpy, graphs):

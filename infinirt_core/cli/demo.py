@@ -8,8 +8,8 @@ from collections.abc import Callable
 from statistics import median
 from time import perf_counter
 
-from infinirt_core.device.params import Access
-from infinirt_core.device.selection import device
+from infinirt_core._api.selection import device
+from infinirt_core._kernels.declarations import Access
 
 _SOURCE = """
 extern "C" __global__ void axpy(const float* x, float* y, float a, int n) {

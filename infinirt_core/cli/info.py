@@ -7,7 +7,7 @@ import json
 from dataclasses import asdict
 from typing import Any
 
-from infinirt_core.device.selection import open_device
+from infinirt_core._api.selection import open_device
 from infinirt_core.plugin.discovery import PluginInfo, load_plugin
 from infinirt_core.plugin.errors import Error
 from infinirt_core.plugin.survey import plugins

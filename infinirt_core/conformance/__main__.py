@@ -13,8 +13,9 @@ from pathlib import Path
 import pytest
 
 import infinirt_core as rt
+from infinirt_core._api.for_kit import has_unverified_graphs
 from infinirt_core.conformance.fixtures import IMAGE_VARIABLE
-from infinirt_core.plugin.capabilities import negotiate
+from infinirt_core.plugin.discovery import load_plugin
 from infinirt_core.plugin.trust import TRUST_VARIABLE, record_check
 
 
@@ -43,7 +44,11 @@ class _Session:
 
     def _record(self, failure: str) -> None:
         if self._keeps_record:
-            record_check(self._device.type, self._device._info, self._failure or failure)
+            record_check(
+                self._device.type,
+                load_plugin(self._device.type).devices[self._device.index],
+                self._failure or failure,
+            )
 
 
 def main(graphs: str, name: str, image: str) -> int:
@@ -58,7 +63,7 @@ def main(graphs: str, name: str, image: str) -> int:
         if is_native:
             print(f"infinirt: {error}", file=sys.stderr)
         return 1
-    on_trial = not device._info.verified and negotiate(*device._offer, False)["graph"].is_native
+    on_trial = has_unverified_graphs(device)
     if not is_native:
         if not on_trial:
             return 1

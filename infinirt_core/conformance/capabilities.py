@@ -8,6 +8,7 @@ from collections.abc import Callable
 import pytest
 
 import infinirt_core as rt
+from infinirt_core._api.for_kit import issue_unseen
 from infinirt_core.conformance.fixtures import AXPY_SOURCE, need, noise
 from infinirt_core.plugin import CopyOp
 
@@ -54,7 +55,7 @@ def test_capture_sees_work_queued_through_the_raw_handle(device: rt.Device, stre
     source, target = device.asarray(noise(64)), device.zeros(64, "uint8")
     with stream.capture() as graph:
         copy = CopyOp(target.ptr, source.ptr, 64, rt.MemcpyKind.DEVICE_TO_DEVICE)
-        device._driver.issue(copy, stream.handle)
+        issue_unseen(device, copy, stream.handle)
     assert not target.numpy().any()
     graph.launch(stream)
     assert (target.numpy() == noise(64)).all()

@@ -6,11 +6,11 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
 
-from infinirt_core.plugin.errors import PluginError
+from infinirt_core.plugin.errors import ArgumentError, PluginError
 
 
 class Level(str, Enum):
-    """Who provides a capability: the backend, the core in its place, or nobody."""
+    """Who provides a capability: the backend, the core in its place, or nobody. They compare by rank."""
 
     UNSUPPORTED = "unsupported"
     EMULATED = "emulated"
@@ -19,9 +19,29 @@ class Level(str, Enum):
     def __str__(self) -> str:
         return self.value
 
+    def __lt__(self, other: str) -> bool:
+        return _rank(self) < _rank(other)
+
+    def __le__(self, other: str) -> bool:
+        return _rank(self) <= _rank(other)
+
+    def __gt__(self, other: str) -> bool:
+        return _rank(self) > _rank(other)
+
+    def __ge__(self, other: str) -> bool:
+        return _rank(self) >= _rank(other)
+
+    def __bool__(self) -> bool:
+        return self is not Level.UNSUPPORTED
+
     def reaches(self, lowest: Level) -> bool:
-        order = list(Level)
-        return order.index(self) >= order.index(lowest)
+        return self >= lowest
+
+
+def _rank(level: str) -> int:
+    if (name := str(level).strip().lower()) not in list(Level):
+        raise ArgumentError(f"unknown level {level!r}; use one of {', '.join(Level)}")
+    return list(Level).index(Level(name))
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ from infinirt_core.plugin.records import (
 )
 
 PROJECT = "infinirt"
-INTERFACE_VERSION = (1, 0)
+INTERFACE_VERSION = (1, 1)
 
 hookimpl = pluggy.HookimplMarker(PROJECT)
 hookspec = pluggy.HookspecMarker(PROJECT)(firstresult=True)
@@ -181,20 +181,27 @@ class KernelHooks:
     """Optional: modules and kernels."""
 
     @hookspec
-    def module_compile(self, device: object, source: str, filename: str) -> LoadedModule:
-        """Compile and load CUDA C. Messages in a `CompileError` refer to `filename`."""
+    def module_compile(self, device: object, source: str, filename: str, may_load: bool) -> LoadedModule:
+        """Compile and load CUDA C. Messages in a `CompileError` refer to `filename`.
+
+        `may_load` is false while a host function is pending. A driver that loads code only on an idle device
+        must then put that off, since the function may be waiting for the calling thread.
+        """
 
     @hookspec
-    def module_load(self, device: object, image: bytes) -> LoadedModule:
-        """Load a compiled image."""
+    def module_load(self, device: object, image: bytes, may_load: bool) -> LoadedModule:
+        """Load a compiled image. `may_load` is as for `module_compile`."""
 
     @hookspec
     def module_unload(self, device: object, module: object) -> None:
         """Unload a module and its variants. No queued work uses them."""
 
     @hookspec
-    def kernel_lookup(self, device: object, module: object, name: str) -> KernelInfo:
-        """Find a kernel, or raise `ArgumentError` or the library's `DeviceError`."""
+    def kernel_lookup(self, device: object, module: object, name: str, may_load: bool) -> KernelInfo:
+        """Find a kernel, or raise `ArgumentError` or the library's `DeviceError`.
+
+        Without `may_load` its handle may be zero. The core then asks again before the kernel first runs.
+        """
 
     @hookspec
     def launch(
@@ -281,11 +288,14 @@ class OptimizerHooks:
         """
 
     @hookspec
-    def kernel_variant(self, device: object, kernel: int, merged: bool, wait: Wait) -> KernelVariant:
+    def kernel_variant(
+        self, device: object, kernel: int, merged: bool, wait: Wait, rows: int, signals: bool
+    ) -> KernelVariant:
         """Rebuild a kernel to give the same bytes, or raise `UnsupportedError` with the reason.
 
-        A `merged` variant takes one table of argument slots, and runs row `blockIdx.z` of it. One that
-        waits lets the next kernel start early, and never ends before the kernel that it follows.
+        A `merged` variant takes one table of argument slots, and runs row `blockIdx.z` of it. Where it can,
+        layer z runs `rows` rows in turn, from row z * `rows`. One that waits never ends before the kernel
+        that it follows. It lets the next kernel start early if it `signals`, and else as its last block ends.
         """
 
     @hookspec

@@ -38,6 +38,10 @@ class Activation:
     The core makes `token` current around every hook, then restores what it found. With
     `stays`, a thread that had none (zero) keeps ours. With `on_failure`, a native call that takes a stream is
     first tried as the thread is, since the library goes by the stream or else refuses.
+
+    `exchange_capture_mode` is `int exchange(int* mode)`, shaped like CUDA's. The core relaxes the thread's
+    mode around its queries and allocations, which would otherwise spoil a capture in another library's
+    thread.
     """
 
     get: int
@@ -45,6 +49,7 @@ class Activation:
     token: int
     stays: bool = False
     on_failure: bool = False
+    exchange_capture_mode: int = 0
 
 
 @dataclass(frozen=True)
@@ -64,8 +69,14 @@ class NativeCalls:
         graph_launch(executable, stream)
         host_call(stream, void (*function)(void*), argument)
         is_capturing(stream, int* status), which tells of other libraries' captures and has no hook
+        capture_begin(stream, 2), where 2 is the relaxed mode
+        capture_end(stream, graph*)
+        graph_instantiate(executable*, graph, 0, 0, 0)
+        graph_destroy(graph)
+        graph_exec_destroy(executable)
 
-    With `never_blocks`, only `event_wait` can take long, so the others keep the GIL.
+    With `never_blocks`, only `event_wait` can take long, so the others keep the GIL. With `free_waits`,
+    `mem_free` returns only when all work on the device, other libraries' too, is done.
     """
 
     not_ready: int = 600
@@ -83,6 +94,12 @@ class NativeCalls:
     graph_launch: int = 0
     host_call: int = 0
     is_capturing: int = 0
+    capture_begin: int = 0
+    capture_end: int = 0
+    graph_instantiate: int = 0
+    graph_destroy: int = 0
+    graph_exec_destroy: int = 0
+    free_waits: bool = False
 
 
 @dataclass(frozen=True)
@@ -117,11 +134,15 @@ class KernelInfo:
 
 @dataclass(frozen=True)
 class KernelVariant:
-    """A rebuilt kernel. `early_params` are the parameters that it reads through before it waits."""
+    """A rebuilt kernel. `early_params` are the parameters that it reads through before it waits.
+
+    `rows` is how many rows of its table each layer of a merged variant runs.
+    """
 
     handle: int
     max_threads: int
     early_params: frozenset[int] = frozenset()
+    rows: int = 1
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,8 @@ An exported symbol proves nothing: some cards refuse capture, and some hang in i
 from __future__ import annotations
 
 import os
-from contextlib import suppress
-from typing import TYPE_CHECKING
 
 from infinirt_core.plugin.records import DeviceInfo
-
-if TYPE_CHECKING:
-    from pathlib import Path
 
 TRUST_VARIABLE = "INFINIRT_TRUST_GRAPHS"
 
@@ -24,9 +19,9 @@ def graph_doubt(backend: str, info: DeviceInfo) -> str:
     """Why the device's native graphs should not be used, or nothing if they may be."""
     if backend in os.environ.get(TRUST_VARIABLE, "").lower().replace(",", " ").split():
         return ""
-    verdict = ""
-    with suppress(OSError):
-        verdict = _verdict_file(backend, info).read_text(errors="replace")
+    from infinirt_core.plugin.cache import read_entry  # It is slow to import, and verified devices need none.
+
+    verdict = b"".join(read_entry(_key(backend, info)) or ()).decode()
     if verdict.startswith(_FAILED):
         return f"native graphs failed `infinirt check {backend}` here ({verdict.removeprefix(_FAILED)})"
     if verdict != _PASSED:
@@ -36,13 +31,11 @@ def graph_doubt(backend: str, info: DeviceInfo) -> str:
 
 def record_check(backend: str, info: DeviceInfo, failure: str) -> None:
     """Keep the outcome of a check. An empty `failure` is a pass."""
-    path = _verdict_file(backend, info)
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    path.write_text(_FAILED + failure if failure else _PASSED)
+    from infinirt_core.plugin.cache import write_entry
+
+    write_entry(_key(backend, info), [(_FAILED + failure if failure else _PASSED).encode()])
 
 
-def _verdict_file(backend: str, info: DeviceInfo) -> Path:
-    from infinirt_core.plugin.cache import entry_path
-
+def _key(backend: str, info: DeviceInfo) -> list[str]:
     # A home folder may be shared by many machines.
-    return entry_path(["checked", backend, info.name, info.software, os.uname().nodename])
+    return ["checked", backend, info.name, info.software, os.uname().nodename]

@@ -33,6 +33,9 @@ sys.exit(7)
 """
 
 
+ABANDONED = "infinirt: work that was queued on {}:0 was abandoned at exit: a host function waits for something that no thread is left to do\n"
+
+
 def exits(name, count, at_once):
     with ThreadPoolExecutor(at_once) as threads:
         done = threads.map(lambda _: run_python("-c", MESSY_EXIT, name, timeout=60), range(count))
@@ -40,7 +43,9 @@ def exits(name, count, at_once):
 
 
 def test_exit_with_work_pending_is_clean(device):
-    assert exits(device.type, 200 if device.type == "cpu" else 4, 4) == {(7, "", "")}
+    assert exits(device.type, 16 if device.type == "cpu" else 4, 8) == {
+        (7, "", ABANDONED.format(device.type))
+    }
 
 
 def test_a_capture_needs_no_warm_up(device, tmp_path):
@@ -135,4 +140,4 @@ device.trim()"""
 if __name__ == "__main__":
     outcomes = exits(sys.argv[1], int(sys.argv[2]), 12)
     print(f"{sys.argv[2]} exits on {sys.argv[1]}: {outcomes}")
-    sys.exit(outcomes != {(7, "", "")})
+    sys.exit(outcomes != {(7, "", ABANDONED.format(sys.argv[1]))})

@@ -45,9 +45,9 @@ def test_an_upload_of_any_length_and_offset_moves_just_its_bytes(device, stream,
 
 def test_staging_memory_is_bounded(device):
     device.trim()
-    before = device._host_pool.in_use
+    before = device._pinned_allocator.in_use
     assert device.asarray(np.ones(200 << 20, "uint8")).numpy().all()
-    assert device._host_pool.in_use + device._host_pool.cached - before <= 32 << 20
+    assert device._pinned_allocator.in_use + device._pinned_allocator.cached - before <= 32 << 20
 
 
 def test_an_upload_follows_a_queued_download_into_its_array(device, stream):

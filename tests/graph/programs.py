@@ -1,11 +1,6 @@
-"""Random programs over shared memory, and the comparison of their replay with eager execution.
+"""Random programs over shared memory, and the comparison of their replay with eager execution."""
 
-`python -m tests.graph.programs DEVICE COUNT` checks that many.
-"""
-
-import random
-import sys
-from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -17,8 +12,13 @@ KERNELS = """
 typedef unsigned char byte;
 
 // Work that takes a varying time, so that a missing edge shows.
+#ifdef __CUDA_ARCH__
+constexpr int DELAY = 400;
+#else
+constexpr int DELAY = 20;
+#endif
 __device__ byte stir(unsigned value, int salt) {
-    for (int round = salt % 4 ? 0 : 400; round >= 0; --round) value = value * 1664525u + salt + (value >> 13);
+    for (int round = salt % 4 ? 0 : DELAY; round >= 0; --round) value = value * 1664525u + salt + (value >> 13);
     return value >> 8;
 }
 extern "C" __global__ void mix(const byte* __restrict__ from, byte* to, int n, int salt) {
@@ -37,6 +37,7 @@ extern "C" __global__ void late(const byte* __restrict__ early, const byte* __re
     INFINIRT_WAIT();
     to[i] = stir(weight * 256 + from[i], salt);
 }
+extern "C" __global__ void count_down(byte* flag) { *flag = *flag % 4 ? *flag % 4 - 1 : 0; }
 """
 COUNTER = """
 __device__ unsigned count;
@@ -53,6 +54,8 @@ MIXTURES = (
     {"copy": 4, "fill": 2, "mix": 1},
     {"mix": 1},
     {"tick": 2, "stamp": 2, "opaque": 1, "fork": 1},
+    {"mix": 3, "copy": 2, "fill": 1, "temporary": 3, "eager": 1, "nested": 2, "conditional": 1, "fork": 1},
+    {"mix": 2, "temporary": 3, "nested": 3, "array": 0.5, "pinned": 0.5, "host": 0.3},
 )
 
 
@@ -68,9 +71,11 @@ class Bench:
 
     def __init__(self, device):
         self.device = device
-        self.streams = device.stream(), device.stream()
+        self.streams = device.stream(), device.stream(), device.stream()
+        self.threads = ThreadPoolExecutor(2)
+        self.array = np.zeros(PINNED, "uint8")
         self.arena, self.constants = device.empty(ARENA, "uint8"), device.asarray(noise(ARENA, 1))
-        self.aliases = self.arena, rt.from_dlpack(Lent(self.arena))
+        self.aliases = self.arena, rt.from_dlpack(Lent(self.arena), self.streams[0])
         self.pinned = device.alloc_host(PINNED)
         self.host = np.asarray(self.pinned)
         self.initial = device.asarray(noise(ARENA))
@@ -79,36 +84,46 @@ class Bench:
         self.opaque = kernels.kernel("mix", rt.Ptr, rt.Ptr, "int32", "int32")
         self.stamp = kernels.kernel("stamp", rt.Out, "int64", "int32", "int32")
         self.late = kernels.kernel("late", rt.In, rt.In, rt.Out, "int32", "int32")
+        self.count_down = kernels.kernel("count_down", rt.InOut)
         self.reset, self.tick = counter.kernel("reset"), counter.kernel("tick", rt.Out)
 
-    def outcome(self, run):
-        """All bytes after two runs from the initial state."""
+    def outcome(self, run, at_once=False):
+        """All bytes after two runs from the initial state: in turn, or from two threads on two streams."""
         stream = self.streams[0]
-        self.host[:] = 1
+        self.host[:] = self.array[:] = 1
         stream.copy(self.arena, self.initial)
         stream.launch(self.reset, 1, 1)
-        run()
-        run()
-        return self.arena.numpy().tobytes() + self.host.tobytes()
+        if at_once:
+            stream.synchronize()
+            list(self.threads.map(run, self.streams[::2]))
+        else:
+            run(stream)
+            run(stream)
+        return self.arena.numpy().tobytes() + self.host.tobytes() + self.array.tobytes()
 
 
 class Program:
-    """Calls to make in order. Forked streams keep to their own halves, so eager execution has one result."""
+    """Calls to make in order. Forked streams keep to their own halves, so eager execution has one result.
+
+    While it `uses_graphs`, its nested parts are launched as graphs.
+    """
 
     def __init__(self, bench, rng):
-        self.bench, self.rng, self.calls = bench, rng, []
+        self.bench, self.rng, self.uses_graphs = bench, rng, False
         self.mixture = rng.choice(MIXTURES)
+        self.pool = rng.choice((None, rt.GraphPool()))
         self.sizes = rng.sample(SIZES, rng.randint(1, 3))
+        self.nested = []
         # A narrow span makes long chains, and a wide one independent work.
         span = min(max(self.sizes) * rng.choice((4, 8, 64)), ARENA)
-        for _ in range(rng.randint(2, 40)):
-            self.add(bench.streams[0], 0, span, forked=False)
+        self.run = self.block(rng.randint(2, 40), 0, span, ())
 
-    def run(self):
-        for call in self.calls:
-            call()
+    def block(self, count, low, high, within):
+        calls = [self.call(low, high, within) for _ in range(count)]
+        return lambda stream: [call(stream) for call in calls]
 
-    def add(self, stream, low, high, forked):
+    def call(self, low, high, within):
+        """A function of a stream. `within` has the kinds of the blocks around it."""
         bench, rng = self.bench, self.rng
         (kind,) = rng.choices(list(self.mixture), list(self.mixture.values()))
         n, salt = min(rng.choice(self.sizes), (high - low) // 2), rng.randrange(256)
@@ -117,59 +132,84 @@ class Program:
         def view(start, length=n, step=1):
             return rng.choice(bench.aliases)[start : start + length][::step]
 
+        def method(name, *args):
+            return lambda stream: getattr(stream, name)(*args)
+
         first, second = sorted(rng.randint(low, high - 2 * n) for _ in range(2))
         a, b = rng.sample([view(first), view(second + n)], 2)
         if kind == "mix":
-            call = stream.launch, bench.mix, min(grid, 4), 128, a, b, n, salt
-        elif kind == "opaque":
+            return method("launch", bench.mix, min(grid, 4), 128, a, b, n, salt)
+        if kind == "opaque":
             pointers = rng.choice([(bench.opaque, a, b), (bench.mix, a.ptr, b)])
-            call = stream.launch, pointers[0], grid, 128, *pointers[1:], n, salt
-        elif kind == "stamp":
-            step = rng.choice((1, 2, -1, -2))
+            return method("launch", pointers[0], grid, 128, *pointers[1:], n, salt)
+        if kind == "stamp":
+            step, layers = rng.choice((1, 2, -1, -2)), rng.choice((1, 1, 2))
             target = view(first, 2 * n, step)
-            call = (
-                stream.launch,
-                bench.stamp,
-                (2, 1, rng.choice((1, 1, 2))),
-                64,
-                target,
-                step,
-                len(target),
-                salt,
-            )
-        elif kind == "late":
-            call = stream.launch, bench.late, grid, 128, rng.choice((a, bench.constants)), a, b, n, salt
-        elif kind == "copy":
-            call = stream.copy, a, rng.choice((b, b, view(second)))
-        elif kind == "strided":
-            call = stream.copy, view(first, 2 * n, 2), view(second, n, -1)
-        elif kind == "temporary":
-            call = self.through_temporary, stream, a, b
-        elif kind == "fill" or forked:
-            call = stream.fill, rng.choice((a, a, a, view(first, 2 * n, 2))), salt
-        elif kind == "tick":
-            call = stream.launch, bench.tick, 1, 1, a[:1]
-        elif kind == "pinned":
-            start, size = rng.randrange(PINNED // 2), min(n, PINNED // 2)
-            call = stream.copy, *rng.sample([bench.pinned[start : start + size], a[:size]], 2)
-        elif kind == "host":
-            call = stream.call, np.add, bench.host, np.uint8(salt), bench.host
-        else:
-            return self.fork(low, high)
-        self.calls.append(partial(*call))
+            return method("launch", bench.stamp, (2, 1, layers), 64, target, step, len(target), salt)
+        if kind == "late":
+            return method("launch", bench.late, grid, 128, rng.choice((a, bench.constants)), a, b, n, salt)
+        if kind == "copy":
+            return method("copy", a, rng.choice((b, b, view(second))))
+        if kind == "strided":
+            return method("copy", view(first, 2 * n, 2), view(second, n, -1))
+        if kind == "temporary":
+            between = self.block(rng.randint(0, 2) * (len(within) < 2), low, high, (*within, kind))
+            return partial(self.through_temporary, a, b, between)
+        if kind == "fill" or "fork" in within or len(within) > 1:
+            return method("fill", rng.choice((a, a, a, view(first, 2 * n, 2))), salt)
+        if kind == "tick":
+            return method("launch", bench.tick, 1, 1, a[:1])
+        start, size = rng.randrange(PINNED // 2), min(n, PINNED // 2)
+        if kind in ("pinned", "array"):
+            host = (bench.pinned if kind == "pinned" else bench.array)[start : start + size]
+            return method("copy", *rng.sample([host, a[:size]], 2))
+        if kind == "host":
+            return method("call", np.add, bench.host, np.uint8(salt), bench.host)
+        if kind == "fork":
+            return method("fill", a, salt) if within else self.fork(low, high)
+        if kind == "conditional" and high - low > 3:
+            flag, body = view(high - 1, 1), self.block(rng.randint(1, 4), low, high - 1, (*within, kind))
+            if rng.random() < 0.5:
+                return method("run_if", flag, body)
+            return method("run_while", flag, lambda on: (body(on), on.launch(bench.count_down, 1, 1, flag)))
+        body = self.block(rng.randint(1, 4), low, high, (*within, kind))
+        return method("eager", body) if kind == "eager" else self.nest(body)
 
-    def through_temporary(self, stream, dst, src):
+    def through_temporary(self, dst, src, between, stream):
         temporary = self.bench.device.empty(src.shape, "uint8")
         stream.copy(temporary, src)
+        between(stream)
         stream.copy(dst, temporary)
 
+    def nest(self, body):
+        number, optimize = len(self.nested), self.rng.random() < 0.7
+        self.nested.append(lambda: self.capture(body).instantiate(optimize))
+        return lambda stream: self.nested[number].launch(stream) if self.uses_graphs else body(stream)
+
     def fork(self, low, high):
-        main, side = self.bench.streams
-        middle = (low + high) // 2
-        self.calls.append(lambda: side.wait(main.record()))
-        for _ in range(self.rng.randint(1, 6)):
-            self.add(*self.rng.choice([(main, low, middle), (side, middle, high)]), forked=True)
-        self.calls.append(lambda: main.wait(side.record()))
+        side, middle = self.bench.streams[1], (low + high) // 2
+        halves = [self.rng.randrange(2) for _ in range(self.rng.randint(1, 6))]
+        calls = [self.call(*((middle, high) if half else (low, middle)), ("fork",)) for half in halves]
+
+        def forked(stream):
+            side.wait(stream.record())
+            for half, call in zip(halves, calls, strict=True):
+                call(side if half else stream)
+            stream.wait(side.record())
+
+        return forked
+
+    def capture(self, run):
+        stream = self.bench.streams[0]
+        with stream.capture(pool=self.pool) as graph:
+            run(stream)
+        return graph
+
+    def capture_all(self):
+        self.uses_graphs = True
+        for number, make in enumerate(self.nested):
+            self.nested[number] = make()
+        return self.capture(self.run)
 
 
 def latest_first(steps):
@@ -187,36 +227,28 @@ def latest_first(steps):
     return list(done)
 
 
-def check(bench, rng, seen=None):
-    """Raise unless the replay, and another order that its edges allow, both give the eager bytes."""
-    program, stream = Program(bench, rng), bench.streams[0]
+def check(bench, rng, seen, drops_edge=lambda earlier, later: False):
+    """Raise unless replays, and another order that the optimiser's edges allow, all give the eager bytes."""
+    program = Program(bench, rng)
     expected = bench.outcome(program.run)
-    with stream.capture() as graph:
-        program.run()
+    graph = program.capture_all()
+    seen.update(node.kind for node in graph.nodes)
     plan = graph.instantiate()._plan
-
-    def issue_steps():
-        for step in latest_first(plan.steps):
-            bench.device._driver.issue(step.op, stream._use().handle)
-        stream.record()
-
-    def replay():
-        # A fresh executable's first launch is always the optimised schedule.
-        graph.instantiate().launch(stream)
-
-    assert bench.outcome(issue_steps) == expected, "an edge is missing"
-    assert bench.outcome(replay) == expected, "the replay differs"
-    if seen is not None:
+    if plan is not None and not plan.conditionals:
+        steps = plan.to_steps()
         seen.update(
-            nodes=len(plan.nodes), steps=len(plan.steps), early=sum(step.early for step in plan.steps)
+            merged=sum(len(step.nodes) > 1 for step in steps), early=sum(step.early for step in steps)
         )
+        for step in steps:
+            later = plan.works[step.nodes[0]]
+            step.after = [each for each in step.after if not drops_edge(plan.works[each.nodes[0]], later)]
 
+        def issue_steps(stream):
+            for step in latest_first(steps):
+                bench.device._driver.issue(step.op, stream._use().handle)
+            stream.record()
 
-if __name__ == "__main__":
-    bench, seen = Bench(rt.device(sys.argv[1])), Counter()
-    for seed in range(int(sys.argv[2])):
-        try:
-            check(bench, random.Random(seed), seen)
-        except AssertionError as error:
-            sys.exit(f"seed {seed}: {error}")
-    print(f"{sys.argv[2]} random programs on {bench.device} replay as they run eagerly: {dict(seen)}")
+        assert bench.outcome(issue_steps) == expected, "an edge is missing"
+    # A fresh executable's first launch is always the optimised schedule.
+    replay = rng.choice((graph.launch, lambda stream: graph.instantiate().launch(stream)))
+    assert bench.outcome(replay, rng.random() < 0.3) == expected, "the replay differs"

@@ -58,7 +58,7 @@ def test_scalars_that_compare_equal_are_told_apart(cpu):
     ]
     assert [step(value) for value in values * 2] == list(map(repr, values * 2))
     assert step.stats().captures == len(values)
-    assert (step(np.arange(2)), step({3}), step.stats().eager) == ("array([0, 1])", "{3}", 2)
+    assert (step(np.arange(2)), step({3}), step.stats().eager) == ("array([0, 1])", "{3}", 1)
 
 
 def test_keywords_defaults_and_methods(device, stream, add_to):

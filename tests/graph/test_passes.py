@@ -6,7 +6,6 @@ import pytest
 
 import infinirt_core as rt
 from infinirt_core.conformance.fixtures import need
-from infinirt_core.graph.passes.dependencies import data_edges
 from infinirt_core.plugin import FillOp, GraphPass
 from tests.graph.programs import KERNELS
 
@@ -57,7 +56,7 @@ def test_edges_stay_in_proportion_to_nodes(cpu):
                 stream.fill(row, 1)
             for sink in sinks:
                 stream.copy(sink, rows)
-    assert sum(map(len, data_edges(graph.nodes))) < 10 * len(graph.nodes)
+    assert sum(len(step.after) for step in graph.instantiate()._plan.steps) < 10 * len(graph.nodes)
 
 
 def test_launches_of_one_kernel_are_merged(device, stream, axpy):
@@ -79,9 +78,14 @@ def test_copies_and_fills_are_fused(device, stream):
     assert "19 copies and fills became 1 kernel(s)" in graph.explain()
 
 
-def test_only_kernels_that_we_compiled_start_early(device, stream, axpy):
+def test_a_chain_of_kernels_starts_early(device, stream, axpy):
     need(device, "early_launch")
     assert "7 kernels start early" in chains(device, stream, axpy, 1, 8)[0].explain()
+
+
+def test_kernels_of_an_image_do_not_start_early(gpu):
+    need(device := gpu, "early_launch")
+    stream = device.stream()
     loaded = device.load(device.compile(KERNELS).image).kernel("stamp", rt.Out, "int64", "int32", "int32")
     target = device.alloc(8)
     with stream.capture() as graph:
@@ -91,8 +95,9 @@ def test_only_kernels_that_we_compiled_start_early(device, stream, axpy):
     assert "loaded from an image" in graph.explain()
 
 
-def test_a_placed_wait_is_kept_only_where_it_cannot_race(device, stream):
-    need(device, "early_launch")
+def test_a_placed_wait_is_kept_only_where_it_cannot_race(gpu):
+    need(device := gpu, "early_launch")
+    stream = device.stream()
     late = device.compile(KERNELS).kernel("late", rt.In, rt.In, rt.Out, "int32", "int32")
     constant, a, b = (device.zeros(8, "uint8") for _ in range(3))
     with stream.capture() as graph:

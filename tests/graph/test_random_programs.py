@@ -1,52 +1,54 @@
+"""`python -m tests.graph.test_random_programs DEVICE FIRST_SEED COUNT` checks that many programs."""
+
 import random
+import sys
+from collections import Counter
 
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
-from infinirt_core.graph.passes import dependencies
-from tests.graph.programs import Bench, check
-
-
-@pytest.fixture(scope="module")
-def bench(device):
-    return Bench(device)
+from infinirt_core._graph.passes.pipeline import hazard
+from tests.graph import graphed_programs, programs
+from tests.graph.every_pass import open_device
 
 
-@settings(derandomize=True, deadline=None, max_examples=300, suppress_health_check=list(HealthCheck))
-@given(st.randoms(use_true_random=True))
-def test_replay_equals_eager(bench, rng):
-    check(bench, rng)
+def check_seeds(bench, seeds):
+    """Every fourth program is a graphed function."""
+    seen = Counter()
+    for seed in seeds:
+        try:
+            (programs if seed % 4 else graphed_programs).check(bench, random.Random(seed), seen)
+        except Exception as error:
+            raise AssertionError(f"seed {seed}: {error}") from error
+    return seen
 
 
-def assert_a_fault_is_found(bench):
-    with pytest.raises(AssertionError, match=r"edge is missing|replay differs"):
-        for seed in range(100):
-            check(bench, random.Random(seed))
+def test_replays_and_graphed_calls_equal_plain_calls(device):
+    seen = check_seeds(programs.Bench(device), range(400))
+    expected = {"kernel", "copy", "fill", "host", "eager", "captures", "hits", "plain_calls"}
+    optional = {"merged": "merged_launches", "early": "early_launch", "conditional": "conditionals"}
+    expected |= {name for name, capability in optional.items() if device.capabilities[capability].is_native}
+    assert expected <= set(+seen)
 
 
-@pytest.mark.parametrize("kind", ["read after write", "write after read", "write after write", "global"])
-def test_a_dropped_data_edge_is_caught(bench, monkeypatch, kind):
-    right = dependencies.data_edges
+@pytest.mark.parametrize(
+    "drops_edge",
+    [
+        *(
+            lambda earlier, later, kind=kind: kind in hazard(earlier, later)
+            for kind in ("read after write", "write after read", "write after write", "global")
+        ),
+        lambda earlier, later: earlier.opaque,
+        lambda earlier, later: later.opaque,
+    ],
+)
+def test_a_dropped_edge_is_caught(cpu, drops_edge):
+    bench = programs.Bench(cpu)
+    with pytest.raises(AssertionError, match="edge is missing"):
+        for seed in range(200):
+            programs.check(bench, random.Random(seed), Counter(), drops_edge)
 
-    def without_one_kind(nodes):
-        return [
-            {index for index in after if kind not in dependencies.hazard(nodes[index], node)}
-            for node, after in zip(nodes, right(nodes), strict=True)
-        ]
 
-    monkeypatch.setattr(dependencies, "data_edges", without_one_kind)
-    assert_a_fault_is_found(bench)
-
-
-@pytest.mark.parametrize("side", ["into", "out of"])
-def test_a_dropped_edge_of_an_opaque_node_is_caught(bench, monkeypatch, side):
-    right = dependencies._add_barrier_edges
-
-    def without_one_side(nodes, edges):
-        right(nodes, edges)
-        for node, after in zip(nodes, edges, strict=True):
-            after -= {index for index in after if (node if side == "into" else nodes[index]).opaque}
-
-    monkeypatch.setattr(dependencies, "_add_barrier_edges", without_one_side)
-    assert_a_fault_is_found(bench)
+if __name__ == "__main__":
+    name, first, count = sys.argv[1], *map(int, sys.argv[2:])
+    seen = check_seeds(programs.Bench(open_device(name)), range(first, first + count))
+    print(f"{count} random programs on {name} equal their plain calls: {dict(seen)}")

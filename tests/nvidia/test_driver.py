@@ -27,19 +27,19 @@ def test_images_load_and_their_parameters_are_checked(gpu, form):
     assert y.numpy() == 8
 
 
-def test_graphs_instantiate_on_a_driver_with_only_the_five_argument_form(gpu, monkeypatch):
+def test_graphs_instantiate_on_a_driver_with_only_the_five_argument_form(gpu):
+    script = """
     from infinirt_nvidia.driver import load_driver
-
     library = load_driver().library
-    address, call, called = library.address, library.call, []
-    monkeypatch.setattr(library, "address", lambda name: "InstantiateWithFlags" not in name and address(name))
-    monkeypatch.setattr(library, "call", lambda name, *args: called.append(name) or call(name, *args))
+    library._addresses["cuGraphInstantiateWithFlags"] = 0
+    gpu = rt.device("nvidia")
     stream, target = gpu.stream(), gpu.zeros(4, "uint8")
     with stream.capture() as graph:
         stream.fill(target, 3)
     graph.launch(stream)
-    assert (target.numpy() == 3).all()
-    assert [name for name in called if "Instantiate" in name] == ["cuGraphInstantiate_v2"]
+    print(target.numpy(), gpu._driver.calls.graph_instantiate == library.address("cuGraphInstantiate_v2"))
+    """
+    assert run_script(script) == "[3 3 3 3] True"
 
 
 def test_another_current_context_is_left_as_it_was(gpu):

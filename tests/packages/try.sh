@@ -1,6 +1,8 @@
 #!/usr/bin/env bash
-# Installs what `./run packages` built, and the committed tree by its git URL, into clean environments, on
-# the oldest and the newest supported Python that this machine has, and uses them from outside the checkout.
+# Installs the packages into clean environments, and uses them from outside the checkout.
+#   ./run tests/packages/try.sh wheels    wheels made of the present build
+#   ./run tests/packages/try.sh sources   the sdists in dist/ and the committed tree by its git URL, on the oldest
+#                                         and the newest supported Python that this machine has
 set -euo pipefail
 root=$(cd "$(dirname "$0")/../.." && pwd)
 work=$(mktemp -d)
@@ -34,15 +36,17 @@ try() {
     env/bin/infinirt demo > /dev/null
 }
 
-for wheel in "$root"/dist/*.whl; do
-    files=$(python3 -m zipfile --list "$wheel")
-    grep -q '/py\.typed' <<< "$files"
-    grep -q '/LICENSE' <<< "$files"
-done
-grep -q 'service\.ptx' < <(python3 -m zipfile --list "$root"/dist/infinirt_nvidia-*.whl)
-
-# The core's wheel is for the Python that built it; its sdist is for any.
-try "$root/.venv/bin/python" wheels "$root"/dist/*.whl
+if [ "$1" = wheels ]; then
+    python -m pip wheel --quiet --disable-pip-version-check --no-build-isolation --no-deps --wheel-dir wheels "$root" "$root"/plugins/*/
+    for wheel in wheels/*.whl; do
+        files=$(python -m zipfile --list "$wheel")
+        grep -q '/py\.typed' <<< "$files"
+        grep -q '/LICENSE' <<< "$files"
+    done
+    grep -q 'service\.ptx' < <(python -m zipfile --list wheels/infinirt_nvidia-*.whl)
+    try "$root/.venv/bin/python" wheels wheels/*.whl
+    exit
+fi
 from_git=("git+file://$root")
 for plugin in "$root"/plugins/*; do from_git+=("git+file://$root#subdirectory=plugins/${plugin##*/}"); done
 while read -r python; do

@@ -35,6 +35,28 @@ def test_a_cache_that_cannot_be_written_is_done_without(folder):
     assert cached_build("a", [], lambda: [b"built"]) == [b"built"]
 
 
+@pytest.mark.parametrize("mode", [0o777, 0o1777, 0o770])
+def test_a_folder_that_others_can_write_is_not_loaded_from(folder, mode):
+    cached_build("a", [], lambda: [b"planted"])
+    folder.chmod(mode)
+    with pytest.warns(UserWarning, match="other users can write"):
+        assert cached_build("a", [], lambda: [b"built"]) == [b"built"]
+
+
+def test_an_entry_that_others_can_write_is_rebuilt(folder):
+    cached_build("a", [], lambda: [b"planted"])
+    next(folder.iterdir()).chmod(0o666)
+    assert cached_build("a", [], lambda: [b"built"]) == [b"built"]
+    assert cached_build("a", [], lambda: [b"again"]) == [b"built"]
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("INFINIRT_CACHE_DIR", " ~/kernels ")
+    cached_build("a", [], lambda: [b"built"])
+    assert len(list((tmp_path / "kernels").iterdir())) == 1
+
+
 def test_a_changed_header_is_seen(device, stream, tmp_path):
     header, out = tmp_path / "value.h", device.zeros(1, "int32")
     source = f'#include "{header}"\nextern "C" __global__ void put(int* out) {{ *out = VALUE; }}'

@@ -13,7 +13,7 @@ from infinirt_ascend.acl import STATUSES
 from infinirt_nvidia import nvrtc
 
 import infinirt_core as rt
-from infinirt_core.backends.cudalike.runtime import PrefixedApi
+from infinirt_core.backends.cudalike.library import PrefixedApi
 from infinirt_core.conformance.fixtures import AXPY_SOURCE
 from infinirt_core.plugin.library import Library
 from tests.support import ROOT, install_plugin, run_python

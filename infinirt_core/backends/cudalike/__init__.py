@@ -3,7 +3,29 @@
 plugin = CudaLike("acme", Runtime("acme", Search(["libacmert.so"], ["ACME_HOME"], ["/opt/acme"])))
 """
 
-from infinirt_core.backends.cudalike.runtime import CudaLike, DriverApi, Runtime
+from infinirt_core.backends.cudalike.library import DriverApi, OpenRuntime, Runtime
+from infinirt_core.plugin import errors
 from infinirt_core.plugin.library import Search
 
 __all__ = ["CudaLike", "DriverApi", "Runtime", "Search"]
+
+
+class CudaLike:
+    """A plugin. Of several `runtimes`, the first that is installed is used."""
+
+    def __init__(self, backend: str, *runtimes: Runtime) -> None:
+        self.backend = backend
+        self.runtimes = runtimes
+
+    def __call__(self) -> object:
+        reasons = []
+        for runtime in self.runtimes:
+            try:
+                api = OpenRuntime(self.backend, runtime)
+            except errors.LibraryNotFoundError as error:
+                reasons.append(str(error))
+            else:
+                from infinirt_core.backends.cudalike.hooks import Hooks
+
+                return Hooks(self.backend, api)
+        raise errors.LibraryNotFoundError("; ".join(dict.fromkeys(reasons)))

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from time import monotonic
 
-from infinirt_core.backends.cudalike.runtime import OpenRuntime
+from infinirt_core.backends.cudalike.library import OpenRuntime
 from infinirt_core.plugin import (
     Activation,
     Capability,

@@ -5,18 +5,12 @@ from __future__ import annotations
 import ctypes
 import os
 from functools import cache
-from typing import TYPE_CHECKING
 
 from infinirt_core.plugin import errors
 from infinirt_core.plugin.library import Api, Library, Search, open_library
-
-if TYPE_CHECKING:
-    from infinirt_core.plugin import KernelOp
-    from infinirt_nvidia.modules import GpuModule
+from infinirt_nvidia import abi
 
 CONDITIONALS_SINCE = 12040
-NOT_READY = 600
-UNSUPPORTED_PTX_VERSION = 222
 
 # The system's folders come last, for when a stub or a look-alike lies ahead on the loader's path.
 _SEARCH = Search(
@@ -29,17 +23,32 @@ _LOOK_ALIKES = {
     "libgalaxyhip.so*": "Hygon",
 }
 _OLDEST_DRIVER = 11030
-_STUB, _NO_DEVICE = 34, 100
-_COMPUTE_MAJOR, _COMPUTE_MINOR, _MAX_SHARED_OPT_IN = 75, 76, 97
+_BAD_CODE = (
+    abi.CUDA_ERROR_INVALID_IMAGE,
+    abi.CUDA_ERROR_NO_BINARY_FOR_GPU,
+    abi.CUDA_ERROR_INVALID_PTX,
+    abi.CUDA_ERROR_JIT_COMPILER_NOT_FOUND,
+    abi.CUDA_ERROR_UNSUPPORTED_PTX_VERSION,
+    abi.CUDA_ERROR_INVALID_SOURCE,
+)
+# After one of these, the context answers every call with the same error.
+_FATAL = (
+    abi.CUDA_ERROR_ECC_UNCORRECTABLE,
+    abi.CUDA_ERROR_ILLEGAL_ADDRESS,
+    abi.CUDA_ERROR_LAUNCH_TIMEOUT,
+    abi.CUDA_ERROR_CONTEXT_IS_DESTROYED,
+    abi.CUDA_ERROR_ASSERT,
+    *range(abi.CUDA_ERROR_HARDWARE_STACK_ERROR, abi.CUDA_ERROR_LAUNCH_FAILED + 1),
+)
+_OF_CAPTURE = range(abi.CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, abi.CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD + 1)
 _ERROR_TYPES: dict[int, type[errors.Error]] = {
-    2: errors.OutOfMemoryError,
-    _NO_DEVICE: errors.DeviceNotFoundError,
-    701: errors.ResourceLimitError,
-    801: errors.UnsupportedError,
-    **dict.fromkeys((200, 209, 218, 221, UNSUPPORTED_PTX_VERSION, 300), errors.CompileError),
-    **dict.fromkeys(range(900, 909), errors.CaptureError),
-    # After these, the context answers every call with the same error.
-    **dict.fromkeys((214, 700, 702, 709, 710, *range(714, 720)), errors.DeviceLostError),
+    abi.CUDA_ERROR_OUT_OF_MEMORY: errors.OutOfMemoryError,
+    abi.CUDA_ERROR_NO_DEVICE: errors.DeviceNotFoundError,
+    abi.CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES: errors.ResourceLimitError,
+    abi.CUDA_ERROR_NOT_SUPPORTED: errors.UnsupportedError,
+    **dict.fromkeys(_BAD_CODE, errors.CompileError),
+    **dict.fromkeys(_OF_CAPTURE, errors.CaptureError),
+    **dict.fromkeys(_FATAL, errors.DeviceLostError),
 }
 
 
@@ -49,6 +58,7 @@ class Cuda(Api):
     def __init__(self, library: Library) -> None:
         super().__init__(library)
         self.version = self.get("cuDriverGetVersion")
+        self.identity = library.identity()
 
     def error(self, status: int, call: str) -> errors.Error:
         name, text = ctypes.c_char_p(), ctypes.c_char_p()
@@ -69,15 +79,15 @@ class Gpu:
         self.context = cuda.get("cuDevicePrimaryCtxRetain", handle)
         major, minor, self.max_shared = (
             cuda.get("cuDeviceGetAttribute", attribute, handle)
-            for attribute in (_COMPUTE_MAJOR, _COMPUTE_MINOR, _MAX_SHARED_OPT_IN)
+            for attribute in (
+                abi.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+                abi.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+                abi.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
+            )
         )
         self.architecture = 10 * major + minor
-        self.services: dict[str, GpuModule] = {}
-        # For each built graph, its patchable nodes and their arguments.
-        self.patchable: dict[int, list[tuple[int, KernelOp]]] = {}
+        # The addresses of other processes' memory that it has mapped.
         self.opened: list[int] = []
-        # For each kernel's handle, its module and its name there.
-        self.kernels: dict[int, tuple[GpuModule, str]] = {}
 
 
 @cache
@@ -88,7 +98,7 @@ def load_driver() -> Cuda:
 def _check_driver(library: Library) -> None:
     library.refuse_look_alikes(_LOOK_ALIKES)
     status = library.call("cuInit", 0)
-    if status == _STUB:
+    if status == abi.CUDA_ERROR_STUB_LIBRARY:
         raise errors.LibraryNotFoundError("it is the toolkit's link stub, not a driver")
     cuda = Cuda(library)
     if cuda.version < _OLDEST_DRIVER:

@@ -7,10 +7,9 @@ import os
 import sys
 from contextlib import suppress
 from functools import cache
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from infinirt_core.plugin.cache import cached_build, entry_path
+from infinirt_core.plugin.cache import cached_build, read_entry, write_entry
 from infinirt_core.plugin.errors import CompileError, UnsupportedError
 from infinirt_core.plugin.library import file_identity
 from infinirt_nvidia.ptx import WAIT_MARK
@@ -46,14 +45,12 @@ class Compiled(NamedTuple):
 @cache
 def locate() -> str:
     """The path of the NVRTC library. Finding it loads it, which is slow, so the disk cache remembers it."""
-    with suppress(OSError):
-        if os.path.isfile(path := os.fsdecode(_memo().read_bytes())):
-            return path
-    return _load()
+    remembered = os.fsdecode(b"".join(read_entry(_memo_key()) or ()))
+    return remembered if os.path.isfile(remembered) else _load()
 
 
-def _memo() -> Path:
-    return entry_path(["nvrtc", sys.prefix, *(os.environ.get(name, "") for name in _SEARCH_VARIABLES)])
+def _memo_key() -> list[str]:
+    return ["nvrtc", sys.prefix, *(os.environ.get(name, "") for name in _SEARCH_VARIABLES)]
 
 
 def _load() -> str:
@@ -64,8 +61,7 @@ def _load() -> str:
     except pathfinder.DynamicLibNotFoundError:
         raise UnsupportedError("NVRTC was not found; install this plugin with its nvrtc extra") from None
     with suppress(OSError):
-        _memo().parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        _memo().write_bytes(os.fsencode(path))
+        write_entry(_memo_key(), [os.fsencode(path)])
     return path
 
 

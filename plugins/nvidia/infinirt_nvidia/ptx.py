@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import re
 from dataclasses import dataclass
 from functools import cached_property
@@ -65,6 +66,7 @@ class Ptx:
 
     def __init__(self, text: str) -> None:
         text = _COMMENT.sub(lambda comment: WAIT * (comment[0].strip() == WAIT_MARK), text)
+        self.digest = hashlib.sha256(text.encode()).hexdigest()
         self.entries: dict[str, Entry] = {}
         outside, position = [], 0
         while head := _ENTRY.search(text, position):

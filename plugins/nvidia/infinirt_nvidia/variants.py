@@ -17,13 +17,30 @@ _CONSTANT_LOAD = re.compile(r"\b(?:ldu|(ld\.global\S*?)\.nc)(?=[.\s])")
 _LAUNCH_SHAPE = re.compile(r"%n?ctaid\.z|%n?ctaid\b(?!\.)|%gridid|%n?cluster\w*|\.\w*cluster\w*|%envreg")
 
 
+# With one of these, a block's threads may meet, and so cannot go on to another launch's work one by one.
+_COOPERATION = re.compile(
+    r"\b(bar|barrier|mbarrier|shfl|vote|match|redux|activemask|call|brx)\b|\.shared|\.sync|\.aligned"
+)
+
+
+class Request(NamedTuple):
+    """The arguments of the `kernel_variant` hook."""
+
+    merged: bool = False
+    wait: Wait = Wait.NEVER
+    rows: int = 1
+    signals: bool = True
+
+
 class Variant(NamedTuple):
     text: str
     early_params: frozenset[int]
+    rows: int
 
 
-def rewrite(module: Ptx, entry: Entry, merged: bool, wait: Wait) -> Variant:
+def rewrite(module: Ptx, entry: Entry, request: Request) -> Variant:
     """A module with only this kernel, changed as `kernel_variant` describes."""
+    merged, wait, rows, signals = request
     if module.is_stateful(entry):
         raise UnsupportedError("it prints, or uses its module's global variables")
     common, statements, parameters = module.common.replace(WAIT, ""), entry.statements(), entry.parameters
@@ -39,12 +56,14 @@ def rewrite(module: Ptx, entry: Entry, merged: bool, wait: Wait) -> Variant:
         if re.search(r"\b(tex|tld4)\.", body + common):
             raise UnsupportedError("it reads textures, which can move above a wait")
         common = _ordinary_loads(common)
-        body = f"{_LET_NEXT_START}\n{body}"
+    rows = rows if merged and not _COOPERATION.search(body) else 1
     if merged:
-        common, body, parameters = _merge(entry, common, body)
+        common, body, parameters = _merge(entry, common, body, rows)
+    if wait is not Wait.NEVER and signals:
+        body = f"{_LET_NEXT_START}\n{body}"
     text = f"{common}\n.visible .entry {entry.name}({parameters}){entry.directives}{{\n{body}\n}}\n"
     # A rounding that is spelled out keeps the assembler from fusing, as it was told for the original.
-    return Variant(_UNROUNDED.sub(r"\1.rn", text), reads)
+    return Variant(_UNROUNDED.sub(r"\1.rn", text), reads, rows)
 
 
 def _ordinary_loads(code: str) -> str:
@@ -82,8 +101,8 @@ def _wait_as_placed(entry: Entry, statements: list[str]) -> tuple[list[str], fro
     return rewritten, reads
 
 
-def _merge(entry: Entry, common: str, body: str) -> tuple[str, str, str]:
-    """Load the arguments from row `blockIdx.z` of a table, and show the kernel a grid of one layer."""
+def _merge(entry: Entry, common: str, body: str, rows: int) -> tuple[str, str, str]:
+    """Load the arguments from layer `blockIdx.z`'s rows of a table, and show the kernel one layer."""
     names = entry.param_names
     for index, name in enumerate(names):
         body = re.sub(
@@ -94,7 +113,9 @@ def _merge(entry: Entry, common: str, body: str) -> tuple[str, str, str]:
     if not set(re.findall(r"[\w$]+", body)).isdisjoint(names):
         raise UnsupportedError("it takes the address of a parameter")
     common, body = (
-        re.sub(r"(mov\.[ub]32\s+[%\w]+,\s*)%(n?)ctaid\.z", lambda move: move[1] + str(len(move[2])), code)
+        re.sub(
+            r"(mov\.[ub]32\s+[%\w]+,\s*)%(n?)ctaid\.z", lambda move: move[1] + ("1" if move[2] else "0"), code
+        )
         for code in (common, body)
     )
     if found := _LAUNCH_SHAPE.search(entry.directives + body + common):
@@ -105,6 +126,25 @@ def _merge(entry: Entry, common: str, body: str) -> tuple[str, str, str]:
 ld.param.u64 %infinirt_row, [{_TABLE}];
 cvta.to.global.u64 %infinirt_row, %infinirt_row;
 mov.u32 %infinirt_layer, %ctaid.z;
-mad.wide.u32 %infinirt_row, %infinirt_layer, {len(names) * SLOT_BYTES}, %infinirt_row;
+mad.wide.u32 %infinirt_row, %infinirt_layer, {rows * len(names) * SLOT_BYTES}, %infinirt_row;
 """
+    if rows > 1:
+        body = _repeated(body, rows, len(names) * SLOT_BYTES)
     return common, prelude + body, f".param .u64 {_TABLE}"
+
+
+def _repeated(body: str, rows: int, row_bytes: int) -> str:
+    body = re.sub(r"\b(?:ret|exit)(?:\.uni)?\s*;", "bra $infinirt_next;", body)
+    return f"""
+.reg .b32 %infinirt_left;
+.reg .pred %infinirt_more;
+mov.u32 %infinirt_left, {rows};
+$infinirt_start:
+{body}
+$infinirt_next:
+add.u64 %infinirt_row, %infinirt_row, {row_bytes};
+sub.u32 %infinirt_left, %infinirt_left, 1;
+setp.ne.u32 %infinirt_more, %infinirt_left, 0;
+@%infinirt_more bra $infinirt_start;
+ret;
+"""

@@ -1,0 +1,111 @@
+"""Untyped memory."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from cython.cimports.cpython.buffer import PyBuffer_FillInfo
+from cython.cimports.cpython.ref import Py_DECREF
+
+from infinirt_core._api import values
+from infinirt_core._api.lookup import device_of
+from infinirt_core._api.tensor import ShapeLike, TensorView
+from infinirt_core._engine.dtype import DTypeLike
+from infinirt_core._memory.allocation import Allocation
+from infinirt_core._memory.allocator import Allocator
+from infinirt_core._memory.region import Region
+from infinirt_core.plugin.errors import ArgumentTypeError, InvalidIndexError
+
+if TYPE_CHECKING:
+    import numpy.typing as npt
+    from cython.cimports.cpython.buffer import Py_buffer
+
+    from infinirt_core import cython_types as cython
+    from infinirt_core._api.device import Device
+    from infinirt_core._interop.ipc import SharedBuffer
+else:
+    import cython
+
+if not cython.compiled:  # The .pxd provides these.
+    from infinirt_core._api.tensor import read_slice
+    from infinirt_core._engine.checks import as_size, wrong_type
+    from infinirt_core._memory.allocation import allocate
+    from infinirt_core._memory.region import address_of
+
+
+@cython.no_gc
+@cython.cclass
+class Buffer(Region):
+    """A run of bytes on a device, or pinned on the host. Slices are views.
+
+    Pinned buffers have the buffer protocol: `memoryview(buffer)` is the memory itself.
+    """
+
+    @property
+    def device(self) -> Device:
+        return device_of[self._allocation.context]
+
+    def numpy(self) -> npt.NDArray[Any]:
+        """Wait for the work queued on the device, and return a copy of the bytes."""
+        return values.read(self)  # type: ignore[no-any-return]
+
+    def view(self, dtype: DTypeLike, shape: ShapeLike = -1) -> TensorView:
+        """The same bytes as a tensor."""
+        tensor: TensorView = TensorView.__new__(TensorView)
+        tensor._reinterpret(self, dtype, shape)
+        return tensor
+
+    def share(self) -> SharedBuffer:
+        """A picklable handle by which another process opens this buffer, which `alloc_shared` made."""
+        from infinirt_core._interop.ipc import handle_of
+
+        return handle_of(self)
+
+    def __enter__(self) -> Buffer:
+        return self
+
+    def __len__(self) -> int:
+        return self.nbytes
+
+    @cython.annotation_typing(False)
+    def __getitem__(self, key: slice) -> Buffer:
+        if not isinstance(key, slice):
+            wrong_type(key, "a buffer's index", "a slice")
+        start = cython.declare(cython.Py_ssize_t)
+        step = cython.declare(cython.Py_ssize_t)
+        length = read_slice(key, self.nbytes, cython.address(start), cython.address(step))
+        if step != 1:
+            raise InvalidIndexError("a buffer's slice has no step; use `view` for a strided tensor")
+        return buffer_on(self._allocation, self._offset + start, length)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+        return values.as_numpy(self, dtype, copy)
+
+    def __getbuffer__(self, view: cython.pointer[Py_buffer], flags: cython.int) -> None:
+        if not self._allocation.is_host:
+            raise ArgumentTypeError("only pinned host memory can be viewed in place; use `numpy()`")
+        # The exporter is the block itself, so that the view stays valid after a close.
+        keeper = self._allocation, self._allocation.escape()
+        Py_DECREF(None)  # Cython has put None in `view.obj`, which the next line overwrites.
+        PyBuffer_FillInfo(view, keeper, cython.cast(cython.p_void, address_of(self)), self.nbytes, 0, flags)
+
+    def __releasebuffer__(self, view: cython.pointer[Py_buffer]) -> None:
+        """NumPy keeps an export open only where this exists."""
+
+    def __repr__(self) -> str:
+        place = "pinned for " if self._allocation.is_host else ""
+        return f"Buffer({self.nbytes} bytes, {place}{self._allocation.context.driver.name})"
+
+
+def buffer_on(allocation: Allocation, offset: cython.size_t, nbytes: cython.size_t) -> Buffer:
+    allocation.use()
+    buffer: Buffer = Buffer.__new__(Buffer)
+    buffer._cover(allocation, offset, nbytes)
+    return buffer
+
+
+def new_buffer(allocator: Allocator, nbytes: object) -> Buffer:
+    allocation: Allocation = allocate(allocator, as_size(nbytes, "the size in bytes"))
+    buffer: Buffer = Buffer.__new__(Buffer)
+    buffer._cover(allocation, 0, allocation.nbytes)
+    return buffer

@@ -1,0 +1,83 @@
+"""Checking mode, traces and labels."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from math import inf
+
+from infinirt_core._api.selection import opened_devices
+from infinirt_core._engine.checks import wrong_type
+
+_is_checking = False
+
+
+def check_from_now_on() -> None:
+    from infinirt_core._debug.checker import Checker
+    from infinirt_core._debug.hooks import start_observing
+
+    global _is_checking
+    _is_checking = True
+    start_observing(Checker())
+
+
+@contextmanager
+def checking() -> Iterator[None]:
+    """Raise `CheckError` for races, reads of unwritten memory, and kernels that break their declarations.
+
+    It covers every thread. It waits for the devices at the start and the end.
+    """
+    from infinirt_core._debug.checker import Checker
+    from infinirt_core._debug.hooks import observing
+
+    global _is_checking
+    if _is_checking:
+        yield
+        return
+    _await_devices()
+    _is_checking = True
+    try:
+        with observing(Checker()):
+            yield
+            _await_devices()
+    finally:
+        _is_checking = False
+
+
+@contextmanager
+def trace(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Write a timeline of the block's work that Perfetto opens. It waits for that work at the end."""
+    from infinirt_core._debug.hooks import observing
+    from infinirt_core._debug.tracer import Tracer
+
+    with Tracer(path) as tracer, observing(tracer):
+        yield
+
+
+@contextmanager
+def label(text: str) -> Iterator[None]:
+    """Name the work that this thread queues in the block, for a trace and for the vendor's profiler."""
+    from infinirt_core._debug.tracer import labelled
+
+    if not isinstance(text, str):
+        wrong_type(text, "a label", "a str")
+    drivers = [
+        device._driver
+        for device in {each.type: each for each in opened_devices()}.values()
+        if device.capabilities["ranges"]
+    ]
+    for driver in drivers:
+        driver.call("range_push", text)
+    try:
+        with labelled(text):
+            yield
+    finally:
+        for driver in drivers:
+            driver.hooks["range_pop"]()
+
+
+def _await_devices() -> None:
+    for device in opened_devices():
+        if device._driver.lost is None:
+            device._context.drain_all(inf)

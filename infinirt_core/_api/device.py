@@ -1,0 +1,243 @@
+"""A device: makes memory, streams, events and modules."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
+
+from infinirt_core._api.allocating import Allocating
+from infinirt_core._api.buffer import Buffer, buffer_on
+from infinirt_core._api.event import Event
+from infinirt_core._api.lookup import device_of
+from infinirt_core._api.module import Module
+from infinirt_core._api.stream import Stream
+from infinirt_core._api.tensor import ShapeLike, TensorView
+from infinirt_core._engine.checks import as_size, wrong_type
+from infinirt_core._engine.context import Context
+from infinirt_core._engine.driver import Driver
+from infinirt_core._engine.dtype import DTypeLike
+from infinirt_core._engine.queue import admit_outside_captures, capture_on_this_thread, deadline_after
+from infinirt_core._memory.allocator import Allocator, await_other_libraries
+from infinirt_core._transfer.route import Transfers
+from infinirt_core.plugin._host_memory import usable_host_bytes
+from infinirt_core.plugin.binding import bind_device
+from infinirt_core.plugin.capabilities import negotiate
+from infinirt_core.plugin.discovery import PluginInfo
+from infinirt_core.plugin.errors import ArgumentError, DeviceMismatchError, ResourceLimitError
+from infinirt_core.plugin.records import NativeCalls
+from infinirt_core.plugin.trust import graph_doubt
+
+if TYPE_CHECKING:
+    import numpy.typing as npt
+
+    from infinirt_core._interop.ipc import SharedBuffer
+
+MAX_SOURCE_LENGTH = 16 << 20
+_PINNED_BUDGET = 1 << 30
+# The capability of each hook that the core can stand in for.
+_EMULATED_HOOKS = {"fill": "fill", "host_call": "host_functions"}
+
+
+@dataclass(frozen=True)
+class MemoryStats:
+    """Bytes of device memory: held by views, queued work and graphs; kept for reuse; and the most in use.
+
+    `graphs` is the part of `in_use` that graphs hold.
+    """
+
+    in_use: int
+    cached: int
+    peak: int
+    graphs: int
+
+
+class Device(Allocating):
+    """One device of one backend. `infinirt_core.device` gives the same object each time."""
+
+    def __init__(self, plugin: PluginInfo, index: int) -> None:
+        info = plugin.devices[index]
+        self.type = plugin.name
+        self.index = index
+        self.name = info.name
+        hooks = bind_device(plugin.hooks, index)
+        self._driver = driver = Driver(str(self), hooks, hooks.get("native_calls", NativeCalls)())
+        claims = driver.call("capabilities") if "capabilities" in hooks else {}
+        doubt = "" if info.verified else graph_doubt(self.type, info)
+        self.capabilities = MappingProxyType(negotiate(driver.hook_names(), claims, info.verified, doubt))
+        self._has_unverified_graphs = (
+            not info.verified and negotiate(driver.hook_names(), claims, False)["graph"].is_native
+        )
+        self._context = context = Context(driver, self.type, index, info.dlpack_type, self.capabilities)
+        self._allocator = Allocator(context, False, driver.call("mem_info")[1] // 4)
+        self._pinned_allocator = Allocator(context, True, min(_PINNED_BUDGET, usable_host_bytes() // 4))
+        self._transfers = Transfers(self._allocator, self._pinned_allocator)
+        self._emulate_missing_hooks()
+        self._stream_numbers = itertools.count(1)
+        device_of[context] = self
+
+    def _emulate_missing_hooks(self) -> None:
+        missing = [hook for hook, name in _EMULATED_HOOKS.items() if name not in self._context.native]
+        if missing:
+            withdrawn: dict[str, Any] = dict.fromkeys(missing, 0)
+            self._driver.bind(replace(self._driver.calls, **withdrawn))
+        if "fill" in missing:
+            from infinirt_core._transfer.pattern_fill import PatternFill
+
+            self._driver.hooks["fill"] = PatternFill(self._pinned_allocator)
+        if "host_call" in missing:
+            self._driver.hooks["host_call"] = self._context.get_backlog().host_call
+
+    def __str__(self) -> str:
+        return f"{self.type}:{self.index}"
+
+    def __repr__(self) -> str:
+        return f"Device({self}, {self.name})"
+
+    @cached_property
+    def default_stream(self) -> Stream:
+        """The stream that flat functions use for `stream=None`. It is ordered with no other."""
+        queue = self._context.new_queue(f"stream 'default' of {self}", False, None)
+        return Stream(self._transfers, queue, True)
+
+    def stream(self, *, name: str | None = None, high_priority: bool = False) -> Stream:
+        """Create a stream. Errors and drawings call it by `name`, or by its number."""
+        label = next(self._stream_numbers) if name is None else repr(name)
+        queue = self._context.new_queue(f"stream {label} of {self}", high_priority, None)
+        return Stream(self._transfers, queue, False)
+
+    def event(self, *, timing: bool = False) -> Event:
+        """Create an event. One that keeps time costs more to record."""
+        if timing:
+            self._context.need("timing")
+        self._context.destroy_unused()
+        return Event(self._context, timing)
+
+    def wrap_stream(self, stream: object) -> Stream:
+        """Use another library's stream: a handle, or an object with `__cuda_stream__`, kept alive."""
+        if hasattr(stream, "__cuda_stream__"):
+            self._context.need_cuda()
+            handle = stream.__cuda_stream__()[1]
+        elif hasattr(stream, "cuda_stream"):
+            self._context.need_cuda()
+            handle = stream.cuda_stream
+        else:
+            handle = as_size(stream, "a stream's handle")
+        if "is_own_stream" in self._driver.hooks and not self._driver.call("is_own_stream", handle):
+            raise DeviceMismatchError(f"the stream {handle:#x} is not of {self}")
+        if self.capabilities["host_access"] and not any(
+            queue.handle == handle for queue in self._context.queues
+        ):
+            raise ArgumentError(f"{handle:#x} is no stream of {self}")
+        self._driver.expect_default_streams()
+        queue = self._context.new_queue(f"the borrowed stream {handle:#x} of {self}", False, (handle, stream))
+        return Stream(self._transfers, queue, False)
+
+    def alloc_shared(self, nbytes: int) -> Buffer:
+        """Allocate device memory that other processes on this host can open, through `Buffer.share`."""
+        from infinirt_core._interop.ipc import allocate_shared
+
+        self._context.need("shared_memory")
+        allocation = allocate_shared(self._context, nbytes)
+        return buffer_on(allocation, 0, allocation.nbytes)
+
+    def open_shared(self, shared: SharedBuffer) -> Buffer:
+        """Open another process's buffer, which that process must still hold. Nothing orders their work."""
+        from infinirt_core._interop.ipc import open_shared
+
+        self._context.need("shared_memory")
+        whole = open_shared(self._context, shared)
+        return buffer_on(whole, 0, whole.nbytes)[shared.offset :][: shared.nbytes]
+
+    def zeros(self, shape: ShapeLike, dtype: DTypeLike = "float32") -> TensorView:
+        """A tensor of zeros, ready on every stream. In a capture, each replay zeroes it again."""
+        tensor = self.empty(shape, dtype)
+        self._transfers.zero_now(tensor)
+        if capture := capture_on_this_thread(self._driver):
+            tensor._allocation.forget_contents()
+            self._transfers.fill(capture.origin, tensor, 0)
+            capture.share_origin()
+        return tensor
+
+    def asarray(self, data: npt.ArrayLike, dtype: DTypeLike | None = None) -> TensorView:
+        """A copy of host data, ready on every stream. In a capture, each replay restores it."""
+        array = _operands().to_array(self._context, data, dtype)
+        tensor = self.empty(array.shape, array.dtype)
+        self._transfers.write_now(tensor, array)
+        if capture := capture_on_this_thread(self._driver):
+            original = self.empty(tensor.shape, tensor.dtype)
+            self._transfers.write_now(original, array)
+            tensor._allocation.forget_contents()
+            self._transfers.copy(capture.origin, tensor, original, True)
+            capture.share_origin()
+        return tensor
+
+    def compile(self, source: str, *, filename: str = "kernel.cu") -> Module:
+        """Compile CUDA C, or take it from the disk cache. Compiler messages call it `filename`."""
+        self._context.need("compile")
+        if not isinstance(source, str):
+            wrong_type(source, "source", "a str")
+        if len(source) > MAX_SOURCE_LENGTH:
+            raise ResourceLimitError(f"the source has {len(source)} characters, over {MAX_SOURCE_LENGTH}")
+        if "\0" in source or not (name := os.fspath(filename)).isprintable():
+            raise ArgumentError("the source holds a NUL character, or its file name a control character")
+        return self._module(name, "module_compile", source.removeprefix("\ufeff"), name)
+
+    def load(self, image: bytes | str | os.PathLike[str]) -> Module:
+        """Load compiled code: its bytes, its text (PTX), or a `Path` to either."""
+        self._context.need("kernels")
+        if isinstance(image, os.PathLike):
+            with open(image, "rb") as file:
+                image = file.read()
+        if not isinstance(image, (bytes, bytearray, memoryview, str)):
+            wrong_type(image, "image", "bytes, a str or a Path")
+        data = image.encode() if isinstance(image, str) else bytes(image)
+        return self._module("loaded from an image", "module_load", data)
+
+    def _module(self, name: str, hook: str, *arguments: object) -> Module:
+        self._context.collect()
+        loaded = self._driver.call(hook, *arguments, self._context.can_load_code(0))
+        return Module(self._transfers, loaded, name)
+
+    def synchronize(self, timeout: float | None = None) -> None:
+        """Wait for all our streams, then, unless there is a `timeout`, for other libraries' too."""
+        deadline = deadline_after(timeout)
+        self._driver.usable()
+        if capture := capture_on_this_thread(self._driver):
+            capture.forbid("waiting for the device")
+        admit_outside_captures("waiting for the device")
+        self._context.drain_all(deadline)
+        allocators = self._allocator, self._pinned_allocator
+        if timeout is None:
+            await_other_libraries(self._context, allocators)
+        for allocator in allocators:
+            if allocator.owes_trim and self._context.collect():
+                allocator.trim()
+
+    def mem_info(self) -> tuple[int, int]:
+        """The bytes that can still be allocated, our cache among them, and the total."""
+        free, total = self._driver.call("mem_info")
+        return min(free + self._allocator.cached, total), total
+
+    def memory_stats(self) -> MemoryStats:
+        """Count the device's memory, after letting go of what finished work held. It does not wait."""
+        self._context.collect()
+        allocator = self._allocator
+        return MemoryStats(allocator.in_use, allocator.cached, allocator.peak, allocator.in_graphs)
+
+    def trim(self) -> None:
+        """Wait for the device, and give cached device and pinned memory back to the driver."""
+        self.synchronize()
+        self._allocator.trim()
+        self._pinned_allocator.trim()
+        self._context.handles.destroy_spares()
+
+
+@cache
+def _operands() -> Any:
+    from infinirt_core._interop import operands  # It needs NumPy, which is slow to import.
+
+    return operands

@@ -1,0 +1,30 @@
+cimport cython
+from infinirt_core._engine.checks cimport wrong_type
+from infinirt_core._engine.context cimport Context
+from infinirt_core._engine.driver cimport Driver
+from infinirt_core._engine.lifetimes cimport Handle
+from infinirt_core._engine.queue cimport Queue, admit_outside_captures, current_observers, deadline_after
+
+
+@cython.final
+cdef class Event:
+    cdef readonly bint timing
+    cdef Context _context
+    # None once it is closed.
+    cdef Handle _native
+    # Where it was last recorded: a queue and how many of its calls, or else a capture's mark.
+    cdef Queue _queue
+    cdef unsigned long long _point
+    cdef object _mark
+    # Whether another library has its handle, and whether an await still needs its latest record.
+    cdef bint _is_shared, _is_awaited
+    cdef object __weakref__
+
+    cdef Handle _use(self, Driver driver)
+    cdef int _record_on(self, Queue queue) except -1
+    cdef int _hold_back(self, Queue queue) except -1
+    cdef int _reached(self) except -1
+    cdef Handle _admit_wait(self, str action)
+
+
+cdef Event as_event(value)

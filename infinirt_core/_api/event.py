@@ -1,0 +1,167 @@
+"""Points in a stream's work."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from typing import TYPE_CHECKING, Any
+
+from infinirt_core._api.lookup import device_of
+from infinirt_core._engine.context import Context
+from infinirt_core._engine.driver import Driver
+from infinirt_core._engine.lifetimes import Handle
+from infinirt_core._engine.queue import Queue, raise_failure_in
+from infinirt_core.plugin.errors import CaptureError, ClosedError, DeviceMismatchError, StateError
+
+if TYPE_CHECKING:
+    from infinirt_core import cython_types as cython
+    from infinirt_core._api.device import Device
+else:
+    import cython
+
+if not cython.compiled:  # The .pxd provides these.
+    from infinirt_core._engine.checks import wrong_type
+    from infinirt_core._engine.queue import admit_outside_captures, current_observers, deadline_after
+
+_STALE = "this event was last recorded in a capture that has ended; record it again"
+
+
+class Event:
+    """Orders streams, and with `timing`, times them. One that was never recorded counts as reached."""
+
+    def __init__(self, context: Context, timing: cython.bint) -> None:
+        self._context = context
+        self._native: Handle | None = context.handles.event(timing)
+        self._queue: Queue | None = None
+        self._point = 0
+        self._mark: Any = None
+        self._is_shared = self._is_awaited = False
+        self.timing = timing
+
+    @property
+    def device(self) -> Device:
+        return device_of[self._context]
+
+    @property
+    def handle(self) -> int:
+        """The backend's own handle."""
+        self._is_shared = True
+        if self._mark is not None and self._mark.recorder.is_active():
+            self._mark.recorder.expose(self._mark.recorder.origin)
+        return self._use(self._context.driver).value
+
+    def query(self) -> bool:
+        """Say whether the work before the latest record is done."""
+        native = self._admit_wait("querying an event")
+        done = self._queue is None or self._queue.has_reached(native)
+        if done:
+            self._reached()
+        return done
+
+    @cython.annotation_typing(False)
+    def synchronize(self, timeout: float | None = None) -> None:
+        """Wait for the work before the latest record, for at most `timeout` seconds."""
+        deadline = deadline_after(timeout)
+        native = self._admit_wait("waiting for an event")
+        queue = self._queue
+        if queue is not None:
+            if not queue.has_reached(native):
+                queue.await_fence(native, deadline)
+            queue.is_idle()
+        self._reached()
+
+    def __await__(self) -> Generator[Any, None, None]:
+        """Wait in asyncio for the work before the latest record."""
+        return self._awaited(False)
+
+    def _awaited(self, is_streams_own: bool) -> Generator[Any, None, None]:
+        from infinirt_core._engine.awaiting import reached  # asyncio is slow to import.
+
+        native = self._admit_wait("waiting for an event")
+        self._is_awaited = True
+        return reached(self._queue, native, self._point, self, is_streams_own).__await__()
+
+    @cython.annotation_typing(False)
+    def elapsed_time(self, end: Event) -> float:
+        """Wait for both events, and return the milliseconds from this one to `end`."""
+        if not isinstance(end, Event):
+            wrong_type(end, "end", "an Event")
+        later = cython.cast(Event, end)
+        handles = self._use(self._context.driver), later._use(self._context.driver)
+        if not (self.timing and later.timing):
+            raise StateError("both events must be made with `Device.event(timing=True)`")
+        self.synchronize()
+        later.synchronize()
+        if self._queue is None or later._queue is None:
+            raise StateError("both events must be recorded before they are timed")
+        return float(self._context.driver.call("event_elapsed", handles[0].value, handles[1].value))
+
+    def close(self) -> None:
+        self._native = None
+
+    def _use(self, driver: Driver) -> Handle:
+        if self._native is None:
+            raise ClosedError("the event was closed")
+        if driver is not self._context.driver:
+            raise DeviceMismatchError(
+                f"an event of {self._context.driver.name} cannot be used on {driver.name}"
+            )
+        return self._native
+
+    def _record_on(self, queue: Queue) -> cython.int:
+        native: Handle = self._use(queue.driver)
+        if self._is_awaited:
+            native = self._native = self._context.handles.event(self.timing)
+            self._is_awaited = False
+        if queue.recorder is not None:
+            capture: Any = queue.recorder
+            if self._is_shared:
+                capture.expose(queue)
+            self._mark = capture.mark(queue, native)
+            return 0
+        self._context.driver.usable()
+        queue.mark(native)
+        self._mark = None
+        self._queue, self._point = queue, queue.submissions
+        if queue.is_diverted():
+            current_observers().event_recorded(queue=queue, event=self)
+        return 0
+
+    def _hold_back(self, queue: Queue) -> cython.int:
+        """Make later work on the queue wait for this event."""
+        native: Handle = self._use(queue.driver)
+        if self._mark is not None:
+            if not self._mark.recorder.is_active():
+                raise CaptureError(_STALE)
+            self._mark.recorder.follow(queue, self._mark)
+        elif self._queue is not None:
+            if queue.recorder is not None:
+                queue.recorder.forbid("waiting for an event that was recorded outside the capture")
+            self._context.driver.usable()
+            queue.follow(native)
+            queue.depend_on(self._queue, self._point)
+            if queue.is_diverted():
+                current_observers().event_followed(queue=queue, event=self)
+        return 0
+
+    def _reached(self) -> cython.int:
+        if (observers := current_observers()) is not None:
+            observers.host_waited(driver=self._context.driver, point=self)
+        queue: Queue | None = self._queue
+        if queue is not None and (queue.failure is not None or queue.upstream):
+            raise_failure_in({queue: self._point})
+        return 0
+
+    def _admit_wait(self, action: str) -> Handle:
+        self._context.driver.usable()
+        if self._mark is not None:
+            if self._mark.recorder.is_active():
+                self._mark.recorder.forbid(action)
+            raise CaptureError(_STALE)
+        admit_outside_captures(action)
+        return self._use(self._context.driver)
+
+
+def as_event(value: object) -> Event:
+    if not isinstance(value, Event):
+        wrong_type(value, "event", "an Event")
+    return cython.cast(Event, value)

@@ -1,0 +1,170 @@
+"""A graph, its executables, and the block that captures it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from infinirt_core._api.lookup import device_of
+from infinirt_core._graph.nodes import Node
+from infinirt_core._graph.passes.plan import Plan
+from infinirt_core._graph.record.capture import Capture
+from infinirt_core._graph.recording import Recording
+from infinirt_core._graph.replay.executable import Executable
+from infinirt_core.plugin.errors import CaptureError, ClosedError
+
+if TYPE_CHECKING:
+    from infinirt_core import cython_types as cython
+    from infinirt_core._api.device import Device
+    from infinirt_core._api.stream import Stream
+    from infinirt_core._graph.drawing import Drawing
+else:
+    import cython
+
+if not cython.compiled:  # The .pxd provides these.
+    from infinirt_core._engine.queue import queue_of
+
+
+class GraphExec(Executable):
+    """Replays a graph, which it outlives. It keeps alive all that the graph uses."""
+
+    @property
+    def device(self) -> Device:
+        return device_of[self._context]
+
+    @cython.annotation_typing(False)
+    def launch(self, stream: Stream, /, **values: Any) -> None:
+        """Queue a replay, with a value for each `Param`. On a capturing stream, it becomes part of that.
+
+        If something that the graph uses was closed, it raises `ClosedError` and runs nothing.
+        """
+        self._launch(stream, queue_of(stream), values)
+
+    def explain(self) -> str:
+        """Say what each pass did, and what kept it from doing more."""
+        return "\n".join(self._explain())
+
+    def close(self) -> None:
+        """Let go of what the graph uses. Replays that are already queued still finish."""
+        self._close()
+
+    def __repr__(self) -> str:
+        return f"<executable of {self._name}>"
+
+
+class Graph:
+    """Recorded work. It keeps alive the memory, kernels and functions that its nodes use."""
+
+    def __init__(self) -> None:
+        self._recording: Recording | None = None
+        self._executable: GraphExec | None = None
+        self._nodes: tuple[Node, ...] | None = None
+        self._is_closed = False
+
+    @property
+    def device(self) -> Device:
+        return device_of[self._use().context]
+
+    @property
+    def nodes(self) -> tuple[Node, ...]:
+        """The recorded calls, in order."""
+        recording: Recording = self._use()
+        if self._nodes is None:
+            self._nodes = tuple(map(Node, range(len(recording.works)), recording.works, recording.after))
+        return self._nodes
+
+    @cython.annotation_typing(False)
+    def launch(self, stream: Stream, /, **values: Any) -> None:
+        """Queue a replay, with a value for each `Param`. The first instantiates and optimises the graph."""
+        self._prepared()._launch(stream, queue_of(stream), values)
+
+    @cython.annotation_typing(False)
+    def instantiate(self, optimize: bool = True) -> GraphExec:
+        """Make an executable. With `optimize=False` it replays the nodes as they were captured."""
+        return GraphExec(self._use(), optimize)
+
+    def explain(self) -> str:
+        """Say what each pass did for `launch`, and what kept it from doing more."""
+        return self._prepared().explain()
+
+    @cython.annotation_typing(False)
+    def draw(self, optimized: bool = False) -> Drawing:
+        """Draw the graph as captured, or as the passes left it."""
+        from infinirt_core._graph.drawing import Drawing
+
+        plan = self._prepared()._plan if optimized else None
+        if plan is None:
+            (plan := Plan(self._use())).link_as_captured()
+        return Drawing(plan)
+
+    def verify(self, step: Callable[..., object], /, **values: Any) -> None:
+        """Raise `CheckError` unless a replay does what `step` would do now. Memory is left as it was.
+
+        `step` is called in a capture on the stream that the graph was captured on, and gets that stream if
+        it takes an argument.
+        """
+        from infinirt_core._api.verify import verify
+
+        verify(self._use(), step, values)
+
+    def close(self) -> None:
+        """Let go of what the graph uses. Its executables, and replays that are queued, go on working."""
+        self._recording = self._executable = self._nodes = None
+        self._is_closed = True
+
+    def _repr_svg_(self) -> str:
+        return self.draw()._repr_svg_()
+
+    def __repr__(self) -> str:
+        if self._recording is None:
+            return "<closed graph>" if self._is_closed else "<unfinished graph>"
+        return f"<{self._recording.name}: {len(self._recording.works)} nodes>"
+
+    def _use(self) -> Recording:
+        if self._is_closed:
+            raise ClosedError("the graph was closed")
+        if self._recording is None:
+            raise CaptureError("the graph's capture failed, or has not ended yet")
+        return self._recording
+
+    def _prepared(self) -> GraphExec:
+        if self._executable is None:
+            executable = GraphExec(self._use(), True)
+            if self._executable is None:  # Another thread may have been sooner.
+                self._executable = executable
+        return self._executable
+
+
+class CaptureBlock(Capture):
+    """What `Stream.capture` returns: a context manager that gives the `Graph`.
+
+    Both ends are compiled, so that Ctrl-C cannot land between the `with` statement and them.
+    """
+
+    if not cython.compiled:
+        _graph: Graph | None
+
+    def __enter__(self) -> Graph:
+        return self.begin()
+
+    def __exit__(self, kind: object, error: Any, traceback: object) -> None:
+        if error is None:
+            self.end()
+            return
+        first, self._graph = self._failure, None
+        self._abort()
+        if first is not None and first is not error and isinstance(error, Exception):
+            raise first
+
+    def begin(self) -> Graph:
+        graph = Graph()
+        self._begin()
+        self._graph = graph
+        return graph
+
+    def end(self) -> Graph:
+        graph, self._graph = self._graph, None
+        recording = self._end()
+        assert graph is not None
+        graph._recording = recording
+        return graph

@@ -1,0 +1,89 @@
+"""Other libraries' arrays and graphs, as ours."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from infinirt_core._api import selection
+from infinirt_core._api.device import Device
+from infinirt_core._api.graph import Graph
+from infinirt_core._api.stream import Stream
+from infinirt_core._api.tensor import TensorView
+from infinirt_core._engine.checks import wrong_type
+from infinirt_core._engine.context import Context
+from infinirt_core._graph.lock import ReplayLock
+from infinirt_core._graph.nodes import calling_line
+from infinirt_core._graph.record.read_native import read_native_graph
+from infinirt_core._graph.recording import Recording
+from infinirt_core._interop.dlpack import HOST, device_for, import_for, import_tensor, order_before
+from infinirt_core.plugin.discovery import load_plugin, plugin_names
+from infinirt_core.plugin.errors import UnsupportedError
+
+_contexts: dict[tuple[int, int], Context] = {}
+
+
+def from_dlpack(producer: Any, stream: Stream | None = None) -> TensorView:
+    """View another library's array in place. The view keeps its memory alive.
+
+    Its pending work is ordered before `stream`, or without one, waited for. Neither is done in a capture.
+    An array that cannot be used in place raises `ArgumentError`.
+    """
+    if not hasattr(producer, "__dlpack__"):
+        wrong_type(producer, "the producer", "an array with a __dlpack__ method")
+    if stream is not None and not isinstance(stream, Stream):
+        wrong_type(stream, "stream", "a Stream")
+    if isinstance(producer, TensorView):
+        if stream is not None:
+            producer._admit(stream._use().driver, False)
+            order_before(stream._transfers.context, False, stream._use().handle)
+        return producer
+    view = TensorView.__new__(TensorView)
+    if stream is None:
+        import_tensor(context_for(producer), producer, None, view)
+    else:
+        import_for(stream._transfers.context, producer, stream._use(), view)
+    return view
+
+
+def context_for(producer: Any) -> Context:
+    """The context of the device that an array is on."""
+    place = device_for(producer)
+    if place not in _contexts or _contexts[place].driver.lost is not None:
+        _contexts[place] = _find_device(*place)._context
+    return _contexts[place]
+
+
+def _find_device(kind: int, index: int) -> Device:
+    for name in ["cpu"] if kind == HOST else plugin_names():
+        plugin = load_plugin(name)
+        if plugin.devices and plugin.devices[0].dlpack_type == kind:
+            return selection.open_device(plugin, index)
+    raise UnsupportedError(f"no working plugin has the DLPack device type {kind}")
+
+
+def optimize(
+    foreign_graph: object, *, device: Device | str | None = None, keep: Iterable[object] = ()
+) -> Graph:
+    """Return an optimised copy of a graph from PyTorch (`keep_graph=True`), CuPy or cuda.core.
+
+    The copy keeps that graph alive, with the memory that it owns, and the objects in `keep`: name there
+    the arrays that were made before the capture. Other libraries' kernels keep their order.
+    """
+    if isinstance(foreign_graph, Graph):
+        return foreign_graph
+    transfers = selection.device(device, require="foreign_graphs")._transfers
+    context = transfers.context
+    recording = Recording(transfers, f"the graph imported at {calling_line()}")
+    recording.native = context.handles.own(
+        "graph_destroy", context.driver.call("graph_import", foreign_graph)
+    )
+    recording.keep_alive, recording.locks = (foreign_graph, tuple(keep)), (ReplayLock(False),)
+    recording.is_imported = recording.can_replay_native = True
+    recording.set_resources([])
+    recording.set_nodes([], [])
+    read_native_graph(recording, {})
+    graph = Graph()
+    graph._recording = recording
+    graph._prepared()
+    return graph

@@ -1,0 +1,168 @@
+"""Chooses devices, by name and by what they can do."""
+
+from __future__ import annotations
+
+import os
+import threading
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TypeAlias
+
+from infinirt_core._api.device import Device
+from infinirt_core._engine.checks import wrong_type
+from infinirt_core._engine.queue import active_captures
+from infinirt_core.plugin.capabilities import FEATURES, Level
+from infinirt_core.plugin.discovery import PluginInfo, load_plugin, plugin_names
+from infinirt_core.plugin.errors import (
+    ArgumentError,
+    DeviceLostError,
+    DeviceNotFoundError,
+    Error,
+    LibraryNotFoundError,
+    PluginError,
+    UnsupportedError,
+)
+
+Needs: TypeAlias = str | Iterable[str] | Mapping[str, Level | str]
+
+FALLBACK = "cpu"
+# Set by torchrun, Open MPI, MVAPICH, MPICH and Intel MPI, and Slurm.
+_LOCAL_RANK_VARIABLES = (
+    "LOCAL_RANK",
+    "OMPI_COMM_WORLD_LOCAL_RANK",
+    "MV2_COMM_WORLD_LOCAL_RANK",
+    "MPI_LOCALRANKID",
+    "SLURM_LOCALID",
+)
+
+_opened: dict[tuple[str, int], Device] = {}
+_opening = threading.RLock()
+
+
+def device(name: str | Device | None = None, require: Needs = (), prefer: Needs = ()) -> Device:
+    """Return a device: the one named (`"nvidia:0"`, `"cpu"`), or an accelerator if one works, else the CPU.
+
+    `require` and `prefer` take capability names, or a mapping to the lowest level accepted. Of the devices
+    that have all that is required, the first with most of what is preferred wins. Under torchrun or mpirun,
+    a backend's first device is the one of the process's local rank.
+    """
+    required, preferred = _read_needs(require), _read_needs(prefer)
+    refusals = []
+    best: tuple[int, Device] | None = None
+    for candidate in _working_devices() if name is None else _named_devices(name):
+        if lacking := _shortfalls(candidate, required):
+            refusals.append(f"{candidate} lacks {', '.join(lacking)}")
+            continue
+        missed = len(_shortfalls(candidate, preferred))
+        if not missed:
+            return candidate
+        if best is None or missed < best[0]:
+            best = missed, candidate
+    if best is not None:
+        return best[1]
+    if refusals:
+        raise UnsupportedError(f"no device has what is required: {'; '.join(refusals)}")
+    raise DeviceNotFoundError("no plugin has a device; `infinirt info` gives the reasons")
+
+
+def devices() -> list[Device]:
+    """Open every device that works, accelerators first."""
+    return sorted(_working_devices(), key=lambda each: (each.type == FALLBACK, each.type, each.index))
+
+
+def ready_plugin(name: str) -> PluginInfo:
+    """Load one plugin, or raise with the reason that it cannot be used."""
+    if name not in plugin_names():
+        raise DeviceNotFoundError(f"unknown device type {name!r}; installed: {', '.join(plugin_names())}")
+    plugin = load_plugin(name)
+    if plugin.status == "ready":
+        return plugin
+    kind = {"no-library": LibraryNotFoundError, "no-device": DeviceNotFoundError}.get(
+        plugin.status, PluginError
+    )
+    raise kind(f"{name} cannot be used ({plugin.status}): {plugin.reason}") from plugin.cause
+
+
+def open_device(plugin: PluginInfo, index: int) -> Device:
+    if not 0 <= index < len(plugin.devices):
+        raise DeviceNotFoundError(
+            f"there is no {plugin.name}:{index}; it has {len(plugin.devices)} device(s)"
+        )
+    with _opening:
+        if (plugin.name, index) not in _opened:
+            try:
+                _opened[plugin.name, index] = Device(plugin, index)
+            except Error:
+                raise
+            except Exception as error:
+                raise PluginError(f"{plugin.name}:{index} did not open: {error!r}") from error
+        return _opened[plugin.name, index]
+
+
+def _named_devices(name: str | Device) -> Iterator[Device]:
+    if not isinstance(name, (str, Device)):
+        wrong_type(name, "a device's name", "a str")
+    backend, colon, index = (part.strip() for part in str(name).lower().partition(":"))
+    plugin = ready_plugin(backend)
+    if colon and not index.isdecimal():
+        raise DeviceNotFoundError(f"{name!r} is not a device name; write it like '{backend}:0'")
+    for number in [int(index)] if colon else _in_order(plugin):
+        yield open_device(plugin, number)
+
+
+def _working_devices() -> Iterator[Device]:
+    for name in sorted(plugin_names(), key=lambda name: name == FALLBACK):
+        plugin = load_plugin(name)
+        if plugin.status in ("broken", "incompatible"):
+            warnings.warn(f"the {name} plugin is {plugin.status}: {plugin.reason}", RuntimeWarning, 3)
+        for index in _in_order(plugin):
+            try:
+                yield open_device(plugin, index)
+            except Error as error:
+                warnings.warn(f"{name}:{index} is passed over: {error}", RuntimeWarning, 3)
+
+
+def _in_order(plugin: PluginInfo) -> list[int]:
+    """A plugin's devices, starting at this process's own if a launcher gave it a local rank."""
+    ranks = (os.environ.get(variable, "").strip() for variable in _LOCAL_RANK_VARIABLES)
+    first, count = next((int(rank) for rank in ranks if rank.isdecimal()), 0), len(plugin.devices)
+    return [(first + step) % count for step in range(count)]
+
+
+def opened_devices() -> list[Device]:
+    return list(_opened.values())
+
+
+def _read_needs(needs: Needs) -> dict[str, Level]:
+    names = [needs] if isinstance(needs, str) else needs
+    levels = {}
+    for name in names:
+        level = str(needs[name] if isinstance(needs, Mapping) else Level.EMULATED).strip().lower()
+        known = str(name).strip().lower()
+        if known not in FEATURES:
+            raise ArgumentError(f"unknown capability {name!r}; the known ones are {', '.join(FEATURES)}")
+        if level not in list(Level):
+            raise ArgumentError(f"unknown level {level!r}; use one of {', '.join(Level)}")
+        levels[known] = Level(level)
+    return levels
+
+
+def _shortfalls(candidate: Device, needs: dict[str, Level]) -> list[str]:
+    found = candidate.capabilities
+    return [
+        f"{name} (it is {found[name].level}: {found[name].reason})"
+        for name, lowest in needs.items()
+        if not found[name].level.reaches(lowest)
+    ]
+
+
+def _disown_parents_devices() -> None:
+    global _opening
+    _opening = threading.RLock()
+    for inherited in _opened.values():
+        inherited._context.driver.lost = DeviceLostError("it was opened before this process was forked")
+    _opened.clear()
+    active_captures().clear()
+
+
+os.register_at_fork(after_in_child=_disown_parents_devices)

@@ -1,0 +1,271 @@
+"""Streams: the per-call path."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from infinirt_core._api import control
+from infinirt_core._api.event import Event
+from infinirt_core._api.graph import CaptureBlock
+from infinirt_core._api.lookup import device_of
+from infinirt_core._engine.context import Context
+from infinirt_core._engine.host_call import name_of
+from infinirt_core._engine.param import Param
+from infinirt_core._engine.queue import Queue, QueueOwner
+from infinirt_core._kernels.launch import Launcher
+from infinirt_core._memory.region import Region
+from infinirt_core._transfer.route import Transfers
+
+if TYPE_CHECKING:
+    from infinirt_core import cython_types as cython
+    from infinirt_core._api.buffer import Buffer
+    from infinirt_core._api.device import Device
+    from infinirt_core._api.module import Kernel
+    from infinirt_core._api.tensor import TensorView
+    from infinirt_core._graph.record.pool import GraphPool
+else:
+    import cython
+
+if not cython.compiled:  # The .pxd provides these.
+    from infinirt_core._api.event import as_event
+    from infinirt_core._engine.checks import as_int, wrong_type
+    from infinirt_core._engine.lifetimes import new_handle
+    from infinirt_core._engine.queue import deadline_after
+
+Dims: TypeAlias = int | Sequence[int]
+Copyable: TypeAlias = Any
+"""A `Buffer`, a `TensorView`, a `Param`, a host buffer such as a NumPy array, or another library's array."""
+
+# NumPy's array type, once a copy has met one. Importing NumPy is slow.
+_ndarray = cython.declare(object, None)
+_Param = cython.declare(object, Param)
+
+
+class Stream(QueueOwner):
+    """An ordered queue of work. Calls return at once; the work keeps alive all that it uses."""
+
+    def __init__(self, transfers: Transfers, queue: Queue, is_default: cython.bint) -> None:
+        self._transfers = transfers
+        self._queue = queue
+        self._claim = new_handle(0, transfers.context.closed_queues, queue)
+        self._is_default = is_default
+
+    @property
+    def device(self) -> Device:
+        return device_of[self._transfers.context]
+
+    @property
+    def handle(self) -> int:
+        """The backend's own handle, for other libraries. Keep the stream alive while they use it."""
+        queue = self._use()
+        if queue.recorder is not None:
+            queue.recorder.expose(queue)
+        else:
+            queue.driver.catch_up(queue.handle)
+        queue.is_shared = True
+        return queue.handle
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        self._transfers.context.need_cuda()
+        return 0, self.handle
+
+    @property
+    def is_capturing(self) -> bool:
+        return self._queue.recorder is not None
+
+    @cython.annotation_typing(False)
+    def launch(self, kernel: Kernel, grid: Dims, block: Dims, *args: Any, shared: int = 0) -> None:
+        """Queue a kernel on `grid` blocks of `block` threads, with `shared` bytes of shared memory.
+
+        `args` has a value or a `Param` for each declared parameter, and the work keeps them alive. One that
+        does not fit raises `ArgumentError` or `ArgumentTypeError`, and nothing is queued.
+        """
+        self._launch(kernel, grid, block, args, shared)
+
+    def copy(self, dst: Copyable, src: Copyable) -> None:
+        """Queue a copy between buffers, tensors, and NumPy's or other libraries' arrays, of one size.
+
+        An array that is the source has been read when this returns, except in a capture. An array that is
+        the destination is complete after the next wait.
+        """
+        queue: Queue = self._use()
+        queue.admit("a copy")
+        if isinstance(dst, Region) and isinstance(src, Region):
+            self._transfers.copy(queue, dst, src, True)
+        elif type(dst) is _Param or type(src) is _Param:
+            control.defer(queue, "copy", Stream.copy, (dst, src))
+        else:
+            target, source = self._operand(dst, "dst"), self._operand(src, "src")
+            # Plain bytes become an array of uint8, and may still go into a tensor of any type.
+            are_typed = (target is dst or hasattr(dst, "dtype")) and (source is src or hasattr(src, "dtype"))
+            self._transfers.copy(queue, target, source, are_typed)
+
+    @cython.annotation_typing(False)
+    def copy_peer(self, dst: Buffer | TensorView, src: Buffer | TensorView) -> None:
+        """Queue a copy from another device's memory, once the work queued on that device so far is done."""
+        from infinirt_core._interop.ipc import copy_directly
+
+        queue = self._use()
+        queue.admit_wait("a peer copy")
+        for side, name in ((dst, "dst"), (src, "src")):
+            if not isinstance(side, Region):
+                wrong_type(side, name, "a Buffer or a TensorView")
+        dst._admit(queue.driver, True)
+        src._admit(src._allocation.context.driver, False)
+        if src._allocation.context is self._transfers.context:
+            self.copy(dst, src)
+        elif not copy_directly(queue, dst, src):
+            staged = src.numpy()
+            self.copy(dst, staged if src._dtype else staged.data)
+
+    @cython.annotation_typing(False)
+    def fill(self, dst: Copyable, byte: int) -> None:
+        """Queue setting every byte of `dst` to `byte`."""
+        queue = self._use()
+        queue.admit("a fill")
+        if not isinstance(dst, Region) and type(dst) is Param:
+            control.defer(queue, "fill", Stream.fill, (dst, as_int(byte, "the fill byte", 0, 255)))
+        else:
+            self._transfers.fill(queue, self._operand(dst, "dst"), as_int(byte, "the fill byte", 0, 255))
+
+    def call(self, function: Callable[..., object], *args: object) -> None:
+        """Queue `function(*args)`. It runs on another thread, and must not use the device.
+
+        If it raises, this stream's next wait raises `HostFunctionError`. In a graph, it gets each `Param`'s
+        value.
+        """
+        queue: Queue = self._use()
+        queue.admit("a host function")
+        if not callable(function):
+            wrong_type(function, "a host function", "callable")
+        if Param in map(type, args):
+            control.defer(queue, name_of(function), Stream.call, (function, *args))
+        else:
+            self._transfers.call(queue, function, args, ())
+
+    def eager(self, function: Callable[..., object], *args: object) -> None:
+        """Call `function(stream, *args)`: now, or in a capture, at each replay with the launching stream.
+
+        It is for what cannot be captured. It runs on the launching thread, and may queue work and wait.
+        """
+        queue: Queue = self._use()
+        queue.admit("an eager segment")
+        if not callable(function):
+            wrong_type(function, "an eager segment", "callable")
+        if queue.recorder is not None or Param in map(type, args):
+            control.defer(queue, name_of(function), Stream.eager, (function, *args))
+        else:
+            function(self, *args)
+
+    @cython.annotation_typing(False)
+    def run_if(self, flag: TensorView, body: Callable[[Stream], object]) -> None:
+        """Do what `body(stream)` queues if the one element of `flag` is not zero when its turn comes.
+
+        In a capture the body is recorded once, on a stream of its own, and the test is part of the graph.
+        """
+        control.conditional(self, flag, body, loops=False)
+
+    @cython.annotation_typing(False)
+    def run_while(self, flag: TensorView, body: Callable[[Stream], object]) -> None:
+        """As `run_if`, again and again until the flag is zero."""
+        control.conditional(self, flag, body, loops=True)
+
+    @cython.annotation_typing(False)
+    def record(self, event: Event | None = None) -> Event:
+        """Mark the work queued so far with `event`, or with a new one, and return it."""
+        queue = self._use()
+        if event is None:
+            event = Event(self._transfers.context, False)
+        as_event(event)._record_on(queue)
+        return event
+
+    @cython.annotation_typing(False)
+    def wait(self, event: Event) -> None:
+        """Hold later work on this stream until the event is reached. The host does not wait."""
+        as_event(event)._hold_back(self._use())
+
+    def query(self) -> bool:
+        """Say whether all queued work is done."""
+        queue: Queue = self._use()
+        queue.admit_wait("a query")
+        idle = queue.is_idle()
+        if idle:
+            queue.waited()
+        return idle
+
+    @cython.annotation_typing(False)
+    def synchronize(self, timeout: float | None = None) -> None:
+        """Wait for the work queued so far, for at most `timeout` seconds, and raise any failure of it."""
+        self._synchronize(timeout)
+
+    def __await__(self) -> Generator[Any, None, None]:
+        """Wait in asyncio for the work queued so far."""
+        self._use().admit_wait("a wait")
+        return self.record()._awaited(True)
+
+    @cython.annotation_typing(False)
+    def capture(
+        self, mode: str = "thread_local", *, pool: GraphPool | None = None, foreign_work: bool | None = None
+    ) -> CaptureBlock:
+        """Record work in place of running it: `with stream.capture() as graph`.
+
+        Work and waits outside the capture are errors in this thread (`"thread_local"`), in every thread
+        (`"global"`) or in none (`"relaxed"`). `foreign_work=False` states that no other library queues
+        work on the captured streams, which emulated capture could not see. Graphs that are given one
+        `pool` share the memory of their temporaries.
+        """
+        return CaptureBlock(self, self._use(), self._transfers, mode, pool, foreign_work)
+
+    def close(self) -> None:
+        """Give the stream up. Work that is already queued still finishes. A default stream stays open."""
+        if self._is_default:
+            return
+        if self._queue.recorder is not None and self._queue.recorder.origin is self._queue:
+            self._queue.recorder.forbid(f"closing {self._queue.name}")
+        self._claim = None
+
+    def __enter__(self) -> Stream:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<{self._queue.name}>"
+
+    def _launch(
+        self, kernel: object, grid: object, block: object, args: tuple[Any, ...], shared: object
+    ) -> cython.int:
+        queue: Queue = self._use()
+        queue.admit("a launch")
+        if not isinstance(kernel, Launcher):
+            wrong_type(kernel, "the first argument of a launch", "a Kernel")
+        return cython.cast(Launcher, kernel)._enqueue(queue, grid, block, args, shared)
+
+    def _operand(self, value: object, what: str) -> Any:
+        """One side of a copy as a region or a NumPy array."""
+        global _ndarray
+        if isinstance(value, Region) or type(value) is _ndarray:
+            return value
+        from infinirt_core._interop.operands import ARRAY_TYPE, copy_operand
+
+        _ndarray = ARRAY_TYPE
+        return copy_operand(self._transfers.context, value, self._queue, what)
+
+    def _synchronize(self, timeout: object) -> cython.int:
+        queue: Queue = self._use()
+        context: Context = self._transfers.context
+        queue.admit_wait("a wait")
+        queue.wait(deadline_after(timeout))
+        if context.handles.to_destroy:
+            context.destroy_unused()
+        if context.download_fences:
+            context.downloads.forget_finished()
+        return 0
+
+
+def as_stream(value: object) -> Stream:
+    if not isinstance(value, Stream):
+        wrong_type(value, "stream", "a Stream")
+    return cython.cast(Stream, value)

@@ -1,0 +1,190 @@
+"""Typed, strided views of memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from cython.cimports.cpython.slice import PySlice_GetIndicesEx
+
+from infinirt_core._api import values
+from infinirt_core._api.lookup import device_of
+from infinirt_core._engine.dtype import DTypeLike
+from infinirt_core._memory.layout import TensorRegion
+from infinirt_core.plugin.errors import ArgumentError, ArgumentTypeError, InvalidIndexError
+
+if TYPE_CHECKING:
+    import numpy.typing as npt
+
+    from infinirt_core import cython_types as cython
+    from infinirt_core._api.device import Device
+else:
+    import cython
+
+if not cython.compiled:  # The .pxd provides these.
+    from infinirt_core._engine.checks import as_int, wrong_type
+    from infinirt_core._interop.dlpack import export, place_of
+
+ShapeLike: TypeAlias = int | Sequence[int]
+
+
+@cython.no_gc
+@cython.cclass
+class TensorView(TensorRegion):
+    """An array on a device. `strides` count elements. Indexing gives views, as in NumPy."""
+
+    def _derived(self) -> TensorView:
+        """A view of this type that has no axes and no memory yet."""
+        self._allocation.use()
+        view: TensorView = TensorView.__new__(TensorView)
+        view._dtype, view._at.itemsize = self._dtype, self._at.itemsize
+        return view
+
+    @property
+    def device(self) -> Device:
+        return device_of[self._allocation.context]
+
+    def numpy(self) -> npt.NDArray[Any]:
+        """Wait for the work queued on the device, and return a copy."""
+        return values.read(self)  # type: ignore[no-any-return]
+
+    @property
+    def ndim(self) -> int:
+        return int(self._at.rank)
+
+    @property
+    def size(self) -> int:
+        return int(self.nbytes // self._at.itemsize)
+
+    @property
+    def T(self) -> TensorView:
+        view: TensorView = self._derived()
+        axis: cython.int
+        for axis in range(self._at.rank - 1, -1, -1):
+            view._add_axis(self._at.shape[axis], self._at.strides[axis])
+        view._settle(self._allocation, self._offset)
+        return view
+
+    def reshape(self, *shape: ShapeLike) -> TensorView:
+        """A view with another shape, in which one length may be -1. It needs a contiguous tensor."""
+        view: TensorView = TensorView.__new__(TensorView)
+        view._reinterpret(self, self._dtype, shape[0] if len(shape) == 1 else shape)
+        return view
+
+    def view(self, dtype: DTypeLike, shape: ShapeLike = -1) -> TensorView:
+        """The same bytes as another type. It needs a contiguous tensor."""
+        view: TensorView = TensorView.__new__(TensorView)
+        view._reinterpret(self, dtype, shape)
+        return view
+
+    def __enter__(self) -> TensorView:
+        return self
+
+    def __bool__(self) -> bool:
+        """The truth of its one element. It waits, as `numpy` does."""
+        if self.size != 1:
+            raise ArgumentError(f"a tensor of {self.size} elements is neither true nor false")
+        return bool(self.numpy().item())
+
+    def __eq__(self, other: object) -> Any:
+        return values.refuse_to_compare(self, other)
+
+    def __hash__(self) -> int:
+        return id(self) >> 4
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+        return values.as_numpy(self, dtype, copy)
+
+    def __len__(self) -> int:
+        if not self._at.rank:
+            raise ArgumentTypeError("a tensor with no dimensions has no length")
+        return int(self._at.shape[0])
+
+    def __iter__(self) -> Iterator[TensorView]:
+        return iter([self[row] for row in range(len(self))])
+
+    def __getitem__(self, key: Any) -> TensorView:
+        items: tuple[Any, ...] = key if type(key) is tuple else (key,)
+        view: TensorView = self._derived()
+        skipped: cython.int = _axes_left_out(items, self._at.rank)
+        offset: cython.longlong = 0
+        axis: cython.int = 0
+        start: cython.Py_ssize_t = 0
+        step: cython.Py_ssize_t = 0
+        for item in items:
+            if item is None:
+                view._add_axis(1, 0)
+            elif item is Ellipsis:
+                for _ in range(skipped):
+                    view._add_axis(self._at.shape[axis], self._at.strides[axis])
+                    axis += 1
+            elif type(item) is slice:
+                length: cython.longlong = read_slice(
+                    item, self._at.shape[axis], cython.address(start), cython.address(step)
+                )
+                view._add_axis(length, self._at.strides[axis] * (step if length > 1 else 1))
+                offset += self._at.strides[axis] * start if length else 0
+                axis += 1
+            else:
+                offset += self._at.strides[axis] * _position(item, self._at.shape[axis], axis)
+                axis += 1
+        while axis < self._at.rank:
+            view._add_axis(self._at.shape[axis], self._at.strides[axis])
+            axis += 1
+        view._settle(self._allocation, self._offset + offset * self._at.itemsize)
+        return view
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return place_of(self)
+
+    def __dlpack__(
+        self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: Any = None
+    ) -> object:
+        """Export in place. Work queued so far is ordered before the consumer's stream."""
+        return export(self, stream, max_version, dl_device, copy)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        """Waits for the device first, since some consumers ignore the protocol's stream."""
+        from infinirt_core._interop.cuda_array import export_interface
+
+        return export_interface(self)
+
+
+def read_slice(
+    item: object,
+    length: cython.longlong,
+    start: cython.pointer[cython.Py_ssize_t],
+    step: cython.pointer[cython.Py_ssize_t],
+) -> cython.longlong:
+    """Return the number of elements."""
+    stop: cython.Py_ssize_t = 0
+    count: cython.Py_ssize_t = 0
+    try:
+        PySlice_GetIndicesEx(item, length, start, cython.address(stop), step, cython.address(count))
+    except (TypeError, ValueError) as error:
+        raise InvalidIndexError(f"bad slice {item}: {error}") from None
+    return count
+
+
+@cython.cfunc
+def _axes_left_out(items: tuple[Any, ...], rank: cython.int) -> cython.int:
+    ellipses: cython.int = 0
+    left: cython.int = rank
+    for item in items:
+        ellipses += item is Ellipsis
+        left -= item is not None and item is not Ellipsis
+    if left < 0 or ellipses > 1:
+        raise InvalidIndexError(f"the index {items} does not fit a tensor of {rank} dimensions")
+    return left
+
+
+@cython.cfunc
+def _position(item: Any, length: cython.longlong, axis: cython.int) -> cython.longlong:
+    if type(item) is bool:
+        wrong_type(item, "an index", "an integer or a slice")
+    try:
+        position: cython.longlong = as_int(item, "an index", -length, length - 1)
+    except ArgumentError:
+        raise InvalidIndexError(f"index {item} is outside axis {axis}, of length {length}") from None
+    return position + length if position < 0 else position

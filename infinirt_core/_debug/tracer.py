@@ -1,0 +1,171 @@
+"""Writes the Trace Event format: a process for each device and the host, and a lane for each stream."""
+
+from __future__ import annotations
+
+import json
+import os
+import threading
+from collections import deque
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from math import inf
+from pathlib import Path
+from time import perf_counter
+from typing import Any, NamedTuple
+
+from infinirt_core._engine.context import contexts
+from infinirt_core._engine.driver import Driver
+from infinirt_core._engine.lifetimes import Handle
+from infinirt_core._engine.queue import Queue
+from infinirt_core._engine.work import Work
+from infinirt_core._graph.nodes import calling_line, source_of
+from infinirt_core._graph.recording import Recording
+from infinirt_core.plugin.errors import ArgumentError
+from infinirt_core.plugin.hookspecs import hookimpl
+
+_HOST = "host"
+# Spans that wait to be timed, and so events that exist, before the finished ones are looked for.
+_BACKLOG = 1024
+
+
+class _Labels(threading.local):
+    def __init__(self) -> None:
+        self.open: list[str] = []
+
+
+_labels = _Labels()
+_tracers: list[Tracer] = []
+
+
+@contextmanager
+def labelled(text: str) -> Iterator[None]:
+    start = perf_counter()
+    _labels.open.append(text)
+    try:
+        yield
+    finally:
+        _labels.open.pop()
+        for tracer in tuple(_tracers):
+            tracer.add_on_host(text, start, {})
+
+
+class _Span(NamedTuple):
+    queue: Queue
+    name: str
+    details: dict[str, str]
+    start: Handle
+    end: Handle
+
+
+class Tracer:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._path = Path(path)
+        self._began = perf_counter()
+        self._events: list[dict[str, Any]] = []
+        self._numbers: dict[object, int] = {}
+        self._spans: deque[_Span] = deque()
+        # For each device, an event and the host's time when it was reached.
+        self._origins: dict[Driver, tuple[Handle, float]] = {}
+        self._lock = threading.RLock()
+
+    def __enter__(self) -> Tracer:
+        try:
+            self._path.open("a").close()  # Now, and not after the work that was to be traced.
+        except OSError as error:
+            raise ArgumentError(f"the trace cannot be written: {error}") from error
+        _tracers.append(self)
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        _tracers.remove(self)
+        try:
+            self._time_spans(wait=True)
+        finally:
+            self._path.write_text(json.dumps({"traceEvents": self._events, "displayTimeUnit": "ns"}))
+
+    @hookimpl(wrapper=True, tryfirst=True)
+    def submit(self, queue: Queue, work: Work) -> Generator[None, bool, bool]:
+        with self._span(queue, work.label, source_of(work)):
+            return (yield)
+
+    @hookimpl(wrapper=True, tryfirst=True)
+    def replay(self, queue: Queue, recording: Recording) -> Generator[None, bool, bool]:
+        with self._span(queue, f"graph of {len(recording.works)} nodes", recording.name):
+            return (yield)
+
+    def add_on_host(self, name: str, start: float, details: dict[str, str]) -> None:
+        thread = threading.current_thread()
+        self._add(_HOST, thread.ident, thread.name, name, start, perf_counter() - start, details)
+
+    @contextmanager
+    def _span(self, queue: Queue, name: str, source: object) -> Iterator[None]:
+        details = {"source": str(source or calling_line())}
+        if _labels.open:
+            details["label"] = " / ".join(_labels.open)
+            name = f"{_labels.open[-1]}: {name}"
+        if not contexts[queue.driver].capabilities["timing"]:
+            began = perf_counter()
+            yield
+            self.add_on_host(f"queueing {name} on {queue.name}", began, details)
+            return
+        self._origin(queue.driver)
+        start = _stamp(queue)
+        yield
+        self._spans.append(_Span(queue, name, details, start, _stamp(queue)))
+        if len(self._spans) > _BACKLOG:
+            self._time_spans(wait=False)
+
+    def _origin(self, driver: Driver) -> tuple[Handle, float]:
+        with self._lock:
+            if driver not in self._origins:
+                event = _stamp(contexts[driver].transfer_queue)
+                contexts[driver].transfer_queue.drain(inf)
+                self._origins[driver] = event, perf_counter()
+            return self._origins[driver]
+
+    def _time_spans(self, wait: bool) -> None:
+        with self._lock:
+            while self._spans:
+                queue, name, details, start, end = self._spans[0]
+                driver = queue.driver
+                if not queue.has_reached(end):
+                    if not wait:
+                        return
+                    queue.await_fence(end, inf)
+                origin, host_time = self._origins[driver]
+                offset, length = (
+                    driver.call("event_elapsed", a.value, b.value) / 1e3
+                    for a, b in ((origin, start), (start, end))
+                )
+                self._add(driver.name, queue, queue.name, name, host_time + offset, length, details)
+                self._spans.popleft()
+
+    def _add(
+        self,
+        process: str,
+        lane: object,
+        lane_name: str,
+        name: str,
+        start: float,
+        seconds: float,
+        details: dict[str, str],
+    ) -> None:
+        with self._lock:
+            pid = self._number(process, "process_name", process, None)
+            tid = self._number((process, lane), "thread_name", lane_name, pid)
+            times = {"ts": round((start - self._began) * 1e6, 3), "dur": round(seconds * 1e6, 3)}
+            self._events.append({"ph": "X", "name": name, "pid": pid, "tid": tid, **times, "args": details})
+
+    def _number(self, key: object, kind: str, name: str, pid: int | None) -> int:
+        if key not in self._numbers:
+            self._numbers[key] = number = len(self._numbers) + 1
+            self._events.append(
+                {"ph": "M", "name": kind, "pid": pid or number, "tid": number, "args": {"name": name}}
+            )
+        return self._numbers[key]
+
+
+def _stamp(queue: Queue) -> Handle:
+    event = queue.handles.event(True)
+    queue.mark(event)
+    return event

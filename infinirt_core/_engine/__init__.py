@@ -1,0 +1,1 @@
+"""One device's driver, its queues, and the work that they keep alive."""

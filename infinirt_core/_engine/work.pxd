@@ -1,0 +1,94 @@
+cimport cython
+from infinirt_core._engine.abi cimport Launch
+from infinirt_core._engine.driver cimport Driver, pack
+from infinirt_core._engine.lifetimes cimport Owner
+
+cpdef enum:
+    READ = 1
+    WRITE = 2
+    NO_PARAM = -1
+
+
+@cython.final
+cdef class ByteAccess:
+    # What it keeps alive, and counts `offset` from. None for a `Param`, and for another library's address.
+    cdef readonly Owner owner
+    # Set where it stands for bytes with no known address: a `Param`'s name, or a module, for its variables.
+    cdef readonly object symbol
+    # The first element, and how far the bytes reach below and above it.
+    cdef readonly size_t offset, below, above
+    # READ and WRITE, or zero where it only keeps `owner` alive.
+    cdef readonly int mode
+    # The kernel's parameter that gets its address, or NO_PARAM.
+    cdef readonly int param
+    # Whether it covers all of its owner's bytes.
+    cdef bint is_whole
+    # A strided view's item size, shape and strides. It touches only some of the bytes that it spans.
+    cdef readonly tuple layout
+
+    cpdef bint may_write(self) noexcept
+
+
+cdef class Work:
+    cdef readonly str label
+    # Why its reach is unknown. Empty if `accesses` is all of it.
+    cdef readonly str opaque
+    cdef readonly tuple accesses
+    # The position and name of each argument that is a `Param`.
+    cdef readonly tuple params
+    # The user's file and line. They are set once a capture has recorded it, and then it never changes.
+    cdef readonly str file
+    cdef readonly int line
+
+    cpdef op(self)
+    cpdef int issue(self, Driver driver, size_t stream) except -1
+    cdef int queue_on(self, queue) except -1
+
+
+cdef class KernelWork(Work):
+    # The user's kernel, or None for one of the backend's own.
+    cdef readonly object kernel
+    # `arguments` and `accesses` stand for its `slots`. Its `kernel` is zero if that was not loaded yet.
+    cdef Launch launch
+    cdef readonly bytes arguments
+
+    cdef int resolve(self, Launch* launch, unsigned long long* slots) except -1
+    cdef int queue_on(self, queue) except -1
+    cpdef op(self)
+    cpdef int issue(self, Driver driver, size_t stream) except -1
+
+
+cdef class CopyWork(Work):
+    cdef readonly int direction
+
+    cpdef op(self)
+    cpdef int issue(self, Driver driver, size_t stream) except -1
+
+
+cdef class FillWork(Work):
+    cdef readonly int byte
+
+    cpdef op(self)
+    cpdef int issue(self, Driver driver, size_t stream) except -1
+
+
+cdef inline size_t access_address(ByteAccess access) noexcept:
+    return access.offset if access.owner is None else access.owner.address + access.offset
+
+
+cdef inline size_t access_low(ByteAccess access) noexcept:
+    return access_address(access) - access.below
+
+
+cdef inline size_t access_high(ByteAccess access) noexcept:
+    return access_address(access) + access.above
+
+
+cdef inline bint touches_memory(ByteAccess access) noexcept:
+    return access.mode != 0 and access.symbol is None and access.above != 0
+
+
+cpdef ByteAccess symbolic_access(Owner owner, symbol, int mode, int param)
+cdef KernelWork kernel_work(object kernel, str label, Launch* launch, tuple accesses)
+cpdef CopyWork copy_work(ByteAccess dst, ByteAccess src, int direction)
+cpdef FillWork fill_work(ByteAccess dst, int byte)

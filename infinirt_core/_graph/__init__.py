@@ -1,0 +1,1 @@
+"""Graphs: recording, the passes and replay."""

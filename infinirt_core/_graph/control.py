@@ -1,0 +1,82 @@
+"""The kinds of node that are not one call of the backend."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from math import inf
+from typing import Any
+
+from infinirt_core._engine.param import Param, params_in
+from infinirt_core._engine.queue import Queue
+from infinirt_core._engine.work import NO_PARAM, READ, Work, keeping
+from infinirt_core._graph.recording import Recording
+from infinirt_core._memory.region import Region
+from infinirt_core._transfer.route import Transfers
+from infinirt_core.plugin.ops import Op
+
+_NATIVE_BODY_KINDS = {"kernel", "copy", "fill", "conditional"}
+
+
+class EagerWork(Work):
+    """Each replay calls `method(stream, *args)` on the launching thread, with values for the `Param`s."""
+
+    kind = "eager"
+
+    def __init__(self, label: str, method: Callable[..., object], args: tuple[Any, ...]) -> None:
+        super().__init__(label, "it is an eager segment", _keeping_all(args), params_in(args))
+        self.method = method
+        self.args = args
+
+
+class ConditionalWork(Work):
+    """Runs `body` if the flag is set, and with `loops`, until it is not.
+
+    `values` has a value or a `Param` for each parameter of the body. The node's `kind` is `"eager"` unless
+    the device can do the test.
+    """
+
+    def __init__(self, flag: Region, body: Recording, loops: bool, values: Mapping[str, Any]) -> None:
+        given = tuple(values.values())
+        accesses = flag._access(READ, NO_PARAM), *map(keeping, body.owners), *_keeping_all(given)
+        super().__init__("while" if loops else "if", "it is a conditional", accesses, params_in(given))
+        self.flag, self.body, self.loops, self.values = flag, body, loops, values
+        is_plain = not (values or body.unreadable_reason) and body.kinds <= _NATIVE_BODY_KINDS
+        self.kind = "conditional" if is_plain and "conditionals" in body.context.native else "eager"
+
+    def body_values(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            name: values[each.name] if isinstance(each, Param) else each for name, each in self.values.items()
+        }
+
+
+class ForeignWork(Work):
+    """Another library's node of a native graph."""
+
+    kind = "foreign"
+
+    def __init__(self, op: Op, label: str) -> None:
+        super().__init__(label, "it is another library's work", ())
+        self._op = op
+
+    def op(self) -> Op:
+        return self._op
+
+
+def run_while_set(
+    transfers: Transfers, queue: Queue, flag: Region, loops: bool, body: Callable[[], object]
+) -> None:
+    """A conditional that the launching thread tests."""
+    seen = transfers.temporary(flag.nbytes, True)
+    while True:
+        transfers.copy(queue, seen, flag, False)
+        queue.admit_wait("a wait")
+        queue.wait(inf)
+        if not any(seen._bytes()):
+            return
+        body()
+        if not loops:
+            return
+
+
+def _keeping_all(values: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple([keeping(each._allocation) for each in values if isinstance(each, Region)])

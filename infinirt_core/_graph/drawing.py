@@ -1,0 +1,106 @@
+"""Pictures of a graph, as DOT and as SVG."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+
+from infinirt_core._graph.nodes import source_of
+from infinirt_core._graph.passes.plan import Plan, PlannedStep
+
+_COLOURS = {
+    "kernel": "#dbeafe",
+    "copy": "#dcfce7",
+    "fill": "#dcfce7",
+    "host": "#fef3c7",
+    "foreign": "#e5e7eb",
+    "conditional": "#ede9fe",
+    "eager": "#fef3c7",
+}
+_NOTEBOOK_STEPS = 600
+_LONGEST_LINE = 48
+_CHARACTER, _LINE, _GAP = 7, 15, 24
+
+
+class Drawing:
+    """A box for each step, with its label and source line. A dashed arrow leads to an early launch."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._steps = plan.steps
+
+    def dot(self) -> str:
+        numbers = {step: number for number, step in enumerate(self._steps)}
+        lines = ["digraph {", '  node [shape=box, style="filled,rounded", fontname=monospace];']
+        for step, number in numbers.items():
+            label = "\\n".join(map(_quote_dot, self._caption(step)))
+            lines.append(f'  n{number} [label="{label}", fillcolor="{_COLOURS[self._plan.kind_of(step)]}"];')
+            style = " [style=dashed]" if step.early else ""
+            lines += [f"  n{numbers[earlier]} -> n{number}{style};" for earlier in step.after]
+        return "\n".join([*lines, "}", ""])
+
+    def svg(self) -> str:
+        """Steps of one depth share a row. It needs no Graphviz."""
+        return self._svg(self._steps)
+
+    def _repr_svg_(self) -> str:
+        return self._svg(self._steps[:_NOTEBOOK_STEPS])
+
+    def _caption(self, step: PlannedStep) -> list[str]:
+        nodes = [self._plan.works[index] for index in step.node_indices()]
+        labels = Counter(node.label for node in nodes)
+        title = ", ".join(f"{count} x {label}" if count > 1 else label for label, count in labels.items())
+        source = next(filter(None, map(source_of, nodes)), None)
+        place = f"{os.path.basename(source.file)}:{source.line}" if source else ""
+        number = f"{step.first}: " if len(nodes) == 1 else ""
+        return [
+            _printable(number + (title or self._plan.kind_of(step)))[:_LONGEST_LINE],
+            _printable(place)[-_LONGEST_LINE:],
+        ]
+
+    def _svg(self, steps: Sequence[PlannedStep]) -> str:
+        from html import escape
+
+        captions = {step: self._caption(step) for step in steps}
+        if left_out := len(self._steps) - len(steps):
+            captions[steps[-1]] = [f"and {left_out + 1} more steps", "svg() draws them all"]
+        width = _CHARACTER * max((len(line) for lines in captions.values() for line in lines), default=0) + 16
+        height = 2 * _LINE + 10
+        columns: Counter[int] = Counter()
+        centres = {}
+        for step in steps:
+            row = step.depth
+            centres[step] = (_GAP + width) * columns[row] + _GAP + width // 2, (_GAP + height) * row + _GAP
+            columns[row] += 1
+        arrows, boxes = [], []
+        for step, (x, y) in centres.items():
+            dash = ' stroke-dasharray="4 3"' if step.early else ""
+            for from_x, from_y in map(centres.__getitem__, step.after):
+                arrows.append(
+                    f'<path d="M{from_x} {from_y + height}L{x} {y}" stroke="#555" '
+                    f'marker-end="url(#head)"{dash}/>'
+                )
+            boxes.append(
+                f'<rect x="{x - width // 2}" y="{y}" width="{width}" height="{height}" rx="5" '
+                f'fill="{_COLOURS[self._plan.kind_of(step)]}" stroke="#555"/>'
+            )
+            for number, line in enumerate(captions[step], 1):
+                boxes.append(f'<text x="{x}" y="{y + number * _LINE + 1}">{escape(line)}</text>')
+        total_width = (_GAP + width) * max(columns.values(), default=0) + _GAP
+        total_height = (_GAP + height) * len(columns) + _GAP
+        opening = (
+            f'<svg xmlns="http://www.w3.org/2000/svg" width="{total_width}" height="{total_height}" '
+            'font-family="monospace" font-size="11" text-anchor="middle">'
+            '<marker id="head" markerWidth="8" markerHeight="6" refX="8" refY="3" orient="auto">'
+            '<path d="M0 0L8 3L0 6z" fill="#555"/></marker><rect width="100%" height="100%" fill="white"/>'
+        )
+        return "\n".join([opening, *arrows, *boxes, "</svg>", ""])
+
+
+def _printable(text: str) -> str:
+    return "".join(character if character.isprintable() else "?" for character in text)
+
+
+def _quote_dot(text: str) -> str:
+    return text.replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;")

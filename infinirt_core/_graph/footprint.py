@@ -1,0 +1,87 @@
+"""The addresses that some work touches, for quick questions about overlap."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from cython.cimports.infinirt_core.plugin._calloc import zeroed
+from cython.cimports.libc.stdlib import free
+
+from infinirt_core._engine.work import ByteAccess
+
+if TYPE_CHECKING:
+    from cython.cimports.infinirt_core._graph.footprint import Span
+
+    from infinirt_core import cython_types as cython
+else:
+    import cython
+
+if not cython.compiled:  # The .pxd provides these.
+    from infinirt_core._engine.work import WRITE, access_high, access_low, touches_memory
+
+
+class _Ranges:
+    def __init__(self, ranges: set[tuple[int, int]]) -> None:
+        self.spans = cython.cast(cython.pointer[Span], zeroed(len(ranges), cython.sizeof(Span)))
+        self.count = highest = 0
+        for low, high in sorted(ranges):
+            highest = max(highest, high)
+            self.spans[self.count].low, self.spans[self.count].high = low, highest
+            self.count += 1
+
+    def __dealloc__(self) -> None:
+        free(self.spans)
+
+    def meets(self, low: cython.size_t, high: cython.size_t) -> cython.bint:
+        first: cython.Py_ssize_t = 0
+        end: cython.Py_ssize_t = self.count
+        while first < end:
+            middle: cython.Py_ssize_t = (first + end) >> 1
+            if self.spans[middle].low < high:
+                first = middle + 1
+            else:
+                end = middle
+        return bool(first > 0 and self.spans[first - 1].high > low)
+
+
+class Footprint:
+    def __init__(self, accesses: Iterable[ByteAccess]) -> None:
+        access: ByteAccess
+        touched, written = set(), set()
+        self.written_symbols: set[object] = set()
+        for access in accesses:
+            if touches_memory(access):
+                touched.add(span := (access_low(access), access_high(access)))
+                if access.mode & WRITE:
+                    written.add(span)
+            elif access.symbol is not None and access.mode & WRITE:
+                self.written_symbols.add(access.symbol)
+        self.touched, self.written = _Ranges(touched), _Ranges(written)
+
+    def is_written(self, access: ByteAccess) -> cython.bint:
+        if access.symbol is not None:
+            return access.symbol in self.written_symbols
+        return self.written.meets(access_low(access), access_high(access))
+
+    def conflicts(self, accesses: list[Any], writes: list[Any]) -> cython.bint:
+        """Whether any of the accesses overlaps the footprint or another of them, with a write."""
+        place: cython.Py_ssize_t
+        other: cython.Py_ssize_t
+        for place in range(len(accesses)):
+            access: ByteAccess = accesses[place]
+            if not writes[place]:
+                if self.written.meets(access_low(access), access_high(access)):
+                    return True
+                continue
+            if self.touched.meets(access_low(access), access_high(access)):
+                return True
+            for other in range(len(accesses)):
+                rival: ByteAccess = accesses[other]
+                if (
+                    other != place
+                    and access_low(rival) < access_high(access)
+                    and access_low(access) < access_high(rival)
+                ):
+                    return True
+        return False

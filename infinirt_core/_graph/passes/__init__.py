@@ -1,0 +1,1 @@
+"""The optimiser. Each pass changes only the time that a replay takes."""

@@ -1,0 +1,8 @@
+cimport cython
+from infinirt_core._engine.work cimport WRITE, ByteAccess, Work, access_high, access_low, touches_memory
+from infinirt_core._graph.passes.plan cimport Plan, PlannedStep, new_step
+from infinirt_core._graph.passes.history cimport History
+from infinirt_core._graph.recording cimport Recording, join_points
+from infinirt_core._memory.allocation cimport Allocation
+
+cpdef int run(Plan plan) except -1

@@ -1,0 +1,6 @@
+from infinirt_core._engine.work cimport ByteAccess, KernelWork, Work
+from infinirt_core._graph.footprint cimport Footprint
+from infinirt_core._graph.passes.plan cimport Plan, PlannedStep
+
+cpdef int run(Plan plan) except -1
+cdef size_t block_count(Plan plan, PlannedStep step) except? 0

@@ -1,0 +1,143 @@
+"""Lets a kernel start while the one before it finishes (programmatic dependent launch).
+
+Both are replaced by variants that wait by themselves, before they first touch memory. A kernel whose
+author placed the wait later keeps it there only if what it reads before is written nowhere in the graph.
+"""
+
+from __future__ import annotations
+
+from math import prod
+from typing import TYPE_CHECKING, Any
+
+from infinirt_core._engine.work import KernelWork, Work
+from infinirt_core._graph.footprint import Footprint
+from infinirt_core._graph.passes.plan import Plan, PlannedStep
+from infinirt_core.plugin.ops import Wait
+
+if TYPE_CHECKING:
+    from infinirt_core import cython_types as cython
+else:
+    import cython
+
+NAME = "early launch"
+CAPABILITY = "early_launch"
+
+# Signalling the next kernel costs each block some time. A grid of more blocks than this does not signal, and
+# the next kernel starts as its last block ends.
+SIGNALLING_BLOCKS = cython.declare(cython.size_t, 1000)
+
+
+def run(plan: Plan) -> cython.int:
+    chooser: _Chooser = _Chooser(plan)
+    count: cython.Py_ssize_t = 0
+    step: PlannedStep
+    for chain in _chains(plan):
+        follows_unknown_writes: cython.bint = False
+        follows_a_variant: cython.bint = False
+        for step in cython.cast(list, chain) if len(chain) > 1 else []:
+            follows_unknown_writes = follows_unknown_writes or bool(
+                cython.cast(Work, plan.works[step.first]).opaque
+            )
+            step.variant = chooser.choose(step, follows_unknown_writes)
+            step.early = follows_a_variant and step.variant != 0
+            follows_a_variant = step.variant != 0
+            count += step.early
+    text = f"{count} kernels start early, and {chooser.placed} wait where their authors placed the wait"
+    return plan.note(NAME, text)
+
+
+@cython.cfunc
+def _chains(plan: Plan) -> list[Any]:
+    """Runs of our own kernels. One that signals has none beside it, whose room its follower would take."""
+    step: PlannedStep
+    widths: list[int] = [0] * plan.height
+    for step in plan.steps:
+        widths[step.depth] += 1
+        step.scratch = -1  # The chain that it is the end of.
+    chains: list[Any] = []
+    for step in plan.steps:
+        if step.is_fixed or not step.kernel:
+            continue
+        if widths[step.depth] > 1 and block_count(plan, step) <= SIGNALLING_BLOCKS:
+            continue
+        earlier: PlannedStep | None = step.after[0] if len(step.after) == 1 else None
+        if earlier is not None and earlier.scratch >= 0:
+            step.scratch, earlier.scratch = earlier.scratch, -1
+            cython.cast(list, chains[step.scratch]).append(step)
+        else:
+            step.scratch = len(chains)
+            chains.append([step])
+    return chains
+
+
+def block_count(plan: Plan, step: PlannedStep) -> cython.size_t:
+    if step.op is not None:
+        return prod(step.op.grid)
+    work: KernelWork = plan.works[step.first]
+    return cython.cast(cython.size_t, work.launch.grid[0]) * work.launch.grid[1] * work.launch.grid[2]  # type: ignore[no-any-return]
+
+
+@cython.final
+@cython.cclass
+class _Chooser:
+    plan: Plan
+    placed: cython.Py_ssize_t
+    # The handle of the variant that waits at its entry, for kernels whose authors placed no wait.
+    variants: dict[object, Any]
+    footprint: Footprint | None
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.variants = {}
+
+    @cython.cfunc
+    def choose(self, step: PlannedStep, follows_unknown_writes: cython.bint) -> cython.size_t:
+        """The handle of the variant to use, or zero."""
+        plan: Plan = self.plan
+        signals: cython.bint = block_count(plan, step) <= SIGNALLING_BLOCKS
+        threads: cython.uint = self.block_threads(step)
+        key = step.kernel, step.rows, signals, threads
+        if (at_entry := self.variants.get(key)) is not None:
+            return at_entry  # type: ignore[no-any-return]
+        variant = placed = plan.variant(step.kernel, step.rows, Wait.AS_PLACED, signals)
+        if type(placed) is not str:
+            race = (
+                "work of unknown reach runs before it" if follows_unknown_writes else self.race(step, placed)
+            )
+            if not race and _fits(placed, step, threads):
+                self.placed += 1
+                return placed.handle  # type: ignore[no-any-return]
+            plan.blocked(NAME, step.first, f"waits at its entry: {race or 'it needs more registers'}")
+        variant = plan.variant(step.kernel, step.rows, Wait.AT_ENTRY, signals)
+        if type(variant) is not str and _fits(variant, step, threads):
+            if type(placed) is str:
+                self.variants[key] = variant.handle
+            return variant.handle  # type: ignore[no-any-return]
+        reason = variant if type(variant) is str else "it would need more registers"
+        plan.blocked(NAME, step.first, f"cannot start early: {reason}")
+        return 0
+
+    @cython.cfunc
+    def block_threads(self, step: PlannedStep) -> cython.uint:
+        if step.op is not None:
+            return prod(step.op.block)
+        work: KernelWork = self.plan.works[step.first]
+        return work.launch.block[0] * work.launch.block[1] * work.launch.block[2]  # type: ignore[no-any-return]
+
+    def race(self, step: PlannedStep, variant: Any) -> str:
+        works = self.plan.works
+        if self.footprint is None:
+            self.footprint = Footprint([access for work in works for access in work.accesses])
+        for index in step.node_indices():
+            for access in works[index].accesses:
+                if access.param in variant.early_params:
+                    if self.footprint.is_written(access):
+                        return f"it reads argument {access.param} before its wait, and the graph writes that"
+                    if getattr(access.owner, "is_watched", False):
+                        return f"it reads argument {access.param} before its wait, and others may write that"
+        return ""
+
+
+@cython.cfunc
+def _fits(variant: Any, step: PlannedStep, threads: cython.uint) -> cython.bint:
+    return bool(threads <= variant.max_threads and variant.rows == max(step.rows, 1))

@@ -1,0 +1,1 @@
+"""Turns calls on streams into a recording."""

@@ -1,0 +1,66 @@
+cimport cython
+from infinirt_core._engine.context cimport Context
+from infinirt_core._engine.driver cimport Driver
+from infinirt_core._engine.lifetimes cimport Handle, Owner
+from infinirt_core._engine.queue cimport Queue, _captures
+from infinirt_core._engine.work cimport ByteAccess, Work
+from infinirt_core._graph.lock cimport ReplayLock
+from infinirt_core._graph.recording cimport Recording
+from infinirt_core._transfer.route cimport Transfers
+
+cdef extern from "frameobject.h":
+    ctypedef struct PyFrameObject
+    PyFrameObject* current_frame "PyEval_GetFrame"()
+    object code_of "(PyObject*)PyFrame_GetCode"(PyFrameObject*)
+    int line_of "PyFrame_GetLineNumber"(PyFrameObject*)
+
+
+@cython.final
+cdef class _CapturedStream:
+    cdef str file
+    cdef int line
+    # The nodes that its next node follows.
+    cdef tuple tail
+    # One for joining the capture, and one for each node.
+    cdef Py_ssize_t calls
+    # For each other stream, how many of its calls this one is ordered after.
+    cdef dict seen
+
+
+cdef class Capture:
+    cdef readonly Queue origin
+    cdef readonly object mode
+    cdef readonly bint expects_foreign_work
+    # Set while a conditional's body is recorded, on a stream of its own.
+    cdef public bint is_in_a_body
+    cdef Transfers _transfers
+    cdef object _stream, _pool
+    cdef bint _was_begun, _is_active, _is_exposed
+    cdef unsigned long _thread
+    cdef str _began
+    # The first error in it, which its end raises.
+    cdef object _failure
+    cdef dict _streams
+    # For each node: its work, the nodes that it follows, and its queue.
+    cdef list _works, _after, _queues
+    # Each record of an event and each wait, as `NativeCapture.catch_up` takes them.
+    cdef list _orderings
+    # What each owner that a node uses held then, and what else the nodes need.
+    cdef dict _resources
+    cdef list _kept
+    cdef set _fixed
+    # For each lock of a graph that it includes, the queue and the mark of the end of its latest replay.
+    cdef dict _turns
+    # The mark that every stream must follow, because `zeros` or `asarray` set a tensor before it.
+    cdef object _common
+    cdef object _temporaries, _native, _uploads
+    # The code object that `_locate` last found to be the user's, and its file.
+    cdef object _user_code
+    cdef str _user_file
+
+    cdef int _begin(self) except -1
+    cdef Recording _end(self)
+    cdef Recording _recording(self)
+    cdef int _abort(self) except -1
+    cdef int _admit(self, Queue queue) except -1
+    cdef str _locate(self, int* line)

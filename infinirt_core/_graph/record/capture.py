@@ -1,0 +1,393 @@
+"""Records the work of a stream, and of the streams that it forks, under the same rules on every backend."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from enum import Enum
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+
+from cython.cimports.cpython.pythread import PyThread_get_thread_ident
+
+from infinirt_core._engine.checks import wrong_type
+from infinirt_core._engine.lifetimes import Handle, Owner
+from infinirt_core._engine.queue import Queue
+from infinirt_core._engine.work import ByteAccess, Work
+from infinirt_core._graph.lock import ReplayLock
+from infinirt_core._graph.nodes import OWN_CODE, calling_line
+from infinirt_core._graph.record.native import NativeCapture
+from infinirt_core._graph.record.pool import GraphPool
+from infinirt_core._graph.record.temporaries import Temporaries
+from infinirt_core._graph.record.uploads import Uploads
+from infinirt_core._graph.recording import Recording
+from infinirt_core._transfer.route import Transfers
+from infinirt_core.plugin.errors import ArgumentError, CaptureError, Error, ResourceLimitError
+
+if TYPE_CHECKING:
+    from cython.cimports.infinirt_core._graph.record.capture import code_of, current_frame, line_of
+
+    from infinirt_core import cython_types as cython
+else:
+    import cython
+
+if not cython.compiled:  # The .pxd provides these.
+    from infinirt_core._engine.queue import _captures
+
+MAX_NODES = 1_000_000
+
+
+class StreamCaptureMode(str, Enum):
+    """Which threads must keep to a capture's streams while it lasts: all, the one that began it, or none."""
+
+    GLOBAL = "global"
+    THREAD_LOCAL = "thread_local"
+    RELAXED = "relaxed"
+
+
+_MODES = cython.declare(dict, {mode.value: mode for mode in StreamCaptureMode})
+
+
+class Mark(NamedTuple):
+    """The place in a capture where an event was recorded. `number` is its index among the orderings."""
+
+    recorder: Any
+    number: int
+    tail: tuple[int, ...]
+    seen: dict[Queue, int]
+
+
+class _CapturedStream:
+    if not cython.compiled:
+        file: str
+        line: int
+        tail: tuple[int, ...]
+        calls: int
+        seen: dict[Queue, int]
+
+
+class Capture:
+    """It is a queue's `Recorder`. The backend captures too only once another library could add work."""
+
+    def __init__(
+        self, stream: object, queue: Queue, transfers: Transfers, mode: Any, pool: Any, foreign_work: Any
+    ) -> None:
+        if pool is not None and not isinstance(pool, GraphPool):
+            wrong_type(pool, "pool", "a GraphPool")
+        self.origin = queue
+        self.mode = (_MODES.get(mode) if type(mode) is str else None) or _read_mode(mode)
+        self.expects_foreign_work = foreign_work is not False
+        self.is_in_a_body = self._was_begun = self._is_active = self._is_exposed = False
+        self._stream, self._transfers, self._pool = stream, transfers, pool
+        self._failure: Error | None = None
+        self._streams: dict[Queue, _CapturedStream] = {}
+        self._works: list[Work] = []
+        self._after: list[tuple[int, ...]] = []
+        self._queues: list[Queue] = []
+        self._orderings: list[Any] = []
+        self._resources: dict[Owner, Any] = {}
+        self._kept: list[Any] = []
+        self._fixed: set[int] | None = None
+        self._turns: dict[ReplayLock, Any] = {}
+        self._common: Mark | None = None
+        self._temporaries: Temporaries | None = None
+        self._native: NativeCapture | None = None
+        self._uploads: Uploads | None = None
+        self._user_code: object = None
+        self._user_file: str = ""
+
+    def _begin(self) -> cython.int:
+        line: cython.int = 0
+        self.origin.driver.usable()
+        if self.origin.recorder is not None:
+            self.origin.recorder.forbid(f"beginning another capture on {self.origin.name}")
+        self._transfers.context.collect()
+        if self._was_begun:
+            raise CaptureError("a capture is used once; call `Stream.capture` again")
+        self._began = f"{self._locate(cython.address(line))}:{line}"
+        self._thread = PyThread_get_thread_ident()
+        self._was_begun = self._is_active = True
+        try:
+            _captures.append(self)
+            self._admit(self.origin)
+        except BaseException:
+            self._abort()
+            raise
+        return 0
+
+    def _end(self) -> Recording:
+        """Finish the capture in any case, and return the recording or raise the first failure."""
+        try:
+            if not self._is_active:
+                raise CaptureError("the capture has already ended")
+            if self._failure is not None:
+                raise self._failure
+            if len(self._streams) > 1:
+                self._check_joined()
+            if self._uploads is not None:
+                self._uploads.check()
+            return self._recording()
+        finally:
+            self._abort()
+
+    def _recording(self) -> Recording:
+        context = self._transfers.context
+        recording: Recording = Recording(self._transfers, f"the graph captured at {self._began}")
+        recording.stream, recording.fixed = self._stream, self._fixed
+        recording.set_nodes(self._works, self._after)
+        pool_lock = None if self._pool is None else self._pool._lock_for(context)
+        # A graph that it includes has its own temporaries in that pool's memory.
+        pool = None if pool_lock in self._turns else self._pool
+        if self._native is not None:
+            self._native.end(recording)
+        if self._temporaries is not None:
+            recording.scope = self._temporaries.scope
+            if self._native is None or (pool is not None and not recording.unreadable_reason):
+                self._temporaries.release_dropped(True)
+                if self._temporaries.place(recording.works, recording.after, pool, self._kept):
+                    recording.can_replay_native = False
+        if self._native is None and len(self._streams) > 1 and NativeCapture.is_needed_for_forks(recording):
+            self._capture_natively().end(recording)
+        recording.owners = list(self._resources)
+        if self._temporaries is not None and self._temporaries.disowned:
+            recording.owners = [each for each in self._resources if each not in self._temporaries.disowned]
+        recording.set_resources([*self._resources.values(), *self._kept])
+        recording.own_lock = ReplayLock(False)
+        locks = [recording.own_lock, *self._turns]
+        if pool_lock is not None and pool is not None:
+            locks.append(pool_lock)
+        recording.locks = tuple(sorted(locks, key=id) if len(locks) > 1 else locks)
+        return recording
+
+    def _check_joined(self) -> None:
+        stream: _CapturedStream = self._streams[self.origin]
+        seen = stream.seen
+        for queue, stream in self._streams.items():
+            if queue is not self.origin and seen.get(queue, 0) < stream.calls:
+                raise CaptureError(
+                    f"{queue.name} was forked at {stream.file}:{stream.line} and its work was never joined: "
+                    f"make {self.origin.name} wait for an event recorded after it"
+                )
+
+    def _abort(self) -> cython.int:
+        """Let every stream go. Ctrl-C can land only in Python code, so none runs in the last part."""
+        queue: Queue
+        try:
+            if self._native is not None:
+                try:
+                    self._native.discard(list(self._streams))
+                except KeyboardInterrupt:
+                    self._native.discard(list(self._streams))
+                    raise
+        finally:
+            for queue in self._streams:
+                queue.recorder = None
+            if self._is_active and self in _captures:
+                _captures.remove(self)
+            if self._temporaries is not None:
+                self._temporaries.scope.dropped = None
+            self._is_active = False
+            # An event's mark keeps the capture alive, which must not keep the graph's memory too.
+            self._streams, self._resources, self._turns = {}, {}, {}
+            self._works, self._after, self._queues, self._orderings, self._kept = [], [], [], [], []
+            self._stream = self._pool = self._common = self._failure = None
+            self._temporaries = self._native = self._uploads = None
+        return 0
+
+    def _admit(self, queue: Queue) -> cython.int:
+        stream: _CapturedStream = _CapturedStream.__new__(_CapturedStream)
+        stream.file = self._locate(cython.address(stream.line))
+        stream.tail, stream.calls, stream.seen = (), 1, {}
+        self._streams[queue] = stream
+        queue.attach(self)
+        if queue.is_shared:
+            self.expose(queue)
+        return 0
+
+    def _locate(self, line: cython.p_int) -> str:
+        """The user's file and line. Compiled code has no frames, so the innermost one is usually it."""
+        if current_frame() != cython.NULL:
+            code = code_of(current_frame())
+            if code is not self._user_code and not code.co_filename.startswith(OWN_CODE):
+                self._user_code, self._user_file = code, code.co_filename
+            if code is self._user_code:
+                line[0] = line_of(current_frame())
+                return self._user_file
+        source = calling_line()
+        line[0] = source.line
+        return source.file
+
+    def _capture_natively(self) -> NativeCapture:
+        if self._temporaries is not None:
+            self._temporaries.place(self._works, self._after, None, self._kept)
+        self._native = NativeCapture(self._transfers, self.origin, self._is_exposed)
+        self._native.begin(self._is_exposed and self.expects_foreign_work)
+        self._native.catch_up(self._works, self._queues, self._orderings)
+        return self._native
+
+    def _spoil(self, error: Error) -> NoReturn:
+        self._failure = self._failure or error
+        raise error
+
+    # What streams call.
+
+    def add(self, queue: Queue, work: Work) -> None:
+        access: ByteAccess
+        stream: _CapturedStream = self._streams[queue]
+        is_new: cython.bint = work.file is None
+        if self.is_in_a_body:
+            self.forbid(f"using {queue.name} in a conditional's body, which is given its own stream,")
+        if len(self._works) >= cython.cast(cython.Py_ssize_t, MAX_NODES):
+            self._spoil(ResourceLimitError(f"a graph has at most {MAX_NODES:,} nodes"))
+        for access in work.accesses:
+            owner: Owner | None = access.owner
+            # An included graph's dead temporaries have no resource of their own.
+            if owner is not None and owner not in self._resources and (is_new or owner.resource is not None):
+                self._resources[owner] = owner.use()
+                owner.captures += 1
+        if is_new:
+            work.file = self._locate(cython.address(work.line))
+        if self._native is not None:
+            try:
+                self._native.add(queue, work)
+            except Error as error:
+                self._spoil(error)
+        tail = (len(self._works),)
+        self._works.append(work)
+        self._after.append(stream.tail)
+        self._queues.append(queue)
+        stream.tail = tail
+        stream.calls += 1
+
+    def include(
+        self, queue: Queue, recording: Recording, keeps_order: bool, submit: Callable[[Work], None]
+    ) -> None:
+        """Record a replay of another graph, with its branches. `submit` queues one of its nodes."""
+        stream: _CapturedStream = self._streams[queue]
+        self.take_turn(queue, recording)
+        tails: list[Any] = []
+        start, ends = stream.tail, set(range(len(recording.works)))
+        for index, after in enumerate(recording.after):
+            if self._native is None:  # A native capture has them in a line.
+                stream.tail = _joined([tails[earlier] for earlier in after]) or start
+            ends.difference_update(after)
+            first = len(self._works)
+            submit(recording.works[index])
+            tails.append(stream.tail)
+            if keeps_order or (recording.fixed and index in recording.fixed):
+                self._fixed = self._fixed or set()
+                self._fixed.update(range(first, len(self._works)))
+        if self._native is None:
+            stream.tail = _joined([tails[index] for index in ends]) or start
+        self.end_turn(queue, recording)
+
+    def take_turn(self, queue: Queue, recording: Recording) -> None:
+        """Prepare for another graph's nodes. It shares memory with all that have one of its locks."""
+        self._kept += recording.resources
+        for lock in recording.locks:
+            if (last := self._turns.get(lock)) is not None and last[0] is not queue:
+                self.follow(queue, last[1])
+
+    def end_turn(self, queue: Queue, recording: Recording) -> None:
+        self._turns.update(dict.fromkeys(recording.locks, (queue, self.mark(queue, None))))
+
+    def mark(self, queue: Queue, event: Handle | None) -> Mark:
+        stream: _CapturedStream = self._streams[queue]
+        mark = Mark(self, len(self._orderings), stream.tail, {**stream.seen, queue: stream.calls})
+        self._order(queue, mark.number, event)
+        return mark
+
+    def follow(self, queue: Queue, mark: Mark) -> None:
+        """Make a stream wait for a mark, drawing it into the capture if it is outside."""
+        is_new = queue.recorder is None
+        if is_new:
+            self._admit(queue)
+        elif queue.recorder is not self:
+            self.forbid(f"joining {queue.name}, which is in another capture,")
+        self._order(queue, mark.number, None)
+        stream: _CapturedStream = self._streams[queue]
+        stream.tail = _joined([stream.tail, mark.tail])
+        for other, calls in mark.seen.items():
+            stream.seen[other] = max(calls, stream.seen.get(other, 0))
+        if is_new and self._common is not None:
+            self.follow(queue, self._common)
+
+    def _order(self, queue: Queue, mark: int, event: Handle | None) -> None:
+        ordering = len(self._works), queue, mark, mark == len(self._orderings), event
+        self._orderings.append(ordering)
+        if self._native is not None:
+            self._native.order(*ordering[1:])
+
+    def share_origin(self) -> None:
+        """Make every stream of the capture, present and future, follow the origin's work so far."""
+        self._common = self.mark(self.origin, None)
+        for queue in list(self._streams)[1:]:
+            self.follow(queue, self._common)
+
+    def expose(self, queue: Queue) -> None:
+        context = self._transfers.context
+        if self._native is not None or context.has_host_access:
+            return  # Where the host is the device, no other library queues work on streams.
+        capability = context.capabilities["foreign_capture"]
+        if capability:
+            self._is_exposed = True
+            try:
+                self._capture_natively()
+            except Error as error:
+                self._spoil(error)
+        elif self.expects_foreign_work:
+            self._spoil(
+                CaptureError(
+                    f"the raw handle of {queue.name} is shared, and emulated capture cannot see other "
+                    f"libraries' work ({capability.reason}); if there is none, pass foreign_work=False"
+                )
+            )
+
+    def before_allocation(self) -> Any:
+        if self._temporaries is None:
+            self._temporaries = Temporaries(
+                self._transfers.allocator, self._resources, self._pool is not None
+            )
+        self._temporaries.release_dropped(self._native is None)
+        return self._temporaries.scope
+
+    def disown(self, owner: Any) -> None:
+        """Keep an allocation that was just closed as the graph's own."""
+        if owner in self._resources:
+            self.before_allocation()
+            self._temporaries.disown(owner)  # type: ignore[union-attr]
+
+    def watch_upload(self, array: Any) -> None:
+        if self._uploads is None:
+            self._uploads = Uploads()
+        self._uploads.add(array, calling_line())
+
+    def uses(self, owner: Owner) -> bool:
+        return owner in self._resources
+
+    def is_active(self) -> bool:
+        return self._is_active
+
+    def is_on_this_thread(self) -> bool:
+        return bool(PyThread_get_thread_ident() == self._thread)
+
+    def restricts_this_thread(self) -> bool:
+        if self.mode is StreamCaptureMode.THREAD_LOCAL:
+            return self.is_on_this_thread()
+        return self.mode is StreamCaptureMode.GLOBAL
+
+    def forbid(self, action: str) -> NoReturn:
+        self._spoil(
+            CaptureError(f"{calling_line()}: {action} is not allowed in the capture begun at {self._began}")
+        )
+
+
+def _joined(tails: list[Any]) -> tuple[int, ...]:
+    return tails[0] if len(tails) == 1 else tuple(sorted(set().union(*tails)))
+
+
+def _read_mode(mode: object) -> StreamCaptureMode:
+    try:
+        return StreamCaptureMode(mode.strip().lower() if isinstance(mode, str) else mode)
+    except ValueError:
+        raise ArgumentError(
+            f"unknown capture mode {mode!r}; use one of {', '.join(StreamCaptureMode)}"
+        ) from None

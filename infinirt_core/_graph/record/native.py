@@ -1,0 +1,113 @@
+"""The backend's own capture of the same calls, which sees other libraries' work too."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from infinirt_core._engine.lifetimes import Handle
+from infinirt_core._engine.queue import Queue
+from infinirt_core._engine.work import Work
+from infinirt_core._graph.record.read_native import read_native_graph
+from infinirt_core._graph.recording import Recording
+from infinirt_core._transfer.route import Transfers
+from infinirt_core.plugin.errors import Error, ResourceLimitError, UnsupportedError
+from infinirt_core.plugin.ops import FillOp
+
+_PLACEHOLDER_KINDS = {"eager", "conditional"}
+
+
+class NativeCapture:
+    """It `is_exposed` if another library has one of the streams, so that its graph must be read back."""
+
+    def __init__(self, transfers: Transfers, origin: Queue, is_exposed: bool) -> None:
+        self._transfers, self._context, self._driver = transfers, transfers.context, origin.driver
+        self._origin = origin
+        self._is_exposed = is_exposed
+        self._is_open = False
+        # Our own work by its native node, where the backend can tell which that is.
+        can_read = is_exposed and {"capture_tail", "graph_read"} <= self._driver.hooks.keys()
+        self._ours: dict[int, tuple[int, Work]] | None = {} if can_read else None
+        self._count = 0
+        self._events: dict[int, Handle] = {}
+        self._guard = ExitStack()
+        self._kept: list[object] = []
+
+    @staticmethod
+    def is_needed_for_forks(recording: Recording) -> bool:
+        """Whether only a native capture could give the backend this graph's branches."""
+        context = recording.context
+        can_capture = "foreign_capture" in context.native and _can_replay(recording)
+        return can_capture and "graph_build" not in context.driver.hooks
+
+    def begin(self, expects_foreign_work: bool) -> None:
+        if expects_foreign_work and "capture_guard" in self._driver.hooks:
+            pools = self._guard.enter_context(self._driver.call("capture_guard"))
+            self._kept.append(self._context.handles.own_until_idle("", pools))
+        self._is_open = True
+        self._driver.begin_capture(self._origin.handle)
+
+    def catch_up(self, works: Sequence[Work], queues: Sequence[Queue], orderings: Sequence[Any]) -> None:
+        """Make the calls so far. Each ordering is the count of nodes before it, then `order`'s arguments."""
+        for count, *ordering in [*orderings, (len(works),)]:
+            while self._count < count:
+                self.add(queues[self._count], works[self._count])
+            if ordering:
+                self.order(*ordering)
+
+    def add(self, queue: Queue, work: Work) -> None:
+        if work.kind not in _PLACEHOLDER_KINDS:
+            self._driver.issue(work.op(), queue.handle)
+        elif self._ours is not None:
+            # A node that never runs keeps the work's place among other libraries' nodes.
+            self._kept.append(block := self._transfers.allocator.take(1))
+            self._driver.issue(FillOp(block.address, 0, 1), queue.handle)
+        if self._ours is not None:
+            self._ours[self._driver.call("capture_tail", queue.handle)] = self._count, work
+        self._count += 1
+
+    def order(self, queue: Queue, mark: int, is_record: bool, event: Handle | None) -> None:
+        if is_record:
+            self._events[mark] = event or self._context.handles.event(False)
+            self._driver.record_in_context(self._events[mark].value, queue.handle)
+        else:
+            self._driver.wait_event(queue.handle, self._events[mark].value)
+
+    def end(self, recording: Recording) -> None:
+        try:
+            graph = self._driver.end_capture(self._origin.handle)
+        except Error as error:
+            self._is_open = False
+            if self._is_exposed or not isinstance(error, ResourceLimitError):
+                raise
+            return  # Our own nodes are all there is, and they can be captured again when there is room.
+        self._is_open = False
+        recording.native = self._context.handles.own("graph_destroy", graph)
+        recording.can_replay_native = _can_replay(recording)
+        if self._is_exposed:
+            self._guard.close()
+            recording.keep_alive = self._kept
+            read_native_graph(recording, self._ours)
+        if recording.unreadable_reason and not recording.can_replay_native:
+            raise UnsupportedError(
+                f"{recording.name} cannot have parameters, conditionals or eager segments: "
+                f"{recording.unreadable_reason}"
+            )
+
+    def discard(self, queues: Sequence[Queue]) -> None:
+        """End it, if `end` did not. It may be called again after an interruption."""
+        if self._is_open:
+            with suppress(Error):
+                for queue in queues[1:]:
+                    self.order(queue, -1, True, None)
+                    self.order(self._origin, -1, False, None)
+            with suppress(Error):
+                self._context.handles.own("graph_destroy", self._driver.end_capture(self._origin.handle))
+            self._is_open = False
+        with suppress(Error):
+            self._guard.close()
+
+
+def _can_replay(recording: Recording) -> bool:
+    return not recording.param_names and recording.kinds.isdisjoint(_PLACEHOLDER_KINDS)

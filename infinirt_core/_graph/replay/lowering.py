@@ -1,0 +1,199 @@
+"""Turns a recording into what can be launched."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from infinirt_core._engine.context import Context
+from infinirt_core._engine.lifetimes import Handle
+from infinirt_core._engine.work import ByteAccess, KernelWork, Work
+from infinirt_core._graph.passes.pipeline import make_plan
+from infinirt_core._graph.passes.plan import Plan, PlannedStep
+from infinirt_core._graph.recording import Recording
+from infinirt_core._graph.replay.arguments import PatchedProgram
+from infinirt_core._graph.replay.program import EmulatedProgram, Program
+from infinirt_core._graph.replay.trial import Trial
+from infinirt_core.plugin.errors import Error, ResourceLimitError
+
+if TYPE_CHECKING:
+    from cython.cimports.infinirt_core._graph.replay.lowering import pause_collector, resume_collector
+
+    from infinirt_core import cython_types as cython
+else:
+    import cython
+
+if not cython.compiled:  # The .pxd provides these.
+    from infinirt_core._engine.work import touches_memory
+    from infinirt_core._graph.passes.early_launch import block_count
+
+# A graph that lost this share of its nodes, all of them small, needs no trial.
+CLEAR_SHRINKAGE = cython.declare(cython.Py_ssize_t, 8)
+SMALL_NODE_BYTES = cython.declare(cython.size_t, 1 << 20)
+FEW_BLOCKS = cython.declare(cython.size_t, 16)
+# A segment of fewer nodes than this is launched sooner call by call than as a graph.
+SHORTEST_SEGMENT = cython.declare(cython.Py_ssize_t, 3)
+_CALL_KINDS = cython.declare(set, {"kernel", "copy", "fill", "host"})
+
+
+class Lowering:
+    def __init__(self, recording: Recording, arguments: Any, optimize: cython.bint) -> None:
+        self.recording = recording
+        self.context: Context = recording.context
+        self.arguments = arguments
+        self.plan: Plan | None = None
+        self.trial: Trial | None = None
+        self.lower(optimize)
+
+    def lower(self, optimize: cython.bint) -> cython.int:
+        recording: Recording = self.recording
+        self.context.destroy_unused()
+        if reason := _reason_to_emulate(recording):
+            self.program: Program = EmulatedProgram(recording.works, recording)
+            self.verdict = f"replayed call by call: {reason}"
+            return 0
+        obstacle = recording.unreadable_reason or ("" if optimize else "optimize=False")
+        if not obstacle and "graph_branches" not in self.context.native:
+            obstacle = self.context.capabilities["graph_branches"].reason
+        # The passes make many objects and no cycles. Collections would take longer than the passes do.
+        was_collecting: cython.bint = pause_collector()
+        try:
+            if obstacle:
+                self.program, self.verdict = self.as_captured(), f"replayed as captured: {obstacle}"
+            else:
+                self.optimise()
+        finally:
+            if was_collecting:
+                resume_collector()
+        return 0
+
+    def optimise(self) -> cython.int:
+        self.plan = make_plan(self.recording, True)
+        if _changes_nothing(self.plan):
+            self.program, self.verdict = self.as_captured(), "replayed as captured: no pass changed it"
+            return 0
+        self.program, self.verdict = self.build(self.plan), "replayed as optimised"
+        if not _clearly_wins(self.plan) and "timing" in self.context.native:
+            self.trial = Trial(self.program, self.as_captured())
+            self.verdict = "its first launches will time it against the captured order"
+        return 0
+
+    def as_captured(self) -> Program:
+        recording: Recording = self.recording
+        if recording.native is not None and recording.can_replay_native:
+            return Program(self.instantiate(recording.native), recording)
+        # For calls in one line, a native capture is the sooner way to a graph, as no step is described.
+        can_capture = "foreign_capture" in self.context.native and _is_only_calls(recording)
+        if "graph_build" in self.context.driver.hooks and not (can_capture and recording.is_one_chain):
+            return self.build(make_plan(recording, False))
+        try:
+            graph: Handle = self.capture_again()
+        except ResourceLimitError:
+            self.make_room()
+            graph = self.capture_again()
+        return Program(self.instantiate(graph), recording)
+
+    def build(self, plan: Plan) -> Program:
+        recording: Recording = self.recording
+        driver, steps = self.context.driver, plan.to_steps()
+        origin = 0 if recording.native is None else recording.native.value
+        graph: Handle = self.context.handles.own("graph_destroy", driver.call("graph_build", steps, origin))
+        executable: Handle = self.instantiate(graph)
+        if self.arguments is None:
+            return Program(executable, plan)
+        patches = driver.call("graph_patches", graph.value, executable.value)
+        works = [recording.works[step.nodes[0]] for step in steps if step.patchable]
+        return PatchedProgram(executable, (plan, graph, patches), self.arguments, works, patches)
+
+    def capture_again(self) -> Handle:
+        """Make a native graph by capturing the calls on a stream of its own."""
+        context: Context = self.context
+        work: Work
+        stream: Handle = context.handles.stream(False)
+        context.driver.usable()
+        context.private_captures += 1
+        previous: cython.size_t = context.driver.enter()  # A first try that failed would spoil the capture.
+        try:
+            try:
+                context.driver.begin_capture(stream.value)
+                for work in self.recording.works:
+                    context.driver.has_room = True  # A call that is captured does not block.
+                    work.issue(context.driver, stream.value)
+            except BaseException:
+                with suppress(Error):
+                    context.handles.own("graph_destroy", context.driver.end_capture(stream.value))
+                raise
+            return context.handles.own("graph_destroy", context.driver.end_capture(stream.value))
+        finally:
+            context.driver.leave(previous)
+            context.private_captures -= 1
+
+    def instantiate(self, graph: Handle) -> Handle:
+        try:
+            executable: cython.size_t = self.context.driver.instantiate(graph.value)
+        except ResourceLimitError:
+            self.make_room()
+            executable = self.context.driver.instantiate(graph.value)
+        return self.context.handles.own("graph_exec_destroy", executable)
+
+    def make_room(self) -> None:
+        """Executables that were dropped still count against a limit while their replays are queued."""
+        self.context.collect()
+        while self.context.await_any():
+            self.context.collect()
+
+
+@cython.cfunc
+def _is_only_calls(recording: Recording) -> cython.bint:
+    return not recording.param_names and recording.kinds <= _CALL_KINDS
+
+
+@cython.cfunc
+def _reason_to_emulate(recording: Recording) -> str:
+    context: Context = recording.context
+    if not recording.locks and len(recording.works) < SHORTEST_SEGMENT and _is_only_calls(recording):
+        return "it is short"
+    lacking = None
+    if "graph" not in context.native:
+        lacking = "graph"
+    elif "host" in recording.kinds and "host_functions" not in context.native:
+        lacking = "host_functions"
+    elif "fill" in recording.kinds and "fill" not in context.native and "graph_build" in context.driver.hooks:
+        lacking = "fill"  # A native capture, though, sees the copies of an emulated fill.
+    return "" if lacking is None else context.capabilities[lacking].reason
+
+
+@cython.cfunc
+def _changes_nothing(plan: Plan) -> cython.bint:
+    step: PlannedStep
+    earlier: PlannedStep
+    if len(plan.steps) != len(plan.works) or plan.conditionals:
+        return False
+    for step in plan.steps:
+        captured: tuple[Any, ...] = plan.recording.after[step.first]
+        if step.op is not None or step.variant or len(step.after) != len(captured):
+            return False
+        if step.after and {earlier.first for earlier in step.after} != set(captured):
+            return False
+    return True
+
+
+@cython.cfunc
+def _clearly_wins(plan: Plan) -> cython.bint:
+    step: PlannedStep
+    work: Work
+    access: ByteAccess
+    if len(plan.steps) * CLEAR_SHRINKAGE > len(plan.works):
+        # Kernels that start early can lose only by taking the room of those before them.
+        for step in plan.steps[1:]:
+            if not (step.early and step.kernel and block_count(plan, step) <= FEW_BLOCKS):
+                return False
+            work = plan.works[step.first]
+            if type(work) is KernelWork and cython.cast(KernelWork, work).launch.shared:
+                return False
+        return len(plan.steps) > CLEAR_SHRINKAGE
+    touched: cython.size_t = 0
+    for work in plan.works:
+        for access in work.accesses:
+            touched += access.below + access.above if touches_memory(access) else 0
+    return touched <= SMALL_NODE_BYTES * len(plan.works)

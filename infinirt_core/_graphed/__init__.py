@@ -1,0 +1,1 @@
+"""A cache of graphs behind an ordinary function."""

@@ -1,0 +1,101 @@
+"""A graphed function's graphs, kept within a budget and let go when they can never be used again."""
+
+from __future__ import annotations
+
+from collections import Counter
+from contextlib import suppress
+from functools import partial
+from typing import Any
+from weakref import ref
+
+from infinirt_core._graphed.entry import Entry, Variant
+from infinirt_core._graphed.following import State
+
+
+class _Lease:
+    pass
+
+
+class GraphCache:
+    """`variants` has those of each key, newest first. The caller holds a lock."""
+
+    def __init__(self, limit: int, max_bytes: int | None) -> None:
+        self.variants: dict[Any, list[Variant]] = {}
+        self.limit = limit
+        self.evictions = self.nbytes = 0
+        self._max_bytes = max_bytes
+        self._all: dict[Variant, None] = {}
+        self._users: Counter[int] = Counter()
+        # Destructors add to this, on any thread and without the lock.
+        self._released: list[ref[Variant]] = []
+
+    def __len__(self) -> int:
+        self.sweep()
+        return len(self._all)
+
+    def add(self, key: object, entry: Entry, state: State) -> Variant:
+        self.sweep()
+        variant = Variant()
+        variant.key, variant.guard, variant.entry, variant.blocks = (
+            key,
+            state.guard,
+            entry,
+            entry.trace.blocks(),
+        )
+        variant.has_foreign_state = bool(state.foreign_arrays)
+        release = partial(_release, ref(variant), self._released)
+        for region in state.regions:
+            region._allocation.lease = region._allocation.lease or _Lease()
+        variant.watches = []
+        for each in (*state.objects, *(region._allocation.lease for region in state.regions)):
+            with suppress(TypeError):  # An object with slots may take no weak reference.
+                variant.watches.append(ref(each, release))
+        self.variants.setdefault(key, []).insert(0, variant)
+        self._all[variant] = None
+        for block, size in variant.blocks.items():
+            self.nbytes += 0 if self._users[block] else size
+            self._users[block] += 1
+        return variant
+
+    def make_room(self, key: object) -> None:
+        """Prepare for a new graph. One that holds another library's arrays cannot see them dropped."""
+        for variant in list(self.variants.get(key, ())):
+            if variant.has_foreign_state:
+                self._remove(variant)
+        while len(self) >= self.limit:
+            self.evict()
+
+    def keep_to_budget(self) -> None:
+        while self._max_bytes is not None and self.nbytes > self._max_bytes:
+            self.evict()
+
+    def evict(self) -> None:
+        self._remove(min(self._all, key=lambda variant: variant.last_use))
+        self.evictions += 1
+
+    def clear(self) -> None:
+        for variant in list(self._all):
+            self._remove(variant)
+
+    def sweep(self) -> None:
+        while self._released:
+            if (variant := self._released.pop()()) in self._all:
+                self._remove(variant)
+
+    def _remove(self, variant: Variant) -> None:
+        del self._all[variant]
+        self.variants[variant.key].remove(variant)
+        if not self.variants[variant.key]:
+            del self.variants[variant.key]
+        for block, size in variant.blocks.items():
+            self._users[block] -= 1
+            if not self._users[block]:
+                del self._users[block]
+                self.nbytes -= size
+        variant.guard = variant.entry = variant.watches = None
+
+
+def _release(reference: ref[Variant], released: list[ref[Variant]], dead: object) -> None:
+    if (variant := reference()) is not None:
+        released.append(reference)
+        variant.guard = variant.entry = None

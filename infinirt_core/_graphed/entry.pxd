@@ -1,0 +1,42 @@
+cimport cython
+from infinirt_core._api.tensor cimport TensorView
+from infinirt_core._engine.queue cimport Queue
+from infinirt_core._graph.footprint cimport Footprint
+from infinirt_core._graph.lock cimport ReplayLock
+from infinirt_core._graph.replay.executable cimport Executable, leave_locks
+from infinirt_core._graphed.call cimport Call
+from infinirt_core._graphed.guards cimport Guard
+from infinirt_core._memory.allocation cimport allocate
+from infinirt_core._transfer.gather cimport copy_all
+from infinirt_core._transfer.route cimport Transfers
+
+
+@cython.final
+cdef class Entry:
+    cdef readonly object trace
+    cdef Executable executable
+    # The locks of all that it shares memory with, which are held from the copies in to the copies out.
+    cdef tuple locks
+    cdef Footprint footprint
+    # For each input, whether the graph may write it.
+    cdef list written
+    # Whether its one result is a tensor of ours.
+    cdef bint has_bare_result
+    # For each count of rows: where the inputs go, the copies that pad them, and the outputs.
+    cdef dict views
+
+    cpdef bint is_aliased(self, list tensors) except -1
+    cpdef replay(self, Call call, bint reuse_outputs)
+
+
+@cython.final
+cdef class Variant:
+    # Both are None once it is released.
+    cdef public Guard guard
+    cdef public Entry entry
+    # The count of calls at its last use.
+    cdef public unsigned long long last_use
+    # Its key, the sizes of the blocks that releasing it frees, by their ids, and its weak references.
+    cdef public object key, blocks, watches
+    cdef public bint has_foreign_state
+    cdef object __weakref__

@@ -1,0 +1,105 @@
+"""One graph of a graphed function, replayed between copies in and out."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from infinirt_core._api.tensor import TensorView
+from infinirt_core._engine.queue import Queue
+from infinirt_core._graph.footprint import Footprint
+from infinirt_core._graph.lock import ReplayLock
+from infinirt_core._graph.replay.executable import Executable
+from infinirt_core._graphed.call import Call
+from infinirt_core._graphed.guards import Guard
+from infinirt_core._transfer.route import Transfers
+
+if TYPE_CHECKING:
+    from infinirt_core import cython_types as cython
+    from infinirt_core._graphed.trace import Trace
+else:
+    import cython
+
+if not cython.compiled:  # The .pxd provides these.
+    from infinirt_core._graph.replay.executable import leave_locks
+    from infinirt_core._memory.allocation import allocate
+    from infinirt_core._transfer.gather import copy_all
+
+
+class Entry:
+    def __init__(self, trace: Trace, footprint: Footprint, written: list[Any]) -> None:
+        self.trace = trace
+        self.executable: Executable = trace.graph._prepared()
+        recording = trace.graph._use()
+        self.locks = tuple([lock for lock in recording.locks if lock is not recording.own_lock])
+        self.footprint = footprint
+        self.written = written
+        self.has_bare_result = type(trace.result) is TensorView and not trace.output_packages[0]
+        self.views: dict[int, Any] = {}
+
+    def is_aliased(self, tensors: list[Any]) -> cython.bint:
+        """Whether working on copies of the arguments could give another result than working on them."""
+        tensor: TensorView
+        return self.footprint.conflicts([tensor._access(0, 0) for tensor in tensors], self.written)
+
+    def replay(self, call: Call, reuse_outputs: cython.bint) -> object:
+        queue: Queue = call.stream._use()
+        transfers: Transfers = call.stream._transfers
+        tensor: TensorView
+        place: cython.Py_ssize_t
+        queue.admit("a graphed call")
+        if (views := self.views.get(call.rows)) is None:
+            views = self.views[call.rows] = self.trace.views_for(call.rows)
+        targets, pads, outputs = views
+        before = list(pads)
+        after: list[Any] = []
+        for place in range(len(call.tensors)):
+            tensor = call.tensors[place]
+            tensor._admit(queue.driver, self.written[place] is True)
+            if tensor.nbytes:
+                before.append(targets[place])
+                before.append(tensor)
+                if self.written[place] and not tensor._allocation.is_readonly:
+                    after += (tensor, targets[place])
+        results = outputs
+        if not reuse_outputs:
+            results = []
+            for tensor in outputs:
+                tensor._admit(queue.driver, False)
+                results.append(fresh := _empty_like(transfers, tensor))
+                if tensor.nbytes:
+                    after += (fresh, tensor)
+        entered: cython.Py_ssize_t = 0
+        try:
+            while entered < len(self.locks):
+                cython.cast(ReplayLock, self.locks[entered]).enter(queue, 0)
+                entered += 1
+            copy_all(transfers, queue, before)
+            self.executable._launch(
+                call.stream, queue, self.trace.values_for(call.values) if call.values else None
+            )
+            copy_all(transfers, queue, after)
+        finally:
+            leave_locks(self.locks, entered, queue)
+        return results[0] if self.has_bare_result else self.trace.result_with(results)
+
+
+class Variant:
+    """An entry in the cache, and the guard that says when it may be used."""
+
+    if not cython.compiled:
+        guard: Guard | None
+        entry: Entry | None
+        last_use: int
+        key: Any
+        blocks: dict[int, int]
+        watches: list[Any] | None
+        has_foreign_state: bool
+
+
+@cython.cfunc
+def _empty_like(transfers: Transfers, model: TensorView) -> TensorView:
+    allocator = transfers.pinned_allocator if model._allocation.is_host else transfers.allocator
+    tensor: TensorView = TensorView.__new__(TensorView)
+    tensor._dtype, tensor._at = model._dtype, model._at
+    tensor._settle(allocate(allocator, tensor._make_dense()), 0)
+    return tensor

@@ -1,0 +1,177 @@
+"""A cache of graphs behind an ordinary function."""
+
+from __future__ import annotations
+
+import inspect
+import threading
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
+from functools import update_wrapper
+from types import MethodType
+from typing import TYPE_CHECKING, Any
+
+from infinirt_core._engine.checks import as_int, as_size, wrong_type
+from infinirt_core._graph.record.pool import GraphPool
+from infinirt_core._graphed.cache import GraphCache
+from infinirt_core._graphed.call import Call
+from infinirt_core._graphed.entry import Entry, Variant
+from infinirt_core._graphed.guards import Guard
+from infinirt_core._graphed.misses import Misses
+from infinirt_core._graphed.trace import Options
+from infinirt_core.plugin.errors import ArgumentError
+
+if TYPE_CHECKING:
+    from cython.cimports.infinirt_core._graphed.call import Role
+
+    from infinirt_core import cython_types as cython
+else:
+    import cython
+
+if not cython.compiled:  # The .pxd provides these.
+    from infinirt_core._graphed.call import new_call
+
+
+@dataclass(frozen=True)
+class GraphedStats:
+    """Counts of calls, and what the cache holds now. `limit` is the most graphs that it will keep."""
+
+    captures: int
+    replays: int
+    eager: int
+    evictions: int
+    graphs: int
+    nbytes: int
+    limit: int
+
+
+class Graphed:
+    """Captures `function` once for each shape of its tensors and value of all else that it reads.
+
+    It queues its work on the stream among its arguments, or else on the device's default stream. Tensors in
+    its arguments are copied in, and back if it writes them. Those of `self`, its closure, its globals and the
+    arguments named in `static` are used in place. Results are new tensors, unless `reuse_outputs` lets a
+    later call overwrite them. Arguments named in `params` reach it as `Param`s. What cannot be followed
+    raises `ArgumentTypeError`, unless its path is in `frozen`.
+
+    With `buckets`, the tensors' first length is rounded up to the next bucket, and the added rows hold
+    `pad`. A mapping for `pad` names the arguments to pad, and each one's value. Results are cut back to the
+    real rows, except those at the positions in `whole`. A batch above the largest bucket runs eagerly.
+    """
+
+    @cython.annotation_typing(False)
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        *,
+        buckets: Iterable[int] = (),
+        pad: float | Mapping[str, float] = 0,
+        static: Collection[str] = (),
+        params: Collection[str] = (),
+        frozen: Collection[str] = (),
+        whole: Collection[int] = (),
+        reuse_outputs: bool = False,
+        pool: GraphPool | None = None,
+        max_graphs: int = 256,
+        max_bytes: int | None = None,
+    ) -> None:
+        if not callable(function):
+            wrong_type(function, "what is graphed", "callable")
+        update_wrapper(self, function)
+        self._function, self._signature = (function,), inspect.signature(function)
+        self._buckets: tuple[Any, ...] = tuple(
+            sorted({as_int(each, "a bucket", 1, 1 << 62) for each in buckets})
+        )
+        self._pad, self._reuse_outputs = pad, reuse_outputs
+        self._static, self._params = _names(static), _names(params)
+        named = {*self._static, *self._params, *(pad if isinstance(pad, Mapping) else ())}
+        if unknown := sorted(named - set(self._signature.parameters)):
+            raise ArgumentError(f"the function has no arguments {unknown}")
+        if pool is not None and not isinstance(pool, GraphPool):
+            wrong_type(pool, "pool", "a GraphPool")
+        budget = None if max_bytes is None else as_size(max_bytes, "max_bytes")
+        self._cache = GraphCache(as_int(max_graphs, "max_graphs", 1, 1 << 62), budget)
+        self._variants = self._cache.variants
+        self._misses = Misses(
+            Options(function, pad, frozenset(whole), self._static, _names(frozen)), self._cache, pool
+        )
+        declared = self._signature.parameters.values()
+        self._names: tuple[Any, ...] = tuple(
+            [each.name for each in declared if each.kind <= each.POSITIONAL_OR_KEYWORD]
+        )
+        self._roles: tuple[Any, ...] = tuple(map(self._role_of, self._names))
+        self._arity = len(declared) if len(declared) == len(self._names) else -1
+        self._lock = threading.RLock()
+        self._calls = self._replays = 0
+
+    def __get__(self, instance: object, owner: object) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        if self._names:  # Whatever a method calls its instance, that is used in place.
+            self._roles = (int(Role.STATIC), *self._roles[1:])
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not kwargs and len(args) == self._arity:
+            return self._call(new_call(args, self._names, self._roles, ()))
+        bound = self._signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        others = (*[f"argument {place}" for place in range(len(self._names), len(bound.args))], *bound.kwargs)
+        roles = self._roles + tuple(map(self._role_of, others))
+        return self._call(
+            new_call((*bound.args, *bound.kwargs.values()), self._names + others, roles, tuple(bound.kwargs))
+        )
+
+    def stats(self) -> GraphedStats:
+        with self._lock:
+            cache, graphs = self._cache, len(self._cache)
+            counts = self._misses.captures, self._replays, self._misses.plain_calls, cache.evictions
+            return GraphedStats(*counts, graphs, cache.nbytes, cache.limit)
+
+    def clear(self) -> None:
+        """Drop every graph, as is needed when something in `frozen` has changed."""
+        with self._lock:
+            self._cache.clear()
+
+    def _role_of(self, name: str) -> int:
+        if name in self._params:
+            return int(Role.PARAM)
+        if name in self._static or name == "self":
+            return int(Role.STATIC)
+        is_padded = self._buckets and (not isinstance(self._pad, Mapping) or name in self._pad)
+        return int(Role.PADDED if is_padded else Role.COPIED)
+
+    def _call(self, call: Call) -> Any:
+        call.take_apart()
+        call.choose_stream()
+        if call.stream._use().recorder is not None:
+            return call.invoke(self._function[0], call.args)
+        call.make_key(self._buckets)
+        watched = None
+        if call.key is not None:
+            with self._lock:
+                is_single_use: cython.bint = False
+                entry: Entry | None = self._find(call)
+                if entry is None:
+                    entry, is_single_use, watched = self._misses.prepare(call, self._calls)
+                if entry is not None and (is_single_use or not entry.is_aliased(call.tensors)):
+                    if 0 <= call.rows < call.bucket and not is_single_use and not entry.trace.is_cut_known:
+                        self._misses.check_cut(entry.trace, call)
+                    self._replays += 1
+                    return entry.replay(call, self._reuse_outputs or is_single_use)
+        return self._misses.call_plainly(call, watched)
+
+    def _find(self, call: Call) -> Entry | None:
+        variant: Variant
+        self._calls += 1
+        variants: list[Any] | None = self._variants.get(call.key)
+        for variant in variants or ():
+            guard: Guard | None = variant.guard
+            if guard is not None and guard.holds(self._function, call.leaves.roots):
+                variant.last_use = self._calls
+                entry: Entry | None = variant.entry
+                return entry
+        return None
+
+
+def _names(given: Collection[str]) -> frozenset[str]:
+    return frozenset([given] if isinstance(given, str) else given)

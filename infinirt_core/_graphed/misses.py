@@ -1,0 +1,163 @@
+"""The calls that find no graph. Each is captured if a replay can equal it, and else made as a plain call."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from infinirt_core._api.tensor import TensorView
+from infinirt_core._engine.host_call import name_of
+from infinirt_core._graph.record.pool import GraphPool
+from infinirt_core._graphed.cache import GraphCache
+from infinirt_core._graphed.call import Call
+from infinirt_core._graphed.entry import Entry
+from infinirt_core._graphed.following import State, refusal
+from infinirt_core._graphed.inputs import args_with, overlaps_any, padded_argument, stand_in
+from infinirt_core._graphed.libraries import UncapturedWork
+from infinirt_core._graphed.trace import Options, Trace, is_unchanged
+from infinirt_core.plugin.errors import ResourceLimitError, StateError
+
+_STRIDE_NAMES = {"strides", "stride", "is_contiguous", "flags"}
+_MOST_PLAIN_CALLS, _MOST_KEYS = 64, 1024
+# In place of a count of plain calls: the last one changed nothing.
+_PURE = -1
+
+
+class Misses:
+    """A function that changes Python state would not do so at a replay. So one whose code has such a store is
+    captured only after a plain call that changed nothing, and one that does change state is tried ever more
+    seldom.
+    """
+
+    def __init__(self, options: Options, cache: GraphCache, pool: GraphPool | None) -> None:
+        self.captures = self.plain_calls = 0
+        self._options, self._cache, self._pool = options, cache, pool
+        self._pools: dict[object, GraphPool] = {}
+        self._function = (options.function,)
+        # For each key: the plain calls to make before the next try, and how many the last pause had.
+        self._pauses: dict[object, tuple[int, int]] = {}
+
+    def prepare(self, call: Call, use: int) -> tuple[Entry | None, bool, State | None]:
+        """Return an entry and whether it is for this call only, or the state that a plain call watches."""
+        left, length = self._pauses.get(call.key, (0, -1))
+        if left > 0:
+            self._pauses[call.key] = left - 1, length
+            return None, False, None
+        state = self._state_of(call)
+        if left != _PURE and state.names.may_store:
+            return None, False, state
+        keeps_strides = not _STRIDE_NAMES.isdisjoint(state.names.read)
+        inputs: list[Any] = [
+            stand_in(tensor, call.bucket if padded_argument(call, place) is not None else None, keeps_strides)
+            for place, tensor in enumerate(call.tensors)
+        ]
+        if any(each is None for each in inputs):
+            return None, False, None
+        return *self._capture(call, state, inputs, use), None
+
+    def _capture(
+        self, call: Call, state: State, inputs: list[TensorView], use: int
+    ) -> tuple[Entry | None, bool]:
+        cache, device = self._cache, call.stream.device
+        cache.limit = min(cache.limit, device.capabilities["graph"].limits.get("graphs", cache.limit))
+        cache.make_room(call.key)
+        pool = self._pool or self._pools.setdefault(device, GraphPool())
+        try:
+            trace = Trace(self._options, call, state, inputs, pool)
+        except UncapturedWork:
+            trace = None
+        is_same = state.guard.holds(self._function, call.leaves.roots) and is_unchanged(
+            call, call.args, call.leaves
+        )
+        survivors = [] if trace is None else trace.survivors()
+        can_repeat = is_same and not survivors
+        if trace is None or trace.keeps_containers or trace.transfers_any(state.host_arrays):
+            is_usable = False
+        else:
+            is_usable = not (trace.changed_copies and call.leaves.tensors)
+        if not (is_usable and can_repeat):
+            self._pause(call)
+        if not is_usable and can_repeat:
+            return None, False
+        keeps_inputs = any(each._allocation in survivors for each in inputs)
+        if trace is None or not is_usable or keeps_inputs or (survivors and call.rows < call.bucket > 0):
+            raise StateError(
+                f"{name_of(self._options.function)} kept an argument or a padded tensor, or changed its "
+                "state beside work that no graph can repeat, in a way that its code did not show. "
+                "That call's work has not run, and the next call is a plain one"
+            )
+        trace.check_cut()
+        trace.make_paddings()
+        entry = self._instantiate(trace, state)
+        self.captures += 1
+        if can_repeat:
+            self._pauses.pop(call.key, None)
+            if trace.has_python_work:
+                state.require_identity()
+            cache.add(call.key, entry, state).last_use = use
+            cache.keep_to_budget()
+        return entry, not can_repeat
+
+    def _instantiate(self, trace: Trace, state: State) -> Entry:
+        while True:
+            try:
+                return Entry(trace, *trace.effects(state))
+            except ResourceLimitError:
+                if not len(self._cache):
+                    raise
+                self._cache.limit = len(self._cache)
+                self._cache.evict()
+
+    def check_cut(self, trace: Trace, call: Call) -> None:
+        """Capture the real rows too, running nothing, to see which results follow the batch."""
+        shorter = Trace(self._options, call, self._state_of(call), trace.real_inputs(call.rows), None)
+        trace.check_cut(shorter, call.rows)
+
+    def call_plainly(self, call: Call, watched: State | None) -> object:
+        self.plain_calls += 1
+        tensors = self._dense_tensors(call)
+        moved = [(own, dense) for own, dense in zip(call.tensors, tensors, strict=True) if dense is not own]
+        for own, dense in moved:
+            call.stream.copy(dense, own)
+        result = call.invoke(self._options.function, args_with(call, tensors) if moved else call.args)
+        for own, dense in moved:
+            if not own._allocation.is_readonly:
+                call.stream.copy(own, dense)
+        if watched is not None:
+            is_same = watched.guard.holds(self._function, call.leaves.roots)
+            keeps_inputs = any(each is region for each in call.tensors for region in watched.regions)
+            if is_same and is_unchanged(call, call.args, call.leaves) and not keeps_inputs:
+                self._pauses[call.key] = _PURE, self._pauses.get(call.key, (0, -1))[1]
+            else:
+                self._pause(call, -1)
+        return result
+
+    def _dense_tensors(self, call: Call) -> list[Any]:
+        """A function that never asks for strides gets dense tensors in a graph, and so it does here."""
+        tensors = call.tensors
+        strided = [each for each in tensors if isinstance(each, TensorView) and not each.is_contiguous]
+        if not strided or not all(isinstance(each, TensorView) for each in tensors):
+            return tensors
+        state = self._state_of(call)
+        is_aliased = any(
+            overlaps_any(each, [*state.regions, *(other for other in tensors if other is not each)])
+            for each in strided
+        )
+        has_containers = call.leaves.containers and state.names.may_store
+        if is_aliased or has_containers or not _STRIDE_NAMES.isdisjoint(state.names.read):
+            return tensors
+        return [each if each.is_contiguous else stand_in(each, None, False) for each in tensors]
+
+    def _pause(self, call: Call, change: int = 0) -> None:
+        if len(self._pauses) >= _MOST_KEYS:
+            self._pauses.clear()
+        length = min(max(2 * self._pauses.get(call.key, (0, -1))[1], 1), _MOST_PLAIN_CALLS)
+        self._pauses[call.key] = length + change, length
+
+    def _state_of(self, call: Call) -> State:
+        paths = {id(value): name for name, value in zip(call.names, call.args, strict=True)}
+        roots = [(paths.get(id(root), "an argument's function"), root) for root in call.leaves.roots]
+        classes = dict.fromkeys(each for each in call.leaves.key if isinstance(each, type))
+        try:
+            return State(self._options.function, roots, classes, self._options.promised, self._options.static)
+        except RecursionError:
+            raise refusal("its state", "it is nested too deeply") from None

@@ -1,0 +1,264 @@
+"""One run of a graphed function in a capture, and what it left."""
+
+from __future__ import annotations
+
+import gc
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from infinirt_core._api.importing import from_dlpack
+from infinirt_core._api.tensor import TensorView
+from infinirt_core._engine.param import Param
+from infinirt_core._engine.work import READ, WRITE, ByteAccess, foreign_access
+from infinirt_core._graph.control import ConditionalWork, EagerWork
+from infinirt_core._graph.footprint import Footprint
+from infinirt_core._graph.record.pool import Arena, GraphPool
+from infinirt_core._graph.recording import Recording
+from infinirt_core._graphed.call import Call, Role
+from infinirt_core._graphed.following import State
+from infinirt_core._graphed.inputs import args_with, package_name, padded_argument
+from infinirt_core._graphed.libraries import as_array_of, watching
+from infinirt_core._graphed.pytree import Leaves, Unfollowable, leaves_of, rebuilt
+from infinirt_core._memory.allocation import Allocation
+from infinirt_core._memory.allocator import Block
+from infinirt_core.plugin.errors import ArgumentError, ArgumentTypeError
+
+
+@dataclass(frozen=True)
+class Options:
+    function: Callable[..., Any]
+    pad: float | Mapping[str, float]
+    whole: frozenset[int]
+    static: frozenset[str]
+    promised: frozenset[str]
+
+
+class Trace:
+    """`inputs` stand in for the call's tensors. `result` is the function's, with `outputs` as its tensors.
+
+    It `changed_copies` if the function changed a container that it was given a copy of, and
+    `keeps_containers` if the graph holds one of its arguments' containers.
+    """
+
+    def __init__(
+        self, options: Options, call: Call, state: State, inputs: list[TensorView], pool: GraphPool | None
+    ) -> None:
+        self.inputs, self.bucket, self._whole = inputs, call.bucket, options.whole
+        self._padded = [padded_argument(call, place) for place in range(len(inputs))]
+        self._pad = options.pad
+        self._paddings: dict[int, TensorView] = {}
+        args = args_with(call, inputs)
+        args = [
+            Param(name) if role == Role.PARAM else value
+            for name, role, value in zip(call.names, call.roles, args, strict=True)
+        ]
+        before = call.with_args(tuple(args)).leaves
+        counts = _reference_counts(before)
+        packages = set(map(package_name, call.leaves.tensors + state.foreign_arrays))
+        with call.stream.capture(pool=pool) as self.graph, watching(packages, call.stream):
+            result = call.invoke(options.function, args)
+            self._keep_result(result, call, state)
+        del result
+        self.keeps_containers = self.has_python_work and _reference_counts(before) != counts
+        self.changed_copies = not is_unchanged(call, tuple(args), before)
+        self.is_cut_known = not self.bucket or not (self._constants or self._cut_outputs())
+
+    def _keep_result(self, result: object, call: Call, state: State) -> None:
+        self._shared = {key: value for key, (value, _) in state.seen.items()}
+        try:
+            leaves = leaves_of(result, self._shared)
+        except Unfollowable as error:
+            raise ArgumentTypeError(
+                f"a graphed function cannot return result{error.path}: {error.reason}"
+            ) from None
+        if leaves.has_host_arrays or leaves.roots:
+            raise ArgumentTypeError(
+                "a graphed function returns tensors and constants, in containers or plain objects, "
+                "not host arrays, buffers or functions"
+            )
+        self._shared = {
+            key: self._shared[key] for key in leaves.key if type(key) is int and key in self._shared
+        }
+        self._constants = [each for each in leaves.key if each is not None and not isinstance(each, type)]
+        self._result_key = leaves.key
+        self.output_packages = list(map(package_name, leaves.tensors))
+        # Views of our own, so that the function's can be seen to be dropped.
+        self.outputs = [
+            (from_dlpack(tensor, call.stream) if package else tensor)[...]
+            for tensor, package in zip(leaves.tensors, self.output_packages, strict=True)
+        ]
+        self.result = rebuilt(result, iter(self.outputs), self._shared, {})
+
+    @property
+    def has_python_work(self) -> bool:
+        return any(map(_is_users_function, _works_of(self.graph._use())))
+
+    def survivors(self) -> list[Allocation]:
+        """The stand-ins, and the allocations made in the capture, of which the function has kept a view."""
+        if self.has_python_work:
+            return []  # Its functions' closures hold views too.
+        recording = self.graph._use()
+        flags = [work.flag for work in _works_of(recording) if isinstance(work, ConditionalWork)]
+        ours = Counter({id(each): each._allocation for each in self.inputs + self.outputs + flags}.values())
+        made = [
+            each for each in recording.owners if isinstance(each, Allocation) and _is_made_in(each, recording)
+        ]
+        suspects = [
+            each for each in {*made, *(each._allocation for each in self.inputs)} if each.views > ours[each]
+        ]
+        if suspects:
+            gc.collect()
+        return [each for each in suspects if each.views > ours[each]]
+
+    def transfers_any(self, arrays: list[Any]) -> bool:
+        """Whether the graph moves any of these host arrays' bytes, which it would do later than the call."""
+        if not arrays or not self.graph._use().works:
+            return False
+        import numpy as np
+
+        works = list(_works_of(self.graph._use()))
+        lenders = [
+            getattr(access.owner.resource, "payload", None)
+            for work in works
+            for access in work.accesses
+            if access.owner
+        ]
+        pieces = [each for work in works if work.kind == "host" and work.accesses for each in work.args]
+        moved = [each for each in lenders + pieces if isinstance(each, np.ndarray)]
+        return any(np.may_share_memory(each, np.asarray(array)) for each in moved for array in arrays)
+
+    def effects(self, state: State) -> tuple[Footprint, list[Any]]:
+        """What the graph touches, and for each input whether it is written: True, 1 for perhaps, or False."""
+        recording = self.graph._use()
+        works = list(_works_of(recording))
+        accesses = [access for work in works for access in work.accesses]
+        declared = Footprint(accesses)
+        is_blind = bool(recording.unreadable_reason) or "foreign" in recording.kinds or self.has_python_work
+        is_opaque = is_blind or any(work.opaque for work in works)
+        kept = [each.owner for work in works if work.opaque for each in work.accesses if not each.mode]
+        if is_opaque:
+            kept += [
+                region._allocation for region in state.regions if is_blind or region._allocation.has_escaped
+            ]
+            accesses += [_all_of(each) for each in kept if isinstance(each, Allocation)]
+        accesses += [output._access(READ, 0) for output in self.outputs]
+        written = [
+            declared.is_written(each._access(0, 0))
+            or (
+                int(is_blind or each._allocation.has_escaped or each._allocation in kept)
+                if is_opaque
+                else False
+            )
+            for each in self.inputs
+        ]
+        return Footprint(accesses), written
+
+    def blocks(self) -> dict[int, int]:
+        """The size of each block that dropping it would free, by its id. A pool's is shared with others."""
+        recording = self.graph._use()
+        owners = [
+            each for each in recording.owners if isinstance(each, Allocation) and _is_made_in(each, recording)
+        ]
+        owners += [each._allocation for each in self.outputs if _is_made_in(each._allocation, recording)]
+        owners += [each._allocation for each in (*self.inputs, *self._paddings.values())]
+        arenas = [each.block for each in recording.resources if isinstance(each, Arena)]
+        found = [*arenas, *(each.resource for each in owners)]
+        return {id(each): each.size for each in found if isinstance(each, Block)}
+
+    def _cut_outputs(self) -> list[int]:
+        return [place for place in range(len(self.outputs)) if place not in self._whole]
+
+    def check_cut(self, shorter: Trace | None = None, rows: int = 0) -> None:
+        """Raise unless the results follow the batch. `shorter` is a trace of so many rows, unpadded."""
+        if shorter is not None and shorter._result_key != self._result_key:
+            raise ArgumentError(
+                "the function returns a value that depends on the batch's length, which padding changes"
+            )
+        for place in self._cut_outputs() if self.bucket else ():
+            shape = self.outputs[place].shape
+            if shape[:1] != (self.bucket,) or (
+                shorter and shorter.outputs[place].shape != (rows, *shape[1:])
+            ):
+                raise ArgumentError(
+                    f"output {place} has shape {shape} for a bucket of {self.bucket}, and no row for "
+                    f"each of the batch's; pass whole=[{place}] to have it returned as it is"
+                )
+        self.is_cut_known |= shorter is not None
+
+    def make_paddings(self) -> None:
+        import numpy as np
+
+        for place, name in enumerate(self._padded):
+            if name is not None:
+                like, value = (
+                    self.inputs[place],
+                    self._pad[name] if isinstance(self._pad, Mapping) else self._pad,
+                )
+                self._paddings[place] = like.device.asarray(
+                    np.broadcast_to(np.array(value, like.dtype.dtype), like.shape)
+                )
+
+    def real_inputs(self, rows: int) -> list[TensorView]:
+        return [
+            each if name is None else each[:rows]
+            for each, name in zip(self.inputs, self._padded, strict=True)
+        ]
+
+    def views_for(self, rows: int) -> tuple[list[TensorView], list[TensorView], list[TensorView]]:
+        """For so many rows: where the tensors go, the pairs of copies that pad them, and the outputs."""
+        pads = [
+            side[rows:]
+            for place, padding in self._paddings.items()
+            if padding[rows:].nbytes
+            for side in (self.inputs[place], padding)
+        ]
+        cut = self._cut_outputs() if self.bucket else ()
+        return (
+            self.real_inputs(rows),
+            pads,
+            [each[:rows] if place in cut else each for place, each in enumerate(self.outputs)],
+        )
+
+    def values_for(self, values: dict[str, Any]) -> dict[str, Any]:
+        """Those of the `Param`s' values that the graph uses."""
+        names = self.graph._use().param_names
+        return values if len(names) == len(values) else {name: values[name] for name in names & values.keys()}
+
+    def result_with(self, tensors: list[TensorView]) -> object:
+        return rebuilt(self.result, map(as_array_of, self.output_packages, tensors), self._shared, {})
+
+
+def is_unchanged(call: Call, args: tuple[Any, ...], before: Leaves) -> bool:
+    """Whether the arguments still have the leaves that they had."""
+    try:
+        after = call.with_args(args).leaves
+    except ArgumentTypeError:
+        return False
+    return after.key == before.key and list(map(id, after.tensors)) == list(map(id, before.tensors))
+
+
+def _reference_counts(leaves: Leaves) -> list[int]:
+    return [sys.getrefcount(each) for _, each in (leaves.containers or {}).values()]
+
+
+def _works_of(recording: Recording) -> Iterator[Any]:
+    for work in recording.works:
+        if isinstance(work, ConditionalWork):
+            yield from _works_of(work.body)
+        yield work
+
+
+def _is_users_function(work: Any) -> bool:
+    """Our own host functions, which move bytes, say what they touch."""
+    return isinstance(work, EagerWork) or (work.kind == "host" and not work.accesses)
+
+
+def _is_made_in(allocation: Allocation, recording: Recording) -> bool:
+    return allocation.scope is not None and allocation.scope is recording.scope
+
+
+def _all_of(allocation: Allocation) -> ByteAccess:
+    return foreign_access(allocation.address, allocation.nbytes, READ | WRITE)

@@ -1,0 +1,49 @@
+"""`__cuda_array_interface__`, both ways."""
+
+from __future__ import annotations
+
+from math import inf, prod
+from typing import Any
+
+from infinirt_core._engine.context import Context
+from infinirt_core._engine.dtype import DataType, as_dtype
+from infinirt_core._engine.queue import Queue, capture_on_this_thread
+from infinirt_core._memory.allocation import borrow
+from infinirt_core._memory.layout import TensorRegion
+from infinirt_core.plugin.errors import ArgumentError, DeviceMismatchError
+
+
+def export_interface(view: TensorRegion) -> dict[str, Any]:
+    context, itemsize = view._allocation.context, view.dtype.itemsize
+    if not context.is_cuda or view.dtype is DataType.BFLOAT16:
+        raise AttributeError(f"{view!r} has no __cuda_array_interface__; use DLPack")
+    view._allocation.export()
+    if capture_on_this_thread(context.driver) is None:
+        context.drain_all(inf)
+    return {
+        "version": 3,
+        "shape": view.shape,
+        "strides": None if view.is_contiguous else tuple(stride * itemsize for stride in view.strides),
+        "typestr": view.dtype.dtype.str,
+        "data": (view._address if view.nbytes else 0, view._allocation.is_readonly),
+        "stream": None,
+    }
+
+
+def import_interface(context: Context, value: Any, queue: Queue, blank: TensorRegion) -> Any:
+    described, driver = value.__cuda_array_interface__, context.driver
+    dtype, shape = as_dtype(described["typestr"]), tuple(described["shape"])
+    (address, is_readonly), stream = described["data"], described.get("stream")
+    if not context.is_cuda or (prod(shape) and not driver.call("can_reach", address)):
+        raise DeviceMismatchError(f"this {type(value).__name__} is not on {driver.name}")
+    steps = described.get("strides") or ()
+    if described.get("mask") is not None or any(step % dtype.itemsize for step in steps):
+        raise ArgumentError("an array with a mask, or with strides of part of an element, cannot be used")
+    if stream not in (None, queue.handle) and queue.recorder is None:
+        event = context.handles.event(False)
+        driver.expect_default_streams()
+        driver.record(event.value, stream)
+        queue.follow(event)
+    allocation = borrow(context, value, address, prod(shape) * dtype.itemsize, False, is_readonly)
+    allocation.come_from(stream or 0)
+    return blank._lay_over(allocation, 0, dtype, shape, [step // dtype.itemsize for step in steps])

@@ -1,0 +1,86 @@
+"""Turns what a program passes to a launch or a copy into regions and NumPy arrays."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from infinirt_core._engine.checks import wrong_type
+from infinirt_core._engine.context import Context
+from infinirt_core._engine.dtype import DTypeLike, as_dtype
+from infinirt_core._engine.queue import Queue
+from infinirt_core._interop.cuda_array import import_interface
+from infinirt_core._interop.dlpack import HOST, device_for, import_for, import_from_host
+from infinirt_core._memory.layout import TensorRegion, blank_tensor
+from infinirt_core._memory.region import Region
+from infinirt_core._transfer.pieces import Array, strided_array
+from infinirt_core.plugin.errors import ArgumentError
+
+ARRAY_TYPE = np.ndarray
+
+
+def device_array(context: Context, value: Any, queue: Queue, blank: TensorRegion | None = None) -> Any:
+    """View a device array in place, with its pending work ordered before the queue's next, or return None.
+
+    A NumPy array is not one, even on the CPU, so that a program that works there works on a GPU.
+    """
+    if isinstance(value, (np.ndarray, np.generic)):
+        return None
+    if hasattr(value, "__dlpack__"):
+        return import_for(context, value, queue, blank_tensor() if blank is None else blank)
+    if hasattr(value, "__cuda_array_interface__"):
+        return import_interface(context, value, queue, blank_tensor() if blank is None else blank)
+    return None
+
+
+def copy_operand(context: Context, value: Any, queue: Queue, what: str) -> Region | Array:
+    if isinstance(value, np.ndarray):
+        return np.asarray(value)
+    if _is_host_array(value):
+        return _borrowed_array(context, value)
+    if (region := device_array(context, value, queue)) is not None:
+        return region  # type: ignore[no-any-return]
+    try:
+        return np.asarray(memoryview(value))
+    except TypeError:
+        wrong_type(value, what, "a Buffer, a TensorView or an array")
+        raise
+
+
+def to_array(context: Context, data: npt.ArrayLike, dtype: DTypeLike | None) -> Array:
+    """Host data as an array in this machine's byte order."""
+    if isinstance(data, Region):
+        wrong_type(data, "data", "on the host (`Stream.copy` copies tensors)")
+    wanted = None if dtype is None else as_dtype(dtype).dtype
+    try:
+        is_borrowed = not isinstance(data, np.ndarray) and _is_host_array(data)
+        array = np.asarray(_borrowed_array(context, data) if is_borrowed else data, wanted)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise ArgumentError(f"the data is not an array of numbers that fit: {error}") from error
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def _is_host_array(value: Any) -> bool:
+    return hasattr(value, "__dlpack_device__") and device_for(value)[0] == HOST
+
+
+class _Lent:
+    """Keeps a tensor alive for as long as NumPy has an array on its bytes."""
+
+    def __init__(self, tensor: TensorRegion) -> None:
+        self.tensor = tensor
+        self.__array_interface__ = {
+            "shape": (tensor._high - tensor._low,),
+            "typestr": "|u1",
+            "data": (tensor._low, tensor._allocation.is_readonly),
+        }
+
+
+def _borrowed_array(context: Context, producer: Any) -> Array:
+    """Another library's host array in place. NumPy's own import does not know bfloat16."""
+    tensor = import_from_host(context, producer, blank_tensor())
+    if not tensor.nbytes:
+        return np.empty(tensor.shape, tensor.dtype.dtype)
+    return strided_array(tensor, np.asarray(_Lent(tensor)))

@@ -1,0 +1,1 @@
+"""Kernels' declarations, and packing a launch."""

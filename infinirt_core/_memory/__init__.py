@@ -1,0 +1,1 @@
+"""Allocations, views of them, and the caching allocator."""

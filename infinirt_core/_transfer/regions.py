@@ -1,0 +1,148 @@
+"""Copies and fills between regions: strided, overlapping or pinned, queued or captured."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from cython.cimports.infinirt_core._engine.abi import Launch, Slots
+from cython.cimports.libc.math import INFINITY
+from cython.cimports.libc.string import memset
+
+from infinirt_core._engine.context import Context
+from infinirt_core._engine.host_call import HostWork
+from infinirt_core._engine.queue import Queue
+from infinirt_core._memory.allocator import Allocator, Block
+from infinirt_core._memory.layout import TensorRegion
+from infinirt_core._memory.region import Region
+from infinirt_core._transfer.strided import contiguous_runs
+
+if TYPE_CHECKING:
+    from infinirt_core import cython_types as cython
+else:
+    import cython
+
+if not cython.compiled:  # The .pxd provides these.
+    from infinirt_core._engine.queue import current_observers
+    from infinirt_core._engine.work import NO_PARAM, READ, WRITE, copy_work, fill_work
+    from infinirt_core._memory.layout import reinterpret
+    from infinirt_core._memory.region import address_of, new_region, overlap
+    from infinirt_core._transfer.strided import describe_strided, strided_work
+
+# The calling thread clears less than this sooner than the CPU's workers could.
+CLEARED_AT_ONCE = cython.declare(cython.size_t, 256 << 10)
+
+
+class RegionTransfers:
+    """One device's. The regions that it is given have been admitted, and are of one size that is not zero."""
+
+    def __init__(self, allocator: Allocator, pinned_allocator: Allocator) -> None:
+        self.context: Context = allocator.context
+        self.allocator = allocator
+        self.pinned_allocator = pinned_allocator
+
+    def temporary(self, nbytes: cython.size_t, is_host: cython.bint) -> Region:
+        return new_region(self.pinned_allocator if is_host else self.allocator, nbytes)
+
+    def copy_regions(self, queue: Queue, dst: Region, src: Region) -> cython.int:
+        direction: cython.int = (not dst._allocation.is_host) + 2 * (not src._allocation.is_host)
+        if overlap(dst, src):
+            between: Region = self.temporary(src.nbytes, src._allocation.is_host)
+            self.copy_regions(queue, between, src)
+            return self.copy_regions(queue, dst, between)
+        if not (dst.is_contiguous and src.is_contiguous):
+            return self.copy_strided(queue, dst, src)
+        if direction == 0 and not self.context.has_host_access:
+            # Drivers refuse such a copy, or make the host wait for it.
+            arguments = address_of(dst), address_of(src), src.nbytes
+            accesses = dst._access(WRITE, NO_PARAM), src._access(READ, NO_PARAM)
+            return self.call(queue, import_module("ctypes").memmove, arguments, accesses)
+        if _is_direct(queue, dst, src):
+            target, source = dst._allocation.resource, src._allocation.resource
+            return queue.copy(target, address_of(dst), source, address_of(src), src.nbytes, direction)
+        return queue.submit(copy_work(dst._access(WRITE, NO_PARAM), src._access(READ, NO_PARAM), direction))
+
+    def copy_strided(self, queue: Queue, dst: Region, src: Region) -> cython.int:
+        launch = cython.declare(Launch)
+        slots = cython.declare(Slots)
+        model: TensorRegion = cython.cast(TensorRegion, src if dst.is_contiguous else dst)
+        if (address_of(dst) | address_of(src)) % model._at.itemsize:
+            aligned: Region = self.temporary(src.nbytes, False)
+            self.copy_regions(queue, aligned, src)
+            return self.copy_regions(queue, dst, aligned)
+        target: TensorRegion = _shaped_like(model, dst)
+        source: TensorRegion = _shaped_like(model, src)
+        kernel: cython.size_t = self.context.builtin_kernel("strided_kernel")
+        if not kernel:
+            for runs in contiguous_runs(target, source):
+                self.copy_regions(queue, runs[0], runs[1])
+            return 0
+        if not _is_direct(queue, dst, src):
+            return queue.submit(strided_work(kernel, target, source, 0))
+        launch.slots = slots
+        describe_strided(cython.address(launch), kernel, target, source, 0)
+        queue.hold(src._allocation.resource)
+        queue.begin_call(dst._allocation.resource)
+        try:
+            return queue.driver.launch(cython.address(launch), queue.handle)
+        finally:
+            queue.end_call()
+
+    def fill_region(self, queue: Queue, dst: Region, byte: cython.int) -> cython.int:
+        if not dst.is_contiguous:
+            tensor: TensorRegion = cython.cast(TensorRegion, dst)
+            if kernel := self.context.builtin_kernel("strided_kernel"):
+                return queue.submit(strided_work(kernel, tensor, None, byte))
+            for runs in contiguous_runs(tensor):
+                self.fill_region(queue, runs[0], byte)
+            return 0
+        if dst._allocation.is_host and not self.context.has_host_access:
+            arguments = address_of(dst), byte, dst.nbytes
+            return self.call(
+                queue, import_module("ctypes").memset, arguments, (dst._access(WRITE, NO_PARAM),)
+            )
+        if _is_direct(queue, dst, dst):
+            return queue.fill(dst._allocation.resource, address_of(dst), byte, dst.nbytes)
+        return queue.submit(fill_work(dst._access(WRITE, NO_PARAM), byte))
+
+    def call(self, queue: Queue, function: Any, args: tuple[Any, ...], accesses: tuple[Any, ...]) -> int:
+        """Queue a host function."""
+        self.context.preload()
+        return queue.submit(HostWork(queue.driver, function, args, accesses))
+
+    def zero_now(self, dst: Region) -> None:
+        """Clear a new, contiguous region of device memory. No capture sees it."""
+        dst._allocation.stay_put()
+        if (observers := current_observers()) is not None:
+            observers.host_accessed(region=dst, writes=True)
+        if self.context.has_host_access and dst.nbytes < CLEARED_AT_ONCE:
+            memset(cython.cast(cython.p_void, address_of(dst)), 0, dst.nbytes)
+        elif dst.nbytes:
+            queue: Queue = self.context.helper_queue()
+            queue.fill(dst._allocation.resource, address_of(dst), 0, dst.nbytes)
+            queue.drain(INFINITY)
+            dst._allocation.use().holder = 0
+
+    def write_bytes_now(self, dst: Block, data: bytes) -> None:
+        """Copy a little data into new device memory, with no staging. No capture sees it."""
+        queue: Queue = self.context.transfer_queue
+        start: cython.size_t = cython.cast(cython.size_t, cython.cast(cython.p_char, data))
+        queue.copy(dst, dst.address, None, start, len(data), 1)
+        queue.drain(INFINITY)
+
+
+@cython.cfunc
+@cython.inline
+@cython.exceptval(check=False)
+def _is_direct(queue: Queue, dst: Region, src: Region) -> cython.bint:
+    """Whether the driver can be called with no description of the work."""
+    return not (queue.is_diverted() or dst._allocation.needs_care or src._allocation.is_provisional)
+
+
+@cython.cfunc
+def _shaped_like(model: TensorRegion, region: Region) -> TensorRegion:
+    if isinstance(region, TensorRegion) and region._dtype is model._dtype:
+        tensor: TensorRegion = cython.cast(TensorRegion, region)
+        if tensor._has_shape(model._at.rank, model._at.shape):
+            return tensor
+    return reinterpret(region, model._dtype, model.shape)

@@ -1,0 +1,16 @@
+cimport cython
+from infinirt_core._engine.queue cimport Queue
+from infinirt_core._memory.layout cimport TensorRegion
+from infinirt_core._memory.region cimport Region, address_of
+from infinirt_core._transfer.regions cimport RegionTransfers
+from infinirt_core._transfer.staging cimport download, upload
+
+
+@cython.final
+cdef class Transfers(RegionTransfers):
+    cdef object _arrays
+
+    cpdef arrays(self)
+    cpdef int copy(self, Queue queue, dst, src, bint are_typed) except -1
+    cpdef int fill(self, Queue queue, dst, int byte) except -1
+    cpdef bint move_dense(self, Queue queue, Region region, array, bint are_typed, bint is_upload) except -1

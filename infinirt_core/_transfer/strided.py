@@ -1,0 +1,178 @@
+"""Copies and fills of views that are not contiguous."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from math import prod
+from operator import mul
+from typing import TYPE_CHECKING, TypeAlias
+
+from cython.cimports.infinirt_core._engine.abi import Launch, Slots
+from cython.cimports.infinirt_core._memory.layout import RANKS, Layout
+from cython.cimports.libc.stdlib import llabs
+from cython.cimports.libc.string import memset
+
+from infinirt_core._engine.work import KernelWork
+from infinirt_core._memory.layout import TensorRegion
+from infinirt_core._memory.region import Region, byte_view
+
+if TYPE_CHECKING:
+    from cython.cimports.infinirt_core._transfer.strided import HEAD, SLOT_COUNT
+
+    from infinirt_core import cython_types as cython
+else:
+    import cython
+
+if not cython.compiled:  # The .pxd provides these.
+    from infinirt_core._engine.work import READ, WRITE, kernel_work
+    from infinirt_core._memory.region import address_of
+
+THREADS = cython.declare(cython.uint, 256)
+MOST_BLOCKS = cython.declare(cython.uint, 4096)
+TILE = cython.declare(cython.longlong, 32)
+
+_Side: TypeAlias = tuple[int, Sequence[int]]
+
+
+def strided_work(
+    kernel: cython.size_t, dst: TensorRegion, src: TensorRegion | None, byte: cython.int
+) -> KernelWork:
+    """A launch of the backend's strided kernel. Without `src` it fills."""
+    launch = cython.declare(Launch)
+    slots = cython.declare(Slots)
+    launch.slots = slots
+    describe_strided(cython.address(launch), kernel, dst, src, byte)
+    if src is None:
+        return kernel_work(None, "strided fill", cython.address(launch), (dst._access(WRITE, 0),))
+    return kernel_work(
+        None, "strided copy", cython.address(launch), (dst._access(WRITE, 0), src._access(READ, 1))
+    )
+
+
+def strided_arguments(shape: Sequence[int], itemsize: int, dst: _Side, src: _Side) -> bytes:
+    """The slots of a strided copy. Each side is an address, and strides in bytes."""
+    slots = cython.declare(Slots)
+    target = cython.declare(Layout)
+    source = cython.declare(Layout)
+    target.rank, target.itemsize = len(shape), itemsize
+    for axis in range(target.rank):
+        target.shape[axis], target.strides[axis], source.strides[axis] = (
+            shape[axis],
+            dst[1][axis],
+            src[1][axis],
+        )
+    _lay_out(slots, dst[0], cython.address(target), src[0], cython.address(source), 1)
+    arguments: bytes = cython.cast(cython.p_char, slots)[: SLOT_COUNT * 8]
+    return arguments
+
+
+@cython.cdivision(True)
+def describe_strided(
+    launch: cython.pointer[Launch],
+    kernel: cython.size_t,
+    dst: TensorRegion,
+    src: TensorRegion | None,
+    byte: cython.int,
+) -> cython.int:
+    other: TensorRegion = dst if src is None else src
+    source: cython.size_t = 0 if src is None else address_of(other)
+    _lay_out(
+        launch.slots,
+        address_of(dst),
+        cython.address(dst._at),
+        source,
+        cython.address(other._at),
+        dst._at.itemsize,
+    )
+    launch.slots[2] = byte
+    launch.kernel, launch.count, launch.shared = kernel, SLOT_COUNT, 0
+    launch.grid[0] = min((launch.slots[4] + THREADS - 1) // THREADS, MOST_BLOCKS)
+    launch.block[0] = THREADS
+    launch.grid[1] = launch.grid[2] = launch.block[1] = launch.block[2] = 1
+    return 0
+
+
+@cython.cfunc
+@cython.cdivision(True)
+def _lay_out(
+    slots: cython.p_ulonglong,
+    dst: cython.size_t,
+    target: cython.pointer[Layout],
+    src: cython.size_t,
+    source: cython.pointer[Layout],
+    unit: cython.longlong,
+) -> None:
+    """Order the axes so that neighbouring threads write neighbouring bytes. Strides count `unit` bytes."""
+    memset(slots, 0, SLOT_COUNT * 8)
+    shape: cython.p_longlong = cython.cast(cython.p_longlong, slots + HEAD)
+    dst_steps: cython.p_longlong = shape + RANKS
+    src_steps: cython.p_longlong = dst_steps + RANKS
+    rank: cython.int = 0
+    count: cython.longlong = 1
+    finest: cython.longlong = 1 << 62
+    axis: cython.int
+    for axis in range(target.rank):
+        if target.shape[axis] != 1:
+            place: cython.int = rank
+            while place > 0 and llabs(dst_steps[place - 1]) < llabs(target.strides[axis] * unit):
+                place -= 1
+            _insert(
+                shape,
+                rank,
+                place,
+                target.shape[axis],
+                target.strides[axis] * unit,
+                source.strides[axis] * unit,
+            )
+            rank, count, finest = rank + 1, count * target.shape[axis], min(finest, llabs(src_steps[place]))
+    last: cython.int = rank - 1
+    # In a transposing copy, short runs of the last axis find the lines that they read still cached.
+    if (
+        1 < rank < RANKS
+        and llabs(src_steps[last]) > finest
+        and shape[last] > TILE
+        and shape[last] % TILE == 0
+    ):
+        tiles: cython.longlong = shape[last] // TILE
+        shape[last] = TILE
+        _insert(shape, rank, 0, tiles, dst_steps[last] * TILE, src_steps[last] * TILE)
+        rank += 1
+    elif rank == 0:
+        shape[0] = rank = 1
+    slots[0], slots[1], slots[3], slots[4], slots[5] = dst, src, target.itemsize, count, rank
+
+
+@cython.cfunc
+def _insert(
+    rows: cython.p_longlong,
+    rank: cython.int,
+    place: cython.int,
+    length: cython.longlong,
+    dst_step: cython.longlong,
+    src_step: cython.longlong,
+) -> None:
+    """Add an axis to the three rows: the shape, dst's steps and src's."""
+    axis: cython.int
+    for axis in range(rank, place, -1):
+        rows[axis], rows[RANKS + axis], rows[2 * RANKS + axis] = (
+            rows[axis - 1],
+            rows[RANKS + axis - 1],
+            rows[2 * RANKS + axis - 1],
+        )
+    rows[place], rows[RANKS + place], rows[2 * RANKS + place] = length, dst_step, src_step
+
+
+def contiguous_runs(*views: TensorRegion) -> Iterator[list[Region]]:
+    """Split views of one shape into matching runs of bytes, for a backend with no strided kernel."""
+    shape, itemsize = views[0].shape, views[0].dtype.itemsize
+    outer = len(shape)
+    while outer and all(view.strides[outer - 1] == prod(shape[outer:]) for view in views):
+        outer -= 1
+    nbytes = prod(shape[outer:]) * itemsize
+    for position in itertools.product(*map(range, shape[:outer])):
+        starts = [view._offset + itemsize * sum(map(mul, position, view.strides)) for view in views]
+        yield [
+            byte_view(view._allocation, start % (1 << 64), nbytes)
+            for view, start in zip(views, starts, strict=True)
+        ]

@@ -1,0 +1,216 @@
+"""The CPU plugin's hooks."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from infinirt_core.backends.cpu.memory import Heap, SharedMemory
+from infinirt_core.backends.cpu.toolchain import find_compiler
+from infinirt_core.backends.cpu.workers import plans, streams
+from infinirt_core.plugin import (
+    SLOT_BYTES,
+    Capability,
+    DeviceInfo,
+    KernelInfo,
+    LoadedModule,
+    NativeCalls,
+    NodePatch,
+    Step,
+    hookimpl,
+    unsupported,
+)
+from infinirt_core.plugin._threads import bodies, jobs
+from infinirt_core.plugin.errors import DeviceError, Error, OutOfMemoryError, UnsupportedError
+
+if TYPE_CHECKING:
+    from infinirt_core.backends.cpu.load import CpuModule
+
+interface_version = (1, 0)
+
+_DLPACK_CPU = 1
+_NO_MEMORY = 2
+
+
+def _core_count() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+class Cpu:
+    def __init__(self) -> None:
+        self.heap = Heap()
+        self.shared = SharedMemory()
+        self.crew = jobs.new_crew(_core_count())
+        self.idle_streams: list[int] = []
+        self.graphs: dict[int, tuple[Sequence[Step], dict[Step, int]]] = {}
+        self.graph_numbers = itertools.count(1)
+
+
+@hookimpl
+def probe() -> Sequence[DeviceInfo]:
+    return [DeviceInfo(f"{os.uname().machine} CPU, {_core_count()} cores", True, _DLPACK_CPU)]
+
+
+@hookimpl
+def open_device() -> Cpu:
+    return Cpu()
+
+
+@hookimpl
+def capabilities() -> Mapping[str, Capability]:
+    try:
+        command = find_compiler()[0]
+        compiling = Capability(reason=f"CUDA C through {command}, without block barriers or warp operations")
+    except UnsupportedError as error:
+        compiling = unsupported(str(error))
+    needless = unsupported("a node costs the CPU only a function call")
+    unshared = unsupported("no other library queues work on CPU streams")
+    return {
+        "host_access": Capability(),
+        "kernels": Capability(limits={"threads_per_block": 1024, "cores": _core_count()}),
+        "compile": compiling,
+        "ranges": unsupported("the CPU has no vendor's profiler"),
+        **dict.fromkeys(("fused_copies", "merged_launches", "early_launch"), needless),
+        **dict.fromkeys(("foreign_capture", "foreign_graphs"), unshared),
+    }
+
+
+@hookimpl
+def native_calls() -> NativeCalls:
+    return streams.CALLS
+
+
+@hookimpl
+def describe_error(status: int, call: str) -> Error:
+    if status == _NO_MEMORY:
+        return OutOfMemoryError(f"the host has no memory left to queue a {call}", code=status)
+    return DeviceError("a kernel on the CPU trapped or failed an assert", code=status)
+
+
+@hookimpl
+def mem_alloc(device: Cpu, nbytes: int) -> int:
+    return device.heap.allocate(nbytes)
+
+
+@hookimpl
+def mem_free(device: Cpu, address: int) -> None:
+    device.heap.free(address)
+
+
+@hookimpl
+def host_alloc(device: Cpu, nbytes: int) -> int:
+    return device.heap.allocate(nbytes)
+
+
+@hookimpl
+def host_free(device: Cpu, address: int) -> None:
+    device.heap.free(address)
+
+
+@hookimpl
+def shared_alloc(device: Cpu, nbytes: int) -> tuple[int, bytes]:
+    if nbytes > device.heap.available():
+        raise OutOfMemoryError(f"the host has no room for {nbytes} bytes")
+    return device.shared.allocate(nbytes)
+
+
+@hookimpl
+def shared_open(device: Cpu, token: bytes, nbytes: int) -> int:
+    return device.shared.open(token, nbytes)
+
+
+@hookimpl
+def shared_close(device: Cpu, address: int) -> None:
+    device.shared.close(address)
+
+
+@hookimpl
+def mem_info(device: Cpu) -> tuple[int, int]:
+    return device.heap.available(), device.heap.total
+
+
+@hookimpl
+def stream_create(device: Cpu) -> int:
+    try:
+        return device.idle_streams.pop()
+    except IndexError:
+        return streams.create_stream(device.crew)
+
+
+@hookimpl
+def stream_destroy(device: Cpu, stream: int) -> None:
+    device.idle_streams.append(stream)
+
+
+@hookimpl
+def event_create(timing: bool) -> int:
+    return streams.create_event(timing)
+
+
+@hookimpl
+def event_destroy(event: int) -> None:
+    streams.destroy_event(event)
+
+
+@hookimpl
+def event_elapsed(start: int, end: int) -> float:
+    return (streams.event_nanoseconds(end) - streams.event_nanoseconds(start)) / 1e6
+
+
+@hookimpl
+def module_compile(source: str, filename: str) -> LoadedModule:
+    from infinirt_core.backends.cpu.compiler import compile_source
+
+    return module_load(compile_source(source, filename))
+
+
+@hookimpl
+def module_load(image: bytes) -> LoadedModule:
+    from infinirt_core.backends.cpu.load import CpuModule
+
+    return LoadedModule(CpuModule(image), image)
+
+
+@hookimpl
+def module_unload(module: CpuModule) -> None:
+    module.unload()
+
+
+@hookimpl
+def kernel_lookup(module: CpuModule, name: str) -> KernelInfo:
+    return module.kernel(name)
+
+
+@hookimpl
+def strided_kernel() -> int:
+    return bodies.STRIDED_KERNEL
+
+
+@hookimpl
+def graph_build(device: Cpu, steps: Sequence[Step]) -> int:
+    number = next(device.graph_numbers)
+    device.graphs[number] = steps, {}
+    return number
+
+
+@hookimpl
+def graph_instantiate(device: Cpu, graph: int) -> int:
+    return plans.new_plan(device.crew, *device.graphs[graph])
+
+
+@hookimpl
+def graph_patches(device: Cpu, graph: int, executable: int) -> Sequence[NodePatch]:
+    (steps, offsets), staged = device.graphs[graph], plans.stage_slots(executable)
+    return [NodePatch(staged + SLOT_BYTES * offsets[step]) for step in steps if step.patchable]
+
+
+@hookimpl
+def graph_destroy(device: Cpu, graph: int) -> None:
+    del device.graphs[graph]
+
+
+@hookimpl
+def graph_exec_destroy(executable: int) -> None:
+    plans.free_plan(executable)

@@ -1,3 +1,0 @@
-from infinirt_core.backends.cpu.structs cimport Plan
-
-cdef int replay(Plan* plan, size_t ticket, unsigned long long* staged) noexcept nogil

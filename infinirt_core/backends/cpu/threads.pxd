@@ -1,9 +1,0 @@
-from infinirt_core.backends.cpu.posix cimport ThreadBody
-from infinirt_core.backends.cpu.structs cimport Counter
-
-cdef size_t now() noexcept nogil
-cdef bint start_thread(ThreadBody body, void* argument) noexcept nogil
-cdef void counter_init(Counter* counter) noexcept nogil
-cdef size_t counter_value(Counter* counter) noexcept nogil
-cdef size_t counter_advance(Counter* counter) noexcept nogil
-cdef bint counter_await(Counter* counter, size_t target, size_t nanoseconds) noexcept nogil

@@ -1,0 +1,1 @@
+"""The CPU's streams and executable graphs."""

@@ -1,0 +1,1 @@
+"""Only for type checkers, which read the .pyi beside this."""

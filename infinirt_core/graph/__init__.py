@@ -1,1 +1,0 @@
-"""Capture, the node list, passes and replay."""

@@ -1,0 +1,1 @@
+cpdef int copy_bytes(size_t dst, size_t src, size_t nbytes, bint uncached) except -1

@@ -1,0 +1,1 @@
+"""Builds CUDA graphs from steps, and reads other libraries' graphs as steps."""

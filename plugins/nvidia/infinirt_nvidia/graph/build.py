@@ -1,0 +1,162 @@
+"""Builds a CUDA graph from steps."""
+
+from __future__ import annotations
+
+import ctypes
+from array import array
+from collections.abc import Sequence
+
+from infinirt_core.backends.cudalike.build import add_nodes, edge_columns
+from infinirt_core.plugin import (
+    SLOT_BYTES,
+    ConditionalOp,
+    CopyOp,
+    FillOp,
+    ForeignOp,
+    HostOp,
+    KernelOp,
+    MemcpyKind,
+    NodePatch,
+    Op,
+    Step,
+)
+from infinirt_nvidia import abi
+from infinirt_nvidia.driver import Gpu
+from infinirt_nvidia.graph.read import edges_of, nodes_of
+from infinirt_nvidia.module import service_kernel
+
+_NODE_BYTES = 8
+_EARLY_EDGE = bytes(
+    abi.CUgraphEdgeData(
+        abi.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC, 0, abi.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC
+    )
+)
+# The patchable nodes of each graph, and their launches, from `build` until `patches`.
+_patchable: dict[int, list[tuple[int, KernelOp]]] = {}
+
+
+def build(gpu: Gpu, steps: Sequence[Step], origin: int) -> int:
+    cuda = gpu.cuda
+    foreign = [step.op.node for step in steps if isinstance(step.op, ForeignOp)] if origin else []
+    # Cloning is the one way to carry over all that another library set on its nodes.
+    graph = cuda.get("cuGraphClone", origin) if foreign else cuda.get("cuGraphCreate", 0)
+    try:
+        nodes = _Builder(gpu, graph, foreign).add_steps(steps)
+    except BaseException:
+        cuda.call("cuGraphDestroy", graph)
+        raise
+    if found := [
+        (nodes[step], step.op) for step in steps if step.patchable and isinstance(step.op, KernelOp)
+    ]:
+        _patchable[graph] = found
+    else:
+        _patchable.pop(graph, None)  # An earlier graph at this address may have failed to instantiate.
+    return graph
+
+
+def patches(gpu: Gpu, graph: int, executable: int) -> list[NodePatch]:
+    setter, made = gpu.cuda.address("cuGraphExecKernelNodeSetParams"), []
+    for node, op in _patchable.pop(graph, ()):
+        slots = ctypes.create_string_buffer(op.arguments)
+        start = ctypes.addressof(slots)
+        pointers = array("Q", range(start, start + len(op.arguments) + 1, SLOT_BYTES))
+        params = abi.CUDA_KERNEL_NODE_PARAMS(
+            op.kernel, *op.grid, *op.block, op.shared, pointers.buffer_info()[0]
+        )
+        made.append(
+            NodePatch(start, setter, (executable, node, ctypes.addressof(params)), (slots, pointers, params))
+        )
+    return made
+
+
+class _Builder:
+    def __init__(self, gpu: Gpu, graph: int, foreign: Sequence[int] = ()) -> None:
+        self._gpu = gpu
+        self._graph = graph
+        self._kept = {node: gpu.cuda.get("cuGraphNodeFindInClone", node, graph) for node in foreign}
+        if foreign:
+            self._strip()
+        # A conditional is two nodes. This gives the first, which tests the flag, for the second.
+        self._entrances: dict[int, int] = {}
+
+    def add_steps(self, steps: Sequence[Step]) -> dict[Step, int]:
+        nodes = add_nodes(self._gpu.cuda, "cuGraphAddKernelNode", self._graph, steps, self._add_other)
+        for early in (False, True):
+            self._connect(*edge_columns(steps, nodes, self._entrances, early), early)
+        return nodes
+
+    def _add_other(self, op: Op) -> int:
+        if isinstance(op, CopyOp):
+            return self._node("cuGraphAddMemcpyNode", ctypes.byref(_copy_params(op)), self._gpu.context)
+        if isinstance(op, FillOp):
+            fill = abi.CUDA_MEMSET_NODE_PARAMS(
+                dst=op.dst, value=op.byte, elementSize=1, width=op.nbytes, height=1
+            )
+            return self._node("cuGraphAddMemsetNode", ctypes.byref(fill), self._gpu.context)
+        if isinstance(op, HostOp):
+            return self._node(
+                "cuGraphAddHostNode", ctypes.byref(abi.CUDA_HOST_NODE_PARAMS(op.function, op.argument))
+            )
+        if isinstance(op, ConditionalOp):
+            return self._conditional(op)
+        assert isinstance(op, ForeignOp)
+        return self._kept[op.node]
+
+    def _conditional(self, op: ConditionalOp) -> int:
+        from cuda.bindings import driver as types  # It is slow to import, and few graphs need it.
+
+        gpu, kinds = self._gpu, types.CUgraphConditionalNodeType
+        handle = gpu.cuda.get("cuGraphConditionalHandleCreate", self._graph, gpu.context, 0, 0)
+        arguments = array("Q", [handle, op.flag, op.nbytes]).tobytes()
+        test = KernelOp(service_kernel(gpu, "test_flag", "condition.ptx"), (1, 1, 1), (1, 1, 1), 0, arguments)
+        params = types.CUgraphNodeParams()
+        params.type = types.CUgraphNodeType.CU_GRAPH_NODE_TYPE_CONDITIONAL
+        params.conditional.type = kinds.CU_GRAPH_COND_TYPE_WHILE if op.loops else kinds.CU_GRAPH_COND_TYPE_IF
+        params.conditional.handle, params.conditional.size, params.conditional.ctx = handle, 1, gpu.context
+        node = self._node("cuGraphAddNode", params.getPtr())
+        (self._entrances[node],) = self.add_steps([Step(test)]).values()
+        self._connect(*_columns([self._entrances[node]], [node]), False)
+        followed = {earlier for step in op.body for earlier in step.after}
+        again = [Step(test, [step for step in op.body if step not in followed])] if op.loops else []
+        _Builder(gpu, int(params.conditional.phGraph_out[0])).add_steps([*op.body, *again])
+        return node
+
+    def _connect(self, starts: bytes, ends: bytes, early: bool) -> None:
+        cuda, count = self._gpu.cuda, len(starts) // _NODE_BYTES
+        if count and early:
+            cuda.call("cuGraphAddDependencies_v2", self._graph, starts, ends, _EARLY_EDGE * count, count)
+        elif count:
+            cuda.call("cuGraphAddDependencies", self._graph, starts, ends, count)
+
+    def _node(self, adder: str, *params: object) -> int:
+        return self._gpu.cuda.get(adder, self._graph, None, 0, *params)
+
+    def _strip(self) -> None:
+        """Leave in the clone only the foreign nodes, with no edges."""
+        cuda = self._gpu.cuda
+        if pairs := edges_of(cuda, self._graph):
+            cuda.call(
+                "cuGraphRemoveDependencies", self._graph, *_columns(*zip(*pairs, strict=True)), len(pairs)
+            )
+        kept = set(self._kept.values())
+        for node in nodes_of(cuda, self._graph):
+            if node not in kept:
+                cuda.call("cuGraphDestroyNode", node)
+
+
+def _columns(starts: Sequence[int], ends: Sequence[int]) -> tuple[bytes, bytes]:
+    return array("Q", starts).tobytes(), array("Q", ends).tobytes()
+
+
+def _copy_params(op: CopyOp) -> abi.CUDA_MEMCPY3D:
+    params = abi.CUDA_MEMCPY3D()
+    params.WidthInBytes, params.Height, params.Depth = op.nbytes, 1, 1
+    if op.direction is MemcpyKind.HOST_TO_DEVICE:
+        params.srcMemoryType, params.srcHost = abi.CU_MEMORYTYPE_HOST, op.src
+    else:
+        params.srcMemoryType, params.srcDevice = abi.CU_MEMORYTYPE_DEVICE, op.src
+    if op.direction is MemcpyKind.DEVICE_TO_HOST:
+        params.dstMemoryType, params.dstHost = abi.CU_MEMORYTYPE_HOST, op.dst
+    else:
+        params.dstMemoryType, params.dstDevice = abi.CU_MEMORYTYPE_DEVICE, op.dst
+    return params
