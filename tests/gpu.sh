@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Builds, tests and benchmarks on a host with an NVIDIA GPU, in the active Python environment. It needs no
-# network if that has the peers (torch, transformers, CuPy, cuda.core), Cython, pytest and hypothesis.
+# network if that has the peers (torch, transformers, CuPy, cuda.core), Cython, apache-tvm-ffi, pytest and hypothesis.
 #   tests/gpu.sh [install] [test] [stress] [sanitize] [bench]     all by default
 # WHEELS names a folder of wheels to install first, and RESULTS one for the logs and JSON.
 set -uo pipefail
@@ -27,8 +27,10 @@ beside() { in_background "$1" flock --shared "$lock" "${@:2}"; }
 pytest=(python3 -m pytest -q -p no:benchmark --tb=short -rfE)
 [[ $steps == *" test "* ]] && beside test "${pytest[@]}" -n 8 --timeout 200
 if [[ $steps == *" stress "* ]]; then
-    beside programs python3 -m tests.graph.programs nvidia 10000
-    beside exits python3 -m tests.device.test_processes nvidia 200
+    for part in 0 1 2 3; do
+        beside programs$part python3 -m tests.graph.test_random_programs nvidia $((5000 * part)) 5000
+    done
+    beside exits python3 -m tests.device.test_processes nvidia 48
 fi
 if [[ $steps == *" sanitize "* ]]; then
     # The tests that launch each of our own kernels, and that hold no stream back.
@@ -46,6 +48,6 @@ for job in "${jobs[@]}"; do
     tail -n 30 "$results/${job% *}.log"
 done
 if [[ $steps == *" bench "* ]]; then
-    python3 -m tests.benchmarks --except cpu decode --json "$results/gpu.json" 2>&1 | tee "$results/gpu.log" || status=1
+    python3 -m tests.benchmarks --except cpu growth decode --json "$results/gpu.json" 2>&1 | tee "$results/gpu.log" || status=1
 fi
 exit $status

@@ -20,6 +20,7 @@ from cython.cimports.infinirt_core._engine.abi import (
     next_thread,
     sched_yield,
 )
+from cython.cimports.libc.string import memcmp
 from cython.cimports.posix.time import CLOCK_MONOTONIC, clock_gettime, timespec
 from cython.cimports.posix.unistd import usleep
 
@@ -43,6 +44,10 @@ else:
 SIGNAL_INTERVAL = cython.declare(cython.double, 0.02)
 SPIN_TIME = cython.declare(cython.double, 0.1)
 SHORT_WAIT = cython.declare(cython.double, 0.002)
+# The last launch that `pack` saw, and its geometry, which the next shares if it is alike.
+_packed = cython.declare(Launch)
+_grid = cython.declare(tuple, (0, 0, 0))
+_block = cython.declare(tuple, (0, 0, 0))
 
 
 class Deferral(Protocol):
@@ -487,10 +492,13 @@ def is_only_thread() -> cython.bint:
 
 
 def pack(launch: cython.pointer[Launch]) -> KernelOp:
+    global _packed, _grid, _block
     arguments = cython.cast(cython.p_char, launch.slots)[: launch.count * cython.sizeof(cython.ulonglong)]
-    grid = launch.grid[0], launch.grid[1], launch.grid[2]
-    block = launch.block[0], launch.block[1], launch.block[2]
-    return KernelOp(launch.kernel, grid, block, launch.shared, arguments)
+    if memcmp(_packed.grid, launch.grid, cython.sizeof(launch.grid) + cython.sizeof(launch.block)):
+        grid = launch.grid[0], launch.grid[1], launch.grid[2]
+        block = launch.block[0], launch.block[1], launch.block[2]
+        _packed, _grid, _block = launch[0], grid, block
+    return KernelOp(launch.kernel, _grid, _block, launch.shared, arguments)
 
 
 @cython.cfunc

@@ -397,6 +397,8 @@ class Queue:
 
     def wait(self, deadline: cython.double) -> cython.int:
         """The stream's own wait: as `drain`, and it raises any failure of that work."""
+        if self.submissions == self.settled and not self.is_shared:
+            return self.waited()
         try:
             self.drain(deadline)
         except Error as error:

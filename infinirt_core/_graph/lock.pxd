@@ -9,7 +9,9 @@ cdef extern from "pythread.h":
 
 @cython.final
 cdef class ReplayLock:
-    cdef PyThread_type_lock mutex
+    # The GIL guards these fields. `handover` is released only to pass the turn to one of the `waiters`.
+    cdef PyThread_type_lock handover
+    cdef Py_ssize_t waiters
     # The thread that is inside, and how many times it has entered.
     cdef unsigned long thread
     cdef Py_ssize_t depth
@@ -22,5 +24,7 @@ cdef class ReplayLock:
     cdef object __weakref__
 
     cdef int enter(self, Queue queue, unsigned long long program) except -1
+    cdef int await_turn(self) except -1
+    cdef void step_out(self) noexcept
     cdef int leave(self, Queue queue) except -1
     cdef int order(self, Queue earlier, Queue later) except -1

@@ -39,17 +39,18 @@ class ReplayLock:
     """
 
     def __init__(self, always_marks: cython.bint) -> None:
-        self.mutex = PyThread_allocate_lock()
-        if self.mutex == cython.NULL:
+        self.handover = PyThread_allocate_lock()
+        if self.handover == cython.NULL:
             raise MemoryError
-        self.thread = self.depth = self.last_program = 0
+        PyThread_acquire_lock(self.handover, 0)
+        self.waiters = self.thread = self.depth = self.last_program = 0
         self.last_queue: Queue | None = None
         self.event: Handle | None = None
         self.is_marked, self.always_marks = False, always_marks
 
     def __dealloc__(self) -> None:
-        if self.mutex != cython.NULL:
-            PyThread_free_lock(self.mutex)
+        if self.handover != cython.NULL:
+            PyThread_free_lock(self.handover)
 
     def enter(self, queue: Queue, program: cython.ulonglong) -> cython.int:
         """`program` is the number of a native executable, or zero for any other work."""
@@ -58,22 +59,39 @@ class ReplayLock:
                 self.order(self.last_queue, queue)  # type: ignore[arg-type]
             self.depth += 1
             return 0
-        is_held: cython.bint = PyThread_acquire_lock(self.mutex, 0)
-        while not is_held:
-            PyErr_CheckSignals()
-            with cython.nogil:
-                is_held = acquire_within(self.mutex, SIGNAL_MICROSECONDS, 0) == 1
-        try:
-            last: Queue | None = self.last_queue
-            if last is not None and last is not queue and (program == 0 or program != self.last_program):
-                self.always_marks = self.always_marks or not self.is_marked
-                self.order(last, queue)
-        except BaseException:
-            PyThread_release_lock(self.mutex)
-            raise
+        if self.depth or self.waiters:
+            self.await_turn()
         self.thread, self.depth = PyThread_get_thread_ident(), 1
-        self.last_queue, self.last_program, self.is_marked = queue, program, False
+        if self.last_queue is not queue:
+            if self.last_queue is not None and (program == 0 or program != self.last_program):
+                self.always_marks = self.always_marks or not self.is_marked
+                try:
+                    self.order(self.last_queue, queue)
+                except BaseException:
+                    self.step_out()
+                    raise
+            self.last_queue = queue
+        self.last_program, self.is_marked = program, False
         return 0
+
+    def await_turn(self) -> cython.int:
+        has_turn: cython.bint = False
+        self.waiters += 1
+        try:
+            while not has_turn:
+                PyErr_CheckSignals()
+                with cython.nogil:
+                    has_turn = acquire_within(self.handover, SIGNAL_MICROSECONDS, 0) == 1
+        finally:
+            self.waiters -= 1
+            if not (has_turn or self.waiters):  # The turn may have been passed to nobody.
+                PyThread_acquire_lock(self.handover, 0)
+        return 0
+
+    def step_out(self) -> None:
+        self.depth -= 1
+        if self.depth == 0 and self.waiters:
+            PyThread_release_lock(self.handover)
 
     def leave(self, queue: Queue) -> cython.int:
         try:
@@ -88,9 +106,7 @@ class ReplayLock:
                 if (observers := current_observers()) is not None:
                     observers.event_recorded(queue=queue, event=self)
         finally:
-            self.depth -= 1
-            if self.depth == 0:
-                PyThread_release_lock(self.mutex)
+            self.step_out()
         return 0
 
     def order(self, earlier: Queue, later: Queue) -> cython.int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from contextlib import suppress
 from functools import partial
+from operator import itemgetter
 from typing import Any
 from weakref import ref
 
@@ -26,6 +27,8 @@ class GraphCache:
         self._max_bytes = max_bytes
         self._all: dict[Variant, None] = {}
         self._users: Counter[int] = Counter()
+        # The variants as they were last sorted, oldest use last. One that was used since is passed over.
+        self._by_age: list[tuple[int, Variant]] = []
         # Destructors add to this, on any thread and without the lock.
         self._released: list[ref[Variant]] = []
 
@@ -70,7 +73,15 @@ class GraphCache:
             self.evict()
 
     def evict(self) -> None:
-        self._remove(min(self._all, key=lambda variant: variant.last_use))
+        while True:
+            if not self._by_age:
+                self._by_age = sorted(
+                    ((each.last_use, each) for each in self._all), key=itemgetter(0), reverse=True
+                )
+            last_use, variant = self._by_age.pop()
+            if variant in self._all and variant.last_use == last_use:
+                break
+        self._remove(variant)
         self.evictions += 1
 
     def clear(self) -> None:
@@ -92,7 +103,7 @@ class GraphCache:
             if not self._users[block]:
                 del self._users[block]
                 self.nbytes -= size
-        variant.guard = variant.entry = variant.watches = None
+        variant.guard = variant.entry = variant.watches = variant.key = None
 
 
 def _release(reference: ref[Variant], released: list[ref[Variant]], dead: object) -> None:

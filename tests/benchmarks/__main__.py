@@ -1,39 +1,85 @@
-"""Runs the benchmarks that this machine can, and prints ours, the best peer, the floor and the ratio."""
+"""Runs the benchmarks that this machine can, and prints ours, the best peer, the floor and the ratio.
+
+Each workload has a process of its own, since one can leave the driver slower for the next.
+"""
 
 import argparse
 import json
-import traceback
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from importlib import import_module
 from pathlib import Path
 
-import infinirt_core as rt
+from tests.benchmarks.harness import Result, alone
 
-CPU_SUITES = ["cpu", "startup", "operations"]
-GPU_SUITES = ["calls", "replay", "serving", "emulated", "transfers", "decode"]
+CPU_SUITES = ["cpu", "growth", "startup", "operations"]
+GPU_SUITES = ["calls", "capture", "replay", "serving", "emulated", "transfers", "decode"]
+MARK = "result "
+
+
+def workloads_of(suite):
+    return import_module(f"tests.benchmarks.{suite}").WORKLOADS
+
+
+def measure(suite, name):
+    """In the workload's own process. Decode takes the lock itself, after its peer has compiled."""
+    workload = workloads_of(suite)[name]
+    with alone(suite != "decode"):
+        for result in workload():
+            print(MARK + json.dumps(asdict(result)), flush=True)
+
+
+def in_a_process(suite, name):
+    command = [sys.executable, "-m", "tests.benchmarks", "--measure", f"{suite}:{name}"]
+    done = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+    lines = done.stdout.splitlines()
+    print(*(f"{line}\n" for line in lines if not line.startswith(MARK)), sep="", end="")
+    return [
+        Result(**json.loads(line.removeprefix(MARK))) for line in lines if line.startswith(MARK)
+    ], done.returncode
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.benchmarks", description=__doc__)
-    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(CPU_SUITES + GPU_SUITES)}")
+    parser.add_argument(
+        "suites", nargs="*", help=f"SUITE or SUITE:WORKLOAD, of {', '.join(CPU_SUITES + GPU_SUITES)}"
+    )
     parser.add_argument("--except", dest="left_out", nargs="+", default=[], metavar="SUITE")
-    parser.add_argument("--json", type=Path, help="write the results here too, after each suite")
+    parser.add_argument("--json", type=Path, help="write the results here too, after each workload")
+    parser.add_argument("--measure", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    device = rt.device()
-    report, failed = {"device": device.name, "results": []}, False
-    possible = CPU_SUITES + GPU_SUITES * (device.type == "nvidia")
-    for suite in options.suites or [suite for suite in possible if suite not in options.left_out]:
-        print(f"\n{suite} ({device.name})", flush=True)
-        try:
-            for result in import_module(f"tests.benchmarks.{suite}").run():
+    if options.measure:
+        return measure(*options.measure.split(":"))
+    import infinirt_core as rt
+
+    names = {plugin.name: plugin.reason for plugin in rt.plugins() if plugin.status == "ready"}
+    possible = [
+        each for each in CPU_SUITES + GPU_SUITES * ("nvidia" in names) if each not in options.left_out
+    ]
+    chosen = [each.partition(":") for each in options.suites or possible]
+    jobs = [
+        (suite, name)
+        for suite, _, only in chosen
+        for name in ([only] if only else workloads_of(suite))
+        if "nvidia" in names or not name.startswith("nvidia")
+    ]
+    report, failed = {"device": names.get("nvidia", names["cpu"]), "results": []}, False
+    print(report["device"])
+    # With cores to spare, the next processes import their peers while one measures.
+    with ThreadPoolExecutor(3 if len(os.sched_getaffinity(0)) >= 8 else 1) as threads:
+        for (suite, _), (results, status) in zip(
+            jobs, threads.map(lambda job: in_a_process(*job), jobs), strict=True
+        ):
+            failed |= status != 0
+            for result in results:
                 print(result, flush=True)
                 derived = {"best_peer": result.best_peer, "ratio": result.ratio, "missed": result.missed}
                 report["results"].append({"suite": suite, **asdict(result), **derived})
-        except Exception:
-            traceback.print_exc()
-            failed = True
-        if options.json:
-            options.json.write_text(json.dumps(report, indent=1) + "\n")
+            if options.json:
+                options.json.write_text(json.dumps(report, indent=1) + "\n")
     return failed
 
 

@@ -3,6 +3,8 @@
 import ctypes
 import subprocess
 import tempfile
+import threading
+from functools import partial
 from pathlib import Path
 
 import cupy
@@ -165,7 +167,8 @@ def c_loops(names):
     )
 
 
-def run():
+def compare(situation):
+    """The peers share our stream. Only "after stream.handle" is ours told so, as it would be in a real program."""
     device = rt.device("nvidia")
     objects, flat = ours(device)
     mine = objects[0]
@@ -176,6 +179,10 @@ def run():
         mine["y"].ptr,
         mine["z"].ptr,
     )
+    if situation == "with a second thread":
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
+    elif situation == "after stream.handle":
+        assert mine["stream"].handle
     makers = {"cuda.core": cuda_core, "CuPy": cupys, "cuda-bindings": bindings, "torch": pytorch}
     libraries = {"objects": objects, "flat": flat} | {name: make(*shared) for name, make in makers.items()}
     floors, driver_loop = c_loops(bindings_names := bindings(*shared)[0]), "C loop"
@@ -185,25 +192,33 @@ def run():
         }
         if floors[number]:
             contenders[driver_loop] = floors[number]
-        if call == "launch":
-            check_launches(device, contenders, mine["y"])
+        check(device, call, contenders, libraries)
         times = race(contenders, ROUNDS, BATCH, device.synchronize)
         floor, peers = times.get(driver_loop), {name: times[name] for name in makers}
         for way in ("objects", "flat"):
-            yield Result(f"{call}, {way}", times[way], peers, floor=floor)
-            if call == "launch":
-                above = {"cuda.core": peers["cuda.core"] - floor}
-                yield Result(f"launch above the C loop, {way}", times[way] - floor, above, target=2)
-            if call == "allocate and free":
-                yield Result(f"{call} against CuPy, {way}", times[way], {"CuPy": peers["CuPy"]}, target=3)
+            target = 3 if call == "allocate and free" else 1
+            yield Result(f"{call}, {way}{situation and ', '}{situation}", times[way], peers, target, floor)
     del bindings_names
-    torch.cuda.set_stream(torch.cuda.default_stream())
-    cupy.cuda.Stream.null.use()
 
 
-def check_launches(device, contenders, y):
-    for name in ("objects", "flat", "cuda.core", "cuda-bindings", "C loop"):
-        before = y.numpy()
-        contenders[name]()
+def check(device, call, contenders, libraries):
+    """Each contender that writes memory must write the right values. Those with arrays of their own use them."""
+    mine = libraries["objects"][0]
+    for name, contender in contenders.items():
+        y, z = (libraries["torch"][0][each] if name == "torch" else mine[each] for each in "yz")
+        y, z = (
+            rt.from_dlpack(each) for each in (libraries["CuPy"][0]["args"][1] if name == "CuPy" else y, z)
+        )
         device.synchronize()
-        assert (y.numpy() == before + 2 * BATCH).all(), name
+        before = y.numpy()
+        mine["stream"].fill(z, 7)
+        device.synchronize()
+        contender()
+        device.synchronize()
+        assert (y.numpy() == before + 2 * BATCH * ("launch" in call)).all(), (call, name)
+        assert call not in ("copy", "fill") or (z.numpy() == (call == "copy")).all(), (call, name)
+
+
+WORKLOADS = {
+    each or "alone": partial(compare, each) for each in ("", "with a second thread", "after stream.handle")
+}

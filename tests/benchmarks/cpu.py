@@ -30,7 +30,8 @@ def replayer(executable, stream):
     return replay
 
 
-def tiny_kernels(cpu, chains):
+def tiny_kernels(chains):
+    warp.config.log_level, cpu = warp.LOG_WARNING, rt.device("cpu")
     axpy, stream = cpu.compile(AXPY_SOURCE).kernel("axpy", *AXPY_PARAMS), cpu.stream()
     x, y = cpu.asarray(np.ones(16, "float32")), cpu.zeros((chains, 16))
     with stream.capture() as graph:
@@ -40,12 +41,16 @@ def tiny_kernels(cpu, chains):
     with warp.ScopedCapture("cpu") as capture:
         for number in range(512):
             warp.launch(warp_axpy, 16, [their_x, their_y[number % chains], 2.0], device="cpu")
-    times = race({OURS: replayer(graph, stream), "Warp": partial(warp.capture_launch, capture.graph)}, 2001)
+    contenders = {OURS: replayer(graph, stream), "Warp": partial(warp.capture_launch, capture.graph)}
+    for replay in contenders.values():
+        replay()
     assert y.numpy().all() and np.array_equal(y.numpy(), [row.numpy() for row in their_y])
-    return Result(f"512 tiny kernels in {chains} chain(s)", times.pop(OURS), times, 2)
+    times = race(contenders, 2001)
+    yield Result(f"512 tiny kernels in {chains} chain(s)", times.pop(OURS), times, 2)
 
 
-def independent_chains(cpu):
+def independent_chains():
+    cpu = rt.device("cpu")
     churn, stream = cpu.compile(CHURN).kernel("churn", rt.InOut, "int32"), cpu.stream()
     states = cpu.zeros((2, 4, 64), "uint32")
 
@@ -57,16 +62,19 @@ def independent_chains(cpu):
         return replayer(graph.instantiate(optimize), stream)
 
     rounds = int(10_000 * 50 / race({"": executable(cpu.zeros((4, 1), "uint32"), 10_000, False)}, 5, 64)[""])
-    times = race(
-        {OURS: executable(states[0], rounds, True), "as captured": executable(states[1], rounds, False)}, 51
-    )
-    assert np.array_equal(*states.numpy())
-    return Result("4 chains of 16 kernels of 50 µs", times.pop(OURS), times, 1.6)
+    contenders = {
+        OURS: executable(states[0], rounds, True),
+        "as captured": executable(states[1], rounds, False),
+    }
+    for replay in contenders.values():
+        replay()
+    assert states.numpy().any() and np.array_equal(*states.numpy())
+    times = race(contenders, 51)
+    yield Result("4 chains of 16 kernels of 50 µs", times.pop(OURS), times, 1.6)
 
 
-def run():
-    warp.config.log_level = warp.LOG_WARNING
-    cpu = rt.device("cpu")
-    yield tiny_kernels(cpu, 1)
-    yield tiny_kernels(cpu, 16)
-    yield independent_chains(cpu)
+WORKLOADS = {
+    "serial": partial(tiny_kernels, 1),
+    "chains": partial(tiny_kernels, 16),
+    "cores": independent_chains,
+}

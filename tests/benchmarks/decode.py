@@ -2,22 +2,25 @@
 
 import copy
 import tempfile
+from contextlib import ExitStack
 from functools import partial
 
 import numpy as np
 import torch
 import transformers
+from torch._inductor.compile_fx import compile_fx
 
 import infinirt_core as rt
 from examples.decode.generate import Generator
-from tests.benchmarks.harness import Result, race
+from tests.benchmarks.harness import Result, alone, race
 from tests.examples import reference
 
 CACHE, TOKENS, PROMPT = 576, 512, [9707]
 PEER = "torch.compile"
+BEST_SETTINGS = {"coordinate_descent_tuning": True}
 
 
-def compiled_generation(model, capture=True, backend="inductor"):
+def compiled_generation(model, backend):
     """A function that generates `TOKENS` tokens by one graph of the compiled step, with no host round trip."""
     cache = transformers.StaticCache(model.config, max_cache_len=CACHE)
     token = torch.tensor([PROMPT], device=model.device)
@@ -33,19 +36,19 @@ def compiled_generation(model, capture=True, backend="inductor"):
     replay = torch.compile(step, fullgraph=True, backend=backend)
     for _ in range(3):
         replay()
-    if capture:
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            replay()
-        replay = graph.replay
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        replay()
+    eager, replay = step, graph.replay
 
-    def generate():
+    def generate(replay=replay, count=TOKENS):
         cache.reset()
         position.zero_()
         token.fill_(PROMPT[0])
-        for _ in range(TOKENS):
+        for _ in range(count):
             replay()
         return token.item()
 
+    assert generate(count=1) == generate(eager, 1)
     return generate
 
 
@@ -79,6 +82,19 @@ def run():
     assert all(tokens == first for tokens in others)
     print(generators["graph"].executable.explain(), flush=True)
     contenders = {name: partial(generate, generator) for name, generator in generators.items()}
-    times = race(contenders | {PEER: compiled_generation(theirs)}, 3, TOKENS)
-    ours, peers = times.pop("graph"), {PEER: times.pop(PEER)}
-    yield Result("decode, a token", ours, peers, 3.3, others=times)
+    with ExitStack() as stack:
+
+        def inductor(graph, inputs):
+            compiled = compile_fx(graph, inputs, config_patches=BEST_SETTINGS)
+            stack.enter_context(
+                alone()
+            )  # The kernels are tuned at their first run, which needs the GPU alone.
+            return compiled
+
+        times = race(contenders | {PEER: compiled_generation(theirs, inductor)}, 5, TOKENS)
+    ours, plain = times["graph"], times["optimize=False"]
+    yield Result("decode, a token", ours, {PEER: times[PEER]}, 2, others={"our eager calls": times["eager"]})
+    yield Result("decode, the optimiser's share", ours, {"plain graph": plain}, None)
+
+
+WORKLOADS = {"qwen3": run}

@@ -45,4 +45,7 @@ def run():
         }
         script = f"from tests.benchmarks.emulated import measure; measure({folder + '/axpy'!r})"
         replay, eager = map(float, run_script(script, env=env, path=[folder]).split())
-    yield Result("emulated replay of 120 calls", replay, {"eager": eager})
+    yield Result("emulated replay of 120 calls", replay, {}, others={"our eager calls": eager})
+
+
+WORKLOADS = {"replay": run}

@@ -15,7 +15,10 @@ LOCK = os.path.join(tempfile.gettempdir(), "infinirt-benchmarks.lock")
 
 @dataclass
 class Result:
-    """Microseconds. `others` are shown and not raced against; `target` is the least ratio that passes."""
+    """`others` are shown and not raced against. `target` is the least ratio that passes.
+
+    One with no peers has no ratio, and may have a `limit` on its own figure.
+    """
 
     name: str
     ours: float
@@ -23,6 +26,8 @@ class Result:
     target: float | None = 1.0
     floor: float | None = None
     others: dict = field(default_factory=dict)
+    limit: float | None = None
+    unit: str = "µs"
 
     @property
     def best_peer(self):
@@ -36,10 +41,13 @@ class Result:
 
     @property
     def missed(self):
+        if self.limit is not None:
+            return self.ours > self.limit
         return bool(self.peers) and self.target is not None and self.ratio < self.target
 
     def __str__(self):
-        line = f"{self.name:<44}{self.ours:>11.3f} µs"
+        line = f"{self.name:<52}{self.ours:>11.3f} {self.unit}"
+        line += "" if self.limit is None else f"  limit {self.limit:g}{' MISSED' * self.missed}"
         if self.peers:
             line += f"  {self.best_peer:<14}{self.peers[self.best_peer]:>11.3f}  {self.ratio:6.2f}x"
             line += "" if self.target is None else f"  target {self.target:g}{' MISSED' * self.missed}"
@@ -49,23 +57,23 @@ class Result:
 
 
 @contextmanager
-def alone():
+def alone(is_wanted=True):
     """Wait for other benchmarks, and for whatever holds `LOCK`. Slow set-up can run beside them."""
     with open(LOCK, "a") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
+        if is_wanted:
+            fcntl.flock(file, fcntl.LOCK_EX)
         yield
 
 
 def race(contenders, rounds, count=1, settle=lambda: None):
     """The median microseconds of each function, over `count`. They take turns, after one round to warm up."""
     times = {name: [] for name in contenders}
-    with alone():
-        for number in range(rounds + 1):
-            for name, function in list(contenders.items())[:: 1 if number % 2 else -1]:
-                start = perf_counter()
-                function()
-                times[name].append(perf_counter() - start)
-                settle()
+    for number in range(rounds + 1):
+        for name, function in list(contenders.items())[:: 1 if number % 2 else -1]:
+            start = perf_counter()
+            function()
+            times[name].append(perf_counter() - start)
+            settle()
     return {name: median(found[1:]) / count * 1e6 for name, found in times.items()}
 
 

@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from time import sleep
@@ -108,6 +109,20 @@ def peer_names(device):
     ]
 
 
+def check(device, label, function, names):
+    """Run it once. A copy or fill must have written the right values."""
+    target = {"copy": "y", "fill": "y", "transposing copy": "wide"}.get(label.partition(",")[0])
+    if target:
+        source, written = (
+            rt.from_dlpack(names[each]) for each in ("tall" if target == "wide" else "x", target)
+        )
+        device.default_stream.fill(source, 1)
+        device.default_stream.fill(written, 2)
+        device.synchronize()
+    function()
+    assert not target or (written.numpy().view("uint8") == ("copy" in label)).all(), label
+
+
 def compare(device, label, statements, spaces, count):
     objects, theirs, flat = statements
     mine = spaces["ours"]
@@ -121,6 +136,8 @@ def compare(device, label, statements, spaces, count):
                 0.02
             )  # A library's threads spin for a while after its turn, on the cores that the next needs.
 
+    for name, function in (ways | contenders).items():
+        check(device, label, function, spaces.get(name, mine))
     times = race(ways | contenders, 15, count, settle)
     return [
         Result(f"{device.type} {label}{way}", times[way], {name: times[name] for name in contenders})
@@ -140,75 +157,47 @@ def tensor_operations(device):
         yield from compare(device, label, statements, spaces, MANY)
 
 
-def launchers(device):
-    """For each library: a function that makes (launch, wait, begin capture, end capture and instantiate)."""
+def threads(device):
     axpy = device.compile(AXPY_SOURCE).kernel("axpy", *AXPY_PARAMS)
 
-    def mine(optimize):
-        stream, x, y = device.stream(), device.zeros(256), device.zeros(256)
+    def mine():
+        stream, x, y = device.stream(), device.asarray(np.ones(256, "float32")), device.zeros(256)
 
-        def record(count):
-            with stream.capture() as graph:
-                launch(count)
-            return graph.instantiate(optimize)
-
-        def launch(count):
-            for _ in range(count):
+        def launch():
+            for _ in range(500):
                 stream.launch(axpy, 1, 256, x, y, 1.0, 256)
+            stream.synchronize()
 
-        return launch, stream.synchronize, record
+        return launch, y.numpy
 
     def cupys():
         cupy = import_module("cupy")
         kernel, stream = cupy.RawKernel(AXPY_SOURCE, "axpy").kernel, cupy.cuda.Stream(non_blocking=True)
-        args = cupy.zeros(256, "float32"), cupy.zeros(256, "float32"), np.float32(1), np.int32(256)
+        args = cupy.ones(256, "float32"), cupy.zeros(256, "float32"), np.float32(1), np.int32(256)
+        cupy.cuda.Device().synchronize()
 
-        def launch(count):
-            for _ in range(count):
+        def launch():
+            for _ in range(500):
                 kernel((1,), (256,), args, stream=stream)
+            stream.synchronize()
 
-        def record(count):
-            stream.begin_capture()
-            launch(count)
-            return stream.end_capture()
+        return launch, args[1].get
 
-        return launch, stream.synchronize, record
-
-    return mine, {"cupy": cupys} if device.type != "cpu" else {}
-
-
-def graphs_and_threads(device):
-    mine, peers = launchers(device)
-    for nodes in (10, 500, 5000):
-        records = {"plain": mine(False)[2], "optimised": mine(True)[2]} | {
-            name: make()[2] for name, make in peers.items()
-        }
-        times = race(
-            {name: lambda record=record, nodes=nodes: record(nodes) for name, record in records.items()},
-            5,
-            nodes,
-            device.synchronize,
-        )
-        others = {"optimised": times.pop("optimised")}
-        yield Result(
-            f"{device.type} capture and instantiate, a node of {nodes}",
-            times.pop("plain"),
-            times,
-            others=others,
-        )
-    with ThreadPoolExecutor(4) as threads:
+    with ThreadPoolExecutor(4) as pool:
         gate = threading.Barrier(4)
 
         def in_threads(make):
             made = [make() for _ in range(4)]
-            return lambda: list(threads.map(lambda each: (gate.wait(), each[0](500), each[1]()), made))
 
-        times = race(
-            {"ours": in_threads(lambda: mine(True))}
-            | {name: in_threads(make) for name, make in peers.items()},
-            9,
-            2000,
-        )
+            def run():
+                list(pool.map(lambda each: (gate.wait(), each[0]()), made))
+
+            run()
+            assert all((read() == 500).all() for _, read in made)
+            return run
+
+        makers = {"ours": mine} | ({"cupy": cupys} if device.type != "cpu" else {})
+        times = race({name: in_threads(make) for name, make in makers.items()}, 9, 2000)
     yield Result(f"{device.type} launch from four threads", times.pop("ours"), times)
 
 
@@ -221,10 +210,13 @@ def compiling(device):
     yield Result(f"{device.type} compile, from the disk cache", times.pop("ours"), times)
 
 
-def run():
-    for device in rt.devices():
-        if device.type in ("cpu", "nvidia") and device.index == 0:
-            rt.set_runtime_device_type(device.type)
-            for part in (tensor_operations, graphs_and_threads, compiling):
-                yield from part(device)
-    rt.set_runtime_device_type(rt.device().type)
+def on(name, part):
+    rt.set_runtime_device_type(name)
+    return part(rt.device(name))
+
+
+WORKLOADS = {
+    f"{name} {part.__name__}": partial(on, name, part)
+    for name in ("cpu", "nvidia")
+    for part in (tensor_operations, threads, compiling)
+}

@@ -11,7 +11,13 @@ from tests.benchmarks.harness import OURS, Result, race, repeated
 BATCH, ROUNDS, N = 50, 101, 1024
 
 
-def cached_call(device, axpy):
+def axpy_on_the_gpu():
+    device = rt.device("nvidia")
+    return device, device.compile(AXPY_SOURCE).kernel("axpy", *AXPY_PARAMS)
+
+
+def cached_call():
+    device, axpy = axpy_on_the_gpu()
     stream = device.stream()
 
     def step(stream, a, b, c):
@@ -33,7 +39,9 @@ def cached_call(device, axpy):
         )
     theirs = {name: torch.ones(N, device="cuda") for name in "abcxyz"}
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        theirs["x"] + theirs["y"] + theirs["z"]
+        total = theirs["x"] + theirs["y"] + theirs["z"]
+    graph.replay()
+    assert (total == 3).all()
     contenders["torch"] = repeated(
         "x.copy_(a); y.copy_(b); z.copy_(c); graph.replay()", {**theirs, "graph": graph}, BATCH
     )
@@ -43,7 +51,8 @@ def cached_call(device, axpy):
     ]
 
 
-def changed_scalar(device, axpy):
+def changed_scalar():
+    device, axpy = axpy_on_the_gpu()
     stream, x, y = device.stream(), device.asarray(np.ones(N, "float32")), device.zeros((2, N))
     with stream.capture() as graph:
         for _ in range(20):
@@ -72,13 +81,12 @@ def changed_scalar(device, axpy):
                 update(config=config, kernel=kernel, args=args)
             theirs.launch(their_stream)
 
-    times = race({OURS: ours, "cuda.core": cuda_core}, 5, BATCH, device.synchronize)
+    ours()
+    cuda_core()
+    their_stream.sync()
     assert y.numpy().any() and np.array_equal(*y.numpy())
-    return Result("launch with a scalar changed in 20 nodes", times.pop(OURS), times, 2)
+    times = race({OURS: ours, "cuda.core": cuda_core}, 5, BATCH, device.synchronize)
+    yield Result("launch with a scalar changed in 20 nodes", times.pop(OURS), times, 2)
 
 
-def run():
-    device = rt.device("nvidia")
-    axpy = device.compile(AXPY_SOURCE).kernel("axpy", *AXPY_PARAMS)
-    yield from cached_call(device, axpy)
-    yield changed_scalar(device, axpy)
+WORKLOADS = {"graphed": cached_call, "parameter": changed_scalar}

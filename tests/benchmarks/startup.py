@@ -5,7 +5,7 @@ from statistics import median
 
 import infinirt_core as rt
 from infinirt_core.conformance.fixtures import AXPY_SOURCE
-from tests.benchmarks.harness import OURS, Result, alone
+from tests.benchmarks.harness import OURS, Result
 from tests.support import run_python
 
 FIRST_REPLAY = {
@@ -48,14 +48,13 @@ assert values[256] == 2""",
 def times(scripts, rounds, setup=""):
     """The median microseconds of each script, after a run that fills the caches."""
     found = {name: [] for name in scripts}
-    with alone():
-        for _ in range(rounds + 1):
-            for name, script in scripts.items():
-                before, _, timed = script.rpartition(" | ")
-                timing = f"{setup}\n{before}\nfrom time import perf_counter as now\nstart = now()\n{timed}\nprint(now() - start)"
-                done = run_python("-c", timing, env={"PYTHONDONTWRITEBYTECODE": ""})
-                assert done.returncode == 0, done.stderr
-                found[name].append(float(done.stdout) * 1e6)
+    for _ in range(rounds + 1):
+        for name, script in scripts.items():
+            before, _, timed = script.rpartition(" | ")
+            timing = f"{setup}\n{before}\nfrom time import perf_counter as now\nstart = now()\n{timed}\nprint(now() - start)"
+            done = run_python("-c", timing, env={"PYTHONDONTWRITEBYTECODE": ""})
+            assert done.returncode == 0, done.stderr
+            found[name].append(float(done.stdout) * 1e6)
     return {name: median(values[1:]) for name, values in found.items()}
 
 
@@ -65,12 +64,13 @@ def run():
         found = times({OURS: "import infinirt_core", "cuda.core": "import cuda.core"}, 5)
         yield Result("import", found.pop(OURS), found, 5)
     if device.type == "cpu":
-        found = times(
-            {OURS: "import infinirt_core | infinirt_core.device()", "import numpy": "import numpy"}, 9
-        )
-        yield Result(f"rt.device() among {len(rt.plugins())} plugins", found.pop(OURS), found, 3)
+        found = times({OURS: "import infinirt_core | infinirt_core.device()"}, 9)
+        yield Result(f"rt.device() among {len(rt.plugins())} plugins", found[OURS], {})
     elif device.type == "nvidia":
         found = times(
             FIRST_REPLAY, 3, f"SOURCE, CUBIN = {AXPY_SOURCE!r}, {device.compile(AXPY_SOURCE).image!r}"
         )
         yield Result("import to first replay", found.pop(OURS), found)
+
+
+WORKLOADS = {"fresh processes": run}

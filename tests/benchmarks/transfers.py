@@ -35,7 +35,7 @@ def target(nbytes, direction):
 
 def groups(device, array, out):
     """For each kind of transfer, our ways and the peers'. Each has finished when it returns."""
-    stream, tensor, nbytes = device.stream(), device.asarray(array), array.nbytes
+    stream, tensor, nbytes = device.default_stream, device.asarray(array), array.nbytes
     theirs, in_cupy = (
         torch.from_numpy(np.ascontiguousarray(array)).cuda(),
         cupy.asarray(np.ascontiguousarray(array)),
@@ -56,10 +56,16 @@ def groups(device, array, out):
         their_down["CuPy"] = partial(in_cupy.get, out=out)
         their_down["cuda-bindings"] = partial(driver.cuMemcpyDtoH, out, pointer, nbytes)
     assert np.array_equal(tensor.numpy(), array)
-    for way in down.values():
+    for name, way in (down | their_down).items():
         out[...] = 0
         way()
-        assert np.array_equal(out, array)
+        assert np.array_equal(out, array), name
+    for name, way in (up | their_up).items():
+        target = rt.from_dlpack(tensor if name in up else theirs if name == "torch" else in_cupy)
+        stream.fill(target, 0)
+        device.synchronize()
+        way()
+        assert np.array_equal(target.numpy(), array), name
     yield "up", up, their_up
     yield "down", down, their_down
     fresh = {"torch": host.cuda, "CuPy": lambda: (cupy.asarray(array), finish())}
@@ -69,15 +75,7 @@ def groups(device, array, out):
 
 
 def compare(device, array, out, label, goal):
-    rounds = (
-        101
-        if array.nbytes <= MIB
-        else 21
-        if array.nbytes <= 16 * MIB
-        else 3
-        if array.nbytes <= 256 * MIB
-        else 1
-    )
+    rounds = 101 if array.nbytes <= MIB else 21 if array.nbytes <= 16 * MIB else 3
     for direction, ours, peers in groups(device, array, out):
         times = race(ours | peers, rounds)
         for way in ours:
@@ -91,14 +89,18 @@ def compare(device, array, out, label, goal):
             )
 
 
-def run():
-    device = rt.device("nvidia")
-    values = np.arange(max(SIZES) // 4, dtype="int32")
-    for nbytes in SIZES:
-        array = values[: nbytes // 4]
-        yield from compare(device, array, np.zeros_like(array), named(nbytes), partial(target, nbytes))
-    for name, arrange in LAYOUTS.items():
-        array = arrange(values[: 16 * MIB])
+def dense(sizes):
+    for nbytes in sizes:
+        array = np.arange(1, nbytes // 4 + 1, dtype="int32")
         yield from compare(
-            device, array, arrange(np.zeros(16 * MIB, "int32")), f"64 MiB {name}", lambda direction: 1
+            rt.device("nvidia"), array, np.zeros_like(array), named(nbytes), partial(target, nbytes)
         )
+
+
+def strided():
+    for name, arrange in LAYOUTS.items():
+        array, out = arrange(np.arange(16 * MIB, dtype="int32")), arrange(np.zeros(16 * MIB, "int32"))
+        yield from compare(rt.device("nvidia"), array, out, f"64 MiB {name}", lambda direction: 1)
+
+
+WORKLOADS = {"small": partial(dense, SIZES[:5]), "large": partial(dense, SIZES[5:]), "strided": strided}

@@ -62,7 +62,7 @@ def matvecs(device):
     squash = module.kernel("squash", rt.In, rt.Out)
     shapes = [(4096, 1024), (1024, 2048), (6144, 1024), (1024, 3072)] * 28 + [(151936, 1024)]
     values = device.asarray(np.random.default_rng(0).normal(0, 0.03, 1 << 20), "bfloat16")
-    matrices, filler = [device.empty(shape, "bfloat16") for shape in shapes], device.stream()
+    matrices, filler = [device.empty(shape, "bfloat16") for shape in shapes], device.default_stream
     for matrix in matrices:
         for start in range(0, matrix.size, values.size):
             part = matrix.reshape(-1)[start : start + values.size]

@@ -55,5 +55,5 @@ def test_a_copy_between_other_shapes_of_one_rank_raises(device, stream):
 
 
 def test_levels_compare_by_rank():
-    assert sorted(reversed(rt.Level)) == ["unsupported", "emulated", "native"]
+    assert sorted(set(rt.Level)) == ["unsupported", "emulated", "native"]
     assert rt.Level.NATIVE >= "emulated" > rt.Level.UNSUPPORTED

@@ -14,6 +14,20 @@ cdef extern from "frameobject.h":
     object code_of "(PyObject*)PyFrame_GetCode"(PyFrameObject*)
     int line_of "PyFrame_GetLineNumber"(PyFrameObject*)
 
+cdef extern from *:
+    """
+    #if PY_VERSION_HEX < 0x030B0000
+    #define PyFrame_GetLasti(frame) ((frame)->f_lasti)
+    #endif
+    """
+    int instruction_of "PyFrame_GetLasti"(PyFrameObject*)
+
+cdef enum:
+    KNOWN_LINES = 32
+
+cdef struct KnownLine:
+    int instruction, line
+
 
 @cython.final
 cdef class _CapturedStream:
@@ -57,6 +71,8 @@ cdef class Capture:
     # The code object that `_locate` last found to be the user's, and its file.
     cdef object _user_code
     cdef str _user_file
+    # Lines of that code, by instruction. Python finds each by reading the line table from its start.
+    cdef KnownLine _known_lines[KNOWN_LINES]
 
     cdef int _begin(self) except -1
     cdef Recording _end(self)

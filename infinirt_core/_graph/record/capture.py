@@ -7,6 +7,12 @@ from enum import Enum
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from cython.cimports.cpython.pythread import PyThread_get_thread_ident
+from cython.cimports.infinirt_core._graph.collector import (
+    hide_from_collector,
+    pause_collector,
+    resume_collector,
+)
+from cython.cimports.libc.string import memset
 
 from infinirt_core._engine.checks import wrong_type
 from infinirt_core._engine.lifetimes import Handle, Owner
@@ -23,7 +29,14 @@ from infinirt_core._transfer.route import Transfers
 from infinirt_core.plugin.errors import ArgumentError, CaptureError, Error, ResourceLimitError
 
 if TYPE_CHECKING:
-    from cython.cimports.infinirt_core._graph.record.capture import code_of, current_frame, line_of
+    from cython.cimports.infinirt_core._graph.record.capture import (
+        KNOWN_LINES,
+        KnownLine,
+        code_of,
+        current_frame,
+        instruction_of,
+        line_of,
+    )
 
     from infinirt_core import cython_types as cython
 else:
@@ -115,6 +128,7 @@ class Capture:
 
     def _end(self) -> Recording:
         """Finish the capture in any case, and return the recording or raise the first failure."""
+        was_collecting: cython.bint = pause_collector()
         try:
             if not self._is_active:
                 raise CaptureError("the capture has already ended")
@@ -126,6 +140,8 @@ class Capture:
                 self._uploads.check()
             return self._recording()
         finally:
+            if was_collecting:
+                resume_collector()
             self._abort()
 
     def _recording(self) -> Recording:
@@ -204,12 +220,19 @@ class Capture:
 
     def _locate(self, line: cython.p_int) -> str:
         """The user's file and line. Compiled code has no frames, so the innermost one is usually it."""
-        if current_frame() != cython.NULL:
-            code = code_of(current_frame())
+        frame = current_frame()
+        known: cython.pointer[KnownLine] = self._known_lines  # type: ignore[attr-defined]
+        if frame != cython.NULL:
+            code = code_of(frame)
             if code is not self._user_code and not code.co_filename.startswith(OWN_CODE):
                 self._user_code, self._user_file = code, code.co_filename
+                memset(known, 0, KNOWN_LINES * cython.sizeof(KnownLine))
             if code is self._user_code:
-                line[0] = line_of(current_frame())
+                instruction: cython.int = instruction_of(frame)
+                known += instruction >> 1 & KNOWN_LINES - 1
+                if known.instruction != instruction or not known.line:
+                    known.instruction, known.line = instruction, line_of(frame)
+                line[0] = known.line
                 return self._user_file
         source = calling_line()
         line[0] = source.line
@@ -251,6 +274,8 @@ class Capture:
             except Error as error:
                 self._spoil(error)
         tail = (len(self._works),)
+        hide_from_collector(tail)
+        hide_from_collector(work.accesses)
         self._works.append(work)
         self._after.append(stream.tail)
         self._queues.append(queue)

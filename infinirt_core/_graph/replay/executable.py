@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from cython.cimports.infinirt_core._graph.collector import pause_collector, resume_collector
+
 from infinirt_core._engine.context import Context
 from infinirt_core._engine.host_call import HostWork
 from infinirt_core._engine.lifetimes import Owner
@@ -46,12 +48,16 @@ class Executable:
         self._lowering: Lowering | None = None
         self._cautious: Lowering | None = None
         self._parts: list[Any] | None = None
-        if "eager" in recording.kinds or (
-            recording.param_names and "graph_params" not in self._context.native
-        ):
-            self._parts = [self._prepare(recording, part) for part in split(recording)]
-        else:
-            self._lowering = Lowering(recording, self._arguments, optimize)
+        cannot_patch = recording.param_names and "graph_params" not in self._context.native
+        was_collecting: cython.bint = pause_collector()
+        try:
+            if cannot_patch or "eager" in recording.kinds:
+                self._parts = [self._prepare(recording, part) for part in split(recording)]
+            else:
+                self._lowering = Lowering(recording, self._arguments, optimize)
+        finally:
+            if was_collecting:
+                resume_collector()
 
     def _prepare(self, recording: Recording, part: Any) -> object:
         if isinstance(part, Recording):

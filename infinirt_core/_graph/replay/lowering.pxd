@@ -7,10 +7,6 @@ from infinirt_core._graph.passes.plan cimport Plan, PlannedStep
 from infinirt_core._graph.recording cimport Recording
 from infinirt_core._graph.replay.program cimport EmulatedProgram, Program
 
-cdef extern from "Python.h":
-    int pause_collector "PyGC_Disable"()
-    int resume_collector "PyGC_Enable"()
-
 
 @cython.final
 cdef class Lowering:

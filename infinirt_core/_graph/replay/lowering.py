@@ -17,8 +17,6 @@ from infinirt_core._graph.replay.trial import Trial
 from infinirt_core.plugin.errors import Error, ResourceLimitError
 
 if TYPE_CHECKING:
-    from cython.cimports.infinirt_core._graph.replay.lowering import pause_collector, resume_collector
-
     from infinirt_core import cython_types as cython
 else:
     import cython
@@ -55,17 +53,10 @@ class Lowering:
         obstacle = recording.unreadable_reason or ("" if optimize else "optimize=False")
         if not obstacle and "graph_branches" not in self.context.native:
             obstacle = self.context.capabilities["graph_branches"].reason
-        # The passes make many objects and no cycles. Collections would take longer than the passes do.
-        was_collecting: cython.bint = pause_collector()
-        try:
-            if obstacle:
-                self.program, self.verdict = self.as_captured(), f"replayed as captured: {obstacle}"
-            else:
-                self.optimise()
-        finally:
-            if was_collecting:
-                resume_collector()
-        return 0
+        if obstacle:
+            self.program, self.verdict = self.as_captured(), f"replayed as captured: {obstacle}"
+            return 0
+        return self.optimise()
 
     def optimise(self) -> cython.int:
         self.plan = make_plan(self.recording, True)
@@ -100,7 +91,10 @@ class Lowering:
         graph: Handle = self.context.handles.own("graph_destroy", driver.call("graph_build", steps, origin))
         executable: Handle = self.instantiate(graph)
         if self.arguments is None:
-            return Program(executable, plan)
+            if driver.never_blocks:  # The CPU's graph holds all the steps, and destroying it costs nothing.
+                del graph
+                self.context.destroy_unused()
+            return Program(executable, plan if plan.tables or plan.conditionals else recording)
         patches = driver.call("graph_patches", graph.value, executable.value)
         works = [recording.works[step.nodes[0]] for step in steps if step.patchable]
         return PatchedProgram(executable, (plan, graph, patches), self.arguments, works, patches)
