@@ -11,6 +11,7 @@ from infinirt_core._api import values
 from infinirt_core._api.lookup import device_of
 from infinirt_core._api.tensor import ShapeLike, TensorView
 from infinirt_core._engine.dtype import DTypeLike
+from infinirt_core._engine.queue import capture_on_this_thread
 from infinirt_core._memory.allocation import Allocation
 from infinirt_core._memory.allocator import Allocator
 from infinirt_core._memory.region import Region
@@ -84,6 +85,8 @@ class Buffer(Region):
     def __getbuffer__(self, view: cython.pointer[Py_buffer], flags: cython.int) -> None:
         if not self._allocation.is_host:
             raise ArgumentTypeError("only pinned host memory can be viewed in place; use `numpy()`")
+        if (capture := capture_on_this_thread(self._allocation.context.driver)) is not None:
+            capture.has_host_views = True
         # The exporter is the block itself, so that the view stays valid after a close.
         keeper = self._allocation, self._allocation.escape()
         Py_DECREF(None)  # Cython has put None in `view.obj`, which the next line overwrites.

@@ -78,7 +78,7 @@ def optimize(
     recording.native = context.handles.own(
         "graph_destroy", context.driver.call("graph_import", foreign_graph)
     )
-    recording.keep_alive, recording.locks = (foreign_graph, tuple(keep)), (ReplayLock(False),)
+    recording.keep_alive, recording.locks = (foreign_graph, tuple(keep)), (ReplayLock(),)
     recording.is_imported = recording.can_replay_native = True
     recording.set_resources([])
     recording.set_nodes([], [])

@@ -106,9 +106,9 @@ class Context:
 
     def builtin_kernel(self, hook: str) -> cython.size_t:
         """The copy kernel that one of the backend's hooks gives, or zero if it has no such hook."""
-        if hook not in self.builtin_kernels:
-            self.builtin_kernels[hook] = self.driver.call(hook) if hook in self.driver.hooks else 0
-        return self.builtin_kernels[hook]
+        if (kernel := self.builtin_kernels.get(hook)) is None:
+            kernel = self.builtin_kernels[hook] = self.driver.call(hook) if hook in self.driver.hooks else 0
+        return kernel
 
     def preload(self) -> None:
         """Load the backend's own kernels, before a host function can hold that up."""

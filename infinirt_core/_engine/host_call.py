@@ -60,6 +60,7 @@ class HostWork(Work):
 
     def expect(self, queue: Queue) -> cython.int:
         """Note that the queue's next call runs it, so that a failure goes to that queue."""
+        queue.prepare_to_block()
         self.runs.append((queue, queue.submissions + 1))
         self.count(1)
         return 0

@@ -30,6 +30,8 @@ cdef class Queue:
     cdef unsigned long long epoch
     # Calls between `begin_call` and `end_call`. While there is one, no hold is let go.
     cdef Py_ssize_t calls_under_way
+    # How many of its calls lead up to a replay's end that no event marks. Another queue may come to wait for that.
+    cdef unsigned long long unmarked
     # What the open batch holds.
     cdef list held
     # The closed batches, oldest first: each is a fence, the calls that it covers, and their holds.
@@ -57,6 +59,8 @@ cdef class Queue:
     cdef int depend_on(self, Queue other, unsigned long long point) except -1
     cdef int attach(self, recorder) except -1
     cpdef Handle fence(self)
+    cdef Handle fence_after(self, unsigned long long point)
+    cdef int prepare_to_block(self) except -1
     cpdef bint has_reached(self, Handle event) except -1
     cpdef bint retire(self) except -1
     cpdef bint poll(self) except -1
@@ -68,6 +72,10 @@ cdef class Queue:
     cpdef int waited(self) except -1
 
 
+cdef class WorkSink:
+    cdef int add(self, Queue queue, Work work) except -1
+
+
 cdef class QueueOwner:
     cdef Queue _queue
     # Dropping it tells the context that the queue is closed. None once that has happened.
@@ -77,6 +85,7 @@ cdef class QueueOwner:
 
 
 cdef list _captures
+cdef object _observers
 cdef Queue queue_of(stream)
 cpdef current_observers()
 cpdef capture_on_this_thread(Driver driver)

@@ -41,16 +41,13 @@ MOST_UPSTREAM = cython.declare(cython.Py_ssize_t, 64)
 
 _last_epoch = cython.declare(cython.ulonglong, 0)
 _captures: list[Recorder] = []
-_observers = cython.declare(object, None)
+_observers: Any = None
 
 
 class Recorder(Protocol):
-    """What the layers below graphs need of a capture."""
+    """What the layers below graphs need of a capture, which is also a `WorkSink`."""
 
     origin: Queue
-
-    def add(self, queue: Queue, work: Work) -> None:
-        """Record work."""
 
     def expose(self, queue: Queue) -> None:
         """Note that another library can now queue work on one of its streams."""
@@ -137,7 +134,7 @@ class Queue:
         self.recorder: Recorder | None = None
         self.is_shared = borrowed is not None
         self.calls_under_way = 0
-        self.submissions = self.fenced = self.settled = 0
+        self.submissions = self.fenced = self.settled = self.unmarked = 0
         self.batches: deque[tuple[Handle, int, list[Resource]]] = deque()
         self.lock = threading.RLock()
         self.failure: Failure | None = None
@@ -210,7 +207,7 @@ class Queue:
                 overwrites: cython.bint = may_overwrite and access.is_whole and access.mode & WRITE != 0
                 access.owner.before_use(self.number if overwrites else 0)
         if self.recorder is not None:
-            self.recorder.add(self, work)
+            cython.cast(WorkSink, self.recorder).add(self, work)
         elif _observers is not None:
             _observers.submit(queue=self, work=work)
         else:
@@ -260,6 +257,7 @@ class Queue:
 
     def follow(self, event: Handle) -> cython.int:
         """Hold later work back until the event's latest record is reached."""
+        self.prepare_to_block()
         self.begin_call(event)
         try:
             return self.driver.wait_event(self.handle, event.value)
@@ -305,6 +303,22 @@ class Queue:
                 if len(self.batches) % FENCES_BETWEEN_POLLS == 0:
                     self.poll()
             return self.batches[-1][0] if self.batches else None
+
+    def fence_after(self, point: cython.ulonglong) -> Handle | None:
+        """As `fence`, for the first `point` calls: the earliest event that covers them."""
+        if point <= self.settled:
+            return None
+        with self.lock:
+            for fence, covered, _ in self.batches:
+                if covered >= point:
+                    return fence
+        return self.fence()
+
+    def prepare_to_block(self) -> cython.int:
+        """Before a call that may hold the stream up, so that one who waits for less is not held up too."""
+        if self.unmarked > self.fenced:
+            self.fence()
+        return 0
 
     def has_reached(self, event: Handle) -> cython.bint:
         """Ask about an event that was recorded on it."""
@@ -450,6 +464,13 @@ class Queue:
                     self.upstream.pop(queue, None)
         self.upstream[other] = max(point, cython.cast(cython.ulonglong, self.upstream.get(other, 0)))
         return 0
+
+
+class WorkSink:
+    """The part of a capture that is called for each node, and so without Python."""
+
+    def add(self, queue: Queue, work: Work) -> cython.int:
+        raise NotImplementedError
 
 
 class QueueOwner:

@@ -1,5 +1,6 @@
 cimport cython
 from infinirt_core._engine.work cimport WRITE, ByteAccess, access_high, access_low, touches_memory
+from infinirt_core._memory.region cimport Region, high_of, low_of
 
 cdef struct Span:
     size_t low, high
@@ -20,4 +21,4 @@ cdef class Footprint:
     cdef set written_symbols
 
     cpdef bint is_written(self, ByteAccess access) except -1
-    cdef bint conflicts(self, list accesses, list writes) except -1
+    cdef bint conflicts(self, list users, list writes) except -1

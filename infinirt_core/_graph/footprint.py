@@ -9,6 +9,7 @@ from cython.cimports.infinirt_core.plugin._calloc import zeroed
 from cython.cimports.libc.stdlib import free
 
 from infinirt_core._engine.work import ByteAccess
+from infinirt_core._memory.region import Region
 
 if TYPE_CHECKING:
     from cython.cimports.infinirt_core._graph.footprint import Span
@@ -19,6 +20,7 @@ else:
 
 if not cython.compiled:  # The .pxd provides these.
     from infinirt_core._engine.work import WRITE, access_high, access_low, touches_memory
+    from infinirt_core._memory.region import high_of, low_of
 
 
 class _Ranges:
@@ -64,24 +66,24 @@ class Footprint:
             return access.symbol in self.written_symbols
         return self.written.meets(access_low(access), access_high(access))
 
-    def conflicts(self, accesses: list[Any], writes: list[Any]) -> cython.bint:
-        """Whether any of the accesses overlaps the footprint or another of them, with a write."""
+    def conflicts(self, users: list[Any], writes: list[Any]) -> cython.bint:
+        """Whether any of some accesses or regions overlaps the footprint or another of them, with a write."""
         place: cython.Py_ssize_t
         other: cython.Py_ssize_t
-        for place in range(len(accesses)):
-            access: ByteAccess = accesses[place]
-            if not writes[place]:
-                if self.written.meets(access_low(access), access_high(access)):
-                    return True
-                continue
-            if self.touched.meets(access_low(access), access_high(access)):
+        for place in range(len(users)):
+            span: Span = _span_of(users[place])
+            if (self.touched if writes[place] else self.written).meets(span.low, span.high):
                 return True
-            for other in range(len(accesses)):
-                rival: ByteAccess = accesses[other]
-                if (
-                    other != place
-                    and access_low(rival) < access_high(access)
-                    and access_low(access) < access_high(rival)
-                ):
+            for other in range(len(users) if writes[place] else 0):
+                rival: Span = _span_of(users[other])
+                if other != place and rival.low < span.high and span.low < rival.high:
                     return True
         return False
+
+
+@cython.cfunc
+@cython.exceptval(check=False)
+def _span_of(user: object) -> Span:
+    if type(user) is ByteAccess:
+        return Span(access_low(cython.cast(ByteAccess, user)), access_high(cython.cast(ByteAccess, user)))
+    return Span(low_of(cython.cast(Region, user)), high_of(cython.cast(Region, user)))

@@ -18,6 +18,8 @@ cdef class ReplayLock:
     # The queue and the program of the latest replay, or of the outermost one under way.
     cdef Queue last_queue
     cdef unsigned long long last_program
+    # How many of that queue's calls lead up to the latest replay's end.
+    cdef unsigned long long last_point
     cdef Handle event
     # Whether `event` marks the end of the latest replay, and whether every replay is to be marked.
     cdef bint is_marked, always_marks
@@ -27,4 +29,4 @@ cdef class ReplayLock:
     cdef int await_turn(self) except -1
     cdef void step_out(self) noexcept
     cdef int leave(self, Queue queue) except -1
-    cdef int order(self, Queue earlier, Queue later) except -1
+    cdef int order(self, Queue earlier, unsigned long long point, Queue later) except -1

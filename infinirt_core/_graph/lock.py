@@ -34,19 +34,19 @@ SIGNAL_MICROSECONDS = cython.declare(cython.longlong, 20_000)
 class ReplayLock:
     """Runs what is queued between `enter` and `leave` after the last such work, on whichever stream.
 
-    A backend orders the replays of one native executable itself. So a graph that has only one pays for no
-    event, until another program is launched on another stream.
+    It pays for no event until the stream first changes. Nor does it then while all its replays are of one
+    native executable, which the backend orders itself.
     """
 
-    def __init__(self, always_marks: cython.bint) -> None:
+    def __init__(self) -> None:
         self.handover = PyThread_allocate_lock()
         if self.handover == cython.NULL:
             raise MemoryError
         PyThread_acquire_lock(self.handover, 0)
-        self.waiters = self.thread = self.depth = self.last_program = 0
+        self.waiters = self.thread = self.depth = self.last_program = self.last_point = 0
         self.last_queue: Queue | None = None
         self.event: Handle | None = None
-        self.is_marked, self.always_marks = False, always_marks
+        self.is_marked = self.always_marks = False
 
     def __dealloc__(self) -> None:
         if self.handover != cython.NULL:
@@ -56,7 +56,8 @@ class ReplayLock:
         """`program` is the number of a native executable, or zero for any other work."""
         if self.depth and self.thread == PyThread_get_thread_ident():
             if queue is not self.last_queue:
-                self.order(self.last_queue, queue)  # type: ignore[arg-type]
+                outer: Queue = cython.cast(Queue, self.last_queue)
+                self.order(outer, outer.submissions, queue)
             self.depth += 1
             return 0
         if self.depth or self.waiters:
@@ -66,7 +67,7 @@ class ReplayLock:
             if self.last_queue is not None and (program == 0 or program != self.last_program):
                 self.always_marks = self.always_marks or not self.is_marked
                 try:
-                    self.order(self.last_queue, queue)
+                    self.order(self.last_queue, self.last_point, queue)
                 except BaseException:
                     self.step_out()
                     raise
@@ -94,11 +95,16 @@ class ReplayLock:
             PyThread_release_lock(self.handover)
 
     def leave(self, queue: Queue) -> cython.int:
+        self.last_point = queue.unmarked = queue.submissions
+        # Another library may make a shared stream block, unseen.
+        must_mark: cython.bint = self.always_marks or (queue.is_shared and not self.last_program)
+        if self.last_queue is queue and (self.depth > 1 or not must_mark):
+            self.step_out()
+            return 0
         try:
             if self.depth > 1:
-                if queue is not self.last_queue:
-                    self.order(queue, self.last_queue)  # type: ignore[arg-type]
-            elif self.always_marks or self.last_program == 0:
+                self.order(queue, queue.submissions, self.last_queue)  # type: ignore[arg-type]
+            else:
                 if self.event is None:
                     self.event = queue.handles.event(False)
                 queue.mark(self.event)
@@ -109,10 +115,8 @@ class ReplayLock:
             self.step_out()
         return 0
 
-    def order(self, earlier: Queue, later: Queue) -> cython.int:
-        event: Handle | None = self.event if self.is_marked else None
-        if event is None and earlier.submissions != earlier.settled:
-            event = earlier.fence()
+    def order(self, earlier: Queue, point: cython.ulonglong, later: Queue) -> cython.int:
+        event: Handle | None = self.event if self.is_marked else earlier.fence_after(point)
         if event is not None:
             later.follow(event)
         if (observers := current_observers()) is not None:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from infinirt_core._engine.context import Context
 from infinirt_core._engine.lifetimes import Handle, Owner, Resource
-from infinirt_core._engine.work import ByteAccess, KernelWork, Work
+from infinirt_core._engine.work import ByteAccess, Work
 from infinirt_core._graph.lock import ReplayLock
 from infinirt_core._memory.allocation import Allocation
 from infinirt_core._memory.allocator import Block
@@ -69,13 +69,16 @@ class Recording(Resource):
         self.host_works: list[Any] = []
         self.is_one_chain = True
         names, written = [], []
+        last_type: object = None
+        kind: str = ""
         for index in range(len(works)):
             work = works[index]
             earlier: tuple[Any, ...] = after[index]
             if index and (len(earlier) != 1 or cython.cast(cython.Py_ssize_t, earlier[0]) != index - 1):
                 self.is_one_chain = False
-            kind = "kernel" if type(work) is KernelWork else work.kind
-            self.kinds.add(kind)
+            if type(work) is not last_type or kind == "eager" or kind == "conditional":
+                last_type, kind = type(work), work.kind
+                self.kinds.add(kind)
             if kind == "host":
                 self.host_works.append(work)
             elif kind == "conditional":

@@ -28,6 +28,7 @@ cdef class Call:
 
     cdef int take_apart(self) except -1
     cdef int choose_stream(self) except -1
+    cdef int extend_key(self, tuple buckets) except -1
     cdef int make_key(self, tuple buckets) except -1
 
 

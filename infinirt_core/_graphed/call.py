@@ -86,7 +86,14 @@ class Call:
         return 0
 
     def make_key(self, buckets: tuple[Any, ...]) -> cython.int:
-        key: list[Any] = self.leaves.key[:]
+        count: cython.Py_ssize_t = len(self.leaves.key)
+        self.extend_key(buckets)
+        del self.leaves.key[count:]
+        return 0
+
+    def extend_key(self, buckets: tuple[Any, ...]) -> cython.int:
+        """Make `key` of the leaves' own, to which it adds the tensors' types and shapes."""
+        key: list[Any] = self.leaves.key
         place: cython.Py_ssize_t
         argument: cython.Py_ssize_t = 0
         self.tensors, self.rows = self.leaves.tensors, -1
@@ -109,7 +116,8 @@ class Call:
             if is_padded:
                 self.rows = tensor._at.shape[0]
             key.append(tensor._dtype)
-            key.append(cython.cast(cython.p_char, tensor._at.shape)[8 * is_padded : 8 * tensor._at.rank])
+            shape: tuple[Any, ...] = tensor.shape if tensor._shape is None else tensor._shape
+            key.append(shape[1:] if is_padded else shape)
             if is_padded or tensor._allocation.is_host:
                 key.append(is_padded + 2 * tensor._allocation.is_host)
             if not tensor.is_contiguous:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import sysconfig
+import threading
 from collections import deque
 from enum import Enum
 from functools import cache, partial
@@ -47,7 +48,7 @@ def classify(cls: type) -> str:
     if cls in (TensorView, Buffer):
         return "TENSOR" if cls is TensorView else "BUFFER"
     if issubclass(cls, (int, float, complex, str, bytes, Enum, slice, type(None), type(...))):
-        return "VALUE"
+        return "ANNOTATED_VALUE" if cls.__dictoffset__ and not issubclass(cls, Enum) else "VALUE"
     for bases, kind in (((list, tuple, deque), "SEQUENCE"), (dict, "MAPPING"), ((set, frozenset), "SET")):
         if issubclass(cls, bases):
             return kind
@@ -79,7 +80,11 @@ def _classify_librarys(cls: type, package: str) -> str:
         return "HANDLE"
     if cls in (object, CodeType) or (hasattr(cls, "__get__") and not _is_plain(cls)):
         return "HANDLE"
-    return "SERVICE" if package in _SERVICES else ""
+    return "SERVICE" if package in _SERVICES and cls is not threading.local else ""
+
+
+def is_synchronising(value: object) -> bool:
+    return type(value).__module__.partition(".")[0] in _SYNCHRONISING
 
 
 def _is_numpy(cls: type, *names: str) -> bool:

@@ -38,8 +38,7 @@ class Entry:
 
     def is_aliased(self, tensors: list[Any]) -> cython.bint:
         """Whether working on copies of the arguments could give another result than working on them."""
-        tensor: TensorView
-        return self.footprint.conflicts([tensor._access(0, 0) for tensor in tensors], self.written)
+        return self.footprint.conflicts(tensors, self.written)
 
     def replay(self, call: Call, reuse_outputs: cython.bint) -> object:
         queue: Queue = call.stream._use()
@@ -49,8 +48,9 @@ class Entry:
         queue.admit("a graphed call")
         if (views := self.views.get(call.rows)) is None:
             views = self.views[call.rows] = self.trace.views_for(call.rows)
-        targets, pads, outputs = views
-        before = list(pads)
+        targets: list[Any] = views[0]
+        before: list[Any] = cython.cast(list, views[1])[:]
+        outputs: list[Any] = views[2]
         after: list[Any] = []
         for place in range(len(call.tensors)):
             tensor = call.tensors[place]
@@ -60,14 +60,15 @@ class Entry:
                 before.append(tensor)
                 if self.written[place] and not tensor._allocation.is_readonly:
                     after += (tensor, targets[place])
-        results = outputs
+        results: list[Any] = outputs
         if not reuse_outputs:
             results = []
             for tensor in outputs:
                 tensor._admit(queue.driver, False)
                 results.append(fresh := _empty_like(transfers, tensor))
                 if tensor.nbytes:
-                    after += (fresh, tensor)
+                    after.append(fresh)
+                    after.append(tensor)
         entered: cython.Py_ssize_t = 0
         try:
             while entered < len(self.locks):

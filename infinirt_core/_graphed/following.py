@@ -10,13 +10,14 @@ import builtins
 import inspect
 import re
 import sys
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence, Sized
 from contextlib import suppress
 from functools import cached_property, partial
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
+from weakref import ReferenceType
 
-from infinirt_core._graphed.classes import is_library_module, is_own_module, slots_of
+from infinirt_core._graphed.classes import is_library_module, is_own_module, is_synchronising, slots_of
 from infinirt_core._graphed.guards import (
     ABSENT,
     Alike,
@@ -39,6 +40,8 @@ MAX_HOST_BYTES = 16 << 20
 _CONSTRUCTORS = {"__init__", "__post_init__", "__new__"}
 # These name every attribute, and a step hardly depends on them.
 _UNFOLLOWED_METHODS = {"__repr__", "__str__", "__eq__", "__hash__", "__del__", "__getstate__", "__setstate__"}
+# The methods by which a thread's primitive tells its state.
+_POLLS = {"is_set", "qsize", "get", "get_nowait", "locked", "done", "result"}
 _WRAPPED = {
     MethodType: ("__func__", "__self__"),
     partial: ("func", "args", "keywords"),
@@ -92,6 +95,7 @@ class State:
             self.host_arrays: list[Any] = []
             self.objects: list[Any] = []
             self.seen: dict[int, tuple[Any, Alike]] = {}
+            self._lengths: list[tuple[Sized, int]] = []
             self._count = 0
             # The function goes in a tuple, whose check also takes the arguments' classes.
             whole = Alike(())
@@ -100,6 +104,12 @@ class State:
             for cls in classes:
                 self._add_class(whole, cls)
         self.guard = Guard(checks)
+
+    def is_unchanged(self, function: tuple[Any], roots: list[Any]) -> bool:
+        """After a run of the function. Between runs, what it only appends to may grow."""
+        return self.guard.holds(function, roots) and all(
+            len(each) == length for each, length in self._lengths
+        )
 
     def require_identity(self) -> None:
         """For a graph that holds Python objects: one that is merely alike will not do."""
@@ -123,8 +133,16 @@ class State:
             self.regions.append(value)
             return SameView(value)
         is_only_added_to = name in self.names.added_to and name not in self.names.read
-        if path in self._promised or (is_only_added_to and kind in (Kind.SEQUENCE, Kind.SET)):
+        if path in self._promised:
             return _identical(value)
+        if is_only_added_to and kind in (Kind.SEQUENCE, Kind.SET):
+            return self._check_log(value)
+        if (
+            kind == Kind.HANDLE
+            and any(map(partial(hasattr, value), self._sure & _POLLS))
+            and is_synchronising(value)
+        ):
+            raise refusal(path, f"this {type(value).__name__} may change unseen")
         is_promised = kind == Kind.UNKNOWN and re.split(r"[.[]", path)[0] in self._statics
         if kind in (Kind.HANDLE, Kind.SERVICE) or is_promised or (kind == Kind.UNKNOWN and is_lenient):
             return Check(value)
@@ -134,7 +152,7 @@ class State:
         if kind == Kind.HOST_ARRAY:
             return self._check_host_array(value, path)
         if kind == Kind.UNKNOWN:
-            raise refusal(path, f"a {type(value).__name__} may change unseen")
+            raise refusal(path, f"this {type(value).__name__} may change unseen")
         if id(value) in self.seen and type(value) is not MethodType:
             self.seen[id(value)][1].identity = id(value)
             return _identical(value)
@@ -157,6 +175,10 @@ class State:
         if type(value) not in (tuple, list, dict):
             self._add_attributes(check, value, path, is_lenient)
         return check
+
+    def _check_log(self, value: Sized) -> Check:
+        self._lengths.append((value, len(value)))
+        return _identical(value)
 
     def _check_host_array(self, value: Any, path: str) -> Check:
         if getattr(getattr(value, "dtype", None), "hasobject", False):
@@ -226,13 +248,17 @@ class State:
             for name in _WRAPPED[type(value)]:
                 inner = path or "self" if name == "__self__" else path
                 self._add(check, value, Reach.ATTRIBUTE, name, inner, is_lenient)
+        elif isinstance(value, ReferenceType):
+            self._add(check, value, Reach.REFERENT, None, f"{path}()", is_lenient)
         elif hasattr(value, "__wrapped__"):
             check.identity = id(value)
             self._add(check, value, Reach.ATTRIBUTE, "__wrapped__", path, is_lenient)
         elif _is_bound(value):  # Such as `table.get`, which is made anew at each use.
             check.parts.append(_via(Reach.ATTRIBUTE, "__name__", Equal(value.__name__)))
-            is_adder = value.__name__ in ADDERS
-            owner = _identical(value.__self__) if is_adder else self._check(value.__self__, path, is_lenient)
+            is_adder = value.__name__ in ADDERS and isinstance(value.__self__, Sized)
+            owner = (
+                self._check_log(value.__self__) if is_adder else self._check(value.__self__, path, is_lenient)
+            )
             check.parts.append(_via(Reach.ATTRIBUTE, "__self__", owner))
         else:
             return Check(value)
@@ -247,9 +273,7 @@ class State:
         for place, name in enumerate(code.co_freevars):
             if name != "__class__":
                 self._add(check, function, Reach.CELL, place, name, is_lenient)
-        for name in sorted(
-            function.__globals__ if "globals" in names.read else {each[0] for each in names.chains}
-        ):
+        for name in sorted(function.__globals__ if "globals" in names.read else names.globals):
             if not name.startswith("__") and (name in function.__globals__ or not hasattr(builtins, name)):
                 self._add(check, function, Reach.GLOBAL, name, name, is_lenient or name not in names.read)
         for name in ("__defaults__", "__kwdefaults__"):
@@ -260,7 +284,9 @@ class State:
         for name in names.imports & sys.modules.keys():
             self._add(check, function, Reach.CONSTANT, sys.modules[name], name, is_lenient)
         for chain in () if is_lenient else names.chains:
-            self._add_library_state(check, function.__globals__.get(chain[0]), chain)
+            place = code.co_freevars.index(chain[0]) if chain[0] in code.co_freevars else -1
+            value = reached(function, *((Reach.GLOBAL, chain[0]) if place < 0 else (Reach.CELL, place)))
+            self._add_library_state(check, value, chain)
 
     def _add_library_state(self, check: Alike, value: Any, chain: tuple[str, ...]) -> None:
         """Follow an object that a library's module holds, such as the one behind `random.random`."""

@@ -6,7 +6,7 @@ from infinirt_core._graphed.guards cimport Guard
 
 
 cdef class Graphed:
-    cdef object _signature, _pad, _static, _params, _lock, _cache, _misses
+    cdef object _signature, _pad, _static, _params, _lock, _acquire, _release, _cache, _misses
     # The function alone in a tuple, as its guards take it.
     cdef tuple _function
     # The names and roles of the positional parameters.

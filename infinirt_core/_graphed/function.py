@@ -101,6 +101,7 @@ class Graphed:
         self._roles: tuple[Any, ...] = tuple(map(self._role_of, self._names))
         self._arity = len(declared) if len(declared) == len(self._names) else -1
         self._lock = threading.RLock()
+        self._acquire, self._release = self._lock.acquire, self._lock.release  # Half the cost of `with`.
         self._calls = self._replays = 0
 
     def __get__(self, instance: object, owner: object) -> Any:
@@ -148,7 +149,8 @@ class Graphed:
         call.make_key(self._buckets)
         watched = None
         if call.key is not None:
-            with self._lock:
+            self._acquire()
+            try:
                 is_single_use: cython.bint = False
                 entry: Entry | None = self._find(call)
                 if entry is None:
@@ -158,6 +160,8 @@ class Graphed:
                         self._misses.check_cut(entry.trace, call)
                     self._replays += 1
                     return entry.replay(call, self._reuse_outputs or is_single_use)
+            finally:
+                self._release()
         return self._misses.call_plainly(call, watched)
 
     def _find(self, call: Call) -> Entry | None:

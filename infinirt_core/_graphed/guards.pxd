@@ -23,6 +23,7 @@ cpdef enum Reach:
     CLASS_ATTRIBUTE
     CELL
     GLOBAL
+    REFERENT
     # The value is the step itself.
     CONSTANT
 

@@ -169,4 +169,6 @@ def _reached(value: Any, own: Any, part: Check) -> object:
         return cython.cast(dict, globals_of(value)).get(part.step, _ABSENT)
     if part.reach == Reach.CLASS_ATTRIBUTE:
         return cython.cast(dict, class_dict(value)).get(part.step, _ABSENT)
+    if part.reach == Reach.REFERENT:
+        return value()
     return part.step if part.reach == Reach.CONSTANT else getattr(value, part.step, _ABSENT)

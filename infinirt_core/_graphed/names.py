@@ -5,7 +5,7 @@ from __future__ import annotations
 import dis
 from dataclasses import dataclass, field
 from inspect import CO_VARARGS, CO_VARKEYWORDS
-from itertools import takewhile
+from itertools import dropwhile, takewhile
 from types import CodeType
 from weakref import WeakKeyDictionary
 
@@ -17,6 +17,7 @@ _STORES = {"STORE_ATTR": 1, "DELETE_ATTR": 1, "STORE_SUBSCR": 2, "DELETE_SUBSCR"
 # These add to a container and tell nothing of what it holds.
 ADDERS = {"append", "appendleft", "extend", "add"}
 _CHANGERS = {"pop", "popleft", "popitem", "insert", "remove", "discard", "clear", "update", "setdefault"}
+_CONSTANT_LOADS = {"LOAD_CONST", "LOAD_SMALL_INT"}
 _LOOKUPS = {"getattr", "hasattr"}
 _REFLECTION = {"vars", "globals", "__dict__", "asdict", "astuple", "replace", "attrgetter", "methodcaller"}
 
@@ -25,13 +26,14 @@ _REFLECTION = {"vars", "globals", "__dict__", "asdict", "astuple", "replace", "a
 class Names:
     """`read` has the attributes, globals and closure variables whose contents may matter.
 
-    `added_to` has those that are only appended to, and `chains` each global with the attributes taken from
+    `added_to` has those that are only appended to, and `chains` each variable with the attributes taken from
     it.
     """
 
     read: set[str] = field(default_factory=set)
     added_to: set[str] = field(default_factory=set)
     chains: set[tuple[str, ...]] = field(default_factory=set)
+    globals: set[str] = field(default_factory=set)
     imports: set[str] = field(default_factory=set)
     is_reflective: bool = False
     may_store: bool = False
@@ -40,6 +42,7 @@ class Names:
         self.read |= other.read
         self.added_to |= other.added_to
         self.chains |= other.chains
+        self.globals |= other.globals
         self.imports |= other.imports
         self.is_reflective |= other.is_reflective and surely_runs
         self.may_store |= other.may_store and surely_runs
@@ -67,13 +70,21 @@ def _read(code: CodeType, outer_cells: set[str]) -> Names:
                 each.argval for each in takewhile(lambda each: each.opname in _ATTRIBUTE_LOADS, following)
             ]
             (names.added_to if chain and chain[0] in ADDERS else names.read).add(name)
-            if opname in _GLOBAL_USES:
+            if opname not in _ATTRIBUTE_LOADS:
                 names.chains.add((name, *chain))
-            is_dynamic = name in _LOOKUPS and not any(map(_is_name, instructions[place + 2 : place + 5]))
+            if opname in _GLOBAL_USES:
+                names.globals.add(name)
+            is_dynamic = name in _LOOKUPS and not _has_constant_name(instructions[place + 2 : place + 12])
             names.is_reflective |= is_dynamic or name in _REFLECTION
             is_outer = opname in _GLOBAL_USES or name in outer_cells
             names.may_store |= name == "setattr" or (is_outer and not opname.startswith(("LOAD", "IMPORT")))
-            names.may_store |= name in _CHANGERS and not _is_local(code, instructions, place, 1)
+            is_call = opname == "LOAD_METHOD" or (opname == "LOAD_ATTR" and "NULL" in instruction.argrepr)
+            adds_a_value = (
+                is_call and name in ADDERS and instructions[place + 1].opname not in _CONSTANT_LOADS
+            )
+            names.may_store |= (name in _CHANGERS or adds_a_value) and not _is_local(
+                code, instructions, place, 1
+            )
         elif opname in _STORES and not is_constructor:
             names.may_store |= not _is_local(code, instructions, place, _STORES[opname])
             names.read.update([name] if isinstance(name, str) else [])
@@ -87,6 +98,19 @@ def _read(code: CodeType, outer_cells: set[str]) -> Names:
         elif isinstance(constant, tuple):  # A class pattern's attributes, or names for getattr.
             names.read.update(each for each in constant if isinstance(each, str))
     return names
+
+
+def _has_constant_name(rest: list[dis.Instruction]) -> bool:
+    """Whether a call of `getattr`, after its first variable, has a plain string for the attribute's name."""
+    arguments = list(dropwhile(lambda each: each.opname in ("LOAD_ATTR", "PUSH_NULL"), rest))
+    simple = list(
+        takewhile(
+            lambda each: each.opname.startswith("LOAD") and each.opname not in _ATTRIBUTE_LOADS, arguments
+        )
+    )
+    return (
+        0 < len(simple) < len(arguments) and _is_name(simple[0]) and "CALL" in arguments[len(simple)].opname
+    )
 
 
 def _is_name(instruction: dis.Instruction) -> bool:

@@ -22,6 +22,8 @@ cpdef enum Kind:
     # A function, method, class or module.
     CODE
     UNKNOWN
+    # Of a class only: its instances are values unless they have attributes.
+    ANNOTATED_VALUE
 
 
 @cython.final

@@ -30,7 +30,7 @@ class Unfollowable(Exception):
     """`path` grows as it passes up through the containers."""
 
     def __init__(self, value: object) -> None:
-        self.path, self.reason = "", f"a {type(value).__name__} may change unseen"
+        self.path, self.reason = "", f"this {type(value).__name__} may change unseen"
 
 
 def kind_of(value: object) -> Kind:
@@ -38,7 +38,8 @@ def kind_of(value: object) -> Kind:
     if kind is None and (kind := _user_kinds.get(type(value))) is None:
         kind = int(getattr(Kind, classify(type(value))))
         (_library_kinds if is_library_module(type(value).__module__) else _user_kinds)[type(value)] = kind
-    return cython.cast(Kind, cython.cast(cython.int, kind))
+    found: Kind = cython.cast(Kind, cython.cast(cython.int, kind))
+    return found if found != Kind.ANNOTATED_VALUE else Kind.UNKNOWN if vars(value) else Kind.VALUE
 
 
 def frozen(value: Any) -> object:

@@ -40,7 +40,8 @@ class Trace:
     """`inputs` stand in for the call's tensors. `result` is the function's, with `outputs` as its tensors.
 
     It `changed_copies` if the function changed a container that it was given a copy of, and
-    `keeps_containers` if the graph holds one of its arguments' containers.
+    `keeps_containers` if the graph holds one of its arguments' containers. It `views_pinned_memory` if Python
+    may have read or written such.
     """
 
     def __init__(
@@ -50,7 +51,8 @@ class Trace:
         self._padded = [padded_argument(call, place) for place in range(len(inputs))]
         self._pad = options.pad
         self._paddings: dict[int, TensorView] = {}
-        args = args_with(call, inputs)
+        # The function gets views of its own, so that it can be seen to keep one.
+        args = args_with(call, [each[...] for each in inputs])
         args = [
             Param(name) if role == Role.PARAM else value
             for name, role, value in zip(call.names, call.roles, args, strict=True)
@@ -58,10 +60,12 @@ class Trace:
         before = call.with_args(tuple(args)).leaves
         counts = _reference_counts(before)
         packages = set(map(package_name, call.leaves.tensors + state.foreign_arrays))
-        with call.stream.capture(pool=pool) as self.graph, watching(packages, call.stream):
+        capture = call.stream.capture(pool=pool)
+        with capture as self.graph, watching(packages, call.stream):
             result = call.invoke(options.function, args)
             self._keep_result(result, call, state)
         del result
+        self.views_pinned_memory = capture.has_host_views
         self.keeps_containers = self.has_python_work and _reference_counts(before) != counts
         self.changed_copies = not is_unchanged(call, tuple(args), before)
         self.is_cut_known = not self.bucket or not (self._constants or self._cut_outputs())

@@ -42,6 +42,8 @@ cdef class Launcher:
     cdef size_t _handle
     cdef unsigned int _max_threads, _max_shared
     cdef Slot* _slots
+    # What the optimiser has learnt of its variants.
+    cdef readonly dict _variants
 
     cdef int _enqueue(self, Queue queue, grid, block, tuple args, shared) except -1
     cdef int _submit(self, Queue queue, Launch* launch, tuple args) except -1

@@ -64,6 +64,7 @@ class Launcher:
         self._driver: Driver = self._context.driver
         self._module = module
         self._loaded = loaded
+        self._variants: dict[object, Any] = {}
         self.name = name
         self.params = params
         self._labels = tuple([f"argument {place} ({kind}) of {name}" for place, kind in enumerate(params)])

@@ -18,7 +18,7 @@ else:
     import cython
 
 if not cython.compiled:  # The .pxd provides these.
-    from infinirt_core._engine.queue import _captures, capture_on_this_thread, current_observers
+    from infinirt_core._engine.queue import _captures, _observers, capture_on_this_thread
 
 
 @cython.no_gc
@@ -148,7 +148,7 @@ class Allocation(Owner):
 
 def allocate(allocator: Allocator, nbytes: cython.size_t) -> Allocation:
     capture = capture_on_this_thread(allocator.context.driver) if _captures else None
-    observers = current_observers()
+    observers = _observers
     allocation: Allocation = Allocation.__new__(Allocation)
     if capture is not None:
         allocation.scope = capture.before_allocation()

@@ -11,6 +11,7 @@ from cython.cimports.libc.string import memset
 
 from infinirt_core._engine.context import Context
 from infinirt_core._engine.host_call import HostWork
+from infinirt_core._engine.lifetimes import Keep
 from infinirt_core._engine.queue import Queue
 from infinirt_core._memory.allocator import Allocator, Block
 from infinirt_core._memory.layout import TensorRegion
@@ -123,12 +124,11 @@ class RegionTransfers:
             queue.drain(INFINITY)
             dst._allocation.use().holder = 0
 
-    def write_bytes_now(self, dst: Block, data: bytes) -> None:
-        """Copy a little data into new device memory, with no staging. No capture sees it."""
+    def start_writing(self, dst: Block, data: bytes) -> None:
+        """Queue a little data for new device memory on the transfer queue. No capture sees it."""
         queue: Queue = self.context.transfer_queue
         start: cython.size_t = cython.cast(cython.size_t, cython.cast(cython.p_char, data))
-        queue.copy(dst, dst.address, None, start, len(data), 1)
-        queue.drain(INFINITY)
+        queue.copy(dst, dst.address, Keep(data), start, len(data), 1)
 
 
 @cython.cfunc

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import gc
+import os
 import random
 import sys
 import threading
@@ -169,6 +170,46 @@ def test_hidden_state_is_refused_by_its_path_unless_it_is_frozen(stream):
     with pytest.raises(rt.ArgumentTypeError, match=r"random\.randrange"):
         rt.graphed(lambda stream: of_byte(stream, random.randrange(9)))(stream)
     assert first(rt.graphed(step, frozen=["state.rng"])(stream)) == 1
+
+
+def test_indirect_reads_are_followed(device, stream, monkeypatch):
+    first_part, holder, pinned = "w", Plain(1), device.alloc_host(1)
+    holder.w0, reference = 1, weakref.ref(holder)
+    readers = [
+        lambda: getattr(holder, f"{first_part}0"),
+        lambda: reference().x,
+        lambda: int(os.environ["BYTE"]),
+        lambda: memoryview(pinned)[0],
+    ]
+    steps = [rt.graphed(lambda stream, read=read: of_byte(stream, read())) for read in readers]
+    for byte in (1, 2):
+        holder.w0 = holder.x = memoryview(pinned)[0] = byte
+        monkeypatch.setenv("BYTE", str(byte))
+        assert [first(step(stream)) for step in steps] == [byte] * len(steps)
+
+
+def test_state_that_other_threads_own_is_refused(stream):
+    local, event = threading.local(), threading.Event()
+    for step, path in (
+        (lambda on: of_byte(on, local.byte), "local"),
+        (lambda on: of_byte(on, event.is_set()), "event"),
+    ):
+        with pytest.raises(rt.ArgumentTypeError, match=f"follow {path}:"):
+            rt.graphed(step)(stream)
+
+
+def test_what_a_function_appends_is_appended_at_each_call(device, stream):
+    inputs, outputs, marks = [], [], []
+    steps = (
+        lambda on, x: inputs.append(x),
+        lambda on, x: outputs.append(copy_of(on, x)),
+        lambda on, x: marks.append(1),
+    )
+    for step in [rt.graphed(step, buckets=[8]) for step in steps]:
+        for byte in range(6):
+            step(stream, filled(device, byte, 1))
+    assert [each.numpy().tolist() for each in inputs + outputs] == [[byte] for byte in range(6)] * 2
+    assert marks == [1] * 6
 
 
 def test_too_much_state_is_refused_quickly(stream):

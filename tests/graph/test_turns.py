@@ -72,6 +72,16 @@ def test_replays_on_two_streams_take_turns_through_the_trial_and_after(device, s
     assert visits.most == 1
 
 
+@pytest.mark.parametrize("blocker", ["host function", "event"])
+def test_a_replay_waits_for_the_last_one_and_not_for_what_follows_that(device, stream, other, blocker):
+    step, third, x = rt.graphed(lambda on, x: on.fill(x, 1)), device.stream(), device.zeros(4)
+    step(stream, x)
+    with gated(stream if blocker == "host function" else third):
+        stream.wait(third.record())
+        step(other, x)
+        other.synchronize(5)
+
+
 def test_a_graph_launched_in_a_capture_that_shares_its_pool_keeps_its_temporaries_apart(device, stream):
     pool, out = rt.GraphPool(), device.zeros((2, 8), "uint8")
     with stream.capture(pool=pool) as inner:

@@ -99,7 +99,7 @@ class _Chooser:
         key = step.kernel, step.rows, signals, threads
         if (at_entry := self.variants.get(key)) is not None:
             return at_entry  # type: ignore[no-any-return]
-        variant = placed = plan.variant(step.kernel, step.rows, Wait.AS_PLACED, signals)
+        variant = placed = plan.variant(step, step.rows, Wait.AS_PLACED, signals)
         if type(placed) is not str:
             race = (
                 "work of unknown reach runs before it" if follows_unknown_writes else self.race(step, placed)
@@ -108,7 +108,7 @@ class _Chooser:
                 self.placed += 1
                 return placed.handle  # type: ignore[no-any-return]
             plan.blocked(NAME, step.first, f"waits at its entry: {race or 'it needs more registers'}")
-        variant = plan.variant(step.kernel, step.rows, Wait.AT_ENTRY, signals)
+        variant = plan.variant(step, step.rows, Wait.AT_ENTRY, signals)
         if type(variant) is not str and _fits(variant, step, threads):
             if type(placed) is str:
                 self.variants[key] = variant.handle

@@ -73,7 +73,7 @@ class _Merger(Combiner):
         rows: cython.int = (
             2 if len(group) % 2 == 0 and len(group) * _threads(work) >= 2 * DEVICE_THREADS else 1
         )
-        variant = self.variant_for(work, rows)
+        variant = self.variant_for(step, work, rows)
         if type(variant) is str:
             self.plan.blocked(NAME, step.first, f"is not merged with {len(group) - 1} like it: {variant}")
             return None
@@ -89,12 +89,12 @@ class _Merger(Combiner):
         return merged
 
     @cython.cfunc
-    def variant_for(self, work: KernelWork, rows: cython.int) -> Any:
+    def variant_for(self, step: PlannedStep, work: KernelWork, rows: cython.int) -> Any:
         if work.launch.grid[2] != 1:
             return "its grid has three dimensions"
         if _threads(work) > DEVICE_THREADS:
             return "it fills the device by itself"
-        variant = self.plan.variant(work.launch.kernel, rows, Wait.NEVER, False)
+        variant = self.plan.variant(step, rows, Wait.NEVER, False)
         threads: cython.uint = work.launch.block[0] * work.launch.block[1] * work.launch.block[2]
         if type(variant) is not str and threads > variant.max_threads:
             return "its merged form needs more registers than such a block has"

@@ -47,7 +47,7 @@ cdef class Plan:
     cdef int renumber(self) except -1
     cdef int note(self, str name, str text) except -1
     cdef int blocked(self, str name, Py_ssize_t index, reason) except -1
-    cdef object variant(self, size_t kernel, int rows, wait, bint signals)
+    cdef object variant(self, PlannedStep step, int rows, wait, bint signals)
     cdef bytes add_table(self, rows)
     cpdef list to_steps(self)
 

@@ -104,22 +104,25 @@ class Plan:
             note[2] += 1
         return 0
 
-    def variant(self, kernel: cython.size_t, rows: cython.int, wait: Any, signals: cython.bint) -> Any:
-        """The backend's variant of a kernel, or the reason that there is none."""
-        key = kernel, rows, id(wait), signals
-        if key not in self.variants:
-            if self.can_load_code is None:
-                self.can_load_code = self.context.can_load_code(_PATIENCE_SECONDS)
-            try:
-                if not self.can_load_code:
-                    raise UnsupportedError(
-                        "loading its variant would have waited for a pending host function"
-                    )
-                arguments = kernel, rows > 0, wait, max(rows, 1), signals
-                self.variants[key] = self.context.driver.call("kernel_variant", *arguments)
-            except UnsupportedError as error:
-                self.variants[key] = str(error)
-        return self.variants[key]
+    def variant(self, step: PlannedStep, rows: cython.int, wait: Any, signals: cython.bint) -> Any:
+        """The backend's variant of a step's kernel, or the reason that there is none."""
+        work = self.works[step.first]
+        kernel = cython.cast(KernelWork, work).kernel if type(work) is KernelWork else None
+        known: dict[object, Any] = self.variants if kernel is None else kernel._variants
+        key = step.kernel, rows, id(wait), signals
+        if (found := known.get(key)) is not None:
+            return found
+        if self.can_load_code is None:
+            self.can_load_code = self.context.can_load_code(_PATIENCE_SECONDS)
+        if not self.can_load_code:
+            return "loading its variant would have waited for a pending host function"
+        try:
+            found = self.context.driver.call(
+                "kernel_variant", step.kernel, rows > 0, wait, max(rows, 1), signals
+            )
+        except UnsupportedError as error:
+            found = str(error)
+        return known.setdefault(key, found)
 
     def add_table(self, rows: Any) -> bytes:
         """Reserve device memory for `rows`, and return its address as a kernel's argument slot."""
@@ -133,8 +136,9 @@ class Plan:
         return slot
 
     def upload_tables(self) -> None:
+        """Start the uploads. The transfer queue must be waited for before a launch."""
         for block, contents in self.tables:
-            self.recording.transfers.write_bytes_now(block, bytes(contents))
+            self.recording.transfers.start_writing(block, bytes(contents))
             contents.clear()
 
     def to_steps(self) -> list[Step]:

@@ -2,7 +2,7 @@ cimport cython
 from infinirt_core._engine.context cimport Context
 from infinirt_core._engine.driver cimport Driver
 from infinirt_core._engine.lifetimes cimport Handle, Owner
-from infinirt_core._engine.queue cimport Queue, _captures
+from infinirt_core._engine.queue cimport Queue, WorkSink, _captures
 from infinirt_core._engine.work cimport ByteAccess, Work
 from infinirt_core._graph.lock cimport ReplayLock
 from infinirt_core._graph.recording cimport Recording
@@ -41,12 +41,14 @@ cdef class _CapturedStream:
     cdef dict seen
 
 
-cdef class Capture:
+cdef class Capture(WorkSink):
     cdef readonly Queue origin
     cdef readonly object mode
     cdef readonly bint expects_foreign_work
     # Set while a conditional's body is recorded, on a stream of its own.
     cdef public bint is_in_a_body
+    # Whether its thread has viewed pinned memory in place meanwhile.
+    cdef public bint has_host_views
     cdef Transfers _transfers
     cdef object _stream, _pool
     cdef bint _was_begun, _is_active, _is_exposed
@@ -55,6 +57,8 @@ cdef class Capture:
     # The first error in it, which its end raises.
     cdef object _failure
     cdef dict _streams
+    cdef _CapturedStream _origins_stream
+    cdef Py_ssize_t _max_nodes
     # For each node: its work, the nodes that it follows, and its queue.
     cdef list _works, _after, _queues
     # Each record of an event and each wait, as `NativeCapture.catch_up` takes them.
@@ -74,6 +78,7 @@ cdef class Capture:
     # Lines of that code, by instruction. Python finds each by reading the line table from its start.
     cdef KnownLine _known_lines[KNOWN_LINES]
 
+    cdef int add(self, Queue queue, Work work) except -1
     cdef int _begin(self) except -1
     cdef Recording _end(self)
     cdef Recording _recording(self)

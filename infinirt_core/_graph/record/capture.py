@@ -16,7 +16,7 @@ from cython.cimports.libc.string import memset
 
 from infinirt_core._engine.checks import wrong_type
 from infinirt_core._engine.lifetimes import Handle, Owner
-from infinirt_core._engine.queue import Queue
+from infinirt_core._engine.queue import Queue, WorkSink
 from infinirt_core._engine.work import ByteAccess, Work
 from infinirt_core._graph.lock import ReplayLock
 from infinirt_core._graph.nodes import OWN_CODE, calling_line
@@ -77,7 +77,7 @@ class _CapturedStream:
         seen: dict[Queue, int]
 
 
-class Capture:
+class Capture(WorkSink):
     """It is a queue's `Recorder`. The backend captures too only once another library could add work."""
 
     def __init__(
@@ -88,7 +88,7 @@ class Capture:
         self.origin = queue
         self.mode = (_MODES.get(mode) if type(mode) is str else None) or _read_mode(mode)
         self.expects_foreign_work = foreign_work is not False
-        self.is_in_a_body = self._was_begun = self._is_active = self._is_exposed = False
+        self.is_in_a_body = self.has_host_views = self._was_begun = self._is_active = self._is_exposed = False
         self._stream, self._transfers, self._pool = stream, transfers, pool
         self._failure: Error | None = None
         self._streams: dict[Queue, _CapturedStream] = {}
@@ -104,6 +104,7 @@ class Capture:
         self._temporaries: Temporaries | None = None
         self._native: NativeCapture | None = None
         self._uploads: Uploads | None = None
+        self._max_nodes = MAX_NODES
         self._user_code: object = None
         self._user_file: str = ""
 
@@ -166,7 +167,7 @@ class Capture:
         if self._temporaries is not None and self._temporaries.disowned:
             recording.owners = [each for each in self._resources if each not in self._temporaries.disowned]
         recording.set_resources([*self._resources.values(), *self._kept])
-        recording.own_lock = ReplayLock(False)
+        recording.own_lock = ReplayLock()
         locks = [recording.own_lock, *self._turns]
         if pool_lock is not None and pool is not None:
             locks.append(pool_lock)
@@ -174,8 +175,8 @@ class Capture:
         return recording
 
     def _check_joined(self) -> None:
-        stream: _CapturedStream = self._streams[self.origin]
-        seen = stream.seen
+        stream: _CapturedStream
+        seen = self._origins_stream.seen
         for queue, stream in self._streams.items():
             if queue is not self.origin and seen.get(queue, 0) < stream.calls:
                 raise CaptureError(
@@ -213,6 +214,8 @@ class Capture:
         stream.file = self._locate(cython.address(stream.line))
         stream.tail, stream.calls, stream.seen = (), 1, {}
         self._streams[queue] = stream
+        if queue is self.origin:
+            self._origins_stream = stream
         queue.attach(self)
         if queue.is_shared:
             self.expose(queue)
@@ -252,13 +255,13 @@ class Capture:
 
     # What streams call.
 
-    def add(self, queue: Queue, work: Work) -> None:
+    def add(self, queue: Queue, work: Work) -> cython.int:
         access: ByteAccess
-        stream: _CapturedStream = self._streams[queue]
+        stream: _CapturedStream = self._origins_stream if queue is self.origin else self._streams[queue]
         is_new: cython.bint = work.file is None
         if self.is_in_a_body:
             self.forbid(f"using {queue.name} in a conditional's body, which is given its own stream,")
-        if len(self._works) >= cython.cast(cython.Py_ssize_t, MAX_NODES):
+        if len(self._works) >= self._max_nodes:
             self._spoil(ResourceLimitError(f"a graph has at most {MAX_NODES:,} nodes"))
         for access in work.accesses:
             owner: Owner | None = access.owner
@@ -281,6 +284,7 @@ class Capture:
         self._queues.append(queue)
         stream.tail = tail
         stream.calls += 1
+        return 0
 
     def include(
         self, queue: Queue, recording: Recording, keeps_order: bool, submit: Callable[[Work], None]

@@ -26,7 +26,7 @@ class GraphPool:
 
     def __init__(self) -> None:
         self._arenas: list[ref[Arena]] = []
-        self._lock = ReplayLock(True)
+        self._lock = ReplayLock()
         self._context: Context | None = None
 
     @property

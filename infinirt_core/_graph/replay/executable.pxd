@@ -3,7 +3,7 @@ from infinirt_core._engine cimport lifetimes
 from infinirt_core._engine.context cimport Context
 from infinirt_core._engine.host_call cimport HostWork
 from infinirt_core._engine.lifetimes cimport Owner
-from infinirt_core._engine.queue cimport Queue, current_observers
+from infinirt_core._engine.queue cimport Queue, _observers
 from infinirt_core._graph.lock cimport ReplayLock
 from infinirt_core._graph.recording cimport Recording
 from infinirt_core._graph.replay.arguments cimport Arguments
@@ -26,6 +26,9 @@ cdef class Executable:
     cdef Arguments _arguments
     # The count of `closings` when it last found all that it uses open.
     cdef unsigned long long _closings_seen
+
+    # The recording's one lock, if a launch needs nothing but that and the program.
+    cdef ReplayLock _only_lock
 
     cdef int _launch(self, stream, Queue queue, dict values) except -1
     cdef int _launch_in_turn(self, Recording recording, stream, Queue queue, dict values) except -1

@@ -28,7 +28,7 @@ else:
 
 if not cython.compiled:  # The .pxd provides these.
     from infinirt_core._engine import lifetimes
-    from infinirt_core._engine.queue import current_observers
+    from infinirt_core._engine.queue import _observers
 
 
 class Executable:
@@ -58,6 +58,9 @@ class Executable:
         finally:
             if was_collecting:
                 resume_collector()
+        has_more_to_do = recording.param_names or recording.host_works or recording.written_for_others
+        is_plain = self._lowering is not None and len(recording.locks) == 1 and not has_more_to_do
+        self._only_lock: ReplayLock | None = recording.locks[0] if is_plain else None
 
     def _prepare(self, recording: Recording, part: Any) -> object:
         if isinstance(part, Recording):
@@ -87,8 +90,14 @@ class Executable:
             return 0
         lowering: Lowering | None = self._lowering
         program: cython.ulonglong = 0
-        if lowering is not None and lowering.trial is None and current_observers() is None:
+        if lowering is not None and lowering.trial is None and _observers is None:
             program = lowering.program.number
+            if (lock := self._only_lock) is not None:
+                lock.enter(queue, program)
+                try:
+                    return lowering.program.run(queue)
+                finally:
+                    lock.leave(queue)
         entered: cython.Py_ssize_t = 0
         try:
             while entered < len(recording.locks):
@@ -102,7 +111,7 @@ class Executable:
         self, recording: Recording, stream: object, queue: Queue, values: dict[str, Any] | None
     ) -> cython.int:
         arguments: Arguments | None = self._arguments
-        observers = current_observers()
+        observers = _observers
         if arguments is None and observers is None:
             return self._run(stream, queue, values)
         queue.begin_call(None)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+from cython.cimports.libc.math import INFINITY
+
 from infinirt_core._engine.context import Context
 from infinirt_core._engine.lifetimes import Handle
 from infinirt_core._engine.work import ByteAccess, KernelWork, Work
@@ -25,8 +27,10 @@ if not cython.compiled:  # The .pxd provides these.
     from infinirt_core._engine.work import touches_memory
     from infinirt_core._graph.passes.early_launch import block_count
 
-# A graph that lost this share of its nodes, all of them small, needs no trial.
-CLEAR_SHRINKAGE = cython.declare(cython.Py_ssize_t, 8)
+# A graph that shrank by this factor, and whose nodes are small, needs no trial.
+CLEAR_SHRINKAGE = cython.declare(cython.Py_ssize_t, 4)
+# So many small kernels that start early, in one chain, need none either.
+LONG_CHAIN = cython.declare(cython.Py_ssize_t, 8)
 SMALL_NODE_BYTES = cython.declare(cython.size_t, 1 << 20)
 FEW_BLOCKS = cython.declare(cython.size_t, 16)
 # A segment of fewer nodes than this is launched sooner call by call than as a graph.
@@ -90,6 +94,8 @@ class Lowering:
         origin = 0 if recording.native is None else recording.native.value
         graph: Handle = self.context.handles.own("graph_destroy", driver.call("graph_build", steps, origin))
         executable: Handle = self.instantiate(graph)
+        if plan.tables or plan.conditionals:
+            self.context.transfer_queue.drain(INFINITY)
         if self.arguments is None:
             if driver.never_blocks:  # The CPU's graph holds all the steps, and destroying it costs nothing.
                 del graph
@@ -185,7 +191,7 @@ def _clearly_wins(plan: Plan) -> cython.bint:
             work = plan.works[step.first]
             if type(work) is KernelWork and cython.cast(KernelWork, work).launch.shared:
                 return False
-        return len(plan.steps) > CLEAR_SHRINKAGE
+        return len(plan.steps) > LONG_CHAIN
     touched: cython.size_t = 0
     for work in plan.works:
         for access in work.accesses:

@@ -1,8 +1,7 @@
-"""The loop that adds a graph's nodes through a CUDA-like driver, compiled because it runs for each node."""
+"""Adds a graph's nodes and edges through a CUDA-like driver. It is compiled, since it runs for each."""
 
 from __future__ import annotations
 
-from array import array
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -13,32 +12,56 @@ from infinirt_core.plugin.library import Api
 from infinirt_core.plugin.ops import KernelOp, Op, Step
 
 if TYPE_CHECKING:
-    from cython.cimports.infinirt_core.backends.cudalike.build import AddKernelNode, KernelNodeParams
+    from cython.cimports.infinirt_core.backends.cudalike.build import (
+        MOST_SLOTS,
+        AddKernelNode,
+        KernelNodeParams,
+        Pointers,
+        WordFn,
+    )
 
     from infinirt_core import cython_types as cython
 else:
     import cython
 
-# The most bytes of arguments that any CUDA kernel takes, in slots.
-MOST_SLOTS = cython.declare(cython.Py_ssize_t, 4096)
 
+class GraphCalls:
+    """The calls whose names start with `prefix`. `early_edge` is the eight bytes of a programmatic edge."""
 
-def add_nodes(
-    api: Api,
-    add_kernel_node: str,
-    graph: cython.size_t,
-    steps: Sequence[Step],
-    add_other: Callable[[Op], int],
-) -> dict[Step, int]:
-    """Add a node with no edges for each step. `add_kernel_node` names the driver's call for a kernel."""
-    add: AddKernelNode = cython.cast(AddKernelNode, cython.cast(cython.size_t, api.address(add_kernel_node)))
-    params = cython.declare(KernelNodeParams)
-    node: cython.size_t = 0
-    slot: cython.Py_ssize_t
-    nodes: dict[Step, int] = {}
-    params.extra = cython.NULL
-    params.arguments = cython.cast(cython.pp_void, zeroed(MOST_SLOTS, cython.sizeof(cython.p_void)))
-    try:
+    def __init__(self, api: Api, prefix: str, early_edge: bytes) -> None:
+        self.api, self.prefix = api, prefix
+        self.early_edge = int.from_bytes(early_edge, "little")
+        self.create_fn = self.address("GraphCreate")
+        self.add_kernel_fn = self.address("GraphAddKernelNode")
+        self.add_edges_fn = self.address("GraphAddDependencies")
+        self.add_early_edges_fn = self.address("GraphAddDependencies_v2")
+
+    def address(self, name: str) -> int:
+        return self.api.address(self.prefix + name)
+
+    def check(self, status: cython.int, name: str) -> cython.int:
+        if status:
+            raise self.api.error(status, self.prefix + name)
+        return 0
+
+    def create(self) -> int:
+        graph: cython.size_t = 0
+        answer: cython.size_t = cython.cast(cython.size_t, cython.address(graph))
+        self.check(cython.cast(WordFn, self.create_fn)(answer, 0, 0, 0, 0), "GraphCreate")
+        return graph
+
+    def add_nodes(
+        self, graph: cython.size_t, steps: Sequence[Step], add_other: Callable[[Op], int]
+    ) -> dict[Step, int]:
+        """Add a node with no edges for each step. `add_other` adds one that is no kernel."""
+        add: AddKernelNode = cython.cast(AddKernelNode, self.add_kernel_fn)
+        params = cython.declare(KernelNodeParams)
+        pointers = cython.declare(Pointers)
+        node: cython.size_t = 0
+        slot: cython.Py_ssize_t
+        nodes: dict[Step, int] = {}
+        params.arguments = pointers
+        params.extra = cython.NULL
         for step in steps:
             op: Any = step.op
             if type(op) is not KernelOp:
@@ -49,27 +72,41 @@ def add_nodes(
             params.grid[0], params.grid[1], params.grid[2] = op.grid
             params.block[0], params.block[1], params.block[2] = op.block
             for slot in range(min(len(arguments) // 8, MOST_SLOTS)):
-                params.arguments[slot] = cython.cast(cython.p_char, arguments) + 8 * slot
-            if status := add(cython.address(node), graph, cython.NULL, 0, cython.address(params)):
-                raise api.error(status, add_kernel_node)
+                pointers[slot] = cython.cast(cython.p_char, arguments) + 8 * slot
+            self.check(
+                add(cython.address(node), graph, cython.NULL, 0, cython.address(params)), "GraphAddKernelNode"
+            )
             nodes[step] = node
-    finally:
-        free(params.arguments)
-    return nodes
+        return nodes
 
-
-def edge_columns(
-    steps: Sequence[Step], nodes: dict[Step, int], entrances: Mapping[int, int], early: cython.bint
-) -> tuple[bytes, bytes]:
-    """The starts and the ends of the edges to early steps, or to the others, as two C arrays of nodes.
-
-    An edge to a key of `entrances` goes to its value.
-    """
-    starts, ends = [], []
-    for step in steps:
-        if cython.cast(cython.bint, step.early) == early:
-            end = entrances.get(nodes[step], nodes[step]) if entrances else nodes[step]
-            for earlier in step.after:
-                starts.append(nodes[earlier])
-                ends.append(end)
-    return array("Q", starts).tobytes(), array("Q", ends).tobytes()
+    def add_edges(self, graph: cython.size_t, nodes: dict[Step, int], entrances: Mapping[int, int]) -> None:
+        """Add the steps' edges. One that leads to a key of `entrances` goes to its value."""
+        count: cython.size_t = 0
+        for step in nodes:
+            count += len(step.after)
+        # Columns of starts, ends and data. Plain edges fill them from the front, early ones from the back.
+        columns: cython.pointer[cython.size_t] = cython.cast(
+            cython.pointer[cython.size_t], zeroed(3 * count, 8)
+        )
+        plain: cython.size_t = 0
+        early: cython.size_t = count
+        try:
+            for step, node in nodes.items():
+                end: cython.size_t = entrances.get(node, node) if entrances else node
+                is_early: cython.bint = step.early
+                for earlier in step.after:
+                    place: cython.size_t = early - 1 if is_early else plain
+                    early, plain = early - is_early, plain + (not is_early)
+                    columns[place], columns[count + place] = nodes[earlier], end
+                    columns[2 * count + place] = self.early_edge
+            starts: cython.size_t = cython.cast(cython.size_t, columns)
+            status: cython.int = 0
+            if plain:
+                status = cython.cast(WordFn, self.add_edges_fn)(graph, starts, starts + 8 * count, plain, 0)
+            if early < count and not status:
+                starts += 8 * early
+                add: WordFn = cython.cast(WordFn, self.add_early_edges_fn)
+                status = add(graph, starts, starts + 8 * count, starts + 16 * count, count - early)
+            self.check(status, "GraphAddDependencies")
+        finally:
+            free(columns)

@@ -5,8 +5,9 @@ from __future__ import annotations
 import ctypes
 from array import array
 from collections.abc import Sequence
+from functools import cache
 
-from infinirt_core.backends.cudalike.build import add_nodes, edge_columns
+from infinirt_core.backends.cudalike.build import GraphCalls
 from infinirt_core.plugin import (
     SLOT_BYTES,
     ConditionalOp,
@@ -21,11 +22,10 @@ from infinirt_core.plugin import (
     Step,
 )
 from infinirt_nvidia import abi
-from infinirt_nvidia.driver import Gpu
+from infinirt_nvidia.driver import Cuda, Gpu
 from infinirt_nvidia.graph.read import edges_of, nodes_of
 from infinirt_nvidia.module import service_kernel
 
-_NODE_BYTES = 8
 _EARLY_EDGE = bytes(
     abi.CUgraphEdgeData(
         abi.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC, 0, abi.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC
@@ -35,11 +35,16 @@ _EARLY_EDGE = bytes(
 _patchable: dict[int, list[tuple[int, KernelOp]]] = {}
 
 
+@cache
+def graph_calls(cuda: Cuda) -> GraphCalls:
+    return GraphCalls(cuda, "cu", _EARLY_EDGE)
+
+
 def build(gpu: Gpu, steps: Sequence[Step], origin: int) -> int:
     cuda = gpu.cuda
     foreign = [step.op.node for step in steps if isinstance(step.op, ForeignOp)] if origin else []
     # Cloning is the one way to carry over all that another library set on its nodes.
-    graph = cuda.get("cuGraphClone", origin) if foreign else cuda.get("cuGraphCreate", 0)
+    graph = cuda.get("cuGraphClone", origin) if foreign else graph_calls(cuda).create()
     try:
         nodes = _Builder(gpu, graph, foreign).add_steps(steps)
     except BaseException:
@@ -73,16 +78,16 @@ class _Builder:
     def __init__(self, gpu: Gpu, graph: int, foreign: Sequence[int] = ()) -> None:
         self._gpu = gpu
         self._graph = graph
-        self._kept = {node: gpu.cuda.get("cuGraphNodeFindInClone", node, graph) for node in foreign}
         if foreign:
+            self._kept = {node: gpu.cuda.get("cuGraphNodeFindInClone", node, graph) for node in foreign}
             self._strip()
         # A conditional is two nodes. This gives the first, which tests the flag, for the second.
         self._entrances: dict[int, int] = {}
 
     def add_steps(self, steps: Sequence[Step]) -> dict[Step, int]:
-        nodes = add_nodes(self._gpu.cuda, "cuGraphAddKernelNode", self._graph, steps, self._add_other)
-        for early in (False, True):
-            self._connect(*edge_columns(steps, nodes, self._entrances, early), early)
+        calls = graph_calls(self._gpu.cuda)
+        nodes = calls.add_nodes(self._graph, steps, self._add_other)
+        calls.add_edges(self._graph, nodes, self._entrances)
         return nodes
 
     def _add_other(self, op: Op) -> int:
@@ -115,18 +120,11 @@ class _Builder:
         params.conditional.handle, params.conditional.size, params.conditional.ctx = handle, 1, gpu.context
         node = self._node("cuGraphAddNode", params.getPtr())
         (self._entrances[node],) = self.add_steps([Step(test)]).values()
-        self._connect(*_columns([self._entrances[node]], [node]), False)
+        gpu.cuda.call("cuGraphAddDependencies", self._graph, *_columns([self._entrances[node]], [node]), 1)
         followed = {earlier for step in op.body for earlier in step.after}
         again = [Step(test, [step for step in op.body if step not in followed])] if op.loops else []
         _Builder(gpu, int(params.conditional.phGraph_out[0])).add_steps([*op.body, *again])
         return node
-
-    def _connect(self, starts: bytes, ends: bytes, early: bool) -> None:
-        cuda, count = self._gpu.cuda, len(starts) // _NODE_BYTES
-        if count and early:
-            cuda.call("cuGraphAddDependencies_v2", self._graph, starts, ends, _EARLY_EDGE * count, count)
-        elif count:
-            cuda.call("cuGraphAddDependencies", self._graph, starts, ends, count)
 
     def _node(self, adder: str, *params: object) -> int:
         return self._gpu.cuda.get(adder, self._graph, None, 0, *params)
