@@ -25,6 +25,7 @@ class BuildOnce(build_ext):
     """An editable install would build in a temporary folder, and the next build would start afresh."""
 
     def run(self) -> None:
+        self.parallel = JOBS
         if self.editable_mode:
             self.build_lib = f"build/lib.{sysconfig.get_platform()}-{sys.implementation.cache_tag}"
         super().run()
@@ -55,5 +56,4 @@ if __name__ == "__main__":
             },
         ),
         cmdclass={"build_ext": BuildOnce},
-        options={"build_ext": {"parallel": JOBS}},
     )
