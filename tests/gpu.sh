@@ -1,12 +1,12 @@
 #!/usr/bin/env bash
 # Builds, tests and benchmarks on a host with an NVIDIA GPU, in the active Python environment. It needs no
 # network if that has the peers (torch, transformers, CuPy, cuda.core), Cython, apache-tvm-ffi, pytest and hypothesis.
-#   tests/gpu.sh [install] [test] [stress] [sanitize] [bench]     all by default
+#   tests/gpu.sh [install] [test] [stress] [sanitize] [decode] [bench]     all by default
 # WHEELS names a folder of wheels to install first, and RESULTS one for the logs and JSON.
 set -uo pipefail
 cd "$(dirname "$0")/.."
 export PYTHONUNBUFFERED=1 HF_HUB_OFFLINE=1
-results=${RESULTS:-build/results} steps=" ${*:-install test stress sanitize bench} " status=0
+results=${RESULTS:-build/results} steps=" ${*:-install test stress sanitize decode bench} " status=0
 mkdir -p "$results"
 lock=$(python3 -c 'from tests.benchmarks.harness import LOCK; print(LOCK)')
 
@@ -42,7 +42,7 @@ if [[ $steps == *" sanitize "* ]]; then
             tests/examples/test_decode.py tests/graph/test_graphed.py tests/graph/test_params.py tests/test_conformance.py
     done
 fi
-[[ $steps == *" bench "* ]] && in_background decode python3 -m tests.benchmarks decode --json "$results/decode.json"
+[[ $steps == *" decode "* ]] && in_background decode python3 -m tests.benchmarks decode --json "$results/decode.json"
 for job in "${jobs[@]}"; do
     wait "${job#* }" || status=1
     tail -n 30 "$results/${job% *}.log"

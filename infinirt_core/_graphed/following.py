@@ -10,7 +10,7 @@ import builtins
 import inspect
 import re
 import sys
-from collections.abc import Collection, Iterable, Sequence, Sized
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from types import FunctionType, MethodType, ModuleType
@@ -31,7 +31,7 @@ from infinirt_core._graphed.guards import (
 )
 from infinirt_core._graphed.libraries import fingerprint
 from infinirt_core._graphed.names import ADDERS, Names, names_in
-from infinirt_core._graphed.pytree import Kind, kind_of
+from infinirt_core._graphed.pytree import Kind, Unfollowable, kind_of, leaves_of
 from infinirt_core._memory.region import Region
 from infinirt_core.plugin.errors import ArgumentTypeError
 
@@ -95,7 +95,8 @@ class State:
             self.host_arrays: list[Any] = []
             self.objects: list[Any] = []
             self.seen: dict[int, tuple[Any, Alike]] = {}
-            self._lengths: list[tuple[Sized, int]] = []
+            # The lists that it only appends to, and so does not depend on, with their lengths.
+            self._logs: list[tuple[Any, int]] = []
             self._count = 0
             # The function goes in a tuple, whose check also takes the arguments' classes.
             whole = Alike(())
@@ -105,11 +106,14 @@ class State:
                 self._add_class(whole, cls)
         self.guard = Guard(checks)
 
-    def is_unchanged(self, function: tuple[Any], roots: list[Any]) -> bool:
-        """After a run of the function. Between runs, what it only appends to may grow."""
-        return self.guard.holds(function, roots) and all(
-            len(each) == length for each, length in self._lengths
-        )
+    def take_back_tensors(self) -> bool:
+        """Remove the tensors that a capture has appended to logs, and say whether there were any."""
+        found = [
+            (log, item) for log, length in self._logs for item in list(log)[length:] if _has_tensors(item)
+        ]
+        for log, item in found:
+            del log[next(place for place, each in enumerate(log) if each is item)]
+        return bool(found)
 
     def require_identity(self) -> None:
         """For a graph that holds Python objects: one that is merely alike will not do."""
@@ -176,8 +180,9 @@ class State:
             self._add_attributes(check, value, path, is_lenient)
         return check
 
-    def _check_log(self, value: Sized) -> Check:
-        self._lengths.append((value, len(value)))
+    def _check_log(self, value: Any) -> Check:
+        if kind_of(value) == Kind.SEQUENCE:
+            self._logs.append((value, len(value)))
         return _identical(value)
 
     def _check_host_array(self, value: Any, path: str) -> Check:
@@ -255,7 +260,7 @@ class State:
             self._add(check, value, Reach.ATTRIBUTE, "__wrapped__", path, is_lenient)
         elif _is_bound(value):  # Such as `table.get`, which is made anew at each use.
             check.parts.append(_via(Reach.ATTRIBUTE, "__name__", Equal(value.__name__)))
-            is_adder = value.__name__ in ADDERS and isinstance(value.__self__, Sized)
+            is_adder = value.__name__ in ADDERS
             owner = (
                 self._check_log(value.__self__) if is_adder else self._check(value.__self__, path, is_lenient)
             )
@@ -307,6 +312,13 @@ def _identical(value: object) -> Check:
     check = Alike(value)
     check.identity = id(value)
     return check
+
+
+def _has_tensors(value: object) -> bool:
+    try:
+        return bool(leaves_of(value).tensors)
+    except Unfollowable:
+        return False
 
 
 def _is_bound(value: Any) -> bool:

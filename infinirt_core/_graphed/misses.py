@@ -65,9 +65,10 @@ class Misses:
             trace = Trace(self._options, call, state, inputs, pool)
         except UncapturedWork:
             trace = None
-        is_same = state.is_unchanged(self._function, call.leaves.roots) and is_unchanged(
+        is_same = state.guard.holds(self._function, call.leaves.roots) and is_unchanged(
             call, call.args, call.leaves
         )
+        has_logged_tensors = state.take_back_tensors()
         survivors = [] if trace is None else trace.survivors()
         can_repeat = is_same and not survivors
         if (
@@ -78,7 +79,7 @@ class Misses:
         ):
             is_usable = False
         else:
-            is_usable = not (trace.changed_copies and call.leaves.tensors)
+            is_usable = not (has_logged_tensors or (trace.changed_copies and call.leaves.tensors))
         if not (is_usable and can_repeat):
             self._pause(call)
         if not is_usable and can_repeat:
@@ -128,7 +129,7 @@ class Misses:
             if not own._allocation.is_readonly:
                 call.stream.copy(own, dense)
         if watched is not None:
-            is_same = watched.is_unchanged(self._function, call.leaves.roots)
+            is_same = watched.guard.holds(self._function, call.leaves.roots)
             keeps_inputs = any(each is region for each in call.tensors for region in watched.regions)
             if is_same and is_unchanged(call, call.args, call.leaves) and not keeps_inputs:
                 self._pauses[call.key] = _PURE, self._pauses.get(call.key, (0, -1))[1]

@@ -17,7 +17,6 @@ _STORES = {"STORE_ATTR": 1, "DELETE_ATTR": 1, "STORE_SUBSCR": 2, "DELETE_SUBSCR"
 # These add to a container and tell nothing of what it holds.
 ADDERS = {"append", "appendleft", "extend", "add"}
 _CHANGERS = {"pop", "popleft", "popitem", "insert", "remove", "discard", "clear", "update", "setdefault"}
-_CONSTANT_LOADS = {"LOAD_CONST", "LOAD_SMALL_INT"}
 _LOOKUPS = {"getattr", "hasattr"}
 _REFLECTION = {"vars", "globals", "__dict__", "asdict", "astuple", "replace", "attrgetter", "methodcaller"}
 
@@ -78,13 +77,7 @@ def _read(code: CodeType, outer_cells: set[str]) -> Names:
             names.is_reflective |= is_dynamic or name in _REFLECTION
             is_outer = opname in _GLOBAL_USES or name in outer_cells
             names.may_store |= name == "setattr" or (is_outer and not opname.startswith(("LOAD", "IMPORT")))
-            is_call = opname == "LOAD_METHOD" or (opname == "LOAD_ATTR" and "NULL" in instruction.argrepr)
-            adds_a_value = (
-                is_call and name in ADDERS and instructions[place + 1].opname not in _CONSTANT_LOADS
-            )
-            names.may_store |= (name in _CHANGERS or adds_a_value) and not _is_local(
-                code, instructions, place, 1
-            )
+            names.may_store |= name in _CHANGERS and not _is_local(code, instructions, place, 1)
         elif opname in _STORES and not is_constructor:
             names.may_store |= not _is_local(code, instructions, place, _STORES[opname])
             names.read.update([name] if isinstance(name, str) else [])

@@ -198,7 +198,7 @@ def test_state_that_other_threads_own_is_refused(stream):
             rt.graphed(step)(stream)
 
 
-def test_what_a_function_appends_is_appended_at_each_call(device, stream):
+def test_tensors_that_a_function_appends_are_each_calls_own(device, stream):
     inputs, outputs, marks = [], [], []
     steps = (
         lambda on, x: inputs.append(x),
@@ -209,7 +209,7 @@ def test_what_a_function_appends_is_appended_at_each_call(device, stream):
         for byte in range(6):
             step(stream, filled(device, byte, 1))
     assert [each.numpy().tolist() for each in inputs + outputs] == [[byte] for byte in range(6)] * 2
-    assert marks == [1] * 6
+    assert marks == [1], "a log of plain values is a side effect, which happens at the capture"
 
 
 def test_too_much_state_is_refused_quickly(stream):
