@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Builds, tests and benchmarks on a host with an NVIDIA GPU, in the active Python environment. It needs no
-# network if that has the peers (torch, transformers, CuPy, cuda.core), Cython, apache-tvm-ffi, pytest and hypothesis.
+# network if that has the peers (torch, transformers, CuPy, cuda.core), Cython 3.3.2, apache-tvm-ffi, pytest and hypothesis.
 #   tests/gpu.sh [install] [test] [stress] [sanitize] [decode] [bench]     all by default
 # WHEELS names a folder of wheels to install first, and RESULTS one for the logs and JSON.
 set -uo pipefail
