@@ -70,39 +70,47 @@ def set_device(index: int) -> None:
 
 
 def get_device() -> int:
+    """Return the index of this thread's device."""
     return current_device().index
 
 
 def get_device_count() -> int:
+    """Return how many devices this thread's backend has."""
     return len(ready_plugin(runtime_device_type()).devices)
 
 
 def device_synchronize() -> None:
+    """Wait for all work on this thread's device, and raise a failure that no wait has yet."""
     current_device().synchronize()
 
 
 def malloc(nbytes: int) -> Buffer:
-    """Allocate device memory, which lives until it is freed."""
+    """Return `nbytes` of device memory, which live until `free`, or raise `OutOfMemoryError`."""
     return _keep(cython.cast(Allocating, current_device())._allocator, nbytes)
 
 
 def malloc_host(nbytes: int) -> Buffer:
+    """As `malloc`, for pinned host memory, which lives until `free_host`."""
     return _keep(cython.cast(Allocating, current_device())._pinned_allocator, nbytes)
 
 
 def malloc_async(nbytes: int, stream: Stream | None = None) -> Buffer:
-    """Allocate on the stream's device, without waiting for the stream."""
+    """As `malloc`, on the stream's device. It does not wait for the stream."""
     chosen = _stream(stream)
     chosen._use()
     return _keep(chosen._transfers.allocator, nbytes)
 
 
 def free(buffer: Buffer | None) -> None:
-    """Free what `malloc` returned. Work that is already queued on it still finishes."""
+    """Free what `malloc` returned. Work that is already queued on it still finishes.
+
+    None is ignored. A second free raises `ClosedError`, and a slice raises `ArgumentError`.
+    """
     _release(buffer, False)
 
 
 def free_host(buffer: Buffer | None) -> None:
+    """As `free`, for what `malloc_host` returned."""
     _release(buffer, True)
 
 
@@ -131,7 +139,10 @@ def memcpy(dst: Copyable, src: Copyable, count: int, kind: MemcpyKind) -> None:
 def memcpy_async(
     dst: Copyable, src: Copyable, count: int, kind: MemcpyKind, stream: Stream | None = None
 ) -> None:
-    """Queue a copy of the first `count` bytes. `kind` must match where the two sides are."""
+    """Queue a copy of the first `count` bytes, as `Stream.copy` does.
+
+    `ArgumentError` means that a side is too short or not contiguous, or is not where `kind` says.
+    """
     chosen = _stream(stream)
     queue = chosen._use()
     queue.admit("a copy")
@@ -149,6 +160,7 @@ def memset(dst: Copyable, value: int, count: int) -> None:
 
 
 def memset_async(dst: Copyable, value: int, count: int, stream: Stream | None = None) -> None:
+    """Queue setting the first `count` bytes of contiguous memory to `value`, from 0 to 255."""
     chosen = _stream(stream)
     queue = chosen._use()
     queue.admit("a fill")
@@ -164,16 +176,19 @@ def launch_kernel(
     shared: int = 0,
     stream: Stream | None = None,
 ) -> None:
+    """As `Stream.launch`, with the kernel's arguments in a tuple or a list."""
     if not isinstance(args, (tuple, list)):
         wrong_type(args, "args", "a tuple or a list")
     _stream(stream)._launch(kernel, grid, block, tuple(args), shared)
 
 
 def stream_create() -> Stream:
+    """Return a new stream on this thread's device. It lives until it is destroyed or dropped."""
     return current_device().stream()
 
 
 def stream_destroy(stream: Stream) -> None:
+    """Close a stream. Its queued work still finishes. The default stream raises `ArgumentError`."""
     as_stream(stream)._use()
     if as_stream(stream)._is_default:
         raise ArgumentError("the default stream cannot be destroyed")
@@ -181,10 +196,12 @@ def stream_destroy(stream: Stream) -> None:
 
 
 def stream_synchronize(stream: Stream | None = None) -> None:
+    """Wait for the work queued on the stream so far, and raise any failure of it."""
     _stream(stream)._synchronize(None)
 
 
 def stream_wait_event(stream: Stream | None, event: Event, flags: int = 0) -> None:
+    """Hold the stream's later work until the event is reached. `flags` must be 0."""
     as_int(flags, "flags", 0, 0)
     as_event(event)._hold_back(_stream(stream)._use())
 
@@ -195,24 +212,29 @@ def event_create() -> Event:
 
 
 def event_create_with_flags(flags: int) -> Event:
+    """Return a new event on this thread's device. `flags` combines `EventFlags`."""
     device = current_device()
     timing = not as_int(flags, "flags", 0, 3) & _DISABLE_TIMING
     return device.event(timing=timing and bool(device.capabilities["timing"]))
 
 
 def event_record(event: Event, stream: Stream | None = None) -> None:
+    """Make the event stand for the work queued on the stream so far."""
     as_event(event)._record_on(_stream(stream)._use())
 
 
 def event_query(event: Event) -> bool:
+    """Return whether the event's work is done, without waiting."""
     return as_event(event).query()
 
 
 def event_synchronize(event: Event) -> None:
+    """Wait for the event's work, and raise any failure of it."""
     as_event(event).synchronize()
 
 
 def event_destroy(event: Event) -> None:
+    """Close an event. Streams that already wait for it still do. Later use raises `ClosedError`."""
     as_event(event)._use(cython.cast(Event, event)._context.driver)
     event.close()
 
@@ -223,10 +245,15 @@ def event_elapsed_time(start: Event, end: Event) -> float:
 
 
 def stream_begin_capture(stream: Stream, mode: StreamCaptureMode = StreamCaptureMode.THREAD_LOCAL) -> None:
+    """Record the stream's work instead of running it, until `stream_end_capture`."""
     _stream(stream).capture(mode).begin()
 
 
 def stream_end_capture(stream: Stream) -> Graph:
+    """Return the recorded graph, which keeps its memory and kernels alive.
+
+    `CaptureError` means that the stream did not begin a capture, or that the capture was spoilt.
+    """
     queue = _stream(stream)._use()
     capture = queue.recorder
     if not isinstance(capture, CaptureBlock):
@@ -237,17 +264,20 @@ def stream_end_capture(stream: Stream) -> Graph:
 
 
 def graph_instantiate(graph: Graph, optimize: bool = True) -> GraphExec:
+    """Return an executable of the graph. With `optimize=False`, it keeps the captured order."""
     if not isinstance(graph, Graph):
         wrong_type(graph, "graph", "a Graph")
     return graph.instantiate(optimize)
 
 
 def graph_launch(executable: GraphExec, stream: Stream | None = None) -> None:
+    """Queue one replay. `ClosedError` means that memory which it uses was freed."""
     chosen = _stream(stream)
     _executable(executable)._launch(chosen, chosen._use(), None)
 
 
 def graph_destroy(graph: Graph) -> None:
+    """Close a graph. Its executables stay usable."""
     if not isinstance(graph, Graph):
         wrong_type(graph, "graph", "a Graph")
     graph._use()
@@ -255,6 +285,7 @@ def graph_destroy(graph: Graph) -> None:
 
 
 def graph_exec_destroy(executable: GraphExec) -> None:
+    """Close an executable. Its queued replays still finish."""
     if _executable(executable)._recording is None:
         raise ClosedError(f"{executable!r} was closed")
     executable.close()
@@ -307,6 +338,10 @@ _KINDS = cython.declare(tuple, tuple(MemcpyKind))
 @cython.annotation_typing(True)
 def _prefix(stream: Stream, side: Any, count: cython.size_t, what: str) -> Any:
     """The first `count` bytes of one side of a copy, as a region or an array."""
+    if isinstance(side, Region):
+        given: Region = cython.cast(Region, side)
+        if given.nbytes == count and given.is_contiguous:
+            return side
     whole = stream._operand(side, what)
     region: Region | None = cython.cast(Region, whole) if isinstance(whole, Region) else None
     nbytes: cython.size_t = whole.nbytes if region is None else region.nbytes

@@ -124,10 +124,13 @@ class Stream(QueueOwner):
         """Queue setting every byte of `dst` to `byte`."""
         queue = self._use()
         queue.admit("a fill")
-        if not isinstance(dst, Region) and type(dst) is Param:
-            control.defer(queue, "fill", Stream.fill, (dst, as_int(byte, "the fill byte", 0, 255)))
+        value = as_int(byte, "the fill byte", 0, 255)
+        if isinstance(dst, Region):
+            self._transfers.fill(queue, dst, value)
+        elif type(dst) is _Param:
+            control.defer(queue, "fill", Stream.fill, (dst, value))
         else:
-            self._transfers.fill(queue, self._operand(dst, "dst"), as_int(byte, "the fill byte", 0, 255))
+            self._transfers.fill(queue, self._operand(dst, "dst"), value)
 
     def call(self, function: Callable[..., object], *args: object) -> None:
         """Queue `function(*args)`. It runs on another thread, and must not use the device.

@@ -25,6 +25,8 @@ cdef class Handle(Resource):
     cdef void* entry
 
 
+# A base class needs `no_gc` here too, or Cython gives its subclasses in other modules the collector's costs.
+@cython.no_gc
 cdef class Owner:
     # None once it is closed.
     cdef readonly Resource resource

@@ -14,6 +14,7 @@ cdef struct Layout:
     long long strides[RANKS]
 
 
+@cython.no_gc
 cdef class TensorRegion(Region):
     cdef Layout _at
     # `shape`, once it has been asked for.

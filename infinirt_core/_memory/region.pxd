@@ -6,6 +6,7 @@ from infinirt_core._memory.allocation cimport Allocation, allocate
 from infinirt_core._memory.allocator cimport Allocator
 
 
+@cython.no_gc
 cdef class Region:
     cdef readonly Allocation _allocation
     # The first element, from the allocation's address, and how far the bytes reach below and above it.

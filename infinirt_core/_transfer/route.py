@@ -43,9 +43,8 @@ class Transfers(RegionTransfers):
 
     def arrays(self) -> Any:
         if self._arrays is None:
-            from infinirt_core._transfer.arrays import (
-                ArrayTransfers,
-            )  # It needs NumPy, which is slow to import.
+            # That module needs NumPy, which is slow to import.
+            from infinirt_core._transfer.arrays import ArrayTransfers
 
             self._arrays = ArrayTransfers(self)
         return self._arrays
@@ -54,17 +53,19 @@ class Transfers(RegionTransfers):
         """With `are_typed`, two sides that have a dtype and a shape must agree in them."""
         to_region: cython.bint = isinstance(dst, Region)
         from_region: cython.bint = isinstance(src, Region)
+        target: Region = cython.cast(Region, dst if to_region else None)
+        source: Region = cython.cast(Region, src if from_region else None)
         if to_region:
-            cython.cast(Region, dst)._admit(queue.driver, True)
+            target._admit(queue.driver, True)
         if from_region:
-            cython.cast(Region, src)._admit(queue.driver, False)
+            source._admit(queue.driver, False)
         if to_region and from_region:
-            if not _are_alike(dst, src):
+            if not _are_alike(target, source):
                 _check_alike(dst, src, are_typed)
-            return self.copy_regions(queue, dst, src) if cython.cast(Region, src).nbytes else 0
-        if to_region and self.move_dense(queue, dst, src, are_typed, True):
+            return self.copy_regions(queue, target, source) if source.nbytes else 0
+        if to_region and self.move_dense(queue, target, src, are_typed, True):
             return 0
-        if from_region and self.move_dense(queue, src, dst, are_typed, False):
+        if from_region and self.move_dense(queue, source, dst, are_typed, False):
             return 0
         self.arrays().admit(dst, src)
         _check_alike(dst, src, are_typed)
@@ -74,8 +75,9 @@ class Transfers(RegionTransfers):
 
     def fill(self, queue: Queue, dst: Any, byte: cython.int) -> cython.int:
         if isinstance(dst, Region):
-            cython.cast(Region, dst)._admit(queue.driver, True)
-            return self.fill_region(queue, dst, byte) if cython.cast(Region, dst).nbytes else 0
+            target: Region = cython.cast(Region, dst)
+            target._admit(queue.driver, True)
+            return self.fill_region(queue, target, byte) if target.nbytes else 0
         self.arrays().admit(dst, None)
         if dst.nbytes:
             between: Region = self.temporary(dst.nbytes, True)
@@ -93,7 +95,9 @@ class Transfers(RegionTransfers):
             return False
         dtype = _DTYPES.get(array.dtype)
         is_typed: cython.bint = are_typed and region._dtype is not None
-        if dtype is None or region._allocation.is_host or region._allocation.needs_care:
+        if dtype is None and (is_typed or array.dtype.hasobject):
+            return False
+        if region._allocation.is_host or region._allocation.needs_care:
             return False
         try:
             PyObject_GetBuffer(
