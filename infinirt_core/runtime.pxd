@@ -7,3 +7,4 @@ from infinirt_core._engine.checks cimport as_int, as_size, wrong_type
 from infinirt_core._memory.allocation cimport Allocation
 from infinirt_core._memory.allocator cimport Allocator
 from infinirt_core._memory.region cimport Region, byte_view
+from infinirt_core._transfer.regions cimport fill_directly

@@ -41,6 +41,7 @@ if not cython.compiled:  # The .pxd provides these.
     from infinirt_core._api.stream import as_stream
     from infinirt_core._engine.checks import as_int, as_size, wrong_type
     from infinirt_core._memory.region import byte_view
+    from infinirt_core._transfer.regions import fill_directly
 
 __all__ = [
     "EventFlags", "MemcpyKind", "StreamCaptureMode", "device_synchronize", "event_create",
@@ -165,7 +166,9 @@ def memset_async(dst: Copyable, value: int, count: int, stream: Stream | None = 
     queue = chosen._use()
     queue.admit("a fill")
     byte, nbytes = as_int(value, "the fill byte", 0, 255), as_size(count, "count")
-    chosen._transfers.fill(queue, _prefix(chosen, dst, nbytes, "dst"), byte)
+    target = _prefix(chosen, dst, nbytes, "dst")
+    if not (isinstance(target, Region) and fill_directly(queue, cython.cast(Region, target), byte)):
+        chosen._transfers.fill(queue, target, byte)
 
 
 def launch_kernel(

@@ -6,6 +6,7 @@ from infinirt_core._engine.lifetimes cimport new_handle
 from infinirt_core._engine.queue cimport Queue, QueueOwner, deadline_after
 from infinirt_core._kernels.launch cimport Launcher
 from infinirt_core._memory.region cimport Region
+from infinirt_core._transfer.regions cimport fill_directly
 from infinirt_core._transfer.route cimport Transfers
 
 

@@ -32,6 +32,7 @@ if not cython.compiled:  # The .pxd provides these.
     from infinirt_core._engine.checks import as_int, wrong_type
     from infinirt_core._engine.lifetimes import new_handle
     from infinirt_core._engine.queue import deadline_after
+    from infinirt_core._transfer.regions import fill_directly
 
 Dims: TypeAlias = int | Sequence[int]
 Copyable: TypeAlias = Any
@@ -125,9 +126,9 @@ class Stream(QueueOwner):
         queue = self._use()
         queue.admit("a fill")
         value = as_int(byte, "the fill byte", 0, 255)
-        if isinstance(dst, Region):
-            self._transfers.fill(queue, dst, value)
-        elif type(dst) is _Param:
+        if isinstance(dst, Region) and fill_directly(queue, cython.cast(Region, dst), value):
+            return
+        if type(dst) is _Param:
             control.defer(queue, "fill", Stream.fill, (dst, value))
         else:
             self._transfers.fill(queue, self._operand(dst, "dst"), value)

@@ -17,3 +17,20 @@ cdef class RegionTransfers:
     cpdef int fill_region(self, Queue queue, Region dst, int byte) except -1
     cpdef Region temporary(self, size_t nbytes, bint is_host)
     cdef int copy_strided(self, Queue queue, Region dst, Region src) except -1
+
+
+cdef inline bint is_direct(Queue queue, Region dst, Region src) noexcept:
+    """Whether the driver can be called with no description of the work."""
+    return not (queue.is_diverted() or dst._allocation.needs_care or src._allocation.is_provisional)
+
+
+# This is inline because each C frame around a driver call costs about 20 ns, and a fill is the cheapest call.
+cdef inline bint fill_directly(Queue queue, Region dst, int byte) except -1:
+    """Queue the fill if it is one driver call, and say whether it was."""
+    if not (dst.is_contiguous and dst.nbytes and is_direct(queue, dst, dst)):
+        return False
+    if dst._allocation.is_host and not dst._allocation.context.has_host_access:
+        return False
+    dst._admit(queue.driver, True)
+    queue.fill(dst._allocation.resource, address_of(dst), byte, dst.nbytes)
+    return True

@@ -1,5 +1,6 @@
 """Copies and fills between regions: strided, overlapping or pinned, queued or captured."""
 
+# mypy: disable-error-code="empty-body"
 from __future__ import annotations
 
 from importlib import import_module
@@ -30,6 +31,10 @@ if not cython.compiled:  # The .pxd provides these.
     from infinirt_core._memory.region import address_of, new_region, overlap
     from infinirt_core._transfer.strided import describe_strided, strided_work
 
+    def is_direct(queue: Queue, dst: Region, src: Region) -> bool: ...
+    def fill_directly(queue: Queue, dst: Region, byte: int) -> bool: ...
+
+
 # The calling thread clears less than this sooner than the CPU's workers could.
 CLEARED_AT_ONCE = cython.declare(cython.size_t, 256 << 10)
 
@@ -58,7 +63,7 @@ class RegionTransfers:
             arguments = address_of(dst), address_of(src), src.nbytes
             accesses = dst._access(WRITE, NO_PARAM), src._access(READ, NO_PARAM)
             return self.call(queue, import_module("ctypes").memmove, arguments, accesses)
-        if _is_direct(queue, dst, src):
+        if is_direct(queue, dst, src):
             target, source = dst._allocation.resource, src._allocation.resource
             return queue.copy(target, address_of(dst), source, address_of(src), src.nbytes, direction)
         return queue.submit(copy_work(dst._access(WRITE, NO_PARAM), src._access(READ, NO_PARAM), direction))
@@ -78,7 +83,7 @@ class RegionTransfers:
             for runs in contiguous_runs(target, source):
                 self.copy_regions(queue, runs[0], runs[1])
             return 0
-        if not _is_direct(queue, dst, src):
+        if not is_direct(queue, dst, src):
             return queue.submit(strided_work(kernel, target, source, 0))
         launch.slots = slots
         describe_strided(cython.address(launch), kernel, target, source, 0)
@@ -90,6 +95,8 @@ class RegionTransfers:
             queue.end_call()
 
     def fill_region(self, queue: Queue, dst: Region, byte: cython.int) -> cython.int:
+        if fill_directly(queue, dst, byte):
+            return 0
         if not dst.is_contiguous:
             tensor: TensorRegion = cython.cast(TensorRegion, dst)
             if kernel := self.context.builtin_kernel("strided_kernel"):
@@ -102,8 +109,6 @@ class RegionTransfers:
             return self.call(
                 queue, import_module("ctypes").memset, arguments, (dst._access(WRITE, NO_PARAM),)
             )
-        if _is_direct(queue, dst, dst):
-            return queue.fill(dst._allocation.resource, address_of(dst), byte, dst.nbytes)
         return queue.submit(fill_work(dst._access(WRITE, NO_PARAM), byte))
 
     def call(self, queue: Queue, function: Any, args: tuple[Any, ...], accesses: tuple[Any, ...]) -> int:
@@ -129,14 +134,6 @@ class RegionTransfers:
         queue: Queue = self.context.transfer_queue
         start: cython.size_t = cython.cast(cython.size_t, cython.cast(cython.p_char, data))
         queue.copy(dst, dst.address, Keep(data), start, len(data), 1)
-
-
-@cython.cfunc
-@cython.inline
-@cython.exceptval(check=False)
-def _is_direct(queue: Queue, dst: Region, src: Region) -> cython.bint:
-    """Whether the driver can be called with no description of the work."""
-    return not (queue.is_diverted() or dst._allocation.needs_care or src._allocation.is_provisional)
 
 
 @cython.cfunc
