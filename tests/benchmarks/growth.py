@@ -104,7 +104,12 @@ def growth(name, case, count):
             found.append(case(cpu, size))
     small, large = (median(found[1:]) * 1e6 for found in times.values())
     yield Result(
-        f"{name}, {count:,} to {10 * count:,}", large / small, {}, limit=13, unit="x", others={"µs": large}
+        f"{name}, {count:,} to {10 * count:,}",
+        large / small,
+        {},
+        limit=13,
+        unit="x",
+        others={"the larger, in µs,": large},
     )
 
 

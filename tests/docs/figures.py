@@ -13,15 +13,27 @@ from matplotlib.figure import Figure
 from tests.docs.pages import table, with_section
 from tests.support import ROOT
 
+# The chart's groups, each with its colour and its bars.
 HEADLINES = {
-    "copies-small": "Replay of 256 small copies",
-    "torch-copies": "Replay of 256 small copies that PyTorch captured",
-    "chains-small": "Replay of 512 small kernels in 16 chains",
-    "1024 MiB up, copy": "Upload of a 1 GiB NumPy array",
-    "decode, a token": "Decode at Qwen3-0.6B's size, against torch.compile",
-    "512 tiny kernels in 1 chain(s)": "Replay of 512 kernels on the CPU, against Warp",
-    "serial": "Replay of 512 kernels in one chain",
-    "large kernels": "Replay of kernels that fill the GPU",
+    ("Best cases", "#2b6cb0"): {
+        "copies-small": "Replay of 256 small copies",
+        "1024 MiB up, copy": "Upload of a 1 GiB NumPy array",
+        "512 tiny kernels in 1 chain(s)": "Replay of 512 kernels on the CPU, against Warp",
+        "chains-small": "Replay of 512 small kernels in 16 chains",
+        "decode, a token": "Decode example, against torch.compile",
+    },
+    ("Typical cases", "#c05621"): {
+        "matvecs": "Replay of a model's matrix-vector products",
+        "decode, the optimiser's share": "Decode example, against a plain graph of it",
+        "serial": "Replay of 512 kernels in one chain",
+        "random graphs, median of 50": "Replay of a random graph, median of 50",
+        "large kernels": "Replay of kernels that fill the GPU",
+    },
+}
+SITUATIONS = {
+    "": "Alone",
+    ", with a second thread": "With a second thread",
+    ", after stream.handle": "After `handle`",
 }
 TRANSFERS = ["up, asarray", "up, copy", "up, memcpy", "down, numpy()", "down, copy", "down, memcpy"]
 
@@ -30,23 +42,84 @@ def number(value):
     return f"{value:,.0f}" if value >= 1000 else f"{value:.3g}"
 
 
-def ratio(result):
-    if result is None or result["ratio"] is None:
-        return ""
-    text = f"{result['ratio']:.{1 if result['ratio'] >= 10 else 2}f}"
+def marked(text, result):
     return f"**{text}**" if result["missed"] else text
 
 
-def listed(results):
-    def row(result):
-        peer, others = result["best_peer"], {"C loop": result["floor"], **result["others"]}
-        beside = ", ".join(f"{name} {number(time)}" for name, time in others.items() if time)
-        times = number(result["ours"]), f"{peer} {number(result['peers'][peer])}"
-        return [result["name"], *times, ratio(result), f"{result['target']:g}", beside]
+def ratio(result):
+    if result is None or result["ratio"] is None:
+        return ""
+    return marked(f"{result['ratio']:.{1 if result['ratio'] >= 10 else 2}f}", result)
 
-    rows = list(map(row, results.values()))
-    heading = ["", "Ours, µs", "Against", "Ratio", "Target", *["Also"] * any(row[-1] for row in rows)]
-    return table(heading, [row[: len(heading)] for row in rows])
+
+def against(result):
+    peer = result["best_peer"]
+    return f"{peer} {number(result['peers'][peer])}" if peer else ""
+
+
+def beside(result):
+    return ", ".join(f"{name} {number(time)}" for name, time in result["others"].items())
+
+
+def listed(results):
+    """Times against peers, and then the figures that have a limit."""
+    timed = [
+        [
+            name,
+            number(each["ours"]),
+            against(each),
+            ratio(each),
+            f"{each['target']:g}" if each["peers"] and each["target"] else "",
+            beside(each),
+        ]
+        for name, each in results.items()
+        if each["limit"] is None
+    ]
+    limited = [
+        [
+            name,
+            marked(f"{number(each['ours'])} {each['unit']}".strip(), each),
+            f"{each['limit']:,}",
+            beside(each),
+        ]
+        for name, each in results.items()
+        if each["limit"] is not None
+    ]
+    tables = []
+    for heading, rows in (
+        (["", "Ours, µs", "Against", "Ratio", "Target", "Also"], timed),
+        (["", "Ours", "Limit", "Also"], limited),
+    ):
+        columns = len(heading) - (not any(row[-1] for row in rows))
+        if rows:
+            tables.append(table(heading[:columns], [row[:columns] for row in rows]))
+    return "\n\n".join(tables)
+
+
+def calls(results):
+    def row(call):
+        alone = results[f"{call}, objects"]
+        ratios = [
+            " / ".join(ratio(results[f"{call}, {way}{situation}"]) for way in ("objects", "flat"))
+            for situation in SITUATIONS
+        ]
+        floor = number(alone["floor"]) if alone["floor"] else ""
+        return [call, number(alone["ours"]), floor, against(alone), *ratios]
+
+    names = [name.removesuffix(", objects") for name in results if name.endswith(", objects")]
+    return table(["", "Ours, µs", "C loop", "Against", *SITUATIONS.values()], map(row, names))
+
+
+def capture(results):
+    raced = [name.split(", ") for name, result in results.items() if result["peers"]]
+    shapes, sizes, ways = (list(dict.fromkeys(column)) for column in zip(*raced, strict=True))
+
+    def cell(shape, size):
+        both = [results[f"{shape}, {size}, {way}"] for way in ways]
+        return f"{' / '.join(map(ratio, both))} ({number(both[0]['peers']['CuPy'])} µs)"
+
+    ratios = table(["", *shapes], [[size, *(cell(shape, size) for shape in shapes)] for size in sizes])
+    return f"{ratios}\n\n{listed({name: each for name, each in results.items() if not each['peers']})}"
 
 
 def transfers(results):
@@ -72,17 +145,18 @@ def operations(results):
 
 
 def draw(results, path):
-    ratios = dict(
-        sorted(((label, results[name]["ratio"]) for name, label in HEADLINES.items()), key=lambda bar: bar[1])
-    )
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "infinirt", "font.size": 10}):
-        figure = Figure((8, 3.2), layout="constrained")
+        figure = Figure((8, 3.6), layout="constrained")
         axes = figure.subplots()
-        axes.bar_label(
-            axes.barh(list(ratios), list(ratios.values()), color="#2b6cb0"), fmt="%.1fx", padding=3
-        )
+        for (group, colour), labels in HEADLINES.items():
+            bars = sorted(((results[name]["ratio"], label) for name, label in labels.items()), reverse=True)
+            ratios, names = zip(*bars, strict=True)
+            axes.bar_label(axes.barh(names, ratios, color=colour, label=group), fmt="%.2fx", padding=3)
+        axes.axvline(1, color="grey", linewidth=0.8, zorder=0)
+        axes.invert_yaxis()
+        axes.legend(loc="lower right", frameon=False)
         axes.set_xlabel("Times as fast as the best peer")
-        axes.margins(x=0.1)
+        axes.margins(x=0.13)
         axes.spines[["top", "right"]].set_visible(False)
         figure.savefig(path, metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
 
@@ -94,8 +168,11 @@ def main(reports):
     page = ROOT / "docs/performance.md"
     text = page.read_text()
     for suites, layout in {
-        "decode replay emulated": listed,
-        "calls serving": listed,
+        "decode replay": listed,
+        "capture": capture,
+        "growth": listed,
+        "calls": calls,
+        "serving emulated": listed,
         "transfers": transfers,
         "startup cpu": listed,
         "operations": operations,
