@@ -88,6 +88,14 @@ cdef inline bint touches_memory(ByteAccess access) noexcept:
     return access.mode != 0 and access.symbol is None and access.above != 0
 
 
+cdef inline size_t grid_blocks(KernelWork work) noexcept:
+    return <size_t>work.launch.grid[0] * work.launch.grid[1] * work.launch.grid[2]
+
+
+cdef inline unsigned int block_threads(KernelWork work) noexcept:
+    return work.launch.block[0] * work.launch.block[1] * work.launch.block[2]
+
+
 cpdef ByteAccess symbolic_access(Owner owner, symbol, int mode, int param)
 cdef KernelWork kernel_work(object kernel, str label, Launch* launch, tuple accesses)
 cpdef CopyWork copy_work(ByteAccess dst, ByteAccess src, int direction)

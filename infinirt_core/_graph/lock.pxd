@@ -30,3 +30,7 @@ cdef class ReplayLock:
     cdef void step_out(self) noexcept
     cdef int leave(self, Queue queue) except -1
     cdef int order(self, Queue earlier, unsigned long long point, Queue later) except -1
+
+
+cdef int enter_locks(tuple locks, Queue queue, unsigned long long program) except -1
+cdef int leave_locks(tuple locks, Py_ssize_t entered, Queue queue) except -1

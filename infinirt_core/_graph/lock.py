@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from cython.cimports.cpython.exc import PyErr_CheckSignals
 from cython.cimports.cpython.pythread import (
@@ -124,3 +124,27 @@ class ReplayLock:
                 observers.event_recorded(queue=earlier, event=self)
             observers.event_followed(queue=later, event=self)
         return 0
+
+
+def enter_locks(locks: tuple[Any, ...], queue: Queue, program: cython.ulonglong) -> cython.int:
+    """Enter all of them in order, or else none."""
+    entered: cython.Py_ssize_t
+    for entered in range(len(locks)):
+        try:
+            cython.cast(ReplayLock, locks[entered]).enter(queue, program)
+        except BaseException:
+            leave_locks(locks, entered, queue)
+            raise
+    return 0
+
+
+def leave_locks(locks: tuple[Any, ...], entered: cython.Py_ssize_t, queue: Queue) -> cython.int:
+    """Every lock is left, even if leaving one fails."""
+    while entered:
+        entered -= 1
+        try:
+            cython.cast(ReplayLock, locks[entered]).leave(queue)
+        except BaseException:
+            leave_locks(locks, entered, queue)
+            raise
+    return 0

@@ -1,7 +1,7 @@
 cimport cython
 from infinirt_core._engine.context cimport Context
 from infinirt_core._engine.lifetimes cimport Handle, Resource
-from infinirt_core._engine.work cimport ByteAccess, CopyWork, FillWork, KernelWork, Work
+from infinirt_core._engine.work cimport ByteAccess, Work
 from infinirt_core._memory.allocation cimport Allocation
 from infinirt_core._memory.allocator cimport Block
 from infinirt_core._transfer.route cimport Transfers

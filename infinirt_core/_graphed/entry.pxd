@@ -2,8 +2,8 @@ cimport cython
 from infinirt_core._api.tensor cimport TensorView
 from infinirt_core._engine.queue cimport Queue
 from infinirt_core._graph.footprint cimport Footprint
-from infinirt_core._graph.lock cimport ReplayLock
-from infinirt_core._graph.replay.executable cimport Executable, leave_locks
+from infinirt_core._graph.lock cimport enter_locks, leave_locks
+from infinirt_core._graph.replay.executable cimport Executable
 from infinirt_core._graphed.call cimport Call
 from infinirt_core._graphed.guards cimport Guard
 from infinirt_core._memory.allocation cimport allocate

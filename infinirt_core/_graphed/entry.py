@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 from infinirt_core._api.tensor import TensorView
 from infinirt_core._engine.queue import Queue
 from infinirt_core._graph.footprint import Footprint
-from infinirt_core._graph.lock import ReplayLock
 from infinirt_core._graph.replay.executable import Executable
 from infinirt_core._graphed.call import Call
 from infinirt_core._graphed.guards import Guard
@@ -20,7 +19,7 @@ else:
     import cython
 
 if not cython.compiled:  # The .pxd provides these.
-    from infinirt_core._graph.replay.executable import leave_locks
+    from infinirt_core._graph.lock import enter_locks, leave_locks
     from infinirt_core._memory.allocation import allocate
     from infinirt_core._transfer.gather import copy_all
 
@@ -69,18 +68,15 @@ class Entry:
                 if tensor.nbytes:
                     after.append(fresh)
                     after.append(tensor)
-        entered: cython.Py_ssize_t = 0
+        enter_locks(self.locks, queue, 0)
         try:
-            while entered < len(self.locks):
-                cython.cast(ReplayLock, self.locks[entered]).enter(queue, 0)
-                entered += 1
             copy_all(transfers, queue, before)
             self.executable._launch(
                 call.stream, queue, self.trace.values_for(call.values) if call.values else None
             )
             copy_all(transfers, queue, after)
         finally:
-            leave_locks(self.locks, entered, queue)
+            leave_locks(self.locks, len(self.locks), queue)
         return results[0] if self.has_bare_result else self.trace.result_with(results)
 
 

@@ -65,9 +65,7 @@ class Misses:
             trace = Trace(self._options, call, state, inputs, pool)
         except UncapturedWork:
             trace = None
-        is_same = state.guard.holds(self._function, call.leaves.roots) and is_unchanged(
-            call, call.args, call.leaves
-        )
+        is_same = self._changed_nothing(call, state)
         has_logged_tensors = state.take_back_tensors()
         survivors = [] if trace is None else trace.survivors()
         can_repeat = is_same and not survivors
@@ -129,13 +127,17 @@ class Misses:
             if not own._allocation.is_readonly:
                 call.stream.copy(own, dense)
         if watched is not None:
-            is_same = watched.guard.holds(self._function, call.leaves.roots)
             keeps_inputs = any(each is region for each in call.tensors for region in watched.regions)
-            if is_same and is_unchanged(call, call.args, call.leaves) and not keeps_inputs:
+            if self._changed_nothing(call, watched) and not keeps_inputs:
                 self._pauses[call.key] = _PURE, self._pauses.get(call.key, (0, -1))[1]
             else:
                 self._pause(call, -1)
         return result
+
+    def _changed_nothing(self, call: Call, state: State) -> bool:
+        """Whether the function has left its state and its arguments as they were."""
+        is_same = state.guard.holds(self._function, call.leaves.roots)
+        return is_same and is_unchanged(call, call.args, call.leaves)
 
     def _dense_tensors(self, call: Call) -> list[Any]:
         """A function that never asks for strides gets dense tensors in a graph, and so it does here."""

@@ -107,9 +107,7 @@ class Trace:
         recording = self.graph._use()
         flags = [work.flag for work in _works_of(recording) if isinstance(work, ConditionalWork)]
         ours = Counter({id(each): each._allocation for each in self.inputs + self.outputs + flags}.values())
-        made = [
-            each for each in recording.owners if isinstance(each, Allocation) and _is_made_in(each, recording)
-        ]
+        made = _made_in(recording)
         suspects = [
             each for each in {*made, *(each._allocation for each in self.inputs)} if each.views > ours[each]
         ]
@@ -140,7 +138,7 @@ class Trace:
         works = list(_works_of(recording))
         accesses = [access for work in works for access in work.accesses]
         declared = Footprint(accesses)
-        is_blind = bool(recording.unreadable_reason) or "foreign" in recording.kinds or self.has_python_work
+        is_blind = recording.has_foreign_work or self.has_python_work
         is_opaque = is_blind or any(work.opaque for work in works)
         kept = [each.owner for work in works if work.opaque for each in work.accesses if not each.mode]
         if is_opaque:
@@ -163,9 +161,7 @@ class Trace:
     def blocks(self) -> dict[int, int]:
         """The size of each block that dropping it would free, by its id. A pool's is shared with others."""
         recording = self.graph._use()
-        owners = [
-            each for each in recording.owners if isinstance(each, Allocation) and _is_made_in(each, recording)
-        ]
+        owners = _made_in(recording)
         owners += [each._allocation for each in self.outputs if _is_made_in(each._allocation, recording)]
         owners += [each._allocation for each in (*self.inputs, *self._paddings.values())]
         arenas = [each.block for each in recording.resources if isinstance(each, Arena)]
@@ -258,6 +254,12 @@ def _works_of(recording: Recording) -> Iterator[Any]:
 def _is_users_function(work: Any) -> bool:
     """Our own host functions, which move bytes, say what they touch."""
     return isinstance(work, EagerWork) or (work.kind == "host" and not work.accesses)
+
+
+def _made_in(recording: Recording) -> list[Allocation]:
+    return [
+        each for each in recording.owners if isinstance(each, Allocation) and _is_made_in(each, recording)
+    ]
 
 
 def _is_made_in(allocation: Allocation, recording: Recording) -> bool:

@@ -36,7 +36,7 @@ from cython.cimports.libc.stdlib import free
 from infinirt_core._engine.context import Context
 from infinirt_core._engine.dtype import DataType
 from infinirt_core._engine.queue import Queue
-from infinirt_core._interop.producers import library_of
+from infinirt_core._interop.producers import LEGACY_STREAM, library_of
 from infinirt_core._memory.allocation import Allocation
 from infinirt_core._memory.layout import TensorRegion
 from infinirt_core.plugin.errors import (
@@ -60,7 +60,6 @@ HOST = kDLCPU
 # The device types whose memory a device of another type uses as its own.
 _USED_BY = cython.declare(dict, {kDLCUDAHost: kDLCPU, kDLROCMHost: kDLCPU, kDLCUDAManaged: kDLCUDA})
 _NO_ORDERING = -1
-_LEGACY_STREAM = 1
 _CODES = {"int": kDLInt, "uint": kDLUInt, "float": kDLFloat, "bfloat": kDLBfloat, "bool": kDLBool}
 _ENCODED: dict[Any, Any] = {
     dtype: (_CODES[dtype.rstrip("0123456789")], 8 * dtype.itemsize) for dtype in DataType
@@ -105,7 +104,7 @@ def import_tensor(context: Context, producer: Any, queue: Queue | None, blank: T
             follower, queue = context.transfer_queue, None
     follower.begin_call(None)
     try:
-        _consume(context, producer, follower.handle or (_LEGACY_STREAM if context.is_cuda else 0), blank)
+        _consume(context, producer, follower.handle or (LEGACY_STREAM if context.is_cuda else 0), blank)
     finally:
         follower.end_call()
     if queue is None:
@@ -249,7 +248,7 @@ def order_before(context: Context, on_host: cython.bint, stream: Any) -> None:
         admit_outside_captures("exporting a tensor to the host")
         context.drain_all(inf)
         return
-    consumer = _LEGACY_STREAM if stream is None else stream
+    consumer = LEGACY_STREAM if stream is None else stream
     ours: Queue | None = None
     for queue in tuple(context.queues):
         if queue.handle == consumer:

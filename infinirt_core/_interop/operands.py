@@ -21,7 +21,7 @@ from infinirt_core.plugin.errors import ArgumentError
 ARRAY_TYPE = np.ndarray
 
 
-def device_array(context: Context, value: Any, queue: Queue, blank: TensorRegion | None = None) -> Any:
+def device_array(context: Context, value: Any, queue: Queue) -> Any:
     """View a device array in place, with its pending work ordered before the queue's next, or return None.
 
     A NumPy array is not one, even on the CPU, so that a program that works there works on a GPU.
@@ -29,9 +29,9 @@ def device_array(context: Context, value: Any, queue: Queue, blank: TensorRegion
     if isinstance(value, (np.ndarray, np.generic)):
         return None
     if hasattr(value, "__dlpack__"):
-        return import_for(context, value, queue, blank_tensor() if blank is None else blank)
+        return import_for(context, value, queue, blank_tensor())
     if hasattr(value, "__cuda_array_interface__"):
-        return import_interface(context, value, queue, blank_tensor() if blank is None else blank)
+        return import_interface(context, value, queue, blank_tensor())
     return None
 
 

@@ -18,6 +18,7 @@ else:
 
 if not cython.compiled:  # The .pxd provides these.
     from infinirt_core._memory.region import address_of
+    from infinirt_core._transfer.regions import is_direct
 
 ROWS = cython.declare(cython.uint, GATHER_ROWS)
 CHUNK = cython.declare(cython.size_t, 16 << 10)
@@ -41,8 +42,7 @@ def copy_all(transfers: RegionTransfers, queue: Queue, pairs: list[Any]) -> cyth
             dst: Region = pairs[place]
             src: Region = pairs[place + 1]
             is_plain: cython.bint = dst.is_contiguous and src.is_contiguous
-            needs_care: cython.bint = dst._allocation.needs_care or src._allocation.is_provisional
-            if kernel == 0 or queue.is_diverted() or needs_care or not is_plain:
+            if kernel == 0 or not (is_plain and is_direct(queue, dst, src)):
                 transfers.copy_regions(queue, dst, src)
                 continue
             queue.hold(dst._allocation.resource)

@@ -1,5 +1,5 @@
 cimport cython
-from infinirt_core._engine.work cimport WRITE, ByteAccess, Work, access_high, access_low, touches_memory
+from infinirt_core._engine.work cimport ByteAccess, Work
 from infinirt_core._graph.passes.plan cimport Plan, PlannedStep, new_step
 from infinirt_core._graph.passes.history cimport History
 from infinirt_core._graph.recording cimport Recording, join_points

@@ -9,7 +9,7 @@ from __future__ import annotations
 from math import prod
 from typing import TYPE_CHECKING, Any
 
-from infinirt_core._engine.work import KernelWork, Work
+from infinirt_core._engine.work import Work
 from infinirt_core._graph.footprint import Footprint
 from infinirt_core._graph.passes.plan import Plan, PlannedStep
 from infinirt_core.plugin.ops import Wait
@@ -18,6 +18,9 @@ if TYPE_CHECKING:
     from infinirt_core import cython_types as cython
 else:
     import cython
+
+if not cython.compiled:  # The .pxd provides these.
+    from infinirt_core._engine.work import block_threads, grid_blocks
 
 NAME = "early launch"
 CAPABILITY = "early_launch"
@@ -71,10 +74,7 @@ def _chains(plan: Plan) -> list[Any]:
 
 
 def block_count(plan: Plan, step: PlannedStep) -> cython.size_t:
-    if step.op is not None:
-        return prod(step.op.grid)
-    work: KernelWork = plan.works[step.first]
-    return cython.cast(cython.size_t, work.launch.grid[0]) * work.launch.grid[1] * work.launch.grid[2]  # type: ignore[no-any-return]
+    return grid_blocks(plan.works[step.first]) if step.op is None else prod(step.op.grid)
 
 
 @cython.final
@@ -95,11 +95,13 @@ class _Chooser:
         """The handle of the variant to use, or zero."""
         plan: Plan = self.plan
         signals: cython.bint = block_count(plan, step) <= SIGNALLING_BLOCKS
-        threads: cython.uint = self.block_threads(step)
+        threads: cython.uint = (
+            block_threads(plan.works[step.first]) if step.op is None else prod(step.op.block)
+        )
         key = step.kernel, step.rows, signals, threads
         if (at_entry := self.variants.get(key)) is not None:
             return at_entry  # type: ignore[no-any-return]
-        variant = placed = plan.variant(step, step.rows, Wait.AS_PLACED, signals)
+        placed = plan.variant(step, step.rows, Wait.AS_PLACED, signals)
         if type(placed) is not str:
             race = (
                 "work of unknown reach runs before it" if follows_unknown_writes else self.race(step, placed)
@@ -116,13 +118,6 @@ class _Chooser:
         reason = variant if type(variant) is str else "it would need more registers"
         plan.blocked(NAME, step.first, f"cannot start early: {reason}")
         return 0
-
-    @cython.cfunc
-    def block_threads(self, step: PlannedStep) -> cython.uint:
-        if step.op is not None:
-            return prod(step.op.block)
-        work: KernelWork = self.plan.works[step.first]
-        return work.launch.block[0] * work.launch.block[1] * work.launch.block[2]  # type: ignore[no-any-return]
 
     def race(self, step: PlannedStep, variant: Any) -> str:
         works = self.plan.works

@@ -1,5 +1,5 @@
 from infinirt_core._engine.abi cimport Launch
-from infinirt_core._engine.work cimport KernelWork
+from infinirt_core._engine.work cimport KernelWork, block_threads, grid_blocks
 from infinirt_core._graph.passes.grouping cimport Combiner
 from infinirt_core._graph.passes.plan cimport Plan, PlannedStep
 

@@ -16,6 +16,9 @@ if TYPE_CHECKING:
 else:
     import cython
 
+if not cython.compiled:  # The .pxd provides these.
+    from infinirt_core._engine.work import block_threads, grid_blocks
+
 NAME = "merged launches"
 CAPABILITY = "merged_launches"
 
@@ -95,8 +98,7 @@ class _Merger(Combiner):
         if _threads(work) > DEVICE_THREADS:
             return "it fills the device by itself"
         variant = self.plan.variant(step, rows, Wait.NEVER, False)
-        threads: cython.uint = work.launch.block[0] * work.launch.block[1] * work.launch.block[2]
-        if type(variant) is not str and threads > variant.max_threads:
+        if type(variant) is not str and block_threads(work) > variant.max_threads:
             return "its merged form needs more registers than such a block has"
         return variant
 
@@ -104,8 +106,4 @@ class _Merger(Combiner):
 @cython.cfunc
 @cython.exceptval(check=False)
 def _threads(work: KernelWork) -> cython.size_t:
-    threads: cython.size_t = 1
-    axis: cython.int
-    for axis in range(3):
-        threads *= cython.cast(cython.size_t, work.launch.grid[axis]) * work.launch.block[axis]
-    return threads
+    return grid_blocks(work) * block_threads(work)

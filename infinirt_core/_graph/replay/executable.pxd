@@ -4,7 +4,7 @@ from infinirt_core._engine.context cimport Context
 from infinirt_core._engine.host_call cimport HostWork
 from infinirt_core._engine.lifetimes cimport Owner
 from infinirt_core._engine.queue cimport Queue, _observers
-from infinirt_core._graph.lock cimport ReplayLock
+from infinirt_core._graph.lock cimport ReplayLock, enter_locks, leave_locks
 from infinirt_core._graph.recording cimport Recording
 from infinirt_core._graph.replay.arguments cimport Arguments
 from infinirt_core._graph.replay.lowering cimport Lowering
@@ -35,6 +35,3 @@ cdef class Executable:
     cpdef int _run(self, stream, Queue queue, dict values) except -1
     cdef int _run_program(self, Lowering lowering, Queue queue) except -1
     cpdef Recording _check_open(self)
-
-
-cdef int leave_locks(tuple locks, Py_ssize_t entered, Queue queue) except -1

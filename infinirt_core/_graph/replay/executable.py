@@ -29,6 +29,7 @@ else:
 if not cython.compiled:  # The .pxd provides these.
     from infinirt_core._engine import lifetimes
     from infinirt_core._engine.queue import _observers
+    from infinirt_core._graph.lock import enter_locks, leave_locks
 
 
 class Executable:
@@ -98,14 +99,11 @@ class Executable:
                     return lowering.program.run(queue)
                 finally:
                     lock.leave(queue)
-        entered: cython.Py_ssize_t = 0
+        enter_locks(recording.locks, queue, program)
         try:
-            while entered < len(recording.locks):
-                cython.cast(ReplayLock, recording.locks[entered]).enter(queue, program)
-                entered += 1
             return self._launch_in_turn(recording, stream, queue, values)
         finally:
-            leave_locks(recording.locks, entered, queue)
+            leave_locks(recording.locks, len(recording.locks), queue)
 
     def _launch_in_turn(
         self, recording: Recording, stream: object, queue: Queue, values: dict[str, Any] | None
@@ -233,18 +231,6 @@ def launch(executable: Executable, stream: object, queue: Queue, values: dict[st
 def _call_by_call(recording: Recording, stream: object, queue: Queue, values: dict[str, Any]) -> None:
     submit_nodes(recording, stream, queue, values)
     _tell_others(recording.written_for_others, queue)
-
-
-def leave_locks(locks: tuple[Any, ...], entered: cython.Py_ssize_t, queue: Queue) -> cython.int:
-    """Every lock is left, even if leaving one fails."""
-    while entered:
-        entered -= 1
-        try:
-            cython.cast(ReplayLock, locks[entered]).leave(queue)
-        except BaseException:
-            leave_locks(locks, entered, queue)
-            raise
-    return 0
 
 
 @cython.cfunc
