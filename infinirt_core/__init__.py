@@ -21,6 +21,7 @@ from infinirt_core._graph.nodes import Node
 from infinirt_core._graph.record.capture import StreamCaptureMode
 from infinirt_core._graph.record.pool import GraphPool
 from infinirt_core._kernels.declarations import Access
+from infinirt_core._kernels.launch import Strided, strided
 from infinirt_core.plugin.capabilities import Capability, Level
 from infinirt_core.plugin.discovery import PluginInfo
 from infinirt_core.plugin.errors import (
@@ -128,6 +129,7 @@ __all__ = [
     "StateError",
     "Stream",
     "StreamCaptureMode",
+    "Strided",
     "TensorView",
     "UnsupportedError",
     "WaitTimeoutError",
@@ -142,5 +144,6 @@ __all__ = [
     "runtime",
     "runtime_device_type",
     "set_runtime_device_type",
+    "strided",
     "trace",
 ]

@@ -182,7 +182,7 @@ def launch_kernel(
     """As `Stream.launch`, with the kernel's arguments in a tuple or a list."""
     if not isinstance(args, (tuple, list)):
         wrong_type(args, "args", "a tuple or a list")
-    _stream(stream)._launch(kernel, grid, block, tuple(args), shared)
+    _stream(stream)._launch(kernel, grid, block, tuple(args), shared, None, False)
 
 
 def stream_create() -> Stream:

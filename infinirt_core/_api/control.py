@@ -24,6 +24,12 @@ def defer(queue: Queue, label: str, method: Callable[..., object], args: tuple[A
     queue.submit(EagerWork(label, method, args))
 
 
+def keep_params(queue: Queue, label: str, args: tuple[Any, ...]) -> None:
+    """Let the graph still take values for the `Param`s of a launch that has an empty grid."""
+    if params := tuple(each for each in args if isinstance(each, Param)):
+        defer(queue, label, lambda *values: None, params)
+
+
 def conditional(stream: Stream, flag: Region, body: Callable[[Stream], object], loops: bool) -> None:
     queue = stream._use()
     queue.admit("a conditional")
@@ -33,7 +39,7 @@ def conditional(stream: Stream, flag: Region, body: Callable[[Stream], object], 
         wrong_type(body, "body", "callable")
     flag._admit(queue.driver, False)
     dtype = flag._dtype
-    if dtype is None or "float" in dtype or flag.nbytes != dtype.itemsize:
+    if dtype is None or not ("int" in dtype or dtype == "bool") or flag.nbytes != dtype.itemsize:
         raise ArgumentError(f"flag must be a tensor of one integer or bool, not {flag!r}")
     capture: Any = queue.recorder
     if capture is None:

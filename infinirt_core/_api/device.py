@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from types import MappingProxyType
@@ -21,13 +22,14 @@ from infinirt_core._engine.context import Context
 from infinirt_core._engine.driver import Driver
 from infinirt_core._engine.dtype import DTypeLike
 from infinirt_core._engine.queue import admit_outside_captures, capture_on_this_thread, deadline_after
+from infinirt_core._kernels.source import Folder, compiler_flags, read_source
 from infinirt_core._memory.allocator import Allocator, await_other_libraries
 from infinirt_core._transfer.route import Transfers
 from infinirt_core.plugin._host_memory import usable_host_bytes
 from infinirt_core.plugin.binding import bind_device
 from infinirt_core.plugin.capabilities import negotiate
 from infinirt_core.plugin.discovery import PluginInfo
-from infinirt_core.plugin.errors import ArgumentError, DeviceMismatchError, ResourceLimitError
+from infinirt_core.plugin.errors import ArgumentError, DeviceMismatchError
 from infinirt_core.plugin.records import NativeCalls
 from infinirt_core.plugin.trust import graph_doubt
 
@@ -36,7 +38,6 @@ if TYPE_CHECKING:
 
     from infinirt_core._interop.ipc import SharedBuffer
 
-MAX_SOURCE_LENGTH = 16 << 20
 _PINNED_BUDGET = 1 << 30
 # The capability of each hook that the core can stand in for.
 _EMULATED_HOOKS = {"fill": "fill", "host_call": "host_functions"}
@@ -175,19 +176,30 @@ class Device(Allocating):
             capture.share_origin()
         return tensor
 
-    def compile(self, source: str, *, filename: str = "kernel.cu") -> Module:
-        """Compile CUDA C, or take it from the disk cache. Compiler messages call it `filename`."""
+    def compile(
+        self,
+        source: str | os.PathLike[str],
+        *,
+        options: str | Sequence[str] = (),
+        include_dirs: Folder | Sequence[Folder] = (),
+        defines: Mapping[str, object] = MappingProxyType({}),
+        filename: str | None = None,
+    ) -> Module:
+        """Compile CUDA C, given as text or a `Path`, or take it from the disk cache.
+
+        `options` are the compiler's flags. `include_dirs` are searched for headers, after the file's own
+        folder for those in quotes. `defines` maps macros to their values, or to None. Messages call the
+        source `filename`. Faults in it raise `CompileError`, and what the device cannot run
+        `UnsupportedError`.
+        """
         self._context.need("compile")
-        if not isinstance(source, str):
-            wrong_type(source, "source", "a str")
-        if len(source) > MAX_SOURCE_LENGTH:
-            raise ResourceLimitError(f"the source has {len(source)} characters, over {MAX_SOURCE_LENGTH}")
-        if "\0" in source or not (name := os.fspath(filename)).isprintable():
-            raise ArgumentError("the source holds a NUL character, or its file name a control character")
-        return self._module(name, "module_compile", source.removeprefix("\ufeff"), name)
+        text, name = read_source(source, filename)
+        if flags := compiler_flags(options, include_dirs, defines):
+            self._context.need("compile_options")
+        return self._module(name, "module_compile", text, name, self._context.can_load_code(0), flags)
 
     def load(self, image: bytes | str | os.PathLike[str]) -> Module:
-        """Load compiled code: its bytes, its text (PTX), or a `Path` to either."""
+        """Load compiled code from its bytes, its text (PTX) or a `Path`, or raise `CompileError`."""
         self._context.need("kernels")
         if isinstance(image, os.PathLike):
             with open(image, "rb") as file:
@@ -195,12 +207,11 @@ class Device(Allocating):
         if not isinstance(image, (bytes, bytearray, memoryview, str)):
             wrong_type(image, "image", "bytes, a str or a Path")
         data = image.encode() if isinstance(image, str) else bytes(image)
-        return self._module("loaded from an image", "module_load", data)
+        return self._module("loaded from an image", "module_load", data, self._context.can_load_code(0))
 
     def _module(self, name: str, hook: str, *arguments: object) -> Module:
         self._context.collect()
-        loaded = self._driver.call(hook, *arguments, self._context.can_load_code(0))
-        return Module(self._transfers, loaded, name)
+        return Module(self._transfers, self._driver.call(hook, *arguments), name)
 
     def synchronize(self, timeout: float | None = None) -> None:
         """Wait for all our streams, then, unless there is a `timeout`, for other libraries' too."""

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from infinirt_core._api.buffer import Buffer, buffer_on
 from infinirt_core._api.lookup import device_of
 from infinirt_core._engine.checks import wrong_type
-from infinirt_core._engine.dtype import DTypeLike, as_dtype
+from infinirt_core._engine.dtype import DTypeLike
 from infinirt_core._engine.lifetimes import Owner
-from infinirt_core._kernels.declarations import Access
-from infinirt_core._kernels.launch import PARAM_LIMIT, Launcher
+from infinirt_core._kernels.declarations import Access, as_declared
+from infinirt_core._kernels.launch import Launcher
+from infinirt_core._memory.allocation import borrow
 from infinirt_core._transfer.route import Transfers
-from infinirt_core.plugin.errors import ResourceLimitError
 from infinirt_core.plugin.records import LoadedModule
 
 if TYPE_CHECKING:
@@ -19,13 +20,27 @@ if TYPE_CHECKING:
 
 
 class Kernel(Launcher):
-    """What `Stream.launch` runs. It keeps its module loaded."""
+    """What `Stream.launch` runs. It keeps its module loaded.
+
+    `params` has an `Access` or a dtype for each parameter, as declared or as the code shows. A block has at
+    most `max_threads` threads.
+    """
 
     __slots__ = ()
 
     @property
     def device(self) -> Device:
         return device_of[self._context]
+
+    @property
+    def param_names(self) -> tuple[str, ...]:
+        """The parameters' names in the source. One that is not known is empty."""
+        return tuple(each.info.name for each in self._parameters)
+
+    @property
+    def param_types(self) -> tuple[str, ...]:
+        """The parameters' C++ types. One that is not known is empty."""
+        return tuple(each.info.type for each in self._parameters)
 
 
 class Module:
@@ -40,18 +55,36 @@ class Module:
         self._owner = Owner(unloading, f"the module {name}")
 
     def kernel(self, name: str, *params: Access | DTypeLike) -> Kernel:
-        """Find a kernel. Declare each parameter as `In`, `Out`, `InOut`, `Ptr` or a scalar's dtype.
+        """Find a kernel by its C++ name, such as `"ops::scale<half, 128>"` or `"add(float*, int)"`.
 
-        An unknown name raises `ArgumentError`, and declarations that the code contradicts
-        `ArgumentTypeError`.
+        A template is instantiated if need be. With no `params`, types come from the signature and directions
+        from the code, and a pointer counts as reaching its whole allocation. To promise that only the views
+        are touched, declare each parameter as `In`, `Out`, `InOut`, `Ptr` or a dtype.
+
+        An unknown name raises `ArgumentError`, a template that does not compile `CompileError`, and
+        declarations that the code contradicts `ArgumentTypeError`.
         """
+        return Kernel(
+            self._allocators, self._owner, self._handle, self._name(name), tuple(map(as_declared, params))
+        )
+
+    def variable(self, name: str) -> Buffer:
+        """Return a buffer over a `__device__` or `__constant__` variable, which keeps the module loaded.
+
+        An unknown name raises `ArgumentError`. Work that uses the buffer keeps its place in a graph.
+        """
+        name, context = self._name(name), self.device._context
+        context.need("module_variables")
+        address, nbytes = context.driver.call("module_variable", self._handle, name)
+        allocation = borrow(context, self._owner.use(), address, nbytes, False, False)
+        allocation.is_watched = True  # Kernels reach it without being given it.
+        return buffer_on(allocation, 0, nbytes)
+
+    def _name(self, name: str) -> str:
         self._owner.use()
         if not isinstance(name, str):
-            wrong_type(name, "a kernel's name", "a str")
-        if len(params) > PARAM_LIMIT:
-            raise ResourceLimitError(f"a kernel takes at most {PARAM_LIMIT} parameters, not {len(params)}")
-        declared = tuple(param if isinstance(param, Access) else as_dtype(param) for param in params)
-        return Kernel(self._allocators, self._owner, self._handle, name.strip(), declared)
+            wrong_type(name, "the name", "a str")
+        return name.strip()
 
     def close(self) -> None:
         """Make its kernels unusable. Work that is already queued still finishes."""

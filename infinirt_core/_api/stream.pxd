@@ -1,6 +1,6 @@
 cimport cython
 from infinirt_core._api.event cimport Event, as_event
-from infinirt_core._engine.checks cimport as_int, wrong_type
+from infinirt_core._engine.checks cimport as_int, as_lengths, wrong_type
 from infinirt_core._engine.context cimport Context
 from infinirt_core._engine.lifetimes cimport new_handle
 from infinirt_core._engine.queue cimport Queue, QueueOwner, deadline_after
@@ -15,7 +15,7 @@ cdef class Stream(QueueOwner):
     cdef readonly Transfers _transfers
     cdef bint _is_default
 
-    cdef int _launch(self, kernel, grid, block, tuple args, shared) except -1
+    cdef int _launch(self, kernel, grid, block, tuple args, shared, cluster, cooperative) except -1
     cdef object _operand(self, value, str what)
     cdef int _synchronize(self, timeout) except -1
 

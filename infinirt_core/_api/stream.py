@@ -18,6 +18,8 @@ from infinirt_core._memory.region import Region
 from infinirt_core._transfer.route import Transfers
 
 if TYPE_CHECKING:
+    import numpy.typing as npt
+
     from infinirt_core import cython_types as cython
     from infinirt_core._api.buffer import Buffer
     from infinirt_core._api.device import Device
@@ -29,12 +31,13 @@ else:
 
 if not cython.compiled:  # The .pxd provides these.
     from infinirt_core._api.event import as_event
-    from infinirt_core._engine.checks import as_int, wrong_type
+    from infinirt_core._engine.checks import as_int, as_lengths, wrong_type
     from infinirt_core._engine.lifetimes import new_handle
     from infinirt_core._engine.queue import deadline_after
     from infinirt_core._transfer.regions import fill_directly
 
-Dims: TypeAlias = int | Sequence[int]
+Dims: TypeAlias = "int | Sequence[int] | npt.NDArray[Any]"
+Grid: TypeAlias = "Dims | Param | Sequence[int | Param]"
 Copyable: TypeAlias = Any
 """A `Buffer`, a `TensorView`, a `Param`, a host buffer such as a NumPy array, or another library's array."""
 
@@ -76,13 +79,27 @@ class Stream(QueueOwner):
         return self._queue.recorder is not None
 
     @cython.annotation_typing(False)
-    def launch(self, kernel: Kernel, grid: Dims, block: Dims, *args: Any, shared: int = 0) -> None:
-        """Queue a kernel on `grid` blocks of `block` threads, with `shared` bytes of shared memory.
+    def launch(
+        self,
+        kernel: Kernel,
+        grid: Grid,
+        block: Dims,
+        *args: Any,
+        shared: int = 0,
+        cluster: Dims | None = None,
+        cooperative: bool = False,
+    ) -> None:
+        """Queue a kernel on `grid` blocks of `block` threads, with `shared` bytes of dynamic shared memory.
 
-        `args` has a value or a `Param` for each declared parameter, and the work keeps them alive. One that
-        does not fit raises `ArgumentError` or `ArgumentTypeError`, and nothing is queued.
+        `args` has a value or a `Param` for each parameter, and the work keeps them alive. A pointer takes a
+        buffer, a contiguous tensor of its pointee's type, `strided(view)` or None, and a struct takes a NumPy
+        structured scalar. An argument that does not fit raises `ArgumentError` or `ArgumentTypeError`, and
+        nothing is queued.
+
+        A length of the grid may be a `Param`, or zero, which launches nothing. `cluster` groups the blocks.
+        With `cooperative`, all blocks run at once, or the launch raises `ResourceLimitError`.
         """
-        self._launch(kernel, grid, block, args, shared)
+        self._launch(kernel, grid, block, args, shared, cluster, cooperative)
 
     def copy(self, dst: Copyable, src: Copyable) -> None:
         """Queue a copy between buffers, tensors, and NumPy's or other libraries' arrays, of one size.
@@ -239,13 +256,22 @@ class Stream(QueueOwner):
         return f"<{self._queue.name}>"
 
     def _launch(
-        self, kernel: object, grid: object, block: object, args: tuple[Any, ...], shared: object
+        self,
+        kernel: object,
+        grid: object,
+        block: object,
+        args: tuple[Any, ...],
+        shared: object,
+        cluster: object,
+        cooperative: object,
     ) -> cython.int:
         queue: Queue = self._use()
         queue.admit("a launch")
         if not isinstance(kernel, Launcher):
             wrong_type(kernel, "the first argument of a launch", "a Kernel")
-        return cython.cast(Launcher, kernel)._enqueue(queue, grid, block, args, shared)
+        if cython.cast(Launcher, kernel)._enqueue(queue, grid, block, args, shared, cluster, cooperative):
+            control.keep_params(queue, kernel.name, (*args, *as_lengths(grid)))  # type: ignore[attr-defined]
+        return 0
 
     def _operand(self, value: object, what: str) -> Any:
         """One side of a copy as a region or a NumPy array."""

@@ -25,7 +25,7 @@ if not cython.compiled:  # The .pxd provides these.
     from infinirt_core._engine.checks import as_int, wrong_type
     from infinirt_core._interop.dlpack import export, place_of
 
-ShapeLike: TypeAlias = int | Sequence[int]
+ShapeLike: TypeAlias = "int | Sequence[int] | npt.NDArray[Any]"
 
 
 @cython.no_gc

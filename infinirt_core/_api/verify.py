@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from infinirt_core._engine.dtype import DataType
 from infinirt_core._engine.work import WRITE, ByteAccess
 from infinirt_core._graph.nodes import describe
 from infinirt_core._graph.recording import Recording
 from infinirt_core._graph.replay.executable import Executable, launch
 from infinirt_core._graph.replay.segments import submit_nodes
+from infinirt_core._kernels.declarations import Access
 from infinirt_core._memory.allocation import Allocation
 from infinirt_core._memory.region import Region, byte_view
 from infinirt_core.plugin.errors import CheckError, UnsupportedError
@@ -67,12 +67,14 @@ def _facts(work: Any) -> Iterator[tuple[str, object]]:
     if work.kind == "kernel" and work.kernel is not None:
         op, accesses = work.op(), {access.param: access for access in work.accesses if access.is_in_memory}
         yield from {"its grid": op.grid, "its block": op.block, "its shared memory": op.shared}.items()
-        for index, declared in enumerate(work.kernel.params):
-            slot = op.arguments[index * SLOT_BYTES :][:SLOT_BYTES]
-            if isinstance(declared, DataType):
-                yield f"argument {index}", np.frombuffer(slot, declared.dtype, 1).item()
+        yield from {"its cluster": op.cluster, "being cooperative": op.cooperative}.items()
+        for index, (declared, offset) in enumerate(zip(work.kernel.params, op.offsets(), strict=False)):
+            if isinstance(declared, Access):
+                address = int.from_bytes(op.arguments[offset:][:SLOT_BYTES], "little")
+                yield f"argument {index}", accesses.get(index) or hex(address)
             else:
-                yield f"argument {index}", accesses.get(index) or hex(int.from_bytes(slot, "little"))
+                dtype = getattr(declared, "dtype", declared)
+                yield f"argument {index}", np.frombuffer(op.arguments, dtype, 1, offset).tolist()[0]
         yield "its module", id(work.kernel._module)
     elif work.kind in ("copy", "fill", "kernel"):
         yield from zip(("dst", "src"), work.accesses, strict=False)
@@ -124,6 +126,7 @@ def _compare_bytes(recording: Recording, values: dict[str, Any]) -> None:
             region = _span(access) if _is_open(access) else values.get(str(access.symbol))
             if access.mode & WRITE and isinstance(region, Region):
                 what = f"argument {access.param}" if getattr(work, "kernel", None) else "dst"
+                what = "the memory around an argument" if access.is_reach else what
                 written.setdefault(
                     (region._low, region._high), (f"{what} of {describe(index, work)}", region)
                 )

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from infinirt_core._engine.dtype import DataType
 from infinirt_core._engine.queue import Queue
 from infinirt_core._engine.work import WRITE, ByteAccess, KernelWork
 from infinirt_core._memory.allocation import borrow
@@ -131,4 +132,5 @@ def _layout(access: ByteAccess) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
 
 def _view(region: Region, offset: int, access: ByteAccess) -> Any:
     itemsize, shape, strides = _layout(access)
-    return blank_tensor()._lay_over(region._allocation, offset, f"uint{8 * itemsize}", shape, strides)
+    dtype = next(each for each in DataType if each.itemsize == itemsize)
+    return blank_tensor()._lay_over(region._allocation, offset, dtype, shape, strides)

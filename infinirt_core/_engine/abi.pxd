@@ -1,10 +1,13 @@
 # The C signatures that NativeCalls documents.
 cdef enum:
     MAX_PARAMS = 256
+    MAX_WIDE_BYTES = 4096
+    # One for each parameter, the wide ones' bytes, and one for checking mode.
+    MAX_SLOTS = MAX_PARAMS + (MAX_WIDE_BYTES >> 3) + 1
     RELAXED_CAPTURE = 2
 
-ctypedef unsigned long long Slots[MAX_PARAMS]
-ctypedef void* SlotPointers[MAX_PARAMS]
+ctypedef unsigned long long Slots[MAX_SLOTS]
+ctypedef void* SlotPointers[MAX_SLOTS]
 
 cdef struct Launch:
     size_t kernel
@@ -13,6 +16,19 @@ cdef struct Launch:
     unsigned int shared
     unsigned int count
     unsigned long long* slots
+    # As in `KernelOp`. A cluster of zeros is none. `wide` points into the kernel's own table.
+    unsigned int cluster[3]
+    bint cooperative
+    const unsigned char* wide
+    unsigned int wide_count
+
+cdef inline void begin_launch(Launch* launch, size_t kernel, unsigned long long* slots) noexcept nogil:
+    launch.kernel, launch.slots = kernel, slots
+    launch.shared = launch.cooperative = launch.wide_count = 0
+    launch.cluster[0] = launch.cluster[1] = launch.cluster[2] = 0
+
+cdef inline bint has_attributes(Launch* launch) noexcept nogil:
+    return launch.cluster[0] or launch.cooperative
 
 ctypedef int (*LaunchFn)(
     size_t, unsigned int, unsigned int, unsigned int, unsigned int, unsigned int, unsigned int,

@@ -38,3 +38,12 @@ def as_int(value: Any, what: str, lowest: cython.longlong, highest: cython.longl
 
 def as_size(value: object, what: str) -> cython.longlong:
     return as_int(value, what, 0, MAX_BYTES)
+
+
+def as_lengths(value: Any) -> Any:
+    """A shape or a grid as a tuple or a list. It may be one length, or a host array of them."""
+    if isinstance(value, (tuple, list)):
+        return value
+    if type(value) is not int and getattr(value, "ndim", 0) == 1 and hasattr(value, "tolist"):
+        return value.tolist()
+    return (value,)

@@ -28,7 +28,7 @@ cdef class Driver:
     cdef WordFn copy_fn[4]
     cdef WordFn fill_fn, record_fn, event_query_fn, event_wait_fn, wait_event_fn
     cdef WordFn stream_query_fn, graph_launch_fn, host_call_fn, is_capturing_fn
-    cdef WordFn capture_begin_fn, capture_end_fn, instantiate_fn
+    cdef WordFn capture_begin_fn, capture_end_fn, instantiate_fn, launch_ex_fn
 
     cdef size_t enter(self) noexcept nogil
     cdef void leave(self, size_t previous) noexcept nogil
@@ -44,6 +44,7 @@ cdef class Driver:
     cdef int check(self, int status, str call) except -1
     cpdef int usable(self) except -1
     cdef int launch(self, Launch* launch, size_t stream) except -1
+    cdef int launch_ex(self, Launch* launch, size_t params, size_t stream) except -1
     cdef int copy(self, size_t dst, size_t src, size_t nbytes, int kind, size_t stream) except -1
     cdef int fill(self, size_t dst, int byte, size_t nbytes, size_t stream) except -1
     cdef int host_call(self, size_t function, size_t argument, size_t stream) except -1

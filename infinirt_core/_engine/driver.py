@@ -15,12 +15,20 @@ from cython.cimports.infinirt_core._engine.abi import (
     SetCurrentFn,
     SlotPointers,
     WordFn,
+    begin_launch,
     current_interpreter,
     first_thread,
+    has_attributes,
     next_thread,
     sched_yield,
 )
-from cython.cimports.libc.string import memcmp
+from cython.cimports.infinirt_core.plugin._launch_config import (
+    CLUSTER_DIMENSION,
+    COOPERATIVE,
+    LaunchAttributes,
+    LaunchConfig,
+)
+from cython.cimports.libc.string import memcmp, memcpy, memset
 from cython.cimports.posix.time import CLOCK_MONOTONIC, clock_gettime, timespec
 from cython.cimports.posix.unistd import usleep
 
@@ -81,6 +89,7 @@ class Driver:
         self.never_blocks = calls.never_blocks
         self.copy_takes_kind = calls.copy_takes_kind
         self.launch_fn = cython.cast(LaunchFn, cython.cast(cython.size_t, calls.launch))
+        self.launch_ex_fn = _function(calls.launch_ex)
         self.fill_fn = _function(calls.fill)
         self.record_fn = _function(calls.event_record)
         self.event_query_fn = _function(calls.event_query)
@@ -280,6 +289,10 @@ class Driver:
             return backlog.issue(pack(launch), stream)
         for index in range(launch.count):
             params[index] = launch.slots + index
+        for index in range(launch.wide_count):
+            params[launch.wide[index]] = launch.slots + launch.slots[launch.wide[index]]
+        if has_attributes(launch):
+            return self.launch_ex(launch, cython.cast(cython.size_t, params), stream)
         if self.launch_fn == cython.NULL:
             geometry = (grid[0], grid[1], grid[2]), (block[0], block[1], block[2]), launch.shared
             self.call("launch", launch.kernel, *geometry, cython.cast(cython.size_t, params), stream)
@@ -293,6 +306,27 @@ class Driver:
             0,
         )
         return self.check(status, "launch")
+
+    def launch_ex(
+        self, launch: cython.pointer[Launch], params: cython.size_t, stream: cython.size_t
+    ) -> cython.int:
+        config = cython.declare(LaunchConfig)
+        attributes = cython.declare(LaunchAttributes)
+        if self.launch_ex_fn == cython.NULL:
+            self.call("launch_ex", pack(launch), params, stream)
+            return 0
+        memset(attributes, 0, cython.sizeof(attributes))
+        attributes[0].id, attributes[0].value[0] = COOPERATIVE, launch.cooperative
+        attributes[1].id = CLUSTER_DIMENSION
+        memcpy(attributes[1].value, launch.cluster, cython.sizeof(launch.cluster))
+        config.grid, config.block = launch.grid, launch.block
+        config.shared, config.stream = launch.shared, stream
+        config.attributes = attributes
+        config.attribute_count = 2 if launch.cluster[0] else 1
+        address: cython.size_t = cython.cast(cython.size_t, cython.address(config))
+        return self.check(
+            self.call_in_context(self.launch_ex_fn, address, launch.kernel, params, 0, 0), "launch"
+        )
 
     def copy(
         self,
@@ -466,9 +500,14 @@ class Driver:
         try:
             if isinstance(op, KernelOp):
                 arguments: bytes = op.arguments
-                launch.kernel, launch.grid, launch.block = op.kernel, op.grid, op.block
+                wide: bytes = op.wide
+                slots = cython.cast(cython.p_ulonglong, cython.cast(cython.p_char, arguments))
+                begin_launch(cython.address(launch), op.kernel, slots)
+                launch.grid, launch.block = op.grid, op.block
+                if op.cluster is not None:
+                    launch.cluster = op.cluster
                 launch.shared, launch.count = op.shared, len(arguments) // SLOT_BYTES
-                launch.slots = cython.cast(cython.p_ulonglong, cython.cast(cython.p_char, arguments))
+                launch.cooperative, launch.wide, launch.wide_count = op.cooperative, wide, len(wide)
                 return self.launch(cython.address(launch), stream)
             if isinstance(op, CopyOp):
                 return self.copy(op.dst, op.src, op.nbytes, op.direction, stream)
@@ -498,7 +537,13 @@ def pack(launch: cython.pointer[Launch]) -> KernelOp:
         grid = launch.grid[0], launch.grid[1], launch.grid[2]
         block = launch.block[0], launch.block[1], launch.block[2]
         _packed, _grid, _block = launch[0], grid, block
-    return KernelOp(launch.kernel, _grid, _block, launch.shared, arguments)
+    op = KernelOp(launch.kernel, _grid, _block, launch.shared, arguments)
+    if launch.wide_count:
+        op.wide = launch.wide[: launch.wide_count]
+    if has_attributes(launch):
+        op.cluster = (launch.cluster[0], launch.cluster[1], launch.cluster[2]) if launch.cluster[0] else None
+        op.cooperative = launch.cooperative
+    return op
 
 
 @cython.cfunc

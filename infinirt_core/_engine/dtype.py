@@ -35,6 +35,10 @@ class DataType(str, Enum):
     FLOAT32 = "float32", 4
     FLOAT64 = "float64", 8
     BOOL = "bool", 1
+    COMPLEX64 = "complex64", 8
+    COMPLEX128 = "complex128", 16
+    FLOAT8_E4M3FN = "float8_e4m3fn", 1
+    FLOAT8_E5M2 = "float8_e5m2", 1
 
     def __new__(cls, name: str, itemsize: int = 0) -> DataType:
         member = str.__new__(cls, name)
@@ -47,12 +51,17 @@ class DataType(str, Enum):
     def __str__(self) -> str:
         return self._value_
 
+    @property
+    def is_numpys_own(self) -> bool:
+        """Whether NumPy has it without `ml_dtypes`."""
+        return not self.startswith(("bfloat", "float8"))
+
     @cached_property
     def dtype(self) -> np.dtype[Any]:
         """The NumPy dtype."""
         import numpy as np
 
-        if self is DataType.BFLOAT16:
+        if not self.is_numpys_own:
             import_module("ml_dtypes")  # It teaches NumPy the name.
         return np.dtype(self._value_)
 

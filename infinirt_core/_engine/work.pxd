@@ -7,6 +7,8 @@ cpdef enum:
     READ = 1
     WRITE = 2
     NO_PARAM = -1
+    # In `Work.params`, the grid's lengths have this position and the two below it.
+    GRID_X = -2
 
 
 @cython.final
@@ -23,6 +25,8 @@ cdef class ByteAccess:
     cdef readonly int param
     # Whether it covers all of its owner's bytes.
     cdef bint is_whole
+    # Whether it is the whole allocation of an argument, which a kernel with no declarations may reach.
+    cdef readonly bint is_reach
     # A strided view's item size, shape and strides. It touches only some of the bytes that it spans.
     cdef readonly tuple layout
 

@@ -28,7 +28,7 @@ else:
 if not cython.compiled:  # The .pxd provides these.
     from infinirt_core._engine.driver import pack
 
-    READ, WRITE, NO_PARAM = 1, 2, -1
+    READ, WRITE, NO_PARAM, GRID_X = 1, 2, -1, -2
 
     def access_address(access: ByteAccess) -> int: ...
     def access_low(access: ByteAccess) -> int: ...
@@ -55,6 +55,7 @@ class ByteAccess:
         mode: int
         param: int
         is_whole: bool
+        is_reach: bool
         layout: tuple[int, tuple[int, ...], tuple[int, ...]] | None
 
     @property
@@ -178,6 +179,19 @@ class KernelWork(Work):
         slots = cython.declare(Slots)
         self.resolve(cython.address(launch), slots)
         return kernel_work(self.kernel, self.label, cython.address(launch), accesses)
+
+    def checked(self, handle: cython.size_t, table: ByteAccess) -> KernelWork:
+        """The same launch through a kernel that `kernel_specialize` gave, with its table of ranges."""
+        launch = cython.declare(Launch)
+        slots = cython.declare(Slots)
+        self.resolve(cython.address(launch), slots)
+        slots[launch.count] = access_address(table)
+        launch.kernel, launch.count = handle, launch.count + 1
+        work: KernelWork = kernel_work(
+            self.kernel, self.label, cython.address(launch), (*self.accesses, table)
+        )
+        work.file, work.line = self.file, self.line
+        return work
 
 
 def kernel_work(

@@ -6,7 +6,7 @@ from math import inf, prod
 from typing import Any
 
 from infinirt_core._engine.context import Context
-from infinirt_core._engine.dtype import DataType, as_dtype
+from infinirt_core._engine.dtype import as_dtype
 from infinirt_core._engine.queue import Queue, capture_on_this_thread
 from infinirt_core._memory.allocation import borrow
 from infinirt_core._memory.layout import TensorRegion
@@ -15,7 +15,7 @@ from infinirt_core.plugin.errors import ArgumentError, DeviceMismatchError
 
 def export_interface(view: TensorRegion) -> dict[str, Any]:
     context, itemsize = view._allocation.context, view.dtype.itemsize
-    if not context.is_cuda or view.dtype is DataType.BFLOAT16:
+    if not context.is_cuda or not view.dtype.is_numpys_own:
         raise AttributeError(f"{view!r} has no __cuda_array_interface__; use DLPack")
     view._allocation.export()
     if capture_on_this_thread(context.driver) is None:

@@ -19,11 +19,14 @@ from cython.cimports.infinirt_core._interop.dlpack_abi import (
     capsule_pointer,
     kDLBfloat,
     kDLBool,
+    kDLComplex,
     kDLCPU,
     kDLCUDA,
     kDLCUDAHost,
     kDLCUDAManaged,
     kDLFloat,
+    kDLFloat8_e4m3fn,
+    kDLFloat8_e5m2,
     kDLInt,
     kDLROCMHost,
     kDLUInt,
@@ -61,6 +64,7 @@ HOST = kDLCPU
 _USED_BY = cython.declare(dict, {kDLCUDAHost: kDLCPU, kDLROCMHost: kDLCPU, kDLCUDAManaged: kDLCUDA})
 _NO_ORDERING = -1
 _CODES = {"int": kDLInt, "uint": kDLUInt, "float": kDLFloat, "bfloat": kDLBfloat, "bool": kDLBool}
+_CODES |= {"complex": kDLComplex, "float8_e4m3fn": kDLFloat8_e4m3fn, "float8_e5m": kDLFloat8_e5m2}
 _ENCODED: dict[Any, Any] = {
     dtype: (_CODES[dtype.rstrip("0123456789")], 8 * dtype.itemsize) for dtype in DataType
 }

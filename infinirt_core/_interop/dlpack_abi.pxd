@@ -3,7 +3,7 @@ from libc.stdint cimport int32_t, uint8_t, uint16_t, uint32_t, uint64_t
 cdef extern from "dlpack/dlpack.h":
     enum:
         kDLCPU, kDLCUDA, kDLCUDAHost, kDLROCMHost, kDLCUDAManaged
-        kDLInt, kDLUInt, kDLFloat, kDLBfloat, kDLBool
+        kDLInt, kDLUInt, kDLFloat, kDLBfloat, kDLBool, kDLComplex, kDLFloat8_e4m3fn, kDLFloat8_e5m2
         DLPACK_FLAG_BITMASK_READ_ONLY, DLPACK_FLAG_BITMASK_IS_COPIED
 
     ctypedef struct DLDevice:

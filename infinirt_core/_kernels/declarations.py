@@ -1,16 +1,20 @@
-"""What a kernel's parameters can be declared as, and the less common scalar conversions."""
+"""A kernel's parameters: what the user declares, what the code says, and what each therefore takes."""
 
 from __future__ import annotations
 
-import math
-import struct
+from dataclasses import dataclass
 from enum import Enum
-from typing import Any
+from functools import cache, cached_property
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-from infinirt_core._engine.dtype import DataType
+from infinirt_core._engine.dtype import KNOWN_DTYPES, DataType, as_dtype
 from infinirt_core._engine.work import READ, WRITE
-from infinirt_core.plugin.errors import ArgumentError, ArgumentTypeError
-from infinirt_core.plugin.records import ParamInfo
+from infinirt_core.plugin.errors import ArgumentTypeError
+from infinirt_core.plugin.ops import SLOT_BYTES
+from infinirt_core.plugin.records import KernelInfo, ParamInfo
+
+if TYPE_CHECKING:
+    import numpy as np
 
 
 class Access(Enum):
@@ -28,59 +32,133 @@ class Access(Enum):
         return self.name
 
 
-_FORMATS = {DataType.FLOAT16: "<e", DataType.FLOAT32: "<f", DataType.FLOAT64: "<d"}
+Declared: TypeAlias = "Access | DataType | np.dtype[Any]"
+
+_UNKNOWN = ParamInfo(SLOT_BYTES)
 
 
-def integer_range(dtype: DataType) -> tuple[int, int]:
-    bits = 1 if dtype is DataType.BOOL else 8 * dtype.itemsize
-    return (-(1 << bits - 1), (1 << bits - 1) - 1) if dtype.startswith("int") else (0, (1 << bits) - 1)
+@dataclass
+class Parameter:
+    """`declared` is the user's word, or with `is_inferred`, the code's. `start` is its value's first slot."""
+
+    declared: Declared
+    info: ParamInfo
+    label: str
+    is_inferred: bool
+    start: int
+
+    @property
+    def slot_count(self) -> int:
+        return 1 if isinstance(self.declared, Access) else -(-self.declared.itemsize // SLOT_BYTES)
+
+    @property
+    def is_unused(self) -> bool:
+        return self.is_inferred and self.declared is Access.In and not self.info.reads
+
+    @property
+    def may_be_integer(self) -> bool:
+        """Whether it takes any int, since the code does not show that it is a pointer."""
+        return self.declared is Access.Ptr or (self.is_inferred and "integer" in self.info.kinds)
+
+    @property
+    def may_hold_address(self) -> bool:
+        declared = self.declared
+        if isinstance(declared, Access) or (isinstance(declared, DataType) and "int" not in declared):
+            return False
+        return declared.itemsize >= SLOT_BYTES
+
+    @property
+    def pointee(self) -> DataType | None:
+        """The type that a tensor must have, where there is one. Bytes stand for anything."""
+        info = self.info
+        is_free = info.kinds != ("pointer",) or info.lanes > 1 or info.dtype in ("int8", "uint8")
+        return None if is_free else KNOWN_DTYPES.get(info.dtype)
+
+    @cached_property
+    def key(self) -> tuple[object, ...]:
+        """Parameters with one key take the same values in the same way."""
+        info = self.info
+        return type(self.declared), self.declared, self.is_inferred, self.is_unused, info.type, info.kinds
+
+    def describe(self) -> str:
+        spelled = " ".join(filter(None, (self.info.type, self.info.name)))
+        if spelled and isinstance(self.declared, Access):
+            return f"{spelled}: {self.declared}"
+        return spelled if self.info.type else f"{spelled}: {self.declared}".removeprefix(": ")
 
 
-def pack_scalar(value: Any, dtype: Access | DataType, what: str) -> int:
-    """Return the bits of a scalar, as an unsigned slot."""
-    assert isinstance(dtype, DataType)
-    is_float = "float" in dtype
-    if getattr(value, "shape", None) == () and hasattr(value, "item"):
-        value = value.item()
-    if not isinstance(value, (int, float) if is_float else int):
-        expected = "a number" if is_float else "an integer"
-        raise ArgumentTypeError(f"{what} must be {expected}, not {type(value).__name__}")
-    try:
-        return _float_bits(float(value), dtype) if is_float else _integer_bits(int(value), dtype)
-    except OverflowError:
-        raise ArgumentError(f"{what} is out of range: {value} does not fit {dtype}") from None
+@cache
+def tensor_types(pointee: DataType) -> frozenset[DataType | None]:
+    """The types of the regions that a pointer takes. An unsigned integer carries any bits of its size."""
+    alike = [each for each in DataType if each.itemsize == pointee.itemsize]
+    carriers = [each for each in alike if "uint" in each or "uint" in pointee]
+    parts = [KNOWN_DTYPES[f"float{4 * pointee.itemsize}"]] if "complex" in pointee else []
+    return frozenset([None, pointee, *carriers, *parts])
 
 
-def _integer_bits(value: int, dtype: DataType) -> int:
-    lowest, highest = integer_range(dtype)
-    if not lowest <= value <= highest:
-        raise OverflowError
-    return value % (1 << 64)
+def as_declared(value: Any) -> Declared:
+    if isinstance(value, Access):
+        return value
+    is_struct = getattr(value, "kind", None) == "V" and value.name.startswith("void")
+    return value if is_struct else as_dtype(value)
 
 
-def _float_bits(value: float, dtype: DataType) -> int:
-    if dtype in _FORMATS:
-        return int.from_bytes(struct.pack(_FORMATS[dtype], value), "little")
-    struct.pack("<f", value)
-    rounded = dtype.dtype.type(value)
-    if math.isinf(rounded) and math.isfinite(value):
-        raise OverflowError
-    return int.from_bytes(rounded.tobytes(), "little")
+def settle(name: str, declared: tuple[Declared, ...], kernel: KernelInfo) -> tuple[Parameter, ...]:
+    """Check the declarations against the compiled kernel. Without any, take the code's word."""
+    infos = (_UNKNOWN,) * len(declared) if kernel.params is None else kernel.params
+    if declared and len(declared) != len(infos):
+        raise ArgumentTypeError(f"{name} has {len(infos)} parameters, but {len(declared)} were declared")
+    parameters, next_wide = [], len(infos)
+    for place, info in enumerate(infos):
+        given = declared[place] if declared else _infer(name, place, info, kernel)
+        spelled = " ".join(filter(None, (info.type or str(given), info.name)))
+        parameter = Parameter(given, info, f"argument {place} ({spelled}) of {name}", not declared, place)
+        if declared and info is not _UNKNOWN:
+            _check(f"parameter {place}{f' ({spelled})' * bool(info.type)} of {name}", given, info)
+        if parameter.slot_count > 1:
+            parameter.start, next_wide = next_wide, next_wide + parameter.slot_count
+        parameters.append(parameter)
+    return tuple(parameters)
 
 
-def check_declaration(
-    name: str, declared: tuple[Access | DataType, ...], compiled: tuple[ParamInfo, ...]
-) -> None:
-    """Raise if the declared parameters differ from the compiled kernel's."""
-    if len(declared) != len(compiled):
-        raise ArgumentTypeError(f"{name} has {len(compiled)} parameters, but {len(declared)} were declared")
-    for place, (param, found) in enumerate(zip(declared, compiled, strict=True)):
-        if isinstance(param, Access):
-            kind, size = "pointer", 8
-        else:
-            kind, size = "float" if "float" in param else "integer", param.itemsize
-        if size != found.size or kind not in found.kinds:
-            raise ArgumentTypeError(
-                f"parameter {place} of {name} was declared {param}, but the kernel takes "
-                f"{found.size} bytes there ({' or '.join(found.kinds) or 'a struct'})"
-            )
+def _infer(name: str, place: int, info: ParamInfo, kernel: KernelInfo) -> Declared:
+    if info.kinds[:1] == ("pointer",) and "float" not in info.kinds:
+        if not kernel.is_analysed or kernel.opaque or info.escapes:
+            return Access.Ptr
+        return Access.In if not info.writes else Access.InOut if info.reads else Access.Out
+    if info.dtype and info.lanes == 1:
+        return KNOWN_DTYPES[info.dtype]
+    likeliest = info.kinds[0] if len(info.kinds) in (1, 2) else ""
+    if likeliest == "integer":
+        return KNOWN_DTYPES[f"int{8 * info.size}"]
+    if likeliest == "float" and info.size > 2:
+        return KNOWN_DTYPES[f"float{8 * info.size}"]
+    if info.kinds:
+        raise ArgumentTypeError(
+            f"the image does not tell the type of parameter {place} of {name}, so declare its parameters"
+        )
+    import numpy as np
+
+    if info.dtype:
+        return np.dtype([(axis, info.dtype) for axis in "xyzw"[: info.lanes]])
+    return np.dtype(f"V{info.size}")
+
+
+def _check(what: str, declared: Declared, found: ParamInfo) -> None:
+    if isinstance(declared, Access):
+        fits = found.size == SLOT_BYTES and "pointer" in found.kinds
+    elif declared.itemsize != found.size or not found.kinds:
+        fits = declared.itemsize == found.size
+    elif not isinstance(declared, DataType):
+        fits = len(found.kinds) > 1
+    elif "float" in declared or "complex" in declared:
+        fits = "float" in found.kinds and found.dtype in ("", declared)
+    else:
+        fits = "integer" in found.kinds
+    if not fits:
+        raise ArgumentTypeError(
+            f"{what} was declared {declared}, but the kernel takes "
+            f"{found.size} bytes there ({' or '.join(found.kinds) or 'a struct'})"
+        )
+    if declared is Access.In and found.stores:
+        raise ArgumentTypeError(f"{what} was declared In, but the kernel writes it; declare it Out or InOut")

@@ -1,15 +1,15 @@
-"""A kernel with declared parameters: checks and packs a launch's arguments."""
+"""A kernel with known parameters: checks and packs a launch's arguments."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from cython.cimports.infinirt_core._engine.abi import MAX_PARAMS, Launch, Slots
+from cython.cimports.infinirt_core._engine.abi import MAX_PARAMS, MAX_WIDE_BYTES, Launch, Slots, begin_launch
 from cython.cimports.infinirt_core.plugin._calloc import zeroed
 from cython.cimports.libc.float import FLT_MAX
 from cython.cimports.libc.stdlib import free
-from cython.cimports.libc.string import memcpy
+from cython.cimports.libc.string import memcpy, memset
 
 from infinirt_core._engine.context import Context
 from infinirt_core._engine.driver import Driver
@@ -18,7 +18,9 @@ from infinirt_core._engine.lifetimes import Owner
 from infinirt_core._engine.param import Param, outside_a_capture, params_in
 from infinirt_core._engine.queue import Queue
 from infinirt_core._engine.work import ByteAccess, KernelWork
-from infinirt_core._kernels.declarations import Access, check_declaration, integer_range, pack_scalar
+from infinirt_core._kernels.declarations import Access, Declared, Parameter, settle, tensor_types
+from infinirt_core._kernels.values import integer_range, pack_value
+from infinirt_core._memory.allocation import Allocation
 from infinirt_core._memory.allocator import Allocator
 from infinirt_core._memory.region import Region
 from infinirt_core.plugin.errors import (
@@ -28,7 +30,9 @@ from infinirt_core.plugin.errors import (
     DeviceError,
     DeviceLostError,
     DeviceMismatchError,
+    ResourceLimitError,
 )
+from infinirt_core.plugin.records import KernelInfo
 
 if TYPE_CHECKING:
     from cython.cimports.infinirt_core._kernels.launch import Kind, Slot
@@ -38,12 +42,35 @@ else:
     import cython
 
 if not cython.compiled:  # The .pxd provides these.
-    from infinirt_core._engine.checks import as_int, wrong_type
-    from infinirt_core._engine.work import NO_PARAM, WRITE, kernel_work, symbolic_access
+    from infinirt_core._engine.checks import as_int, as_lengths, wrong_type
+    from infinirt_core._engine.work import GRID_X, NO_PARAM, READ, WRITE, kernel_work, symbolic_access
     from infinirt_core._memory.region import address_of
 
-PARAM_LIMIT = MAX_PARAMS
 _Param = cython.declare(object, Param)
+_LARGEST_WORD = cython.declare(object, 0xFFFF_FFFF_FFFF_FFFF)
+
+
+@cython.final
+@cython.cclass
+class Strided:
+    """What `strided` returns."""
+
+    def __init__(self, view: object) -> None:
+        self.view = view
+
+    def __repr__(self) -> str:
+        return f"strided({self.view!r})"
+
+
+def strided(view: object) -> Any:
+    """Mark a tensor that need not be contiguous, for a kernel that is told its strides.
+
+    The result is an argument for a launch, or a `Param`'s value, and keeps `view` alive. The kernel gets the
+    address of the first element.
+    """
+    if type(view) is _Param:
+        raise ArgumentTypeError(f"pass {view} as it is, and give the graph `strided(view)` as its value")
+    return view if type(view) is Strided else Strided(view)
 
 
 @cython.no_gc
@@ -57,7 +84,7 @@ class Launcher:
         module: Owner,
         loaded: object,
         name: str,
-        params: tuple[Access | DataType, ...],
+        declared: tuple[Declared, ...],
     ) -> None:
         self._allocators = allocators
         self._context: Context = allocators[0].context
@@ -65,37 +92,50 @@ class Launcher:
         self._module = module
         self._loaded = loaded
         self._variants: dict[object, Any] = {}
+        self._handles: dict[int, int] = {}
         self.name = name
-        self.params = params
-        self._labels = tuple([f"argument {place} ({kind}) of {name}" for place, kind in enumerate(params)])
-        self._slots = cython.cast(cython.pointer[Slot], zeroed(len(params), cython.sizeof(Slot)))
-        for index, param in enumerate(params):
-            _classify(param, self._slots + cython.cast(cython.size_t, index))
-        self._look_up(self._context.can_load_code(0))
+        _limit(len(declared), MAX_PARAMS, "parameters")
+        info = self._look_up(self._context.can_load_code(0))
+        self._parameters = parameters = settle(name, declared, info)
+        self.params = tuple([each.declared for each in parameters])
+        self._labels = tuple([each.label for each in parameters])
+        _limit(len(parameters), MAX_PARAMS, "parameters")
+        self._wide = bytes([place for place, each in enumerate(parameters) if each.start != place])
+        wide_slots = sum([parameters[place].slot_count for place in self._wide])
+        _limit(8 * wide_slots, MAX_WIDE_BYTES, "bytes of structs")
+        if wide_slots:
+            self._context.need("struct_arguments")
+        self._slot_count = len(parameters) + wide_slots
+        self._slots = cython.cast(cython.pointer[Slot], zeroed(len(parameters), cython.sizeof(Slot)))
+        for index, parameter in enumerate(parameters):
+            _classify(parameter, self._slots + cython.cast(cython.size_t, index))
+        self._opaque = info.opaque or _integer_as_address(parameters, info)
+        self._hides_addresses = bool(self._opaque) and any([each.may_hold_address for each in parameters])
 
     def __dealloc__(self) -> None:
         free(self._slots)
 
     def __repr__(self) -> str:
-        return f"Kernel({self.name}({', '.join(map(str, self.params))}), {self._driver.name})"
+        params = ", ".join([each.describe() for each in self._parameters])
+        return f"Kernel({self.name}({params}), max_threads={self.max_threads}, {self._driver.name})"
 
-    def _look_up(self, may_load: bool) -> None:
+    def _look_up(self, may_load: bool) -> KernelInfo:
         try:
-            info = self._driver.call("kernel_lookup", self._loaded, self.name, may_load)
+            info: KernelInfo = self._driver.call("kernel_lookup", self._loaded, self.name, may_load)
         except DeviceLostError:
             raise
         except DeviceError as error:
             message = f"{self._module} has no kernel {self.name!r}: {error}"
             raise ArgumentError(message, code=error.code, text=error.text) from error
-        if info.params is not None:
-            check_declaration(self.name, self.params, info.params)
         variables = self._module if info.stateful else None
-        self._module_access = symbolic_access(
-            self._module, variables, WRITE if info.stateful else 0, NO_PARAM
-        )
-        self._max_threads: int = info.max_threads
+        mode = (WRITE if info.changes_state else READ) if info.stateful else 0
+        self._module_access = symbolic_access(self._module, variables, mode, NO_PARAM)
+        self.max_threads: int = info.max_threads
         self._max_shared: int = info.max_shared
+        self._block, self._cluster, self._specializes = info.block, info.cluster, info.specializes
+        self._is_particular = info.specializes or info.block is not None
         self._handle: int = info.handle
+        return info
 
     def _load(self) -> int:
         """Return its handle. If the code is not on the device yet, that waits until the device is idle."""
@@ -104,111 +144,251 @@ class Launcher:
         return self._handle
 
     def _enqueue(
-        self, queue: Queue, grid: object, block: object, args: tuple[Any, ...], shared: object
+        self,
+        queue: Queue,
+        grid: object,
+        block: object,
+        args: tuple[Any, ...],
+        shared: object,
+        cluster: object,
+        cooperative: object,
     ) -> cython.int:
+        """Return 1 if the grid is empty, so that nothing was queued."""
         launch = cython.declare(Launch)
         slots = cython.declare(Slots)
-        index: cython.uint
+        index: cython.Py_ssize_t
         if queue.driver is not self._driver:
             raise DeviceMismatchError(f"{self!r} cannot be launched on {queue.driver.name}")
         module = self._module.use()
-        _read_dims(grid, "grid", launch.grid, 0x7FFFFFFF, 65535, 65535)
+        begin_launch(cython.address(launch), self._handle, slots)
+        if cluster is not None:
+            self._context.need("clusters")
+            _read_dims(cluster, "cluster", launch.cluster, 16, 16, 16)
+        if cooperative:
+            self._context.need("cooperative_launch")
+            launch.cooperative = True
+        grid_params: tuple[Any, ...] = self._read_grid(grid, cython.address(launch))
         _read_dims(block, "block", launch.block, 1024, 1024, 64)
         threads: cython.uint = launch.block[0] * launch.block[1] * launch.block[2]
-        if threads > self._max_threads:
-            raise ArgumentError(f"a block of {threads} threads is over {self.name}'s {self._max_threads}")
+        if threads > self.max_threads:
+            raise ArgumentError(f"a block of {threads} threads is over {self.name}'s {self.max_threads}")
         launch.shared = as_int(shared, "shared", 0, self._max_shared)
         if len(args) != len(self.params):
             raise ArgumentTypeError(f"{self!r} takes {len(self.params)} arguments, got {len(args)}")
-        launch.kernel, launch.count = self._handle, len(args)
-        launch.slots = slots
-        if queue.is_diverted() or not self._handle:
-            return self._submit(queue, cython.address(launch), args)
+        if self._is_particular:
+            self._fit(cython.address(launch))
+        launch.count = self._slot_count
+        if launch.count != len(args):
+            launch.wide, launch.wide_count = self._wide, len(self._wide)
+            for index in self._wide:
+                slots[index] = self._slots[index].start
+        is_unusual: cython.bint = self._hides_addresses or _is_empty(cython.address(launch)) or grid_params
+        if is_unusual or queue.is_diverted() or not self._handle:
+            return self._submit(queue, cython.address(launch), args, grid_params)
         queue.begin_call(module)
         try:
-            for index in range(launch.count):
+            for index in range(len(args)):
                 value = args[index]
-                if self._pack(index, value, launch.slots + index):
+                if self._pack(index, value, launch.slots + self._slots[index].start):
                     break
-                if self._slots[index].kind <= Kind.ANYWHERE:
-                    queue.hold(cython.cast(Region, value)._allocation.resource)
+                if self._slots[index].kind <= Kind.ANYWHERE and value is not None:
+                    queue.hold(_region_of(value)._allocation.resource)
             else:
                 return self._driver.launch(cython.address(launch), queue.handle)
         finally:
             queue.end_call()
-        return self._submit(queue, cython.address(launch), args)
+        return self._submit(queue, cython.address(launch), args, grid_params)
+
+    def _read_grid(self, grid: Any, launch: cython.pointer[Launch]) -> tuple[Any, ...]:
+        """Return the position and name of each length that is a `Param`. It gets the least valid value."""
+        axis: cython.int
+        launch.grid[1] = launch.grid[2] = 1
+        if type(grid) is int and not launch.cluster[0] and self._cluster is None:
+            launch.grid[0] = as_int(grid, "grid", 0, 0x7FFFFFFF)
+            return ()
+        lengths = _up_to_three(grid, "grid")
+        params: tuple[Any, ...] = ()
+        for axis in range(3):
+            length = lengths[axis] if axis < len(lengths) else 1
+            if type(length) is _Param:
+                params += ((GRID_X - axis, length.name),)
+                length = launch.cluster[axis] or (1 if self._cluster is None else self._cluster[axis])
+            launch.grid[axis] = self._read_length(launch, axis, length)
+        return params
+
+    def _read_length(self, launch: cython.pointer[Launch], axis: cython.int, value: object) -> cython.uint:
+        length: cython.uint = as_int(value, "grid", 0, 65535 if axis else 0x7FFFFFFF)
+        cluster: cython.uint = launch.cluster[axis]
+        if self._cluster is not None:
+            if cluster and cluster != self._cluster[axis]:
+                raise ArgumentError(f"{self.name} was compiled for clusters of {self._cluster}")
+            cluster = self._cluster[axis]
+        if cluster and length % cluster:
+            raise ArgumentError(f"the grid's length {length} is no multiple of the cluster's {cluster}")
+        return length
+
+    def _grid_length(self, work: KernelWork, axis: cython.int, value: object) -> cython.uint:
+        """A `Param`'s value, as a length of a recorded launch's grid."""
+        return self._read_length(cython.address(work.launch), axis, value)
+
+    def _fit(self, launch: cython.pointer[Launch]) -> cython.int:
+        """Check the block against the code's, and give the launch the handle for its shape."""
+        shape: cython.size_t = launch.block[0] | launch.block[1] << 11 | launch.block[2] << 22
+        shape |= launch.cooperative << 30
+        if shape != self._fitted_shape:
+            block = launch.block[0], launch.block[1], launch.block[2]
+            if self._block is not None and block != self._block:
+                raise ArgumentError(f"{self.name} was compiled for blocks of {self._block}, not {block}")
+            if self._specializes and shape not in self._handles:
+                arguments = self._handle, block, launch.cooperative, False
+                self._handles[shape] = self._driver.call("kernel_specialize", *arguments)
+            self._fitted_handle, self._fitted_shape = self._handles.get(shape, 0), shape
+        launch.kernel = self._fitted_handle or self._handle
+        return 0
 
     def _pack(self, index: cython.Py_ssize_t, value: Any, bits: cython.p_ulonglong) -> cython.int:
-        """Fill the slot of a scalar or of a plain region. Return 1 for anything else."""
+        """Fill the slots of a value, a null pointer or a plain region. Return 1 for anything else."""
         slot: cython.pointer[Slot] = self._slots + index
         bits[0] = 0
         if slot.kind <= Kind.ANYWHERE:
-            if not isinstance(value, Region):
-                return 1
-            region: Region = cython.cast(Region, value)
+            region: Region | None = _region_of(value)
+            if region is None:
+                return value is not None
             region._admit(self._driver, slot.kind & Kind.WRITES)
             bits[0] = address_of(region)
+            is_typed: cython.bint = slot.pointee != cython.NULL
+            if (
+                (is_typed and slot.pointee != cython.cast(cython.p_void, region._dtype))
+                or bits[0] & slot.misalignment
+                or not region.is_contiguous
+            ):
+                self._check_region(index, region, region is not value)
             if region._allocation.needs_care:
                 return slot.kind != Kind.READS or region._allocation.is_provisional
         elif slot.kind == Kind.INTEGER and type(value) is int:
             bits[0] = as_int(value, self._labels[index], slot.lowest, slot.highest)
+        elif slot.kind == Kind.UNSIGNED64 and type(value) is int and 0 <= value <= _LARGEST_WORD:
+            bits[0] = value
         elif slot.kind == Kind.FLOAT32 and type(value) is float and _fits_float32(value):
             cython.cast(cython.p_float, bits)[0] = value
         elif slot.kind == Kind.FLOAT64 and type(value) is float:
             cython.cast(cython.p_double, bits)[0] = value
         elif type(value) is _Param:
+            memset(bits, 0, 8 * cython.cast(cython.size_t, self._parameters[index].slot_count))
             return 1
         else:
-            bits[0] = pack_scalar(value, self.params[index], self._labels[index])
+            _store(bits, pack_value(value, self._parameters[index]))
+        return 0
+
+    def _check_region(
+        self, index: cython.Py_ssize_t, region: Region, may_be_strided: cython.bint
+    ) -> cython.int:
+        slot: cython.pointer[Slot] = self._slots + index
+        dtype, label = region._dtype, self._labels[index]
+        if slot.pointee != cython.NULL and dtype is not None:
+            pointee = cython.cast(object, slot.pointee)
+            if dtype not in tensor_types(pointee):
+                raise ArgumentTypeError(
+                    f"{label} points to {pointee}, and the tensor holds {dtype}; make it as {pointee}, as in "
+                    f'`dev.asarray(data, "{pointee}")`, or pass `tensor.view("{pointee}")` for the same bytes'
+                )
+        if not (region.is_contiguous or may_be_strided):
+            raise ArgumentError(
+                f"{label} is not contiguous, and a kernel gets only its address; copy it into a new tensor, "
+                "or pass `rt.strided(view)` if the kernel is told its strides"
+            )
+        if address_of(region) & slot.misalignment and region.nbytes:
+            raise ArgumentError(
+                f"{label} must be aligned to {slot.misalignment + 1} bytes, and starts at "
+                f"{address_of(region):#x}; copy it into a new tensor"
+            )
         return 0
 
     def _describe(
         self, index: cython.Py_ssize_t, value: Any, queue: Queue, bits: cython.p_ulonglong
     ) -> ByteAccess | None:
-        """Fill an argument's slot, and return its access if it has one. A raw address has no mode."""
+        """Fill an argument's slots, and return its access if it has one. A raw address has no mode."""
         kind: cython.int = self._slots[index].kind
         mode: cython.int = 0 if kind == Kind.ANYWHERE else kind
-        if self._pack(index, value, bits) and not isinstance(value, Region):
+        if self._pack(index, value, bits) and _region_of(value) is None:
             if type(value) is _Param:
                 if queue.recorder is None:
                     raise outside_a_capture(value)
                 return symbolic_access(None, value.name, mode, index) if kind < Kind.ANYWHERE else None
-            if value is None or type(value) is int:
-                bits[0] = pack_scalar(value or 0, DataType.UINT64, self._labels[index])
+            if type(value) is int:
+                _store(bits, pack_value(value, self._parameters[index]))
                 return self._raw_access(index, value)
             value = self._foreign(index, value, queue)
             self._pack(index, value, bits)
-        if kind > Kind.ANYWHERE:
+        if kind > Kind.ANYWHERE or value is None:
             return None
-        region: Region = cython.cast(Region, value)
+        region: Region = cython.cast(Region, _region_of(value))
         if kind == Kind.ANYWHERE:
             region._allocation.escape()
-        return region._access(mode, index)
+        access: ByteAccess = region._access(mode, index)
+        if self._slots[index].is_unused:
+            access.below = access.above = 0
+        return access
 
-    def _submit(self, queue: Queue, launch: cython.pointer[Launch], args: tuple[Any, ...]) -> cython.int:
+    def _reach(self, access: ByteAccess) -> ByteAccess:
+        """All that the kernel may touch through an argument."""
+        if access.is_whole or access.symbol is not None or access.param == NO_PARAM:
+            return access
+        allocation: Allocation = cython.cast(Allocation, access.owner)
+        if not self._slots[access.param].reaches_allocation or access.below > access.offset:
+            return access  # An imported view that reaches below its first element is all that was lent.
+        reach: ByteAccess = symbolic_access(allocation, None, access.mode, NO_PARAM)
+        reach.above, reach.is_reach = max(allocation.nbytes, access.offset + access.above), True
+        return reach
+
+    def _gather(
+        self,
+        index: cython.Py_ssize_t,
+        value: Any,
+        queue: Queue,
+        launch: cython.pointer[Launch],
+        accesses: list[Any],
+    ) -> str:
+        """Pack an argument, and add its accesses. Return why it makes the launch opaque, if it does."""
+        bits: cython.p_ulonglong = launch.slots + self._slots[index].start
+        access: ByteAccess | None = self._describe(index, value, queue, bits)
+        word: cython.Py_ssize_t
+        if access is not None:
+            accesses.append(access)
+            reach: ByteAccess = self._reach(access)
+            if reach is not access:
+                accesses.append(reach)
+        if self._slots[index].kind > Kind.ANYWHERE:
+            for word in range(self._parameters[index].slot_count if self._hides_addresses else 0):
+                if bits[word] >> 20 and (access := self._keeping(bits[word])) is not None:
+                    accesses.append(access)
+        elif value is not None and not self._slots[index].is_unused and (access is None or not access.mode):
+            return f"argument {index} is {'a raw address' if type(value) is int else 'declared Ptr'}"
+        return ""
+
+    def _submit(
+        self,
+        queue: Queue,
+        launch: cython.pointer[Launch],
+        args: tuple[Any, ...],
+        grid_params: tuple[Any, ...],
+    ) -> cython.int:
         """For a launch that is captured or observed, or whose arguments need more than packing."""
         index: cython.Py_ssize_t
-        accesses, opaque = [], ""
+        accesses: list[Any] = []
+        opaque: str = "it is cooperative" if launch.cooperative else self._opaque
         has_params: cython.bint = False
+        if grid_params and queue.recorder is None:
+            raise outside_a_capture(Param(grid_params[0][1]))
         for index in range(len(args)):
-            value = args[index]
-            access: ByteAccess | None = self._describe(index, value, queue, launch.slots + index)
-            has_params = has_params or type(value) is _Param
-            if access is not None:
-                accesses.append(access)
-            kind: cython.int = self._slots[index].kind
-            if (
-                kind <= Kind.ANYWHERE
-                and value is not None
-                and (access is None or not access.mode)
-                and not opaque
-            ):
-                opaque = f"argument {index} is {'a raw address' if type(value) is int else 'declared Ptr'}"
+            reason: str = self._gather(index, args[index], queue, launch, accesses)
+            opaque, has_params = opaque or reason, has_params or type(args[index]) is _Param
+        if _is_empty(launch):
+            return 1
         accesses.append(self._module_access)
         work: KernelWork = kernel_work(self, self.name, launch, tuple(accesses))
         work.opaque = opaque
-        if has_params:
-            work.params = params_in(args)
+        work.params = grid_params + params_in(args) if has_params else grid_params
         return queue.submit(work)
 
     def _submit_with(self, queue: Queue, recorded: KernelWork, values: Mapping[str, Any]) -> None:
@@ -222,54 +402,102 @@ class Launcher:
         given = {place: values[name] for place, name in recorded.params}
         accesses, opaque = [each for each in recorded.accesses if each.param not in given], recorded.opaque
         for index, value in given.items():
-            if (access := self._describe(index, value, queue, launch.slots + index)) is not None:
-                accesses.append(access)
-                opaque = opaque or ("" if access.mode else f"argument {index} is a raw address")
+            if index > GRID_X:
+                reason = self._gather(index, value, queue, cython.address(launch), accesses)
+                opaque = opaque or reason
+            elif type(value) is not _Param:
+                launch.grid[GRID_X - index] = self._grid_length(recorded, GRID_X - index, value)
         work: KernelWork = kernel_work(self, self.name, cython.address(launch), tuple(accesses))
         work.opaque, work.file, work.line = opaque, recorded.file, recorded.line
         work.params = tuple([(place, value.name) for place, value in given.items() if type(value) is _Param])
-        queue.submit(work)
+        if not _is_empty(cython.address(launch)):
+            queue.submit(work)
 
-    def _foreign(self, index: int, value: object, queue: Queue) -> Any:
+    def _foreign(self, index: int, value: Any, queue: Queue) -> Any:
         from infinirt_core._interop.operands import device_array
 
-        region = device_array(self._context, value, queue)
+        array = value.view if type(value) is Strided else value
+        region = device_array(self._context, array, queue)
         if region is None:
             expected = "a Buffer, a TensorView or a device array (see `Device.asarray`)"
-            wrong_type(value, self._labels[index], expected)
-        return region
+            wrong_type(array, self._labels[index], expected)
+        return region if array is value else Strided(region)
 
-    def _raw_access(self, index: int, address: Any) -> ByteAccess | None:
+    def _keeping(self, address: int) -> ByteAccess | None:
         """What keeps the memory at a raw address alive, if it is ours."""
-        label = self._labels[index]
-        for allocator in self._allocators if address else ():
+        for allocator in self._allocators:
             if (allocation := allocator.allocation_at(address)) is not None:
                 return symbolic_access(allocation, None, 0, NO_PARAM)
-        if address and any([allocator.holds(address) for allocator in self._allocators]):
+        return None
+
+    def _raw_access(self, index: int, address: Any) -> ByteAccess | None:
+        label = self._labels[index]
+        if address > 0 and (access := self._keeping(address)) is not None:
+            return access
+        if address > 0 and any([allocator.holds(address) for allocator in self._allocators]):
             raise ClosedError(f"{label} is {address:#x}, in memory that was closed or dropped")
-        if self._slots[index].kind == Kind.ANYWHERE:
+        if self._parameters[index].may_be_integer:
             return None
-        if address is None:
-            wrong_type(address, label, "a Buffer or a TensorView")
         raise ArgumentTypeError(
             f"{label} must be a Buffer or a TensorView; {address} is an int outside infinirt's "
             "memory on this device, which only a Ptr parameter takes"
         )
 
 
+def _limit(count: int, most: int, what: str) -> None:
+    if count > most:
+        raise ResourceLimitError(f"a kernel takes at most {most} {what}, not {count}")
+
+
+def _integer_as_address(parameters: tuple[Parameter, ...], kernel: KernelInfo) -> str:
+    for place, each in enumerate(parameters if kernel.is_analysed else ()):
+        if not isinstance(each.declared, Access) and (each.info.reads or each.info.writes):
+            return f"it makes an address of argument {place}, which is no pointer"
+    return ""
+
+
 @cython.cfunc
-def _classify(param: Access | DataType, slot: cython.pointer[Slot]) -> cython.int:
-    if isinstance(param, Access):
-        slot.kind = param.value
-    elif param is DataType.FLOAT32:
+def _classify(parameter: Parameter, slot: cython.pointer[Slot]) -> cython.int:
+    declared = parameter.declared
+    slot.start, slot.kind = parameter.start, Kind.OTHER_VALUE
+    if isinstance(declared, Access):
+        slot.kind, slot.misalignment = declared.value, parameter.info.alignment - 1
+        slot.is_unused = parameter.is_unused
+        slot.reaches_allocation = parameter.is_inferred and slot.kind != Kind.ANYWHERE and not slot.is_unused
+        if (pointee := parameter.pointee) is not None:
+            slot.pointee = cython.cast(cython.p_void, pointee)
+    elif declared is DataType.FLOAT32:
         slot.kind = Kind.FLOAT32
-    elif param is DataType.FLOAT64:
+    elif declared is DataType.FLOAT64:
         slot.kind = Kind.FLOAT64
-    elif "int" in param and param is not DataType.UINT64:
-        slot.kind = Kind.INTEGER
-        slot.lowest, slot.highest = integer_range(param)
-    else:
-        slot.kind = Kind.OTHER_SCALAR
+    elif isinstance(declared, DataType) and "int" in declared:
+        lowest, highest = integer_range(parameter)
+        if highest != _LARGEST_WORD:
+            slot.kind, slot.lowest, slot.highest = Kind.INTEGER, lowest, highest
+        else:
+            slot.kind = Kind.UNSIGNED64
+    return 0
+
+
+@cython.cfunc
+@cython.inline
+def _region_of(value: Any) -> Region | None:
+    if not isinstance(value, Region) and type(value) is Strided:
+        value = cython.cast(Strided, value).view
+    return cython.cast(Region, value) if isinstance(value, Region) else None
+
+
+@cython.cfunc
+@cython.inline
+@cython.exceptval(check=False)
+def _is_empty(launch: cython.pointer[Launch]) -> cython.bint:
+    return not (launch.grid[0] and launch.grid[1] and launch.grid[2])
+
+
+@cython.cfunc
+def _store(bits: cython.p_ulonglong, data: bytes) -> cython.int:
+    bits[max(len(data) - 1, 0) // 8] = 0
+    memcpy(bits, cython.cast(cython.p_char, data), len(data))
     return 0
 
 
@@ -282,20 +510,27 @@ def _fits_float32(value: cython.double) -> cython.bint:
 
 
 @cython.cfunc
+def _up_to_three(value: Any, what: str) -> Any:
+    lengths = as_lengths(value)
+    if not 1 <= len(lengths) <= 3:
+        raise ArgumentError(f"{what} takes one to three lengths, got {value}")
+    return lengths
+
+
+@cython.cfunc
 def _read_dims(
     value: Any, what: str, dims: cython.p_uint, x: cython.uint, y: cython.uint, z: cython.uint
 ) -> cython.int:
     """Read an int, or one to three of them, each from 1 up to its limit."""
     dims[1] = dims[2] = 1
-    if not isinstance(value, (tuple, list)):
+    if type(value) is int:
         dims[0] = as_int(value, what, 1, x)
         return 0
-    count: cython.Py_ssize_t = len(value)
-    if not 1 <= count <= 3:
-        raise ArgumentError(f"{what} takes one to three lengths, got {value}")
-    dims[0] = as_int(value[0], what, 1, x)
+    lengths = _up_to_three(value, what)
+    count: cython.Py_ssize_t = len(lengths)
+    dims[0] = as_int(lengths[0], what, 1, x)
     if count > 1:
-        dims[1] = as_int(value[1], what, 1, y)
+        dims[1] = as_int(lengths[1], what, 1, y)
     if count > 2:
-        dims[2] = as_int(value[2], what, 1, z)
+        dims[2] = as_int(lengths[2], what, 1, z)
     return 0

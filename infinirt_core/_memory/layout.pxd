@@ -1,5 +1,5 @@
 cimport cython
-from infinirt_core._engine.checks cimport as_int
+from infinirt_core._engine.checks cimport as_int, as_lengths
 from infinirt_core._memory.allocation cimport Allocation, allocate
 from infinirt_core._memory.allocator cimport Allocator
 from infinirt_core._memory.region cimport Region, address_of

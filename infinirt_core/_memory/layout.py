@@ -24,7 +24,7 @@ else:
     import cython
 
 if not cython.compiled:  # The .pxd provides these.
-    from infinirt_core._engine.checks import as_int
+    from infinirt_core._engine.checks import as_int, as_lengths
     from infinirt_core._memory.allocation import allocate
     from infinirt_core._memory.region import address_of
 
@@ -102,7 +102,7 @@ class TensorRegion(Region):
         """Add dense axes, and return its bytes. With a `size`, one length of -1 takes what is left."""
         known: cython.longlong = 1
         open_axis: cython.int = -1
-        for given in shape if isinstance(shape, (tuple, list)) else (shape,):
+        for given in shape if type(shape) is tuple else as_lengths(shape):
             length: cython.longlong = as_int(given, "a length", -1 if size >= 0 else 0, MAX_BYTES)
             if length >= 0:
                 known *= length

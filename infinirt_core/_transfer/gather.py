@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from cython.cimports.infinirt_core._engine.abi import Launch, Slots
+from cython.cimports.infinirt_core._engine.abi import Launch, Slots, begin_launch
 
 from infinirt_core._engine.queue import Queue
 from infinirt_core._memory.region import Region
@@ -30,11 +30,10 @@ def copy_all(transfers: RegionTransfers, queue: Queue, pairs: list[Any]) -> cyth
     kernel: cython.size_t = transfers.context.builtin_kernel("gather_kernel")
     launch = cython.declare(Launch)
     slots = cython.declare(Slots)
-    launch.kernel, launch.shared = kernel, 0
+    begin_launch(cython.address(launch), kernel, slots)
     launch.grid[1], launch.grid[2] = 0, 1
     launch.block[0], launch.block[1], launch.block[2] = 256, 1, 1
     launch.count = 1 + 3 * ROWS
-    launch.slots = slots
     place: cython.Py_ssize_t
     queue.begin_call(None)
     try:

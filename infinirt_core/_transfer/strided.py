@@ -8,7 +8,7 @@ from math import prod
 from operator import mul
 from typing import TYPE_CHECKING, TypeAlias
 
-from cython.cimports.infinirt_core._engine.abi import Launch, Slots
+from cython.cimports.infinirt_core._engine.abi import Launch, Slots, begin_launch
 from cython.cimports.infinirt_core._memory.layout import RANKS, Layout
 from cython.cimports.libc.stdlib import llabs
 from cython.cimports.libc.string import memset
@@ -16,6 +16,7 @@ from cython.cimports.libc.string import memset
 from infinirt_core._engine.work import KernelWork
 from infinirt_core._memory.layout import TensorRegion
 from infinirt_core._memory.region import Region, byte_view
+from infinirt_core.plugin.errors import ArgumentError
 
 if TYPE_CHECKING:
     from cython.cimports.infinirt_core._transfer.strided import HEAD, SLOT_COUNT
@@ -30,6 +31,7 @@ if not cython.compiled:  # The .pxd provides these.
 
 THREADS = cython.declare(cython.uint, 256)
 MOST_BLOCKS = cython.declare(cython.uint, 4096)
+WORD = cython.declare(cython.longlong, 8)
 TILE = cython.declare(cython.longlong, 32)
 
 _Side: TypeAlias = tuple[int, Sequence[int]]
@@ -86,7 +88,8 @@ def describe_strided(
         dst._at.itemsize,
     )
     launch.slots[2] = byte
-    launch.kernel, launch.count, launch.shared = kernel, SLOT_COUNT, 0
+    begin_launch(launch, kernel, launch.slots)
+    launch.count = SLOT_COUNT
     launch.grid[0] = min((launch.slots[4] + THREADS - 1) // THREADS, MOST_BLOCKS)
     launch.block[0] = THREADS
     launch.grid[1] = launch.grid[2] = launch.block[1] = launch.block[2] = 1
@@ -126,6 +129,12 @@ def _lay_out(
                 source.strides[axis] * unit,
             )
             rank, count, finest = rank + 1, count * target.shape[axis], min(finest, llabs(src_steps[place]))
+    itemsize: cython.longlong = min(target.itemsize, WORD)
+    if target.itemsize > WORD:  # The kernels move a complex128 as its two parts.
+        if rank == RANKS:
+            raise ArgumentError(f"a strided view of complex128 has at most {RANKS - 1} axes longer than 1")
+        _insert(shape, rank, rank, 2, WORD, WORD)
+        rank, count = rank + 1, count * 2
     last: cython.int = rank - 1
     # In a transposing copy, short runs of the last axis find the lines that they read still cached.
     if (
@@ -140,7 +149,7 @@ def _lay_out(
         rank += 1
     elif rank == 0:
         shape[0] = rank = 1
-    slots[0], slots[1], slots[3], slots[4], slots[5] = dst, src, target.itemsize, count, rank
+    slots[0], slots[1], slots[3], slots[4], slots[5] = dst, src, itemsize, count, rank
 
 
 @cython.cfunc

@@ -99,6 +99,11 @@ FEATURES = {
     "ranges": Feature("labels in the vendor's profiler", (("range_push", "range_pop"),)),
     "kernels": Feature("loading and launching compiled kernels", (("module_load", *_KERNELS),)),
     "compile": Feature("compiling CUDA C", (("module_compile", *_KERNELS),)),
+    "compile_options": Feature("options, include folders and definitions", needs=("compile",)),
+    "module_variables": Feature("a module's variables as buffers", (("module_variable",),)),
+    "struct_arguments": Feature("kernel parameters of more than 8 bytes"),
+    "clusters": Feature("launches in clusters of blocks", (("launch_ex",),)),
+    "cooperative_launch": Feature("launches whose blocks can wait for each other", (("launch_ex",),)),
     "graph": Feature(
         "graph capture and replay", (_CAPTURE, _BUILD), "the core issues the recorded calls again"
     ),
@@ -115,6 +120,9 @@ FEATURES = {
         (("graph_patches", *_BUILD),),
         "the core launches those kernels itself",
         ("graph",),
+    ),
+    "graph_grids": Feature(
+        "grids that change between launches", (), "the core launches those kernels itself", ("graph_params",)
     ),
     "conditionals": Feature(
         "if and while on the device", (), "the launching thread waits for the flag, and tests it", ("graph",)

@@ -15,7 +15,7 @@ import pluggy
 
 from infinirt_core.plugin.capabilities import Capability
 from infinirt_core.plugin.errors import Error
-from infinirt_core.plugin.ops import Dim3, GraphPass, Step, Wait
+from infinirt_core.plugin.ops import Dim3, GraphPass, KernelOp, Step, Wait
 from infinirt_core.plugin.records import (
     DeviceInfo,
     KernelInfo,
@@ -181,11 +181,15 @@ class KernelHooks:
     """Optional: modules and kernels."""
 
     @hookspec
-    def module_compile(self, device: object, source: str, filename: str, may_load: bool) -> LoadedModule:
+    def module_compile(
+        self, device: object, source: str, filename: str, may_load: bool, options: Sequence[str]
+    ) -> LoadedModule:
         """Compile and load CUDA C. Messages in a `CompileError` refer to `filename`.
 
         `may_load` is false while a host function is pending. A driver that loads code only on an idle device
         must then put that off, since the function may be waiting for the calling thread.
+
+        `options` are flags, `-I` and `-D` among them. Only a plugin that claims `compile_options` gets any.
         """
 
     @hookspec
@@ -202,6 +206,25 @@ class KernelHooks:
 
         Without `may_load` its handle may be zero. The core then asks again before the kernel first runs.
         """
+
+    @hookspec
+    def module_variable(self, device: object, module: object, name: str) -> tuple[int, int]:
+        """Return the address and the size of a module's variable, or raise `ArgumentError`."""
+
+    @hookspec
+    def kernel_specialize(
+        self, device: object, kernel: int, block: Dim3, cooperative: bool, checked: bool
+    ) -> int:
+        """Return the handle that launches a kernel in this way. It lives as long as the module.
+
+        A `checked` one takes one more slot: the address of pinned memory that holds a count, and so many rows
+        of four slots. Each has the lowest address, the end, whether writing is allowed, and the parameter of
+        a range that the kernel may use. A count of -1 allows all. It fails with `CheckError`.
+        """
+
+    @hookspec
+    def launch_ex(self, device: object, op: KernelOp, params: int, stream: int) -> None:
+        """As `launch`, for one that has a cluster or is cooperative."""
 
     @hookspec
     def launch(

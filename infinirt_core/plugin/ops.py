@@ -18,7 +18,11 @@ GATHER_ROWS = 8
 
 @dataclass(slots=True)
 class KernelOp:
-    """`arguments` holds one little-endian slot of `SLOT_BYTES` for each parameter."""
+    """`arguments` holds one little-endian slot of `SLOT_BYTES` for each parameter.
+
+    `wide` holds the indices of the parameters that do not fit a slot. Their bytes follow the last parameter's
+    slot, in order and in whole slots, and each one's own slot holds the index of its first.
+    """
 
     kind: ClassVar[str] = "kernel"
     kernel: int
@@ -26,6 +30,16 @@ class KernelOp:
     block: Dim3
     shared: int
     arguments: bytes
+    wide: bytes = b""
+    cluster: Dim3 | None = None
+    cooperative: bool = False
+
+    def offsets(self) -> list[int]:
+        """Where each parameter starts in `arguments`, with spare entries after the last."""
+        offsets = list(range(0, len(self.arguments) + 1, SLOT_BYTES))
+        for index in self.wide:
+            offsets[index] = SLOT_BYTES * memoryview(self.arguments).cast("Q")[index]
+        return offsets
 
 
 @dataclass(slots=True)

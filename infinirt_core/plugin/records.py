@@ -59,6 +59,7 @@ class NativeCalls:
     Each returns an int status: 0, `not_ready` from a query, or a failure for `describe_error`.
 
         launch(kernel, gx, gy, gz, bx, by, bz, shared, stream, void** params, NULL)
+        launch_ex(CUlaunchConfig*, kernel, void** params, NULL)
         copy[kind](dst, src, nbytes, stream), or (dst, src, nbytes, kind, stream) with copy_takes_kind
         fill(dst, byte, nbytes, stream)
         event_record(event, stream)
@@ -100,6 +101,7 @@ class NativeCalls:
     graph_destroy: int = 0
     graph_exec_destroy: int = 0
     free_waits: bool = False
+    launch_ex: int = 0
 
 
 @dataclass(frozen=True)
@@ -112,17 +114,36 @@ class LoadedModule:
 
 @dataclass(frozen=True)
 class ParamInfo:
-    """A compiled kernel's parameter. `kinds` holds all that it may be, as far as the backend can tell."""
+    """A compiled kernel's parameter. `kinds` holds all that it may be, the likeliest first.
+
+    `name` and `type` are as in the source. `dtype` names the element type of the value or of its pointee, if
+    it has one, and a vector has several `lanes` of it. `alignment` is the pointee's.
+
+    The rest counts only if its kernel `is_analysed`. The code may read or write through a pointer, and
+    `stores` through it if some instruction can write nowhere else. A pointer that `escapes` is itself stored.
+    """
 
     size: int
     kinds: tuple[Literal["pointer", "integer", "float"], ...] = ("pointer", "integer", "float")
+    name: str = ""
+    type: str = ""
+    dtype: str = ""
+    lanes: int = 1
+    alignment: int = 1
+    reads: bool = True
+    writes: bool = True
+    stores: bool = False
+    escapes: bool = False
 
 
 @dataclass(frozen=True)
 class KernelInfo:
     """A kernel. `params` is None where the backend cannot tell.
 
-    `stateful` says that it may touch its module's global variables, or print.
+    `stateful` says that it may touch its module's global variables, or print, and `changes_state` that it
+    does more than read them. If it `is_analysed`, its code reaches only those and what `params` say, unless
+    `opaque` gives a reason why not. `block` and `cluster` are the shapes that its code requires. One that
+    `specializes` is launched through the handles of `kernel_specialize`.
     """
 
     handle: int
@@ -130,6 +151,12 @@ class KernelInfo:
     max_threads: int = 1024
     max_shared: int = 48 * 1024
     stateful: bool = True
+    changes_state: bool = True
+    is_analysed: bool = False
+    opaque: str = ""
+    block: tuple[int, int, int] | None = None
+    cluster: tuple[int, int, int] | None = None
+    specializes: bool = False
 
 
 @dataclass(frozen=True)
@@ -151,9 +178,14 @@ class NodePatch:
 
     The core writes the slots at the address `slots`, then calls the C function `int function(*arguments)`
     if there is one. `keep` is whatever owns that memory.
+
+    For `graph_grids`, `grid` is the address of the node's three 32-bit lengths. In place of writing a zero
+    there, the core calls `int enable(*arguments[:2], 0)`, and later undoes that with a 1.
     """
 
     slots: int
     function: int = 0
     arguments: tuple[int, int, int] = (0, 0, 0)
     keep: object = None
+    grid: int = 0
+    enable: int = 0

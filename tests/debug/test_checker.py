@@ -127,7 +127,7 @@ def test_a_kernel_that_writes_between_a_strided_views_elements(device, stream, p
         poke("poke", rt.Out, rt.InOut, "int32"),
         1,
         1,
-        device.zeros(8, "int32")[::2],
+        rt.strided(device.zeros(8, "int32")[::2]),
         device.zeros(1, "int32"),
         1,
     )

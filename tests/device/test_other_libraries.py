@@ -52,7 +52,9 @@ def test_round_trips_share_memory(device, library, layout):
     if library.name == "jax" and layout == "sliced":
         pytest.skip("JAX has no arrays with gaps")
     for dtype in rt.DataType:
-        if dtype == "bfloat16" and library.name == "numpy":
+        if (not dtype.is_numpys_own and library.name == "numpy") or (
+            "float8" in dtype and library.name == "cupy"
+        ):
             continue
         values = (np.arange(12).reshape(3, 4) % 7).astype(dtype.dtype)
         whole = device.asarray(values)

@@ -80,7 +80,7 @@ def _reason_to_stay(work: Work) -> Any:
         return work.opaque
     for access in work.accesses:
         if type(access.owner) is Allocation and cython.cast(Allocation, access.owner).is_watched:
-            return "it uses host or shared memory, which another party may be watching"
+            return "it uses host memory, shared memory or a module's variable, which others may be watching"
     return None
 
 

@@ -9,7 +9,9 @@ from __future__ import annotations
 from math import prod
 from typing import TYPE_CHECKING, Any
 
-from infinirt_core._engine.work import Work
+from cython.cimports.infinirt_core._engine.abi import has_attributes
+
+from infinirt_core._engine.work import KernelWork, Work
 from infinirt_core._graph.footprint import Footprint
 from infinirt_core._graph.passes.plan import Plan, PlannedStep
 from infinirt_core.plugin.ops import Wait
@@ -20,7 +22,7 @@ else:
     import cython
 
 if not cython.compiled:  # The .pxd provides these.
-    from infinirt_core._engine.work import block_threads, grid_blocks
+    from infinirt_core._engine.work import GRID_X, block_threads, grid_blocks
 
 NAME = "early launch"
 CAPABILITY = "early_launch"
@@ -59,7 +61,7 @@ def _chains(plan: Plan) -> list[Any]:
         step.scratch = -1  # The chain that it is the end of.
     chains: list[Any] = []
     for step in plan.steps:
-        if step.is_fixed or not step.kernel:
+        if step.is_fixed or not step.kernel or not _has_plain_geometry(plan.works[step.first]):
             continue
         if widths[step.depth] > 1 and block_count(plan, step) <= SIGNALLING_BLOCKS:
             continue
@@ -71,6 +73,14 @@ def _chains(plan: Plan) -> list[Any]:
             step.scratch = len(chains)
             chains.append([step])
     return chains
+
+
+@cython.cfunc
+def _has_plain_geometry(work: Work) -> cython.bint:
+    """A node that a grid of zero disables cannot wait for the kernel before it."""
+    if type(work) is KernelWork and has_attributes(cython.address(cython.cast(KernelWork, work).launch)):
+        return False
+    return not work.params or min(work.params)[0] > GRID_X
 
 
 def block_count(plan: Plan, step: PlannedStep) -> cython.size_t:
@@ -126,7 +136,7 @@ class _Chooser:
         for index in step.node_indices():
             for access in works[index].accesses:
                 if access.param in variant.early_params:
-                    if self.footprint.is_written(access):
+                    if self.footprint.is_written(works[index].kernel._reach(access)):
                         return f"it reads argument {access.param} before its wait, and the graph writes that"
                     if getattr(access.owner, "is_watched", False):
                         return f"it reads argument {access.param} before its wait, and others may write that"

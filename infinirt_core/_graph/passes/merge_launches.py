@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from cython.cimports.infinirt_core._engine.abi import Launch, Slots
+from cython.cimports.infinirt_core._engine.abi import Launch, Slots, has_attributes
 
 from infinirt_core._engine.work import KernelWork
 from infinirt_core._graph.passes.grouping import Combiner
@@ -41,7 +41,7 @@ class _Merger(Combiner):
         if step.op is not None or not step.kernel:
             return None
         work: KernelWork = self.plan.works[step.first]
-        if work.kernel is None or work.opaque or work.params:
+        if work.kernel is None or work.opaque or work.params or has_attributes(cython.address(work.launch)):
             return None
         start: cython.p_char = cython.cast(cython.p_char, cython.address(work.launch))
         geometry = start[: cython.cast(cython.p_char, cython.address(work.launch.count)) - start]

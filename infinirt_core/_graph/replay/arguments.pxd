@@ -1,7 +1,7 @@
 cimport cython
 from infinirt_core._engine.abi cimport WordFn
 from infinirt_core._engine.queue cimport Queue
-from infinirt_core._engine.work cimport ByteAccess, access_address
+from infinirt_core._engine.work cimport GRID_X, ByteAccess, access_address
 from infinirt_core._graph.footprint cimport Footprint
 from infinirt_core._graph.replay.program cimport Program
 from infinirt_core._kernels.launch cimport Launcher
@@ -13,16 +13,19 @@ cdef struct Use:
     Py_ssize_t value, node
 
 cdef struct Update:
-    WordFn function
+    WordFn function, enable
     size_t a, b, c
-    bint is_due
+    bint is_due, is_disabled
+    # The node's grid, and for each length the place of its value, or -1.
+    unsigned int* grid
+    Py_ssize_t lengths[3]
 
 
 @cython.final
 cdef class Arguments:
     # Whether a tensor parameter overlaps other memory of the graph, or could. The optimiser took it not to.
     cdef readonly bint is_aliased
-    # The place in `bits` of each name and declared type, and for each place a name, a kernel and its parameter.
+    # The place in `bits` of each name and way to take it, and for each a name, a launch, its position and the place.
     cdef dict places
     cdef list examples
     cdef unsigned long long* bits

@@ -18,7 +18,7 @@ from infinirt_core._graph.passes.pipeline import explain
 from infinirt_core._graph.recording import Recording
 from infinirt_core._graph.replay.arguments import Arguments
 from infinirt_core._graph.replay.lowering import Lowering
-from infinirt_core._graph.replay.segments import split, submit_node, submit_nodes
+from infinirt_core._graph.replay.segments import has_cuts, split, submit_node, submit_nodes
 from infinirt_core.plugin.errors import ArgumentTypeError, ClosedError, DeviceMismatchError, UnsupportedError
 
 if TYPE_CHECKING:
@@ -49,10 +49,9 @@ class Executable:
         self._lowering: Lowering | None = None
         self._cautious: Lowering | None = None
         self._parts: list[Any] | None = None
-        cannot_patch = recording.param_names and "graph_params" not in self._context.native
         was_collecting: cython.bint = pause_collector()
         try:
-            if cannot_patch or "eager" in recording.kinds:
+            if "eager" in recording.kinds or (recording.param_names and has_cuts(recording)):
                 self._parts = [self._prepare(recording, part) for part in split(recording)]
             else:
                 self._lowering = Lowering(recording, self._arguments, optimize)

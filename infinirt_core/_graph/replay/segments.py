@@ -9,19 +9,25 @@ from typing import Any
 
 from infinirt_core._engine.param import filled_in
 from infinirt_core._engine.queue import Queue
+from infinirt_core._engine.work import GRID_X
 from infinirt_core._graph.control import ConditionalWork, EagerWork, run_while_set
 from infinirt_core._graph.recording import Recording
 
 
+def _is_cut(recording: Recording, index: int) -> bool:
+    work, native = recording.works[index], recording.context.native
+    needs = ("graph_grids" if place <= GRID_X else "graph_params" for place, _ in work.params)
+    return work.kind == "eager" or not all(need in native for need in needs)
+
+
+def has_cuts(recording: Recording) -> bool:
+    return any(_is_cut(recording, index) for index, work in enumerate(recording.works) if work.params)
+
+
 def split(recording: Recording) -> list[Recording | int]:
     """The graphs, and the indices of the single nodes, that make up a replay."""
-    works, can_patch = recording.works, "graph_params" in recording.context.native
-
-    def is_cut(index: int) -> bool:
-        return works[index].kind == "eager" or (bool(works[index].params) and not can_patch)
-
     parts: list[Recording | int] = []
-    for are_cuts, run in groupby(range(len(works)), is_cut):
+    for are_cuts, run in groupby(range(len(recording.works)), partial(_is_cut, recording)):
         indices = list(run)
         parts += indices if are_cuts else [_segment(recording, indices[0], indices[-1] + 1)]
     return parts

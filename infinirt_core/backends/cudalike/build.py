@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from cython.cimports.infinirt_core.plugin._calloc import zeroed
+from cython.cimports.infinirt_core.plugin._launch_config import (
+    CLUSTER_DIMENSION,
+    COOPERATIVE,
+    LaunchAttribute,
+)
 from cython.cimports.libc.stdlib import free
 
 from infinirt_core.plugin.library import Api
@@ -73,11 +79,22 @@ class GraphCalls:
             params.block[0], params.block[1], params.block[2] = op.block
             for slot in range(min(len(arguments) // 8, MOST_SLOTS)):
                 pointers[slot] = cython.cast(cython.p_char, arguments) + 8 * slot
+            for slot in cython.cast(bytes, op.wide):
+                pointers[slot] = pointers[cython.cast(cython.p_ulonglong, pointers[slot])[0]]
             self.check(
                 add(cython.address(node), graph, cython.NULL, 0, cython.address(params)), "GraphAddKernelNode"
             )
+            if op.cluster is not None or op.cooperative:
+                self.set_attributes(node, op)
             nodes[step] = node
         return nodes
+
+    def set_attributes(self, node: int, op: KernelOp) -> None:
+        attributes = {COOPERATIVE: (1,) if op.cooperative else None, CLUSTER_DIMENSION: op.cluster}
+        for attribute, value in attributes.items():
+            if value is not None:
+                padded = array("I", value).tobytes().ljust(cython.sizeof(LaunchAttribute), b"\0")
+                self.api.call(f"{self.prefix}GraphKernelNodeSetAttribute", node, attribute, padded)
 
     def add_edges(self, graph: cython.size_t, nodes: dict[Step, int], entrances: Mapping[int, int]) -> None:
         """Add the steps' edges. One that leads to a key of `entrances` goes to its value."""

@@ -9,7 +9,6 @@ from functools import cache
 
 from infinirt_core.backends.cudalike.build import GraphCalls
 from infinirt_core.plugin import (
-    SLOT_BYTES,
     ConditionalOp,
     CopyOp,
     FillOp,
@@ -61,15 +60,18 @@ def build(gpu: Gpu, steps: Sequence[Step], origin: int) -> int:
 
 def patches(gpu: Gpu, graph: int, executable: int) -> list[NodePatch]:
     setter, made = gpu.cuda.address("cuGraphExecKernelNodeSetParams"), []
+    enable = gpu.cuda.address("cuGraphNodeSetEnabled")
     for node, op in _patchable.pop(graph, ()):
         slots = ctypes.create_string_buffer(op.arguments)
         start = ctypes.addressof(slots)
-        pointers = array("Q", range(start, start + len(op.arguments) + 1, SLOT_BYTES))
+        pointers = array("Q", [start + offset for offset in op.offsets()])
         params = abi.CUDA_KERNEL_NODE_PARAMS(
             op.kernel, *op.grid, *op.block, op.shared, pointers.buffer_info()[0]
         )
+        address = ctypes.addressof(params)
+        grid = address + abi.CUDA_KERNEL_NODE_PARAMS.gridDimX.offset
         made.append(
-            NodePatch(start, setter, (executable, node, ctypes.addressof(params)), (slots, pointers, params))
+            NodePatch(start, setter, (executable, node, address), (slots, pointers, params), grid, enable)
         )
     return made
 
