@@ -22,6 +22,7 @@ void: TypeAlias = None
 p_void: TypeAlias = Any
 pp_void: TypeAlias = Any
 p_char: TypeAlias = Any
+p_const_char: TypeAlias = Any
 p_uint: TypeAlias = Any
 p_const_void: TypeAlias = Any
 p_long: TypeAlias = Any

@@ -34,3 +34,11 @@ def install_plugin(folder, name, source, distribution=None, attribute=None):
     (record / "entry_points.txt").write_text(
         f"[infinirt]\n{name} = {':'.join(filter(None, [module, attribute]))}\n"
     )
+
+
+def compiled_for(architecture, source):
+    """NVRTC's own outputs, with none of our notes."""
+    from infinirt_core.backends.rtc.compiler import Source
+    from infinirt_core.backends.rtc.nvrtc import find_nvrtc
+
+    return find_nvrtc().for_gpu(architecture).compile(Source(source, "kernel.cu")).outputs

@@ -106,7 +106,7 @@ class Machine(RuleBasedStateMachine):
     def launch(self, cell, by, block, pick):
         if cell.model.size:
             call = lambda: self.stream(pick).launch(
-                self.bump, 1, block, cell.view, cell.view.strides[0], len(cell.view), by
+                self.bump, 1, block, rt.strided(cell.view), cell.view.strides[0], len(cell.view), by
             )
             self.attempt(
                 call, lambda: np.add(cell.model, np.uint8(by), cell.model), [cell], by < 256 and block == 4

@@ -36,7 +36,7 @@ class _Tuning:
     stages_inputs: bool
 
 
-_TUNINGS = {"cpu": _Tuning(1, 1, 16, 1, False), "nvidia": _Tuning(256, 1024, 8, 8, True)}
+_TUNINGS = {"cpu": _Tuning(32, 32, 16, 1, False), "nvidia": _Tuning(256, 1024, 8, 8, True)}
 
 
 class _Layer:
@@ -66,14 +66,16 @@ class _Layer:
 class Model:
     """Holds `slots` sequences of up to `capacity` tokens. Their tokens and positions live on the device.
 
-    Weights keep the checkpoint's type, and all arithmetic is in float32.
+    Weights keep the checkpoint's type, and all arithmetic is in float32. `tuned_for` names the backend whose
+    kernels to use, if not the device's own.
     """
 
-    def __init__(self, checkpoint: Checkpoint, device: rt.Device, capacity: int, slots: int = 1) -> None:
-        if device.type not in _TUNINGS:
+    def __init__(self, checkpoint: Checkpoint, device: rt.Device, capacity: int, slots: int = 1, tuned_for: str = "") -> None:
+        self._tuned_for = tuned_for or device.type
+        if self._tuned_for not in _TUNINGS:
             raise rt.UnsupportedError(f"this example has kernels for {' and '.join(_TUNINGS)}, not {device}")
         self.checkpoint, self.device, self.capacity, self.slots = checkpoint, device, capacity, slots
-        self._tuning = _TUNINGS[device.type]
+        self._tuning = _TUNINGS[self._tuned_for]
         hidden, heads, head_dim = checkpoint.hidden, checkpoint.heads, checkpoint.head_dim
         self._embedding = device.asarray(
             checkpoint.weight("model.embed_tokens", checkpoint.vocabulary, hidden)
@@ -143,7 +145,7 @@ class Model:
 
     def _compile(self) -> dict[str, rt.Kernel]:
         module = self.device.compile(
-            self.source(self.checkpoint, self.device.type, self.dtype, self.capacity)
+            self.source(self.checkpoint, self._tuned_for, self.dtype, self.capacity)
         )
         return {name: module.kernel(name, *params) for name, params in _PARAMS.items()}
 

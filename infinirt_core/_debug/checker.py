@@ -10,6 +10,7 @@ from math import inf
 from weakref import WeakKeyDictionary, WeakSet
 
 from infinirt_core._debug.guards import GuardedLaunch
+from infinirt_core._debug.inner import with_inner_checks
 from infinirt_core._debug.pinned import PinnedReads
 from infinirt_core._debug.races import Accesses, Clock, check_forks, join
 from infinirt_core._debug.unwritten import Unwritten
@@ -57,17 +58,23 @@ class Checker:
         if queue is contexts[queue.driver].transfer_queue or getattr(self._own_work, "is_under_way", False):
             return None
         who = f"{work.label} on {queue.name} at {source_of(work) or calling_line()}"
+        # A kernel may reach its arguments' whole allocations, yet to take that it does would find false races.
+        views = tuple(access for access in work.accesses if not access.is_reach)
+        wider = [access.owner for access in work.accesses if access.is_reach]
         with self._state(queue.driver) as device:
-            if work.opaque:
-                self._unwritten.lose_sight_of([access.owner for access in work.accesses])
-            self._unwritten.access(work.accesses, who)
-            device.accesses.add(queue, clock := device.clock(queue), work.accesses, who)
+            self._unwritten.lose_sight_of([access.owner for access in views] if work.opaque else wider)
+            self._unwritten.access(views, who)
+            device.accesses.add(queue, clock := device.clock(queue), views, who)
             device.pinned.submitted(queue, clock[queue], work, who)
-        if not isinstance(work, KernelWork) or work.kernel is None or work.opaque:
+        if not isinstance(work, KernelWork) or work.kernel is None:
             return None
         self._compare(queue.driver)
+        transfers = Transfers(*work.kernel._allocators)
         with self._unobserved():
-            device.launches.append(GuardedLaunch(Transfers(*work.kernel._allocators), queue, work, who))
+            if work.opaque or wider:
+                queue.run(with_inner_checks(transfers, work))
+            else:
+                device.launches.append(GuardedLaunch(transfers, queue, work, who))
         return True
 
     @hookimpl

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from infinirt_core._debug.inner import with_inner_checks
 from infinirt_core._engine.dtype import DataType
 from infinirt_core._engine.queue import Queue
 from infinirt_core._engine.work import WRITE, ByteAccess, KernelWork
@@ -96,7 +97,7 @@ class GuardedLaunch:
         for copy in self._copies:
             copy.copy_in(queue)
             accesses += copy.redirected()
-        queue.run(work.redirected(tuple(accesses)))
+        queue.run(with_inner_checks(transfers, work.redirected(tuple(accesses))))
         for copy in self._copies:
             copy.copy_out(queue)
             del copy.private, copy.original

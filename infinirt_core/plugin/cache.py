@@ -8,7 +8,6 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-import re
 import stat
 import tempfile
 import warnings
@@ -20,8 +19,6 @@ import platformdirs
 
 _FORMAT = 1
 _DIGEST_BYTES = hashlib.sha256().digest_size
-_INCLUDE = re.compile(r"\binclude\b(?!\s*<[\w][\w/]*(?:\.\w+)?>)")
-_COMMENT_OR_STRING = re.compile(r'//[^\n]*|/\*.*?\*/|"(?:\\.|[^"\\\n])*"|\'(?:\\.|[^\'\\\n])\'', re.DOTALL)
 
 
 def cache_dir() -> Path:
@@ -33,23 +30,12 @@ def _entry_path(key: Sequence[str]) -> Path:
     return cache_dir() / hashlib.sha256(json.dumps([_FORMAT, *key]).encode()).hexdigest()
 
 
-def bare_code(source: str) -> str:
-    """C source with its comments and literals blanked."""
-    return _COMMENT_OR_STRING.sub(" ", source)
-
-
-def cached_build(source: str, key: Sequence[str], build: Callable[[], Sequence[bytes]]) -> Sequence[bytes]:
-    """Return the outputs of `build`, from disk if it ran before for this source and `key`.
-
-    `key` holds all else that affects the result. Source that includes anything but the toolchain's
-    `<headers>` is always built, because those files may have changed.
-    """
-    if _INCLUDE.search(bare_code(source)):
-        return build()
-    if (outputs := read_entry([source, *key])) is None:
+def cached_build(key: Sequence[str], build: Callable[[], Sequence[bytes]]) -> Sequence[bytes]:
+    """Return the outputs of `build`, from disk if it ran before. `key` holds all that affects them."""
+    if (outputs := read_entry(key)) is None:
         outputs = list(build())
         with suppress(OSError):  # A read-only or full disk costs only the next compile.
-            write_entry([source, *key], outputs)
+            write_entry(key, outputs)
     return outputs
 
 

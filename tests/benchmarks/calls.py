@@ -15,7 +15,7 @@ from cuda.bindings import driver
 
 import infinirt_core as rt
 from infinirt_core import runtime
-from infinirt_core.conformance.fixtures import AXPY_PARAMS, AXPY_SOURCE
+from infinirt_core.conformance.fixtures import AXPY_SOURCE
 from tests.benchmarks.harness import Borrowed, Result, handle_of, race, repeated
 
 BATCH, ROUNDS, N, BYTES = 200, 151, 1024, 4096
@@ -23,7 +23,7 @@ CALLS = ("launch", "copy", "fill", "event record", "idle wait", "graph launch", 
 
 
 def ours(device):
-    kernel = device.compile(AXPY_SOURCE).kernel("axpy", *AXPY_PARAMS)
+    kernel = device.compile(AXPY_SOURCE).kernel("axpy")
     x, y, z = device.asarray(np.ones(N, "float32")), device.zeros(N), device.zeros(N)
     stream, event = device.stream(), device.event()
     with stream.capture() as graph:

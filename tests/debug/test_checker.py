@@ -135,11 +135,11 @@ def test_a_kernel_that_writes_between_a_strided_views_elements(device, stream, p
         stream.synchronize()
 
 
-def test_a_kernel_that_writes_to_an_in(device, stream, poke):
+def test_a_kernel_that_writes_to_an_in(device, stream):
+    source = "__global__ void either(int* a, int* b, int is_a) { *(is_a ? a : b) = 1; }"
+    either = device.compile(source).kernel("either", rt.Out, rt.In, "int32")
     with stream.capture() as graph:
-        stream.launch(
-            poke("poke", rt.Out, rt.In, "int32"), 1, 1, device.zeros(1, "int32"), device.zeros(1, "int32"), 0
-        )
+        stream.launch(either, 1, 1, device.zeros(1, "int32"), device.zeros(1, "int32"), 0)
     graph.launch(stream)
     with pytest.raises(rt.CheckError, match="writes to argument 1, which is declared In"):
         stream.synchronize()

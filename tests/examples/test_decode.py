@@ -9,6 +9,7 @@ import transformers
 import infinirt_core as rt
 from examples.decode.checkpoint import Checkpoint, CheckpointError
 from examples.decode.generate import Generator
+from examples.decode.model import Model
 from examples.decode.serve import SLOTS, Server
 from examples.decode.text import Text
 from tests.examples.reference import load, our_logits, relative_errors, save_random_model, their_logits
@@ -48,6 +49,15 @@ def test_logits_match_transformers(folder, device):
     tokens, positions = np.random.default_rng(0).integers(0, 301, 400).tolist(), [0, 1, 63, 64, 65, 398]
     found = our_logits(load(folder, device, 512), tokens, positions)
     assert relative_errors(found, their_logits(in_float32(folder), tokens, positions)).max() < 1e-3
+
+
+def test_the_gpus_kernels_run_on_the_cpu(folder, cpu):
+    tokens, positions = np.random.default_rng(0).integers(0, 301, 80).tolist(), [0, 1, 63, 64, 65, 78]
+    model = Model(Checkpoint(str(folder)), cpu, 128, tuned_for="nvidia")
+    expected = their_logits(in_float32(folder), tokens, positions)
+    assert relative_errors(our_logits(model, tokens, positions), expected).max() < 1e-3
+    with rt.checking():
+        assert relative_errors(our_logits(model, tokens[:3], [0, 1]), expected[:2]).max() < 1e-3
 
 
 def test_512_tokens_take_one_capture_and_511_launches(folder, device):

@@ -30,7 +30,7 @@ static struct { Body body; size_t slot_count, rows; } variants[STOCK];
 
 template <size_t NUMBER> int merged(uint64_t* slots, unsigned* geometry, size_t first, size_t end) {
     const auto [body, slot_count, rows] = variants[NUMBER];
-    unsigned layer[6] = {geometry[0], geometry[1], 1, geometry[3], geometry[4], geometry[5]};
+    unsigned layer[7] = {geometry[0], geometry[1], 1, geometry[3], geometry[4], geometry[5], geometry[6]};
     const size_t blocks = size_t(layer[0]) * layer[1];
     for (; first < end; ++first)
         for (size_t row = first / blocks * rows, last = row + rows; row < last; ++row)

@@ -8,7 +8,6 @@ from functools import cache
 from pathlib import Path
 
 import infinirt_core as rt
-from infinirt_core.backends.cpu.toolchain import find_compiler
 from infinirt_core.plugin import GATHER_ROWS, KernelVariant, Wait
 from infinirt_core.plugin._threads.bodies import new_function
 from infinirt_core.plugin.discovery import load_plugin
@@ -21,7 +20,7 @@ def every_pass_device():
     with tempfile.TemporaryDirectory() as folder:
         source, built = Path(__file__).with_suffix(".cpp"), f"{folder}/every_pass.so"
         subprocess.run(
-            [*find_compiler(), "-std=c++17", "-O1", "-shared", "-fPIC", "-o", built, source], check=True
+            ["c++", "-std=c++17", "-O1", "-shared", "-fPIC", "-o", built, source], check=True
         )
         library = ctypes.CDLL(built)
     library.merge.argtypes, library.merge.restype = [ctypes.c_size_t] * 3, ctypes.c_size_t

@@ -22,7 +22,7 @@ def chains(device, stream, axpy, count, length):
 def test_nodes_say_what_they_read_and_write(device, stream, axpy):
     x, y = device.zeros(4), device.zeros((4, 4))
     with stream.capture() as graph:
-        stream.launch(axpy, 1, 4, x, y[:, 0], 1.0, 1)
+        stream.launch(axpy, 1, 4, x, rt.strided(y[:, 0]), 1.0, 1)
         stream.launch(axpy, 1, 4, x.ptr, y, 1.0, 1)
     first, second = graph.nodes
     assert (first.kind, first.label, first.opaque, first.source.file) == ("kernel", "axpy", "", __file__)

@@ -1,10 +1,9 @@
 import numpy as np
 import pytest
-from infinirt_nvidia import nvrtc
 
 import infinirt_core as rt
 from infinirt_core.conformance.fixtures import AXPY_PARAMS, AXPY_SOURCE
-from tests.support import run_script
+from tests.support import compiled_for, run_script
 
 
 def test_without_a_driver_it_says_why_and_the_cpu_works():
@@ -17,9 +16,9 @@ def test_without_a_driver_it_says_why_and_the_cpu_works():
     assert printed.endswith("cpu:0")
 
 
-@pytest.mark.parametrize("form", ["cubin", "ptx"])
+@pytest.mark.parametrize("form", ["CUBIN", "PTX"])
 def test_images_load_and_their_parameters_are_checked(gpu, form):
-    module = gpu.load(getattr(nvrtc.compile_source(AXPY_SOURCE, "axpy.cu", 90), form))
+    module = gpu.load(compiled_for(90, AXPY_SOURCE)[form])
     with pytest.raises(rt.ArgumentTypeError, match="parameter 2"):
         module.kernel("axpy", rt.In, rt.InOut, "float64", "int32")
     y = gpu.zeros(1)
@@ -82,7 +81,7 @@ def test_a_fault_that_kills_the_context_is_reported_and_later_calls_fail_fast(gp
     import pytest
     gpu = rt.device("nvidia")
     poke = gpu.compile('extern "C" __global__ void poke(int* p) { *p = 1; }').kernel("poke", rt.Ptr)
-    stream, x = gpu.stream(), gpu.zeros(4)
+    stream, x = gpu.stream(), gpu.zeros(4, "int32")
     with stream.capture() as graph:
         for address in (x, x, 8, x, x):
             stream.launch(poke, 1, 1, address)
@@ -101,3 +100,20 @@ def test_the_peer_copy_hook_copies(gpu):
     source, target, stream = gpu.asarray([1, 2]), gpu.zeros(2, "int64"), gpu.stream()
     gpu._driver.call("copy_peer", target.ptr, gpu.index, source.ptr, 16, stream.handle)
     assert target.numpy().tolist() == [1, 2]
+
+
+def test_graphs_replay_where_the_drivers_compiler_is_off(gpu, tmp_path):
+    script = f"""
+    gpu = rt.device("nvidia")
+    axpy, stream = gpu.compile({AXPY_SOURCE!r}).kernel("axpy"), gpu.stream()
+    x, ys, flag = gpu.asarray([1] * 8, "float32"), [gpu.empty(8) for _ in range(4)], gpu.asarray(1)
+    with stream.capture() as graph:
+        for y in ys:
+            stream.fill(y, 0)
+            stream.launch(axpy, 1, 8, x, y, 2.0, 8)
+        stream.run_if(flag, lambda body: body.copy(ys[0][::2], x[:4]))
+    graph.launch(stream)
+    print(ys[0].numpy()[:2], ys[3].numpy()[:2])
+    """
+    env = {"CUDA_DISABLE_PTX_JIT": "1", "CUDA_CACHE_DISABLE": "1", "INFINIRT_CACHE_DIR": str(tmp_path)}
+    assert run_script(script, env=env) == "[1. 2.] [2. 2.]"

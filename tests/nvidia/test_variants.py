@@ -1,21 +1,53 @@
 """What the plugin does to PTX. It needs NVRTC, and no GPU."""
 
 import ctypes
+import os
 import re
+import shutil
+import subprocess
 
 import pytest
-from infinirt_nvidia import abi, kernels, nvrtc
-from infinirt_nvidia.ptx import WAIT, Ptx
+from infinirt_nvidia import abi, kernels
+from infinirt_nvidia.relocation import relocate
 from infinirt_nvidia.variants import Request, rewrite
 
 import infinirt_core as rt
+from infinirt_core.backends.ptx.unit import compile_unit, read_ptx
+from infinirt_core.backends.rtc.compiler import Source
+from infinirt_core.backends.rtc.nvrtc import find_nvrtc
 from infinirt_core.plugin import Wait
 from tests.graph.programs import COUNTER, KERNELS
 
+WAIT = "griddepcontrol.wait;"
+AWKWARD = r"""#include <cuda_fp16.h>
+struct Wide { float a[5]; double b; };
+__device__ __noinline__ float deep(const float* __restrict__ x) { return __ldg(x + blockIdx.z) * x[1]; }
+extern "C" __global__ void atomic(const float* x, float* sum, half* h) { atomicAdd(sum, *x * 3); atomicAdd(h, h[1] * h[2]); }
+extern "C" __global__ void calls(const float* x, float* y, Wide w) { assert(w.b); *y = deep(x) + sinf(w.a[3]); }
+extern "C" __global__ void spelled(const int* x, int* y) {
+    int v; asm("ld.nc.global.u32 %0, [%1];" : "=r"(v) : "l"(x));
+    asm volatile("{.reg .pred p; setp.eq.b32 p, %0, 0; @ p exit;}" :: "r"(v));
+    INFINIRT_WAIT();
+    __shared__ int s[32]; s[threadIdx.x] = v; __syncthreads(); *y = s[3];
+}"""
+
+
+def unit_of(source):
+    return compile_unit(find_nvrtc().for_gpu(90), Source(source, "test.cu"))
+
+
+def assembled(text):
+    """Every variant in these tests goes through ptxas."""
+    ptxas = shutil.which("ptxas", path=os.pathsep.join([os.path.join(os.path.dirname(find_nvrtc().path), "../bin"), os.environ["PATH"]]))
+    done = subprocess.run([ptxas, "-arch=sm_90a", "-o", "/dev/null", "-"], input=text, text=True, capture_output=True)
+    assert done.returncode == 0, done.stderr
+    return text
+
 
 def variant(source, name, merged=False, wait=Wait.NEVER, **options):
-    module = Ptx(nvrtc.compile_source(source, "test.cu", 90).ptx)
-    return rewrite(module, module.entries[name], Request(merged, wait, **options))
+    made = rewrite(unit_of(source), name, Request(merged, wait, **options))
+    assembled(made.text)
+    return made
 
 
 @pytest.mark.parametrize("name", ["service", "condition"])
@@ -79,10 +111,30 @@ def test_a_placed_wait_reports_the_reads_before_it():
     assert text.count(WAIT) == 2, "a thread that leaves early must wait too"
 
 
-def test_a_pointer_loaded_from_memory_may_be_any_parameter():
-    source = """extern "C" __global__ void f(int** table, int* out, int* other) {
-        int value = **table; INFINIRT_WAIT(); *out = value; }"""
-    assert variant(source, "f", wait=Wait.AS_PLACED).early_params == {0, 1, 2}
+@pytest.mark.parametrize("name", ["atomic", "calls", "spelled"])
+def test_every_variant_assembles_with_its_roundings_fixed(name):
+    waits = list(Wait) if name == "spelled" else [Wait.NEVER, Wait.AT_ENTRY]
+    for wait in waits:
+        for merged, rows in ((False, 1), (True, 1), (True, 2)):
+            text = variant(AWKWARD, name, merged, wait, rows=rows).text
+            assert not re.search(r"\s(add|mul)\.f(16|32)", text)
+            assert wait is Wait.NEVER or not re.search(r"\.nc\S* (?!.*infinirt_row)", text.partition(WAIT)[2])
+
+
+def test_another_compilers_kernel_has_variants_unless_the_driver_may_fuse():
+    def foreign(formula):
+        text = unit_of(f'extern "C" __global__ void f(float* x) {{ {formula} }}').ptx
+        return rewrite(read_ptx(text.encode()), "f", Request(True, Wait.AT_ENTRY))
+
+    assert "add.f32" in assembled(foreign("x[0] += x[1];").text)
+    with pytest.raises(rt.UnsupportedError, match="fuse"):
+        foreign('asm("{.reg .f32 t; mul.f32 t, %0, %0; add.f32 %0, t, %0;}" : "+f"(*x));')
+
+
+def test_an_instance_is_given_another_modules_variables():
+    module = unit_of('__constant__ int c[9]; __device__ int g[2]; extern "C" __global__ void f(int n) { g[1] += c[n] + c[2]; }').parsed
+    text = assembled(relocate(module, module.kernels["f"], {"c": 1 << 40, "g": 1 << 41}))
+    assert ".const" not in text and str((1 << 41) + 4) in text and str((1 << 40) + 8) in text
 
 
 def test_a_merged_kernel_takes_its_arguments_from_a_table():
@@ -94,7 +146,17 @@ def test_a_merged_kernel_takes_its_arguments_from_a_table():
 @pytest.mark.parametrize(
     ("source", "name", "wait", "cause"),
     [
-        (COUNTER, "tick", Wait.AT_ENTRY, "global variables"),
+        (COUNTER, "tick", Wait.AT_ENTRY, "module's variables"),
+        ('extern "C" __global__ void f(int** p, int* q) { int v = **p; INFINIRT_WAIT(); *q = v; }', "f", Wait.AS_PLACED, "from memory"),
+        ('extern "C" __global__ void f(void (**p)()) { (*p)(); }', "f", Wait.NEVER, "indirect call"),
+        ('__device__ void g() {} extern "C" __global__ void f(void (**p)()) { *p = g; }', "f", Wait.NEVER, "variables"),
+        (
+            '''extern "C" __global__ void f(int* p) {
+                asm volatile("{.reg .pred p; setp.ne.b32 p, 1, 0; @ p st.global.b32 [%0], 1;}" :: "l"(p)); INFINIRT_WAIT(); }''',
+            "f",
+            Wait.AS_PLACED,
+            "st.global",
+        ),
         (KERNELS, "mix", Wait.AS_PLACED, "placed no wait"),
         (
             'extern "C" __global__ void f(int* p) { *p = 1; INFINIRT_WAIT(); }',

@@ -14,63 +14,53 @@ def folder(tmp_path, monkeypatch):
     return tmp_path / "caché"
 
 
-def test_an_entry_is_keyed_by_source_and_key():
-    assert cached_build("a", ["1"], lambda: [b"first", b"\n"]) == [b"first", b"\n"]
-    assert cached_build("a", ["1"], lambda: [b"second"]) == [b"first", b"\n"]
-    assert cached_build("b", ["1"], lambda: [b"source"]) == [b"source"]
-    assert cached_build("a", ["2"], lambda: [b"key"]) == [b"key"]
+def test_an_entry_is_keyed_by_all_of_its_key():
+    assert cached_build(["a", "1"], lambda: [b"first", b"\n"]) == [b"first", b"\n"]
+    assert cached_build(["a", "1"], lambda: [b"second"]) == [b"first", b"\n"]
+    assert cached_build(["b", "1"], lambda: [b"source"]) == [b"source"]
+    assert cached_build(["a", "2"], lambda: [b"key"]) == [b"key"]
 
 
 @pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:-1], lambda data: data[:-1] + b"!"])
 def test_a_damaged_entry_is_rebuilt(folder, damage):
-    cached_build("a", [], lambda: [b"first"])
+    cached_build(["a"], lambda: [b"first"])
     (entry,) = folder.iterdir()
     entry.write_bytes(damage(entry.read_bytes()))
-    assert cached_build("a", [], lambda: [b"second"]) == [b"second"]
-    assert cached_build("a", [], lambda: [b"third"]) == [b"second"]
+    assert cached_build(["a"], lambda: [b"second"]) == [b"second"]
+    assert cached_build(["a"], lambda: [b"third"]) == [b"second"]
 
 
 def test_a_cache_that_cannot_be_written_is_done_without(folder):
     folder.write_text("a file")
-    assert cached_build("a", [], lambda: [b"built"]) == [b"built"]
+    assert cached_build(["a"], lambda: [b"built"]) == [b"built"]
 
 
 @pytest.mark.parametrize("mode", [0o777, 0o1777, 0o770])
 def test_a_folder_that_others_can_write_is_not_loaded_from(folder, mode):
-    cached_build("a", [], lambda: [b"planted"])
+    cached_build(["a"], lambda: [b"planted"])
     folder.chmod(mode)
     with pytest.warns(UserWarning, match="other users can write"):
-        assert cached_build("a", [], lambda: [b"built"]) == [b"built"]
+        assert cached_build(["a"], lambda: [b"built"]) == [b"built"]
 
 
 def test_an_entry_that_others_can_write_is_rebuilt(folder):
-    cached_build("a", [], lambda: [b"planted"])
+    cached_build(["a"], lambda: [b"planted"])
     next(folder.iterdir()).chmod(0o666)
-    assert cached_build("a", [], lambda: [b"built"]) == [b"built"]
-    assert cached_build("a", [], lambda: [b"again"]) == [b"built"]
+    assert cached_build(["a"], lambda: [b"built"]) == [b"built"]
+    assert cached_build(["a"], lambda: [b"again"]) == [b"built"]
 
 
 def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("INFINIRT_CACHE_DIR", " ~/kernels ")
-    cached_build("a", [], lambda: [b"built"])
+    cached_build(["a"], lambda: [b"built"])
     assert len(list((tmp_path / "kernels").iterdir())) == 1
-
-
-def test_a_changed_header_is_seen(device, stream, tmp_path):
-    header, out = tmp_path / "value.h", device.zeros(1, "int32")
-    source = f'#include "{header}"\nextern "C" __global__ void put(int* out) {{ *out = VALUE; }}'
-    for value in (1, 2):
-        header.write_text(f"#define VALUE {value}\n")
-        stream.launch(device.compile(source).kernel("put", rt.Out), 1, 1, out)
-        assert out.numpy() == value
 
 
 def test_processes_share_the_cache(folder):
     script = f"print(len(rt.device('cpu').compile({AXPY_SOURCE!r}).image))"
     with ThreadPoolExecutor(3) as threads:
         sizes = set(threads.map(run_script, [script] * 3))
-    (entry,) = folder.iterdir()
-    written = entry.stat().st_mtime_ns
-    assert sizes == {run_script(script)}
-    assert entry.stat().st_mtime_ns == written
+    written = {entry: entry.stat().st_mtime_ns for entry in folder.iterdir()}
+    assert written and sizes == {run_script(script)}
+    assert {entry: entry.stat().st_mtime_ns for entry in folder.iterdir()} == written

@@ -10,13 +10,12 @@ from dataclasses import replace
 
 import pytest
 from infinirt_ascend.acl import STATUSES
-from infinirt_nvidia import nvrtc
 
 import infinirt_core as rt
 from infinirt_core.backends.cudalike.library import PrefixedApi
 from infinirt_core.conformance.fixtures import AXPY_SOURCE
 from infinirt_core.plugin.library import Library
-from tests.support import ROOT, install_plugin, run_python
+from tests.support import ROOT, compiled_for, install_plugin, run_python
 from tests.vendors.standins import INSTALLS, build
 from tests.vendors.support import assert_passes
 
@@ -94,7 +93,7 @@ def test_the_shared_implementation_passes_on_a_real_gpu(gpu, version, tmp_path):
         else pathfinder.load_nvidia_dynamic_lib("cudart").abs_path
     )
     install_plugin(tmp_path, "cudart", "from tests.vendors.cudart import plugin", attribute="plugin")
-    (image := tmp_path / "axpy.ptx").write_text(nvrtc.compile_source(AXPY_SOURCE, "axpy.cu", 75).ptx)
+    (image := tmp_path / "axpy.ptx").write_bytes(compiled_for(75, AXPY_SOURCE)["PTX"])
     env = {"INFINIRT_CUDART_LIBRARY": str(library)}
     done = run_python(
         "-m",

@@ -16,6 +16,12 @@ struct Weight {
 constexpr int HALF = HEAD_DIM / 2;
 constexpr int GROUP = HEADS / KV_HEADS;
 constexpr int QKV = (HEADS + 2 * KV_HEADS) * HEAD_DIM;
+constexpr float LOWEST = -1e30f;
+
+__device__ inline float warp_sum(float value) {
+    for (int distance = 16; distance; distance /= 2) value += __shfl_xor_sync(~0u, value, distance);
+    return value;
+}
 
 // What becomes of a product: it is stored, added to the output, or gated by its neighbour.
 enum Ending { STORE, ADD, GATE };
@@ -25,7 +31,29 @@ template <int ROWS, int COLUMNS, Ending ENDING>
 __device__ void project(const Weight* matrix, const float* gain, const float* x, float* out);
 
 // The index of the first largest logit, for thread 0.
-__device__ int best_token(const float* logits);
+__device__ int best_token(const float* logits) {
+    __shared__ unsigned long long best;
+    if (threadIdx.x == 0) best = 0;
+    __syncthreads();
+    float peak = -__int_as_float(0x7f800000);
+    unsigned at = 0;
+    constexpr int IN_FLIGHT = 25;
+    for (unsigned first = threadIdx.x; first < VOCABULARY; first += IN_FLIGHT * blockDim.x) {
+        float loaded[IN_FLIGHT];
+#pragma unroll
+        for (int i = 0; i < IN_FLIGHT; ++i) loaded[i] = logits[min(first + i * blockDim.x, VOCABULARY - 1)];
+#pragma unroll
+        for (int i = 0; i < IN_FLIGHT; ++i)
+            if (loaded[i] > peak) peak = loaded[i], at = min(first + i * blockDim.x, VOCABULARY - 1);
+    }
+    // Keys that sort as the logits do, with the lower index ahead in a tie.
+    const unsigned bits = __float_as_uint(peak + 0.0f);
+    unsigned long long key = (unsigned long long)(bits >> 31 ? ~bits : bits | 1u << 31) << 32 | ~at;
+    for (int distance = 16; distance; distance /= 2) key = max(key, __shfl_xor_sync(~0u, key, distance));
+    if (threadIdx.x % 32 == 0) atomicMax(&best, key);
+    __syncthreads();
+    return ~unsigned(best);
+}
 
 template <int ROWS, Ending ENDING>
 __device__ float2 start_pair(const float* out, int pair) {
@@ -53,6 +81,40 @@ __device__ inline float rotated(const float* head, const float* gain, const floa
 __device__ inline float head_scale(float sum_of_squares) {
     return HEAD_NORM ? rsqrtf(sum_of_squares / HEAD_DIM + EPSILON) : 1.0f;
 }
+
+// A head, spread over a warp.
+struct Head {
+    static constexpr int EACH = (HEAD_DIM + 31) / 32;
+    float part[EACH];
+
+    template <class Element>
+    __device__ static Head of(Element element) {
+        Head head;
+#pragma unroll
+        for (int i = 0; i < EACH; ++i) {
+            const int d = threadIdx.x % 32 + 32 * i;
+            head.part[i] = HEAD_DIM % 32 == 0 || d < HEAD_DIM ? element(d) : 0.0f;
+        }
+        return head;
+    }
+    __device__ static Head load(const float* from) { return of([=](int d) { return from[d]; }); }
+    __device__ static Head prepare(const float* head, const float* gain, const float* angles, float factor) {
+        const Head plain = load(head);
+        Head turned = of([=](int d) { return rotated(head, gain, angles, d); });
+        factor *= head_scale(plain.dot(plain));
+        for (float& element : turned.part) element *= factor;
+        return turned;
+    }
+    __device__ void store(float* to) const {
+        for (int i = 0; i < EACH; ++i)
+            if (const int d = threadIdx.x % 32 + 32 * i; d < HEAD_DIM) to[d] = part[i];
+    }
+    __device__ float dot(const Head& other) const {
+        float sum = 0;
+        for (int i = 0; i < EACH; ++i) sum += part[i] * other.part[i];
+        return warp_sum(sum);
+    }
+};
 
 // Where a head's keys start in a layer's cache. Its values follow them.
 __device__ inline size_t cache_start(int slot, int head) {

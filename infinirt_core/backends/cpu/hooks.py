@@ -8,12 +8,12 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from infinirt_core.backends.cpu.memory import Heap, SharedMemory
-from infinirt_core.backends.cpu.toolchain import find_compiler
 from infinirt_core.backends.cpu.workers import plans, streams
 from infinirt_core.plugin import (
     SLOT_BYTES,
     Capability,
     DeviceInfo,
+    Dim3,
     KernelInfo,
     LoadedModule,
     NativeCalls,
@@ -23,12 +23,13 @@ from infinirt_core.plugin import (
     unsupported,
 )
 from infinirt_core.plugin._threads import bodies, jobs
-from infinirt_core.plugin.errors import DeviceError, Error, OutOfMemoryError, UnsupportedError
+from infinirt_core.plugin.errors import CheckError, DeviceError, Error, OutOfMemoryError
 
 if TYPE_CHECKING:
-    from infinirt_core.backends.cpu.load import CpuModule
+    from infinirt_core.backends.cpu.module import PtxModule
+    from infinirt_core.backends.cpu.shared_object import SharedObject
 
-interface_version = (1, 0)
+interface_version = (1, 1)
 
 _DLPACK_CPU = 1
 _NO_MEMORY = 2
@@ -60,17 +61,15 @@ def open_device() -> Cpu:
 
 @hookimpl
 def capabilities() -> Mapping[str, Capability]:
-    try:
-        command = find_compiler()[0]
-        compiling = Capability(reason=f"CUDA C through {command}, without block barriers or warp operations")
-    except UnsupportedError as error:
-        compiling = unsupported(str(error))
     needless = unsupported("a node costs the CPU only a function call")
     unshared = unsupported("no other library queues work on CPU streams")
     return {
         "host_access": Capability(),
         "kernels": Capability(limits={"threads_per_block": 1024, "cores": _core_count()}),
-        "compile": compiling,
+        "compile": Capability(reason="CUDA C through NVRTC and LLVM, without textures, matrices or clusters"),
+        "compile_options": Capability(),
+        "struct_arguments": Capability(),
+        "clusters": unsupported("a block runs on one core, by itself"),
         "ranges": unsupported("the CPU has no vendor's profiler"),
         **dict.fromkeys(("fused_copies", "merged_launches", "early_launch"), needless),
         **dict.fromkeys(("foreign_capture", "foreign_graphs"), unshared),
@@ -85,8 +84,12 @@ def native_calls() -> NativeCalls:
 @hookimpl
 def describe_error(status: int, call: str) -> Error:
     if status == _NO_MEMORY:
-        return OutOfMemoryError(f"the host has no memory left to queue a {call}", code=status)
-    return DeviceError("a kernel on the CPU trapped or failed an assert", code=status)
+        return OutOfMemoryError(f"the host has no memory left for a kernel's local memory, or to queue a {call}", code=status)
+    from infinirt_core.backends.cpu.workers.checks import CHECK_FAILED
+    from infinirt_core.backends.cpu.workers.services import fault_of
+
+    code, message = fault_of(status) or (status, "a kernel on the CPU trapped or failed an assert")
+    return CheckError(message) if code == CHECK_FAILED else DeviceError(message, code=code)
 
 
 @hookimpl
@@ -160,26 +163,47 @@ def event_elapsed(start: int, end: int) -> float:
 
 
 @hookimpl
-def module_compile(source: str, filename: str) -> LoadedModule:
-    from infinirt_core.backends.cpu.compiler import compile_source
+def module_compile(source: str, filename: str, options: Sequence[str]) -> LoadedModule:
+    from infinirt_core.backends.cpu.module import PtxModule, compiler
+    from infinirt_core.backends.ptx.program import Program
+    from infinirt_core.backends.rtc.compiler import Source
 
-    return module_load(compile_source(source, filename))
+    program = Program.compile(compiler(), Source(source, filename, options))
+    return LoadedModule(PtxModule(program), program.units[0].image)
 
 
 @hookimpl
 def module_load(image: bytes) -> LoadedModule:
-    from infinirt_core.backends.cpu.load import CpuModule
+    from infinirt_core.backends.cpu.module import PtxModule
+    from infinirt_core.backends.cpu.shared_object import SharedObject
+    from infinirt_core.backends.ptx.program import Program
+    from infinirt_core.backends.ptx.unit import read_ptx, unit_in
 
-    return LoadedModule(CpuModule(image), image)
+    unit = unit_in(image) or read_ptx(image)
+    return LoadedModule(SharedObject(image) if unit is None else PtxModule(Program(unit)), image)
 
 
 @hookimpl
-def module_unload(module: CpuModule) -> None:
+def module_variable(module: PtxModule | SharedObject, name: str) -> tuple[int, int]:
+    return module.variable(name)
+
+
+@hookimpl
+def kernel_specialize(kernel: int, block: Dim3, cooperative: bool, checked: bool) -> int:
+    from infinirt_core.backends.cpu.compiler.layouts import layout_for
+    from infinirt_core.backends.cpu.module import owners
+
+    module, unit, symbol = owners[kernel]
+    return module.specialize(unit, symbol, layout_for(block, cooperative, checked))
+
+
+@hookimpl
+def module_unload(module: PtxModule | SharedObject) -> None:
     module.unload()
 
 
 @hookimpl
-def kernel_lookup(module: CpuModule, name: str) -> KernelInfo:
+def kernel_lookup(module: PtxModule | SharedObject, name: str) -> KernelInfo:
     return module.kernel(name)
 
 

@@ -47,7 +47,7 @@ def describe_launch(
     task: cython.pointer[Task], function: cython.pointer[Function], geometry: cython.p_uint
 ) -> None:
     describe(task, function, cython.cast(cython.size_t, geometry[0]) * geometry[1] * geometry[2])
-    memcpy(task.geometry, geometry, 6 * cython.sizeof(cython.uint))
+    memcpy(task.geometry, geometry, cython.sizeof(task.geometry))
 
 
 @cython.cfunc
@@ -170,12 +170,13 @@ def _row(
             dst[index * dst_step] = src[index * src_step]
 
 
-def new_function(body: cython.size_t, slot_count: cython.size_t) -> int:
+def new_function(body: cython.size_t, slot_count: cython.size_t, is_cooperative: cython.bint = False) -> int:
     """Make a kernel's handle."""
     function: cython.pointer[Function] = cython.cast(
         cython.pointer[Function], zeroed(1, cython.sizeof(Function))
     )
     function.body, function.slot_count = cython.cast(Body, body), slot_count
+    function.is_cooperative = is_cooperative
     return cython.cast(cython.size_t, function)
 
 
@@ -183,9 +184,9 @@ def free_function(function: cython.size_t) -> None:
     free(cython.cast(cython.p_void, function))
 
 
-COPY = Function(_copy, 3, 0)
-COPY_UNCACHED = Function(_copy_uncached, 3, 0)
-FILL = Function(_fill, 3, 0)
-HOST = Function(_host, 2, 0)
-STRIDED = Function(_strided, 6 + 3 * RANK, 0)
+COPY = Function(_copy, 3, 0, False)
+COPY_UNCACHED = Function(_copy_uncached, 3, 0, False)
+FILL = Function(_fill, 3, 0, False)
+HOST = Function(_host, 2, 0, False)
+STRIDED = Function(_strided, 6 + 3 * RANK, 0, False)
 STRIDED_KERNEL = cython.cast(cython.size_t, cython.address(STRIDED))

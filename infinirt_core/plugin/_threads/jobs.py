@@ -59,7 +59,7 @@ def most_pieces(crew: cython.pointer[Crew], task: cython.pointer[Task]) -> cytho
     pieces: cython.size_t = min(
         task.units, crew.size * PIECES_PER_THREAD, cython.cast(cython.size_t, MAX_PIECES)
     )
-    return pieces if crew.size > 1 else 1
+    return pieces if crew.size > 1 and not task.function.is_cooperative else 1
 
 
 @cython.cdivision(True)

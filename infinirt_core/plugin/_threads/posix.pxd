@@ -12,6 +12,10 @@ cdef extern from "pthread.h" nogil:
     ctypedef struct pthread_condattr_t:
         pass
     int pthread_create(pthread_t*, void*, ThreadBody, void*)
+    ctypedef unsigned int pthread_key_t
+    int pthread_key_create(pthread_key_t*, void*)
+    void* pthread_getspecific(pthread_key_t)
+    int pthread_setspecific(pthread_key_t, void*)
     int pthread_detach(pthread_t)
     int pthread_mutex_init(pthread_mutex_t*, void*)
     int pthread_mutex_lock(pthread_mutex_t*)

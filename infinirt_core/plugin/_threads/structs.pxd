@@ -6,9 +6,10 @@ cdef struct Counter:
     pthread_mutex_t mutex
     pthread_cond_t changed
 
-ctypedef unsigned int Geometry[6]
+ctypedef unsigned int Geometry[7]
 
-# Runs the units (blocks, or chunks of bytes) from `first` up to `end`. `geometry` is the grid, then the block.
+# Runs the units (blocks, or chunks of bytes) from `first` up to `end`. `geometry` is the grid, the block, and
+# the bytes of dynamic shared memory.
 ctypedef int (*Body)(
     unsigned long long* slots, unsigned int* geometry, size_t first, size_t end) noexcept nogil
 ctypedef void (*HostFunction)(void*) noexcept nogil
@@ -17,11 +18,13 @@ cdef struct Function:
     Body body
     size_t slot_count
     size_t picoseconds_per_thread
+    # Whether all its blocks must run in one call, since they wait for each other.
+    bint is_cooperative
 
 cdef struct Task:
     Function* function
     unsigned long long* slots
-    unsigned int geometry[6]
+    unsigned int geometry[7]
     size_t units
     size_t pieces
     # How many of its pieces have not ended.

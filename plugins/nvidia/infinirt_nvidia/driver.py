@@ -29,6 +29,7 @@ _BAD_CODE = (
     abi.CUDA_ERROR_INVALID_PTX,
     abi.CUDA_ERROR_JIT_COMPILER_NOT_FOUND,
     abi.CUDA_ERROR_UNSUPPORTED_PTX_VERSION,
+    abi.CUDA_ERROR_JIT_COMPILATION_DISABLED,
     abi.CUDA_ERROR_INVALID_SOURCE,
 )
 # After one of these, the context answers every call with the same error.
@@ -45,6 +46,8 @@ _ERROR_TYPES: dict[int, type[errors.Error]] = {
     abi.CUDA_ERROR_OUT_OF_MEMORY: errors.OutOfMemoryError,
     abi.CUDA_ERROR_NO_DEVICE: errors.DeviceNotFoundError,
     abi.CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES: errors.ResourceLimitError,
+    abi.CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE: errors.ResourceLimitError,
+    abi.CUDA_ERROR_INVALID_CLUSTER_SIZE: errors.ArgumentError,
     abi.CUDA_ERROR_NOT_SUPPORTED: errors.UnsupportedError,
     **dict.fromkeys(_BAD_CODE, errors.CompileError),
     **dict.fromkeys(_OF_CAPTURE, errors.CaptureError),
@@ -86,6 +89,7 @@ class Gpu:
             )
         )
         self.architecture = 10 * major + minor
+        self.has_clusters = major >= 9 and cuda.has("cuLaunchKernelEx")
         # The addresses of other processes' memory that it has mapped.
         self.opened: list[int] = []
 

@@ -5,8 +5,11 @@ from __future__ import annotations
 import ctypes
 import re
 from collections.abc import Callable
+from functools import cache
 from typing import TypeVar
 
+from infinirt_core.backends.rtc.compiler import Compiler
+from infinirt_core.backends.rtc.nvrtc import find_nvrtc
 from infinirt_core.plugin.errors import CompileError
 from infinirt_nvidia import abi
 from infinirt_nvidia.driver import Cuda, Gpu
@@ -29,6 +32,11 @@ class _Log:
                 self._text.value.decode(errors="replace"),
             )
             raise type(error)(f"{error}\n{details}".strip(), code=status, text=details or error.text)
+
+
+@cache
+def compiler_for(gpu: Gpu) -> Compiler:
+    return find_nvrtc(gpu.cuda.version // 1000, gpu.architecture).for_gpu(gpu.architecture)
 
 
 def load(cuda: Cuda, image: bytes) -> int:
@@ -71,6 +79,8 @@ def function(gpu: Gpu, module: int, symbol: str) -> tuple[int, int, int]:
         "cuFuncGetAttribute", abi.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, handle
     )
     cuda.call("cuFuncSetAttribute", handle, abi.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, max_shared)
+    if gpu.has_clusters:
+        cuda.call("cuFuncSetAttribute", handle, abi.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)
     return (
         handle,
         cuda.get("cuFuncGetAttribute", abi.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, handle),

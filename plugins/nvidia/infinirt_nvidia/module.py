@@ -5,129 +5,172 @@ from __future__ import annotations
 import ctypes
 import itertools
 import json
-import re
 import threading
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
+from infinirt_core.backends.ptx.program import Program
+from infinirt_core.backends.ptx.unit import Unit
 from infinirt_core.plugin import KernelInfo, KernelVariant, ParamInfo, Wait
 from infinirt_core.plugin.cache import cached_build
-from infinirt_core.plugin.errors import ArgumentError, CompileError, UnsupportedError
+from infinirt_core.plugin.errors import ArgumentError, CompileError, DeviceError, UnsupportedError
 from infinirt_core.plugin.library import file_identity
-from infinirt_nvidia import kernels
 from infinirt_nvidia.driver import Gpu
 from infinirt_nvidia.loading import assemble, for_this_driver, function, load
-from infinirt_nvidia.ptx import WAIT, Ptx
-from infinirt_nvidia.variants import Request, rewrite
 
-# A variant on disk is stale once one of these has changed.
-_REWRITER = [
-    file_identity(Path(__file__).with_name(name)) for name in ("variants.py", "early_reads.py", "ptx.py")
-]
-# For each GPU and kernel's handle, its module and its name there.
-owners: dict[tuple[Gpu, int], tuple[GpuModule, str]] = {}
+# For each GPU and kernel's handle, its module, its unit and its symbol there.
+owners: dict[tuple[Gpu, int], tuple[PtxModule, Unit, str]] = {}
 
 
-class GpuModule:
-    """An image, which the driver gets when `load` is first called. Only one that `is_ours` has variants."""
+class BinaryModule:
+    """A cubin or a fatbin of which nothing more is known. The driver gets it when `load` is first called."""
 
-    def __init__(self, gpu: Gpu, image: bytes, ptx: str | None, is_ours: bool) -> None:
+    def __init__(self, gpu: Gpu, image: bytes) -> None:
         self._gpu = gpu
         self._image = image
-        self._handles: list[int] = []
+        self._handles: dict[object, int] = {}
         self._loading = threading.RLock()
-        self._is_ours = is_ours
-        self._ptx = None if ptx is None else Ptx(ptx)
-        self._kernels: dict[str, KernelInfo] = {}
-        self._variants: dict[tuple[str, Request], KernelVariant | str] = {}
 
     def load(self) -> int:
         with self._loading:
-            if not self._handles and self._is_ours and not self._image.startswith(b"\x7fELF"):
-                self._handles.append(for_this_driver(load, self._gpu.cuda, self._image.decode()))
-            elif not self._handles:
-                self._handles.append(load(self._gpu.cuda, self._image))
-            return self._handles[0]
+            if None not in self._handles:
+                self._handles[None] = load(self._gpu.cuda, self._image)
+            return self._handles[None]
+
+    def unload(self) -> None:
+        for handle in self._handles.values():
+            self._gpu.cuda.call("cuModuleUnload", handle)
+
+    def kernel(self, name: str, may_load: bool) -> KernelInfo:
+        image = self._image
+        may_have_state = not image.startswith(b"\x7fELF") or b".nv.global" in image or b"malloc" in image
+        if not may_load:
+            return KernelInfo(0, None, KernelInfo.max_threads, self._gpu.max_shared, may_have_state)
+        handle, *limits = function(self._gpu, self.load(), name)
+        return KernelInfo(handle, _param_sizes(self._gpu, handle), limits[0], limits[1], may_have_state)
+
+    def variable(self, name: str) -> tuple[int, int]:
+        try:
+            return _variable(self._gpu, self.load(), name)
+        except DeviceError as error:
+            if type(error) is not DeviceError:
+                raise
+            raise ArgumentError(f"the module has no variable {name!r}: {error}") from error
+
+
+class PtxModule(BinaryModule):
+    """A module whose PTX is known. Each of its units, and each variant, is a module to the driver."""
+
+    def __init__(self, gpu: Gpu, program: Program) -> None:
+        super().__init__(gpu, b"")
+        self._program = program
+        self._kernels: dict[tuple[Unit, str], KernelInfo] = {}
+        self._variants: dict[object, KernelVariant | str] = {}
+
+    def load(self) -> int:
+        return self._load(self._program.units[0])
 
     def unload(self) -> None:
         for kernel in self._kernels.values():
             owners.pop((self._gpu, kernel.handle), None)
-        for handle in self._handles:
-            self._gpu.cuda.call("cuModuleUnload", handle)
+        super().unload()
 
     def kernel(self, name: str, may_load: bool) -> KernelInfo:
-        if name in self._kernels:
-            return self._kernels[name]
-        symbol = self._symbol(name)
+        unit, symbol = found = self._program.kernel(name)
+        if found in self._kernels:
+            return self._kernels[found]
         if not may_load:
-            return self._describe(symbol, 0, KernelInfo.max_threads, self._gpu.max_shared)
-        kernel = self._describe(symbol, *function(self._gpu, self.load(), symbol))
-        owners[self._gpu, kernel.handle] = self, symbol
-        return self._kernels.setdefault(name, kernel)
+            return replace(unit.describe(symbol), max_shared=self._gpu.max_shared)
+        handle, max_threads, max_shared = function(self._gpu, self._load(unit), symbol)
+        owners[self._gpu, handle] = self, unit, symbol
+        kernel = replace(unit.describe(symbol), handle=handle, max_threads=max_threads, max_shared=max_shared)
+        return self._kernels.setdefault(found, kernel)
 
-    def _describe(self, symbol: str, handle: int, max_threads: int, max_shared: int) -> KernelInfo:
-        if self._ptx is not None:
-            entry = self._ptx.entries[symbol]
-            return KernelInfo(handle, entry.params, max_threads, max_shared, self._ptx.is_stateful(entry))
-        image = self._image
-        may_have_state = not image.startswith(b"\x7fELF") or b".nv.global" in image or b"malloc" in image
-        return KernelInfo(handle, _param_sizes(self._gpu, handle), max_threads, max_shared, may_have_state)
+    def variable(self, name: str) -> tuple[int, int]:
+        unit, symbol = self._program.variable(name)
+        return _variable(self._gpu, self._load(unit), symbol)
 
-    def variant(self, symbol: str, request: Request) -> KernelVariant:
+    def variant(self, unit: Unit, symbol: str, request: tuple[bool, Wait, int, bool]) -> KernelVariant:
+        """`request` is as `variants.Request`."""
         with self._loading:
-            if (symbol, request) not in self._variants:
-                self._variants[symbol, request] = self._load_variant(symbol, request)
-        if isinstance(variant := self._variants[symbol, request], str):
+            if (unit, symbol, request) not in self._variants:
+                self._variants[unit, symbol, request] = self._load_variant(unit, symbol, request)
+        if isinstance(variant := self._variants[unit, symbol, request], str):
             raise UnsupportedError(variant)
         return variant
 
-    def _load_variant(self, symbol: str, request: Request) -> KernelVariant | str:
+    def _load(self, unit: Unit) -> int:
+        with self._loading:
+            if unit not in self._handles:
+                code = self._relocated(unit) or unit.code
+                is_cubin = code.startswith(b"\x7fELF")
+                cuda = self._gpu.cuda
+                self._handles[unit] = load(cuda, code) if is_cubin else for_this_driver(load, cuda, code.decode())
+            return self._handles[unit]
+
+    def _relocated(self, unit: Unit) -> bytes:
+        """An instance's PTX, if it uses variables that an earlier unit holds."""
+        if unit is self._program.units[0] or not unit.describe(unit.instance).stateful:
+            return b""
+        from infinirt_nvidia.relocation import relocate
+
+        kernel = unit.parsed.kernels[unit.instance]
+        homes = {each.name: self._program.home_of(unit, each.name) for each in unit.parsed.needs(kernel)}
+        addresses = {
+            name: _variable(self._gpu, self._load(home), symbol)[0]
+            for name, (home, symbol) in homes.items()
+            if home is not unit
+        }
+        return relocate(unit.parsed, kernel, addresses).encode() if addresses else b""
+
+    def _load_variant(self, unit: Unit, symbol: str, request: tuple[bool, Wait, int, bool]) -> KernelVariant | str:
         """The variant, or the reason that there is none."""
-        if self._ptx is None or not self._is_ours:
-            return "it was loaded from an image, not compiled from source"
-        entry = self._ptx.entries[symbol]
-        if request.wait is Wait.AS_PLACED and WAIT not in entry.body:
+        if request[1] is Wait.AS_PLACED and ".wait" not in unit.ptx:
             return "its author placed no wait"
-        key = ["variant", self._ptx.digest, symbol, repr(request), *_REWRITER, *_target(self._gpu)]
-        cubin, facts = cached_build("", key, partial(_build_variant, self._gpu, self._ptx, symbol, request))
+        key = ["variant", unit.digest, symbol, repr(request), *_rewriters(), *target_of(self._gpu)]
+        cubin, facts = cached_build(key, partial(_build_variant, self._gpu, unit, symbol, request))
         if not cubin:
             return facts.decode()
         early_params, rows = json.loads(facts)
-        self._handles.append(module := load(self._gpu.cuda, cubin))
+        module = self._handles[unit, symbol, request] = load(self._gpu.cuda, cubin)
         return KernelVariant(*function(self._gpu, module, symbol)[:2], frozenset(early_params), rows)
 
-    def _symbol(self, name: str) -> str:
-        """The kernel's name in the image, which C++ linkage mangles."""
-        if self._ptx is None or name in self._ptx.entries:
-            return name
-        mangled = "".join(f"{len(part)}{part}" for part in name.split("::"))
-        pattern = re.compile(rf"_Z(?:{re.escape(mangled)}|N\w*{re.escape(mangled)}E)")
-        matches = [symbol for symbol in self._ptx.entries if pattern.match(symbol)]
-        if len(matches) != 1:
-            raise ArgumentError(
-                f"the module has no single kernel {name!r}; it has: {', '.join(self._ptx.entries)}"
-            )
-        return matches[0]
 
-
-def _target(gpu: Gpu) -> list[str]:
+def target_of(gpu: Gpu) -> list[str]:
     return [str(gpu.architecture), gpu.cuda.identity]
 
 
-def _build_variant(gpu: Gpu, module: Ptx, symbol: str, request: Request) -> Sequence[bytes]:
+@cache
+def _rewriters() -> list[str]:
+    """A variant on disk is stale once one of these has changed."""
+    names = ("variants.py", "early_reads.py", "printing.py")
+    return [file_identity(Path(__file__).with_name(name)) for name in names]
+
+
+def _build_variant(gpu: Gpu, unit: Unit, symbol: str, request: tuple[bool, Wait, int, bool]) -> Sequence[bytes]:
     """A cubin and what is known of it, or no cubin and the reason."""
+    from infinirt_nvidia.variants import Request, rewrite
+
     try:
-        text, early_params, rows = rewrite(module, module.entries[symbol], request)
-        return for_this_driver(assemble, gpu.cuda, text), json.dumps([sorted(early_params), rows]).encode()
+        text, early_params, rows = rewrite(unit, symbol, Request(*request))
     except UnsupportedError as error:
         return b"", str(error).encode()
+    try:
+        return for_this_driver(assemble, gpu.cuda, text), json.dumps([sorted(early_params), rows]).encode()
     except CompileError as error:
         raise UnsupportedError(f"the driver refused its variant: {error}") from error
 
 
+def _variable(gpu: Gpu, module: int, symbol: str) -> tuple[int, int]:
+    address, size = ctypes.c_uint64(), ctypes.c_size_t()
+    gpu.cuda.call("cuModuleGetGlobal_v2", ctypes.byref(address), ctypes.byref(size), module, symbol.encode())
+    return address.value, size.value
+
+
 def _param_sizes(gpu: Gpu, handle: int) -> tuple[ParamInfo, ...] | None:
-    if not (handle and gpu.cuda.has("cuFuncGetParamInfo")):
+    if not gpu.cuda.has("cuFuncGetParamInfo"):
         return None
     offset, size = ctypes.c_size_t(), ctypes.c_size_t()
     params = []
@@ -138,19 +181,3 @@ def _param_sizes(gpu: Gpu, handle: int) -> tuple[ParamInfo, ...] | None:
             break
         params.append(ParamInfo(size.value))
     return tuple(params)
-
-
-def service_kernel(gpu: Gpu, name: str, file: str = "service.ptx") -> int:
-    return _service_module(gpu, file).kernel(name, True).handle
-
-
-@cache
-def _service_module(gpu: Gpu, file: str) -> GpuModule:
-    text = (kernels.FOLDER / file).read_text()
-    text = re.sub(r"\.target \S+", f".target sm_{min(gpu.architecture, 90)}", text, count=1)
-    if ".extern" in text:  # Only the driver's loader knows its built-in functions.
-        return GpuModule(gpu, text.encode(), text, is_ours=True)
-    (cubin,) = cached_build(
-        "", ["service", text, *_target(gpu)], lambda: [for_this_driver(assemble, gpu.cuda, text)]
-    )
-    return GpuModule(gpu, cubin, text, is_ours=True)

@@ -142,7 +142,7 @@ def _describe_op(task: cython.pointer[Task], op: Op) -> cython.int:
     geometry = cython.declare(Geometry)
     if isinstance(op, KernelOp):
         arguments: bytes = op.arguments
-        geometry = op.grid + op.block
+        geometry = [*op.grid, *op.block, op.shared]
         memcpy(task.slots, cython.cast(cython.p_char, arguments), len(arguments))
         describe_launch(
             task, cython.cast(cython.pointer[Function], cython.cast(cython.size_t, op.kernel)), geometry

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from cython.cimports.infinirt_core.backends.cpu.workers.plans import replay
 from cython.cimports.infinirt_core.backends.cpu.workers.structs import Command, Event, Plan, Stream
 from cython.cimports.infinirt_core.plugin._calloc import zeroed
+from cython.cimports.infinirt_core.plugin._launch_config import LaunchConfig
 from cython.cimports.infinirt_core.plugin._threads.bodies import (
     COPY,
     FILL,
@@ -180,7 +181,7 @@ def _launch(
     params: cython.pointer[cython.p_ulonglong],
 ) -> cython.int:
     index: cython.size_t
-    geometry = cython.declare(Geometry, [gx, gy, gz, bx, by, bz])
+    geometry = cython.declare(Geometry, [gx, gy, gz, bx, by, bz, shared])
     command: cython.pointer[Command] = _new_command(function.slot_count)
     if command == cython.NULL:
         return NO_MEMORY
@@ -190,6 +191,18 @@ def _launch(
     if function == cython.address(STRIDED):
         return _append_move(stream, command, command.task.slots[3] * command.task.slots[4])
     return _append(stream, command)
+
+
+@cython.cfunc
+@cython.exceptval(check=False)
+def _launch_ex(
+    config: cython.pointer[LaunchConfig], function: cython.pointer[Function], params: cython.pointer[cython.p_ulonglong]
+) -> cython.int:
+    """A kernel's handle already says whether it is cooperative."""
+    grid: cython.p_uint = config.grid
+    block: cython.p_uint = config.block
+    stream: cython.pointer[Stream] = cython.cast(cython.pointer[Stream], config.stream)
+    return _launch(function, grid[0], grid[1], grid[2], block[0], block[1], block[2], config.shared, stream, params)
 
 
 @cython.cfunc
@@ -316,14 +329,15 @@ def _replay(
     return status
 
 
-WAIT = cython.declare(Function, Function(_wait, 2, 0))
-STAMP = cython.declare(Function, Function(_stamp, 1, 0))
-REPLAY = cython.declare(Function, Function(_replay, 2, 0))
+WAIT = cython.declare(Function, Function(_wait, 2, 0, False))
+STAMP = cython.declare(Function, Function(_stamp, 1, 0, False))
+REPLAY = cython.declare(Function, Function(_replay, 2, 0, False))
 
 CALLS = NativeCalls(
     not_ready=NOT_READY,
     never_blocks=True,
     launch=cython.cast(cython.size_t, _launch),
+    launch_ex=cython.cast(cython.size_t, _launch_ex),
     copy=(cython.cast(cython.size_t, _copy),) * 4,
     fill=cython.cast(cython.size_t, _fill),
     event_record=cython.cast(cython.size_t, _event_record),

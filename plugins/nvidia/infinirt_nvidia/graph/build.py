@@ -23,7 +23,7 @@ from infinirt_core.plugin import (
 from infinirt_nvidia import abi
 from infinirt_nvidia.driver import Cuda, Gpu
 from infinirt_nvidia.graph.read import edges_of, nodes_of
-from infinirt_nvidia.module import service_kernel
+from infinirt_nvidia.services import service_kernel
 
 _EARLY_EDGE = bytes(
     abi.CUgraphEdgeData(

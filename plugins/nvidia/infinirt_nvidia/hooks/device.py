@@ -8,8 +8,9 @@ from importlib.util import find_spec
 
 from infinirt_core.plugin import Activation, Capability, DeviceInfo, NativeCalls, hookimpl, unsupported
 from infinirt_core.plugin.errors import Error, UnsupportedError
-from infinirt_nvidia import abi, nvrtc
+from infinirt_nvidia import abi
 from infinirt_nvidia.driver import CONDITIONALS_SINCE, Gpu, load_driver
+from infinirt_nvidia.loading import compiler_for
 
 _DLPACK_CUDA = 2
 # The driver brings a priority into the device's range. Lower numbers go first.
@@ -38,15 +39,21 @@ def capabilities(device: Gpu) -> Mapping[str, Capability]:
     claims = {
         "kernels": Capability(limits={"threads_per_block": 1024, "shared_bytes": device.max_shared}),
         "host_access": unsupported("a GPU's memory is its own"),
+        "compile_options": Capability(),
+        "struct_arguments": Capability(),
     }
     try:
         claims["compile"] = Capability(
-            reason=f"CUDA C for sm_{device.architecture}, through {nvrtc.locate()}"
+            reason=f"CUDA C for sm_{device.architecture}, through {compiler_for(device).path}"
         )
     except UnsupportedError as error:
         claims["compile"] = unsupported(str(error))
     if device.architecture < _HOPPER or not device.cuda.has("cuGraphAddDependencies_v2"):
         claims["early_launch"] = unsupported("it needs Hopper or newer, and CUDA 12.3")
+    if not device.has_clusters:
+        claims["clusters"] = unsupported("they need Hopper or newer")
+    if device.cuda.has("cuGraphNodeSetEnabled"):
+        claims["graph_grids"] = Capability()
     if device.cuda.version >= CONDITIONALS_SINCE:
         claims["conditionals"] = Capability()
     if find_spec("nvtx") is None:
@@ -69,6 +76,7 @@ def native_calls(device: Gpu) -> NativeCalls:
             exchange_capture_mode=address("cuThreadExchangeStreamCaptureMode"),
         ),
         launch=address("cuLaunchKernel"),
+        launch_ex=address("cuLaunchKernelEx"),
         copy=(
             address("cuMemcpyAsync"),
             address("cuMemcpyHtoDAsync_v2"),

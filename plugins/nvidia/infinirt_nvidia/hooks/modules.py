@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import struct
+from collections.abc import Sequence
 
+from infinirt_core.backends.ptx.program import Program
+from infinirt_core.backends.ptx.unit import read_ptx, unit_in
+from infinirt_core.backends.rtc.compiler import Source
 from infinirt_core.plugin import KernelInfo, KernelVariant, LoadedModule, Wait, hookimpl
-from infinirt_core.plugin.errors import CompileError
+from infinirt_core.plugin.errors import CompileError, UnsupportedError
 from infinirt_core.plugin.library import is_whole_elf
-from infinirt_nvidia import nvrtc
 from infinirt_nvidia.driver import CONDITIONALS_SINCE, Gpu
-from infinirt_nvidia.module import GpuModule, owners, service_kernel
-from infinirt_nvidia.variants import Request
+from infinirt_nvidia.loading import compiler_for
+from infinirt_nvidia.module import BinaryModule, PtxModule, owners
+from infinirt_nvidia.services import service_kernel
 
 _FATBIN = struct.Struct("<4s2xHQ")
 
@@ -20,36 +24,40 @@ def _is_whole_fatbin(image: bytes) -> bool:
     return bool(magic == b"\x50\xed\x55\xba" and header_size + size <= len(image))
 
 
-def _loaded(module: GpuModule, image: bytes, may_load: bool) -> LoadedModule:
+def _loaded(module: BinaryModule, image: bytes, may_load: bool) -> LoadedModule:
     if may_load:
         module.load()
     return LoadedModule(module, image)
 
 
 @hookimpl
-def module_compile(device: Gpu, source: str, filename: str, may_load: bool) -> LoadedModule:
-    cubin, ptx = nvrtc.compile_source(source, filename, device.architecture)
-    image = cubin or ptx.encode()
-    return _loaded(GpuModule(device, image, ptx, is_ours=bool(cubin)), image, may_load)
+def module_compile(device: Gpu, source: str, filename: str, may_load: bool, options: Sequence[str]) -> LoadedModule:
+    program = Program.compile(compiler_for(device), Source(source, filename, options))
+    return _loaded(PtxModule(device, program), program.units[0].image, may_load)
 
 
 @hookimpl
 def module_load(device: Gpu, image: bytes, may_load: bool) -> LoadedModule:
-    if is_whole_elf(image) or _is_whole_fatbin(image):
-        return _loaded(GpuModule(device, image, None, is_ours=False), image, may_load)
-    text = image.rstrip(b"\0").decode("utf-8-sig", errors="replace")
-    if ".version" not in text or "\0" in text:
+    unit = unit_in(image)
+    if unit is None and (is_whole_elf(image) or _is_whole_fatbin(image)):
+        return _loaded(BinaryModule(device, image), image, may_load)
+    if (unit := unit or read_ptx(image)) is None:
         raise CompileError("the image is not PTX, a whole cubin or a whole fatbin")
-    return _loaded(GpuModule(device, text.encode(), text, is_ours=False), image, may_load)
+    return _loaded(PtxModule(device, Program(unit)), image, may_load)
 
 
 @hookimpl
-def module_unload(module: GpuModule) -> None:
+def module_variable(module: BinaryModule, name: str) -> tuple[int, int]:
+    return module.variable(name)
+
+
+@hookimpl
+def module_unload(module: BinaryModule) -> None:
     module.unload()
 
 
 @hookimpl
-def kernel_lookup(module: GpuModule, name: str, may_load: bool) -> KernelInfo:
+def kernel_lookup(module: BinaryModule, name: str, may_load: bool) -> KernelInfo:
     return module.kernel(name, may_load)
 
 
@@ -57,8 +65,10 @@ def kernel_lookup(module: GpuModule, name: str, may_load: bool) -> KernelInfo:
 def kernel_variant(
     device: Gpu, kernel: int, merged: bool, wait: Wait, rows: int, signals: bool
 ) -> KernelVariant:
-    module, symbol = owners[device, kernel]
-    return module.variant(symbol, Request(merged, wait, rows, signals))
+    if (device, kernel) not in owners:
+        raise UnsupportedError("it was loaded from an image that has no PTX")
+    module, unit, symbol = owners[device, kernel]
+    return module.variant(unit, symbol, (merged, wait, rows, signals))
 
 
 @hookimpl

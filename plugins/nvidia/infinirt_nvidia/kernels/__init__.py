@@ -10,9 +10,11 @@ _OLDEST_TARGET = 75
 
 def generate(source: Path) -> str:
     """The text of the .ptx beside a .cu file."""
-    from infinirt_nvidia.nvrtc import compile_source
+    from infinirt_core.backends.rtc.compiler import Source
+    from infinirt_core.backends.rtc.nvrtc import find_nvrtc
 
-    built = compile_source(source.read_text(), source.name, _OLDEST_TARGET).ptx
+    outputs = find_nvrtc().for_ptx(_OLDEST_TARGET).compile(Source(source.read_text(), source.name)).outputs
+    built = outputs["PTX"].rstrip(b"\0").decode()
     compiler = next(line for line in built.splitlines() if "release" in line)
     heading = f"// Generated from {source.name} by `python -m infinirt_nvidia.kernels`.\n{compiler}\n"
     return heading + built[built.index(".version") :].rstrip() + "\n"

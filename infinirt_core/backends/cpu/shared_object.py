@@ -1,4 +1,4 @@
-"""Loads the shared objects that the compiler builds."""
+"""Loads an image of format 1: a shared object, whose kernels run a thread at a time."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _KINDS: dict[str, tuple[Literal["pointer", "integer", "float"], ...]] = {
 }
 
 
-class CpuModule:
+class SharedObject:
     """One loaded copy of an image, with global variables of its own."""
 
     def __init__(self, image: bytes) -> None:
@@ -45,6 +45,9 @@ class CpuModule:
             )
         return self._kernels[name]
 
+    def variable(self, name: str) -> tuple[int, int]:
+        raise ArgumentError(f"this image does not show its variables; compile its source again to reach {name!r}")
+
     def unload(self) -> None:
         for kernel in self._kernels.values():
             free_function(kernel.handle)
@@ -58,7 +61,7 @@ class CpuModule:
 
 def _open(image: bytes) -> ctypes.CDLL:
     if b"infinirt_names\0" not in image or not is_whole_elf(image):
-        raise CompileError("the CPU loads only the whole `image` of a module that it compiled")
+        raise CompileError("the CPU loads only PTX, and the whole `image` of a module")
     # A file in memory, since the temporary folder may forbid execution. The link gives it a name
     # that the loader has not seen.
     with open(os.memfd_create("infinirt"), "wb") as file, tempfile.TemporaryDirectory() as folder:

@@ -1,0 +1,164 @@
+"""Finds each register's shape, and for each block, the blocks at which other lanes may be waiting."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+
+from infinirt_core.backends.cpu.compiler import shapes
+from infinirt_core.backends.cpu.compiler.flow import Block, Flow
+from infinirt_core.backends.cpu.compiler.ir import LANES
+from infinirt_core.backends.cpu.compiler.shapes import SCATTERED, UNIFORM, Shape
+from infinirt_core.backends.ptx.syntax import Address, Statement, integer, is_literal
+
+_INTEGER_TYPE = re.compile(r"[sub](8|16|32|64)")
+_PER_THREAD = {"atom", "service", "mbarrier", "match", "elect"}
+# Shared memory starts at a multiple of this.
+SHARED_ALIGNMENT = 1024
+
+
+def register_bits(kind: str) -> int:
+    return 1 if kind == "pred" else 32 if kind.endswith("x2") else int(kind.lstrip("subf"))
+
+
+class Divergence:
+    """`specials` has the special registers that are not merely uniform. With one lane, all is uniform."""
+
+    def __init__(self, flow: Flow, types: Mapping[str, str], specials: Mapping[str, Shape], lanes: int) -> None:
+        self._flow, self._types, self._specials = flow, types, specials
+        self._shapes: dict[str, Shape] = {}
+        self.waiting: dict[Block, set[Block]] = {block: set() for block in flow.blocks}
+        self._is_scalar = lanes == 1
+        self._has_changed = not self._is_scalar
+        inputs: dict[Statement, object] = {}
+        while self._has_changed:
+            self._has_changed = False
+            for block in flow.blocks:
+                kept = self.kept(block)
+                for statement in block.statements:
+                    results = statement.results()
+                    state = list(map(self._shapes.get, statement.sources())), kept.intersection(results)
+                    if results and inputs.get(statement) != state:
+                        inputs[statement] = state
+                        self._define(statement, kept)
+                for successor, others in self.transitions(block):
+                    self._has_changed |= not others <= self.waiting[successor]
+                    self.waiting[successor] |= others
+
+    def shape(self, name: str) -> Shape:
+        if is_literal(name):
+            return shapes.constant(integer(name)) if re.fullmatch(r"-?(0[xX][\da-fA-F]+|\d+)U?", name) else UNIFORM
+        name = name.lstrip("!")
+        return UNIFORM if self._is_scalar else self._shapes.get(name) or self._specials.get(name, UNIFORM)
+
+    def kept(self, block: Block) -> set[str]:
+        """The registers whose other lanes a block must leave as they are."""
+        return set().union(*(each.live_in for each in self.waiting[block]))
+
+    def is_divergent(self, block: Block) -> bool:
+        return bool(block.test) and not self.shape(block.test).is_uniform
+
+    def candidates(self, block: Block, entered: list[Block]) -> list[tuple[Block, set[Block]]]:
+        """Once lanes have gone on to `entered`: each block that may run next, with those that then wait."""
+        occupied = sorted(self.waiting[block].union(entered), key=lambda each: each.index)
+        last = max(map(occupied.index, entered))
+        return [(each, set(occupied[place + 1 :])) for place, each in enumerate(occupied[: last + 1])]
+
+    def transitions(self, block: Block) -> Iterator[tuple[Block, set[Block]]]:
+        for entered in [block.successors] if self.is_divergent(block) else [[each] for each in block.successors]:
+            yield from self.candidates(block, entered)
+
+    def address_shape(self, address: Address, space: str) -> Shape:
+        """The shape of the address as a 64-bit pointer."""
+        shape = self.shape(address.base)
+        return shapes.narrow(shape, 32) if space == "shared" else shape
+
+    def wrapping_sources(self, statement: Statement) -> Iterator[tuple[str, bool]]:
+        """The operands that give an exact result its wraps, in order, and whether each is itself widened."""
+        if not any(self.shape(name).wraps for name in statement.results()):
+            return
+        for place, name in enumerate(statement.operands[1:]):
+            is_widened = statement.modifiers[-1][1:] == "32" and place < 2
+            if is_widened and shapes.widen(self._read(name, 32), 32, statement.modifiers[-1][0] == "s", 64).wraps:
+                yield name, True
+            elif not is_widened and self.shape(name).wraps:
+                yield name, False
+
+    def _define(self, statement: Statement, kept: set[str]) -> None:
+        derived = self._derive(statement)
+        for place, name in enumerate(statement.results()):
+            shape = derived if not place or derived.is_uniform else shapes.unknown([derived])
+            if name in kept and shape.is_exact:
+                shape = shapes.likely(shape.offsets, LANES)
+            joined = shapes.join(self._shapes.get(name), shape)
+            self._has_changed |= joined != self._shapes.get(name)
+            self._shapes[name] = joined
+
+    def _derive(self, statement: Statement) -> Shape:
+        opcode, operands = statement.opcode, statement.operands
+        sources = [self.shape(name) for name in statement.sources()]
+        if opcode in _PER_THREAD:
+            return SCATTERED
+        if opcode == "shfl":
+            is_broadcast = "idx" in statement.modifiers and self.shape(operands[2]).is_uniform
+            return UNIFORM if is_broadcast and self.shape(operands[3]).constant == 31 else SCATTERED
+        if opcode in ("vote", "redux"):
+            return shapes.unknown([self.shape(name) for name in operands[2:]])
+        is_plain = all(isinstance(each, str) for each in operands) and "sat" not in statement.modifiers
+        if is_plain and statement.modifiers and _INTEGER_TYPE.fullmatch(statement.modifiers[-1]):
+            return self._derive_integer(statement) or shapes.unknown(sources)
+        return shapes.unknown(sources)
+
+    def _read(self, name: str, bits: int) -> Shape:
+        shape = self.shape(name)
+        return shape if bits == 64 else shapes.narrow(shape, bits)
+
+    def _derive_integer(self, statement: Statement) -> Shape | None:
+        opcode, modifiers, (result, *names) = statement.opcode, statement.modifiers, statement.operands
+        bits, is_signed = int(modifiers[-1][1:]), modifiers[-1][0] == "s"
+        result_bits = register_bits(self._types.get(result, "pred"))
+        if opcode == "cvt" and _INTEGER_TYPE.fullmatch(modifiers[-2]) and int(modifiers[-2][1:]) == result_bits:
+            source = self._read(names[0], min(bits, result_bits))
+            return source if result_bits <= bits else shapes.widen(source, bits, is_signed, result_bits)
+        if "wide" in modifiers:
+            first, second = (shapes.widen(self._read(each, bits), bits, is_signed, 2 * bits) for each in names[:2])
+            product = shapes.multiply(first, second, 2 * bits)
+            return product if opcode == "mul" else shapes.add(product, self._read(names[2], 2 * bits), 2 * bits)
+        if result_bits != bits or "hi" in modifiers or opcode == "cvt":
+            return None
+        first, second, third, *_ = *(self._read(name, bits) for name in names), UNIFORM, UNIFORM, UNIFORM
+        count = second.constant
+        match opcode:
+            case "cvta" if statement.spaces == ["shared"]:
+                return shapes.add(first, shapes.scale(UNIFORM, SHARED_ALIGNMENT, bits), bits)
+            case "mov" | "cvta":
+                return first
+            case "add":
+                return shapes.add(first, second, bits)
+            case "sub":
+                return shapes.add(first, shapes.scale(second, -1, bits), bits)
+            case "neg":
+                return shapes.scale(first, -1, bits)
+            case "not":
+                return shapes.add(shapes.scale(first, -1, bits), shapes.constant(-1), bits)
+            case "mul":
+                return shapes.multiply(first, second, bits)
+            case "mad":
+                return shapes.add(shapes.multiply(first, second, bits), third, bits)
+            case "and" | "or" | "xor":
+                return shapes.bitwise(opcode, first, second, bits)
+            case "shl" if count is not None and count < bits:
+                return shapes.scale(first, 1 << count, bits)
+            case "shr" if count is not None and count < bits:
+                return shapes.shift_right(first, count, is_signed, bits)
+            case "bfe" if not is_signed and count is not None and third.constant and count + third.low < bits:
+                shifted = shapes.shift_right(first, count, False, bits)
+                return shapes.bitwise("and", shifted, shapes.constant((1 << third.low) - 1), bits)
+            case "selp" if not (first.wraps or second.wraps):
+                either = shapes.join(first, second)
+                return either if third.is_uniform else shapes.likely(either.offsets, either.group)
+            case "rem" | "min" | "max" if second.is_uniform and not first.is_uniform:
+                return shapes.likely(first.offsets, first.group)
+            case "div" if second.is_uniform and not first.is_uniform:
+                return shapes.likely(shapes.ZEROS, first.group)
+        return None

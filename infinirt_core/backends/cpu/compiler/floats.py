@@ -1,0 +1,121 @@
+"""Arithmetic on floats of every width, with a GPU's results."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial, reduce
+
+from infinirt_core.backends.cpu.compiler import approximations, formats
+from infinirt_core.backends.cpu.compiler.formats import flush, flush_half, in_mode, is_nan, narrow, widen
+from infinirt_core.backends.cpu.compiler.integers import in_halves
+from infinirt_core.backends.cpu.compiler.ir import Value
+from infinirt_core.backends.cpu.compiler.warp import Operation
+from infinirt_core.backends.ptx.syntax import integer
+
+TYPES = {"f16", "f16x2", "bf16", "bf16x2", "f32", "f64"}
+_APPROXIMATIONS = {
+    "ex2": approximations.exp2,
+    "lg2": approximations.log2,
+    "sin": approximations.sin,
+    "cos": approximations.cos,
+    "tanh": approximations.tanh,
+}
+OPCODES = {*"add sub mul fma mad div rcp sqrt rsqrt min max neg abs".split(), *_APPROXIMATIONS}
+
+
+def compute(op: Operation) -> Value:
+    return elementwise(op.type, partial(_in_format, op), *op.args())
+
+
+def elementwise(ptx_type: str, function: Callable[..., Value], *values: Value) -> Value:
+    return in_halves(function, *values) if ptx_type.endswith("x2") else function(*values)
+
+
+def as_number(value: Value, ptx_type: str, flushes: bool) -> Value:
+    """A float32 or a float64 with the value of one element."""
+    if value.is_float:
+        return flush(value) if flushes else value
+    format = ptx_type.removesuffix("x2")
+    return widen(flush_half(value, format) if flushes else value, format)
+
+
+def _in_format(op: Operation, *values: Value) -> Value:
+    numbers = [as_number(each, op.type, op.has("ftz") and op.opcode != "ex2") for each in values]
+    is_narrow = not values[0].is_float
+    result = _fused_to_odd(*numbers) if is_narrow and op.opcode == "fma" else _arithmetic(op, *numbers)
+    if op.has("sat"):
+        result = formats.saturate(result)
+    if op.has("relu"):
+        result = result.compare("ole", 0.0).select(0.0, result)
+    if not is_narrow:
+        return flush(result) if op.has("ftz") else result
+    format = op.type.removesuffix("x2")
+    return flush_half(narrow(result, format), format) if op.has("ftz") else narrow(result, format)
+
+
+def _arithmetic(op: Operation, first: Value, *others: Value) -> Value:
+    opcode, mode = "fma" if op.opcode == "mad" else op.opcode, op.which("rz", "rm", "rp")
+    if opcode in _APPROXIMATIONS:
+        return _APPROXIMATIONS[opcode](first)
+    if opcode in ("min", "max"):
+        return _extreme(op, first, *others)
+    if opcode in ("neg", "abs"):
+        return -first if opcode == "neg" else first.apply("fabs")
+    if opcode in ("rcp", "rsqrt"):
+        opcode, first, others = "div", first.like(1.0), (first if opcode == "rcp" else first.apply("sqrt"),)
+    elif opcode == "div" and op.has("approx"):  # It multiplies by a reciprocal that may have been flushed.
+        is_huge = others[0].apply("fabs").compare("ogt", 2.0**126)
+        others = (is_huge.select(others[0] * float("inf"), others[0]),)
+    if mode == "rm" and _rounds_to_an_integer(op):
+        nearest = first.apply("fma", *others)
+        return first.apply("fma", others[0], others[1] - nearest).compare("olt", 0.0).select(nearest - 1.0, nearest)
+    if mode:
+        return in_mode(opcode if opcode in ("fma", "sqrt") else f"f{opcode}", mode, first, *others)
+    return first.apply(opcode, *others) if opcode in ("fma", "sqrt") else first.binary(opcode, *others)
+
+
+def _rounds_to_an_integer(op: Operation) -> bool:
+    """Whether it is an fma whose result lies where float32 holds just the integers, as in CUDA's `expf`."""
+    if op.opcode != "fma" or op.type != "f32":
+        return False
+    bounds = [_bounds(op, name) for name in op.operands[1:]]
+    return None not in bounds and all(
+        2**23 + 1 <= first * second + third <= 2**24 - 1 and third == int(third)
+        for first in bounds[0] or () for second in bounds[1] or () for third in bounds[2] or ()
+    ) and len(bounds[2] or ()) == 1  # fmt: skip
+
+
+def _bounds(op: Operation, name: str) -> tuple[float, ...] | None:
+    if name.startswith("0f"):
+        return (memoryview(integer(name).to_bytes(4, "little")).cast("f")[0],)
+    definitions = op.warp.definitions.get(name, [])
+    if len(definitions) == 1 and definitions[0].name == "mov.f32":
+        return _bounds(op, definitions[0].operands[1])
+    return (0.0, 1.0) if definitions and all(each.modifiers[-3:] == ("sat", "f32", "f32") for each in definitions) else None
+
+
+def _fused_to_odd(*numbers: Value) -> Value:
+    """The fma of 16-bit floats as a double, with its lowest bit set if it is not exact."""
+    first, second, addend = (each.cast("fpext", "double") for each in numbers)
+    product = first * second
+    total = product + addend
+    share = total - product
+    error = (product - (total - share)) + (addend - share)
+    is_inexact = error.compare("one", 0.0)
+    is_beyond = is_inexact & (error.compare("olt", 0.0) ^ total.compare("olt", 0.0))
+    return (total.as_int() - is_beyond.resize(64) | is_inexact.resize(64)).as_kind("double")
+
+
+def _extreme(op: Operation, *numbers: Value) -> Value:
+    """A NaN loses to a number, and -0 lies below +0."""
+
+    def choose(first: Value, second: Value) -> Value:
+        chosen = first.compare("olt" if op.opcode == "min" else "ogt", second).select(first, second)
+        tie = first.as_int().binary("or" if op.opcode == "min" else "and", second.as_int()).as_kind(first.kind)
+        chosen = first.compare("oeq", second).select(tie, chosen)
+        return is_nan(first if op.has("NaN") else second).select(first, chosen)
+
+    result = reduce(choose, [each.apply("fabs") for each in numbers] if op.has("abs") else numbers)
+    if op.has("xorsign"):
+        return result.apply("copysign", (numbers[0].as_int() ^ numbers[1].as_int()).as_kind(result.kind))
+    return result

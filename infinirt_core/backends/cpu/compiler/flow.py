@@ -1,0 +1,228 @@
+"""Basic blocks, in the order in which a warp prefers them, and the registers that are live at each.
+
+A warp always runs the earliest block that some of its lanes wait at. So a loop's blocks are kept together,
+and lanes that part meet again as soon as they can.
+"""
+
+from __future__ import annotations
+
+import heapq
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from infinirt_core.backends.ptx.syntax import LABEL, Statement
+
+WARP_OPCODES = {"shfl", "vote", "match", "redux", "elect"}
+
+
+def is_barrier(statement: Statement) -> bool:
+    return statement.opcode in ("bar", "barrier") and "warp" not in statement.modifiers
+
+
+def is_convergent(statement: Statement) -> bool:
+    """Whether lanes must run it together."""
+    return statement.opcode in WARP_OPCODES or statement.opcode in ("bar", "barrier")
+
+
+def _polls(statement: Statement) -> bool:
+    """Whether its result can change through another thread's doing."""
+    if statement.opcode == "ld":
+        return not {"volatile", "relaxed", "acquire", "cv"}.isdisjoint(statement.modifiers)
+    return statement.opcode in ("atom", "mbarrier")
+
+
+@dataclass(eq=False)
+class Block:
+    """With a `test`, lanes for which it holds go to the first successor, and the rest to the second.
+
+    A warp lets the others run after a block that ends in a barrier, and in one that `yields`.
+    """
+
+    rank: float
+    statements: list[Statement] = field(default_factory=list)
+    successors: list[Block] = field(default_factory=list)
+    test: str = ""
+    yields: bool = False
+    index: int = 0
+    # How many loops it lies in.
+    depth: int = 0
+    live_in: set[str] = field(default_factory=set)
+    live_out: set[str] = field(default_factory=set)
+
+    @property
+    def barrier(self) -> Statement | None:
+        return self.statements[-1] if self.statements and is_barrier(self.statements[-1]) else None
+
+    @property
+    def suspends(self) -> bool:
+        return self.yields or self.barrier is not None
+
+
+class Flow:
+    """The last of `blocks` is empty, and is where threads end."""
+
+    def __init__(self, statements: list[Statement], registers: Mapping[str, str]) -> None:
+        self._registers = registers
+        self.exit = Block(len(statements) + 1)
+        entry = self._split(statements)
+        ordered, retries = self._order([each for each in reachable([entry]) if each is not self.exit], entry, 0)
+        self.blocks = [*_merged([*ordered, *retries]), self.exit]
+        for index, block in enumerate(self.blocks):
+            block.index = index
+        self._find_live()
+
+    def uses(self, statement: Statement) -> list[str]:
+        return [name for name in statement.sources() if name in self._registers]
+
+    def live_after(self, wanted: Statement) -> set[str]:
+        for block in (each for each in self.blocks if wanted in each.statements):
+            return self._live_before(block, block.statements[block.statements.index(wanted) + 1 :])
+        return set()
+
+    def _split(self, statements: list[Statement]) -> Block:
+        labelled: defaultdict[str, Block] = defaultdict(lambda: Block(0))
+        entry = block = Block(0)
+        for place, statement in enumerate(statements, 1):
+            following = Block(place)
+            if statement.opcode == LABEL:
+                following = labelled[statement.operands[0]]
+                following.rank, block.successors = place, [following]
+            elif statement.opcode == "bra":
+                block.test = statement.guard
+                block.successors = [labelled[statement.operands[0]], *[following] * bool(block.test)]
+            elif statement.opcode == "exit":
+                block.successors = [self.exit]
+            elif is_convergent(statement):
+                own = Block(place - 0.5, [statement], [following])
+                block.successors = [own]
+            else:
+                block.statements.append(statement)
+                if statement.opcode != "trap" and statement.name != "service.__assertfail":
+                    continue
+                block.successors = [self.exit]
+            block = following
+        return entry
+
+    def _order(self, blocks: list[Block], header: Block, depth: int) -> tuple[list[Block], list[Block]]:
+        """Order a loop's blocks, or all. Return also the retries of its polling loops that are not placed yet.
+
+        Lanes that poll in vain wait in a retry block, as late as can be, so that the one they wait for runs.
+        """
+        ordered: list[Block] = []
+        retries: list[Block] = []
+        for component in _components(blocks, header):
+            if any(is_convergent(each) for block in component for each in block.statements):
+                ordered, retries = [*ordered, *retries], []
+            if len(component) == 1 and (component[0] is header or component[0] not in component[0].successors):
+                component[0].depth = depth
+                ordered += component
+                continue
+            entered = {each for block in blocks if block not in component for each in block.successors}
+            head = min(entered.intersection(component) or component, key=lambda block: block.rank)
+            inner, inner_retries = self._order(component, head, depth + 1)
+            latch = Block(head.rank, successors=[head], yields=self._is_polling(component), depth=depth + 1)
+            for block in (*inner, *inner_retries):
+                block.successors = [latch if each is head else each for each in block.successors]
+            if any(is_convergent(each) for block in inner for each in block.statements):
+                ordered += [*inner, *inner_retries, latch]
+            else:
+                ordered += inner if latch.yields else [*inner, latch]
+                retries += [*inner_retries, *[latch] * latch.yields]
+        return ordered, retries
+
+    def _is_polling(self, loop: list[Block]) -> bool:
+        statements = [each for block in loop for each in block.statements]
+        if not any(map(_polls, statements)):
+            return False
+        deciding, count = {block.test.lstrip("!") for block in loop}, 0
+        while count < len(deciding):
+            count = len(deciding)
+            deciding.update(*(each.sources() for each in statements if not deciding.isdisjoint(each.results())))
+        return any(_polls(each) and not deciding.isdisjoint(each.results()) for each in statements)
+
+    def _live_before(self, block: Block, statements: list[Statement]) -> set[str]:
+        live = block.live_out | ({block.test.lstrip("!")} & self._registers.keys())
+        for statement in reversed(statements):
+            live.difference_update(statement.results())
+            live.update(self.uses(statement))
+        return live
+
+    def _find_live(self) -> None:
+        defined = {block: {name for each in block.statements for name in each.results()} for block in self.blocks}
+        for block in self.blocks:
+            block.live_in = self._live_before(block, block.statements)
+        has_changed = True
+        while has_changed:
+            has_changed = False
+            for block in reversed(self.blocks):
+                if gained := set().union(*(each.live_in for each in block.successors)) - block.live_out:
+                    block.live_out |= gained
+                    block.live_in |= gained - defined[block]
+                    has_changed = True
+
+
+def reachable(starts: Iterable[Block]) -> list[Block]:
+    found = list(dict.fromkeys(starts))
+    seen = set(found)
+    for block in found:
+        found += (fresh := [each for each in dict.fromkeys(block.successors) if each not in seen])
+        seen.update(fresh)
+    return found
+
+
+def _components(blocks: list[Block], header: Block) -> list[list[Block]]:
+    """The strongly connected components, without the edges to `header`, in dependency order.
+
+    Where there is a choice, one that starts with a warp's meeting goes last, so that all lanes reach theirs.
+    """
+    inside = set(blocks) - {header}
+    following = {block: [each for each in block.successors if each in inside] for block in blocks}
+    preceding: defaultdict[Block, list[Block]] = defaultdict(list)
+    for block, successors in following.items():
+        for each in successors:
+            preceding[each].append(block)
+    owners: dict[Block, Block] = {}
+    members: dict[Block, list[Block]] = {}
+    for root in reversed(_postorder(header, following)):
+        if root not in owners:
+            owners[root], members[root] = root, [root]
+            for block in members[root]:
+                members[root] += (fresh := [each for each in dict.fromkeys(preceding[block]) if each not in owners])
+                owners.update(dict.fromkeys(fresh, root))
+    waiting = {root: sum(owners[each] is not root for block in own for each in preceding[block]) for root, own in members.items()}
+    ready, ordered = [(False, 0.0, 0, header)], []
+    while ready:
+        ordered.append(members[root := heapq.heappop(ready)[-1]])
+        for other in (owners[each] for block in members[root] for each in following[block] if owners[each] is not root):
+            waiting[other] -= 1
+            if not waiting[other]:
+                heapq.heappush(ready, (any(map(is_convergent, other.statements[:1])), other.rank, id(other), other))
+    return ordered
+
+
+def _postorder(start: Block, following: Mapping[Block, list[Block]]) -> list[Block]:
+    finished, seen, stack = [], {start}, [(start, iter(following[start]))]
+    while stack:
+        if (block := next((each for each in stack[-1][1] if each not in seen), None)) is None:
+            finished.append(stack.pop()[0])
+        else:
+            seen.add(block)
+            stack.append((block, iter(following[block])))
+    return finished
+
+
+def _merged(blocks: list[Block]) -> list[Block]:
+    """Join each block to the one before it, where that is its only way in."""
+    entries: defaultdict[Block, int] = defaultdict(int)
+    for successor in (each for block in blocks for each in block.successors):
+        entries[successor] += 1
+    merged = blocks[:1]
+    for block in blocks[1:]:
+        last = merged[-1]
+        if last.successors == [block] and entries[block] == 1 and not (last.suspends or block.yields):
+            last.statements += block.statements
+            last.successors, last.test = block.successors, block.test
+        else:
+            merged.append(block)
+    return merged

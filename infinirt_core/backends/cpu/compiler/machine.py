@@ -1,0 +1,76 @@
+"""LLVM: turns IR into an object file for a processor, and loads one."""
+
+from __future__ import annotations
+
+import ctypes
+from functools import cache
+from typing import Any, NamedTuple
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from infinirt_core.backends.cpu.workers import checks, services
+
+
+class Target(NamedTuple):
+    triple: str
+    processor: str
+    features: str
+
+    @property
+    def enabled(self) -> frozenset[str]:
+        return frozenset(each[1:] for each in self.features.split(",") if each.startswith("+"))
+
+    def machine(self) -> Any:
+        _start_llvm()
+        target = llvm.Target.from_triple(self.triple)
+        return target.create_target_machine(self.processor, self.features, 2, "pic", "small", jit=True)
+
+
+@cache
+def host() -> Target:
+    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten())
+
+
+def identity() -> list[str]:
+    """All that machine code depends on, besides its IR."""
+    return [llvmlite.__version__, *host()]
+
+
+@cache
+def _start_llvm() -> None:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    for name, address in (services.SYMBOLS | checks.SYMBOLS).items():
+        llvm.add_symbol(f"infinirt_{name}", address)
+    # For the arithmetic that an old processor leaves to a library.
+    ctypes.CDLL("libgcc_s.so.1", ctypes.RTLD_GLOBAL)
+
+
+def build(text: str, target: Target, vectorizes: bool) -> bytes:
+    """Code that is in vectors already needs only tidying. LLVM may find vectors in code that `vectorizes`."""
+    machine = target.machine()
+    with machine, llvm.parse_assembly(text, llvm.create_context()) as module:
+        module.triple, module.data_layout = target.triple, str(machine.target_data)
+        module.verify()
+        options = llvm.create_pipeline_tuning_options(2)
+        options.loop_vectorization = options.slp_vectorization = vectorizes
+        options.loop_unrolling = False
+        builder = llvm.create_pass_builder(machine, options)
+        builder.getModulePassManager().run(module, builder)
+        return bytes(machine.emit_object(module))
+
+
+class LoadedCode:
+    """An object file in memory, until `close`."""
+
+    def __init__(self, code: bytes) -> None:
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly("", llvm.create_context()), host().machine())
+        self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        self._engine.finalize_object()
+
+    def address(self, name: str) -> int:
+        return int(self._engine.get_global_value_address(name))
+
+    def close(self) -> None:
+        self._engine.close()

@@ -1,0 +1,136 @@
+"""A module of PTX on the CPU. A kernel gets machine code at its first launch with each layout of threads."""
+
+from __future__ import annotations
+
+import ctypes
+import json
+import os
+import threading
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
+
+from infinirt_core.backends.cpu.compiler import machine
+from infinirt_core.backends.cpu.compiler.layouts import Layout
+from infinirt_core.backends.ptx.program import Program
+from infinirt_core.backends.ptx.unit import Unit
+from infinirt_core.backends.rtc.compiler import Compiler
+from infinirt_core.backends.rtc.nvrtc import find_nvrtc
+from infinirt_core.plugin import SLOT_BYTES, KernelInfo
+from infinirt_core.plugin._threads.bodies import free_function, new_function
+from infinirt_core.plugin.cache import cached_build
+from infinirt_core.plugin.errors import UnsupportedError
+from infinirt_core.plugin.library import file_identity
+
+# Kernels see the GPU whose results the CPU is tested against, and may use as much shared memory as on it.
+ARCHITECTURE = 90
+SHARED_BYTES = 227 << 10
+# For each kernel's handle, its module, its unit and its symbol there.
+owners: dict[int, tuple[PtxModule, Unit, str]] = {}
+
+
+@cache
+def compiler() -> Compiler:
+    return find_nvrtc().for_ptx(ARCHITECTURE, "-lineinfo")
+
+
+class PtxModule:
+    """It has variables of its own."""
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._lock = threading.RLock()
+        self._kernels: dict[tuple[Unit, str], KernelInfo] = {}
+        self._functions: dict[tuple[Unit, str, Layout], int] = {}
+        self._code: list[machine.LoadedCode] = []
+        self._storage: dict[tuple[Unit, str], tuple[int, int]] = {}
+        self._memory: list[object] = []
+        self._admitted: set[Unit] = set()
+        self._admit(program.units[0])
+
+    def kernel(self, name: str) -> KernelInfo:
+        unit, symbol = found = self._program.kernel(name)
+        with self._lock:
+            if found not in self._kernels:
+                self._admit(unit)
+                info = unit.describe(symbol)
+                handle = new_function(0, 0)
+                self._kernels[found] = replace(info, handle=handle, max_shared=SHARED_BYTES, specializes=True)
+                owners[handle] = self, unit, symbol
+            return self._kernels[found]
+
+    def specialize(self, unit: Unit, symbol: str, layout: Layout) -> int:
+        with self._lock:
+            if (unit, symbol, layout) not in self._functions:
+                self._functions[unit, symbol, layout] = self._load(unit, symbol, layout)
+            return self._functions[unit, symbol, layout]
+
+    def variable(self, name: str) -> tuple[int, int]:
+        with self._lock:
+            return self._locate(*self._program.variable(name))
+
+    def unload(self) -> None:
+        for kernel in self._kernels.values():
+            del owners[kernel.handle]
+        for function in (*self._functions.values(), *(each.handle for each in self._kernels.values())):
+            free_function(function)
+        for code in self._code:
+            code.close()
+        self._memory.clear()
+
+    def _admit(self, unit: Unit) -> None:
+        if unit not in self._admitted:
+            (refusal,) = cached_build(["cpu refusal", unit.digest, *_translators()], partial(_find_refusal, unit))
+            if refusal:
+                raise UnsupportedError(refusal.decode())
+            self._admitted.add(unit)
+
+    def _load(self, unit: Unit, symbol: str, layout: Layout) -> int:
+        key = ["cpu code", unit.digest, symbol, repr(layout), *_translators(), *machine.identity()]
+        code, names = cached_build(key, partial(_build, unit, symbol, layout))
+        self._code.append(loaded := machine.LoadedCode(code))
+        if table := [word for name in json.loads(names) for word in self._locate(unit, name)]:
+            (ctypes.c_uint64 * len(table)).from_address(loaded.address("variables"))[:] = table
+        sizes = [each.size for each in self._kernels[unit, symbol].params or ()]
+        slots = len(sizes) + sum(-(-size // SLOT_BYTES) for size in sizes if size > SLOT_BYTES) + layout.is_checked
+        return new_function(loaded.address("body"), slots, layout.is_cooperative)
+
+    def _locate(self, unit: Unit, symbol: str) -> tuple[int, int]:
+        """A variable's address and size. It is made at its first use."""
+        from infinirt_core.backends.cpu.variables import Storage
+
+        unit, symbol = home = self._program.home_of(unit, symbol)
+        if home not in self._storage:
+            known = unit.parsed.variables
+            own = (function.code.variables for function in unit.parsed.functions.values())
+            variable = known.get(symbol) or next(each[symbol] for each in own if symbol in each)
+            self._memory.append(storage := Storage(variable))
+            self._storage[home] = storage.address, storage.size
+            storage.initialize(variable, lambda name: self._locate(unit, name)[0] if name in known else None)
+        return self._storage[home]
+
+
+@cache
+def _translators() -> list[str]:
+    """What is on disk is stale once one of these files has changed."""
+    here = Path(__file__).parent
+    paths = [*here.glob("compiler/*.py"), *here.glob("workers/checks.*"), *here.glob("workers/services.*")]
+    return [file_identity(path) for path in sorted([*paths, here.parent / "ptx" / "syntax.py"])]
+
+
+def _find_refusal(unit: Unit) -> list[bytes]:
+    from infinirt_core.backends.cpu.compiler.translation import find_refusal
+
+    return [find_refusal(unit, _toolchain()).encode()]
+
+
+def _build(unit: Unit, symbol: str, layout: Layout) -> Sequence[bytes]:
+    from infinirt_core.backends.cpu.compiler.translation import translate
+
+    translation = translate(unit, symbol, layout, machine.host().enabled, _toolchain())
+    return machine.build(translation.text, machine.host(), translation.is_by_thread), json.dumps(translation.variables).encode()
+
+
+def _toolchain() -> tuple[str, ...]:
+    return (os.path.dirname(os.path.dirname(__file__)), *compiler().folders)

@@ -1,0 +1,42 @@
+from infinirt_core.backends.cpu.workers.services cimport MESSAGE_BYTES, Barriers, Message, fail
+
+cpdef enum:
+    # The kinds of an access.
+    WRITES = 1
+    ATOMIC = 2
+    VOLATILE = 4
+    IN_SHARED = 8
+    # The code of a fault that checking mode finds.
+    CHECK_FAILED = -1
+
+# A row of `kernel_specialize`'s table.
+cdef struct Range:
+    size_t low, high, may_write, param
+
+# An access to a byte of shared memory. An epoch of zero is none.
+cdef struct Visit:
+    const char* site
+    unsigned int epoch, warp_epoch
+    unsigned short thread
+    unsigned char kind, value
+
+# The last write, the last read, and a read by another warp than that one's, or else by another thread.
+cdef struct Shadow:
+    Visit write, read, other_read
+
+# What is known of one block. A `Shadow` for each byte of its shared memory follows.
+cdef struct Checker:
+    unsigned int* geometry
+    size_t block
+    Barriers* barriers
+    size_t shared, shared_bytes, frames, frame_bytes, slots, slot_bytes, variable_count
+    size_t* variables
+    long long* ranges
+    # Epochs count the points at which threads have met, or may have: the block's, and each warp's.
+    unsigned int fences
+    unsigned int warp_epochs[32]
+    # How many barriers each thread has reached, and the foremost. Once one has left all behind, `finished` is its
+    # count plus one.
+    unsigned int counts[1024]
+    unsigned int foremost, finished
+    const char* foremost_site

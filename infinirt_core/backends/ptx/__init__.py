@@ -1,0 +1,1 @@
+"""Reads PTX, for the backends that run it: the CPU and NVIDIA's GPUs."""

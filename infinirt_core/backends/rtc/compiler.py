@@ -1,0 +1,202 @@
+"""One wrapper for NVRTC and the compilers that share its calls, and the disk cache in front of it."""
+
+from __future__ import annotations
+
+import ctypes
+import json
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any, NamedTuple
+
+from infinirt_core.backends.rtc.headers import STAND_IN_FOLDER, Includes, are_unchanged
+from infinirt_core.plugin.cache import read_entry, write_entry
+from infinirt_core.plugin.errors import CompileError, Error, UnsupportedError
+from infinirt_core.plugin.library import Api, Library, file_identity
+
+_PATH_FLAGS = {"-I": "-I", "--include-path": "-I", "-include": "--pre-include=", "--pre-include": "--pre-include="}
+# Under nvcc, whatever includes the first also includes the 16-bit floats.
+_LIBCUDACXX, _HALVES = "cuda/std/cstdint", "infinirt_halves.h"
+_SYNONYMS = {"--gpu-architecture": "-arch", "--std": "-std", "--generate-line-info": "-lineinfo"}
+
+
+class Source:
+    """A text and its flags. Paths in them are made absolute at once, since the working folder may change."""
+
+    def __init__(self, text: str, filename: str, flags: Sequence[str] = ()) -> None:
+        self.text, self.filename, self.path = text, filename, os.path.abspath(filename)
+        self.flags = list(_joined(flags))
+        # The headers as they were when it was first compiled, and whether `prelude.h` adds nvcc's own.
+        self.states: Mapping[str, str] | None = None
+        self.has_implicit_headers: bool | None = None
+
+    def values_of(self, flag: str) -> list[str]:
+        return [each.removeprefix(flag) for each in self.flags if each.startswith(flag)]
+
+    def is_unchanged(self) -> bool:
+        return are_unchanged(self.states or {})
+
+
+class Built(NamedTuple):
+    """`symbols` has the lowered name of each expression."""
+
+    outputs: dict[str, bytes]
+    symbols: list[str]
+
+
+@dataclass(frozen=True)
+class Compiler:
+    """The library at `path`, whose calls start with `prefix`. It is loaded only if the cache misses.
+
+    Each of `outputs` is fetched with `<prefix>Get<output>`. `flags` apply unless the source has one of the
+    same name, and `quick_flags` are added where only symbols are wanted. `folders` hold the vendor's headers.
+    """
+
+    path: str
+    prefix: str
+    outputs: tuple[str, ...]
+    flags: tuple[str, ...] = ()
+    quick_flags: tuple[str, ...] = ()
+    folders: tuple[str, ...] = ()
+
+    @cached_property
+    def api(self) -> RtcApi:
+        return open_api(self.path, self.prefix)
+
+    @cached_property
+    def _identity(self) -> list[str]:
+        own = [os.path.join(os.path.dirname(__file__), name) for name in sorted(os.listdir(os.path.dirname(__file__)))]
+        return [repr(self), *map(file_identity, [self.path, *(path for path in own if path.endswith(".py"))])]
+
+    def cached(self, source: Source, key: Sequence[str], build: Callable[[], Sequence[bytes]]) -> Sequence[bytes]:
+        """What `build` returns: from disk, if it ran for this source and `key`, and no header has changed."""
+        folder = os.path.dirname(source.path) if "include" in source.text else ""
+        key = [source.text, source.filename, folder, *source.flags, *self._identity, *key]
+        if (entry := read_entry(key)) is not None and are_unchanged(states := json.loads(entry[0])):
+            source.states = source.states or states
+            return entry[1:]
+        includes = self._includes(source)
+        outputs = build()
+        source.states = source.states or includes.states
+        if includes.is_complete and are_unchanged(includes.states):
+            with suppress(OSError):  # A read-only or full disk costs only the next compile.
+                write_entry(key, [json.dumps(includes.states).encode(), *outputs])
+        return outputs
+
+    def compile(self, source: Source, expressions: Sequence[str] = (), is_quick: bool = False) -> Built:
+        """Compile, or raise `CompileError`. `expressions` are addresses of kernels or variables."""
+        if source.has_implicit_headers is not None:
+            return self._compile(source, expressions, is_quick, source.has_implicit_headers)
+        try:
+            built, source.has_implicit_headers = self._compile(source, expressions, is_quick, True), True
+        except CompileError as error:
+            # Source that was written for a run-time compiler may define such names as `int64_t` itself.
+            try:
+                built, source.has_implicit_headers = self._compile(source, expressions, is_quick, False), False
+            except CompileError as other:
+                raise min(error, other, key=lambda each: each.text.count("error")) from None
+        return built
+
+    def blames_only_expressions(self, error: CompileError) -> bool:
+        lines = [line for line in error.text.splitlines() if "): error" in line]
+        return all(line.startswith("__nv_name_map") for line in lines)
+
+    def _includes(self, source: Source) -> Includes:
+        forced = "".join(f'#include "{path}"\n' for path in source.values_of("--pre-include="))
+        text = f"#include <infinirt_prelude.h>\n{forced}{source.text}".encode(errors="replace")
+        toolchain = [STAND_IN_FOLDER, *self.folders]
+        includes = Includes(text, os.path.dirname(source.path), source.values_of("-I"), toolchain)
+        includes.add("".join(f"#include <{name}>\n" for name in includes.implied).encode())
+        if _LIBCUDACXX in includes.names:
+            includes.implied.add(_HALVES)
+            includes.add(f"#include <{_HALVES}>".encode())
+        return includes
+
+    def _compile(self, source: Source, expressions: Sequence[str], is_quick: bool, is_implicit: bool) -> Built:
+        includes, given = self._includes(source), {_name_of(flag) for flag in source.flags}
+        has_libcudacxx = _LIBCUDACXX in includes.names
+        flags = [
+            f"--pre-include={os.path.join(STAND_IN_FOLDER, 'infinirt_prelude.h')}",
+            f"-DINFINIRT_IMPLICIT_HEADERS={int(is_implicit)}",
+            f"-DINFINIRT_INT64={'long long' if has_libcudacxx else 'long'}",
+            *source.flags,
+            *(flag for flag in self.flags + self.quick_flags * is_quick if _name_of(flag) not in given),
+            *(f"-I{folder}" for folder in (STAND_IN_FOLDER, *self.folders)),
+        ]
+        implied = "".join(f"#include <{name}>\n" for name in sorted(includes.implied) if is_implicit)
+        text = f"{implied}#line 1 {json.dumps(source.filename, ensure_ascii=False)}\n{source.text}\n"
+        outputs = () if is_quick else self.outputs
+        return self.api.compile(text, source.path, includes.stand_ins, flags, expressions, outputs)
+
+
+class RtcApi(Api):
+    def __init__(self, library: Library, prefix: str) -> None:
+        super().__init__(library)
+        self._prefix = prefix
+
+    def symbol(self, name: str) -> str:
+        return self._prefix + name
+
+    def error(self, status: int, call: str) -> Error:
+        return CompileError(f"{call} failed with {self.text('GetErrorString', status)}", code=status)
+
+    def compile(
+        self,
+        text: str,
+        path: str,
+        headers: Mapping[str, str],
+        flags: Sequence[str],
+        expressions: Sequence[str],
+        outputs: Sequence[str],
+    ) -> Built:
+        tables = len(headers), _strings([*headers.values()]), _strings([*headers])
+        program = self.get("CreateProgram", text.encode(errors="replace"), os.fsencode(path), *tables)
+        try:
+            for expression in expressions:
+                self.call("AddNameExpression", program, expression.encode())
+            if status := self.status("CompileProgram", program, len(flags), _strings(flags)):
+                log = self._fetch(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
+                raise CompileError(log, code=status, text=log)
+            symbols = [self.get_last("GetLoweredName", program, each.encode()) for each in expressions]
+            fetched = {output: self._fetch(program, output) for output in outputs}
+            return Built(fetched, [ctypes.string_at(symbol).decode() for symbol in symbols])
+        finally:
+            self.call("DestroyProgram", ctypes.byref(ctypes.c_void_p(program)))
+
+    def _fetch(self, program: int, what: str) -> bytes:
+        data = ctypes.create_string_buffer(self.get_last(f"Get{what}Size", program))
+        if len(data):
+            self.call(f"Get{what}", program, data)
+        return data.raw
+
+
+@cache
+def open_api(path: str, prefix: str) -> RtcApi:
+    try:
+        return RtcApi(Library(path), prefix)
+    except OSError as error:
+        raise UnsupportedError(f"the compiler did not load: {error}") from None
+
+
+def _strings(texts: Sequence[str]) -> Any:
+    return (ctypes.c_char_p * len(texts))(*map(os.fsencode, texts))
+
+
+def _name_of(flag: str) -> str:
+    name = flag.partition("=")[0]
+    return flag if "ptxas" in name else _SYNONYMS.get(name, name)
+
+
+def _joined(flags: Sequence[str]) -> Iterator[str]:
+    """The flags, each with its value in the same word."""
+    words = iter(flags)
+    for word in words:
+        name, _, value = ("-I", "", word[2:].lstrip("= ")) if word.startswith("-I") else word.partition("=")
+        if name in _PATH_FLAGS:
+            yield _PATH_FLAGS[name] + os.path.abspath(os.path.expanduser(value or next(words, "")))
+        elif word in ("-D", "-U", "-arch", "-std", "-Xptxas"):
+            yield word + "=" * (len(word) > 2) + next(words, "")
+        elif word not in ("-O2", "-O3"):  # They are nvcc's, for host code.
+            yield word

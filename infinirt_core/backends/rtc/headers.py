@@ -1,0 +1,153 @@
+"""Finds the headers that a source may read, and stands in for the host's, which such a compiler lacks."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+from codecs import BOM_UTF8
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from functools import cache
+
+STAND_IN_FOLDER = os.path.join(os.path.dirname(__file__), "include")
+
+_INCLUDE = re.compile(rb'(?:^[ \t]*#[ \t]*include(?:_next)?\b|__has_include\s*\()\s*(?:([<"])([^>"\n]+)|\w)', re.M)
+_COMMENT = re.compile(rb'"(?:\\.|[^"\\\n])*"|(/\*.*?\*/)|(\\\r?\n)', re.DOTALL)
+_FROM_LIBCUDACXX = (
+    "array atomic bit complex concepts functional initializer_list iterator limits numeric optional ratio "
+    "span tuple type_traits utility variant"
+)
+# Files of kernels include these for their host code, and the rest have nothing that is not built in.
+_EMPTY = (
+    "chrono cstdarg ctime cuda.h cuda_profiler_api.h fstream iomanip iostream map memory memory.h random "
+    "sstream stdarg.h stdbool.h stdexcept string sys/time.h sys/types.h time.h unistd.h vector "
+    "assert.h cassert cstdio stdio.h"
+)
+_ALIASES = {
+    **{f"c{name}": f"{name}.h" for name in ("float", "limits", "math", "stddef", "stdint", "stdlib", "string")},
+    **dict.fromkeys(("inttypes.h", "cinttypes"), "stdint.h"),
+    "algorithm": "infinirt_algorithm.h",
+    "cub/cub.cuh": "infinirt_cub.h",
+    **dict.fromkeys(("cublas_v2.h", "cublasLt.h"), "infinirt_halves.h"),
+}
+STAND_INS = {
+    **dict.fromkeys(_EMPTY.split(), ""),
+    **{name: f"#include <{other}>\n" for name, other in _ALIASES.items()},
+    **{
+        name: f"#include <cuda/std/{name}>\nnamespace std {{ using namespace ::cuda::std; }}\n"
+        for name in _FROM_LIBCUDACXX.split()
+    },
+}
+# Headers that nvcc's own bring along. They are slow to read, so a source gets one only if it seems to need it.
+_IMPLIED = {
+    "type_traits": re.compile(rb"\bstd::(is_|enable_if|conditional|remove_|decay|common_type|make_|\w+_type\b)"),
+    "limits": re.compile(rb"\bstd::numeric_limits"),
+    "algorithm": re.compile(rb"\bstd::(min|max)\b"),
+    "cuda_device_runtime_api.h": re.compile(rb"\bcuda(GridDependency|TriggerProgrammatic)"),
+}
+
+
+class Includes:
+    """Every header that some includes lead to, whatever the conditions around them.
+
+    `states` has each place in the user's folders that was tried, and each of the toolchain's headers. It is
+    not complete if a macro names one of the user's headers.
+    """
+
+    def __init__(self, text: bytes, folder: str, user_folders: Sequence[str], toolchain: Sequence[str]) -> None:
+        self.states: dict[str, str] = {}
+        self.names: set[str] = set()
+        self.stand_ins: dict[str, str] = {}
+        self.implied: set[str] = set()
+        self.is_complete = True
+        self._user_folders, self._toolchain = user_folders, toolchain
+        # The files that each spelling has led to.
+        self._files: defaultdict[str, set[str]] = defaultdict(set)
+        self._pending: list[tuple[bytes, str, bool]] = []
+        self.add(text, folder)
+
+    def add(self, text: bytes, folder: str = "") -> None:
+        self._pending.append((text, folder, True))
+        while self._pending:
+            self._follow(*self._pending.pop())
+        for name, paths in self._files.items():
+            if len(paths) == 1:
+                self._hide_byte_order_mark(name, *paths)
+
+    def _hide_byte_order_mark(self, name: str, path: str) -> None:
+        """The compiler takes no header that starts with one, so it gets a copy in memory."""
+        with open(path, encoding="utf-8", errors="replace") as file:
+            text = file.read()
+
+        def anchored(found: re.Match[str]) -> str:
+            beside = os.path.join(os.path.dirname(path), found[2])
+            return f'{found[1]}"{beside}"' if os.path.isfile(beside) else found[0]
+
+        if text.startswith("\ufeff"):
+            self.stand_ins[name] = f'#include "{path}"\n'
+            self.stand_ins[path] = re.sub(r'(#\s*include\s*)"([^"]+)"', anchored, text[1:])
+
+    def _follow(self, text: bytes, folder: str, is_users: bool) -> None:
+        if is_users:
+            text = text.removeprefix(BOM_UTF8)
+            text = _COMMENT.sub(lambda found: b" " if found[1] else b"" if found[2] else found[0], text)
+            self.implied.update(name for name, sign in _IMPLIED.items() if sign.search(text))
+        for bracket, spelled in set(_INCLUDE.findall(text)):
+            name = os.fsdecode(spelled)
+            self.is_complete &= bool(name) or not is_users
+            if name and not (bracket == b'"' and self._try(folder, name, is_users)) and name not in self.names:
+                self.names.add(name)
+                self._search(name)
+
+    def _search(self, name: str) -> None:
+        if any(self._try(folder, name, True) for folder in self._user_folders):
+            return
+        if name in STAND_INS:
+            self.stand_ins[name] = STAND_INS[name]
+            self._pending.append((STAND_INS[name].encode(), "", False))
+        else:
+            any(self._try(folder, name, False) for folder in self._toolchain)
+
+    def _try(self, folder: str, name: str, is_users: bool) -> bool:
+        path = os.path.join(folder, name)
+        is_users = is_users and not path.startswith(tuple(f"{each}/" for each in self._toolchain))
+        if not os.path.isfile(path):
+            if is_users:  # A folder that is absent stands for all below it.
+                first = os.path.join(folder, name.partition("/")[0])
+                absent = path if os.path.exists(first) else first
+                self.states[absent] = _state(absent)
+            return False
+        # A path may climb out of a folder and back in without end.
+        if (plain := os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))) not in self.states:
+            self.states[plain] = _state(plain) if is_users else _toolchain_state(plain)
+            with open(path, "rb") as file:
+                self._pending.append((file.read(), os.path.dirname(plain), is_users))
+        if is_users:
+            self.states[path] = self.states[plain]
+            self._files[name].add(plain)
+        return True
+
+
+def are_unchanged(states: Mapping[str, str]) -> bool:
+    return all(
+        (_toolchain_state if state.startswith("installed") else _state)(path) == state for path, state in states.items()
+    )
+
+
+def _state(path: str) -> str:
+    try:
+        with open(path, "rb") as file:
+            return hashlib.sha256(file.read()).hexdigest()
+    except OSError as error:
+        return str(error.errno)
+
+
+@cache
+def _toolchain_state(path: str) -> str:
+    """There are hundreds of these, and they are looked at once in a process."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return "installed, and now gone"
+    return f"installed {status.st_size} {status.st_mtime_ns}"

@@ -1,0 +1,62 @@
+"""Checking mode inside the CPU's kernels."""
+
+import pytest
+
+import infinirt_core as rt
+
+PARTIAL = "barrier that only part of the block reaches"
+
+
+def check(cpu, code, *declared, threads=64):
+    source = f"__global__ void k(int* x, int* y, int n) {{ __shared__ int s[64]; const int t = threadIdx.x;\n{code} }}"
+    kernel, x, y = cpu.compile(source).kernel("k", *declared), cpu.zeros(128, "int32"), cpu.zeros(64, "int32")
+    with rt.checking():
+        cpu.stream().launch(kernel, 1, threads, x[:64], y, 40)
+    return y.numpy()
+
+
+@pytest.mark.parametrize(
+    ("code", "cause", "thread"),
+    [
+        ("y[t] = x[t + 100];", "reads outside argument 0, at byte 512", 28),
+        ("y[t + n] = 1;", "writes outside argument 1, at byte 256", 24),
+        ("atomicAdd(y + n + 24, 1);", "writes outside argument 1", 0),
+        ("y[t] = *(int*)((char*)x + n + 1);", "not aligned", 0),
+        ("s[t + n] = 1; __syncthreads(); y[t] = s[t];", "writes outside shared memory, at byte 256", 24),
+        ("s[t] = t; y[t] = s[63 - t];", "race: it writes byte 128 of shared memory, which thread 31 reads", 32),
+        ("s[t] = t; y[t] = s[t ^ 1];", "race: it reads byte 4 of shared memory, which thread 1 writes", 0),
+        ("s[t / 40] = t; __syncthreads(); y[t] = s[n];", "race: it writes", 1),
+        ("s[t] = t; __syncthreads(); y[t] = s[n]; s[t] = 0; __syncthreads(); y[t] += s[1];", "race: it writes byte 160", 40),
+        ("if (t < n) __syncthreads(); y[t] = 1;", PARTIAL, 40),
+        ("if (t >= 32) __syncthreads(); y[t] = 1;", PARTIAL, 32),
+        ("if (t < 32) { y[t] = 1; __syncthreads(); y[t] += x[n]; } else { asm volatile(\"barrier.sync 0;\"); x[t] = 2; }", PARTIAL, 32),
+        ("for (int i = t; i < n + 50; i += 64) { ++y[t]; __syncthreads(); } x[t] = 1;", PARTIAL, None),
+    ],
+)
+def test_a_fault_names_its_line_and_thread(cpu, code, cause, thread):
+    place = "" if thread is None else rf".*thread \({thread}, 0, 0\)"
+    with pytest.raises(rt.CheckError, match=rf"k at kernel\.cu:2 .*{cause}{place}"):
+        check(cpu, code)
+
+
+def test_a_declaration_narrows_what_may_be_read(cpu):
+    assert not check(cpu, "y[t] = x[t + n];").any()
+    with pytest.raises(rt.CheckError, match="reads outside argument 0, at byte 256"):
+        check(cpu, "y[t] = x[t + n];", rt.In, rt.Out, "int32")
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "s[t] = 1; __syncthreads(); y[t] = s[63 - t];",
+        "s[t] = 1; __syncwarp(); y[t] = s[t ^ 1];",
+        "volatile int* v = s; v[t] = 1; y[t] = v[t ^ 1];",
+        "s[n] = 1; __syncthreads(); y[t] = s[n];",
+        "s[t] = 0; __syncthreads(); atomicAdd(s, 1); __syncthreads(); y[t] = s[0] / 64;",
+        "y[t] = 1; if (t >= n) return; s[t] = 1; __syncthreads(); y[t] = s[n - 1 - t];",
+        "int own[64]; for (int i = 0; i < 64; ++i) own[i] = i + x[i]; y[t] = own[n - 39];",
+        "static __device__ int table[64] = {0, 1}; y[t] = table[n - 39];",
+    ],
+)
+def test_sound_kernels_pass(cpu, code):
+    assert (check(cpu, code) == 1).all()
