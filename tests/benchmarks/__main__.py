@@ -15,13 +15,13 @@ from pathlib import Path
 
 from tests.benchmarks.harness import Result, alone
 
-CPU_SUITES = ["cpu", "growth", "startup", "operations"]
+CPU_SUITES = ["cpu", "cpu-kernels", "growth", "startup", "operations"]
 GPU_SUITES = ["calls", "capture", "replay", "serving", "emulated", "transfers", "decode"]
 MARK = "result "
 
 
 def workloads_of(suite):
-    return import_module(f"tests.benchmarks.{suite}").WORKLOADS
+    return import_module(f"tests.benchmarks.{suite.replace('-', '_')}").WORKLOADS
 
 
 def measure(suite, name):

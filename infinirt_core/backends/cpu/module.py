@@ -7,7 +7,6 @@ import json
 import os
 import threading
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
@@ -54,9 +53,8 @@ class PtxModule:
         with self._lock:
             if found not in self._kernels:
                 self._admit(unit)
-                info = unit.describe(symbol)
                 handle = new_function(0, 0)
-                self._kernels[found] = replace(info, handle=handle, max_shared=SHARED_BYTES, specializes=True)
+                self._kernels[found] = unit.describe(symbol, handle=handle, max_shared=SHARED_BYTES, specializes=True)
                 owners[handle] = self, unit, symbol
             return self._kernels[found]
 

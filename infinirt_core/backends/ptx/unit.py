@@ -56,11 +56,11 @@ class Unit:
         body = b"\0".join([self.code, note])
         return body + _TRAILER.pack(_digest(body), len(note), _MARK)
 
-    def describe(self, symbol: str) -> KernelInfo:
-        """A kernel, with no handle yet."""
+    def describe(self, symbol: str, **known: Any) -> KernelInfo:
+        """A kernel, with what else the backend has come to know of it."""
         facts = self._notes["facts"][symbol]
         params = tuple(ParamInfo(**_with_tuples(each)) for each in facts["params"])
-        return KernelInfo(**{**_with_tuples(facts), "params": params})
+        return KernelInfo(**{**_with_tuples(facts), "params": params, **known})
 
 
 def unit_in(image: bytes) -> Unit | None:

@@ -82,10 +82,12 @@ class PtxModule(BinaryModule):
         if found in self._kernels:
             return self._kernels[found]
         if not may_load:
-            return replace(unit.describe(symbol), max_shared=self._gpu.max_shared)
+            return unit.describe(symbol, max_shared=self._gpu.max_shared)
         handle, max_threads, max_shared = function(self._gpu, self._load(unit), symbol)
         owners[self._gpu, handle] = self, unit, symbol
-        kernel = replace(unit.describe(symbol), handle=handle, max_threads=max_threads, max_shared=max_shared)
+        kernel = unit.describe(symbol, handle=handle, max_shared=max_shared)
+        if max_threads < kernel.max_threads:
+            kernel = replace(kernel, max_threads=max_threads)
         return self._kernels.setdefault(found, kernel)
 
     def variable(self, name: str) -> tuple[int, int]:

@@ -6,7 +6,7 @@ from infinirt_core.backends.cpu.compiler import formats
 from infinirt_core.backends.cpu.compiler.floats import as_number
 from infinirt_core.backends.cpu.compiler.formats import flush, in_mode, is_nan, narrow
 from infinirt_core.backends.cpu.compiler.ir import Value
-from infinirt_core.backends.cpu.compiler.warp import Operation
+from infinirt_core.backends.cpu.compiler.warp import Operation, with_gpu_nan
 
 _TO_INTEGRAL = {"rni": "roundeven", "rzi": "trunc", "rmi": "floor", "rpi": "ceil"}
 _LARGEST_HALF = {"f16": 0x7BFF, "bf16": 0x7F7F}
@@ -83,12 +83,13 @@ def _to_float(op: Operation, number: Value, target: str) -> Value:
     if op.has("sat"):
         number = formats.saturate(number)
     if target == "f64":
-        return number if number.kind == "double" else number.cast("fpext", "double")
+        return number if number.kind == "double" else (with_gpu_nan(number) if op.has("ftz") else number).cast("fpext", "double")
     if target == "f32":
         number = number if number.kind == "float" else narrow(number, "f32", mode)
         return flush(number) if op.has("ftz") else number
     if target in _LARGEST_HALF:
-        return _finish_half(op, narrow(number, target, mode), target)
+        bits = _finish_half(op, narrow(number, target, mode), target)
+        return is_nan(number).select(_nan_of_double(number, target), bits) if op.type == "f64" else bits
     if op.has("relu"):
         number = number.compare("ole", 0.0).select(0.0, number)
     if target in ("e4m3", "e5m2"):
@@ -98,6 +99,13 @@ def _to_float(op: Operation, number: Value, target: str) -> Value:
     word = number.as_int()
     rounded = (word + (0x1000 if op.has("rna") else 0 if mode else (word >> 13 & 1) + 0xFFF)) & -0x2000
     return is_nan(number).select(word & -0x2000 if op.has("rna") else 0x7FFFE000, rounded)
+
+
+def _nan_of_double(number: Value, format: str) -> Value:
+    """It keeps its sign, and the start of its payload."""
+    word, quiet = number.as_int(), 0x7E00 if format == "f16" else 0x7FC0
+    payload = word >> (42 if format == "f16" else 45) & 0x7FFF - quiet
+    return (word >> 48 & 0x8000 | payload | quiet).resize(16)
 
 
 def _finish_half(op: Operation, bits: Value, format: str) -> Value:

@@ -47,10 +47,15 @@ def _in_format(op: Operation, *values: Value) -> Value:
         result = formats.saturate(result)
     if op.has("relu"):
         result = result.compare("ole", 0.0).select(0.0, result)
-    if not is_narrow:
-        return flush(result) if op.has("ftz") else result
     format = op.type.removesuffix("x2")
-    return flush_half(narrow(result, format), format) if op.has("ftz") else narrow(result, format)
+    if not op.has("ftz"):
+        return narrow(result, format) if is_narrow else result
+    if is_narrow:
+        return flush_half(narrow(result, format), format, narrow(result + result, format))
+    if op.opcode not in ("mul", "fma", "mad", "div") or op.which("approx", "full"):
+        return flush(result)
+    doubled = [each if place == 1 else each + each for place, each in enumerate(numbers)]
+    return flush(result, _arithmetic(op, *doubled))
 
 
 def _arithmetic(op: Operation, first: Value, *others: Value) -> Value:
@@ -60,7 +65,10 @@ def _arithmetic(op: Operation, first: Value, *others: Value) -> Value:
     if opcode in ("min", "max"):
         return _extreme(op, first, *others)
     if opcode in ("neg", "abs"):
-        return -first if opcode == "neg" else first.apply("fabs")
+        result = -first if opcode == "neg" else first.apply("fabs")
+        return result if first.kind == "float" else is_nan(first).select(first.as_int() | 1 << 51, result.as_int()).as_kind("double")
+    if first.kind == "double" and op.has("approx") and op.has("ftz"):  # It looks at the upper word alone.
+        first = (first.as_int() & -1 << 32).as_kind("double")
     if opcode in ("rcp", "rsqrt"):
         opcode, first, others = "div", first.like(1.0), (first if opcode == "rcp" else first.apply("sqrt"),)
     elif opcode == "div" and op.has("approx"):  # It multiplies by a reciprocal that may have been flushed.
@@ -71,7 +79,9 @@ def _arithmetic(op: Operation, first: Value, *others: Value) -> Value:
         return first.apply("fma", others[0], others[1] - nearest).compare("olt", 0.0).select(nearest - 1.0, nearest)
     if mode:
         return in_mode(opcode if opcode in ("fma", "sqrt") else f"f{opcode}", mode, first, *others)
-    return first.apply(opcode, *others) if opcode in ("fma", "sqrt") else first.binary(opcode, *others)
+    if opcode == "sqrt":  # Without the fence, LLVM drops the choice of a GPU's NaN in place of the root's.
+        return first.apply("sqrt").apply("arithmetic.fence")
+    return first.apply("fma", *others) if opcode == "fma" else first.binary(opcode, *others)
 
 
 def _rounds_to_an_integer(op: Operation) -> bool:

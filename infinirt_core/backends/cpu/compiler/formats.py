@@ -16,14 +16,19 @@ def is_nan(value: Value) -> Value:
     return value.compare("uno", value)
 
 
-def flush(value: Value) -> Value:
-    """Subnormal numbers become zeros of their sign."""
-    is_tiny = value.apply("fabs").compare("olt", _SMALLEST_NORMAL[value.kind])
+def flush(value: Value, doubled: Value | None = None) -> Value:
+    """Subnormal numbers become zeros of their sign.
+
+    So does a result that is normal only for being rounded as a subnormal, which shows in the result `doubled`.
+    """
+    least = _SMALLEST_NORMAL[value.kind]
+    is_tiny = (doubled or value).apply("fabs").compare("olt", 2 * least if doubled else least)
     return is_tiny.select(value.like(0).apply("copysign", value), value)
 
 
-def flush_half(bits: Value, format: str) -> Value:
-    return (bits & (0x7C00 if format == "f16" else 0x7F80)).compare("eq", 0).select(bits & 0x8000, bits)
+def flush_half(bits: Value, format: str, doubled: Value | None = None) -> Value:
+    least = 0x400 if format == "f16" else 0x80
+    return ((doubled or bits) & 0x7FFF).compare("ult", 2 * least if doubled else least).select(bits & 0x8000, bits)
 
 
 def saturate(value: Value) -> Value:

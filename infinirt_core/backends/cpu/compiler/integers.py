@@ -168,9 +168,9 @@ def _low_bits(model: Value, count: Value) -> Value:
 
 
 def _field(op: Operation, place: int) -> list[Value]:
-    """A field's position and length."""
+    """A field's position and length. Only the 32-bit forms take them from the lowest byte."""
     limits = [op.arg(each, "u32") for each in (place, place + 1)]
-    return [each & 0xFF for each in limits]
+    return [each & 0xFF for each in limits] if op.type[1:] == "32" else limits
 
 
 def _extract(op: Operation) -> Value:

@@ -65,7 +65,9 @@ class LoadedCode:
     """An object file in memory, until `close`."""
 
     def __init__(self, code: bytes) -> None:
-        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly("", llvm.create_context()), host().machine())
+        # llvmlite's memory manager keeps code and data within the 2 GiB that the code can address.
+        empty = llvm.parse_assembly("", llvm.create_context())
+        self._engine = llvm.create_mcjit_compiler(empty, host().machine(), use_lmm=True)
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
 

@@ -204,13 +204,13 @@ class Operation:
 
 def is_arithmetic(statement: Statement) -> bool:
     if statement.opcode == "cvt":
-        return statement.modifiers[-2:] == ("f32", "f32")
+        return statement.modifiers[-2:] in (("f32", "f32"), ("f32", "f16"))
     return statement.opcode in _ARITHMETIC and statement.modifiers[-1] == "f32"
 
 
 def with_gpu_nan(value: Value) -> Value:
     number = value.as_kind("float")
-    return number.compare("uno", number).select(value.ir.bits("float", GPU_NAN), number).as_kind(value.kind)
+    return number.compare("uno", number).select(GPU_NAN, value.as_int()).as_kind(value.kind)
 
 
 def has_not_wrapped(wrap: Wrap, scalar: Value) -> Value:
