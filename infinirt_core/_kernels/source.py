@@ -29,7 +29,7 @@ def read_source(source: object, filename: str | None) -> tuple[str, str]:
     text, name = str(source).removeprefix("\ufeff"), os.fspath(filename or name)
     if len(text) > MAX_SOURCE_LENGTH:
         raise ResourceLimitError(f"the source has over {MAX_SOURCE_LENGTH} characters")
-    if "\0" in text or any(character < " " for character in name):
+    if "\0" in text or min(name) < " ":
         raise ArgumentError("the source holds a NUL character, or its file name a control character")
     if text.endswith((".cu", ".cuh")) and "\n" not in text:
         raise ArgumentError(f"the source is the text {text!r}; to compile that file, pass a pathlib.Path")
@@ -37,6 +37,8 @@ def read_source(source: object, filename: str | None) -> tuple[str, str]:
 
 
 def compiler_flags(options: Any, include_dirs: Any, defines: Any) -> tuple[str, ...]:
+    if not (options or include_dirs or defines):
+        return ()
     if isinstance(options, str):
         import shlex
 

@@ -6,28 +6,44 @@ An entry is code that will run, so it is read only if no other user could have w
 from __future__ import annotations
 
 import hashlib
-import json
 import os
 import stat
 import tempfile
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import platformdirs
 
-_FORMAT = 1
+from infinirt_core.plugin.library import file_identity
+
+_FORMAT = "2"
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 def cache_dir() -> Path:
-    chosen = os.environ.get("INFINIRT_CACHE_DIR", "").strip()
-    return Path(os.path.expanduser(chosen) or platformdirs.user_cache_dir("infinirt"))
+    return Path(_folder())
 
 
-def _entry_path(key: Sequence[str]) -> Path:
-    return cache_dir() / hashlib.sha256(json.dumps([_FORMAT, *key]).encode()).hexdigest()
+def _folder() -> str:
+    return _folder_for(*map(os.environ.get, ("INFINIRT_CACHE_DIR", "XDG_CACHE_HOME", "HOME")))
+
+
+@cache
+def _folder_for(chosen: str | None, *defaults: str | None) -> str:
+    return os.path.expanduser((chosen or "").strip()) or platformdirs.user_cache_dir("infinirt")
+
+
+def _entry_name(key: Sequence[str]) -> str:
+    spelled = "".join([f"{len(part)} {part}" for part in (_FORMAT, *key)])
+    return hashlib.sha256(spelled.encode(errors="surrogatepass")).hexdigest()
+
+
+def digest_of_files(paths: Iterable[str | Path], *facts: str) -> str:
+    """A short part of a key, which changes when one of the files is replaced."""
+    return _entry_name([*sorted(map(file_identity, paths)), *facts])
 
 
 def cached_build(key: Sequence[str], build: Callable[[], Sequence[bytes]]) -> Sequence[bytes]:
@@ -41,23 +57,22 @@ def cached_build(key: Sequence[str], build: Callable[[], Sequence[bytes]]) -> Se
 
 def read_entry(key: Sequence[str]) -> list[bytes] | None:
     """What `write_entry` stored, or None if that is missing, damaged or not to be trusted."""
-    path = _entry_path(key)
+    folder, name = _folder(), _entry_name(key)
     try:
-        if not _is_private(os.stat(path.parent)):
-            warnings.warn(
-                f"other users can write to {path.parent}, so it is not used as a cache", stacklevel=1
-            )
+        if not _is_private(os.stat(folder)):
+            warnings.warn(f"other users can write to {folder}, so it is not used as a cache", stacklevel=1)
             return None
-        with open(path, "rb") as file:
-            entry = file.read() if _is_private(os.fstat(file.fileno())) else b""
+        with open(f"{folder}/{name}", "rb", buffering=0) as file:
+            status = os.fstat(file.fileno())
+            entry = file.read(status.st_size) if _is_private(status) else b""
     except OSError:
         return None
     digest, body = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
-    if _digest(path, body) != digest:
+    if _digest(name, body) != digest:
         return None
     sizes, _, payload = body.partition(b"\n")
     outputs = []
-    for size in json.loads(sizes):
+    for size in map(int, sizes.split()):
         outputs.append(payload[:size])
         payload = payload[size:]
     return outputs
@@ -65,15 +80,15 @@ def read_entry(key: Sequence[str]) -> list[bytes] | None:
 
 def write_entry(key: Sequence[str], outputs: Sequence[bytes]) -> None:
     """Store the outputs, or raise `OSError`."""
-    path = _entry_path(key)
-    body = b"".join([json.dumps([len(output) for output in outputs]).encode(), b"\n", *outputs])
+    path = Path(_folder(), _entry_name(key))
+    body = b"".join([b" ".join(b"%d" % len(output) for output in outputs), b"\n", *outputs])
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     if not _is_private(os.stat(path.parent)):
         raise PermissionError(f"other users can write to {path.parent}; set INFINIRT_CACHE_DIR to your own")
     # Renaming is atomic, so another process sees a whole entry or none.
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         draft = Path(folder, path.name)
-        draft.write_bytes(_digest(path, body) + body)
+        draft.write_bytes(_digest(path.name, body) + body)
         draft.chmod(0o644)
         draft.replace(path)
 
@@ -82,5 +97,5 @@ def _is_private(status: os.stat_result) -> bool:
     return status.st_uid in (0, os.geteuid()) and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
-def _digest(path: Path, body: bytes) -> bytes:
-    return hashlib.sha256(path.name.encode() + body).digest()
+def _digest(name: str, body: bytes) -> bytes:
+    return hashlib.sha256(name.encode() + body).digest()

@@ -63,6 +63,11 @@ def cases():
     weights, padded = np.exp(x - x.max(1, keepdims=True)), np.pad(x, 1)
     normal = (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 1e-5)
     around = padded[:-2, 1:-1] + padded[2:, 1:-1] + padded[1:-1, :-2] + padded[1:-1, 2:]
+    bodies, signal, taps = x.ravel()[: 3 * 2048].reshape(-1, 3), np.append(x, gain[:16]), gain[:17]
+    apart = bodies - bodies[:, None]
+    pulls = (apart * ((apart**2).sum(2, keepdims=True) + 0.1) ** -1.5).sum(1)
+    starts = np.append(0, rng.integers(1, 128, 8192).cumsum()).astype("int32")
+    columns, values = rng.integers(0, 1024, starts[-1], "int32"), x.ravel()[: starts[-1]]
     return {
         "reduction": Case((4096,), (256,), [x], [], x.reshape(-1, 256).sum(1)),
         "softmax": Case((1024,), (256,), [x], [1024], weights / weights.sum(1, keepdims=True)),
@@ -72,6 +77,10 @@ def cases():
         "transpose": Case((32, 32), (32, 8), [x], [1024], x.T),
         "stencil": Case((64, 64), (16, 16), [x], [1024], 0.2 * (x + around)),
         "histogram": Case((256,), (256,), [pixels], [pixels.size], np.bincount(pixels).astype("uint32")),
+        "bitonic": Case((512,), (256,), [counts], [], np.sort(counts[:512])),
+        "nbody": Case((16,), (128,), [bodies], [2048], pulls),
+        "convolution": Case((4096,), (256,), [signal, taps], [], np.correlate(signal, taps)),
+        "sparse": Case((1024,), (128,), [starts, columns, values, gain], [], np.add.reduceat(values * gain[columns], starts[:-1])),
     }
 
 

@@ -8,6 +8,17 @@ __device__ void each_column(Visit visit) {
     if (threadIdx.x < COUNT % 32) visit(COUNT - COUNT % 32 + threadIdx.x);
 }
 
+// What is computed from this is computed once, and not in each lane.
+__device__ inline float first_lanes(float value) { return __shfl_sync(~0u, value, 0); }
+
+// One row at a time, since the processor fetches ahead best in one stream of addresses.
+template <int COUNT>
+__device__ float dot(const Weight* row, const float* x) {
+    float sum = 0;
+    each_column<COUNT>([&](int i) { sum += float(row[i]) * x[i]; });
+    return first_lanes(warp_sum(sum));
+}
+
 template <int ROWS, int COLUMNS, Ending ENDING>
 __device__ void project(const Weight* matrix, const float* gain, const float* x, float* out) {
     __shared__ float inputs[COLUMNS];
@@ -16,18 +27,13 @@ __device__ void project(const Weight* matrix, const float* gain, const float* x,
     if (ENDING != ADD) {
         float square = 0;
         each_column<COLUMNS>([&](int i) { square += x[i] * x[i], inputs[i] = x[i] * gain[i]; });
-        scale = rsqrtf(warp_sum(square) / COLUMNS + EPSILON);
+        scale = rsqrtf(first_lanes(warp_sum(square)) / COLUMNS + EPSILON);
+        x = inputs;
     }
     const int first = blockIdx.y * PAIRS_PER_BLOCK, end = min(first + PAIRS_PER_BLOCK, (ROWS + 1) / 2);
     for (int pair = first; pair < end; ++pair) {
-        const Weight* rows[2] = {matrix + (size_t)2 * pair * COLUMNS,
-                                 matrix + (size_t)min(2 * pair + 1, ROWS - 1) * COLUMNS};
-        float even = 0, odd = 0;
-        each_column<COLUMNS>([&](int i) {
-            const float input = ENDING == ADD ? x[i] : inputs[i];
-            even += float(rows[0][i]) * input, odd += float(rows[1][i]) * input;
-        });
-        even = __shfl_sync(~0u, warp_sum(even), 0) * scale, odd = __shfl_sync(~0u, warp_sum(odd), 0) * scale;
+        const float even = scale * dot<COLUMNS>(matrix + (size_t)2 * pair * COLUMNS, x);
+        const float odd = scale * dot<COLUMNS>(matrix + (size_t)min(2 * pair + 1, ROWS - 1) * COLUMNS, x);
         const float2 start = start_pair<ROWS, ENDING>(out, pair);
         if (threadIdx.x == 0) finish_pair<ROWS, ENDING>(out, pair, start.x + even, start.y + odd);
     }
@@ -47,9 +53,9 @@ extern "C" __global__ void attend(const float* gains, const int* slots, const in
         new_key.store(keys + (size_t)position * HEAD_DIM);
         sum.store(values + (size_t)position * HEAD_DIM);
     }
-    float peak = __shfl_sync(~0u, query.dot(new_key), 0), total = 1;
+    float peak = first_lanes(query.dot(new_key)), total = 1;
     for (size_t t = 0; t < size_t(position); ++t) {
-        const float score = __shfl_sync(~0u, query.dot(Head::load(keys + t * HEAD_DIM)), 0);
+        const float score = first_lanes(query.dot(Head::load(keys + t * HEAD_DIM)));
         const float fade = score > peak ? __expf(peak - score) : 1.0f;
         peak = fmaxf(peak, score);
         const float weight = __expf(score - peak);

@@ -18,9 +18,8 @@ from infinirt_core.backends.rtc.compiler import Compiler
 from infinirt_core.backends.rtc.nvrtc import find_nvrtc
 from infinirt_core.plugin import SLOT_BYTES, KernelInfo
 from infinirt_core.plugin._threads.bodies import free_function, new_function
-from infinirt_core.plugin.cache import cached_build
+from infinirt_core.plugin.cache import cached_build, digest_of_files
 from infinirt_core.plugin.errors import UnsupportedError
-from infinirt_core.plugin.library import file_identity
 
 # Kernels see the GPU whose results the CPU is tested against, and may use as much shared memory as on it.
 ARCHITECTURE = 90
@@ -79,13 +78,13 @@ class PtxModule:
 
     def _admit(self, unit: Unit) -> None:
         if unit not in self._admitted:
-            (refusal,) = cached_build(["cpu refusal", unit.digest, *_translators()], partial(_find_refusal, unit))
+            (refusal,) = cached_build(["cpu refusal", unit.digest, _translators()], partial(_find_refusal, unit))
             if refusal:
                 raise UnsupportedError(refusal.decode())
             self._admitted.add(unit)
 
     def _load(self, unit: Unit, symbol: str, layout: Layout) -> int:
-        key = ["cpu code", unit.digest, symbol, repr(layout), *_translators(), *machine.identity()]
+        key = ["cpu code", unit.digest, symbol, repr(layout), _translators(), *machine.identity()]
         code, names = cached_build(key, partial(_build, unit, symbol, layout))
         self._code.append(loaded := machine.LoadedCode(code))
         if table := [word for name in json.loads(names) for word in self._locate(unit, name)]:
@@ -110,11 +109,11 @@ class PtxModule:
 
 
 @cache
-def _translators() -> list[str]:
+def _translators() -> str:
     """What is on disk is stale once one of these files has changed."""
     here = Path(__file__).parent
     paths = [*here.glob("compiler/*.py"), *here.glob("workers/checks.*"), *here.glob("workers/services.*")]
-    return [file_identity(path) for path in sorted([*paths, here.parent / "ptx" / "syntax.py"])]
+    return digest_of_files([*paths, *here.parent.glob("ptx/*.py")])
 
 
 def _find_refusal(unit: Unit) -> list[bytes]:

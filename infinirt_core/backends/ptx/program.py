@@ -55,7 +55,7 @@ class Program:
         if self._origin is None or not may_be_instantiated(name):
             raise _missing(name, "kernel", first.kernels)
         compiler, source = self._origin
-        if not source.is_unchanged():
+        if source.headers and not source.headers.is_current():
             raise StateError(f"a header has changed since the module was compiled, so {name} cannot join it")
         try:
             unit = compile_unit(compiler, source, address_of(name))

@@ -9,12 +9,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from infinirt_core.backends.rtc.headers import STAND_IN_FOLDER, Includes, are_unchanged
-from infinirt_core.plugin.cache import read_entry, write_entry
+from infinirt_core.backends.rtc.headers import STAND_IN_FOLDER, Includes, Record
+from infinirt_core.plugin.cache import digest_of_files, read_entry, write_entry
 from infinirt_core.plugin.errors import CompileError, Error, UnsupportedError
-from infinirt_core.plugin.library import Api, Library, file_identity
+from infinirt_core.plugin.library import Api, Library
 
 _PATH_FLAGS = {"-I": "-I", "--include-path": "-I", "-include": "--pre-include=", "--pre-include": "--pre-include="}
 # Under nvcc, whatever includes the first also includes the 16-bit floats.
@@ -29,14 +30,11 @@ class Source:
         self.text, self.filename, self.path = text, filename, os.path.abspath(filename)
         self.flags = list(_joined(flags))
         # The headers as they were when it was first compiled, and whether `prelude.h` adds nvcc's own.
-        self.states: Mapping[str, str] | None = None
+        self.headers: Record | None = None
         self.has_implicit_headers: bool | None = None
 
     def values_of(self, flag: str) -> list[str]:
         return [each.removeprefix(flag) for each in self.flags if each.startswith(flag)]
-
-    def is_unchanged(self) -> bool:
-        return are_unchanged(self.states or {})
 
 
 class Built(NamedTuple):
@@ -66,23 +64,22 @@ class Compiler:
         return open_api(self.path, self.prefix)
 
     @cached_property
-    def _identity(self) -> list[str]:
-        own = [os.path.join(os.path.dirname(__file__), name) for name in sorted(os.listdir(os.path.dirname(__file__)))]
-        return [repr(self), *map(file_identity, [self.path, *(path for path in own if path.endswith(".py"))])]
+    def _identity(self) -> str:
+        return digest_of_files([self.path, *Path(__file__).parent.glob("*.py")], repr(self))
 
     def cached(self, source: Source, key: Sequence[str], build: Callable[[], Sequence[bytes]]) -> Sequence[bytes]:
         """What `build` returns: from disk, if it ran for this source and `key`, and no header has changed."""
         folder = os.path.dirname(source.path) if "include" in source.text else ""
-        key = [source.text, source.filename, folder, *source.flags, *self._identity, *key]
-        if (entry := read_entry(key)) is not None and are_unchanged(states := json.loads(entry[0])):
-            source.states = source.states or states
-            return entry[1:]
+        key = [source.text, source.filename, folder, *source.flags, self._identity, *key]
+        if (entry := read_entry(key)) is not None and (record := Record(*entry[:2])).is_current():
+            source.headers = source.headers or record
+            return entry[2:]
         includes = self._includes(source)
-        outputs = build()
-        source.states = source.states or includes.states
-        if includes.is_complete and are_unchanged(includes.states):
+        record, outputs = includes.record(), build()
+        source.headers = source.headers or record
+        if includes.is_complete and record.is_current():
             with suppress(OSError):  # A read-only or full disk costs only the next compile.
-                write_entry(key, [json.dumps(includes.states).encode(), *outputs])
+                write_entry(key, [*record, *outputs])
         return outputs
 
     def compile(self, source: Source, expressions: Sequence[str] = (), is_quick: bool = False) -> Built:

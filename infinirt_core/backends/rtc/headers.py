@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import hashlib
+import json
 import os
 import re
 from codecs import BOM_UTF8
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cache
+from typing import NamedTuple
 
 STAND_IN_FOLDER = os.path.join(os.path.dirname(__file__), "include")
 
@@ -48,15 +50,26 @@ _IMPLIED = {
 }
 
 
+class Record(NamedTuple):
+    """In JSON, the state of each place in the user's folders that was tried, and of the toolchain's headers."""
+
+    users: bytes = b""
+    installed: bytes = b""
+
+    def is_current(self) -> bool:
+        states = json.loads(self.users) if self.users else {}
+        return all(_state(path) == state for path, state in states.items()) and _is_installed(self.installed)
+
+
 class Includes:
     """Every header that some includes lead to, whatever the conditions around them.
 
-    `states` has each place in the user's folders that was tried, and each of the toolchain's headers. It is
-    not complete if a macro names one of the user's headers.
+    It is not complete if a macro names one of the user's headers.
     """
 
     def __init__(self, text: bytes, folder: str, user_folders: Sequence[str], toolchain: Sequence[str]) -> None:
-        self.states: dict[str, str] = {}
+        self._states: dict[str, str] = {}
+        self._installed: dict[str, str] = {}
         self.names: set[str] = set()
         self.stand_ins: dict[str, str] = {}
         self.implied: set[str] = set()
@@ -66,6 +79,9 @@ class Includes:
         self._files: defaultdict[str, set[str]] = defaultdict(set)
         self._pending: list[tuple[bytes, str, bool]] = []
         self.add(text, folder)
+
+    def record(self) -> Record:
+        return Record(*(json.dumps(each).encode() * bool(each) for each in (self._states, self._installed)))
 
     def add(self, text: bytes, folder: str = "") -> None:
         self._pending.append((text, folder, True))
@@ -95,6 +111,8 @@ class Includes:
             self.implied.update(name for name, sign in _IMPLIED.items() if sign.search(text))
         for bracket, spelled in set(_INCLUDE.findall(text)):
             name = os.fsdecode(spelled)
+            if not is_users and folder and name in _FROM_LIBCUDACXX.split():
+                continue  # The toolchain includes these only when it compiles for the host.
             self.is_complete &= bool(name) or not is_users
             if name and not (bracket == b'"' and self._try(folder, name, is_users)) and name not in self.names:
                 self.names.add(name)
@@ -103,11 +121,11 @@ class Includes:
     def _search(self, name: str) -> None:
         if any(self._try(folder, name, True) for folder in self._user_folders):
             return
-        if name in STAND_INS:
+        if name not in STAND_INS:
+            any(self._try(folder, name, False) for folder in self._toolchain)
+        else:
             self.stand_ins[name] = STAND_INS[name]
             self._pending.append((STAND_INS[name].encode(), "", False))
-        else:
-            any(self._try(folder, name, False) for folder in self._toolchain)
 
     def _try(self, folder: str, name: str, is_users: bool) -> bool:
         path = os.path.join(folder, name)
@@ -116,23 +134,18 @@ class Includes:
             if is_users:  # A folder that is absent stands for all below it.
                 first = os.path.join(folder, name.partition("/")[0])
                 absent = path if os.path.exists(first) else first
-                self.states[absent] = _state(absent)
+                self._states[absent] = _state(absent)
             return False
         # A path may climb out of a folder and back in without end.
-        if (plain := os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))) not in self.states:
-            self.states[plain] = _state(plain) if is_users else _toolchain_state(plain)
+        plain = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
+        if plain not in (states := self._states if is_users else self._installed):
+            states[plain] = _state(plain) if is_users else _stamp(plain)
             with open(path, "rb") as file:
                 self._pending.append((file.read(), os.path.dirname(plain), is_users))
         if is_users:
-            self.states[path] = self.states[plain]
+            states[path] = states[plain]
             self._files[name].add(plain)
         return True
-
-
-def are_unchanged(states: Mapping[str, str]) -> bool:
-    return all(
-        (_toolchain_state if state.startswith("installed") else _state)(path) == state for path, state in states.items()
-    )
 
 
 def _state(path: str) -> str:
@@ -144,10 +157,14 @@ def _state(path: str) -> str:
 
 
 @cache
-def _toolchain_state(path: str) -> str:
-    """There are hundreds of these, and they are looked at once in a process."""
+def _is_installed(stamps: bytes) -> bool:
+    """There may be hundreds of these, so they are looked at once in a process."""
+    return all(_stamp(path) == stamp for path, stamp in json.loads(stamps or b"{}").items())
+
+
+def _stamp(path: str) -> str:
     try:
         status = os.stat(path)
-    except OSError:
-        return "installed, and now gone"
-    return f"installed {status.st_size} {status.st_mtime_ns}"
+    except OSError as error:
+        return str(error.errno)
+    return f"{status.st_size} {status.st_mtime_ns}"

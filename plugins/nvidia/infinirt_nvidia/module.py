@@ -11,12 +11,12 @@ from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
+from infinirt_core.backends import ptx
 from infinirt_core.backends.ptx.program import Program
 from infinirt_core.backends.ptx.unit import Unit
 from infinirt_core.plugin import KernelInfo, KernelVariant, ParamInfo, Wait
-from infinirt_core.plugin.cache import cached_build
+from infinirt_core.plugin.cache import cached_build, digest_of_files
 from infinirt_core.plugin.errors import ArgumentError, CompileError, DeviceError, UnsupportedError
-from infinirt_core.plugin.library import file_identity
 from infinirt_nvidia.driver import Gpu
 from infinirt_nvidia.loading import assemble, for_this_driver, function, load
 
@@ -131,7 +131,7 @@ class PtxModule(BinaryModule):
         """The variant, or the reason that there is none."""
         if request[1] is Wait.AS_PLACED and ".wait" not in unit.ptx:
             return "its author placed no wait"
-        key = ["variant", unit.digest, symbol, repr(request), *_rewriters(), *target_of(self._gpu)]
+        key = ["variant", unit.digest, symbol, repr(request), str(unit.is_exact), _rewriters(), *target_of(self._gpu)]
         cubin, facts = cached_build(key, partial(_build_variant, self._gpu, unit, symbol, request))
         if not cubin:
             return facts.decode()
@@ -145,10 +145,9 @@ def target_of(gpu: Gpu) -> list[str]:
 
 
 @cache
-def _rewriters() -> list[str]:
+def _rewriters() -> str:
     """A variant on disk is stale once one of these has changed."""
-    names = ("variants.py", "early_reads.py", "printing.py")
-    return [file_identity(Path(__file__).with_name(name)) for name in names]
+    return digest_of_files([*Path(__file__).parent.glob("*.py"), *Path(ptx.__file__).parent.glob("*.py")])
 
 
 def _build_variant(gpu: Gpu, unit: Unit, symbol: str, request: tuple[bool, Wait, int, bool]) -> Sequence[bytes]:

@@ -30,14 +30,11 @@ def exp2(x: Value) -> Value:
     x = x.compare("ogt", 160.0).select(160.0, x)
     # Adding this leaves the nearest integer in the lowest bits.
     shifted = x + 1.5 * 2**23
-    power, value = shifted.as_int(), _polynomial(x - (shifted - 1.5 * 2**23), (1.0, *_EXP2))
+    value = _polynomial(x - (shifted - 1.5 * 2**23), (1.0, *_EXP2))
     # The power goes on in two halves, so that a subnormal or infinite result comes out of the product.
-    half = power.binary("ashr", 1) << 23
-    return (value.as_int() + half).as_kind("float") * _scale_of((power << 23) - half, x)
-
-
-def _scale_of(exponent: Value, x: Value) -> Value:
-    return x.compare("uno", x).select(x, (exponent + 0x3F800000).as_kind("float"))
+    exponents = shifted.as_int() + 2 * 127
+    half = exponents >> 1
+    return value * (half << 23).as_kind("float") * (exponents - half << 23).as_kind("float")
 
 
 def log2(x: Value) -> Value:

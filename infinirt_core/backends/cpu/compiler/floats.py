@@ -118,14 +118,9 @@ def _fused_to_odd(*numbers: Value) -> Value:
 
 def _extreme(op: Operation, *numbers: Value) -> Value:
     """A NaN loses to a number, and -0 lies below +0."""
-
-    def choose(first: Value, second: Value) -> Value:
-        chosen = first.compare("olt" if op.opcode == "min" else "ogt", second).select(first, second)
-        tie = first.as_int().binary("or" if op.opcode == "min" else "and", second.as_int()).as_kind(first.kind)
-        chosen = first.compare("oeq", second).select(tie, chosen)
-        return is_nan(first if op.has("NaN") else second).select(first, chosen)
-
-    result = reduce(choose, [each.apply("fabs") for each in numbers] if op.has("abs") else numbers)
+    intrinsic = f"{op.opcode}imum" if op.has("NaN") else f"{op.opcode}imumnum"
+    operands = [each.apply("fabs") for each in numbers] if op.has("abs") else numbers
+    result = reduce(lambda first, second: first.apply(intrinsic, second), operands)
     if op.has("xorsign"):
         return result.apply("copysign", (numbers[0].as_int() ^ numbers[1].as_int()).as_kind(result.kind))
     return result

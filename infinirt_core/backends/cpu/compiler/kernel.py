@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 from infinirt_core.backends.cpu.compiler import strategy
+from infinirt_core.backends.cpu.compiler.coalescing import coalesce_loads
 from infinirt_core.backends.cpu.compiler.divergence import SHARED_ALIGNMENT, Divergence
 from infinirt_core.backends.cpu.compiler.flatten import FRAME, SLOTS, Flattened, slot_count
 from infinirt_core.backends.cpu.compiler.flow import Flow
@@ -51,12 +53,19 @@ class Translation:
         # An odd number of 16 bytes spreads the lanes' frames over the cache's sets.
         self._frame_bytes = flat.frame_bytes and (-(-flat.frame_bytes // 16) | 1) * 16
         divergence = Divergence(flow, flat.types, special_shapes(layout, self._frame_bytes), LANES)
+        separate = {block: block.statements for block in flow.blocks}
+        counts = Counter(name for each in flat.statements for name in each.results())
+        written_once = {name for name, count in counts.items() if count == 1}
+        for block in () if layout.is_checked else flow.blocks:
+            coalesce_loads(block, divergence, written_once)
         self.is_by_thread = (
             not layout.is_checked
             and strategy.can_run_by_thread(flow)
             and (layout.has_few_threads or strategy.is_sooner_by_thread(flow, divergence))
         )
         if self.is_by_thread:
+            for block, statements in separate.items():
+                block.statements = statements
             divergence = Divergence(flow, flat.types, {}, 1)
         self._warp = Warp(self._ir, flow, divergence, flat.types, 1 if self.is_by_thread else LANES)
         self._warp.fail, self._warp.check = self._fail, self._check

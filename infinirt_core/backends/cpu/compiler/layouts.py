@@ -7,7 +7,7 @@ from typing import NamedTuple
 from infinirt_core.plugin.ops import Dim3
 
 # So few threads run sooner one after another.
-_FEW_THREADS = 4
+_FEW_THREADS = 8
 _LANES = 32
 
 
@@ -26,7 +26,7 @@ class Layout(NamedTuple):
 
 def layout_for(block: Dim3, is_cooperative: bool, is_checked: bool) -> Layout:
     x, y, z = block
-    options = x * y * z < _FEW_THREADS, is_cooperative, is_checked
+    options = x * y * z <= _FEW_THREADS, is_cooperative, is_checked
     if x % _LANES == 0:
         return Layout("rows", _LANES, *options)
     if y == z == 1:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from infinirt_core.backends.cpu.compiler.ir import LANES, Value, Variable, bits_of
-from infinirt_core.backends.cpu.compiler.shapes import Shape
+from infinirt_core.backends.cpu.compiler.shapes import SMALLEST_GROUP, Shape
 from infinirt_core.backends.cpu.compiler.warp import Operation, has_not_wrapped, kind_of
 from infinirt_core.backends.cpu.workers.checks import IN_SHARED, VOLATILE, WRITES
 from infinirt_core.backends.ptx.syntax import Address
@@ -16,8 +16,6 @@ from infinirt_core.backends.ptx.syntax import Address
 SHARED_MARGIN = 8192
 # A run of memory is moved whole if at least one element in so many is wanted.
 _SPARSEST = 4
-# Smaller groups of lanes are not worth a test at run time.
-_SMALLEST_GROUP = 4
 _ORDERED = {"volatile", "relaxed", "acquire", "release", "mmio"}
 
 
@@ -83,7 +81,7 @@ class _Transfer:
         self._kind, self._count, self._size = kind, count, bits_of(kind) // 8
         shape = place.shape
         self._starts = range(0, LANES, shape.group)
-        self._is_regular = shape.group >= _SMALLEST_GROUP and not any(each % self._size for each in shape.offsets)
+        self._is_regular = shape.group >= SMALLEST_GROUP and not any(each % self._size for each in shape.offsets)
         self._is_dense = all(shape.offsets[lane] == lane % shape.group * count * self._size for lane in range(LANES))
         # The group and the element in it, for each element of the vector.
         self._wanted = [

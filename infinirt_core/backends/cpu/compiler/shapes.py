@@ -8,11 +8,14 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from infinirt_core.backends.cpu.compiler.ir import LANES
 
 ZEROS = (0,) * LANES
+# Smaller groups of lanes are not worth a test at run time.
+SMALLEST_GROUP = 4
 _MOST_WRAPS = 3
 
 
@@ -42,6 +45,12 @@ class Shape(NamedTuple):
     @property
     def is_uniform(self) -> bool:
         return self.is_exact and self.offsets == ZEROS and not self.wraps
+
+    @property
+    def is_scattered(self) -> bool:
+        """Whether, as an address, it is no better than one for each lane."""
+        steps = [abs(after - before) for before, after in pairwise(self.offsets[: self.group])]
+        return self.group < SMALLEST_GROUP or min(steps) > LANES
 
     @property
     def constant(self) -> int | None:

@@ -9,7 +9,9 @@ from infinirt_core.backends.cpu.compiler.specials import needs_lanes
 from infinirt_core.backends.ptx.syntax import Address, Statement
 
 # Rough costs for a whole warp, in cycles, and how often a loop is taken to go round.
-_SCALAR, _VECTOR, _ROW, _GATHER = 0.25, 1.0, 3.0, 64.0
+_SCALAR, _VECTOR, _ROW, _GATHER, _SCATTER = 0.25, 1.0, 3.0, 48.0, 80.0
+# The cycles that one thread waits for a float's result.
+_LATENCIES = {"add": 2.0, "sub": 2.0, "mul": 3.0, "fma": 4.0}
 _TRIPS = 16
 
 
@@ -29,7 +31,9 @@ def is_sooner_by_thread(flow: Flow, divergence: Divergence) -> bool:
     by_warp = by_thread = 0.0
     for block in flow.blocks:
         weight = _TRIPS ** min(block.depth, 3)
-        by_thread += weight * LANES * _SCALAR * len(block.statements)
+        latency, work = _carried_latency(block), _SCALAR * len(block.statements)
+        # LLVM may find vectors in a thread's own loop, unless a float's old value holds it up.
+        by_thread += weight * LANES * (max(work, latency) if latency or not block.depth else work / 2)
         by_warp += weight * sum(_cost(each, divergence) for each in block.statements)
     return by_thread < by_warp
 
@@ -41,6 +45,19 @@ def _cost(statement: Statement, divergence: Divergence) -> float:
     shape = divergence.shape(address.base)
     if shape.is_uniform:
         return _SCALAR
-    steps = {abs(after - before) for before, after in zip(shape.offsets, shape.offsets[1 : shape.group], strict=False)}
-    is_gather = shape.group < 4 or min(steps) > 32 or statement.opcode in ("atom", "red")
-    return _GATHER if is_gather else _ROW * LANES / shape.group
+    if statement.opcode in ("atom", "red") or shape.is_scattered:
+        return _GATHER if statement.opcode == "ld" else _SCATTER
+    return _ROW * LANES / shape.group
+
+
+def _carried_latency(block: Block) -> float:
+    """The longest chain of float operations from a register's old value to its new, such as a running sum."""
+    longest = 0.0
+    for carried in block.live_in & block.live_out & {name for each in block.statements for name in each.results()}:
+        ready = {carried: 0.0}
+        for statement in block.statements:
+            if starts := [ready[name] for name in statement.sources() if name in ready]:
+                is_float = statement.modifiers[-1:] in (("f32",), ("f64",))
+                ready.update(dict.fromkeys(statement.results(), max(starts) + is_float * _LATENCIES.get(statement.opcode, 0)))
+        longest = max(longest, ready[carried])
+    return longest
