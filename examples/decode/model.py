@@ -70,7 +70,9 @@ class Model:
     kernels to use, if not the device's own.
     """
 
-    def __init__(self, checkpoint: Checkpoint, device: rt.Device, capacity: int, slots: int = 1, tuned_for: str = "") -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, device: rt.Device, capacity: int, slots: int = 1, tuned_for: str = ""
+    ) -> None:
         self._tuned_for = tuned_for or device.type
         if self._tuned_for not in _TUNINGS:
             raise rt.UnsupportedError(f"this example has kernels for {' and '.join(_TUNINGS)}, not {device}")
@@ -144,9 +146,7 @@ class Model:
         stream.launch(kernels["advance"], batch, tuning.wide_threads, *choice, *state, self._emitted)
 
     def _compile(self) -> dict[str, rt.Kernel]:
-        module = self.device.compile(
-            self.source(self.checkpoint, self._tuned_for, self.dtype, self.capacity)
-        )
+        module = self.device.compile(self.source(self.checkpoint, self._tuned_for, self.dtype, self.capacity))
         return {name: module.kernel(name, *params) for name, params in _PARAMS.items()}
 
     @staticmethod

@@ -58,7 +58,7 @@ class Checker:
         if queue is contexts[queue.driver].transfer_queue or getattr(self._own_work, "is_under_way", False):
             return None
         who = f"{work.label} on {queue.name} at {source_of(work) or calling_line()}"
-        # A kernel may reach its arguments' whole allocations, yet to take that it does would find false races.
+        # A kernel may reach its arguments' whole allocations, but to assume so would find false races.
         views = tuple(access for access in work.accesses if not access.is_reach)
         wider = [access.owner for access in work.accesses if access.is_reach]
         with self._state(queue.driver) as device:

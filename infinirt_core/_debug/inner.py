@@ -21,7 +21,9 @@ def with_inner_checks(transfers: Transfers, work: KernelWork) -> KernelWork:
     table._allocation.stay_put()
     table._bytes()[:] = words
     arguments = work.kernel._handle, op.block, op.cooperative, True
-    return work.checked(transfers.context.driver.call("kernel_specialize", *arguments), table._access(0, NO_PARAM))
+    return work.checked(
+        transfers.context.driver.call("kernel_specialize", *arguments), table._access(0, NO_PARAM)
+    )
 
 
 def _ranges(work: KernelWork) -> Iterator[tuple[int, int, int, int] | None]:

@@ -47,7 +47,6 @@ if not cython.compiled:  # The .pxd provides these.
     from infinirt_core._memory.region import address_of
 
 _Param = cython.declare(object, Param)
-_LARGEST_WORD = cython.declare(object, 0xFFFF_FFFF_FFFF_FFFF)
 
 
 @cython.final
@@ -93,6 +92,7 @@ class Launcher:
         self._loaded = loaded
         self._variants: dict[object, Any] = {}
         self._handles: dict[int, int] = {}
+        self._fitted_shape = self._fitted_handle = 0
         self.name = name
         _limit(len(declared), MAX_PARAMS, "parameters")
         info = self._look_up(self._context.can_load_code(0))
@@ -182,8 +182,8 @@ class Launcher:
             launch.wide, launch.wide_count = self._wide, len(self._wide)
             for index in self._wide:
                 slots[index] = self._slots[index].start
-        is_unusual: cython.bint = self._hides_addresses or _is_empty(cython.address(launch)) or grid_params
-        if is_unusual or queue.is_diverted() or not self._handle:
+        is_unusual: cython.bint = self._hides_addresses or _is_empty(cython.address(launch))
+        if is_unusual or grid_params or queue.is_diverted() or not self._handle:
             return self._submit(queue, cython.address(launch), args, grid_params)
         queue.begin_call(module)
         try:
@@ -192,7 +192,7 @@ class Launcher:
                 if self._pack(index, value, launch.slots + self._slots[index].start):
                     break
                 if self._slots[index].kind <= Kind.ANYWHERE and value is not None:
-                    queue.hold(_region_of(value)._allocation.resource)
+                    queue.hold(cython.cast(Region, _region_of(value))._allocation.resource)
             else:
                 return self._driver.launch(cython.address(launch), queue.handle)
         finally:
@@ -209,7 +209,7 @@ class Launcher:
         lengths = _up_to_three(grid, "grid")
         params: tuple[Any, ...] = ()
         for axis in range(3):
-            length = lengths[axis] if axis < len(lengths) else 1
+            length: Any = lengths[axis] if axis < len(lengths) else 1
             if type(length) is _Param:
                 params += ((GRID_X - axis, length.name),)
                 length = launch.cluster[axis] or (1 if self._cluster is None else self._cluster[axis])
@@ -267,7 +267,7 @@ class Launcher:
                 return slot.kind != Kind.READS or region._allocation.is_provisional
         elif slot.kind == Kind.INTEGER and type(value) is int:
             bits[0] = as_int(value, self._labels[index], slot.lowest, slot.highest)
-        elif slot.kind == Kind.UNSIGNED64 and type(value) is int and 0 <= value <= _LARGEST_WORD:
+        elif slot.kind == Kind.UNSIGNED64 and type(value) is int and value >= 0 and not value >> 64:
             bits[0] = value
         elif slot.kind == Kind.FLOAT32 and type(value) is float and _fits_float32(value):
             cython.cast(cython.p_float, bits)[0] = value
@@ -472,7 +472,7 @@ def _classify(parameter: Parameter, slot: cython.pointer[Slot]) -> cython.int:
         slot.kind = Kind.FLOAT64
     elif isinstance(declared, DataType) and "int" in declared:
         lowest, highest = integer_range(parameter)
-        if highest != _LARGEST_WORD:
+        if not highest >> 63:
             slot.kind, slot.lowest, slot.highest = Kind.INTEGER, lowest, highest
         else:
             slot.kind = Kind.UNSIGNED64

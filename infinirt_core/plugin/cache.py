@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import re
 import stat
 import tempfile
 import warnings
@@ -21,6 +22,8 @@ from infinirt_core.plugin.library import file_identity
 
 _FORMAT = "2"
 _DIGEST_BYTES = hashlib.sha256().digest_size
+_INCLUDE = re.compile(r"\binclude\b(?!\s*<[\w][\w/]*(?:\.\w+)?>)")
+_COMMENT_OR_STRING = re.compile(r'//[^\n]*|/\*.*?\*/|"(?:\\.|[^"\\\n])*"|\'(?:\\.|[^\'\\\n])\'', re.DOTALL)
 
 
 def cache_dir() -> Path:
@@ -46,13 +49,27 @@ def digest_of_files(paths: Iterable[str | Path], *facts: str) -> str:
     return _entry_name([*sorted(map(file_identity, paths)), *facts])
 
 
-def cached_build(key: Sequence[str], build: Callable[[], Sequence[bytes]]) -> Sequence[bytes]:
+def cached_outputs(key: Sequence[str], build: Callable[[], Sequence[bytes]]) -> Sequence[bytes]:
     """Return the outputs of `build`, from disk if it ran before. `key` holds all that affects them."""
     if (outputs := read_entry(key)) is None:
         outputs = list(build())
         with suppress(OSError):  # A read-only or full disk costs only the next compile.
             write_entry(key, outputs)
     return outputs
+
+
+def bare_code(source: str) -> str:
+    """C source with its comments and literals blanked."""
+    return _COMMENT_OR_STRING.sub(" ", source)
+
+
+def cached_build(source: str, key: Sequence[str], build: Callable[[], Sequence[bytes]]) -> Sequence[bytes]:
+    """As `cached_outputs`, for a plugin that runs a compiler of its own.
+
+    Source that includes anything but the toolchain's `<headers>` is always built, because those files may
+    have changed.
+    """
+    return build() if _INCLUDE.search(bare_code(source)) else cached_outputs([source, *key], build)
 
 
 def read_entry(key: Sequence[str]) -> list[bytes] | None:

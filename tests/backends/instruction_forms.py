@@ -47,22 +47,33 @@ def alike(name, kind, count, **options):
 
 def integer_forms():
     for kind in INTEGERS:
-        yield from (alike(name, kind, 2) for name in "add sub mul.lo mul.hi div rem min max".split())
+        yield from (
+            alike(name, kind, 2) for name in ["add", "sub", "mul.lo", "mul.hi", "div", "rem", "min", "max"]
+        )
         yield from (alike(name, kind, 3) for name in ("mad.lo", "mad.hi", "sad"))
         yield plain(f"shr.{kind}", kind, kind, "count")
-        yield from (Form(f"{name}.{kind} d, a, {by};", kind, (kind,)) for name in ("div", "rem") for by in (7, 8))
+        yield from (
+            Form(f"{name}.{kind} d, a, {by};", kind, (kind,)) for name in ("div", "rem") for by in (7, 8)
+        )
         if kind[0] == "s":
             yield from (alike(name, kind, 1) for name in ("abs", "neg"))
         if kind[1:] != "64":
             wide = f"{kind[0]}{2 * int(kind[1:])}"
-            yield from (plain(f"mul.wide.{kind}", wide, kind, kind), plain(f"mad.wide.{kind}", wide, kind, kind, wide))
+            yield from (
+                plain(f"mul.wide.{kind}", wide, kind, kind),
+                plain(f"mad.wide.{kind}", wide, kind, kind, wide),
+            )
         if kind[1:] != "16":
             yield from (plain(f"bfind{how}.{kind}", "u32", kind) for how in ("", ".shiftamt"))
             yield plain(f"bfe.{kind}", kind, kind, "count", "count")
             for first, second in ("add", "addc"), ("sub", "subc"), ("add", "subc"), ("sub", "addc"):
                 chain = f"{first}.cc.{kind} d, a, b; {second}.cc.{kind} d, d, c; {second}.{kind} d, d, a;"
                 yield Form(chain, kind, (kind,) * 3)
-            yield Form(f"mad.lo.cc.{kind} d, a, b, c; madc.hi.cc.{kind} d, a, b, d; addc.{kind} d, d, 0;", kind, (kind,) * 3)
+            yield Form(
+                f"mad.lo.cc.{kind} d, a, b, c; madc.hi.cc.{kind} d, a, b, d; addc.{kind} d, d, 0;",
+                kind,
+                (kind,) * 3,
+            )
         if kind[1:] == "32":
             yield from (alike(f"mul24.{half}", kind, 2) for half in ("lo", "hi"))
             yield from (alike(f"mad24.{half}", kind, 3) for half in ("lo", "hi"))
@@ -72,18 +83,31 @@ def integer_forms():
     yield from (alike(name, "s32", 2) for name in ("add.sat", "sub.sat", "min.relu", "max.relu"))
     yield alike("mad.hi.sat", "s32", 3)
     yield from (alike(name, kind, 2) for name in ("add", "min", "max") for kind in ("s16x2", "u16x2"))
-    yield from (plain(f"vabsdiff4.u32.{each}.{each}{how}", "b32", *["b32"] * 3) for each in ("s32", "u32") for how in ("", ".add"))
+    yield from (
+        plain(f"vabsdiff4.u32.{each}.{each}{how}", "b32", *["b32"] * 3)
+        for each in ("s32", "u32")
+        for how in ("", ".add")
+    )
     for kind in BITS:
         yield from (alike(name, kind, 2) for name in ("and", "or", "xor"))
         yield from (alike("not", kind, 1), alike("cnot", kind, 1), plain(f"shl.{kind}", kind, kind, "count"))
     for kind in BITS[1:]:
-        yield from (plain(f"popc.{kind}", "u32", kind), plain(f"clz.{kind}", "u32", kind), alike("brev", kind, 1))
+        yield from (
+            plain(f"popc.{kind}", "u32", kind),
+            plain(f"clz.{kind}", "u32", kind),
+            alike("brev", kind, 1),
+        )
         yield plain(f"bfi.{kind}", kind, kind, kind, "count", "count")
     for how in ("clamp", "wrap"):
         yield plain(f"bmsk.{how}.b32", "b32", "count", "count")
         yield from (plain(f"shf.{side}.{how}.b32", "b32", "b32", "b32", "count") for side in "lr")
-    yield from (plain(f"prmt.b32{mode}", "b32", *["b32"] * 3) for mode in ("", ".f4e", ".b4e", ".rc8", ".ecl", ".ecr", ".rc16"))
-    yield from (Form(f"lop3.b32 d, a, b, c, {table};", "b32", ("b32",) * 3) for table in (0x1E, 0x96, 0xCA, 0xE8))
+    yield from (
+        plain(f"prmt.b32{mode}", "b32", *["b32"] * 3)
+        for mode in ("", ".f4e", ".b4e", ".rc8", ".ecl", ".ecr", ".rc16")
+    )
+    yield from (
+        Form(f"lop3.b32 d, a, b, c, {table};", "b32", ("b32",) * 3) for table in (0x1E, 0x96, 0xCA, 0xE8)
+    )
     yield Form("and.b32 b, b, 31; rem.s32 c, c, 9; fns.b32 d, a, b, c;", "b32", ("b32", "count", "s32"))
     yield Form("{ .reg .b16 l, h; mov.b32 {l, h}, a; mov.b64 d, {h, l, l, h}; }", "b64", ("b32",))
 
@@ -91,29 +115,51 @@ def integer_forms():
 def float_forms():
     for kind, flushes in (("f32", ("", ".ftz")), ("f64", ("",))):
         for ftz in flushes:
-            for mode, (name, count) in itertools.product(MODES, dict(add=2, sub=2, mul=2, div=2, fma=3, sqrt=1, rcp=1).items()):
+            for mode, (name, count) in itertools.product(
+                MODES, {"add": 2, "sub": 2, "mul": 2, "div": 2, "fma": 3, "sqrt": 1, "rcp": 1}.items()
+            ):
                 yield alike(f"{name}.{mode}{ftz}", kind, count)
-            yield from (alike(name + ftz, kind, count) for name, count in dict(min=2, max=2, abs=1, neg=1).items())
+            yield from (
+                alike(name + ftz, kind, count)
+                for name, count in {"min": 2, "max": 2, "abs": 1, "neg": 1}.items()
+            )
         yield alike("copysign", kind, 2)
-        yield from (plain(f"testp.{what}.{kind}", "pred", kind) for what in "finite infinite number notanumber normal subnormal".split())
-    yield from (alike(name, "f32", count) for name, count in {"add.rn.sat": 2, "mul.rn.sat": 2, "fma.rn.sat": 3}.items())
+        yield from (
+            plain(f"testp.{what}.{kind}", "pred", kind)
+            for what in ["finite", "infinite", "number", "notanumber", "normal", "subnormal"]
+        )
+    yield from (
+        alike(name, "f32", count)
+        for name, count in {"add.rn.sat": 2, "mul.rn.sat": 2, "fma.rn.sat": 3}.items()
+    )
     yield from (alike(name + how, "f32", 2) for name in ("min", "max") for how in (".NaN", ".xorsign.abs"))
     yield Form("cvt.sat.f32.f32 d, a; fma.rm.f32 d, d, 0f437C0000, 0f4B400001;", "f32", ("f32",))
-    yield Form("{ .reg .f32 s; cvt.sat.f32.f32 s, a; fma.rm.f32 d, s, 0f437C0000, 0f4B400001; }", "f32", ("f32",))
+    yield Form(
+        "{ .reg .f32 s; cvt.sat.f32.f32 s, a; fma.rm.f32 d, s, 0f437C0000, 0f4B400001; }", "f32", ("f32",)
+    )
     for kind in HALVES:
         variants = ("", ".ftz", ".sat") if kind[0] == "f" else ("",)
-        for how, (name, count) in itertools.product(variants, dict(add=2, sub=2, mul=2, fma=3).items()):
+        for how, (name, count) in itertools.product(
+            variants, {"add": 2, "sub": 2, "mul": 2, "fma": 3}.items()
+        ):
             yield alike(f"{name}.rn{how}", kind, count)
-        yield from (alike(name, kind, count) for name, count in {"fma.rn.relu": 3, "neg": 1, "abs": 1}.items())
+        yield from (
+            alike(name, kind, count) for name, count in {"fma.rn.relu": 3, "neg": 1, "abs": 1}.items()
+        )
         yield from (alike(name + how, kind, 2) for name in ("min", "max") for how in ("", ".NaN"))
 
 
 def approximate_forms():
     """Both the GPU and the CPU may be off by what PTX states, so twice that is allowed."""
     for ftz in ("", ".ftz"):
-        yield from (alike(f"{name}.approx{ftz}", "f32", 1, relative=2**-21) for name in ("rcp", "sqrt", "rsqrt", "ex2"))
+        yield from (
+            alike(f"{name}.approx{ftz}", "f32", 1, relative=2**-21)
+            for name in ("rcp", "sqrt", "rsqrt", "ex2")
+        )
         yield alike(f"lg2.approx{ftz}", "f32", 1, relative=2**-21, absolute=2**-21)
-        yield from (plain(f"{name}.approx{ftz}.f32", "f32", "angle", absolute=2**-19.5) for name in ("sin", "cos"))
+        yield from (
+            plain(f"{name}.approx{ftz}.f32", "f32", "angle", absolute=2**-19.5) for name in ("sin", "cos")
+        )
         yield from (alike(f"div.{how}{ftz}", "f32", 2, relative=2**-21) for how in ("approx", "full"))
     yield alike("tanh.approx", "f32", 1, relative=2**-10)
     yield alike("rsqrt.approx", "f64", 1, relative=2**-50)
@@ -123,10 +169,13 @@ def approximate_forms():
 
 
 def comparison_forms():
-    ordered = "eq ne lt le gt ge".split()
+    ordered = ["eq", "ne", "lt", "le", "gt", "ge"]
     unordered = [*ordered, *(f"{each}u" for each in ordered), "num", "nan"]
     for kind in [*INTEGERS, "f32", "f64", "f16", "bf16"]:
-        yield from (plain(f"setp.{relation}.{kind}", "pred", kind, kind) for relation in (ordered if kind in INTEGERS else unordered))
+        yield from (
+            plain(f"setp.{relation}.{kind}", "pred", kind, kind)
+            for relation in (ordered if kind in INTEGERS else unordered)
+        )
     yield from (plain(f"setp.{relation}.u32", "pred", "u32", "u32") for relation in ("lo", "ls", "hi", "hs"))
     yield from (plain(f"setp.lt.ftz.{kind}", "pred", kind, kind) for kind in ("f32", "f16"))
     for joiner in ("and", "or", "xor"):
@@ -134,7 +183,14 @@ def comparison_forms():
     for kind in ("f16x2", "bf16x2"):
         yield Form(f"{{ .reg .pred p; setp.gt.{kind} p|d, a, b; xor.pred d, d, p; }}", "pred", (kind, kind))
         yield from (plain(f"set.lt.{result}.{kind}", "b32", kind, kind) for result in (kind, "u32"))
-    for result, kind in (("u32", "s32"), ("f32", "f32"), ("s32", "f64"), ("f16", "f16"), ("u16", "f16"), ("bf16", "f32")):
+    for result, kind in (
+        ("u32", "s32"),
+        ("f32", "f32"),
+        ("s32", "f64"),
+        ("f16", "f16"),
+        ("u16", "f16"),
+        ("bf16", "f32"),
+    ):
         yield plain(f"set.ge.{result}.{kind}", result, kind, kind)
     yield from (plain(f"selp.{kind}", kind, kind, kind, "pred") for kind in ("b16", "f32", "s64", "f64"))
     yield from (plain(f"slct.b32.{key}", "b32", "b32", "b32", key) for key in ("s32", "f32"))
@@ -148,14 +204,34 @@ def conversion_forms():
             yield plain(f"cvt.sat.{target}.{source}", target, source)
     for whole, real, mode in itertools.product(integers, floats, MODES):
         if real != "bf16" or whole[1:] != "8":
-            yield from (plain(f"cvt.{mode}i.{whole}.{real}", whole, real), plain(f"cvt.{mode}.{real}.{whole}", real, whole))
+            yield from (
+                plain(f"cvt.{mode}i.{whole}.{real}", whole, real),
+                plain(f"cvt.{mode}.{real}.{whole}", real, whole),
+            )
     for real, mode in itertools.product(floats, MODES):
         yield plain(f"cvt.{mode}i.{real}.{real}", real, real)
-        yield from (plain(f"cvt.{mode}.{real}.{source}", real, source) for source in ("f32", "f64")[real == "f32" : 2 * (real != "f64")])
-    yield from (plain(f"cvt.{target}.{source}", target, source) for target in ("f32", "f64") for source in floats[: floats.index(target)])
+        yield from (
+            plain(f"cvt.{mode}.{real}.{source}", real, source)
+            for source in ("f32", "f64")[real == "f32" : 2 * (real != "f64")]
+        )
+    yield from (
+        plain(f"cvt.{target}.{source}", target, source)
+        for target in ("f32", "f64")
+        for source in floats[: floats.index(target)]
+    )
     for name, target, source in (
-        *(("cvt.sat", "f32", "f32"), ("cvt.ftz", "f32", "f32"), ("cvt.ftz", "f64", "f32"), ("cvt.rn.ftz", "f32", "f64")),
-        *(("cvt.rn.sat", "f16", "f32"), ("cvt.rpi.ftz", "s32", "f32"), ("cvt.rn", "bf16", "f16"), ("cvt.rn", "f16", "bf16")),
+        *(
+            ("cvt.sat", "f32", "f32"),
+            ("cvt.ftz", "f32", "f32"),
+            ("cvt.ftz", "f64", "f32"),
+            ("cvt.rn.ftz", "f32", "f64"),
+        ),
+        *(
+            ("cvt.rn.sat", "f16", "f32"),
+            ("cvt.rpi.ftz", "s32", "f32"),
+            ("cvt.rn", "bf16", "f16"),
+            ("cvt.rn", "f16", "bf16"),
+        ),
         *(("cvt.rna", "tf32", "f32"), ("cvt.rn", "tf32", "f32"), ("cvt.rz", "tf32", "f32")),
     ):
         yield plain(f"{name}.{target}.{source}", target, source)
@@ -166,7 +242,9 @@ def conversion_forms():
         yield plain(f"cvt.rn.satfinite{relu}.{pair}.f16x2", "b16", "f16x2")
         yield plain(f"cvt.rn{relu}.f16x2.{pair}", "b32", "b16")
     yield from (plain(f"cvt.pack.sat.{target}.s32", "b32", "s32", "s32") for target in ("s16", "u16"))
-    yield from (plain(f"cvt.pack.sat.{target}.s32.b32", "b32", "s32", "s32", "b32") for target in ("s8", "u8"))
+    yield from (
+        plain(f"cvt.pack.sat.{target}.s32.b32", "b32", "s32", "s32", "b32") for target in ("s8", "u8")
+    )
 
 
 def atomic_forms():
@@ -178,7 +256,9 @@ def atomic_forms():
         *itertools.product(("and", "or", "xor", "exch", "cas"), BITS[1:]),
         *(("inc", "u32"), ("dec", "u32"), ("cas", "b16")),
     ]
-    for (name, kind), (space, place) in itertools.product(operations, (("global", "mine"), ("shared", "slot"))):
+    for (name, kind), (space, place) in itertools.product(
+        operations, (("global", "mine"), ("shared", "slot"))
+    ):
         operands, word = (kind,) * (2 + (name == "cas")), register_type(kind)
         update = f"atom.{space}.{name}.{kind} d, [{place}], {', '.join('bc'[: len(operands) - 1])};"
         code = f"st.{space}.{word} [{place}], a; {update} ld.volatile.{space}.{word} d, [{place}];"
@@ -193,21 +273,36 @@ def warp_forms():
     for mode, width in itertools.product(("up", "down", "bfly", "idx"), (32, 8)):
         control = (32 - width) << 8 | 31 * (mode != "up")
         for lane in ("b", "3", "40"):
-            yield form(f"shfl.sync.{mode}.b32 d|p, a, {lane}, {control}, -1; @p not.b32 d, d;", "b32", "count")
+            yield form(
+                f"shfl.sync.{mode}.b32 d|p, a, {lane}, {control}, -1; @p not.b32 d, d;", "b32", "count"
+            )
     for members, before in (("-1", ""), ("m", halves)):
         yield form(f"{before} vote.sync.ballot.b32 d, a, {members};", "pred")
         for name in ("any", "all", "uni"):
-            yield form(f"{before} setp.lt.u32 p, a, 2; vote.sync.{name}.pred d, !p, {members};", "u32", "u32", result="pred")
+            yield form(
+                f"{before} setp.lt.u32 p, a, 2; vote.sync.{name}.pred d, !p, {members};",
+                "u32",
+                "u32",
+                result="pred",
+            )
         for kind in BITS[1:]:
             yield form(f"{before} match.any.sync.{kind} d, a, {members};", kind, kind)
             yield form(f"{before} match.all.sync.{kind} d|p, a, {members}; @p add.u32 d, d, 5;", kind, kind)
-        for name, kind in [*itertools.product(("add", "min", "max"), ("s32", "u32")), *itertools.product(("and", "or", "xor"), ["b32"])]:
+        for name, kind in [
+            *itertools.product(("add", "min", "max"), ("s32", "u32")),
+            *itertools.product(("and", "or", "xor"), ["b32"]),
+        ]:
             yield form(f"{before} redux.sync.{name}.{kind} d, b, {members};", kind, kind)
     yield form("mov.b32 d, 0; @a activemask.b32 d;", "pred")
     yield form("elect.sync d|p, -1; @p add.u32 d, d, 7;", "b32")
-    yield from (form(f"mov.u32 d, %lanemask_{relation};", "b32") for relation in ("eq", "lt", "le", "gt", "ge"))
+    yield from (
+        form(f"mov.u32 d, %lanemask_{relation};", "b32") for relation in ("eq", "lt", "le", "gt", "ge")
+    )
     yield form("bar.red.popc.u32 d, 0, a;", "pred")
-    yield from (form(f"setp.ne.u32 p, a, 1; bar.red.{name}.pred d, 0, p;", "u32", "u32", result="pred") for name in ("and", "or"))
+    yield from (
+        form(f"setp.ne.u32 p, a, 1; bar.red.{name}.pred d, 0, p;", "u32", "u32", result="pred")
+        for name in ("and", "or")
+    )
 
 
 def register_type(kind):
@@ -232,26 +327,102 @@ def float_bits(kind, value):
 def edges(kind):
     """Bit patterns. The first 16 are for all pairs."""
     if kind in ("pred", "count"):
-        return [0, 1] * 8 if kind == "pred" else [0, 1, 2, 7, 8, 15, 16, 17, 31, 32, 33, 63, 64, 65, 257, 2**32 - 1]
+        return (
+            [0, 1] * 8
+            if kind == "pred"
+            else [0, 1, 2, 7, 8, 15, 16, 17, 31, 32, 33, 63, 64, 65, 257, 2**32 - 1]
+        )
     if kind == "angle":
-        return [float_bits("f32", each) for each in (*np.linspace(-np.pi, np.pi, CASES - 4), 0.0, -0.0, np.inf, np.nan)]
+        return [
+            float_bits("f32", each)
+            for each in (*np.linspace(-np.pi, np.pi, CASES - 4), 0.0, -0.0, np.inf, np.nan)
+        ]
     if kind.endswith("x2"):
-        return [low | high << 16 for low, high in zip(edges(kind[:-2]), itertools.cycle(edges(kind[:-2])[5:16]))]
+        return [
+            low | high << 16 for low, high in zip(edges(kind[:-2]), itertools.cycle(edges(kind[:-2])[5:16]))
+        ]
     bits = int(kind.lstrip("subf"))
     top = 1 << bits - 1
     if "f" not in kind:
-        first = [0, 1, 2, 3, 7, 127, 128, 255, -1, -2, -7, top, top - 1, top + 1, 0x5555555555555555, 0x1234567890ABCDEF]
-        near = [sign * ((1 << power) + step) for power in (8, 11, 15, 16, 24, 25, 31, 32, 53, 54, 62) for step in (-1, 0, 1, 3) for sign in (1, -1)]
-        ties = [(1 << power) + (1 << power - kept) + step for power in (30, 60) for kept in (8, 11, 24) for step in (-1, 0, 1)]
+        first = [
+            0,
+            1,
+            2,
+            3,
+            7,
+            127,
+            128,
+            255,
+            -1,
+            -2,
+            -7,
+            top,
+            top - 1,
+            top + 1,
+            0x5555555555555555,
+            0x1234567890ABCDEF,
+        ]
+        near = [
+            sign * ((1 << power) + step)
+            for power in (8, 11, 15, 16, 24, 25, 31, 32, 53, 54, 62)
+            for step in (-1, 0, 1, 3)
+            for sign in (1, -1)
+        ]
+        ties = [
+            (1 << power) + (1 << power - kept) + step
+            for power in (30, 60)
+            for kept in (8, 11, 24)
+            for step in (-1, 0, 1)
+        ]
         return [each % (2 * top) for each in (*first, *near, *ties)]
     one, infinity = float_bits(kind, 1), float_bits(kind, np.inf)
     normal = infinity & -infinity
-    first = [0, top, one, one + top, one + 1, one - 1, 1, top + normal - 1, normal, infinity - 1, infinity, infinity + top]
+    first = [
+        0,
+        top,
+        one,
+        one + top,
+        one + 1,
+        one - 1,
+        1,
+        top + normal - 1,
+        normal,
+        infinity - 1,
+        infinity,
+        infinity + top,
+    ]
     first += [infinity + normal // 2 + 1, *(float_bits(kind, each) for each in (3, -0.1, 0.5))]
-    sizes = [1.5, 2.5, 0.49999, 127.5, 255.5, 448, 464, 465, 32767.5, 57344, 61440, 65504, 65520, 65535.5, 1e-40, 3.4028235677973366e38, -126.5, -140]
-    sizes += [2.0**power for power in (-150, -149, -134, -127, -25, -24, -17, -16, -10, -9, 7, 8, 15, 16, 31, 32, 63, 64)]
+    sizes = [
+        1.5,
+        2.5,
+        0.49999,
+        127.5,
+        255.5,
+        448,
+        464,
+        465,
+        32767.5,
+        57344,
+        61440,
+        65504,
+        65520,
+        65535.5,
+        1e-40,
+        3.4028235677973366e38,
+        -126.5,
+        -140,
+    ]
+    sizes += [
+        2.0**power
+        for power in (-150, -149, -134, -127, -25, -24, -17, -16, -10, -9, 7, 8, 15, 16, 31, 32, 63, 64)
+    ]
     sizes += [1 + odd * 2.0**-kept for kept in (3, 4, 8, 11, 24) for odd in (1, 3)]
-    near = [(float_bits(kind, size) + step) % top + sign for size in sizes for step in (-1, 0, 1) for sign in (0, top)]
+    near = [
+        (float_bits(kind, size) + step) % top + sign
+        for size in sizes
+        for step in (-1, 0, 1)
+        for sign in (0, top)
+    ]
     return [*first, infinity + 1, 2 * top - 1, *near]
 
 
@@ -277,10 +448,22 @@ def inputs(operands):
 def batches():
     """Lists of forms with the same operands, each of which makes one kernel."""
     grouped = defaultdict(list)
-    makers = integer_forms, float_forms, approximate_forms, comparison_forms, conversion_forms, atomic_forms, warp_forms
+    makers = (
+        integer_forms,
+        float_forms,
+        approximate_forms,
+        comparison_forms,
+        conversion_forms,
+        atomic_forms,
+        warp_forms,
+    )
     for form in dict.fromkeys(form for maker in makers for form in maker()):
         grouped[form.operands, form.needs_a_warp].append(form)
-    return [forms[start : start + FORMS_IN_A_KERNEL] for forms in grouped.values() for start in range(0, len(forms), FORMS_IN_A_KERNEL)]
+    return [
+        forms[start : start + FORMS_IN_A_KERNEL]
+        for forms in grouped.values()
+        for start in range(0, len(forms), FORMS_IN_A_KERNEL)
+    ]
 
 
 def kernel_text(forms):
@@ -297,10 +480,18 @@ def kernel_text(forms):
         lines.append(f"{{ add.u64 mine, to, {8 * CASES * number}; .reg .{register_type(form.result)} d;")
         for place, (name, kind) in enumerate(zip("abce", map(register_type, form.operands), strict=False)):
             source = f"[from+{8 * CASES * place}]"
-            load = f"ld.global.u64 word, {source}; setp.ne.u64 {name}, word, 0;" if kind == "pred" else f"ld.global.{kind} {name}, {source};"
+            load = (
+                f"ld.global.u64 word, {source}; setp.ne.u64 {name}, word, 0;"
+                if kind == "pred"
+                else f"ld.global.{kind} {name}, {source};"
+            )
             lines.append(f".reg .{kind} {name}; {load}")
         result = register_type(form.result)
-        store = "selp.u64 word, 1, 0, d; st.global.u64 [mine], word;" if result == "pred" else f"st.global.{result} [mine], d;"
+        store = (
+            "selp.u64 word, 1, 0, d; st.global.u64 [mine], word;"
+            if result == "pred"
+            else f"st.global.{result} [mine], d;"
+        )
         lines.append(f"{form.code} {store} }}")
     return "\n".join([*lines, "ret;", "}"])
 
@@ -308,7 +499,9 @@ def kernel_text(forms):
 def run(device, forms, threads):
     """Each form's results, as rows of words."""
     given, taken = device.asarray(inputs(forms[0].operands)), device.zeros((len(forms), CASES), "uint64")
-    device.stream().launch(device.load(kernel_text(forms)).kernel("forms"), CASES // threads, threads, given, taken)
+    device.stream().launch(
+        device.load(kernel_text(forms)).kernel("forms"), CASES // threads, threads, given, taken
+    )
     return taken.numpy()
 
 
@@ -327,4 +520,6 @@ if __name__ == "__main__":
     rows = np.concatenate([run(gpu, forms, 64) for forms in batches()])
     names = [name_of(form) for forms in batches() for form in forms]
     heading = json.dumps({"gpu": gpu.name, "forms": names}).encode()
-    Path(sys.argv[1] if sys.argv[1:] else ANSWERS).write_bytes(lzma.compress(heading + b"\n" + rows.astype("<u8").tobytes(), preset=9))
+    Path(sys.argv[1] if sys.argv[1:] else ANSWERS).write_bytes(
+        lzma.compress(heading + b"\n" + rows.astype("<u8").tobytes(), preset=9)
+    )

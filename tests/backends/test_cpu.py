@@ -48,7 +48,7 @@ def test_independent_nodes_run_on_several_cores(cpu):
 
 
 def test_workers_need_no_gil(cpu):
-    source = '__global__ void late(char* out) { for (long start = clock64(); clock64() < start + 20000000;); *out = 1; }'
+    source = "__global__ void late(char* out) { for (long start = clock64(); clock64() < start + 20000000;); *out = 1; }"
     flag = cpu.alloc_host(1)
     view = memoryview(flag)
     view[0] = 0
@@ -88,7 +88,9 @@ def test_a_failure_names_its_kernel_block_and_thread(cpu, code, cause):
     }}"""
     stream = cpu.stream()
     stream.launch(cpu.compile(source).kernel("guard"), (1, 4), (4, 16), cpu.zeros(1, "int32"))
-    with pytest.raises(rt.DeviceError, match=rf"guard at kernel.cu:\d: {cause}.*block \(0, 2, 0\), thread \(3, 9, 0\)"):
+    with pytest.raises(
+        rt.DeviceError, match=rf"guard at kernel.cu:\d: {cause}.*block \(0, 2, 0\), thread \(3, 9, 0\)"
+    ):
         stream.synchronize()
     assert np.array_equal(cpu.asarray([1]).numpy(), [1])
 
@@ -97,12 +99,17 @@ def test_a_failure_names_its_kernel_block_and_thread(cpu, code, cause):
     ("code", "cause"),
     [
         ('asm volatile("bar.sync %0, 64;" :: "r"(threadIdx.x / 32));', "can never open"),
-        ("if (threadIdx.x % 2) *x = __shfl_sync(~0u, *x, 0); else x[1] = __shfl_xor_sync(~0u, x[2] + 1, 1);", "two arms"),
+        (
+            "if (threadIdx.x % 2) *x = __shfl_sync(~0u, *x, 0); else x[1] = __shfl_xor_sync(~0u, x[2] + 1, 1);",
+            "two arms",
+        ),
     ],
 )
 def test_what_would_hang_or_go_wrong_raises(cpu, code, cause):
     stream = cpu.stream()
-    stream.launch(cpu.compile(f"__global__ void f(int* x) {{ {code} }}").kernel("f"), 1, 64, cpu.zeros(4, "int32"))
+    stream.launch(
+        cpu.compile(f"__global__ void f(int* x) {{ {code} }}").kernel("f"), 1, 64, cpu.zeros(4, "int32")
+    )
     with pytest.raises(rt.DeviceError, match=cause):
         stream.synchronize(timeout=20)
 

@@ -28,7 +28,10 @@ def differences(forms, results):
     for form, ours in zip(forms, results, strict=True):
         theirs = gpu_answers()[name_of(form)]
         if len(wrong := np.flatnonzero(mismatches(form, ours, theirs))):
-            shown = [f"({' '.join(f'{each:x}' for each in given[:, at])}) {ours[at]:x} for {theirs[at]:x}" for at in wrong[:3]]
+            shown = [
+                f"({' '.join(f'{each:x}' for each in given[:, at])}) {ours[at]:x} for {theirs[at]:x}"
+                for at in wrong[:3]
+            ]
             yield f"{form.code} {len(wrong)} wrong: {'; '.join(shown)}"
 
 

@@ -15,7 +15,17 @@ from infinirt_core.backends.cpu.compiler import strategy
 
 BLOCKS = [32, 96, 45, (16, 4), (8, 5), (2, 16, 2), (32, 3), (5, 7)]
 NAMES = ["a", "b", "c", "w"]
-LEAVES = ["threadIdx.x", "int(threadIdx.x)", "threadIdx.y", "blockIdx.x * blockDim.x", "t", "n", "m", *NAMES, *NAMES]
+LEAVES = [
+    "threadIdx.x",
+    "int(threadIdx.x)",
+    "threadIdx.y",
+    "blockIdx.x * blockDim.x",
+    "t",
+    "n",
+    "m",
+    *NAMES,
+    *NAMES,
+]
 NUMBERS = [1, 2, 3, 4, 8, 15, 16, 31, 32, 100, -1, -7, 0x7FFFFFF0]
 TABLE = 1 << 14
 
@@ -74,7 +84,10 @@ def outcome(device, seed, mark):
     """The file's name is in the PTX, which keeps the two translations apart in the cache."""
     rng = random.Random(seed)
     kernel, block = device.compile(source_of(seed), filename=f"{mark}.cu").kernel("k"), rng.choice(BLOCKS)
-    table, out = device.asarray(np.random.default_rng(0).integers(0, 40, TABLE, "int8")), device.zeros((4, 3072), "uint64")
+    table, out = (
+        device.asarray(np.random.default_rng(0).integers(0, 40, TABLE, "int8")),
+        device.zeros((4, 3072), "uint64"),
+    )
     for row, (n, m) in zip(out, [(4, 3), (-9, 2**32 - 20), (2**31 - 5, 2**31 - 9), (33, 0)], strict=True):
         device.stream().launch(kernel, 3, block, table, row, n, m)
     return out.numpy()
@@ -93,5 +106,9 @@ def test_a_warp_computes_what_its_threads_would(seed):
 
 if __name__ == "__main__":
     first, count = map(int, sys.argv[1:])
-    wrong = [seed for seed in range(first, first + count) if not np.array_equal(on_the_cpu(seed, False), on_the_cpu(seed, True))]
+    wrong = [
+        seed
+        for seed in range(first, first + count)
+        if not np.array_equal(on_the_cpu(seed, False), on_the_cpu(seed, True))
+    ]
     sys.exit(f"these seeds differ: {wrong}" if wrong else 0)

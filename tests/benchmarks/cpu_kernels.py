@@ -80,7 +80,13 @@ def cases():
         "bitonic": Case((512,), (256,), [counts], [], np.sort(counts[:512])),
         "nbody": Case((16,), (128,), [bodies], [2048], pulls),
         "convolution": Case((4096,), (256,), [signal, taps], [], np.correlate(signal, taps)),
-        "sparse": Case((1024,), (128,), [starts, columns, values, gain], [], np.add.reduceat(values * gain[columns], starts[:-1])),
+        "sparse": Case(
+            (1024,),
+            (128,),
+            [starts, columns, values, gain],
+            [],
+            np.add.reduceat(values * gain[columns], starts[:-1]),
+        ),
     }
 
 
@@ -109,18 +115,29 @@ def pocls(name, case):
     (platform,) = (each for each in cl.get_platforms() if "PoCL" in each.version)
     context, source = cl.Context(platform.get_devices()[:1]), KERNELS
     queue = cl.CommandQueue(context)
-    for theirs, call in {"threadIdx": "get_local_id", "blockIdx": "get_group_id", "blockDim": "get_local_size"}.items():
+    for theirs, call in {
+        "threadIdx": "get_local_id",
+        "blockIdx": "get_group_id",
+        "blockDim": "get_local_size",
+    }.items():
         for axis, letter in enumerate("xy"):
             source = source.replace(f"{theirs}.{letter}", f"(int){call}({axis})")
     for way in WARP_SUMS if name == "layernorm" else ["local memory"]:
         fixed = "__attribute__((intel_reqd_sub_group_size(32))) " * (way == "subgroups")
         text = AS_OPENCL + WARP_SUMS[way] + source.replace("KERNEL layernorm", f"{fixed}KERNEL layernorm")
-        kernel, out = cl.Kernel(cl.Program(context, text).build("-cl-std=CL3.0"), name), np.zeros_like(case.expected, order="C")
-        buffers = [cl.Buffer(context, cl.mem_flags.COPY_HOST_PTR, hostbuf=each) for each in (*case.arrays, out)]
+        kernel, out = (
+            cl.Kernel(cl.Program(context, text).build("-cl-std=CL3.0"), name),
+            np.zeros_like(case.expected, order="C"),
+        )
+        buffers = [
+            cl.Buffer(context, cl.mem_flags.COPY_HOST_PTR, hostbuf=each) for each in (*case.arrays, out)
+        ]
         kernel.set_args(*buffers, *map(np.int32, case.scalars))
 
         def run(kernel=kernel, buffers=buffers):
-            cl.enqueue_nd_range_kernel(queue, kernel, tuple(np.multiply(case.grid, case.block)), case.block).wait()
+            cl.enqueue_nd_range_kernel(
+                queue, kernel, tuple(np.multiply(case.grid, case.block)), case.block
+            ).wait()
 
         run()
         cl.enqueue_copy(queue, out, buffers[-1])
@@ -152,10 +169,15 @@ def against_pocl(cores, label):
         runs.append(json.loads(done.stdout))
     results = []
     for name in runs[0]:
-        _, best, run = min((time, way, at) for at, each in enumerate(runs) for way, time in each[name].items() if way != OURS)
+        _, best, run = min(
+            (time, way, at) for at, each in enumerate(runs) for way, time in each[name].items() if way != OURS
+        )
         results.append(Result(f"{name}, {label}", runs[run][name][OURS], {"PoCL": runs[run][name][best]}))
     yield from results
-    means = [geometric_mean(each) for each in zip(*((each.ours, each.peers["PoCL"]) for each in results), strict=True)]
+    means = [
+        geometric_mean(each)
+        for each in zip(*((each.ours, each.peers["PoCL"]) for each in results), strict=True)
+    ]
     yield Result(f"geometric mean, {label}", means[0], {"PoCL": means[1]}, 3)
 
 

@@ -23,13 +23,25 @@ def check(cpu, code, *declared, threads=64):
         ("atomicAdd(y + n + 24, 1);", "writes outside argument 1", 0),
         ("y[t] = *(int*)((char*)x + n + 1);", "not aligned", 0),
         ("s[t + n] = 1; __syncthreads(); y[t] = s[t];", "writes outside shared memory, at byte 256", 24),
-        ("s[t] = t; y[t] = s[63 - t];", "race: it writes byte 128 of shared memory, which thread 31 reads", 32),
+        (
+            "s[t] = t; y[t] = s[63 - t];",
+            "race: it writes byte 128 of shared memory, which thread 31 reads",
+            32,
+        ),
         ("s[t] = t; y[t] = s[t ^ 1];", "race: it reads byte 4 of shared memory, which thread 1 writes", 0),
         ("s[t / 40] = t; __syncthreads(); y[t] = s[n];", "race: it writes", 1),
-        ("s[t] = t; __syncthreads(); y[t] = s[n]; s[t] = 0; __syncthreads(); y[t] += s[1];", "race: it writes byte 160", 40),
+        (
+            "s[t] = t; __syncthreads(); y[t] = s[n]; s[t] = 0; __syncthreads(); y[t] += s[1];",
+            "race: it writes byte 160",
+            40,
+        ),
         ("if (t < n) __syncthreads(); y[t] = 1;", PARTIAL, 40),
         ("if (t >= 32) __syncthreads(); y[t] = 1;", PARTIAL, 32),
-        ("if (t < 32) { y[t] = 1; __syncthreads(); y[t] += x[n]; } else { asm volatile(\"barrier.sync 0;\"); x[t] = 2; }", PARTIAL, 32),
+        (
+            'if (t < 32) { y[t] = 1; __syncthreads(); y[t] += x[n]; } else { asm volatile("barrier.sync 0;"); x[t] = 2; }',
+            PARTIAL,
+            32,
+        ),
         ("for (int i = t; i < n + 50; i += 64) { ++y[t]; __syncthreads(); } x[t] = 1;", PARTIAL, None),
     ],
 )

@@ -60,7 +60,11 @@ MISUSES = [
     (lambda t: t.x[4], rt.InvalidIndexError, "outside axis 0"),
     (lambda t: t.x.reshape(3), rt.ArgumentError, "cannot be viewed"),
     (lambda t: t.device.load(b"nonsense"), rt.CompileError, "image"),
-    (lambda t: t.device.load(t.device.compile(AXPY_SOURCE).image[:900]), rt.CompileError, "whole|does not end"),
+    (
+        lambda t: t.device.load(t.device.compile(AXPY_SOURCE).image[:900]),
+        rt.CompileError,
+        "whole|does not end",
+    ),
     (lambda t: t.device.compile(b"bytes"), rt.ArgumentTypeError, "a str"),
     (lambda t: rt.device("tpu"), rt.DeviceNotFoundError, "unknown device type 'tpu'"),
     (lambda t: rt.device(f"{t.device.type}:99"), rt.DeviceNotFoundError, "there is no"),

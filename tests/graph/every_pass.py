@@ -19,9 +19,7 @@ NAME = "every-pass"
 def every_pass_device():
     with tempfile.TemporaryDirectory() as folder:
         source, built = Path(__file__).with_suffix(".cpp"), f"{folder}/every_pass.so"
-        subprocess.run(
-            ["c++", "-std=c++17", "-O1", "-shared", "-fPIC", "-o", built, source], check=True
-        )
+        subprocess.run(["c++", "-std=c++17", "-O1", "-shared", "-fPIC", "-o", built, source], check=True)
         library = ctypes.CDLL(built)
     library.merge.argtypes, library.merge.restype = [ctypes.c_size_t] * 3, ctypes.c_size_t
     plugin, merged_variants = load_plugin("cpu"), {}

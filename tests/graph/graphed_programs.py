@@ -67,7 +67,9 @@ class Engine:
         return {"last": tensors[-1], "salt": salt}
 
     def launch(self, stream, src, src_stride, dst, salt):
-        stream.launch(self.blend, len(dst), WIDTH, rt.strided(src), src_stride, rt.strided(dst), dst.strides[0], salt)
+        stream.launch(
+            self.blend, len(dst), WIDTH, rt.strided(src), src_stride, rt.strided(dst), dst.strides[0], salt
+        )
 
     def count(self):
         pass

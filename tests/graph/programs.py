@@ -145,7 +145,9 @@ class Program:
         if kind == "stamp":
             step, layers = rng.choice((1, 2, -1, -2)), rng.choice((1, 1, 2))
             target = view(first, 2 * n, step)
-            return method("launch", bench.stamp, (2, 1, layers), 64, rt.strided(target), step, len(target), salt)
+            return method(
+                "launch", bench.stamp, (2, 1, layers), 64, rt.strided(target), step, len(target), salt
+            )
         if kind == "late":
             return method("launch", bench.late, grid, 128, rng.choice((a, bench.constants)), a, b, n, salt)
         if kind == "copy":

@@ -31,7 +31,22 @@ __global__ void count(int* total) { atomicAdd(total, 1); }
 __global__ void __launch_bounds__(64) bounded() {}
 """ + "".join(
     f"template __global__ void take<{each}>(const {each}*, int*);\n"
-    for each in "float half __nv_bfloat16 __nv_fp8_e5m2 int long uint16_t bool char void float4 Pair Color cuda::std::complex<float>".split()
+    for each in [
+        "float",
+        "half",
+        "__nv_bfloat16",
+        "__nv_fp8_e5m2",
+        "int",
+        "long",
+        "uint16_t",
+        "bool",
+        "char",
+        "void",
+        "float4",
+        "Pair",
+        "Color",
+        "cuda::std::complex<float>",
+    ]
 )
 BIG = np.dtype([("tag", "i1"), ("weights", "f8", 3), ("from", "u8")], align=True)
 
@@ -88,7 +103,9 @@ def test_a_tensor_has_its_pointees_type(device, launch, kernel, pointee, taken, 
         launch(take, 1, 1, argument, out)
     assert out.numpy() == 1
     for dtype in refused.split():
-        with pytest.raises(rt.ArgumentTypeError, match=rf"argument 0 \(const .* x\).* holds {dtype}; make it"):
+        with pytest.raises(
+            rt.ArgumentTypeError, match=rf"argument 0 \(const .* x\).* holds {dtype}; make it"
+        ):
             launch(take, 1, 1, buffer.view(dtype), out)
 
 
@@ -137,7 +154,16 @@ def test_structs_go_by_value(device, launch, kernel):
     big = np.array((2, [0, 0, 30], extra.ptr), BIG)
     launch(kernel("big"), 1, 1, 1, big[()], out, (0, 0, 0, 400), 5000j)
     assert out.numpy() == 5433.5
-    launch(kernel("big", "int8", BIG, rt.Out, np.dtype("i4,i4,i4,i4"), "complex128"), 1, 1, 0, big, out, bytes(16), 0)
+    launch(
+        kernel("big", "int8", BIG, rt.Out, np.dtype("i4,i4,i4,i4"), "complex128"),
+        1,
+        1,
+        0,
+        big,
+        out,
+        bytes(16),
+        0,
+    )
     assert out.numpy() == 32.5
 
 
@@ -176,7 +202,12 @@ def test_small_floats_go_by_value(device, launch, kernel):
 @pytest.mark.parametrize(
     ("place", "value", "error", "cause"),
     [
-        (1, np.zeros((), BIG.descr[:1] + BIG.descr[2:]), rt.ArgumentTypeError, "40 bytes, and was given 33.*align=True"),
+        (
+            1,
+            np.zeros((), BIG.descr[:1] + BIG.descr[2:]),
+            rt.ArgumentTypeError,
+            "40 bytes, and was given 33.*align=True",
+        ),
         (1, 3, rt.ArgumentTypeError, "structured scalar"),
         (3, np.zeros((), "f4,f4,f4,f4"), rt.ArgumentTypeError, "layout"),
         (3, (1, 2), rt.ArgumentError, "cannot hold"),
@@ -266,7 +297,9 @@ def test_blocks_of_a_cluster_share_memory(device, stream, launch, kernel):
 
 @pytest.mark.parametrize("dtype", ["complex64", "complex128", "float8_e4m3fn", "float8_e5m2"])
 def test_the_newer_types_are_copied_and_shared(device, stream, dtype):
-    host = (np.arange(64 * 64).reshape(64, 64) % 7 * (1 - 2j if "complex" in dtype else 1)).astype(rt.DataType(dtype).dtype)
+    host = (np.arange(64 * 64).reshape(64, 64) % 7 * (1 - 2j if "complex" in dtype else 1)).astype(
+        rt.DataType(dtype).dtype
+    )
     tensor, turned = device.asarray(host), device.empty((64, 64), dtype)
     stream.copy(turned, tensor.T)
     stream.fill(tensor[:, ::2], 0)

@@ -46,7 +46,9 @@ def compilations(monkeypatch):
 @pytest.mark.parametrize("headers", [list(HEADERS), list(HEADERS)[::-1], list(HEADERS)[4:11]])
 def test_everyday_headers_compile_together(device, headers):
     includes, body = "".join(f"#include <{each}>\n" for each in headers), "".join(map(HEADERS.get, headers))
-    assert device.compile(f"{includes}__global__ void k(float* x) {{ {body} }}").kernel("k").param_types == ("float*",)
+    assert device.compile(f"{includes}__global__ void k(float* x) {{ {body} }}").kernel("k").param_types == (
+        "float*",
+    )
 
 
 def test_what_nvcc_includes_unasked_is_there(device):
@@ -55,13 +57,23 @@ def test_what_nvcc_includes_unasked_is_there(device):
 
 
 def test_a_source_may_define_those_names_itself(device):
-    source = "typedef unsigned long long uint64_t; typedef int uint;\n#define VALUE uint(-sizeof(uint64_t))\n" + PUT
+    source = (
+        "typedef unsigned long long uint64_t; typedef int uint;\n#define VALUE uint(-sizeof(uint64_t))\n"
+        + PUT
+    )
     assert value_of(device.compile(source)) == -8
 
 
 def test_definitions_and_options(device):
-    assert value_of(device.compile(PUT, defines={"VALUE": "A + B + C(2)", "A": True, "B": None, "C(x)": "x * 5"})) == 12
-    assert value_of(device.compile(PUT, options=["-D", "VALUE=__cplusplus / 100", "-std=c++20", "-O3"])) == 2020
+    assert (
+        value_of(
+            device.compile(PUT, defines={"VALUE": "A + B + C(2)", "A": True, "B": None, "C(x)": "x * 5"})
+        )
+        == 12
+    )
+    assert (
+        value_of(device.compile(PUT, options=["-D", "VALUE=__cplusplus / 100", "-std=c++20", "-O3"])) == 2020
+    )
     assert value_of(device.compile(PUT, options="--use_fast_math '-DVALUE=1 + 2'")) == 3
 
 
@@ -85,9 +97,13 @@ def test_bad_options_are_named(device, options, error, cause):
 def test_a_file_finds_the_headers_beside_it(device, tmp_path, start):
     folder = tmp_path / "mes noyaux é"
     (folder / "inner").mkdir(parents=True)
-    (folder / "inner" / "a.h").write_bytes(f'{start}#pragma once\r\n#include "b.h"\r\nconst int VALUE = B;\r\n'.encode())
+    (folder / "inner" / "a.h").write_bytes(
+        f'{start}#pragma once\r\n#include "b.h"\r\nconst int VALUE = B;\r\n'.encode()
+    )
     (folder / "inner" / "b.h").write_bytes(b"// caf\xe9\n#define B 7\n")
-    (folder / "k.cu").write_bytes(f'{start}#include "inner/a.h"\r\n#include "inner/../inner/a.h"\r\n{PUT}'.encode())
+    (folder / "k.cu").write_bytes(
+        f'{start}#include "inner/a.h"\r\n#include "inner/../inner/a.h"\r\n{PUT}'.encode()
+    )
     assert value_of(device.compile(folder / "k.cu")) == 7
     with pytest.raises(rt.ArgumentError, match="Path"):
         device.compile(str(folder / "k.cu"))
@@ -107,7 +123,9 @@ def test_the_cache_follows_every_header(device, tmp_path, compilations):
             (folder / "deep" / "inner.h").write_text(f"#define VALUE {value}\n")
             os.utime(folder / "deep" / "inner.h", (0, 0))
         compilations.clear()
-        return value_of(device.compile(f'#include "outer.h"\n{PUT}', include_dirs=[first, second])), bool(compilations)
+        return value_of(device.compile(f'#include "outer.h"\n{PUT}', include_dirs=[first, second])), bool(
+            compilations
+        )
 
     assert compiled(second, 1) == (1, True)
     assert compiled() == (1, False)
@@ -140,7 +158,14 @@ template <class T> __global__ void broken(int* out) { *out = T::absent; }"""
     ("name", "value"),
     [
         *(("ops::scale<half, 128>", 256), ("scale<char,1>", 1), (" ::ops::scale< int8_t , 3 - 2 > ", 1)),
-        *(("ops::two(int *)", 1), ("ops::two(int32_t*)", 1), ("alone", 3), ("plain", 4), ("ops::plain", 4), ("hidden", 5)),
+        *(
+            ("ops::two(int *)", 1),
+            ("ops::two(int32_t*)", 1),
+            ("alone", 3),
+            ("plain", 4),
+            ("ops::plain", 4),
+            ("hidden", 5),
+        ),
     ],
 )
 def test_kernels_are_found_by_their_cpp_names(device, name, value):
@@ -184,7 +209,10 @@ def test_instances_share_the_modules_variables(device, stream):
 def test_threads_instantiate_side_by_side(device):
     module = device.compile(NAMES.replace("#include <cuda_fp16.h>", ""))
     with ThreadPoolExecutor(4) as threads:
-        assert list(threads.map(lambda n: value_of(module, f"ops::scale<int, {n % 3}>"), range(9))) == [0, 4, 8] * 3
+        assert (
+            list(threads.map(lambda n: value_of(module, f"ops::scale<int, {n % 3}>"), range(9)))
+            == [0, 4, 8] * 3
+        )
 
 
 def test_an_instance_never_sees_other_headers_than_its_module(device, tmp_path):

@@ -28,18 +28,29 @@ def letters(kernel):
         ("atomicAdd(b, *a);", "RX--"),
         ("for (float* p = a; p < a + n; ++p) *b++ = *p;", "RW--"),
         ("*(n ? a : b) = 1;", "WW--"),
-        (f"const float* bias = a ? a + n : nullptr; for (int i = 0; i < *c; ++i) b[i] = bias ? bias[i * {T}] : 0;", "RWR-"),
+        (
+            f"const float* bias = a ? a + n : nullptr; for (int i = 0; i < *c; ++i) b[i] = bias ? bias[i * {T}] : 0;",
+            "RWR-",
+        ),
         (f"__shared__ float s[32]; s[{T}] = a[{T}]; __syncthreads(); *b = s[n];", "RW--"),
         ("b[((long*)c)[n]] = 1;", "-WR-"),
         ("move(b + n, a);", "RW--"),
         ("assert(*a > 0);", "R---"),
-        ('asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @ p st.global.b32 [ %0 + 4 ], %1;}" :: "l"(a), "r"(int(n)));', "W---"),
-        ('__shared__ float s[4]; asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" :: "r"(int(__cvta_generic_to_shared(s))), "l"(a));', "R---"),
+        (
+            'asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @ p st.global.b32 [ %0 + 4 ], %1;}" :: "l"(a), "r"(int(n)));',
+            "W---",
+        ),
+        (
+            '__shared__ float s[4]; asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" :: "r"(int(__cvta_generic_to_shared(s))), "l"(a));',
+            "R---",
+        ),
         (f"__shared__ volatile float s[64]; s[{T}] = *a; *b = s[{T} + 1];", "RW--"),
     ],
 )
 def test_directions_come_from_the_code(body, expected):
-    kernel = facts(body, before="__device__ __noinline__ void move(float* to, const float* from) { *to = *from; }")
+    kernel = facts(
+        body, before="__device__ __noinline__ void move(float* to, const float* from) { *to = *from; }"
+    )
     assert (letters(kernel), kernel.opaque, kernel.stateful) == (expected, "", False)
 
 
@@ -79,7 +90,9 @@ def test_what_cannot_be_followed_is_opaque(body, cause):
     ],
 )
 def test_a_modules_state_is_followed(body, state):
-    before = "__constant__ float taps[4]; __device__ float total; __device__ __noinline__ void bump() { ++total; }"
+    before = (
+        "__constant__ float taps[4]; __device__ float total; __device__ __noinline__ void bump() { ++total; }"
+    )
     kernel = facts(body, before=before)
     assert (kernel.stateful, kernel.changes_state) == state
 
@@ -91,7 +104,9 @@ def test_a_pointer_that_is_stored_promises_nothing(device):
 
 def test_an_in_that_is_written_raises(device):
     module = device.compile("__global__ void k(float* x, float* y, int n) { *x = 1; *(n ? x : y) += 2; }")
-    with pytest.raises(rt.ArgumentTypeError, match=r"parameter 0 \(float\* x\) of k was declared In, but the kernel writes"):
+    with pytest.raises(
+        rt.ArgumentTypeError, match=r"parameter 0 \(float\* x\) of k was declared In, but the kernel writes"
+    ):
         module.kernel("k", rt.In, rt.InOut, "int32")
     assert module.kernel("k", rt.InOut, rt.In, "int32").params[1] is rt.In
 
@@ -168,7 +183,10 @@ def test_an_undeclared_pointer_reaches_its_whole_allocation(device, stream):
 
 @pytest.mark.parametrize("declared", [(), ("uint64", "int64", rt.Out)])
 def test_an_address_passed_as_an_integer_keeps_its_place(device, stream, declared):
-    module = device.compile(SLOW + "__global__ void fetch(size_t base, long offset, unsigned* y) { *y = *(unsigned*)(base + offset); }")
+    module = device.compile(
+        SLOW
+        + "__global__ void fetch(size_t base, long offset, unsigned* y) { *y = *(unsigned*)(base + offset); }"
+    )
     x, y = device.zeros(32, "uint32"), device.zeros(1, "uint32")
 
     def step():
@@ -180,8 +198,14 @@ def test_an_address_passed_as_an_integer_keeps_its_place(device, stream, declare
 
 
 def test_work_on_a_variable_is_ordered_with_its_kernels(device, stream):
-    module = device.compile(SLOW + "__constant__ unsigned key; __global__ void read(unsigned* y) { *y = key; }")
-    x, ys, key = device.zeros(32, "uint32"), [device.zeros(1, "uint32") for _ in range(4)], module.variable("key")
+    module = device.compile(
+        SLOW + "__constant__ unsigned key; __global__ void read(unsigned* y) { *y = key; }"
+    )
+    x, ys, key = (
+        device.zeros(32, "uint32"),
+        [device.zeros(1, "uint32") for _ in range(4)],
+        module.variable("key"),
+    )
 
     def step():
         for pair in (ys[:2], ys[2:]):

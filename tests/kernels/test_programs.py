@@ -16,7 +16,9 @@ def noise(*shape, high=100):
     return np.random.default_rng(0).integers(0, high, shape, "int32")
 
 
-@pytest.mark.parametrize("block", [1, 3, 32, 100, 1024, (16, 16), (8, 5), (1, 40), (4, 8, 3), (64, 2, 2), (5, 7, 3), (8, 3, 2)])
+@pytest.mark.parametrize(
+    "block", [1, 3, 32, 100, 1024, (16, 16), (8, 5), (1, 40), (4, 8, 3), (64, 2, 2), (5, 7, 3), (8, 3, 2)]
+)
 def test_blocks_of_any_shape_share_memory(run, block):
     source = f"""__global__ void k(int* x, int* lanes) {{ {RANK}
         extern __shared__ int turned[];
@@ -135,7 +137,14 @@ def test_atomics_from_many_blocks_add_up(run):
         if (threadIdx.x < 16) atomicAdd(counts + threadIdx.x, local[threadIdx.x]);
     }"""
     x = noise(200 * 96, high=16)
-    outs = zeros(16), zeros(16, dtype="f4"), zeros(1, dtype="f8"), zeros(2, dtype="f2"), zeros(x.size + 1), zeros(1, dtype="f4")
+    outs = (
+        zeros(16),
+        zeros(16, dtype="f4"),
+        zeros(1, dtype="f8"),
+        zeros(2, dtype="f2"),
+        zeros(x.size + 1),
+        zeros(1, dtype="f4"),
+    )
     _, counts, sums, total, ones, tickets, peak = run(source, 200, 96, x, *outs)
     assert np.array_equal(counts, np.bincount(x)) and np.array_equal(2 * sums, counts)
     assert (total, *ones, peak) == (x.sum(), 800, 800, x.size - 1)
@@ -171,7 +180,15 @@ def test_calls_recursion_pointers_and_local_memory(run):
     }"""
     fibonacci = [0, 1, 1, 2, 3, 5, 8, 13, 21, 34]
     expected = [
-        [9 - t, fibonacci[t % 10], t % 9 % 2 == 0, sum(range(t % 5 + 1)), t % 2 * 4, 14 - t % 2, ((3 - t) % 16) ** 2]
+        [
+            9 - t,
+            fibonacci[t % 10],
+            t % 9 % 2 == 0,
+            sum(range(t % 5 + 1)),
+            t % 2 * 4,
+            14 - t % 2,
+            ((3 - t) % 16) ** 2,
+        ]
         for t in range(40)
     ]
     assert run(source, 1, 40, zeros(40, 7))[0].tolist() == expected
@@ -266,14 +283,19 @@ def test_barriers_in_memory_and_copies_with_zero_fill(run):
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_the_math_library(run, dtype):
-    names = "exp log sin cos tan tanh sqrt cbrt log1p expm1 atan".split()
+    names = ["exp", "log", "sin", "cos", "tan", "tanh", "sqrt", "cbrt", "log1p", "expm1", "atan"]
     calls = "".join(f"y[{place}][threadIdx.x] = {name}(x[threadIdx.x]);" for place, name in enumerate(names))
     kind = "float" if dtype == "float32" else "double"
     source = f"__global__ void k(const {kind}* x, {kind} (*y)[64]) {{ {calls} }}"
     x = np.geomspace(1e-6, 1e9, 64).astype(dtype)
     with np.errstate(over="ignore"):
-        expected = [getattr(np, name.replace("atan", "arctan"))(x.astype("longdouble")).astype(dtype) for name in names]
-    assert np.allclose(run(source, 1, 64, x, zeros(len(names), 64, dtype=dtype))[1], expected, 5 * np.finfo(dtype).eps, 0)
+        expected = [
+            getattr(np, name.replace("atan", "arctan"))(x.astype("longdouble")).astype(dtype)
+            for name in names
+        ]
+    assert np.allclose(
+        run(source, 1, 64, x, zeros(len(names), 64, dtype=dtype))[1], expected, 5 * np.finfo(dtype).eps, 0
+    )
 
 
 def test_a_kernel_prints_and_allocates(device):

@@ -21,7 +21,9 @@ def test_tritons_kernels_give_tritons_results(gpu, device, stream, name):
     scratch = [None] * (len(kernel.params) - 4)
     with stream.capture() as graph:
         for y in ys:
-            stream.launch(kernel, 8, kernel.max_threads, x, y, 1000, 2.0, *scratch, shared=compiled.metadata.shared)
+            stream.launch(
+                kernel, 8, kernel.max_threads, x, y, 1000, 2.0, *scratch, shared=compiled.metadata.shared
+            )
     graph.launch(stream)
     assert kernel.params[:4] == (rt.In, rt.Out if name == "softmax" else rt.InOut, "int32", "float32")
     assert "the longest chain has 1 of the 4" in graph.explain()

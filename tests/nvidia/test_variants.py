@@ -38,8 +38,15 @@ def unit_of(source):
 
 def assembled(text):
     """Every variant in these tests goes through ptxas."""
-    ptxas = shutil.which("ptxas", path=os.pathsep.join([os.path.join(os.path.dirname(find_nvrtc().path), "../bin"), os.environ["PATH"]]))
-    done = subprocess.run([ptxas, "-arch=sm_90a", "-o", "/dev/null", "-"], input=text, text=True, capture_output=True)
+    ptxas = shutil.which(
+        "ptxas",
+        path=os.pathsep.join(
+            [os.path.join(os.path.dirname(find_nvrtc().path), "../bin"), os.environ["PATH"]]
+        ),
+    )
+    done = subprocess.run(
+        [ptxas, "-arch=sm_90a", "-o", "/dev/null", "-"], input=text, text=True, capture_output=True
+    )
     assert done.returncode == 0, done.stderr
     return text
 
@@ -132,7 +139,9 @@ def test_another_compilers_kernel_has_variants_unless_the_driver_may_fuse():
 
 
 def test_an_instance_is_given_another_modules_variables():
-    module = unit_of('__constant__ int c[9]; __device__ int g[2]; extern "C" __global__ void f(int n) { g[1] += c[n] + c[2]; }').parsed
+    module = unit_of(
+        '__constant__ int c[9]; __device__ int g[2]; extern "C" __global__ void f(int n) { g[1] += c[n] + c[2]; }'
+    ).parsed
     text = assembled(relocate(module, module.kernels["f"], {"c": 1 << 40, "g": 1 << 41}))
     assert ".const" not in text and str((1 << 41) + 4) in text and str((1 << 40) + 8) in text
 
@@ -147,12 +156,22 @@ def test_a_merged_kernel_takes_its_arguments_from_a_table():
     ("source", "name", "wait", "cause"),
     [
         (COUNTER, "tick", Wait.AT_ENTRY, "module's variables"),
-        ('extern "C" __global__ void f(int** p, int* q) { int v = **p; INFINIRT_WAIT(); *q = v; }', "f", Wait.AS_PLACED, "from memory"),
-        ('extern "C" __global__ void f(void (**p)()) { (*p)(); }', "f", Wait.NEVER, "indirect call"),
-        ('__device__ void g() {} extern "C" __global__ void f(void (**p)()) { *p = g; }', "f", Wait.NEVER, "variables"),
         (
-            '''extern "C" __global__ void f(int* p) {
-                asm volatile("{.reg .pred p; setp.ne.b32 p, 1, 0; @ p st.global.b32 [%0], 1;}" :: "l"(p)); INFINIRT_WAIT(); }''',
+            'extern "C" __global__ void f(int** p, int* q) { int v = **p; INFINIRT_WAIT(); *q = v; }',
+            "f",
+            Wait.AS_PLACED,
+            "from memory",
+        ),
+        ('extern "C" __global__ void f(void (**p)()) { (*p)(); }', "f", Wait.NEVER, "indirect call"),
+        (
+            '__device__ void g() {} extern "C" __global__ void f(void (**p)()) { *p = g; }',
+            "f",
+            Wait.NEVER,
+            "variables",
+        ),
+        (
+            """extern "C" __global__ void f(int* p) {
+                asm volatile("{.reg .pred p; setp.ne.b32 p, 1, 0; @ p st.global.b32 [%0], 1;}" :: "l"(p)); INFINIRT_WAIT(); }""",
             "f",
             Wait.AS_PLACED,
             "st.global",

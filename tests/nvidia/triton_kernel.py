@@ -21,4 +21,8 @@ def softmax(source, target, length, scale, BLOCK: tl.constexpr):
 def tally(source, target, length, scale, BLOCK: tl.constexpr):
     columns = tl.arange(0, BLOCK)
     row = tl.load(source + tl.program_id(0) * length + columns, columns < length, 0).to(tl.float16)
-    tl.atomic_add(target + tl.program_id(0) * length + columns, tl.cumsum(tl.floor(row.to(tl.float32) * scale), 0), columns < length)
+    tl.atomic_add(
+        target + tl.program_id(0) * length + columns,
+        tl.cumsum(tl.floor(row.to(tl.float32) * scale), 0),
+        columns < length,
+    )

@@ -2,9 +2,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-import infinirt_core as rt
 from infinirt_core.conformance.fixtures import AXPY_SOURCE
-from infinirt_core.plugin.cache import cached_build
+from infinirt_core.plugin.cache import cached_build, cached_outputs
 from tests.support import run_script
 
 
@@ -15,45 +14,53 @@ def folder(tmp_path, monkeypatch):
 
 
 def test_an_entry_is_keyed_by_all_of_its_key():
-    assert cached_build(["a", "1"], lambda: [b"first", b"\n"]) == [b"first", b"\n"]
-    assert cached_build(["a", "1"], lambda: [b"second"]) == [b"first", b"\n"]
-    assert cached_build(["b", "1"], lambda: [b"source"]) == [b"source"]
-    assert cached_build(["a", "2"], lambda: [b"key"]) == [b"key"]
+    assert cached_outputs(["a", "1"], lambda: [b"first", b"\n"]) == [b"first", b"\n"]
+    assert cached_outputs(["a", "1"], lambda: [b"second"]) == [b"first", b"\n"]
+    assert cached_outputs(["b", "1"], lambda: [b"source"]) == [b"source"]
+    assert cached_outputs(["a", "2"], lambda: [b"key"]) == [b"key"]
+
+
+@pytest.mark.parametrize(
+    ("source", "built"), [("#include <math.h>", b"first"), ('#include "own.h"', b"second")]
+)
+def test_a_plugins_own_compiler_runs_again_for_the_users_headers(source, built):
+    cached_build(source, [], lambda: [b"first"])
+    assert cached_build(source, [], lambda: [b"second"]) == [built]
 
 
 @pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:-1], lambda data: data[:-1] + b"!"])
 def test_a_damaged_entry_is_rebuilt(folder, damage):
-    cached_build(["a"], lambda: [b"first"])
+    cached_outputs(["a"], lambda: [b"first"])
     (entry,) = folder.iterdir()
     entry.write_bytes(damage(entry.read_bytes()))
-    assert cached_build(["a"], lambda: [b"second"]) == [b"second"]
-    assert cached_build(["a"], lambda: [b"third"]) == [b"second"]
+    assert cached_outputs(["a"], lambda: [b"second"]) == [b"second"]
+    assert cached_outputs(["a"], lambda: [b"third"]) == [b"second"]
 
 
 def test_a_cache_that_cannot_be_written_is_done_without(folder):
     folder.write_text("a file")
-    assert cached_build(["a"], lambda: [b"built"]) == [b"built"]
+    assert cached_outputs(["a"], lambda: [b"built"]) == [b"built"]
 
 
 @pytest.mark.parametrize("mode", [0o777, 0o1777, 0o770])
 def test_a_folder_that_others_can_write_is_not_loaded_from(folder, mode):
-    cached_build(["a"], lambda: [b"planted"])
+    cached_outputs(["a"], lambda: [b"planted"])
     folder.chmod(mode)
     with pytest.warns(UserWarning, match="other users can write"):
-        assert cached_build(["a"], lambda: [b"built"]) == [b"built"]
+        assert cached_outputs(["a"], lambda: [b"built"]) == [b"built"]
 
 
 def test_an_entry_that_others_can_write_is_rebuilt(folder):
-    cached_build(["a"], lambda: [b"planted"])
+    cached_outputs(["a"], lambda: [b"planted"])
     next(folder.iterdir()).chmod(0o666)
-    assert cached_build(["a"], lambda: [b"built"]) == [b"built"]
-    assert cached_build(["a"], lambda: [b"again"]) == [b"built"]
+    assert cached_outputs(["a"], lambda: [b"built"]) == [b"built"]
+    assert cached_outputs(["a"], lambda: [b"again"]) == [b"built"]
 
 
 def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("INFINIRT_CACHE_DIR", " ~/kernels ")
-    cached_build(["a"], lambda: [b"built"])
+    cached_outputs(["a"], lambda: [b"built"])
     assert len(list((tmp_path / "kernels").iterdir())) == 1
 
 

@@ -84,7 +84,9 @@ def native_calls() -> NativeCalls:
 @hookimpl
 def describe_error(status: int, call: str) -> Error:
     if status == _NO_MEMORY:
-        return OutOfMemoryError(f"the host has no memory left for a kernel's local memory, or to queue a {call}", code=status)
+        return OutOfMemoryError(
+            f"the host has no memory left for a kernel's local memory, or to queue a {call}", code=status
+        )
     from infinirt_core.backends.cpu.workers.checks import CHECK_FAILED
     from infinirt_core.backends.cpu.workers.services import fault_of
 

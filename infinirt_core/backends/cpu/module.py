@@ -6,6 +6,7 @@ import ctypes
 import json
 import os
 import threading
+from array import array
 from collections.abc import Sequence
 from functools import cache, partial
 from pathlib import Path
@@ -18,7 +19,7 @@ from infinirt_core.backends.rtc.compiler import Compiler
 from infinirt_core.backends.rtc.nvrtc import find_nvrtc
 from infinirt_core.plugin import SLOT_BYTES, KernelInfo
 from infinirt_core.plugin._threads.bodies import free_function, new_function
-from infinirt_core.plugin.cache import cached_build, digest_of_files
+from infinirt_core.plugin.cache import cached_outputs, digest_of_files
 from infinirt_core.plugin.errors import UnsupportedError
 
 # Kernels see the GPU whose results the CPU is tested against, and may use as much shared memory as on it.
@@ -53,7 +54,9 @@ class PtxModule:
             if found not in self._kernels:
                 self._admit(unit)
                 handle = new_function(0, 0)
-                self._kernels[found] = unit.describe(symbol, handle=handle, max_shared=SHARED_BYTES, specializes=True)
+                self._kernels[found] = unit.describe(
+                    symbol, handle=handle, max_shared=SHARED_BYTES, specializes=True
+                )
                 owners[handle] = self, unit, symbol
             return self._kernels[found]
 
@@ -78,19 +81,25 @@ class PtxModule:
 
     def _admit(self, unit: Unit) -> None:
         if unit not in self._admitted:
-            (refusal,) = cached_build(["cpu refusal", unit.digest, _translators()], partial(_find_refusal, unit))
+            (refusal,) = cached_outputs(
+                ["cpu refusal", unit.digest, _translators()], partial(_find_refusal, unit)
+            )
             if refusal:
                 raise UnsupportedError(refusal.decode())
             self._admitted.add(unit)
 
     def _load(self, unit: Unit, symbol: str, layout: Layout) -> int:
         key = ["cpu code", unit.digest, symbol, repr(layout), _translators(), *machine.identity()]
-        code, names = cached_build(key, partial(_build, unit, symbol, layout))
+        code, names = cached_outputs(key, partial(_build, unit, symbol, layout))
         self._code.append(loaded := machine.LoadedCode(code))
         if table := [word for name in json.loads(names) for word in self._locate(unit, name)]:
-            (ctypes.c_uint64 * len(table)).from_address(loaded.address("variables"))[:] = table
+            ctypes.memmove(loaded.address("variables"), array("Q", table).tobytes(), 8 * len(table))
         sizes = [each.size for each in self._kernels[unit, symbol].params or ()]
-        slots = len(sizes) + sum(-(-size // SLOT_BYTES) for size in sizes if size > SLOT_BYTES) + layout.is_checked
+        slots = (
+            len(sizes)
+            + sum(-(-size // SLOT_BYTES) for size in sizes if size > SLOT_BYTES)
+            + layout.is_checked
+        )
         return new_function(loaded.address("body"), slots, layout.is_cooperative)
 
     def _locate(self, unit: Unit, symbol: str) -> tuple[int, int]:
@@ -126,7 +135,9 @@ def _build(unit: Unit, symbol: str, layout: Layout) -> Sequence[bytes]:
     from infinirt_core.backends.cpu.compiler.translation import translate
 
     translation = translate(unit, symbol, layout, machine.host().enabled, _toolchain())
-    return machine.build(translation.text, machine.host(), translation.is_by_thread), json.dumps(translation.variables).encode()
+    return machine.build(translation.text, machine.host(), translation.is_by_thread), json.dumps(
+        translation.variables
+    ).encode()
 
 
 def _toolchain() -> tuple[str, ...]:

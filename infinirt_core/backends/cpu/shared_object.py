@@ -46,7 +46,9 @@ class SharedObject:
         return self._kernels[name]
 
     def variable(self, name: str) -> tuple[int, int]:
-        raise ArgumentError(f"this image does not show its variables; compile its source again to reach {name!r}")
+        raise ArgumentError(
+            f"this image does not show its variables; compile its source again to reach {name!r}"
+        )
 
     def unload(self) -> None:
         for kernel in self._kernels.values():

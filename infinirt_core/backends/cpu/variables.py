@@ -24,7 +24,9 @@ class Storage:
         try:
             self._pages = mmap.mmap(-1, max(variable.size, 1), mmap.MAP_PRIVATE)
         except OSError:
-            raise OutOfMemoryError(f"the host has no room for the {self.size} bytes of {variable.name}") from None
+            raise OutOfMemoryError(
+                f"the host has no room for the {self.size} bytes of {variable.name}"
+            ) from None
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._pages))
 
     def initialize(self, variable: Variable, address_of: Callable[[str], int | None]) -> None:

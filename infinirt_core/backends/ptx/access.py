@@ -31,19 +31,21 @@ ON_CHIP, CONSTANT, VARIABLE, LOADED, _FIRST_PARAM = 1, 2, 4, 8, 16
 # Their result is a pointer if any source is, or, with the next set, only if all are.
 _OFFSETTING = {"add", "addc", "sub", "subc", "and", "or", "xor", "mad", "cvta", "mapa"}
 _CHOOSING = {"mov", "selp", "slct", "min", "max", "cvt"}
-_NO_ACCESS = {
-    *_OFFSETTING, *_CHOOSING, LABEL, DIRECTIVE, WAIT,
-    *"abs activemask bar barrier bfe bfi bfind bmsk bra brev brx clz cnot copysign cos createpolicy div".split(),
-    *"dp2a dp4a elect ex2 exit fence fma fns getctarank griddepcontrol isspacep ldmatrix lg2 lop3 mad24".split(),
-    *"madc match mbarrier membar mma movmatrix mul mul24 neg not popc prefetch prefetchu prmt rcp redux".split(),
-    *"rem ret rsqrt sad set setmaxnreg setp shf shfl shl shr sin sqrt stmatrix szext tanh tcgen05 testp".split(),
-    *"trap vabsdiff vabsdiff2 vabsdiff4 vadd vadd2 vadd4 vavrg2 vavrg4 vmax vmax2 vmax4 vmin vmin2".split(),
-    *"vmin4 vote vset vset2 vset4 vshl vshr vsub vsub2 vsub4 wgmma".split(),
-}  # fmt: skip
+_HARMLESS = """
+abs activemask bar barrier bfe bfi bfind bmsk bra brev brx clz cnot copysign cos createpolicy div dp2a dp4a
+elect ex2 exit fence fma fns getctarank griddepcontrol isspacep ldmatrix lg2 lop3 mad24 madc match mbarrier
+membar mma movmatrix mul mul24 neg not popc prefetch prefetchu prmt rcp redux rem ret rsqrt sad set
+setmaxnreg setp shf shfl shl shr sin sqrt stmatrix szext tanh tcgen05 testp trap vabsdiff vabsdiff2
+vabsdiff4 vadd vadd2 vadd4 vavrg2 vavrg4 vmax vmax2 vmax4 vmin vmin2 vmin4 vote vset vset2 vset4 vshl vshr
+vsub vsub2 vsub4 wgmma
+"""
+_NO_ACCESS = {*_OFFSETTING, *_CHOOSING, *_HARMLESS.split(), LABEL, DIRECTIVE, WAIT}
 _ACCESSING = {"ld", "ldu", "st", "atom", "red", "cp", "wmma"}
 _TEXTURES = {"tex", "tld4", "txq", "suld", "sust", "sured", "suq", "tensormap"}
 _TIMER = re.compile(r"%(clock|globaltimer|pm\d)")
-_COMPILERS_CONSTANT = re.compile(r"_?\$_?str|__cudart|__unnamed|__const_?\$|__const\.|.*(__PRETTY_FUNCTION__|__func__)")
+_COMPILERS_CONSTANT = re.compile(
+    r"_?\$_?str|__cudart|__unnamed|__const_?\$|__const\.|.*(__PRETTY_FUNCTION__|__func__)"
+)
 _STATEFUL_CALLS = {"vprintf", "malloc", "free"}
 _HARMLESS_CALLS = {"__assertfail"}
 # Stands for all the memory in which a thread or a block keeps values.
@@ -128,8 +130,13 @@ class Analysis:
         for statement in function.code.statements:
             if statement.opcode == "call" and (callee := self._module.functions.get(statement.call()[1])):
                 results, _, arguments = statement.call()
-                pairs = [*zip(results, callee.results, strict=False), *zip(arguments, callee.params, strict=False)]
-                slots.update({actual: f"{callee.name} {formal.name}" for actual, formal in pairs if callee.body})
+                pairs = [
+                    *zip(results, callee.results, strict=False),
+                    *zip(arguments, callee.params, strict=False),
+                ]
+                slots.update(
+                    {actual: f"{callee.name} {formal.name}" for actual, formal in pairs if callee.body}
+                )
         for statement in function.code.statements:
             address = next((each for each in statement.operands if isinstance(each, Address)), None)
             if statement.opcode in ("mov", "cvta") and function.is_kernel:
@@ -153,7 +160,9 @@ class Analysis:
 
     def _link_arithmetic(self, function: Function, statement: Statement) -> None:
         opcode, results = statement.opcode, statement.results()
-        targets = [self._node(function, name) for name in results if function.code.registers.get(name) != "pred"]
+        targets = [
+            self._node(function, name) for name in results if function.code.registers.get(name) != "pred"
+        ]
         if not targets:
             return
         given = statement.operands[1:3] if opcode in ("selp", "slct") else statement.operands[1:]
@@ -204,7 +213,9 @@ class Analysis:
             self._flow(self._stored(function, statement), [_ON_CHIP_MEMORY])
 
     def _stored(self, function: Function, statement: Statement) -> list[str]:
-        values = [each for each in statement.operands[statement.has_result :] if not isinstance(each, Address)]
+        values = [
+            each for each in statement.operands[statement.has_result :] if not isinstance(each, Address)
+        ]
         is_store = statement.opcode in ("st", "atom", "red", "wmma", "stmatrix")
         return [self._node(function, name) for name in names_in(values) if is_store]
 
@@ -235,7 +246,11 @@ class Analysis:
             return node in loose or not self._bases[node] & anchors
 
         def may_be_number(sources: list[str], needs_one: bool) -> bool:
-            return all(map(is_number, sources)) if needs_one else any(is_number(each) for each in set(sources) - nulls)
+            return (
+                all(map(is_number, sources))
+                if needs_one
+                else any(is_number(each) for each in set(sources) - nulls)
+            )
 
         count = -1
         while count < len(loose):
@@ -300,7 +315,9 @@ class Analysis:
         elif not function.code.registers.keys().isdisjoint([*results, *arguments]):
             self._give_up(f"it calls {name} with registers as parameters", False)
 
-    def _add_access(self, function: Function, statement: Statement, node: str, reads: bool, writes: bool) -> None:
+    def _add_access(
+        self, function: Function, statement: Statement, node: str, reads: bool, writes: bool
+    ) -> None:
         reach, bases = self.reach, self._bases[node]
         if self._is_on_chip(node):
             return
@@ -309,7 +326,11 @@ class Analysis:
             reach.stray |= self._params(bases & ~self._pointers)
             source = "memory or a struct" if bases & LOADED else "an integer"
             self._give_up(f"it takes an address from {source}", False)
-        elif writes and not bases & (ON_CHIP | CONSTANT | VARIABLE) and len(self._params(bases & self._pointers)) == 1:
+        elif (
+            writes
+            and not bases & (ON_CHIP | CONSTANT | VARIABLE)
+            and len(self._params(bases & self._pointers)) == 1
+        ):
             reach.stores |= self._params(bases & self._pointers)
         if "volatile" in statement.modifiers:
             self._give_up("it has volatile accesses")
@@ -334,5 +355,8 @@ def global_accesses(statement: Statement) -> Iterator[tuple[Address, bool, bool]
                 if space == "global":
                     yield address, not is_target or "reduce" in modifiers, is_target
     elif opcode in _ACCESSING and addresses and spaces[:1] in ([], ["global"]):
-        only_reads, only_writes = opcode in ("ld", "ldu") or "load" in modifiers, opcode == "st" or "store" in modifiers
+        only_reads, only_writes = (
+            opcode in ("ld", "ldu") or "load" in modifiers,
+            opcode == "st" or "store" in modifiers,
+        )
         yield addresses[0], not only_writes, not only_reads

@@ -14,15 +14,21 @@ from infinirt_core.plugin.records import KernelInfo, ParamInfo
 def analyse(module: Module, kernel: Function, params: Sequence[ParamInfo]) -> Analysis:
     """Analyse a kernel again, for the parameters that `describe` found."""
     pointers = [index for index, param in enumerate(params) if param.kinds[:1] == ("pointer",)]
-    return Analysis(module, kernel, [index for index in pointers if params[index].reads or params[index].writes])
+    return Analysis(
+        module, kernel, [index for index in pointers if params[index].reads or params[index].writes]
+    )
 
 
 def describe(module: Module, kernel: Function, signature: Sequence[ParamInfo] | None) -> KernelInfo:
     if signature is None or len(signature) != len(kernel.params):
         params, reach = _without_signature(module, kernel)
     else:
-        params = [replace(info, size=param.size) for info, param in zip(signature, kernel.params, strict=True)]
-        reach = Analysis(module, kernel, [at for at, info in enumerate(params) if "pointer" in info.kinds]).reach
+        params = [
+            replace(info, size=param.size) for info, param in zip(signature, kernel.params, strict=True)
+        ]
+        reach = Analysis(
+            module, kernel, [at for at, info in enumerate(params) if "pointer" in info.kinds]
+        ).reach
     block = kernel.dimensions("reqntid")
     return KernelInfo(
         0,
@@ -53,7 +59,9 @@ def _without_signature(module: Module, kernel: Function) -> tuple[list[ParamInfo
     """PTX marks pointers in one of two ways. A word that is not marked may be one, or an integer."""
     params = [_guess(kernel, param) for param in kernel.params]
     if any(param.is_pointer for param in kernel.params):
-        params = [ParamInfo(8, ("integer",)) if info.kinds == ("pointer", "integer") else info for info in params]
+        params = [
+            ParamInfo(8, ("integer",)) if info.kinds == ("pointer", "integer") else info for info in params
+        ]
     pointers = {index for index, info in enumerate(params) if info.kinds == ("pointer",)}
     reach = Analysis(module, kernel, pointers).reach
     if unmarked := {index for index in reach.stray if "pointer" in params[index].kinds}:

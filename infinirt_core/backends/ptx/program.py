@@ -62,7 +62,7 @@ class Program:
         except CompileError as error:
             if not compiler.blames_only_expressions(error):
                 raise
-            raise _missing(name, "kernel", first.kernels, error.text) from None
+            raise _missing(name, "kernel", first.kernels, str(error)) from None
         for known in self.units:
             if unit.instance in known.kernels:
                 return known, unit.instance

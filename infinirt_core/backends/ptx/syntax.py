@@ -130,7 +130,8 @@ class Function:
             raise CompileError(f"the PTX has a function that cannot be read: {head[:80]!r}")
         self.head, self.name, self.directives, self.is_kernel = head, found[3], found[5], found[1] == "entry"
         self.results, self.params = (
-            [each for part in (text or "").split(",") for each in _declare(part)] for text in found.group(2, 4)
+            [each for part in (text or "").split(",") for each in _declare(part)]
+            for text in found.group(2, 4)
         )
         self.body = body
 
@@ -194,7 +195,9 @@ class Body:
         if token["label"]:
             return Statement(LABEL, (), [self._resolve(token["label"])], text=text)
         if text.startswith(".branchtargets"):
-            return Statement(DIRECTIVE, (), [list(map(self._resolve, re.findall(_NAME, text)[1:]))], text=text)
+            return Statement(
+                DIRECTIVE, (), [list(map(self._resolve, re.findall(_NAME, text)[1:]))], text=text
+            )
         if text[0] in ".{};":
             return Statement(DIRECTIVE, text=text)
         try:
@@ -217,7 +220,11 @@ class Body:
             if operand[0] == "[":
                 yield self._address(operand[1:-1].strip())
             elif operand[0] in "{(" or "|" in operand:
-                yield [self._atom(each.strip()) for each in re.split("[,|]", operand.strip("{}()")) if each.strip()]
+                yield [
+                    self._atom(each.strip())
+                    for each in re.split("[,|]", operand.strip("{}()"))
+                    if each.strip()
+                ]
             else:
                 yield self._atom(operand) if _ATOM.fullmatch(operand) else self._address(operand)
 
@@ -226,7 +233,7 @@ class Body:
             raise ValueError(text)
         if found[2] is None:
             return text
-        if found[3] and not found[2].startswith("%") or found[3] and self._find(found[2]) is not None:
+        if (found[3] and not found[2].startswith("%")) or (found[3] and self._find(found[2]) is not None):
             raise ValueError(text)  # A part of a register.
         return found[1] + self._resolve(found[2]) + found[3]
 
@@ -275,7 +282,9 @@ class Module:
                 self.header += found["line"] + "\n"
         self.variables = {each.name: each for each in self.items if isinstance(each, Variable)}
         functions = [each for each in self.items if isinstance(each, Function)]
-        self.functions = {each.name: each for each in sorted(functions, key=lambda each: each.body is not None)}
+        self.functions = {
+            each.name: each for each in sorted(functions, key=lambda each: each.body is not None)
+        }
         self.kernels = {name: each for name, each in self.functions.items() if each.is_kernel and each.body}
 
     @cached_property
@@ -317,7 +326,13 @@ def is_literal(operand: str) -> bool:
 def names_in(operands: Iterable[Operand]) -> list[str]:
     names: list[str] = []
     for operand in operands:
-        names += [operand.base] if isinstance(operand, Address) else [operand] if isinstance(operand, str) else operand
+        names += (
+            [operand.base]
+            if isinstance(operand, Address)
+            else [operand]
+            if isinstance(operand, str)
+            else operand
+        )
     return [name.lstrip("!") for name in names if name and name != "_" and not is_literal(name)]
 
 
@@ -330,7 +345,8 @@ def _without_comment(found: re.Match[str]) -> str:
 
 
 def _scan_body(text: str, place: int) -> tuple[list[re.Match[str]], int]:
-    tokens, depth = [], 1
+    tokens: list[re.Match[str]] = []
+    depth = 1
     while token := _STATEMENT.match(text, place):
         place = token.end()
         depth += {"{": 1, "}": -1}.get(token["brace"], 0)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from infinirt_core.backends.rtc.compiler import Compiler, Source
-from infinirt_core.plugin.cache import cached_build, digest_of_files
+from infinirt_core.plugin.cache import cached_outputs, digest_of_files
 from infinirt_core.plugin.errors import CompileError
 from infinirt_core.plugin.records import KernelInfo, ParamInfo
 
@@ -79,12 +79,14 @@ def read_ptx(image: bytes) -> Unit | None:
     if ".version" not in text or "\0" in text:
         return None
     key = ["ptx", text, _analysers()]
-    return Unit(*cached_build(key, lambda: [_image(b"", text, "", lambda symbols: {})]))
+    return Unit(*cached_outputs(key, lambda: [_image(b"", text, "", lambda symbols: {})]))
 
 
 def compile_unit(compiler: Compiler, source: Source, instance: str = "") -> Unit:
     """Compile source, or take it from the disk cache. `instance` is an expression for a kernel to add."""
-    return Unit(*compiler.cached(source, [instance, _analysers()], partial(_compile, compiler, source, instance)))
+    return Unit(
+        *compiler.cached(source, [instance, _analysers()], partial(_compile, compiler, source, instance))
+    )
 
 
 def _compile(compiler: Compiler, source: Source, instance: str) -> list[bytes]:
@@ -92,11 +94,16 @@ def _compile(compiler: Compiler, source: Source, instance: str) -> list[bytes]:
 
     outputs, symbols = compiler.compile(source, [instance] if instance else [])
     ptx = outputs["PTX"].rstrip(b"\0").decode(errors="replace")
-    return [_image(outputs.get("CUBIN", b""), ptx, "".join(symbols), partial(find_signatures, compiler, source))]
+    return [
+        _image(outputs.get("CUBIN", b""), ptx, "".join(symbols), partial(find_signatures, compiler, source))
+    ]
 
 
 def _image(
-    cubin: bytes, ptx: str, instance: str, find_signatures: Callable[[list[str]], Mapping[str, Sequence[ParamInfo]]]
+    cubin: bytes,
+    ptx: str,
+    instance: str,
+    find_signatures: Callable[[list[str]], Mapping[str, Sequence[ParamInfo]]],
 ) -> bytes:
     from infinirt_core.backends.ptx.access import is_program_variable
     from infinirt_core.backends.ptx.facts import describe
@@ -107,7 +114,9 @@ def _image(
     signatures, kernels = find_signatures(list(parsed.kernels)), parsed.kernels.items()
     notes = {
         "kernels": {symbol: demangle(symbol) for symbol in parsed.kernels},
-        "variables": {name: demangle(name) for name, each in parsed.variables.items() if is_program_variable(each)},
+        "variables": {
+            name: demangle(name) for name, each in parsed.variables.items() if is_program_variable(each)
+        },
         "facts": {symbol: asdict(describe(parsed, each, signatures.get(symbol))) for symbol, each in kernels},
         "instance": instance,
     }

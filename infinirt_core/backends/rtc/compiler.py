@@ -17,7 +17,12 @@ from infinirt_core.plugin.cache import digest_of_files, read_entry, write_entry
 from infinirt_core.plugin.errors import CompileError, Error, UnsupportedError
 from infinirt_core.plugin.library import Api, Library
 
-_PATH_FLAGS = {"-I": "-I", "--include-path": "-I", "-include": "--pre-include=", "--pre-include": "--pre-include="}
+_PATH_FLAGS = {
+    "-I": "-I",
+    "--include-path": "-I",
+    "-include": "--pre-include=",
+    "--pre-include": "--pre-include=",
+}
 # Under nvcc, whatever includes the first also includes the 16-bit floats.
 _LIBCUDACXX, _HALVES = "cuda/std/cstdint", "infinirt_halves.h"
 _SYNONYMS = {"--gpu-architecture": "-arch", "--std": "-std", "--generate-line-info": "-lineinfo"}
@@ -67,7 +72,9 @@ class Compiler:
     def _identity(self) -> str:
         return digest_of_files([self.path, *Path(__file__).parent.glob("*.py")], repr(self))
 
-    def cached(self, source: Source, key: Sequence[str], build: Callable[[], Sequence[bytes]]) -> Sequence[bytes]:
+    def cached(
+        self, source: Source, key: Sequence[str], build: Callable[[], Sequence[bytes]]
+    ) -> Sequence[bytes]:
         """What `build` returns: from disk, if it ran for this source and `key`, and no header has changed."""
         folder = os.path.dirname(source.path) if "include" in source.text else ""
         key = [source.text, source.filename, folder, *source.flags, self._identity, *key]
@@ -91,13 +98,16 @@ class Compiler:
         except CompileError as error:
             # Source that was written for a run-time compiler may define such names as `int64_t` itself.
             try:
-                built, source.has_implicit_headers = self._compile(source, expressions, is_quick, False), False
+                built, source.has_implicit_headers = (
+                    self._compile(source, expressions, is_quick, False),
+                    False,
+                )
             except CompileError as other:
-                raise min(error, other, key=lambda each: each.text.count("error")) from None
+                raise min(error, other, key=lambda each: str(each).count("error")) from None
         return built
 
     def blames_only_expressions(self, error: CompileError) -> bool:
-        lines = [line for line in error.text.splitlines() if "): error" in line]
+        lines = [line for line in str(error).splitlines() if "): error" in line]
         return all(line.startswith("__nv_name_map") for line in lines)
 
     def _includes(self, source: Source) -> Includes:
@@ -111,7 +121,9 @@ class Compiler:
             includes.add(f"#include <{_HALVES}>".encode())
         return includes
 
-    def _compile(self, source: Source, expressions: Sequence[str], is_quick: bool, is_implicit: bool) -> Built:
+    def _compile(
+        self, source: Source, expressions: Sequence[str], is_quick: bool, is_implicit: bool
+    ) -> Built:
         includes, given = self._includes(source), {_name_of(flag) for flag in source.flags}
         has_libcudacxx = _LIBCUDACXX in includes.names
         flags = [

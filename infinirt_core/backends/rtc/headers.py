@@ -14,7 +14,9 @@ from typing import NamedTuple
 
 STAND_IN_FOLDER = os.path.join(os.path.dirname(__file__), "include")
 
-_INCLUDE = re.compile(rb'(?:^[ \t]*#[ \t]*include(?:_next)?\b|__has_include\s*\()\s*(?:([<"])([^>"\n]+)|\w)', re.M)
+_INCLUDE = re.compile(
+    rb'(?:^[ \t]*#[ \t]*include(?:_next)?\b|__has_include\s*\()\s*(?:([<"])([^>"\n]+)|\w)', re.M
+)
 _COMMENT = re.compile(rb'"(?:\\.|[^"\\\n])*"|(/\*.*?\*/)|(\\\r?\n)', re.DOTALL)
 _FROM_LIBCUDACXX = (
     "array atomic bit complex concepts functional initializer_list iterator limits numeric optional ratio "
@@ -27,7 +29,10 @@ _EMPTY = (
     "assert.h cassert cstdio stdio.h"
 )
 _ALIASES = {
-    **{f"c{name}": f"{name}.h" for name in ("float", "limits", "math", "stddef", "stdint", "stdlib", "string")},
+    **{
+        f"c{name}": f"{name}.h"
+        for name in ("float", "limits", "math", "stddef", "stdint", "stdlib", "string")
+    },
     **dict.fromkeys(("inttypes.h", "cinttypes"), "stdint.h"),
     "algorithm": "infinirt_algorithm.h",
     "cub/cub.cuh": "infinirt_cub.h",
@@ -41,9 +46,11 @@ STAND_INS = {
         for name in _FROM_LIBCUDACXX.split()
     },
 }
-# Headers that nvcc's own bring along. They are slow to read, so a source gets one only if it seems to need it.
+# Headers that nvcc's own bring along. They are slow to read, so only a source that needs one gets it.
 _IMPLIED = {
-    "type_traits": re.compile(rb"\bstd::(is_|enable_if|conditional|remove_|decay|common_type|make_|\w+_type\b)"),
+    "type_traits": re.compile(
+        rb"\bstd::(is_|enable_if|conditional|remove_|decay|common_type|make_|\w+_type\b)"
+    ),
     "limits": re.compile(rb"\bstd::numeric_limits"),
     "algorithm": re.compile(rb"\bstd::(min|max)\b"),
     "cuda_device_runtime_api.h": re.compile(rb"\bcuda(GridDependency|TriggerProgrammatic)"),
@@ -51,7 +58,7 @@ _IMPLIED = {
 
 
 class Record(NamedTuple):
-    """In JSON, the state of each place in the user's folders that was tried, and of the toolchain's headers."""
+    """In JSON, the state of each place tried in the user's folders, and of the toolchain's headers."""
 
     users: bytes = b""
     installed: bytes = b""
@@ -67,7 +74,9 @@ class Includes:
     It is not complete if a macro names one of the user's headers.
     """
 
-    def __init__(self, text: bytes, folder: str, user_folders: Sequence[str], toolchain: Sequence[str]) -> None:
+    def __init__(
+        self, text: bytes, folder: str, user_folders: Sequence[str], toolchain: Sequence[str]
+    ) -> None:
         self._states: dict[str, str] = {}
         self._installed: dict[str, str] = {}
         self.names: set[str] = set()
@@ -114,7 +123,11 @@ class Includes:
             if not is_users and folder and name in _FROM_LIBCUDACXX.split():
                 continue  # The toolchain includes these only when it compiles for the host.
             self.is_complete &= bool(name) or not is_users
-            if name and not (bracket == b'"' and self._try(folder, name, is_users)) and name not in self.names:
+            if (
+                name
+                and not (bracket == b'"' and self._try(folder, name, is_users))
+                and name not in self.names
+            ):
                 self.names.add(name)
                 self._search(name)
 

@@ -11,7 +11,7 @@ from functools import cache
 from typing import NamedTuple
 
 from infinirt_core.backends.rtc.compiler import Compiler, open_api
-from infinirt_core.plugin.cache import cached_build
+from infinirt_core.plugin.cache import cached_outputs
 from infinirt_core.plugin.errors import UnsupportedError
 from infinirt_core.plugin.library import Library, file_identity
 
@@ -33,7 +33,9 @@ class Nvrtc(NamedTuple):
             api.call("GetSupportedArchs", known)
             return [bytes(known)]
 
-        return memoryview(cached_build(["architectures", file_identity(self.path)], ask)[0]).cast("i").tolist()
+        return (
+            memoryview(cached_outputs(["architectures", file_identity(self.path)], ask)[0]).cast("i").tolist()
+        )
 
     def for_ptx(self, architecture: int, *flags: str) -> Compiler:
         return self._compiler(("PTX",), f"-arch=compute_{architecture}", *flags)
@@ -67,7 +69,9 @@ def find_nvrtc(driver_major: int = _MAJORS[0], architecture: int = 0) -> Nvrtc:
             return Nvrtc(path, major)
     if not faults:
         raise UnsupportedError("NVRTC was not found; install nvidia-cuda-nvrtc")
-    raise UnsupportedError(f"{'; '.join(faults)}. Install infinirt-nvidia's nvrtc12 extra, or update the driver")
+    raise UnsupportedError(
+        f"{'; '.join(faults)}. Install infinirt-nvidia's nvrtc12 extra, or update the driver"
+    )
 
 
 def _library(major: int) -> str | None:
@@ -83,7 +87,9 @@ def _library(major: int) -> str | None:
 def _roots(major: int) -> list[str]:
     """Wheels of CUDA 13 share one folder, and earlier ones each have their own."""
     packages = [f"cu{major}"] if major >= 13 else ["cuda_nvrtc", "cuda_runtime", "cuda_cccl", "cuda_nvcc"]
-    wheels = [os.path.join(os.path.abspath(site), "nvidia", package) for site in sys.path for package in packages]
+    wheels = [
+        os.path.join(os.path.abspath(site), "nvidia", package) for site in sys.path for package in packages
+    ]
     toolkits = [*filter(None, map(os.environ.get, _TOOLKIT_VARIABLES)), "/usr/local/cuda"]
     targets = [os.path.join(root, "targets", f"{os.uname().machine}-linux") for root in toolkits]
     return [root for root in dict.fromkeys([*wheels, *targets, *toolkits]) if os.path.isdir(root)]
@@ -94,8 +100,12 @@ def _header_folders(nvrtc: Nvrtc) -> tuple[str, ...]:
     """Those of its own installation, then for what that lacks, of others with its major version."""
     roots = [os.path.dirname(os.path.dirname(nvrtc.path)), *_roots(nvrtc.major)]
     includes = dict.fromkeys(os.path.realpath(os.path.join(root, "include")) for root in roots)
-    ours = [folder for folder in includes if _major_of(folder) in (nvrtc.major, None) and folder != "/usr/include"]
-    return tuple(path for folder in ours for path in (folder, os.path.join(folder, "cccl")) if os.path.isdir(path))
+    ours = [
+        folder for folder in includes if _major_of(folder) in (nvrtc.major, None) and folder != "/usr/include"
+    ]
+    return tuple(
+        path for folder in ours for path in (folder, os.path.join(folder, "cccl")) if os.path.isdir(path)
+    )
 
 
 def _major_of(folder: str) -> int | None:

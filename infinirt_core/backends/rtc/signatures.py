@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from infinirt_core.backends.rtc.compiler import Compiler, Source
 from infinirt_core.backends.rtc.names import demangle, split_list, split_params
+from infinirt_core.plugin.cache import bare_code
 from infinirt_core.plugin.errors import CompileError
 from infinirt_core.plugin.records import ParamInfo
 
@@ -16,20 +17,26 @@ _INTEGERS = {"char": 8, "short": 16, "int": 32, "long": 64, "long long": 64}
 _DTYPES = {
     **{name: f"int{bits}" for name, bits in _INTEGERS.items()},
     **{f"unsigned {name}": f"uint{bits}" for name, bits in _INTEGERS.items()},
-    **{"signed char": "int8", "bool": "bool", "float": "float32", "double": "float64"},
-    **{"__half": "float16", "_Float16": "float16", "__nv_bfloat16": "bfloat16"},
-    **{"__nv_fp8_e4m3": "float8_e4m3fn", "__nv_fp8_e5m2": "float8_e5m2"},
-    **{"complex<float>": "complex64", "complex<double>": "complex128"},
+    "signed char": "int8",
+    "bool": "bool",
+    "float": "float32",
+    "double": "float64",
+    "__half": "float16",
+    "_Float16": "float16",
+    "__nv_bfloat16": "bfloat16",
+    "__nv_fp8_e4m3": "float8_e4m3fn",
+    "__nv_fp8_e5m2": "float8_e5m2",
+    "complex<float>": "complex64",
+    "complex<double>": "complex128",
 }
 _VECTOR = re.compile(r"(u?)(char|short|int|long|longlong|float|double)([1-4])(?:_\d+a)?")
-_COMMENT_OR_STRING = re.compile(r'//[^\n]*|/\*.*?\*/|"(?:\\.|[^"\\\n])*"', re.DOTALL)
 
 
 def find_signatures(compiler: Compiler, source: Source, symbols: Sequence[str]) -> dict[str, list[ParamInfo]]:
     """The parameters, without their sizes, of each kernel whose type can be named."""
     names = {symbol: split_params(demangle(symbol)) for symbol in symbols}
     counts = Counter(stem for stem, _ in names.values())
-    code = _COMMENT_OR_STRING.sub(" ", source.text)
+    code = bare_code(source.text)
     scopes = dict.fromkeys(re.findall(r"\bnamespace\s+([\w:]+)\s*\{", code))
     ways = {}
     for symbol, (stem, params) in names.items():
@@ -38,9 +45,9 @@ def find_signatures(compiler: Compiler, source: Source, symbols: Sequence[str]) 
         ways[symbol] = [f"&{stem}"] * (counts[stem] == 1) + others
     signatures = {}
     for symbol, answer in _ask(compiler, source, ways).items():
-        params = [_read(each) for each in _arguments(_arguments(demangle(answer))[0])]
-        labels = _param_names(code, names[symbol][0], len(params))
-        signatures[symbol] = [replace(param, name=label) for param, label in zip(params, labels, strict=True)]
+        infos = [_read(each) for each in _arguments(_arguments(demangle(answer))[0])]
+        labels = _param_names(code, names[symbol][0], len(infos))
+        signatures[symbol] = [replace(param, name=label) for param, label in zip(infos, labels, strict=True)]
     return signatures
 
 
@@ -81,7 +88,10 @@ def _param_names(code: str, stem: str, count: int) -> list[str]:
     name = re.escape(stem.partition("<")[0].rpartition("::")[2])
     found = set()
     for text in re.findall(rf"\b{name}\s*\(((?:[^(){{}};]|\([^()]*\))*)\)\s*\{{", code):
-        labels = [re.search(r"[\w*&>][\s*&]+(\w+)\s*(?:\[.*)?(?:=.*)?$", each, re.DOTALL) for each in split_list(text)]
+        labels = [
+            re.search(r"[\w*&>][\s*&]+(\w+)\s*(?:\[.*)?(?:=.*)?$", each, re.DOTALL)
+            for each in split_list(text)
+        ]
         if len(labels) == count:
             found.add(tuple(label[1] if label else "" for label in labels))
     return list(found.pop()) if len(found) == 1 else [""] * count

@@ -15,7 +15,7 @@ from infinirt_core.backends import ptx
 from infinirt_core.backends.ptx.program import Program
 from infinirt_core.backends.ptx.unit import Unit
 from infinirt_core.plugin import KernelInfo, KernelVariant, ParamInfo, Wait
-from infinirt_core.plugin.cache import cached_build, digest_of_files
+from infinirt_core.plugin.cache import cached_outputs, digest_of_files
 from infinirt_core.plugin.errors import ArgumentError, CompileError, DeviceError, UnsupportedError
 from infinirt_nvidia.driver import Gpu
 from infinirt_nvidia.loading import assemble, for_this_driver, function, load
@@ -109,7 +109,9 @@ class PtxModule(BinaryModule):
                 code = self._relocated(unit) or unit.code
                 is_cubin = code.startswith(b"\x7fELF")
                 cuda = self._gpu.cuda
-                self._handles[unit] = load(cuda, code) if is_cubin else for_this_driver(load, cuda, code.decode())
+                self._handles[unit] = (
+                    load(cuda, code) if is_cubin else for_this_driver(load, cuda, code.decode())
+                )
             return self._handles[unit]
 
     def _relocated(self, unit: Unit) -> bytes:
@@ -127,12 +129,22 @@ class PtxModule(BinaryModule):
         }
         return relocate(unit.parsed, kernel, addresses).encode() if addresses else b""
 
-    def _load_variant(self, unit: Unit, symbol: str, request: tuple[bool, Wait, int, bool]) -> KernelVariant | str:
+    def _load_variant(
+        self, unit: Unit, symbol: str, request: tuple[bool, Wait, int, bool]
+    ) -> KernelVariant | str:
         """The variant, or the reason that there is none."""
         if request[1] is Wait.AS_PLACED and ".wait" not in unit.ptx:
             return "its author placed no wait"
-        key = ["variant", unit.digest, symbol, repr(request), str(unit.is_exact), _rewriters(), *target_of(self._gpu)]
-        cubin, facts = cached_build(key, partial(_build_variant, self._gpu, unit, symbol, request))
+        key = [
+            "variant",
+            unit.digest,
+            symbol,
+            repr(request),
+            str(unit.is_exact),
+            _rewriters(),
+            *target_of(self._gpu),
+        ]
+        cubin, facts = cached_outputs(key, partial(_build_variant, self._gpu, unit, symbol, request))
         if not cubin:
             return facts.decode()
         early_params, rows = json.loads(facts)
@@ -150,7 +162,9 @@ def _rewriters() -> str:
     return digest_of_files([*Path(__file__).parent.glob("*.py"), *Path(ptx.__file__).parent.glob("*.py")])
 
 
-def _build_variant(gpu: Gpu, unit: Unit, symbol: str, request: tuple[bool, Wait, int, bool]) -> Sequence[bytes]:
+def _build_variant(
+    gpu: Gpu, unit: Unit, symbol: str, request: tuple[bool, Wait, int, bool]
+) -> Sequence[bytes]:
     """A cubin and what is known of it, or no cubin and the reason."""
     from infinirt_nvidia.variants import Request, rewrite
 

@@ -1,4 +1,4 @@
-"""Makes a template's instance, which is a module of its own to the driver, use the first module's variables."""
+"""Makes a template's instance, which is a module of its own to the driver, use its module's variables."""
 
 from __future__ import annotations
 
@@ -29,7 +29,9 @@ def relocate(module: Module, kernel: Function, addresses: Mapping[str, int]) -> 
     def print_variable(variable: Variable) -> str:
         return variable.text.replace(".const", ".global", 1)
 
-    items = [each for each in module.items if isinstance(each, Variable) or not each.is_kernel or each is kernel]
+    items = [
+        each for each in module.items if isinstance(each, Variable) or not each.is_kernel or each is kernel
+    ]
     return print_module(module, items, print_function, print_variable)
 
 
@@ -41,5 +43,6 @@ def _relocated(statement: Statement, addresses: Mapping[str, int]) -> str:
     for name in addresses.keys() & statement.sources():
         offset = sum(getattr(each, "offset", 0) for each in statement.operands)
         text = re.sub(rf"(?<![\w%$.]){re.escape(name)}(?![\w$.])[-+\s\d]*", "%infinirt_address", text)
-        text = f"{{ .reg .b64 %infinirt_address; mov.u64 %infinirt_address, {addresses[name] + offset}; {text} }}"
+        setting = f".reg .b64 %infinirt_address; mov.u64 %infinirt_address, {addresses[name] + offset};"
+        text = f"{{ {setting} {text} }}"
     return text

@@ -8,7 +8,7 @@ from functools import cache
 from infinirt_core.backends.ptx.program import Program
 from infinirt_core.backends.ptx.unit import Unit, compile_unit, read_ptx
 from infinirt_core.backends.rtc.compiler import Source
-from infinirt_core.plugin.cache import cached_build
+from infinirt_core.plugin.cache import cached_outputs
 from infinirt_core.plugin.errors import CompileError
 from infinirt_nvidia import kernels
 from infinirt_nvidia.driver import Gpu
@@ -38,5 +38,5 @@ def _through_the_driver(gpu: Gpu, file: str) -> Unit:
     assert unit is not None
     if ".extern" not in text:  # Only the driver's loader knows its built-in functions.
         key = ["service", text, *target_of(gpu)]
-        (unit.code,) = cached_build(key, lambda: [for_this_driver(assemble, gpu.cuda, text)])
+        (unit.code,) = cached_outputs(key, lambda: [for_this_driver(assemble, gpu.cuda, text)])
     return unit

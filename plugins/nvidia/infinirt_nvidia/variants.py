@@ -114,7 +114,9 @@ def _ordinary_load(statement: Statement) -> Statement:
     if statement.opcode != "ldu" and not (statement.opcode == "ld" and "nc" in statement.modifiers):
         return statement
     modifiers = tuple(each for each in statement.modifiers if each != "nc")
-    return replace(statement, opcode="ld", modifiers=modifiers, text=with_modifiers(statement, "ld", modifiers))
+    return replace(
+        statement, opcode="ld", modifiers=modifiers, text=with_modifiers(statement, "ld", modifiers)
+    )
 
 
 def _wait_at_entry(statements: list[Statement]) -> list[Statement]:
@@ -142,7 +144,9 @@ def _wait_as_placed(statements: list[Statement], early: set[int]) -> list[Statem
 
 
 def _cooperates(statement: Statement) -> bool:
-    return "shared" in statement.spaces or not _COOPERATING.isdisjoint([statement.opcode, *statement.modifiers])
+    return "shared" in statement.spaces or not _COOPERATING.isdisjoint(
+        [statement.opcode, *statement.modifiers]
+    )
 
 
 def _in_one_layer(function: Function, statements: list[Statement]) -> list[Statement]:
@@ -170,7 +174,9 @@ def _from_table(kernel: Function, statements: list[Statement], rows: int) -> lis
 
     def changed(statement: Statement) -> Statement:
         if rows > 1 and statement.opcode in ("ret", "exit"):
-            return replace(statement, text=re.sub(r"\b(ret|exit)(\.uni)?\s*;", "bra $infinirt_next;", statement.text))
+            return replace(
+                statement, text=re.sub(r"\b(ret|exit)(\.uni)?\s*;", "bra $infinirt_next;", statement.text)
+            )
         if starts.keys().isdisjoint(statement.sources()):
             return statement
         if statement.opcode != "ld":

@@ -59,7 +59,11 @@ def _sine_of_turns(turns: Value) -> Value:
 
 def sin(x: Value) -> Value:
     turns = _turns(x)
-    folded = turns.apply("fabs").compare("ogt", 0.25).select(turns.like(0.5).apply("copysign", turns) - turns, turns)
+    folded = (
+        turns.apply("fabs")
+        .compare("ogt", 0.25)
+        .select(turns.like(0.5).apply("copysign", turns) - turns, turns)
+    )
     return x.compare("oeq", 0.0).select(x, _sine_of_turns(folded))
 
 

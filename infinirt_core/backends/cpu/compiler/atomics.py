@@ -23,7 +23,10 @@ def update(op: Operation) -> list[Value] | None:
     place.check(size * len(columns), ATOMIC | WRITES)
     if op.which("cas", "exch", "acquire", "release", "acq_rel"):
         op.warp.check("synchronize", op.statement, "i64 0")
-    olds = [_update_element(op, place, size * part, list(map(op.read, names))) for part, names in enumerate(columns)]
+    olds = [
+        _update_element(op, place, size * part, list(map(op.read, names)))
+        for part, names in enumerate(columns)
+    ]
     return olds if has_result else None
 
 
@@ -52,8 +55,12 @@ def _update_element(op: Operation, place: Place, shift: int, operands: list[Valu
                 with _Exchange(pointer, kind, place.is_shared) as exchange:
                     exchange.new = apply(exchange.old, lane)
             else:
-                native = "xchg" if name == "exch" else "u" * (name in ("min", "max") and not op.is_signed) + name
-                olds.item(lane).store(ir.value(f"atomicrmw {native} {pointer}, {ir.indexed(spilled[0], lane)} seq_cst", kind))
+                native = (
+                    "xchg" if name == "exch" else "u" * (name in ("min", "max") and not op.is_signed) + name
+                )
+                olds.item(lane).store(
+                    ir.value(f"atomicrmw {native} {pointer}, {ir.indexed(spilled[0], lane)} seq_cst", kind)
+                )
     return ir.value(f"freeze {olds.get()}", kind, olds.lanes)
 
 
@@ -80,7 +87,9 @@ class _Exchange:
             return
         old, new, outcome = self.old.as_int(), self.new.as_int(), self._ir.name("%")
         self._ir.emit(f"{outcome} = cmpxchg {self._pointer}, {old}, {new} seq_cst seq_cst")
-        self._ir.leave_if(~self._ir.value(f"extractvalue {{{old.kind}, i1}} {outcome}, 1", "i1"), self._retry, True)
+        self._ir.leave_if(
+            ~self._ir.value(f"extractvalue {{{old.kind}, i1}} {outcome}, 1", "i1"), self._retry, True
+        )
 
 
 def _combine(op: Operation, name: str, old: Value, value: Value, replacement: Value | None = None) -> Value:

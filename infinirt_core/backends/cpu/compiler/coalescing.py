@@ -1,4 +1,4 @@
-"""Joins a thread's loads of neighbouring elements, so that lanes far apart need one gather for all of them."""
+"""Joins a thread's loads of neighbouring elements, so that scattered lanes need one gather for all."""
 
 from __future__ import annotations
 
@@ -21,10 +21,19 @@ def coalesce_loads(block: Block, divergence: Divergence, written_once: set[str])
     for statement in block.statements:
         if statement.opcode in _ORDERING or (statement.opcode == "ld" and not _is_plain(statement)):
             open_loads.clear()
-        elif statement.opcode == "ld" and isinstance(statement.operands[0], str) and divergence.shape(statement.operands[1].base).is_scattered:
+        elif (
+            statement.opcode == "ld"
+            and isinstance(statement.operands[0], str)
+            and divergence.shape(statement.operands[1].base).is_scattered
+        ):
             target, (base, offset) = statement.operands[:2]
             first = open_loads.get((statement.name, base))
-            if first is not None and target in written_once and target not in block.live_in and _end(first) == offset:
+            if (
+                first is not None
+                and target in written_once
+                and target not in block.live_in
+                and _end(first) == offset
+            ):
                 first.operands[0].append(target)
                 continue
             statement = replace(statement, operands=[[target], Address(base, offset)])
@@ -42,4 +51,6 @@ def _is_plain(load: Statement) -> bool:
 def _end(load: Statement) -> int | None:
     """The offset after its last element, if it has room for another."""
     count = len(load.operands[0])
-    return load.operands[1].offset + count * int(load.modifiers[-1][1:]) // 8 if count < _MOST_ELEMENTS else None
+    return (
+        load.operands[1].offset + count * int(load.modifiers[-1][1:]) // 8 if count < _MOST_ELEMENTS else None
+    )

@@ -73,20 +73,31 @@ def _vote(op: Operation) -> Value:
     return is_any if op.has("any") else is_all if op.has("all") else is_all | ~is_any
 
 
-def _fold_lanes(op: Operation, value: Value, start: Value, fold: Callable[[Value, Value, Value], Value]) -> Value:
+def _fold_lanes(
+    op: Operation, value: Value, start: Value, fold: Callable[[Value, Value, Value], Value]
+) -> Value:
     """For each lane, fold in the value and the bit of each running lane that it names."""
     ir, named = op.ir, members(op)
     values, total = ir.spill(value.spread()), Variable(ir, start.kind, LANES)
     total.set(start)
     with ir.each_lane(op.warp.mask) as lane:
         bit = ir.constant("i32", 1) << lane.resize(32)
-        total.set((named & bit).compare("ne", 0).select(fold(total.get(), ir.indexed(values, lane), bit), total.get()))
+        total.set(
+            (named & bit)
+            .compare("ne", 0)
+            .select(fold(total.get(), ir.indexed(values, lane), bit), total.get())
+        )
     return total.get()
 
 
 def _match(op: Operation) -> list[Value]:
     value = op.arg(1)
-    peers = _fold_lanes(op, value, op.ir.constant("i32", 0), lambda total, other, bit: total | value.compare("eq", other).select(bit, 0))
+    peers = _fold_lanes(
+        op,
+        value,
+        op.ir.constant("i32", 0),
+        lambda total, other, bit: total | value.compare("eq", other).select(bit, 0),
+    )
     if op.has("any"):
         return [peers]
     is_alike = peers.compare("eq", op.warp.ballot() & members(op))
@@ -102,10 +113,11 @@ def _reduce(op: Operation) -> Value:
     if named.lanes == 1:
         counted = (named.regroup("i1") & op.warp.mask).select(value, neutral)
         return counted.reduce("us"[op.is_signed] * is_extreme + name)
-    return _fold_lanes(
-        op, value, neutral,
-        lambda total, other, _: extreme(name, op.is_signed, total, other) if is_extreme else total.binary(name, other),
-    )  # fmt: skip
+
+    def fold(total: Value, other: Value, bit: Value) -> Value:
+        return extreme(name, op.is_signed, total, other) if is_extreme else total.binary(name, other)
+
+    return _fold_lanes(op, value, neutral, fold)
 
 
 def _elect(op: Operation) -> list[Value]:

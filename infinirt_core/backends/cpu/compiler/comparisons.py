@@ -35,20 +35,29 @@ def _combined(op: Operation, test: Value) -> Value:
 def _set_predicates(op: Operation) -> list[Value]:
     first, second = op.arg(1), op.arg(2)
     if op.type.endswith("x2"):
-        return [_combined(op, _holds(op, (first >> shift).resize(16), (second >> shift).resize(16))) for shift in (0, 16)]
+        return [
+            _combined(op, _holds(op, (first >> shift).resize(16), (second >> shift).resize(16)))
+            for shift in (0, 16)
+        ]
     test = _holds(op, first, second)
     return [_combined(op, test), *([_combined(op, ~test)] if isinstance(op.operands[0], list) else [])]
 
 
 def _set(op: Operation) -> Value:
     target = op.modifiers[-2]
-    truth = op.ir.constant("i16" if op.type.endswith("x2") or "16" in target else "i32", _ONE.get(target.removesuffix("x2"), -1))
-    return floats.elementwise(op.type, lambda *pair: _combined(op, _holds(op, *pair)).select(truth, 0), op.arg(1), op.arg(2))
+    truth = op.ir.constant(
+        "i16" if op.type.endswith("x2") or "16" in target else "i32", _ONE.get(target.removesuffix("x2"), -1)
+    )
+    return floats.elementwise(
+        op.type, lambda *pair: _combined(op, _holds(op, *pair)).select(truth, 0), op.arg(1), op.arg(2)
+    )
 
 
 def _choose_by_sign(op: Operation) -> Value:
     key = flush(op.arg(3)) if op.has("ftz") else op.arg(3)
-    return key.compare("oge" if key.is_float else "sge", 0).select(op.arg(1, op.modifiers[-2]), op.arg(2, op.modifiers[-2]))
+    return key.compare("oge" if key.is_float else "sge", 0).select(
+        op.arg(1, op.modifiers[-2]), op.arg(2, op.modifiers[-2])
+    )
 
 
 def _classify(op: Operation) -> Value:

@@ -18,7 +18,9 @@ def convert(op: Operation) -> Value:
     target, source = op.modifiers[-2:]
     if source in ("e4m3x2", "e5m2x2"):
         pair = op.arg(1)
-        halves = (_finish_half(op, formats.from_float8(pair >> shift & 0xFF, source[:4]), "f16") for shift in (0, 8))
+        halves = (
+            _finish_half(op, formats.from_float8(pair >> shift & 0xFF, source[:4]), "f16") for shift in (0, 8)
+        )
         return next(halves).resize(32) | next(halves).resize(32) << 16
     if target.endswith("x2"):
         words = [(op.arg(1) >> shift).resize(16) for shift in (16, 0)] if source == "f16x2" else op.args()
@@ -29,7 +31,11 @@ def convert(op: Operation) -> Value:
     if is_from_integer and target[0] in "su":
         bits = int(target[1:])
         return (_clamp(value, op.is_signed, target) if op.has("sat") else value).resize(bits, op.is_signed)
-    number = _from_integer(op, value, target) if is_from_integer else as_number(value, source, op.has("ftz") and source == "f32")
+    number = (
+        _from_integer(op, value, target)
+        if is_from_integer
+        else as_number(value, source, op.has("ftz") and source == "f32")
+    )
     if mode := op.which(*_TO_INTEGRAL):
         number = number if target[0] in "su" and mode == "rzi" else number.apply(_TO_INTEGRAL[mode])
     return _to_integer(number, target) if target[0] in "su" else _to_float(op, number, target)
@@ -70,9 +76,9 @@ def _from_integer(op: Operation, value: Value, target: str) -> Value:
     if value.bits < 64:
         return value.cast(cast, "double")
     if target == "f64":
-        return in_mode("fadd", mode, (value & -2048).cast(cast, "double"), (value & 2047).cast(cast, "double")).apply(
-            "copysign", value.cast(cast, "double")
-        )
+        return in_mode(
+            "fadd", mode, (value & -2048).cast(cast, "double"), (value & 2047).cast(cast, "double")
+        ).apply("copysign", value.cast(cast, "double"))
     is_large = value.cast(cast, "double").apply("fabs").compare("oge", 2.0**53)
     sticky = value & -2048 | (value & 2047).compare("ne", 0).resize(64) << 11
     return is_large.select(sticky, value).cast(cast, "double")
@@ -83,7 +89,11 @@ def _to_float(op: Operation, number: Value, target: str) -> Value:
     if op.has("sat"):
         number = formats.saturate(number)
     if target == "f64":
-        return number if number.kind == "double" else (with_gpu_nan(number) if op.has("ftz") else number).cast("fpext", "double")
+        return (
+            number
+            if number.kind == "double"
+            else (with_gpu_nan(number) if op.has("ftz") else number).cast("fpext", "double")
+        )
     if target == "f32":
         number = number if number.kind == "float" else narrow(number, "f32", mode)
         return flush(number) if op.has("ftz") else number

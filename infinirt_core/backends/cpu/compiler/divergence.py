@@ -24,7 +24,9 @@ def register_bits(kind: str) -> int:
 class Divergence:
     """`specials` has the special registers that are not merely uniform. With one lane, all is uniform."""
 
-    def __init__(self, flow: Flow, types: Mapping[str, str], specials: Mapping[str, Shape], lanes: int) -> None:
+    def __init__(
+        self, flow: Flow, types: Mapping[str, str], specials: Mapping[str, Shape], lanes: int
+    ) -> None:
         self._flow, self._types, self._specials = flow, types, specials
         self._shapes: dict[str, Shape] = {}
         self.waiting: dict[Block, set[Block]] = {block: set() for block in flow.blocks}
@@ -47,7 +49,11 @@ class Divergence:
 
     def shape(self, name: str) -> Shape:
         if is_literal(name):
-            return shapes.constant(integer(name)) if re.fullmatch(r"-?(0[xX][\da-fA-F]+|\d+)U?", name) else UNIFORM
+            return (
+                shapes.constant(integer(name))
+                if re.fullmatch(r"-?(0[xX][\da-fA-F]+|\d+)U?", name)
+                else UNIFORM
+            )
         name = name.lstrip("!")
         return UNIFORM if self._is_scalar else self._shapes.get(name) or self._specials.get(name, UNIFORM)
 
@@ -65,7 +71,9 @@ class Divergence:
         return [(each, set(occupied[place + 1 :])) for place, each in enumerate(occupied[: last + 1])]
 
     def transitions(self, block: Block) -> Iterator[tuple[Block, set[Block]]]:
-        for entered in [block.successors] if self.is_divergent(block) else [[each] for each in block.successors]:
+        for entered in (
+            [block.successors] if self.is_divergent(block) else [[each] for each in block.successors]
+        ):
             yield from self.candidates(block, entered)
 
     def address_shape(self, address: Address, space: str) -> Shape:
@@ -79,7 +87,10 @@ class Divergence:
             return
         for place, name in enumerate(statement.operands[1:]):
             is_widened = statement.modifiers[-1][1:] == "32" and place < 2
-            if is_widened and shapes.widen(self._read(name, 32), 32, statement.modifiers[-1][0] == "s", 64).wraps:
+            if (
+                is_widened
+                and shapes.widen(self._read(name, 32), 32, statement.modifiers[-1][0] == "s", 64).wraps
+            ):
                 yield name, True
             elif not is_widened and self.shape(name).wraps:
                 yield name, False
@@ -117,13 +128,21 @@ class Divergence:
         opcode, modifiers, (result, *names) = statement.opcode, statement.modifiers, statement.operands
         bits, is_signed = int(modifiers[-1][1:]), modifiers[-1][0] == "s"
         result_bits = register_bits(self._types.get(result, "pred"))
-        if opcode == "cvt" and _INTEGER_TYPE.fullmatch(modifiers[-2]) and int(modifiers[-2][1:]) == result_bits:
+        if (
+            opcode == "cvt"
+            and _INTEGER_TYPE.fullmatch(modifiers[-2])
+            and int(modifiers[-2][1:]) == result_bits
+        ):
             source = self._read(names[0], min(bits, result_bits))
             return source if result_bits <= bits else shapes.widen(source, bits, is_signed, result_bits)
         if "wide" in modifiers:
-            first, second = (shapes.widen(self._read(each, bits), bits, is_signed, 2 * bits) for each in names[:2])
+            first, second = (
+                shapes.widen(self._read(each, bits), bits, is_signed, 2 * bits) for each in names[:2]
+            )
             product = shapes.multiply(first, second, 2 * bits)
-            return product if opcode == "mul" else shapes.add(product, self._read(names[2], 2 * bits), 2 * bits)
+            return (
+                product if opcode == "mul" else shapes.add(product, self._read(names[2], 2 * bits), 2 * bits)
+            )
         if result_bits != bits or "hi" in modifiers or opcode == "cvt":
             return None
         first, second, third, *_ = *(self._read(name, bits) for name in names), UNIFORM, UNIFORM, UNIFORM

@@ -66,9 +66,10 @@ class Flattened:
         self._lines: tuple[tuple[int, int], ...] = ()
         self._stacked: dict[Function, _Instance] = {}
         self._recursive = self._find_recursive()
-        # Each call of a recursive function from one: its caller, and where its registers are saved and restored.
-        self._spills: list[tuple[_Instance, Statement, Statement]] = []
-        self._out = self.statements = []
+        # For each call of a recursive function, the marks at which registers are saved and restored.
+        self._spills: list[tuple[Statement, Statement]] = []
+        self.statements: list[Statement] = []
+        self._out = self.statements
         self._expand(self._instance(kernel))
         self._emit("exit")
         if self._stacked:
@@ -96,7 +97,9 @@ class Flattened:
                 found += calls[function].difference(found)
             return found
 
-        return {each for each in reached(self._kernel) if any(each in calls[other] for other in reached(each))}
+        return {
+            each for each in reached(self._kernel) if any(each in calls[other] for other in reached(each))
+        }
 
     def _instance(self, function: Function) -> _Instance:
         instance = _Instance(function, self._fresh(""))
@@ -136,10 +139,16 @@ class Flattened:
             return None
         values, (name, offset) = statement.operands[:2][:: 1 if statement.opcode == "ld" else -1]
         function, size = instance.function, int(statement.modifiers[-1][1:]) // 8
-        if name in function.code.registers or name in instance.places or (function.is_kernel and name in self.param_starts):
+        if (
+            name in function.code.registers
+            or name in instance.places
+            or (function.is_kernel and name in self.param_starts)
+        ):
             return None
         values = values if isinstance(values, list) else [values]
-        return name, [(value, (offset + place * size, size)) for place, value in enumerate(values) if value != "_"]
+        return name, [
+            (value, (offset + place * size, size)) for place, value in enumerate(values) if value != "_"
+        ]
 
     # Writing statements.
 
@@ -155,7 +164,9 @@ class Flattened:
         opcode, *modifiers = name.split(".")
         self._out.append(Statement(opcode, tuple(modifiers), list(operands), guard, text, self._lines))
         if self._count + len(self._out) > _MOST_STATEMENTS:
-            raise ResourceLimitError(f"{self._kernel.name} has over {_MOST_STATEMENTS:,} instructions for the CPU")
+            raise ResourceLimitError(
+                f"{self._kernel.name} has over {_MOST_STATEMENTS:,} instructions for the CPU"
+            )
         return self._out[-1]
 
     def _compute(self, name: str, kind: str, *operands: Any) -> str:
@@ -215,7 +226,9 @@ class Flattened:
         statements = instance.function.code.statements
         table = next(at for at, each in enumerate(statements) if each.operands == statement.operands[1:])
         for index, label in enumerate(statements[table + 1].operands[0]):
-            is_taken = self._compute("setp.eq.u32", "pred", self._name(instance, statement.operands[0]), str(index))
+            is_taken = self._compute(
+                "setp.eq.u32", "pred", self._name(instance, statement.operands[0]), str(index)
+            )
             self._emit("bra", label + instance.suffix, guard=is_taken)
 
     def _reducing_barrier(self, modifiers: tuple[str, ...], operands: list[Any]) -> None:
@@ -242,7 +255,11 @@ class Flattened:
         if isinstance(operand, Address):
             base, offset = self._locate(instance, operand.base) if operand.base else ("0", 0)
             return Address(base, offset + operand.offset)
-        return [self._name(instance, each) for each in operand] if isinstance(operand, list) else self._name(instance, operand)
+        return (
+            [self._name(instance, each) for each in operand]
+            if isinstance(operand, list)
+            else self._name(instance, operand)
+        )
 
     def _name(self, instance: _Instance, name: str) -> str:
         base, offset = self._locate(instance, name)
@@ -275,7 +292,12 @@ class Flattened:
             if offset < sum(wanted) and wanted[0] < offset + size:
                 word = self._compute(f"cvt.u64.u{8 * size}", "b64", register)
                 shift = "shl.b64" if offset > wanted[0] else "shr.u64"
-                whole = self._compute("or.b64", "b64", whole, self._compute(shift, "b64", word, str(8 * abs(offset - wanted[0]))))
+                whole = self._compute(
+                    "or.b64",
+                    "b64",
+                    whole,
+                    self._compute(shift, "b64", word, str(8 * abs(offset - wanted[0]))),
+                )
         return whole
 
     def _call(self, caller: _Instance, statement: Statement) -> None:
@@ -285,7 +307,9 @@ class Flattened:
             return
         done = self._fresh("called")
         for callee in self._callees(statement):
-            is_other = self._compute("setp.ne.u64", "pred", self._name(caller, name), str(function_address(callee.name)))
+            is_other = self._compute(
+                "setp.ne.u64", "pred", self._name(caller, name), str(function_address(callee.name))
+            )
             self._emit("bra", other := self._fresh("other"), guard=is_other)
             self._call_directly(caller, statement, callee)
             self._emit("bra", done)
@@ -306,7 +330,12 @@ class Flattened:
         callee = self._stacked[function] if is_stacked else self._instance(function)
         # The callee's parameters may be the caller's own, so all are read before any is written.
         moves = [
-            (register, self._compute(f"mov.b{8 * piece[1]}", f"b{8 * piece[1]}", self._assemble(caller.pieces[actual], piece)))
+            (
+                register,
+                self._compute(
+                    f"mov.b{8 * piece[1]}", f"b{8 * piece[1]}", self._assemble(caller.pieces[actual], piece)
+                ),
+            )
             for actual, formal in zip(arguments, function.params, strict=True)
             for piece, register in callee.pieces[formal.name].items()
         ]
@@ -321,20 +350,27 @@ class Flattened:
         else:
             self._expand(callee)
         answers = [
-            {piece: self._compute(f"mov.{self.types[name]}", self.types[name], name) for piece, name in callee.pieces[each.name].items()}
+            {
+                piece: self._compute(f"mov.{self.types[name]}", self.types[name], name)
+                for piece, name in callee.pieces[each.name].items()
+            }
             for each in function.results
         ]
         if is_stacked:
-            self._spills.append((callee, saving, self._emit("nothing")))
+            self._spills.append((saving, self._emit("nothing")))
         self._take_results(caller, results, answers)
 
-    def _take_results(self, caller: _Instance, results: list[str], answers: list[dict[tuple[int, int], str]]) -> None:
+    def _take_results(
+        self, caller: _Instance, results: list[str], answers: list[dict[tuple[int, int], str]]
+    ) -> None:
         for name, pieces in zip(results, answers, strict=False):
             for piece in list(caller.pieces[name]) or list(pieces):
-                self._emit(f"mov.b{8 * piece[1]}", self._piece(caller, name, piece), self._assemble(pieces, piece))
+                self._emit(
+                    f"mov.b{8 * piece[1]}", self._piece(caller, name, piece), self._assemble(pieces, piece)
+                )
 
     def _add_stack(self) -> None:
-        """Write the recursive functions, and around each call of one, the saving of its caller's registers."""
+        """Write the recursive functions, and the saving of registers around their calls."""
         main, done = self.statements, 0
         while done < len(self._stacked):
             instance, done = list(self._stacked.values())[done], done + 1
@@ -357,23 +393,31 @@ class Flattened:
     def _live_across(self, instance: _Instance) -> dict[Statement, list[str]]:
         """For the marks around each call in a recursive function, the registers that are needed after it."""
         results = [name for each in instance.function.results for name in instance.pieces[each.name].values()]
-        body = [each for each in instance.statements if each.opcode != "bra" or not each.operands[0].startswith("enter")]
+        body = [
+            each
+            for each in instance.statements
+            if each.opcode != "bra" or not each.operands[0].startswith("enter")
+        ]
         flow = Flow([*body, Statement("st", (), [Address("0", 0), results]), Statement("exit")], self.types)
         saved = {}
-        for _, before, after in self._spills:
+        for before, after in self._spills:
             if after in body:
                 between = body[body.index(before) : body.index(after)]
                 answers = between[max(at for at, each in enumerate(between) if each.opcode == LABEL) :]
-                saved[before] = saved[after] = sorted(flow.live_after(after).difference(*(each.results() for each in answers)))
+                saved[before] = saved[after] = sorted(
+                    flow.live_after(after).difference(*(each.results() for each in answers))
+                )
         return saved
 
     def _add_calls(self, statements: list[Statement], saved: dict[Statement, list[str]], bottom: int) -> None:
-        restoring = {after for _, _, after in self._spills}
+        restoring = {after for _, after in self._spills}
         for statement in statements:
             self._lines = statement.lines
             if statement.opcode == "push":
                 self._reserve(int(statement.operands[1]), bottom)
-                self._emit("st.local.u32", Address(_STACK, int(statement.operands[1]) - 16), statement.operands[0])
+                self._emit(
+                    "st.local.u32", Address(_STACK, int(statement.operands[1]) - 16), statement.operands[0]
+                )
             elif statement in saved:
                 size = -(-len(saved[statement]) // 2) * 16
                 if statement not in restoring:
@@ -388,7 +432,9 @@ class Flattened:
     def _reserve(self, size: int, bottom: int) -> None:
         self._emit("sub.u64", _STACK, _STACK, str(size))
         limit = self._compute("add.u64", "b64", FRAME, str(bottom))
-        self._emit("bra", fits := self._fresh("fits"), guard=self._compute("setp.ge.u64", "pred", _STACK, limit))
+        self._emit(
+            "bra", fits := self._fresh("fits"), guard=self._compute("setp.ge.u64", "pred", _STACK, limit)
+        )
         self._emit("trap", text=f"its calls need more than the {STACK_BYTES} bytes of a thread's stack")
         self._emit(LABEL, fits)
 
@@ -421,7 +467,9 @@ def _lay_out_shared(needs: list[Variable | Function]) -> tuple[dict[int, int], i
     """The offset of each static variable, by its identity, and that of dynamic shared memory."""
     functions = [each for each in needs if isinstance(each, Function)]
     variables = [*needs, *(variable for each in functions for variable in each.code.variables.values())]
-    is_reserved = any("%reserved_smem" in each.text for function in functions for each in function.code.statements)
+    is_reserved = any(
+        "%reserved_smem" in each.text for function in functions for each in function.code.statements
+    )
     places, offset = {}, RESERVED_SHARED * is_reserved
     for variable in variables:
         if isinstance(variable, Variable) and variable.space == "shared" and not variable.is_extern:
@@ -429,5 +477,7 @@ def _lay_out_shared(needs: list[Variable | Function]) -> tuple[dict[int, int], i
             alignment = max(variable.alignment, 64 if variable.size >= 128 else 1)
             places[id(variable)] = offset = -(-offset // alignment) * alignment
             offset += variable.size
-    has_dynamic = any(isinstance(each, Variable) and each.space == "shared" and each.is_extern for each in variables)
+    has_dynamic = any(
+        isinstance(each, Variable) and each.space == "shared" and each.is_extern for each in variables
+    )
     return places, -(-offset // 128) * 128 if has_dynamic else offset

@@ -20,7 +20,8 @@ _APPROXIMATIONS = {
     "cos": approximations.cos,
     "tanh": approximations.tanh,
 }
-OPCODES = {*"add sub mul fma mad div rcp sqrt rsqrt min max neg abs".split(), *_APPROXIMATIONS}
+OPCODES = {"add", "sub", "mul", "fma", "mad", "div", "rcp", "sqrt", "rsqrt", "min", "max", "neg", "abs"}
+OPCODES |= _APPROXIMATIONS.keys()
 
 
 def compute(op: Operation) -> Value:
@@ -66,7 +67,11 @@ def _arithmetic(op: Operation, first: Value, *others: Value) -> Value:
         return _extreme(op, first, *others)
     if opcode in ("neg", "abs"):
         result = -first if opcode == "neg" else first.apply("fabs")
-        return result if first.kind == "float" else is_nan(first).select(first.as_int() | 1 << 51, result.as_int()).as_kind("double")
+        return (
+            result
+            if first.kind == "float"
+            else is_nan(first).select(first.as_int() | 1 << 51, result.as_int()).as_kind("double")
+        )
     if first.kind == "double" and op.has("approx") and op.has("ftz"):  # It looks at the upper word alone.
         first = (first.as_int() & -1 << 32).as_kind("double")
     if opcode in ("rcp", "rsqrt"):
@@ -76,7 +81,11 @@ def _arithmetic(op: Operation, first: Value, *others: Value) -> Value:
         others = (is_huge.select(others[0] * float("inf"), others[0]),)
     if mode == "rm" and _rounds_to_an_integer(op):
         nearest = first.apply("fma", *others)
-        return first.apply("fma", others[0], others[1] - nearest).compare("olt", 0.0).select(nearest - 1.0, nearest)
+        return (
+            first.apply("fma", others[0], others[1] - nearest)
+            .compare("olt", 0.0)
+            .select(nearest - 1.0, nearest)
+        )
     if mode:
         return in_mode(opcode if opcode in ("fma", "sqrt") else f"f{opcode}", mode, first, *others)
     if opcode == "sqrt":  # Without the fence, LLVM drops the choice of a GPU's NaN in place of the root's.
@@ -88,20 +97,24 @@ def _rounds_to_an_integer(op: Operation) -> bool:
     """Whether it is an fma whose result lies where float32 holds just the integers, as in CUDA's `expf`."""
     if op.opcode != "fma" or op.type != "f32":
         return False
-    bounds = [_bounds(op, name) for name in op.operands[1:]]
-    return None not in bounds and all(
-        2**23 + 1 <= first * second + third <= 2**24 - 1 and third == int(third)
-        for first in bounds[0] or () for second in bounds[1] or () for third in bounds[2] or ()
-    ) and len(bounds[2] or ()) == 1  # fmt: skip
+    first, second, addend = (_bounds(op, name) for name in op.operands[1:])
+    if not (first and second and len(addend) == 1 and addend[0].is_integer()):
+        return False
+    return all(2**23 + 1 <= left * right + addend[0] <= 2**24 - 1 for left in first for right in second)
 
 
-def _bounds(op: Operation, name: str) -> tuple[float, ...] | None:
+def _bounds(op: Operation, name: str) -> tuple[float, ...]:
+    """A constant, or the least and the greatest value of an operand, if those are known."""
     if name.startswith("0f"):
         return (memoryview(integer(name).to_bytes(4, "little")).cast("f")[0],)
     definitions = op.warp.definitions.get(name, [])
-    if len(definitions) == 1 and definitions[0].name == "mov.f32":
+    if len(definitions) == 1 and definitions[0].name == "mov.f32" and "0f" in definitions[0].operands[1][:2]:
         return _bounds(op, definitions[0].operands[1])
-    return (0.0, 1.0) if definitions and all(each.modifiers[-3:] == ("sat", "f32", "f32") for each in definitions) else None
+    return (
+        (0.0, 1.0)
+        if definitions and all(each.modifiers[-3:] == ("sat", "f32", "f32") for each in definitions)
+        else ()
+    )
 
 
 def _fused_to_odd(*numbers: Value) -> Value:

@@ -66,7 +66,9 @@ class Flow:
         self._registers = registers
         self.exit = Block(len(statements) + 1)
         entry = self._split(statements)
-        ordered, retries = self._order([each for each in reachable([entry]) if each is not self.exit], entry, 0)
+        ordered, retries = self._order(
+            [each for each in reachable([entry]) if each is not self.exit], entry, 0
+        )
         self.blocks = [*_merged([*ordered, *retries]), self.exit]
         for index, block in enumerate(self.blocks):
             block.index = index
@@ -105,16 +107,18 @@ class Flow:
         return entry
 
     def _order(self, blocks: list[Block], header: Block, depth: int) -> tuple[list[Block], list[Block]]:
-        """Order a loop's blocks, or all. Return also the retries of its polling loops that are not placed yet.
+        """Order a loop's blocks, or all. Return also the retries that are not placed yet.
 
-        Lanes that poll in vain wait in a retry block, as late as can be, so that the one they wait for runs.
+        Lanes that poll in vain wait in a retry block, as late as can be, so that the one they await runs.
         """
         ordered: list[Block] = []
         retries: list[Block] = []
         for component in _components(blocks, header):
             if any(is_convergent(each) for block in component for each in block.statements):
                 ordered, retries = [*ordered, *retries], []
-            if len(component) == 1 and (component[0] is header or component[0] not in component[0].successors):
+            if len(component) == 1 and (
+                component[0] is header or component[0] not in component[0].successors
+            ):
                 component[0].depth = depth
                 ordered += component
                 continue
@@ -138,7 +142,9 @@ class Flow:
         deciding, count = {block.test.lstrip("!") for block in loop}, 0
         while count < len(deciding):
             count = len(deciding)
-            deciding.update(*(each.sources() for each in statements if not deciding.isdisjoint(each.results())))
+            deciding.update(
+                *(each.sources() for each in statements if not deciding.isdisjoint(each.results()))
+            )
         return any(_polls(each) and not deciding.isdisjoint(each.results()) for each in statements)
 
     def _live_before(self, block: Block, statements: list[Statement]) -> set[str]:
@@ -149,7 +155,9 @@ class Flow:
         return live
 
     def _find_live(self) -> None:
-        defined = {block: {name for each in block.statements for name in each.results()} for block in self.blocks}
+        defined = {
+            block: {name for each in block.statements for name in each.results()} for block in self.blocks
+        }
         for block in self.blocks:
             block.live_in = self._live_before(block, block.statements)
         has_changed = True
@@ -188,16 +196,25 @@ def _components(blocks: list[Block], header: Block) -> list[list[Block]]:
         if root not in owners:
             owners[root], members[root] = root, [root]
             for block in members[root]:
-                members[root] += (fresh := [each for each in dict.fromkeys(preceding[block]) if each not in owners])
+                members[root] += (
+                    fresh := [each for each in dict.fromkeys(preceding[block]) if each not in owners]
+                )
                 owners.update(dict.fromkeys(fresh, root))
-    waiting = {root: sum(owners[each] is not root for block in own for each in preceding[block]) for root, own in members.items()}
+    waiting = {
+        root: sum(owners[each] is not root for block in own for each in preceding[block])
+        for root, own in members.items()
+    }
     ready, ordered = [(False, 0.0, 0, header)], []
     while ready:
         ordered.append(members[root := heapq.heappop(ready)[-1]])
-        for other in (owners[each] for block in members[root] for each in following[block] if owners[each] is not root):
+        for other in (
+            owners[each] for block in members[root] for each in following[block] if owners[each] is not root
+        ):
             waiting[other] -= 1
             if not waiting[other]:
-                heapq.heappush(ready, (any(map(is_convergent, other.statements[:1])), other.rank, id(other), other))
+                heapq.heappush(
+                    ready, (any(map(is_convergent, other.statements[:1])), other.rank, id(other), other)
+                )
     return ordered
 
 

@@ -1,4 +1,4 @@
-"""Floating-point formats: widening, and narrowing in each rounding mode. 16-bit floats are held as integers."""
+"""Floating-point formats: widening, and narrowing in each rounding mode. Halves are held as integers."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def is_nan(value: Value) -> Value:
 def flush(value: Value, doubled: Value | None = None) -> Value:
     """Subnormal numbers become zeros of their sign.
 
-    So does a result that is normal only for being rounded as a subnormal, which shows in the result `doubled`.
+    So does a result that only rounding as a subnormal made normal, which shows in the result `doubled`.
     """
     least = _SMALLEST_NORMAL[value.kind]
     is_tiny = (doubled or value).apply("fabs").compare("olt", 2 * least if doubled else least)
@@ -28,7 +28,11 @@ def flush(value: Value, doubled: Value | None = None) -> Value:
 
 def flush_half(bits: Value, format: str, doubled: Value | None = None) -> Value:
     least = 0x400 if format == "f16" else 0x80
-    return ((doubled or bits) & 0x7FFF).compare("ult", 2 * least if doubled else least).select(bits & 0x8000, bits)
+    return (
+        ((doubled or bits) & 0x7FFF)
+        .compare("ult", 2 * least if doubled else least)
+        .select(bits & 0x8000, bits)
+    )
 
 
 def saturate(value: Value) -> Value:
@@ -96,7 +100,10 @@ def in_mode(name: str, mode: str, *operands: Value) -> Value:
     """An operation of LLVM's in another rounding mode, which a function of its own sets and restores."""
     values = operands[0].meet(*operands[1:])
     ir, first = values[0].ir, values[0]
-    function, intrinsic = f"rounded.{name}.{first.mangled}", f"llvm.experimental.constrained.{name}.{first.mangled}"
+    function, intrinsic = (
+        f"rounded.{name}.{first.mangled}",
+        f"llvm.experimental.constrained.{name}.{first.mangled}",
+    )
     params = ", ".join(f"{first.type} %x{place}" for place in range(len(values)))
     ir.definitions["@llvm.set.rounding"] = "declare void @llvm.set.rounding(i32)"
     ir.definitions[f"@{function}"] = f"""

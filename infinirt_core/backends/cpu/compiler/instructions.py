@@ -5,17 +5,43 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator
 
-from infinirt_core.backends.cpu.compiler import atomics, collectives, comparisons, conversions, floats, integers, memory
+from infinirt_core.backends.cpu.compiler import (
+    atomics,
+    collectives,
+    comparisons,
+    conversions,
+    floats,
+    integers,
+    memory,
+)
 from infinirt_core.backends.cpu.compiler.ir import Value, Variable
 from infinirt_core.backends.cpu.compiler.memory import Place, space_of
 from infinirt_core.backends.cpu.compiler.warp import Operation
-from infinirt_core.backends.ptx.syntax import DIRECTIVE, LABEL, UNPARSED, WAIT, Address, Function, Module, Statement
+from infinirt_core.backends.ptx.syntax import (
+    DIRECTIVE,
+    LABEL,
+    UNPARSED,
+    WAIT,
+    Address,
+    Function,
+    Module,
+    Statement,
+)
 
 # Where a block's header holds the tallies of its reducing barriers.
 TALLIES = 64
 SERVICES = {"vprintf", "malloc", "free", "__assertfail"}
 _CONTROL = {LABEL, DIRECTIVE, WAIT, "bra", "brx", "call", "ret", "exit"}
-_HINTS = ("nothing", "prefetch", "prefetchu", "applypriority", "griddepcontrol", "nanosleep", "pmevent", "setmaxnreg")
+_HINTS = (
+    "nothing",
+    "prefetch",
+    "prefetchu",
+    "applypriority",
+    "griddepcontrol",
+    "nanosleep",
+    "pmevent",
+    "setmaxnreg",
+)
 _FAMILIES = {
     "textures and surfaces": r"tex|tld4|txq|su(ld|st|red|q)\b",
     "matrix instructions": r"w?mma|wgmma|tcgen05|(ld|st|mov)matrix",
@@ -46,7 +72,9 @@ def _service(op: Operation) -> Value:
 
 
 def _trap(op: Operation) -> None:
-    reason = "it trapped" if "trap" in op.statement.text or "brkpt" in op.statement.text else op.statement.text
+    reason = (
+        "it trapped" if "trap" in op.statement.text or "brkpt" in op.statement.text else op.statement.text
+    )
     op.warp.fail(op.statement, reason, op.warp.mask)
 
 
@@ -96,7 +124,9 @@ _HANDLERS: dict[str, Callable[[Operation], Value | list[Value] | None]] = {
     "mbarrier": _memory_barrier,
     "service": _service,
     "tally": _tally,
-    "variable": lambda op: op.warp.specials["%variables"]().at(16 * int(op.operands[1])).load("i64", note=", !invariant.load !1"),
+    "variable": lambda op: (
+        op.warp.specials["%variables"]().at(16 * int(op.operands[1])).load("i64", note=", !invariant.load !1")
+    ),
 }
 
 
@@ -110,7 +140,10 @@ def write_instruction(op: Operation) -> None:
 def refusals(module: Module, kernel: Function) -> Iterator[tuple[Statement | None, str]]:
     """What a kernel uses that the CPU cannot run."""
     if kernel.dimensions("reqnctapercluster") or ".explicitcluster" in kernel.directives:
-        yield next((each for each in kernel.code.statements if each.lines), None), "clusters (__cluster_dims__)"
+        yield (
+            next((each for each in kernel.code.statements if each.lines), None),
+            "clusters (__cluster_dims__)",
+        )
     for function in (each for each in module.needs(kernel) if isinstance(each, Function)):
         for statement in function.code.statements:
             name = ".".join(statement.modifiers) if statement.opcode == UNPARSED else statement.name

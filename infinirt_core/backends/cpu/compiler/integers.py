@@ -52,7 +52,9 @@ def _product(op: Operation) -> Value:
     first, second = op.arg(1), op.arg(2)
     bits = first.bits
     if op.opcode.endswith("24"):
-        first, second = ((each << 8).binary("ashr" if op.is_signed else "lshr", 8) for each in (first, second))
+        first, second = (
+            (each << 8).binary("ashr" if op.is_signed else "lshr", 8) for each in (first, second)
+        )
     if op.has("lo"):
         return first * second
     whole = first.resize(2 * bits, op.is_signed) * second.resize(2 * bits, op.is_signed)
@@ -128,7 +130,9 @@ def _parts(word: Value, bits: int, ptx_type: str) -> list[Value]:
 def _dot(op: Operation) -> Value:
     first, second, total = op.args()
     factors = _parts(second, 8, op.type)[2 * op.has("hi") :]
-    for left, right in zip(_parts(first, 8 if op.opcode == "dp4a" else 16, op.modifiers[-2]), factors, strict=False):
+    for left, right in zip(
+        _parts(first, 8 if op.opcode == "dp4a" else 16, op.modifiers[-2]), factors, strict=False
+    ):
         total += left * right
     return total
 
@@ -148,13 +152,17 @@ def _find_top_bit(op: Operation) -> Value:
     value = op.arg(1)
     value = value ^ value.binary("ashr", value.bits - 1) if op.is_signed else value
     zeros = value.apply("ctlz", flag="i1 false").resize(32)
-    return value.compare("eq", 0).select(-1, zeros if op.has("shiftamt") else zeros.like(value.bits - 1) - zeros)
+    return value.compare("eq", 0).select(
+        -1, zeros if op.has("shiftamt") else zeros.like(value.bits - 1) - zeros
+    )
 
 
 def _find_nth_bit(op: Operation) -> Value:
     mask, base, offset = op.args("b32")
     is_downward = offset.compare("slt", 0)
-    left = is_downward.select(shift_left(mask, base.like(31) - base).apply("bitreverse"), shift_right(mask, base))
+    left = is_downward.select(
+        shift_left(mask, base.like(31) - base).apply("bitreverse"), shift_right(mask, base)
+    )
     left = offset.compare("eq", 0).select(left & 1, left)
     count = offset.apply("abs", flag="i1 false")
     for skipped in range(1, 33):
@@ -178,7 +186,7 @@ def _extract(op: Operation) -> Value:
     field = shift_right(value, position, op.is_signed) & _low_bits(value, length)
     if not op.is_signed:
         return field
-    spare = (length.like(value.bits) - length.apply("umin", value.bits))
+    spare = length.like(value.bits) - length.apply("umin", value.bits)
     return shift_right(shift_left(field, spare), spare, True)
 
 

@@ -62,7 +62,10 @@ class Value:
 
     def meet(self, *others: Like) -> list[Value]:
         """It and the others, with one number of lanes."""
-        values = [self, *(each if isinstance(each, Value) else self.ir.constant(self.kind, each) for each in others)]
+        values = [
+            self,
+            *(each if isinstance(each, Value) else self.ir.constant(self.kind, each) for each in others),
+        ]
         lanes = max(each.lanes for each in values)
         return [each.spread(lanes) for each in values]
 
@@ -116,7 +119,11 @@ class Value:
         model = chosen if isinstance(chosen, Value) else otherwise
         assert isinstance(model, Value)
         _, test, first, second = model.meet(self, chosen, otherwise)
-        return first if test.literal == 1 else self.ir.value(f"select {test}, {first}, {second}", first.kind, first.lanes)
+        return (
+            first
+            if test.literal == 1
+            else self.ir.value(f"select {test}, {first}, {second}", first.kind, first.lanes)
+        )
 
     def cast(self, name: str, kind: str) -> Value:
         return self.ir.value(f"{name} {self} to {type_text(kind, self.lanes)}", kind, self.lanes)
@@ -132,7 +139,9 @@ class Value:
             return self
         if self.literal is not None:
             return self.ir.bits(kind, self.literal, self.lanes)
-        return self.cast("inttoptr" if kind == "ptr" else "ptrtoint" if self.kind == "ptr" else "bitcast", kind)
+        return self.cast(
+            "inttoptr" if kind == "ptr" else "ptrtoint" if self.kind == "ptr" else "bitcast", kind
+        )
 
     def as_int(self) -> Value:
         return self.as_kind(f"i{self.bits}")
@@ -146,7 +155,9 @@ class Value:
         """An intrinsic whose arguments and result have one type."""
         values = self.meet(*others)
         first = values[0]
-        return self.ir.call(f"llvm.{intrinsic}.{first.mangled}", first.kind, first.lanes, *values, *filter(None, [flag]))
+        return self.ir.call(
+            f"llvm.{intrinsic}.{first.mangled}", first.kind, first.lanes, *values, *filter(None, [flag])
+        )
 
     def reduce(self, operation: str) -> Value:
         return self.ir.call(f"llvm.vector.reduce.{operation}.{self.mangled}", self.kind, 1, self)
@@ -164,7 +175,9 @@ class Value:
             return self.ir.bits(self.kind, self.literal)
         if self.lanes == 1:
             return self
-        return self.ir.value(f"extractelement {self}, {index if isinstance(index, Value) else f'i32 {index}'}", self.kind)
+        return self.ir.value(
+            f"extractelement {self}, {index if isinstance(index, Value) else f'i32 {index}'}", self.kind
+        )
 
     def with_lane(self, index: int, value: Value) -> Value:
         return self.ir.value(f"insertelement {self}, {value}, i32 {index}", self.kind, self.lanes)
@@ -181,7 +194,9 @@ class Value:
         """A pointer so many bytes further on."""
         if offset == 0:
             return self
-        return self.ir.value(f"getelementptr i8, {self}, {offset if isinstance(offset, Value) else f'i64 {offset}'}", "ptr")
+        return self.ir.value(
+            f"getelementptr i8, {self}, {offset if isinstance(offset, Value) else f'i64 {offset}'}", "ptr"
+        )
 
     def load(self, kind: str, lanes: int = 1, manner: str = "", note: str = "") -> Value:
         return self.ir.value(f"load {manner}{type_text(kind, lanes)}, {self}, align 1{note}", kind, lanes)
@@ -196,10 +211,14 @@ class Variable:
     def __init__(self, ir: Ir, kind: str, lanes: int = 1) -> None:
         self.kind, self.lanes = kind, lanes
         self.pointer = Value(ir, ir.name("%"), "ptr")
-        ir.allocas.append(f"{self.pointer.text} = alloca {type_text(kind, lanes)}, align {64 if lanes > 1 else 8}")
+        ir.allocas.append(
+            f"{self.pointer.text} = alloca {type_text(kind, lanes)}, align {64 if lanes > 1 else 8}"
+        )
 
     def get(self) -> Value:
-        return self.pointer.ir.value(f"load {type_text(self.kind, self.lanes)}, {self.pointer}", self.kind, self.lanes)
+        return self.pointer.ir.value(
+            f"load {type_text(self.kind, self.lanes)}, {self.pointer}", self.kind, self.lanes
+        )
 
     def set(self, value: Like) -> None:
         ir = self.pointer.ir
@@ -249,7 +268,9 @@ class Ir:
     def vector(self, kind: str, numbers: Sequence[int]) -> Value:
         if len(set(numbers)) == 1:
             return self.bits(kind, numbers[0], len(numbers))
-        return Value(self, f"<{', '.join(str(self.bits(kind, each)) for each in numbers)}>", kind, len(numbers))
+        return Value(
+            self, f"<{', '.join(str(self.bits(kind, each)) for each in numbers)}>", kind, len(numbers)
+        )
 
     def string(self, text: str) -> Value:
         if text not in self.definitions:
@@ -261,7 +282,9 @@ class Ir:
     def shuffle(self, first: Value, second: Value | None, lanes: Sequence[int]) -> Value:
         mask = ", ".join(f"i32 {lane if lane >= 0 else 'poison'}" for lane in lanes)
         other = f"{first.type} poison" if second is None else second
-        return self.value(f"shufflevector {first}, {other}, <{len(lanes)} x i32> <{mask}>", first.kind, len(lanes))
+        return self.value(
+            f"shufflevector {first}, {other}, <{len(lanes)} x i32> <{mask}>", first.kind, len(lanes)
+        )
 
     def join(self, parts: Sequence[Value]) -> Value:
         """Values with equal numbers of lanes, one after another. Lanes of any value may follow."""
@@ -277,7 +300,9 @@ class Ir:
 
     def call(self, name: str, kind: str, lanes: int, *arguments: Value | str) -> Value:
         result = type_text(kind, lanes)
-        types = ", ".join(each.type if isinstance(each, Value) else each.partition(" ")[0] for each in arguments)
+        types = ", ".join(
+            each.type if isinstance(each, Value) else each.partition(" ")[0] for each in arguments
+        )
         self.definitions.setdefault(f"@{name}", f"declare {result} @{name}({types})")
         text = f"call {result} @{name}({', '.join(map(str, arguments))})"
         if kind != "void":

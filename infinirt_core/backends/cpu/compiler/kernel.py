@@ -23,12 +23,14 @@ from infinirt_core.backends.cpu.workers.services import BARRIERS_BYTES
 from infinirt_core.backends.ptx.syntax import Function, Module, Statement
 
 _OUT_OF_MEMORY, _LAUNCH_FAILED = 2, 719
+# Addresses are offsets from null, which LLVM can reason about as it cannot about integers cast to pointers.
+_ATTRIBUTES = 'nounwind null_pointer_is_valid "min-legal-vector-width"="512" "prefer-vector-width"="512"'
 # Stands for the size of a warp's context, which is known only once its code has been written.
 _CONTEXT_BYTES = "CONTEXT_BYTES"
 
 
 class Subject(NamedTuple):
-    """`locate` names a statement's kernel and line. If it `is_traced`, it uses no memory but its arguments'."""
+    """`locate` names a statement's kernel and line. If it `is_traced`, each address has a known origin."""
 
     module: Module
     kernel: Function
@@ -120,7 +122,7 @@ class Translation:
                 *ir.allocas,
                 *ir.lines,
                 "}",
-                'attributes #0 = { nounwind null_pointer_is_valid "min-legal-vector-width"="512" "prefer-vector-width"="512" }',
+                f"attributes #0 = {{ {_ATTRIBUTES} }}",
                 '!0 = !{!"branch_weights", i32 1, i32 2000}',
                 "!1 = !{}",
             ]
@@ -132,7 +134,9 @@ class Translation:
         ir, warp = self._ir, self._warp
         self._warps = ((self._threads + (warp.lanes - 1)) >> warp.lanes.bit_length() - 1).resize(64)
         self._context_bytes = ir.value(f"add i64 0, {_CONTEXT_BYTES}", "i64")
-        self._frames_bytes = (self._warps if self._suspends else self._warps.like(1)) * (warp.lanes * self._frame_bytes)
+        self._frames_bytes = (self._warps if self._suspends else self._warps.like(1)) * (
+            warp.lanes * self._frame_bytes
+        )
         shared = self._shared_bytes.resize(64)
         self._contexts_at = (shared + 63 & -64) + 2 * SHARED_MARGIN
         self._frames_at = self._contexts_at + self._warps * self._context_bytes
@@ -143,10 +147,18 @@ class Translation:
         statements = warp.statements
         uses_scratch = any("shared" in each.spaces or each.opcode == "isspacep" for each in statements)
         self._scratch, workspace = Value(ir, "null", "ptr"), ir.constant("i64", 0)
-        if uses_scratch or self._suspends or self._frame_bytes or self._layout.is_checked or self._layout.is_cooperative:
+        if (
+            uses_scratch
+            or self._suspends
+            or self._frame_bytes
+            or self._layout.is_checked
+            or self._layout.is_cooperative
+        ):
             total = self._block_bytes * blocks if self._is_resident else self._block_bytes
             self._scratch = ir.call("infinirt_scratch", "ptr", 1, total + SHARED_ALIGNMENT)
-            self._return_if(self._scratch.as_kind("i64").compare("eq", 0).select(ir.constant("i32", _OUT_OF_MEMORY), 0))
+            self._return_if(
+                self._scratch.as_kind("i64").compare("eq", 0).select(ir.constant("i32", _OUT_OF_MEMORY), 0)
+            )
             if self._layout.is_cooperative:  # Cooperative groups count the grid's arrivals there.
                 self._scratch.at(total).store(workspace)
                 workspace = self._scratch.at(total).as_kind("i64")
@@ -160,13 +172,21 @@ class Translation:
             axis.set(0)
         with ir.when(first.compare("ne", 0)):
             row = first.binary("udiv", width.resize(64)).resize(32)
-            starts = first.binary("urem", width.resize(64)).resize(32), row.binary("urem", height), row.binary("udiv", height)
+            starts = (
+                first.binary("urem", width.resize(64)).resize(32),
+                row.binary("urem", height),
+                row.binary("udiv", height),
+            )
             for axis, start in zip(place, starts, strict=True):
                 axis.set(start)
         with ir.count(first, end) as self._block:
             x, y, z = (axis.get() for axis in place)
             warp.specials |= axes("%ctaid", (x, y, z)) | axes("%clusterid", (x, y, z))
-            warp.header = self._scratch.at((self._block - first) * self._block_bytes) if self._is_resident else self._scratch
+            warp.header = (
+                self._scratch.at((self._block - first) * self._block_bytes)
+                if self._is_resident
+                else self._scratch
+            )
             warp.shared = warp.header.at(SHARED_MARGIN)
             warp.checker = warp.header.at(self._checker_at) if self._layout.is_checked else None
             self._frames = warp.header.at(self._frames_at).as_kind("i64")
@@ -185,7 +205,15 @@ class Translation:
     def _begin_block(self) -> None:
         ir, warp = self._ir, self._warp
         if self._is_polled() or any(each.opcode == "tally" for each in warp.statements):
-            ir.call("llvm.memset.p0.i64", "void", 1, warp.header, "i8 0", f"i64 {BARRIERS + BARRIERS_BYTES}", "i1 false")
+            ir.call(
+                "llvm.memset.p0.i64",
+                "void",
+                1,
+                warp.header,
+                "i8 0",
+                f"i64 {BARRIERS + BARRIERS_BYTES}",
+                "i1 false",
+            )
         if self._suspends:
             warp.header.at(BARRIERS).store(self._warps.resize(32))
             with ir.count(0, self._warps) as number:
@@ -193,12 +221,15 @@ class Translation:
         if warp.checker is not None:
             count = slot_count(self._subject.kernel)
             allocates = any(each.name == "service.malloc" for each in warp.statements)
-            ranges = self._slots.at(8 * count).load("ptr") if self._subject.is_traced and not allocates else "ptr null"
-            ir.call(
-                "infinirt_check_begin", "void", 1, warp.checker, self._geometry, self._block, warp.header.at(BARRIERS),
-                warp.shared, self._shared_bytes.resize(64), self._frames, self._frames_bytes, self._slots,
-                f"i64 {8 * count}", "ptr @variables", f"i64 {len(self.variables)}", ranges,
-            )  # fmt: skip
+            ranges = (
+                self._slots.at(8 * count).load("ptr")
+                if self._subject.is_traced and not allocates
+                else "ptr null"
+            )
+            block = self._geometry, self._block, warp.header.at(BARRIERS)
+            own = warp.shared, self._shared_bytes.resize(64), self._frames, self._frames_bytes
+            given = self._slots, f"i64 {8 * count}", "ptr @variables", f"i64 {len(self.variables)}", ranges
+            ir.call("infinirt_check_begin", "void", 1, warp.checker, *block, *own, *given)
 
     def _is_polled(self) -> bool:
         blocks = [each for each in self._flow.blocks if each.suspends]
@@ -221,7 +252,9 @@ class Translation:
             frame = self._frames + warp.number * (warp.lanes * self._frame_bytes * self._suspends)
             warp.specials |= {FRAME: giving(frame), "%warpid": giving(warp.number.resize(32))}
             context = self._context(warp.number)
-            paths = Paths(warp, self._flow, Surroundings(all_lanes, context, self._is_polled(), self._subject.locate))
+            paths = Paths(
+                warp, self._flow, Surroundings(all_lanes, context, self._is_polled(), self._subject.locate)
+            )
             for home in (each for homes in warp.homes.values() for each in homes):
                 home.set(0)  # Else what the last warp left would count as live.
             start = paths.label(self._flow.blocks[0])
@@ -247,15 +280,27 @@ class Translation:
     def _each_warp(self) -> Iterator[Value]:
         """Give the threads' indices, and yield the lanes that have a thread."""
         ir, layout, size = self._ir, self._layout, self._size
-        name, zero, lanes = "thread" if self.is_by_thread else layout.name, ir.constant("i32", 0), ir.vector("i32", range(LANES))
+        name, zero, lanes = (
+            "thread" if self.is_by_thread else layout.name,
+            ir.constant("i32", 0),
+            ir.vector("i32", range(LANES)),
+        )
         with ExitStack() as loops:
 
             def loop(end: Value, step: int = 1) -> Value:
                 return loops.enter_context(ir.count(0, end, step))
 
             z = zero if name in ("line", "any") else loop(size[2])
-            y = zero if name in ("line", "any") else loop(size[1], 1 if name == "thread" else LANES // layout.width)
-            x = zero if name == "tile" else loop(self._threads if name == "any" else size[0], self._warp.lanes)
+            y = (
+                zero
+                if name in ("line", "any")
+                else loop(size[1], 1 if name == "thread" else LANES // layout.width)
+            )
+            x = (
+                zero
+                if name == "tile"
+                else loop(self._threads if name == "any" else size[0], self._warp.lanes)
+            )
             present = ir.constant("i1", 1, self._warp.lanes)
             if name == "tile":
                 present = (y + lanes.binary("udiv", layout.width)).compare("ult", size[1])
@@ -270,11 +315,21 @@ class Translation:
 
     # Failures.
 
-    def _fail(self, statement: Statement, reason: str, lanes: Value, detail: Value | None = None, code: int = _LAUNCH_FAILED) -> None:
+    def _fail(
+        self,
+        statement: Statement,
+        reason: str,
+        lanes: Value,
+        detail: Value | None = None,
+        code: int = _LAUNCH_FAILED,
+    ) -> None:
         ir, warp = self._ir, self._warp
         thread = warp.number * warp.lanes + warp.first_lane(lanes).resize(64)
         texts = ir.string(f"{self._subject.locate(statement)}: {reason}"), detail or ir.string("")
-        ir.emit(f"ret {ir.call('infinirt_fail', 'i32', 1, f'i32 {code}', *texts, self._geometry, self._block, thread)}")
+        status = ir.call(
+            "infinirt_fail", "i32", 1, f"i32 {code}", *texts, self._geometry, self._block, thread
+        )
+        ir.emit(f"ret {status}")
         ir.start(ir.name())
 
     def _check(self, name: str, statement: Statement, *arguments: Value | str) -> None:

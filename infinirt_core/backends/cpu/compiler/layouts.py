@@ -14,7 +14,8 @@ _LANES = 32
 class Layout(NamedTuple):
     """All the block shapes that one piece of code serves.
 
-    "rows": x is a multiple of 32. "line": one dimension. "tile": a warp holds rows of `width`. "any": the rest.
+    "rows": x is a multiple of 32. "line": one dimension. "tile": a warp holds rows of `width`.
+    "any": the rest.
     """
 
     name: str

@@ -45,12 +45,16 @@ class Place:
         ir, shape = self._op.ir, self.shape
         if shape.is_exact:
             holds = ir.constant("i1", 1)
-            for wrap, scalar in zip(shape.wraps, self._warp.held(self._address.base).wraps if shape.wraps else (), strict=True):
+            for wrap, scalar in zip(
+                shape.wraps, self._warp.held(self._address.base).wraps if shape.wraps else (), strict=True
+            ):
                 holds &= has_not_wrapped(wrap, scalar)
             return holds
         offsets = self.offsets().spread()
         heads = offsets.pick([lane - lane % shape.group for lane in range(LANES)])
-        return ~(self._warp.mask & offsets.compare("ne", heads + ir.vector(offsets.kind, shape.offsets))).any()
+        return ~(
+            self._warp.mask & offsets.compare("ne", heads + ir.vector(offsets.kind, shape.offsets))
+        ).any()
 
     def group_start(self, first_lane: int) -> Value:
         return self.pointer(self.offsets(False) if self.shape.is_exact else self.offsets().lane(first_lane))
@@ -81,8 +85,12 @@ class _Transfer:
         self._kind, self._count, self._size = kind, count, bits_of(kind) // 8
         shape = place.shape
         self._starts = range(0, LANES, shape.group)
-        self._is_regular = shape.group >= SMALLEST_GROUP and not any(each % self._size for each in shape.offsets)
-        self._is_dense = all(shape.offsets[lane] == lane % shape.group * count * self._size for lane in range(LANES))
+        self._is_regular = shape.group >= SMALLEST_GROUP and not any(
+            each % self._size for each in shape.offsets
+        )
+        self._is_dense = all(
+            shape.offsets[lane] == lane % shape.group * count * self._size for lane in range(LANES)
+        )
         # The group and the element in it, for each element of the vector.
         self._wanted = [
             (lane - lane % shape.group, shape.offsets[lane] // self._size + part)
@@ -92,14 +100,24 @@ class _Transfer:
 
     def load(self) -> Value:
         result = Variable(self._ir, self._kind, LANES * self._count)
-        is_harmless = self._place.is_shared and self._place.shape.is_exact and _span(self._place.shape) < SHARED_MARGIN // 2
+        is_harmless = (
+            self._place.is_shared
+            and self._place.shape.is_exact
+            and _span(self._place.shape) < SHARED_MARGIN // 2
+        )
         if is_harmless and self._is_regular:
             return self._load_runs(False)
-        self._either(lambda: result.set(self._load_dense() if self._is_dense else self._load_runs(True)), lambda: result.set(self._gather()))
+        self._either(
+            lambda: result.set(self._load_dense() if self._is_dense else self._load_runs(True)),
+            lambda: result.set(self._gather()),
+        )
         return result.get()
 
     def store(self, values: Value) -> None:
-        self._either(lambda: self._store_dense(values) if self._is_dense else self._store_runs(values), lambda: self._scatter(values))
+        self._either(
+            lambda: self._store_dense(values) if self._is_dense else self._store_runs(values),
+            lambda: self._scatter(values),
+        )
 
     def _either(self, quickly: Callable[[], None], by_lane: Callable[[], None]) -> None:
         ir = self._ir
@@ -137,7 +155,11 @@ class _Transfer:
 
     def _run_mask(self, owners: list[int]) -> Value:
         wanted = self._ir.vector("i1", [owner >= 0 for owner in owners])
-        return wanted & self._mask.pick([max(owner, 0) // self._count for owner in owners]) if self._is_one_run() else wanted
+        return (
+            wanted & self._mask.pick([max(owner, 0) // self._count for owner in owners])
+            if self._is_one_run()
+            else wanted
+        )
 
     def _run_start(self, run: _Run) -> Value:
         return self._place.group_start(run.first_lane).at(run.elements[0] * self._size)
@@ -146,10 +168,19 @@ class _Transfer:
         runs = self._runs()
         length = _length(runs)
         parts = [
-            self._load_masked(self._run_start(run), self._run_mask(self._owners(run, length)) if is_masked else self._ir.constant("i1", 1, length))
+            self._load_masked(
+                self._run_start(run),
+                self._run_mask(self._owners(run, length))
+                if is_masked
+                else self._ir.constant("i1", 1, length),
+            )
             for run in runs
         ]
-        places = {(run.first_lane, each): number * length + each - run.elements[0] for number, run in enumerate(runs) for each in run.elements}
+        places = {
+            (run.first_lane, each): number * length + each - run.elements[0]
+            for number, run in enumerate(runs)
+            for each in run.elements
+        }
         return self._ir.join(parts).pick([places[each] for each in self._wanted])
 
     def _store_runs(self, values: Value) -> None:
@@ -158,10 +189,17 @@ class _Transfer:
             self._store_masked(self._run_start(run), values.pick(owners), self._run_mask(owners))
 
     def _group_mask(self, start: int) -> Value:
-        return self._mask.pick([lane for lane in range(start, start + self._starts.step) for _ in range(self._count)])
+        return self._mask.pick(
+            [lane for lane in range(start, start + self._starts.step) for _ in range(self._count)]
+        )
 
     def _load_dense(self) -> Value:
-        return self._ir.join([self._load_masked(self._place.group_start(each), self._group_mask(each)) for each in self._starts])
+        return self._ir.join(
+            [
+                self._load_masked(self._place.group_start(each), self._group_mask(each))
+                for each in self._starts
+            ]
+        )
 
     def _store_dense(self, values: Value) -> None:
         for start in self._starts:
@@ -172,7 +210,9 @@ class _Transfer:
         if mask.literal == 1:
             return pointer.load(self._kind, mask.lanes)
         zeros = self._ir.bits(self._kind, 0, mask.lanes)
-        return self._ir.call(f"llvm.masked.load.{zeros.mangled}.p0", self._kind, mask.lanes, pointer, "i32 1", mask, zeros)
+        return self._ir.call(
+            f"llvm.masked.load.{zeros.mangled}.p0", self._kind, mask.lanes, pointer, "i32 1", mask, zeros
+        )
 
     def _store_masked(self, pointer: Value, values: Value, mask: Value) -> None:
         if mask.literal == 1:
@@ -190,16 +230,24 @@ class _Transfer:
         return ir.value(f"freeze {values.get()}", self._kind, values.lanes)
 
     def _scatter(self, values: Value) -> None:
-        ir, offsets, spilled = self._ir, self._ir.spill(self._place.offsets().spread()), self._ir.spill(values)
+        ir, offsets, spilled = (
+            self._ir,
+            self._ir.spill(self._place.offsets().spread()),
+            self._ir.spill(values),
+        )
         with ir.each_lane(self._mask) as lane:
-            self._place.pointer(ir.indexed(offsets, lane)).store(spilled.item(lane * self._count).load(self._kind, self._count))
+            self._place.pointer(ir.indexed(offsets, lane)).store(
+                spilled.item(lane * self._count).load(self._kind, self._count)
+            )
 
 
 def load_from(op: Operation, place: Place, kind: str, count: int) -> list[Value]:
     size = bits_of(kind) // 8
     place.check(size * count, 0)
     if place.shape.is_uniform:
-        note = ", !invariant.load !1" * (op.statement.spaces == ["param"] and "%slots" in op.statement.sources())
+        note = ", !invariant.load !1" * (
+            op.statement.spaces == ["param"] and "%slots" in op.statement.sources()
+        )
         pointer = place.group_start(0)
         return [pointer.at(size * part).load(kind, note=note) for part in range(count)]
     loaded = _Transfer(op, place, kind, count).load()
@@ -247,7 +295,9 @@ def _fence(op: Operation) -> None:
 
 
 def _load(op: Operation) -> list[Value]:
-    values = load_from(op, Place(op, op.operands[1], space_of(op)), kind_of(op.type), len(as_list(op.operands[0])))
+    values = load_from(
+        op, Place(op, op.operands[1], space_of(op)), kind_of(op.type), len(as_list(op.operands[0]))
+    )
     _fence(op)
     return values
 
@@ -270,7 +320,11 @@ def _copy_asynchronously(op: Operation) -> None:
         store_to(op, Place(op, target, "shared"), load_from(op, place, "i32", count))
         return
     is_predicate = warp.types.get(rest[0]) == "pred"
-    wanted = op.read(rest[0], "pred").select(0, op.ir.constant("i32", 4 * count)) if is_predicate else op.read(rest[0], "u32")
+    wanted = (
+        op.read(rest[0], "pred").select(0, op.ir.constant("i32", 4 * count))
+        if is_predicate
+        else op.read(rest[0], "u32")
+    )
     words = Variable(op.ir, "i32", LANES * count)
     words.set(0)
     lengths, offsets = op.ir.spill(wanted.spread()), op.ir.spill(place.offsets().spread())
@@ -286,15 +340,21 @@ def _convert_address(op: Operation) -> Value:
     """Only shared memory has addresses of its own."""
     if space_of(op) != "shared":
         return op.arg(1)
-    return op.arg(1).binary("sub" if op.has("to") else "add", op.warp.shared.as_kind("i64").resize(op.arg(1).bits))
+    return op.arg(1).binary(
+        "sub" if op.has("to") else "add", op.warp.shared.as_kind("i64").resize(op.arg(1).bits)
+    )
 
 
 def _is_in_space(op: Operation) -> Value:
     def is_within(start: str, size: str) -> Value:
-        return (op.arg(1, "u64") - op.warp.specials[start]()).compare("ult", op.warp.specials[size]().resize(64))
+        return (op.arg(1, "u64") - op.warp.specials[start]()).compare(
+            "ult", op.warp.specials[size]().resize(64)
+        )
 
     is_shared, is_local = is_within("%shared", "%total_smem_size"), is_within("%frames", "%frames_size")
-    return {"shared": is_shared, "local": is_local, "global": ~(is_shared | is_local)}.get(space_of(op), is_local.like(0))
+    return {"shared": is_shared, "local": is_local, "global": ~(is_shared | is_local)}.get(
+        space_of(op), is_local.like(0)
+    )
 
 
 HANDLERS: dict[str, Callable[[Operation], Value | list[Value] | None]] = {

@@ -6,7 +6,14 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from infinirt_core.backends.cpu.compiler.collectives import members
-from infinirt_core.backends.cpu.compiler.flow import WARP_OPCODES, Block, Flow, is_barrier, is_convergent, reachable
+from infinirt_core.backends.cpu.compiler.flow import (
+    WARP_OPCODES,
+    Block,
+    Flow,
+    is_barrier,
+    is_convergent,
+    reachable,
+)
 from infinirt_core.backends.cpu.compiler.instructions import write_instruction
 from infinirt_core.backends.cpu.compiler.ir import Value, Variable, bits_of
 from infinirt_core.backends.cpu.compiler.warp import Operation, Warp
@@ -19,8 +26,8 @@ NEXT_WARP, WARP_ENDED = "next_warp", "warp_ended"
 
 
 class Surroundings(NamedTuple):
-    """`all_lanes` are those that the warp has. Unless its barriers are `polled`, they are all of one kind, and
-    one round of the block's warps passes one.
+    """`all_lanes` are those that the warp has. Unless it `is_polled`, every barrier awaits the whole block,
+    and opens with one round of its warps.
     """
 
     all_lanes: Value
@@ -66,7 +73,9 @@ class Paths:
             write_instruction(op)
         except (UnsupportedError, KeyError, ValueError, IndexError) as error:
             where = self._around.locate(statement)
-            raise UnsupportedError(f"{where}: the CPU cannot run `{' '.join(statement.text.split())}`") from error
+            raise UnsupportedError(
+                f"{where}: the CPU cannot run `{' '.join(statement.text.split())}`"
+            ) from error
         if is_convergent(statement) and not is_barrier(statement):
             self._warp.check("synchronize", statement, "i64 1")
 
@@ -82,7 +91,7 @@ class Paths:
                 lanes = self._arrivals[other].get().regroup("i32")
                 named = members(Operation(self._warp, op.statement)) if is_exchange else lanes.like(-1)
                 with self._ir.when((self._warp.mask & (named & lanes).compare("ne", 0)).any(), is_rare=True):
-                    reason = "lanes of one warp wait for each other in two arms of a branch, which the CPU cannot run"
+                    reason = "the CPU cannot run a warp whose lanes meet from two arms of a branch"
                     self._warp.fail(op.statement, reason, self._warp.mask)
 
     def _ahead(self, start: Block) -> set[Block]:
@@ -138,9 +147,14 @@ class Paths:
         masks = [self._arrivals[each] for each in (block, *waiting) if self._waiting[block]]
         if self._around.is_polled:
             self._arrive(barrier)
-        for home in (*masks, *(each for name in live if name in self._changed[block] for each in warp.homes[name])):
+        for home in (
+            *masks,
+            *(each for name in live if name in self._changed[block] for each in warp.homes[name]),
+        ):
             value = home.get()
-            self._place_of(home).store(value.regroup("i32") if home.kind == "i1" and home.lanes > 1 else value)
+            self._place_of(home).store(
+                value.regroup("i32") if home.kind == "i1" and home.lanes > 1 else value
+            )
         context.store(ir.constant("i32", block.index + 1))
         ir.jump(NEXT_WARP)
         ir.start(self.resumptions[block])
@@ -148,7 +162,11 @@ class Paths:
             self._await_release(barrier)
         for home in (*masks, *(each for name in live for each in warp.homes[name])):
             place = self._place_of(home)
-            home.set(place.load("i32").regroup("i1") if home.kind == "i1" and home.lanes > 1 else place.load(home.kind, home.lanes))
+            home.set(
+                place.load("i32").regroup("i1")
+                if home.kind == "i1" and home.lanes > 1
+                else place.load(home.kind, home.lanes)
+            )
         return masks[0].get() if masks else self._around.all_lanes
 
     def _arrive(self, barrier: Statement | None) -> None:
@@ -161,7 +179,9 @@ class Paths:
         if len(barrier.operands) == 1:
             self._warp.check("barrier", barrier)
         context.at(_BARRIER_ID).store(number & 15)
-        context.at(_TICKET).store(ir.call("infinirt_barrier_arrive", "i32", 1, barriers, number & 15, threads))
+        context.at(_TICKET).store(
+            ir.call("infinirt_barrier_arrive", "i32", 1, barriers, number & 15, threads)
+        )
 
     def _await_release(self, barrier: Statement) -> None:
         ir, context = self._ir, self._around.context
@@ -181,8 +201,14 @@ class Paths:
     def _find_changed(self) -> dict[Block, set[str]]:
         """The registers that may have been written, by the end of each block, since the warp last resumed."""
         homes = self._warp.homes.keys()
-        changed = {block: {name for each in block.statements for name in each.results()} & homes for block in self._flow.blocks}
-        following = {block: [each for each, _ in self._warp.divergence.transitions(block)] for block in self._flow.blocks}
+        changed = {
+            block: {name for each in block.statements for name in each.results()} & homes
+            for block in self._flow.blocks
+        }
+        following = {
+            block: [each for each, _ in self._warp.divergence.transitions(block)]
+            for block in self._flow.blocks
+        }
         pending = self._flow.blocks[::-1]
         while pending:
             if not (block := pending.pop()).suspends:
@@ -201,10 +227,14 @@ class Paths:
         count = -1
         while count != (count := sum(map(len, always_after.values()))):
             for block in blocks[-2::-1]:
-                always_after[block] = set.intersection(*(always_after[each] | {each} for each in block.successors))
+                always_after[block] = set.intersection(
+                    *(always_after[each] | {each} for each in block.successors)
+                )
         joins = set()
         for join in set().union(*(always_after[each] for each in blocks if each.barrier is not None)):
             statements = [each for block in reachable([join]) for each in block.statements]
-            if not any(map(is_barrier, statements)) and any(each.opcode in ("st", "atom", "red") for each in statements):
+            if not any(map(is_barrier, statements)) and any(
+                each.opcode in ("st", "atom", "red") for each in statements
+            ):
                 joins.add(join)
         return joins

@@ -22,7 +22,8 @@ _MOST_WRAPS = 3
 class Wrap(NamedTuple):
     """A 32-bit value with these offsets was widened, and then multiplied by `factor`.
 
-    Lanes in which it wrapped round are off by a multiple of 2^32. Its scalar, kept beside the value, tells which.
+    Lanes in which it wrapped round are off by a multiple of 2^32. Its scalar, kept beside the value, tells
+    which.
     """
 
     offsets: tuple[int, ...]
@@ -89,7 +90,9 @@ def from_values(values: Sequence[int], known: int, bits: int) -> Shape:
 
 
 def likely(offsets: Sequence[int], group: int) -> Shape:
-    return Shape(tuple(offsets[lane] - offsets[lane - lane % group] for lane in range(LANES)), False, group=group)
+    return Shape(
+        tuple(offsets[lane] - offsets[lane - lane % group] for lane in range(LANES)), False, group=group
+    )
 
 
 def join(first: Shape | None, second: Shape) -> Shape:
@@ -99,7 +102,9 @@ def join(first: Shape | None, second: Shape) -> Shape:
     wraps = first.wraps or second.wraps
     if first.is_exact and second.is_exact and first.offsets == second.offsets and second.wraps in ((), wraps):
         difference = first.low ^ second.low
-        known = min(first.known, second.known, (difference & -difference).bit_length() - 1 if difference else 64)
+        known = min(
+            first.known, second.known, (difference & -difference).bit_length() - 1 if difference else 64
+        )
         return first._replace(known=known, low=first.low % (1 << known), wraps=wraps)
     group = min(first.group, second.group)
     while likely(first.offsets, group) != likely(second.offsets, group):
@@ -117,7 +122,9 @@ def add(first: Shape, second: Shape, bits: int) -> Shape:
 
 def scale(shape: Shape, factor: int, bits: int) -> Shape:
     zeros = (factor & -factor).bit_length() - 1 if factor else 64
-    scaled = from_values([(shape.low + offset) * factor for offset in shape.offsets], shape.known + zeros, bits)
+    scaled = from_values(
+        [(shape.low + offset) * factor for offset in shape.offsets], shape.known + zeros, bits
+    )
     if not shape.is_exact:
         return likely(scaled.offsets, shape.group)
     return scaled._replace(wraps=tuple(each._replace(factor=each.factor * factor) for each in shape.wraps))
@@ -128,7 +135,9 @@ def multiply(first: Shape, second: Shape, bits: int) -> Shape:
         if factor is not None:
             return scale(shape, factor, bits)
     if first.is_uniform and second.is_uniform:
-        zeros = sum((each.low & -each.low).bit_length() - 1 if each.low else each.known for each in (first, second))
+        zeros = sum(
+            (each.low & -each.low).bit_length() - 1 if each.low else each.known for each in (first, second)
+        )
         return from_values(ZEROS, zeros, bits)
     return unknown([first, second])
 
@@ -140,7 +149,9 @@ def narrow(shape: Shape, bits: int) -> Shape:
 
 def widen(shape: Shape, bits: int, is_signed: bool, to_bits: int) -> Shape:
     if (values := shape.values()) is not None:
-        return from_values([signed(each, bits) if is_signed else each % (1 << bits) for each in values], 64, to_bits)
+        return from_values(
+            [signed(each, bits) if is_signed else each % (1 << bits) for each in values], 64, to_bits
+        )
     if not shape.is_exact or _low_parts(shape, min(shape.known, bits - 1)) is not None:
         return shape
     if bits == 32:
@@ -154,18 +165,25 @@ def bitwise(name: str, first: Shape, second: Shape, bits: int) -> Shape:
     known = min(first.known, second.known)
     lows = _low_parts(first, known), _low_parts(second, known)
     if lows[0] is not None and lows[1] is not None:
-        is_masked = name == "and" and any(each.known == 64 and max(each.values() or ()) >> known == 0 for each in (first, second))
+        is_masked = name == "and" and any(
+            each.known == 64 and max(each.values() or ()) >> known == 0 for each in (first, second)
+        )
         return from_values(list(map(function, lows[0], lows[1])), 64 if is_masked else known, bits)
     if name == "or" and second.constant is None:  # The compiler writes a sum of separate bits so.
         return likely(add(first, second, bits).offsets, min(first.group, second.group))
     if second.constant is not None:
-        return likely(narrow(Shape(tuple(function(each, second.low) for each in first.offsets)), bits).offsets, first.group)
+        return likely(
+            narrow(Shape(tuple(function(each, second.low) for each in first.offsets)), bits).offsets,
+            first.group,
+        )
     return unknown([first, second])
 
 
 def shift_right(shape: Shape, count: int, is_signed: bool, bits: int) -> Shape:
     if (values := shape.values()) is not None:
-        return from_values([(signed(each, bits) if is_signed else each % (1 << bits)) >> count for each in values], 64, bits)
+        return from_values(
+            [(signed(each, bits) if is_signed else each % (1 << bits)) >> count for each in values], 64, bits
+        )
     known = min(shape.known, bits - 1)
     if (lows := _low_parts(shape, known)) is not None:
         return from_values([each >> count for each in lows], max(known - count, 0), bits)

@@ -42,7 +42,9 @@ def needs_lanes(name: str) -> bool:
 
 def special_shapes(layout: Layout, frame_bytes: int) -> dict[str, Shape]:
     lanes, zero = range(LANES), shapes.constant(0)
-    found = {name: shapes.from_values(list(map(value, lanes)), 64, 32) for name, value in _LANE_VALUES.items()}
+    found = {
+        name: shapes.from_values(list(map(value, lanes)), 64, 32) for name, value in _LANE_VALUES.items()
+    }
     found |= {name: shapes.constant(value) for name, value in _CONSTANTS.items()}
     found[FRAME] = shapes.from_values([lane * frame_bytes for lane in lanes], 4, 64)
     found["%tid.x"] = shapes.from_values(lanes, 5, 32)
@@ -53,18 +55,27 @@ def special_shapes(layout: Layout, frame_bytes: int) -> dict[str, Shape]:
     elif layout.name == "tile":
         found["%ntid.x"] = shapes.constant(layout.width)
         found["%tid.x"] = shapes.from_values([lane % layout.width for lane in lanes], 64, 32)
-        found["%tid.y"] = shapes.from_values([lane // layout.width for lane in lanes], (LANES // layout.width).bit_length() - 1, 32)
+        found["%tid.y"] = shapes.from_values(
+            [lane // layout.width for lane in lanes], (LANES // layout.width).bit_length() - 1, 32
+        )
     else:
-        found |= {"%tid.x": shapes.likely(lanes, LANES), **dict.fromkeys(("%tid.y", "%tid.z"), shapes.likely(shapes.ZEROS, LANES))}
+        found |= {
+            "%tid.x": shapes.likely(lanes, LANES),
+            **dict.fromkeys(("%tid.y", "%tid.z"), shapes.likely(shapes.ZEROS, LANES)),
+        }
     return found
 
 
 def fixed_specials(ir: Ir) -> dict[str, Callable[[], Value]]:
     """Lane 0's values of those that do not depend on the launch."""
     numbers = {**{name: value(0) for name, value in _LANE_VALUES.items()}, **_CONSTANTS}
-    found: dict[str, Callable[[], Value]] = {name: giving(ir.constant("i32", each)) for name, each in numbers.items()}
+    found: dict[str, Callable[[], Value]] = {
+        name: giving(ir.constant("i32", each)) for name, each in numbers.items()
+    }
     found |= dict.fromkeys(_CLOCKS, lambda: ir.call("infinirt_now", "i64", 1))
-    return found | dict.fromkeys(("%clock_hi", "%globaltimer_hi"), lambda: ir.call("infinirt_now", "i64", 1) >> 32)
+    return found | dict.fromkeys(
+        ("%clock_hi", "%globaltimer_hi"), lambda: ir.call("infinirt_now", "i64", 1) >> 32
+    )
 
 
 def giving(value: Value) -> Callable[[], Value]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from infinirt_core.backends.cpu.compiler.divergence import Divergence
-from infinirt_core.backends.cpu.compiler.flow import Flow, is_convergent
+from infinirt_core.backends.cpu.compiler.flow import Block, Flow, is_convergent
 from infinirt_core.backends.cpu.compiler.ir import LANES
 from infinirt_core.backends.cpu.compiler.specials import needs_lanes
 from infinirt_core.backends.ptx.syntax import Address, Statement
@@ -23,7 +23,12 @@ def can_run_by_thread(flow: Flow) -> bool:
 
 def _involves_the_warp(statement: Statement) -> bool:
     is_shared = "shared" in statement.spaces or "volatile" in statement.modifiers
-    return is_shared or is_convergent(statement) or statement.opcode in ("activemask", "mbarrier") or any(map(needs_lanes, statement.sources()))
+    return (
+        is_shared
+        or is_convergent(statement)
+        or statement.opcode in ("activemask", "mbarrier")
+        or any(map(needs_lanes, statement.sources()))
+    )
 
 
 def is_sooner_by_thread(flow: Flow, divergence: Divergence) -> bool:
@@ -53,11 +58,17 @@ def _cost(statement: Statement, divergence: Divergence) -> float:
 def _carried_latency(block: Block) -> float:
     """The longest chain of float operations from a register's old value to its new, such as a running sum."""
     longest = 0.0
-    for carried in block.live_in & block.live_out & {name for each in block.statements for name in each.results()}:
+    for carried in (
+        block.live_in & block.live_out & {name for each in block.statements for name in each.results()}
+    ):
         ready = {carried: 0.0}
         for statement in block.statements:
             if starts := [ready[name] for name in statement.sources() if name in ready]:
                 is_float = statement.modifiers[-1:] in (("f32",), ("f64",))
-                ready.update(dict.fromkeys(statement.results(), max(starts) + is_float * _LATENCIES.get(statement.opcode, 0)))
+                ready.update(
+                    dict.fromkeys(
+                        statement.results(), max(starts) + is_float * _LATENCIES.get(statement.opcode, 0)
+                    )
+                )
         longest = max(longest, ready[carried])
     return longest

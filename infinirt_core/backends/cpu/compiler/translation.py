@@ -17,7 +17,7 @@ _REFUSALS_SHOWN = 5
 
 
 def find_refusal(unit: Unit, toolchain: tuple[str, ...]) -> str:
-    """Why the CPU cannot run the unit's kernels, if it cannot. `toolchain` has the folders of others' headers."""
+    """Why the CPU cannot run the unit's kernels, if it cannot. `toolchain` has the compiler's folders."""
     found = {
         f"{_locate(unit, symbol, toolchain, statement)}: the CPU cannot run {what}": None
         for symbol, kernel in unit.parsed.kernels.items()
@@ -26,10 +26,16 @@ def find_refusal(unit: Unit, toolchain: tuple[str, ...]) -> str:
     return "\n".join(list(found)[:_REFUSALS_SHOWN])
 
 
-def translate(unit: Unit, symbol: str, layout: Layout, features: frozenset[str], toolchain: tuple[str, ...] = ()) -> Translation:
+def translate(
+    unit: Unit, symbol: str, layout: Layout, features: frozenset[str], toolchain: tuple[str, ...] = ()
+) -> Translation:
     module, kernel = unit.parsed, unit.parsed.kernels[symbol]
-    is_traced = layout.is_checked and analyse(module, kernel, unit.describe(symbol).params or ()).reach.is_traced
-    return Translation(Subject(module, kernel, partial(_locate, unit, symbol, toolchain), is_traced), layout, features)
+    is_traced = (
+        layout.is_checked and analyse(module, kernel, unit.describe(symbol).params or ()).reach.is_traced
+    )
+    return Translation(
+        Subject(module, kernel, partial(_locate, unit, symbol, toolchain), is_traced), layout, features
+    )
 
 
 def _locate(unit: Unit, symbol: str, toolchain: tuple[str, ...], statement: Statement | None) -> str:

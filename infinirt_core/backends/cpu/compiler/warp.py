@@ -14,7 +14,15 @@ from infinirt_core.backends.cpu.compiler.shapes import Shape, Wrap
 from infinirt_core.backends.ptx.syntax import Statement, integer, is_literal
 from infinirt_core.plugin.errors import UnsupportedError
 
-_KINDS = {"f32": "float", "f64": "double", "pred": "i1", "bf16": "i16", "tf32": "i32", "e4m3x2": "i16", "e5m2x2": "i16"}
+_KINDS = {
+    "f32": "float",
+    "f64": "double",
+    "pred": "i1",
+    "bf16": "i16",
+    "tf32": "i32",
+    "e4m3x2": "i16",
+    "e5m2x2": "i16",
+}
 # A GPU gives one NaN for all of these on float32. The host's others are replaced only once their bits matter.
 _ARITHMETIC = {"add", "sub", "mul", "fma", "mad", "div", "rcp", "sqrt", "rsqrt", "min", "max", "neg", "abs"}
 _ARITHMETIC |= {"ex2", "lg2", "sin", "cos", "tanh"}
@@ -57,7 +65,9 @@ class Warp:
         for statement in self.statements:
             for name in statement.results():
                 self.definitions.setdefault(name, []).append(statement)
-        self.homes = {name: self._home(name) for name in sorted(set().union(*(each.live_in for each in flow.blocks)))}
+        self.homes = {
+            name: self._home(name) for name in sorted(set().union(*(each.live_in for each in flow.blocks)))
+        }
         self.has_raw_nans = self._find_raw_nans()
         self._held: dict[str, Held] = {}
         self._kept: set[str] = set()
@@ -82,7 +92,11 @@ class Warp:
             raw -= dropped
         # A register that is only ever given literals holds integers, for all that is known.
         tainted = {name for name in raw if any(map(is_arithmetic, self.definitions[name]))}
-        while gained := {name for name in raw - tainted if any(tainted.intersection(each.sources()) for each in self.definitions[name])}:
+        while gained := {
+            name
+            for name in raw - tainted
+            if any(tainted.intersection(each.sources()) for each in self.definitions[name])
+        }:
             tainted |= gained
         return tainted
 
@@ -97,13 +111,15 @@ class Warp:
         return Held(self.specials[name]())
 
     def read(self, name: str, kind: str, is_vector: bool = True, takes_any_nan: bool = False) -> Value:
-        """An operand's value: with `is_vector` all lanes', though as a scalar if they agree, and else lane 0's."""
+        """Lane 0's value of an operand, or with `is_vector` all lanes', as a scalar if they agree."""
         if is_literal(name):
             return self._literal(name, kind)
         if name[0] == "!":
             return ~self.read(name[1:], kind, is_vector)
         held, shape = self.held(name), self.divergence.shape(name)
-        value = self.spread(held, shape) if is_vector and shape.is_exact and not shape.is_uniform else held.value
+        value = (
+            self.spread(held, shape) if is_vector and shape.is_exact and not shape.is_uniform else held.value
+        )
         if name in self.has_raw_nans and not takes_any_nan:
             value = with_gpu_nan(value)
         if value.kind == kind:
@@ -115,10 +131,14 @@ class Warp:
         value = whole + self.ir.vector(whole.kind, shape.offsets)
         for wrap, scalar in zip(shape.wraps, held.wraps, strict=True):
             true = (scalar + self.ir.vector("i32", wrap.offsets)).resize(64, wrap.is_signed)
-            value += (true - scalar.resize(64, wrap.is_signed) - self.ir.vector("i64", wrap.offsets)) * wrap.factor
+            value += (
+                true - scalar.resize(64, wrap.is_signed) - self.ir.vector("i64", wrap.offsets)
+            ) * wrap.factor
         return value
 
-    def write(self, name: str, value: Value, is_signed: bool = False, wraps: list[Value] | None = None) -> None:
+    def write(
+        self, name: str, value: Value, is_signed: bool = False, wraps: list[Value] | None = None
+    ) -> None:
         if name == "_":
             return
         shape, kind = self.divergence.shape(name), kind_of(self.types[name])
@@ -128,13 +148,19 @@ class Warp:
             value = self.mask.select(value, self.held(name).value)
         held = Held(value.lane(0) if shape.is_exact else value)
         if shape.wraps:
-            held.wraps = wraps or [self.ir.constant("i32", 0 if each.is_signed else 1 << 31) for each in shape.wraps]
+            held.wraps = wraps or [
+                self.ir.constant("i32", 0 if each.is_signed else 1 << 31) for each in shape.wraps
+            ]
         self._held[name] = held
         for home, each in zip(self.homes.get(name, ()), (held.value, *held.wraps), strict=False):
             home.set(each)
 
     def first_lane(self, mask: Value) -> Value:
-        return self.ir.constant("i32", 0) if mask.lanes == 1 else mask.regroup("i32").apply("cttz", flag="i1 false")
+        return (
+            self.ir.constant("i32", 0)
+            if mask.lanes == 1
+            else mask.regroup("i32").apply("cttz", flag="i1 false")
+        )
 
     def ballot(self, test: Value | None = None) -> Value:
         """The running lanes for which the test holds, as bits."""
@@ -162,7 +188,9 @@ class Operation:
         results = statement.results()
         self.is_vector = not results or not all(warp.divergence.shape(name).is_exact for name in results)
         passes_raw = self.opcode in _PASSING and not warp.has_raw_nans.isdisjoint(results)
-        is_judging = self.opcode in ("setp", "set", "cvt", "testp") and self.type == "f32" and not self.has("f64")
+        is_judging = (
+            self.opcode in ("setp", "set", "cvt", "testp") and self.type == "f32" and not self.has("f64")
+        )
         self._takes_any_nan = passes_raw or is_judging or is_arithmetic(statement)
 
     def has(self, modifier: str) -> bool:
@@ -190,7 +218,9 @@ class Operation:
         is_signed = self.modifiers[-2].startswith("s") if self.opcode == "cvt" else self.is_signed
         wraps = [
             each
-            for name, is_new in ([] if self.is_vector else self.warp.divergence.wrapping_sources(self.statement))
+            for name, is_new in (
+                [] if self.is_vector else self.warp.divergence.wrapping_sources(self.statement)
+            )
             for each in ([self.warp.read(name, "i32", False)] if is_new else self.warp.held(name).wraps)
         ]
         for name, value in zip(names, result if isinstance(result, list) else [result], strict=False):

@@ -9,7 +9,12 @@ from cython.cimports.libc.string import memset
 
 if TYPE_CHECKING:
     from cython.cimports.infinirt_core.backends.cpu.workers.checks import Checker, Range, Shadow, Visit
-    from cython.cimports.infinirt_core.backends.cpu.workers.services import MESSAGE_BYTES, Barriers, Message, fail
+    from cython.cimports.infinirt_core.backends.cpu.workers.services import (
+        MESSAGE_BYTES,
+        Barriers,
+        Message,
+        fail,
+    )
 
     from infinirt_core import cython_types as cython
 else:
@@ -44,7 +49,12 @@ def _begin(
     memset(checker, 0, cython.sizeof(Checker) + shared_bytes * cython.sizeof(Shadow))
     checker.geometry, checker.block, checker.barriers = geometry, block, barriers
     checker.shared, checker.shared_bytes = shared, shared_bytes
-    checker.frames, checker.frame_bytes, checker.slots, checker.slot_bytes = frames, frame_bytes, slots, slot_bytes
+    checker.frames, checker.frame_bytes, checker.slots, checker.slot_bytes = (
+        frames,
+        frame_bytes,
+        slots,
+        slot_bytes,
+    )
     checker.variables, checker.variable_count, checker.ranges = variables, variable_count, ranges
 
 
@@ -52,7 +62,10 @@ def _begin(
 @cython.nogil
 @cython.exceptval(check=False)
 def _report(
-    checker: cython.pointer[Checker], site: cython.p_const_char, message: cython.p_const_char, thread: cython.size_t
+    checker: cython.pointer[Checker],
+    site: cython.p_const_char,
+    message: cython.p_const_char,
+    thread: cython.size_t,
 ) -> cython.int:
     status: cython.int = fail(CHECK_FAILED, site, message, checker.geometry, checker.block, thread)
     return status
@@ -61,7 +74,9 @@ def _report(
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def _is_within(address: cython.size_t, size: cython.size_t, low: cython.size_t, length: cython.size_t) -> cython.bint:
+def _is_within(
+    address: cython.size_t, size: cython.size_t, low: cython.size_t, length: cython.size_t
+) -> cython.bint:
     return size <= length and address - low <= length - size
 
 
@@ -129,7 +144,11 @@ def _is_own(checker: cython.pointer[Checker], address: cython.size_t, size: cyth
 @cython.nogil
 @cython.exceptval(check=False)
 def _strays(
-    checker: cython.pointer[Checker], address: cython.size_t, size: cython.size_t, kind: cython.size_t, message: cython.p_char
+    checker: cython.pointer[Checker],
+    address: cython.size_t,
+    size: cython.size_t,
+    kind: cython.size_t,
+    message: cython.p_char,
 ) -> cython.bint:
     if address < 4096:
         snprintf(message, MESSAGE_BYTES, " %s through a null pointer", _verb(kind))
@@ -141,7 +160,9 @@ def _strays(
     index: cython.longlong
     for index in range(checker.ranges[0]):
         each: cython.pointer[Range] = cython.cast(cython.pointer[Range], checker.ranges + 1) + index
-        distance: cython.size_t = each.low - address if address < each.low else max(address + size, each.high) - each.high
+        distance: cython.size_t = (
+            each.low - address if address < each.low else max(address + size, each.high) - each.high
+        )
         if not distance and (each.may_write or not kind & WRITES):
             return False
         if nearest == cython.NULL or distance < least:
@@ -152,8 +173,9 @@ def _strays(
         snprintf(message, MESSAGE_BYTES, " writes to argument %zu, which is declared In", nearest.param)
     else:
         snprintf(
-            message, MESSAGE_BYTES, " %s outside argument %zu, at byte %lld of the %zu that it may use", _verb(kind),
-            nearest.param, cython.cast(cython.longlong, address - nearest.low), nearest.high - nearest.low,
+            message, MESSAGE_BYTES, " %s outside argument %zu, at byte %lld of the %zu that it may use",
+            _verb(kind), nearest.param,
+            cython.cast(cython.longlong, address - nearest.low), nearest.high - nearest.low,
         )  # fmt: skip
     return True
 
@@ -185,12 +207,19 @@ def _races(
     """Threads that store the same value in one place do not race."""
     visit = cython.declare(Visit)
     visit.site, visit.thread, visit.kind = site, thread, kind
-    visit.epoch, visit.warp_epoch = 1 + checker.barriers.releases + checker.fences, checker.warp_epochs[thread >> 5]
+    visit.epoch, visit.warp_epoch = (
+        1 + checker.barriers.releases + checker.fences,
+        checker.warp_epochs[thread >> 5],
+    )
     index: cython.size_t
     for index in range(size):
-        shadow: cython.pointer[Shadow] = cython.cast(cython.pointer[Shadow], checker + 1) + (address - checker.shared + index)
+        shadow: cython.pointer[Shadow] = cython.cast(cython.pointer[Shadow], checker + 1) + (
+            address - checker.shared + index
+        )
         visit.value = data[index] if data != cython.NULL else 0
-        is_repeated: cython.bint = data != cython.NULL and not shadow.write.kind & ATOMIC and shadow.write.value == visit.value
+        is_repeated: cython.bint = (
+            data != cython.NULL and not shadow.write.kind & ATOMIC and shadow.write.value == visit.value
+        )
         rival: cython.pointer[Visit] = cython.NULL
         if not is_repeated and _is_unordered(cython.address(shadow.write), cython.address(visit)):
             rival = cython.address(shadow.write)
@@ -200,14 +229,17 @@ def _races(
             rival = cython.address(shadow.other_read)
         if rival != cython.NULL:
             snprintf(
-                message, MESSAGE_BYTES, " has a race: it %s byte %zu of shared memory, which thread %d %s (%.300s) with no barrier between",
+                message, MESSAGE_BYTES,
+                " has a race: it %s byte %zu of shared memory, which thread %d %s (%.300s) with no barrier",
                 _verb(kind), address - checker.shared + index, rival.thread, _verb(rival.kind), rival.site,
             )  # fmt: skip
             return True
         if kind & WRITES:
             shadow.write = visit
             continue
-        has_other_warp: cython.bint = shadow.other_read.epoch == visit.epoch and shadow.other_read.thread >> 5 != thread >> 5
+        has_other_warp: cython.bint = (
+            shadow.other_read.epoch == visit.epoch and shadow.other_read.thread >> 5 != thread >> 5
+        )
         if shadow.read.thread != thread and not has_other_warp:
             shadow.other_read = shadow.read
         shadow.read = visit
@@ -218,7 +250,11 @@ def _races(
 @cython.nogil
 @cython.exceptval(check=False)
 def _synchronize(
-    checker: cython.pointer[Checker], site: cython.p_const_char, warp: cython.size_t, lanes: cython.uint, is_of_warp: cython.size_t
+    checker: cython.pointer[Checker],
+    site: cython.p_const_char,
+    warp: cython.size_t,
+    lanes: cython.uint,
+    is_of_warp: cython.size_t,
 ) -> cython.int:
     """A fence or a lock may order any two threads, so it counts as ordering all."""
     if is_of_warp:
@@ -231,7 +267,9 @@ def _synchronize(
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def _barrier(checker: cython.pointer[Checker], site: cython.p_const_char, warp: cython.size_t, lanes: cython.uint) -> cython.int:
+def _barrier(
+    checker: cython.pointer[Checker], site: cython.p_const_char, warp: cython.size_t, lanes: cython.uint
+) -> cython.int:
     thread: cython.size_t
     for thread in range(32 * warp, 32 * warp + 32):
         if lanes >> (thread & 31) & 1:
@@ -241,20 +279,32 @@ def _barrier(checker: cython.pointer[Checker], site: cython.p_const_char, warp: 
             if checker.finished and checker.counts[thread] >= checker.finished:
                 return _report(checker, site, " has a barrier that only part of the block reaches", thread)
             if checker.counts[thread] != checker.foremost or site != checker.foremost_site:
-                return _report(checker, checker.foremost_site, " has a barrier that only part of the block reaches", thread)
+                return _report(
+                    checker,
+                    checker.foremost_site,
+                    " has a barrier that only part of the block reaches",
+                    thread,
+                )
     return 0
 
 
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def _join(checker: cython.pointer[Checker], site: cython.p_const_char, warp: cython.size_t, lanes: cython.uint) -> cython.int:
+def _join(
+    checker: cython.pointer[Checker], site: cython.p_const_char, warp: cython.size_t, lanes: cython.uint
+) -> cython.int:
     """These lanes go on with work that follows all the barriers, so they must have passed each."""
     thread: cython.size_t
     for thread in range(32 * warp, 32 * warp + 32):
         if lanes >> (thread & 31) & 1:
             if checker.counts[thread] != checker.foremost:
-                return _report(checker, checker.foremost_site, " has a barrier that only part of the block reaches", thread)
+                return _report(
+                    checker,
+                    checker.foremost_site,
+                    " has a barrier that only part of the block reaches",
+                    thread,
+                )
             checker.finished = checker.foremost + 1
     return 0
 

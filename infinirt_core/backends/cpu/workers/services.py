@@ -16,7 +16,15 @@ from cython.cimports.infinirt_core.plugin._threads.threads import now
 from cython.cimports.libc.stdio import fflush, fwrite, printf, snprintf, stdout
 from cython.cimports.libc.stdlib import calloc, free, malloc
 from cython.cimports.libc.string import strchr, strcspn, strlen
-from cython.cimports.posix.mman import MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, PROT_READ, PROT_WRITE, mmap, munmap
+from cython.cimports.posix.mman import (
+    MAP_ANONYMOUS,
+    MAP_FAILED,
+    MAP_PRIVATE,
+    PROT_READ,
+    PROT_WRITE,
+    mmap,
+    munmap,
+)
 from cython.cimports.posix.stdio import flockfile, funlockfile
 
 if TYPE_CHECKING:
@@ -62,7 +70,8 @@ def fail(
     fault: cython.pointer[Fault] = cython.address(_faults[status % FAULT_COUNT])
     fault.status, fault.code = status, code
     snprintf(
-        fault.message, MESSAGE_BYTES, "%.400s%.500s, in block (%zu, %zu, %zu), thread (%zu, %zu, %zu)", what, detail,
+        fault.message, MESSAGE_BYTES, "%.400s%.500s, in block (%zu, %zu, %zu), thread (%zu, %zu, %zu)",
+        what, detail,
         block % geometry[0], block // geometry[0] % geometry[1], block // geometry[0] // geometry[1],
         thread % geometry[3], thread // geometry[3] % geometry[4], thread // geometry[3] // geometry[4],
     )  # fmt: skip
@@ -116,7 +125,7 @@ def _open_if_full(barriers: cython.pointer[Barriers], number: cython.uint) -> cy
 @cython.nogil
 @cython.exceptval(check=False)
 def _arrive(barriers: cython.pointer[Barriers], number: cython.uint, threads: cython.uint) -> cython.uint:
-    """Count a warp in, and return its ticket. With no `threads`, the barrier awaits all that have not ended."""
+    """Count a warp in, and return its ticket. With no `threads`, the barrier awaits all live warps."""
     ticket: cython.uint = barriers.generation[number]
     barriers.arrived[number] += 1
     barriers.expected[number], barriers.stalls = threads + 31 >> 5, 0
@@ -203,8 +212,8 @@ def _print_one(
     """Print one conversion, and move `place` past its values. Return 1 if it had any."""
     spec = cython.declare(Message)
     letter: cython.char = text[length - 1]
-    if letter == b"%" or letter == b"n" or values == cython.NULL or length > 64:
-        fwrite(text, 1, 1 if letter == b"%" else length, stdout)
+    if letter == ord("%") or letter == ord("n") or values == cython.NULL or length > 64:
+        fwrite(text, 1, 1 if letter == ord("%") else length, stdout)
         return 0
     used: cython.size_t = 0
     index: cython.size_t

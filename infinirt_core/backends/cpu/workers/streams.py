@@ -196,13 +196,17 @@ def _launch(
 @cython.cfunc
 @cython.exceptval(check=False)
 def _launch_ex(
-    config: cython.pointer[LaunchConfig], function: cython.pointer[Function], params: cython.pointer[cython.p_ulonglong]
+    config: cython.pointer[LaunchConfig],
+    function: cython.pointer[Function],
+    params: cython.pointer[cython.p_ulonglong],
 ) -> cython.int:
     """A kernel's handle already says whether it is cooperative."""
     grid: cython.p_uint = config.grid
     block: cython.p_uint = config.block
     stream: cython.pointer[Stream] = cython.cast(cython.pointer[Stream], config.stream)
-    return _launch(function, grid[0], grid[1], grid[2], block[0], block[1], block[2], config.shared, stream, params)
+    return _launch(
+        function, grid[0], grid[1], grid[2], block[0], block[1], block[2], config.shared, stream, params
+    )
 
 
 @cython.cfunc

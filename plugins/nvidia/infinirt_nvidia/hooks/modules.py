@@ -31,7 +31,9 @@ def _loaded(module: BinaryModule, image: bytes, may_load: bool) -> LoadedModule:
 
 
 @hookimpl
-def module_compile(device: Gpu, source: str, filename: str, may_load: bool, options: Sequence[str]) -> LoadedModule:
+def module_compile(
+    device: Gpu, source: str, filename: str, may_load: bool, options: Sequence[str]
+) -> LoadedModule:
     program = Program.compile(compiler_for(device), Source(source, filename, options))
     return _loaded(PtxModule(device, program), program.units[0].image, may_load)
 
