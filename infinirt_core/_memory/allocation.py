@@ -172,7 +172,9 @@ def borrow(
 ) -> Allocation:
     """Wrap memory that lives as long as `lender` does."""
     allocation: Allocation = Allocation.__new__(Allocation)
-    allocation.context, allocation.resource = context, Keep(lender)
+    keep: Keep = Keep.__new__(Keep)  # Its constructor would be a third of the cost of an import.
+    keep.payload = lender
+    allocation.context, allocation.resource = context, keep
     allocation.address, allocation.nbytes = address, nbytes
     allocation.is_host = allocation.is_watched = is_host
     allocation.is_readonly = is_readonly
