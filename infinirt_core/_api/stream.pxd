@@ -16,7 +16,7 @@ cdef class Stream(QueueOwner):
     cdef bint _is_default
 
     cdef int _launch(self, kernel, grid, block, tuple args, shared, cluster, cooperative) except -1
-    cdef object _operand(self, value, str what)
+    cpdef object _operand(self, value, str what)
     cdef int _synchronize(self, timeout) except -1
 
 

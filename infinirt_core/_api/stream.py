@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Generator, Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from infinirt_core._api import control
+from infinirt_core._api.declaring import declared_accesses, declared_block
 from infinirt_core._api.event import Event
 from infinirt_core._api.graph import CaptureBlock
 from infinirt_core._api.lookup import device_of
 from infinirt_core._engine.context import Context
-from infinirt_core._engine.host_call import name_of
+from infinirt_core._engine.host_call import HostWork, name_of
 from infinirt_core._engine.param import Param
 from infinirt_core._engine.queue import Queue, QueueOwner
 from infinirt_core._kernels.launch import Launcher
@@ -115,6 +117,8 @@ class Stream(QueueOwner):
             control.defer(queue, "copy", Stream.copy, (dst, src))
         else:
             target, source = self._operand(dst, "dst"), self._operand(src, "src")
+            if queue.loan is not None and not (isinstance(target, Region) and isinstance(source, Region)):
+                queue.refuse_in_foreign_capture("a copy of a host array")
             # Plain bytes become an array of uint8, and may still go into a tensor of any type.
             are_typed = (target is dst or hasattr(dst, "dtype")) and (source is src or hasattr(src, "dtype"))
             self._transfers.copy(queue, target, source, are_typed)
@@ -150,11 +154,14 @@ class Stream(QueueOwner):
         else:
             self._transfers.fill(queue, self._operand(dst, "dst"), value)
 
-    def call(self, function: Callable[..., object], *args: object) -> None:
+    def call(
+        self, function: Callable[..., object], *args: object, reads: Any = None, writes: Any = None
+    ) -> None:
         """Queue `function(*args)`. It runs on another thread, and must not use the device.
 
         If it raises, this stream's next wait raises `HostFunctionError`. In a graph, it gets each `Param`'s
-        value.
+        value. Give `reads` or `writes`, as for `declare`, to promise that it touches and waits for nothing
+        else. A graph may then run it in any order that those allow, and beside other work.
         """
         queue: Queue = self._use()
         queue.admit("a host function")
@@ -162,8 +169,20 @@ class Stream(QueueOwner):
             wrong_type(function, "a host function", "callable")
         if Param in map(type, args):
             control.defer(queue, name_of(function), Stream.call, (function, *args))
-        else:
+        elif reads is None and writes is None:
             self._transfers.call(queue, function, args, ())
+        else:
+            self._transfers.context.preload()
+            queue.submit(HostWork(queue.driver, function, args, self._declared(reads, writes), True))
+
+    def declare(self, *, reads: Any = (), writes: Any = ()) -> AbstractContextManager[None]:
+        """Promise that what other libraries queue on this stream in a `with` block touches only these.
+
+        Each is a tensor, a buffer or another library's array, or a list of them, and the work keeps it alive.
+        A graph keeps the block's work in order, and may move it wherever those allow. Name the library's own
+        scratch memory too, if other blocks share it. A read-only array in `writes` raises `ArgumentError`.
+        """
+        return declared_block(self._use(), self._declared(reads, writes))
 
     def eager(self, function: Callable[..., object], *args: object) -> None:
         """Call `function(stream, *args)`: now, or in a capture, at each replay with the launching stream.
@@ -272,6 +291,9 @@ class Stream(QueueOwner):
         if cython.cast(Launcher, kernel)._enqueue(queue, grid, block, args, shared, cluster, cooperative):
             control.keep_params(queue, kernel.name, (*args, *as_lengths(grid)))  # type: ignore[attr-defined]
         return 0
+
+    def _declared(self, reads: object, writes: object) -> tuple[Any, ...]:
+        return declared_accesses(self._transfers, self._operand, reads, writes)
 
     def _operand(self, value: object, what: str) -> Any:
         """One side of a copy as a region or a NumPy array."""

@@ -23,7 +23,7 @@ else:
 
 if not cython.compiled:  # The .pxd provides these.
     from infinirt_core._engine.checks import as_int, wrong_type
-    from infinirt_core._interop.dlpack import export, place_of
+    from infinirt_core._interop.dlpack import export, lend_address, place_of
 
 ShapeLike: TypeAlias = "int | Sequence[int] | npt.NDArray[Any]"
 
@@ -133,6 +133,10 @@ class TensorView(TensorRegion):
             axis += 1
         view._settle(self._allocation, self._offset + offset * self._at.itemsize)
         return view
+
+    def data_ptr(self) -> int:
+        """The address of the first element, for Triton. It orders our work before PyTorch's stream."""
+        return lend_address(self)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return place_of(self)

@@ -1,7 +1,7 @@
 cimport cython
 from infinirt_core._engine.driver cimport Driver, is_only_thread
 from infinirt_core._engine.handles cimport Handles
-from infinirt_core._engine.queue cimport Queue, _captures, current_observers
+from infinirt_core._engine.queue cimport Queue, _captures, _loans, current_observers, end_loans
 
 
 @cython.final
@@ -40,3 +40,4 @@ cdef class Context:
     cpdef bint collect(self) except -1
     cpdef int destroy_unused(self) except -1
     cpdef bint is_capturing(self) noexcept
+    cdef Queue in_foreign_capture(self)

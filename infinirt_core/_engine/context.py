@@ -10,6 +10,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from cython.cimports.cpython.ref import Py_INCREF
+from cython.cimports.infinirt_core._engine.abi import RELAXED_CAPTURE
 
 from infinirt_core._engine.downloads import PendingDownloads
 from infinirt_core._engine.driver import Driver
@@ -25,7 +26,7 @@ else:
 
 if not cython.compiled:  # The .pxd provides these.
     from infinirt_core._engine.driver import is_only_thread
-    from infinirt_core._engine.queue import _captures, current_observers
+    from infinirt_core._engine.queue import _captures, _loans, current_observers, end_loans
 
 _DLPACK_CUDA = 2
 
@@ -94,7 +95,11 @@ class Context:
         """
         queue: Queue
         best: Queue | None = None
-        if self.has_host_access or _captures or current_observers() is not None or not is_only_thread():
+        if self.has_host_access or _captures:
+            return self.transfer_queue
+        if (captured := self.in_foreign_capture()) is not None:
+            captured.refuse_in_foreign_capture("the clearing of a new tensor (use `empty` and `fill`)")
+        if current_observers() is not None or not is_only_thread():
             return self.transfer_queue
         if len(self.queues) == 1:
             self.unclaimed = self.new_queue(self.transfer_queue.name, False, None)
@@ -154,7 +159,7 @@ class Context:
             if queue.failure is not None and not queue.failure.is_reported:
                 queue.failure.is_reported = True
                 raise queue.failure.error()
-        if self.closed_queues or self.handles.to_destroy or self.handles.to_destroy_when_idle:
+        if self.closed_queues or self.handles.to_destroy or self.handles.to_destroy_when_idle or _loans:
             self.collect()
         return 0
 
@@ -163,7 +168,15 @@ class Context:
         return sum([queue.await_oldest() for queue in tuple(self.queues)]) > 0
 
     def is_capturing(self) -> cython.bint:
-        return bool(_captures) or self.private_captures != 0
+        return bool(_captures) or self.private_captures != 0 or self.in_foreign_capture() is not None
+
+    def in_foreign_capture(self) -> Queue | None:
+        """A queue that is being captured, of those that other libraries have."""
+        queue: Queue
+        for queue in tuple(self.queues):
+            if queue.is_shared and self.driver.is_capturing(queue.handle):
+                return queue
+        return None
 
     def collect(self) -> cython.bint:
         """Let go of what finished work held, without waiting. Say whether the device is idle.
@@ -175,9 +188,16 @@ class Context:
         for queue in tuple(self.queues):
             is_idle = queue.poll() and is_idle
         self.destroy_unused()
+        if _loans:
+            end_loans()
         is_idle = is_idle and not self.is_capturing()
         if is_idle and self.handles.to_destroy_when_idle:
-            self.handles.destroy(self.handles.to_destroy_when_idle)
+            # Other libraries' destructors call the driver, which could spoil a capture unknown to us.
+            mode: cython.int = self.driver.swap_capture_mode(RELAXED_CAPTURE)
+            try:
+                self.handles.destroy(self.handles.to_destroy_when_idle)
+            finally:
+                self.driver.swap_capture_mode(mode)
         return is_idle
 
     def destroy_unused(self) -> cython.int:

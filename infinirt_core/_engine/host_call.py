@@ -31,8 +31,10 @@ class HostWork(Work):
         function: Callable[..., object],
         args: tuple[object, ...],
         accesses: tuple[ByteAccess, ...],
+        is_declared: cython.bint = False,
     ) -> None:
-        Work.__init__(self, name_of(function), "it is a host function", accesses)
+        """With `is_declared`, the user has promised that `accesses` are all that it touches."""
+        Work.__init__(self, name_of(function), "" if is_declared else "it is a host function", accesses)
         self.driver = cython.cast(cython.p_void, driver)
         self.function = function
         self.args = args
@@ -44,7 +46,7 @@ class HostWork(Work):
             cython.cast(Driver, self.driver).host_functions -= self.unfinished
 
     def op(self) -> Any:
-        return HostOp(cython.cast(cython.size_t, _trampoline), id(self))
+        return HostOp(cython.cast(cython.size_t, _trampoline), id(self), not self.opaque)
 
     def issue(self, driver: Driver, stream: cython.size_t) -> cython.int:
         return driver.host_call(cython.cast(cython.size_t, _trampoline), id(self), stream)

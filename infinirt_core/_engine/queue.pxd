@@ -18,6 +18,8 @@ cdef class Queue:
     cdef readonly object recorder
     # Whether another library has its handle, and so may queue work that we do not count.
     cdef public bint is_shared
+    # While another library captures it: what our work there uses, which stays until that library's graph is gone.
+    cdef readonly dict loan
     # What keeps the native stream alive.
     cdef object native
     # How many calls have been queued. settled <= fenced <= submissions.
@@ -48,6 +50,8 @@ cdef class Queue:
     cpdef int begin_call(self, Resource resource) except -1
     cpdef int end_call(self) except -1
     cpdef int admit(self, str action) except -1
+    cdef int join_foreign_capture(self, str action) except -1
+    cdef int lend_to_foreign_graph(self, Work work) except -1
     cpdef int admit_wait(self, str action) except -1
     cdef bint is_diverted(self) noexcept
     cpdef int submit(self, Work work) except -1
@@ -85,7 +89,9 @@ cdef class QueueOwner:
 
 
 cdef list _captures
+cdef dict _loans
 cdef object _observers
+cdef int end_loans() except -1
 cdef Queue queue_of(stream)
 cpdef current_observers()
 cpdef capture_on_this_thread(Driver driver)

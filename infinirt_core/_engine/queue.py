@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import deque
+from collections.abc import Callable
 from numbers import Real
 from time import monotonic
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol
@@ -42,6 +43,9 @@ MOST_UPSTREAM = cython.declare(cython.Py_ssize_t, 64)
 _last_epoch = cython.declare(cython.ulonglong, 0)
 _captures: list[Recorder] = []
 _observers: Any = None
+# What other libraries' graphs use of ours, by the function that says whether such a graph is gone.
+_loans: dict[Callable[[], bool], dict[Owner, Resource]] = {}
+_CAPTURABLE_ACTIONS = cython.declare(tuple, ("a launch", "a copy", "a fill"))
 
 
 class Recorder(Protocol):
@@ -51,6 +55,9 @@ class Recorder(Protocol):
 
     def expose(self, queue: Queue) -> None:
         """Note that another library can now queue work on one of its streams."""
+
+    def keep(self, owner: Owner) -> None:
+        """Make the graph hold something that another library's work in it may use."""
 
     def before_allocation(self) -> Any:
         """Give up dead temporaries' memory, and return the scope of what is allocated next."""
@@ -103,6 +110,14 @@ def admit_outside_captures(action: str) -> cython.int:
     return 0
 
 
+def end_loans() -> cython.int:
+    """Let go of what was kept for other libraries' graphs that are gone."""
+    for is_gone in tuple(_loans):
+        if is_gone():
+            _loans.pop(is_gone, {}).clear()  # Its queue may still refer to it.
+    return 0
+
+
 def deadline_after(timeout: object) -> cython.double:
     if timeout is None:
         return float(INFINITY)
@@ -133,6 +148,7 @@ class Queue:
             self.handle, self.native = borrowed
         self.recorder: Recorder | None = None
         self.is_shared = borrowed is not None
+        self.loan: dict[Owner, Resource] | None = None
         self.calls_under_way = 0
         self.submissions = self.fenced = self.settled = self.unmarked = 0
         self.batches: deque[tuple[Handle, int, list[Resource]]] = deque()
@@ -180,14 +196,36 @@ class Queue:
     def admit(self, action: str) -> cython.int:
         """Raise unless work may be queued now."""
         self.driver.usable()
+        if self.is_shared:
+            if self.recorder is None and self.driver.is_capturing(self.handle):
+                return self.join_foreign_capture(action)
+            self.loan = None
         if _captures and self.recorder is None:
             admit_outside_captures(f"{action} on {self.name}, which is outside the capture,")
-        if self.is_shared and self.recorder is None and self.driver.is_capturing(self.handle):
-            raise CaptureError(
-                f"another library is capturing {self.name}, and its graph would not keep our memory alive; "
-                "capture with `Stream.capture`, which takes that library's work too"
-            )
         return 0
+
+    def join_foreign_capture(self, action: str) -> cython.int:
+        if action not in _CAPTURABLE_ACTIONS or "capture_loan" not in self.driver.hooks:
+            self.refuse_in_foreign_capture(action)
+        self.loan = _loans.setdefault(self.driver.call("capture_loan", self.handle), {})
+        return 0
+
+    def refuse_in_foreign_capture(self, action: str) -> NoReturn:
+        raise CaptureError(
+            f"another library is capturing {self.name}, and its graph could not repeat {action}; "
+            "capture with `Stream.capture`, which takes that library's work too"
+        )
+
+    def lend_to_foreign_graph(self, work: Work) -> cython.int:
+        access: ByteAccess
+        if work.kind == "host":
+            self.refuse_in_foreign_capture("a host function")
+        loan: dict[Owner, Resource] = cython.cast(dict, self.loan)
+        for access in work.accesses:
+            if access.owner is not None and access.owner not in loan:
+                loan[access.owner] = access.owner.use()
+                access.owner.captures += 1
+        return work.issue(self.driver, self.handle)
 
     def admit_wait(self, action: str) -> cython.int:
         if self.recorder is not None:
@@ -196,7 +234,7 @@ class Queue:
 
     def is_diverted(self) -> cython.bint:
         """Whether work must be described and go through `submit`."""
-        return self.recorder is not None or _observers is not None
+        return self.recorder is not None or _observers is not None or self.loan is not None
 
     def submit(self, work: Work) -> cython.int:
         """Give work to the capture, to the observers, or to the device."""
@@ -208,6 +246,8 @@ class Queue:
                 access.owner.before_use(self.number if overwrites else 0)
         if self.recorder is not None:
             cython.cast(WorkSink, self.recorder).add(self, work)
+        elif self.loan is not None:
+            self.lend_to_foreign_graph(work)
         elif _observers is not None:
             _observers.submit(queue=self, work=work)
         else:

@@ -8,7 +8,7 @@ from typing import Any
 
 from infinirt_core._engine.param import Param, params_in
 from infinirt_core._engine.queue import Queue
-from infinirt_core._engine.work import NO_PARAM, READ, Work, keeping
+from infinirt_core._engine.work import NO_PARAM, READ, ByteAccess, Work, keeping
 from infinirt_core._graph.recording import Recording
 from infinirt_core._memory.region import Region
 from infinirt_core._transfer.route import Transfers
@@ -53,10 +53,22 @@ class ForeignWork(Work):
     """Another library's node of a native graph."""
 
     kind = "foreign"
+    # These hide the base's, which only a capture can set.
+    file: str | None = None
+    line: int = 0
 
-    def __init__(self, op: Op, label: str) -> None:
-        super().__init__(label, "it is another library's work", ())
+    def __init__(
+        self,
+        op: Op,
+        label: str,
+        opaque: str = "it is another library's work",
+        accesses: tuple[ByteAccess, ...] = (),
+        source: tuple[str, int] | None = None,
+    ) -> None:
+        super().__init__(label, opaque, accesses)
         self._op = op
+        if source is not None:
+            self.file, self.line = source
 
     def op(self) -> Op:
         return self._op

@@ -21,4 +21,4 @@ cdef class Footprint:
     cdef set written_symbols
 
     cpdef bint is_written(self, ByteAccess access) except -1
-    cdef bint conflicts(self, list users, list writes) except -1
+    cpdef bint conflicts(self, list users, list writes) except -1

@@ -15,6 +15,7 @@ from infinirt_core._engine.work import READ, WRITE, Work
 # The package's private modules, and what they call the user's code through.
 OWN_CODE = (
     os.path.join(os.path.dirname(os.path.dirname(__file__)), "_"),
+    os.path.join(os.path.dirname(os.path.dirname(__file__)), "libraries", ""),
     os.path.dirname(pluggy.__file__) + os.sep,
     contextlib.__file__,
 )
@@ -66,7 +67,7 @@ class Node:
 
     @property
     def source(self) -> Source | None:
-        """The line that queued it. Another library's node has none."""
+        """The line that queued it. Another library's node may have none."""
         return source_of(self._work)
 
     @property

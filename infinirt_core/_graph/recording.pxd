@@ -39,6 +39,10 @@ cdef class Recording(Resource):
     # Other libraries' objects that own memory which it uses, and whether one of them captured it.
     cdef public object keep_alive
     cdef public bint is_imported
+    # The size of each block of memory that other libraries hold for it, by its address.
+    cdef public dict foreign_blocks
+    # What other libraries must do before each launch. Each gets the stream's handle.
+    cdef public tuple prologues
     # The stream that it was captured on, and the scope of what was allocated in that capture.
     cdef public object stream, scope
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from infinirt_core._engine.context import Context
@@ -51,6 +52,8 @@ class Recording(Resource):
         self.can_replay_native = self.is_imported = False
         self.unreadable_reason = ""
         self.keep_alive: object = None
+        self.foreign_blocks: dict[int, int] | None = None
+        self.prologues: tuple[Callable[[int], object], ...] = ()
         self.stream: Any = None
         self.scope: object = None
 

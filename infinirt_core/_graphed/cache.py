@@ -5,12 +5,17 @@ from __future__ import annotations
 from collections import Counter
 from contextlib import suppress
 from functools import partial
-from operator import itemgetter
-from typing import Any
+from operator import attrgetter, itemgetter
+from typing import Any, Protocol
 from weakref import ref
 
-from infinirt_core._graphed.entry import Entry, Variant
+from infinirt_core._graphed.entry import Variant
 from infinirt_core._graphed.following import State
+
+
+class Cached(Protocol):
+    def blocks(self) -> dict[int, int]:
+        """The size of each block that dropping it would free, by a number that all its users give."""
 
 
 class _Lease:
@@ -36,16 +41,12 @@ class GraphCache:
         self.sweep()
         return len(self._all)
 
-    def add(self, key: object, entry: Entry, state: State) -> Variant:
+    def add(self, key: object, entry: Cached, state: State) -> Variant:
         self.sweep()
         variant = Variant()
-        variant.key, variant.guard, variant.entry, variant.blocks = (
-            key,
-            state.guard,
-            entry,
-            entry.trace.blocks(),
-        )
+        variant.key, variant.guard, variant.entry, variant.blocks = key, state.guard, entry, entry.blocks()
         variant.has_foreign_state = bool(state.foreign_arrays)
+        variant.roots, variant.addresses = state.root_ids, state.addresses
         release = partial(_release, ref(variant), self._released)
         for region in state.regions:
             region._allocation.lease = region._allocation.lease or _Lease()
@@ -64,9 +65,23 @@ class GraphCache:
         """Prepare for a new graph. One that holds another library's arrays cannot see them dropped."""
         for variant in list(self.variants.get(key, ())):
             if variant.has_foreign_state:
-                self._remove(variant)
+                self.remove(variant)
+        self.keep_below_limit()
+
+    def drop_stale(self, state: State) -> None:
+        """Drop the graphs that use arrays which the same function and arguments no longer lead to."""
+        for variant in list(self._all):
+            if variant.roots == state.root_ids and not variant.addresses <= state.addresses:
+                self.remove(variant)
+
+    def keep_below_limit(self) -> None:
         while len(self) >= self.limit:
             self.evict()
+
+    def latest(self) -> Any:
+        """The entry that was used last, or None."""
+        self.sweep()
+        return max(self._all, key=attrgetter("last_use")).entry if self._all else None
 
     def keep_to_budget(self) -> None:
         while self._max_bytes is not None and self.nbytes > self._max_bytes:
@@ -81,19 +96,19 @@ class GraphCache:
             last_use, variant = self._by_age.pop()
             if variant in self._all and variant.last_use == last_use:
                 break
-        self._remove(variant)
+        self.remove(variant)
         self.evictions += 1
 
     def clear(self) -> None:
         for variant in list(self._all):
-            self._remove(variant)
+            self.remove(variant)
 
     def sweep(self) -> None:
         while self._released:
             if (variant := self._released.pop()()) in self._all:
-                self._remove(variant)
+                self.remove(variant)
 
-    def _remove(self, variant: Variant) -> None:
+    def remove(self, variant: Variant) -> None:
         del self._all[variant]
         self.variants[variant.key].remove(variant)
         if not self.variants[variant.key]:

@@ -25,6 +25,8 @@ cdef class Call:
     cdef readonly Py_ssize_t rows, bucket
     # What tells its graphs from others, short of their guards. None for a call that no graph can serve.
     cdef readonly tuple key
+    # Why there is no key.
+    cdef readonly str obstacle
 
     cdef int take_apart(self) except -1
     cdef int choose_stream(self) except -1

@@ -11,10 +11,9 @@ from infinirt_core._api.lookup import device_of
 from infinirt_core._api.stream import Stream
 from infinirt_core._api.tensor import TensorView
 from infinirt_core._graphed.following import refusal
-from infinirt_core._graphed.libraries import WATCHED_PACKAGES
+from infinirt_core._graphed.libraries import is_watched
 from infinirt_core._graphed.pytree import Leaves, Unfollowable
 from infinirt_core._interop.dlpack import device_for, import_tensor
-from infinirt_core._interop.producers import package_of
 from infinirt_core._memory.region import Region
 from infinirt_core.plugin.errors import ArgumentError
 
@@ -43,6 +42,7 @@ class Call:
         rows: int
         bucket: int
         key: tuple[Any, ...] | None
+        obstacle: str
 
     def invoke(self, function: Callable[..., Any], args: Any) -> Any:
         count: cython.Py_ssize_t = len(args) - len(self.keywords)
@@ -51,6 +51,7 @@ class Call:
     def with_args(self, args: tuple[Any, ...]) -> Call:
         """Other arguments, or the same as they are now, taken apart."""
         call: Call = new_call(args, self.names, self.roles, self.keywords)
+        call.leaves.stays_in_place = self.leaves.stays_in_place
         call.take_apart()
         return call
 
@@ -97,6 +98,7 @@ class Call:
         place: cython.Py_ssize_t
         argument: cython.Py_ssize_t = 0
         self.tensors, self.rows = self.leaves.tensors, -1
+        self.obstacle = "an argument is a host array, or a tensor that no graph on this device can take"
         if self.leaves.has_host_arrays or (self.leaves.has_foreign_tensors and not self._import_tensors()):
             return 0
         for place in range(len(self.tensors)):
@@ -124,6 +126,7 @@ class Call:
                 key.append(tensor.strides)
         if self.rows >= 0:
             if (place := bisect_left(buckets, self.rows)) == len(buckets):
+                self.obstacle = "the batch is above the largest bucket"
                 return 0
             self.bucket = buckets[place]
         key.append(self.bucket)
@@ -138,7 +141,7 @@ class Call:
         tensors = []
         for array in self.tensors:
             if type(array) is not TensorView:
-                if package_of(type(array)) not in WATCHED_PACKAGES or getattr(array, "requires_grad", False):
+                if not is_watched(array) or getattr(array, "requires_grad", False):
                     return False
                 if device_for(array) != (context.dlpack_type, context.index):
                     return False

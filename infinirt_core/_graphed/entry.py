@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from infinirt_core._api.tensor import TensorView
 from infinirt_core._engine.queue import Queue
+from infinirt_core._engine.work import READ, WRITE, copy_work, foreign_access
 from infinirt_core._graph.footprint import Footprint
 from infinirt_core._graph.replay.executable import Executable
 from infinirt_core._graphed.call import Call
 from infinirt_core._graphed.guards import Guard
 from infinirt_core._transfer.route import Transfers
+from infinirt_core.plugin.records import MemcpyKind
 
 if TYPE_CHECKING:
     from infinirt_core import cython_types as cython
@@ -20,20 +23,23 @@ else:
 
 if not cython.compiled:  # The .pxd provides these.
     from infinirt_core._graph.lock import enter_locks, leave_locks
-    from infinirt_core._memory.allocation import allocate
+    from infinirt_core._memory.allocation import allocate, borrow
+    from infinirt_core._memory.region import byte_view
     from infinirt_core._transfer.gather import copy_all
 
 
 class Entry:
     def __init__(self, trace: Trace, footprint: Footprint, written: list[Any]) -> None:
-        self.trace = trace
+        self.trace, self.graph = trace, trace.graph
         self.executable: Executable = trace.graph._prepared()
-        recording = trace.graph._use()
-        self.locks = tuple([lock for lock in recording.locks if lock is not recording.own_lock])
+        self.locks = _shared_locks(trace.graph._use())
         self.footprint = footprint
         self.written = written
         self.has_bare_result = type(trace.result) is TensorView and not trace.output_packages[0]
         self.views: dict[int, Any] = {}
+
+    def blocks(self) -> dict[int, int]:
+        return self.trace.blocks()
 
     def is_aliased(self, tensors: list[Any]) -> cython.bint:
         """Whether working on copies of the arguments could give another result than working on them."""
@@ -85,12 +91,59 @@ class Variant:
 
     if not cython.compiled:
         guard: Guard | None
-        entry: Entry | None
+        entry: Any
         last_use: int
         key: Any
         blocks: dict[int, int]
         watches: list[Any] | None
         has_foreign_state: bool
+        roots: tuple[int, ...]
+        addresses: set[int]
+
+
+def copy_spans(stream: Any, spans: list[tuple[int, int, int]]) -> None:
+    """Queue independent copies within another library's memory: each is dst, src and a size in bytes."""
+    transfers: Transfers = stream._transfers
+    queue: Queue = stream._use()
+    pairs: list[Any] = []
+    for dst, src, nbytes in spans:
+        if nbytes and queue.is_diverted():  # The checker cannot see how that library orders and reuses it.
+            accesses = foreign_access(dst, nbytes, WRITE), foreign_access(src, nbytes, READ)
+            queue.run(copy_work(*accesses, MemcpyKind.DEVICE_TO_DEVICE))
+        elif nbytes:
+            pairs.append(byte_view(borrow(transfers.context, None, dst, nbytes, False, False), 0, nbytes))
+            pairs.append(byte_view(borrow(transfers.context, None, src, nbytes, False, False), 0, nbytes))
+    if pairs:
+        copy_all(transfers, queue, pairs)
+
+
+def launch_between(
+    executable: Executable,
+    stream: Any,
+    before: Callable[[Any], bool],
+    after: Callable[[Any], Any],
+    call: object,
+) -> Any:
+    """Launch it in one turn with another library's copies in and out, and return what `after` does.
+
+    If `before` returns False, nothing is launched, and the result is `NotImplemented`.
+    """
+    queue: Queue = stream._use()
+    locks: tuple[Any, ...] = _shared_locks(executable._check_open())
+    enter_locks(locks, queue, 0)
+    try:
+        if not before(call):
+            return NotImplemented
+        executable._launch(stream, queue, None)
+        return after(call)
+    finally:
+        leave_locks(locks, len(locks), queue)
+
+
+@cython.cfunc
+def _shared_locks(recording: Any) -> tuple[Any, ...]:
+    """A graphed function's graph has a pool, whose lock also stands for the graph's own."""
+    return tuple([lock for lock in recording.locks if lock is not recording.own_lock])
 
 
 @cython.cfunc

@@ -10,7 +10,7 @@ import builtins
 import inspect
 import re
 import sys
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from types import FunctionType, MethodType, ModuleType
@@ -29,9 +29,12 @@ from infinirt_core._graphed.guards import (
     SameView,
     reached,
 )
-from infinirt_core._graphed.libraries import fingerprint
+from infinirt_core._graphed.libraries import check_array
 from infinirt_core._graphed.names import ADDERS, Names, names_in
 from infinirt_core._graphed.pytree import Kind, Unfollowable, kind_of, leaves_of
+from infinirt_core._graphed.snapshot import SameArray, Snapshot
+from infinirt_core._interop.libraries import Library, loaded_libraries
+from infinirt_core._kernels.launch import Strided
 from infinirt_core._memory.region import Region
 from infinirt_core.plugin.errors import ArgumentTypeError
 
@@ -42,6 +45,7 @@ _CONSTRUCTORS = {"__init__", "__post_init__", "__new__"}
 _UNFOLLOWED_METHODS = {"__repr__", "__str__", "__eq__", "__hash__", "__del__", "__getstate__", "__setstate__"}
 # The methods by which a thread's primitive tells its state.
 _POLLS = {"is_set", "qsize", "get", "get_nowait", "locked", "done", "result"}
+_TOLD_BY_IDENTITY = (Kind.OBJECT, Kind.FOREIGN)
 _WRAPPED = {
     MethodType: ("__func__", "__self__"),
     partial: ("func", "args", "keywords"),
@@ -63,7 +67,8 @@ class State:
     """All that was found. `roots` are the arguments that are used in place, each with its path.
 
     `classes` are those of the other arguments. The user has frozen the paths in `promised`, and has promised
-    that what cannot be followed under the roots in `statics` does not change.
+    that what cannot be followed under the roots in `statics` does not change. Unless
+    `host_is_device`, the values in other libraries' host arrays are state too.
     """
 
     def __init__(
@@ -73,7 +78,10 @@ class State:
         classes: Iterable[type],
         promised: Collection[str],
         statics: Collection[str],
+        host_is_device: bool,
     ) -> None:
+        self._libraries, self._host_is_device = loaded_libraries(), host_is_device
+        self.root_ids = tuple([id(value) for _, value in roots if kind_of(value) in _TOLD_BY_IDENTITY])
         self.names = Names()
         # The names in code that surely runs. An operator's method, such as `__getitem__`, only may.
         self._sure: set[str] = set()
@@ -81,6 +89,9 @@ class State:
         innermost = inspect.unwrap(function.func if isinstance(function, partial) else function)
         # An engine that is installed is still the user's code.
         self._package = str(innermost.__module__).partition(".")[0] if inspect.isroutine(innermost) else ""
+        owner = getattr(function, "__self__", None) or getattr(innermost, "__self__", None)
+        if any(self._package == each.NAME or each.is_model(owner) for each in self._libraries):
+            self._package = ""
         known = None
         while known != (
             known := (
@@ -92,6 +103,13 @@ class State:
         ):
             self.regions: list[Region] = []
             self.foreign_arrays: list[Any] = []
+            self.addresses: set[int] = set()
+            # The path of each part of a model, by its id.
+            self.paths: dict[int, str] = {}
+            # Whether it can reach infinirt itself, and functions that a library has wrapped.
+            self.reaches_runtime = False
+            self.wrappers: list[Any] = []
+            self.models: list[Any] = []
             self.host_arrays: list[Any] = []
             self.objects: list[Any] = []
             self.seen: dict[int, tuple[Any, Alike]] = {}
@@ -106,11 +124,19 @@ class State:
                 self._add_class(whole, cls)
         self.guard = Guard(checks)
 
-    def take_back_tensors(self) -> bool:
-        """Remove the tensors that a capture has appended to logs, and say whether there were any."""
-        found = [
+    def shared(self) -> dict[int, Any]:
+        """The containers and objects that were found, by their ids. A part of a model has None."""
+        return dict.fromkeys(self.paths) | {key: value for key, (value, _) in self.seen.items()}
+
+    def logged_tensors(self) -> list[tuple[Any, Any]]:
+        """What was appended to logs since, and holds tensors, each with its log."""
+        return [
             (log, item) for log, length in self._logs for item in list(log)[length:] if _has_tensors(item)
         ]
+
+    def take_back_tensors(self) -> bool:
+        """Remove the tensors that a capture has appended to logs, and say whether there were any."""
+        found = self.logged_tensors()
         for log, item in found:
             del log[next(place for place, each in enumerate(log) if each is item)]
         return bool(found)
@@ -133,11 +159,18 @@ class State:
         kind = kind_of(value)
         if kind == Kind.VALUE:
             return Equal(value)
+        if type(value) is Strided:
+            marked = Alike(value)
+            self._add(marked, value, Reach.ATTRIBUTE, "view", f"{path}.view", is_lenient)
+            return marked
+        if kind == Kind.FOREIGN and path not in self._promised:
+            return self._check_array(value)
+        self.reaches_runtime = self.reaches_runtime or _is_ours(value)
         if kind in (Kind.TENSOR, Kind.BUFFER):
             self.regions.append(value)
             return SameView(value)
         is_only_added_to = name in self.names.added_to and name not in self.names.read
-        if path in self._promised:
+        if path in self._promised or any(each.is_handle(value) for each in self._libraries):
             return _identical(value)
         if is_only_added_to and kind in (Kind.SEQUENCE, Kind.SET):
             return self._check_log(value)
@@ -150,9 +183,6 @@ class State:
         is_promised = kind == Kind.UNKNOWN and re.split(r"[.[]", path)[0] in self._statics
         if kind in (Kind.HANDLE, Kind.SERVICE) or is_promised or (kind == Kind.UNKNOWN and is_lenient):
             return Check(value)
-        if kind == Kind.FOREIGN:
-            self.foreign_arrays.append(value)
-            return Fingerprint(value, fingerprint)
         if kind == Kind.HOST_ARRAY:
             return self._check_host_array(value, path)
         if kind == Kind.UNKNOWN:
@@ -161,6 +191,8 @@ class State:
             self.seen[id(value)][1].identity = id(value)
             return _identical(value)
         check = Alike(value)
+        if kind == Kind.OBJECT and (library := self._library_of(value)) is not None:
+            return self._check_model(value, check, library, path)
         if not isinstance(value, (tuple, frozenset)):
             self.seen[id(value)] = value, check
         if kind == Kind.CODE or isinstance(value, cached_property):
@@ -179,6 +211,45 @@ class State:
         if type(value) not in (tuple, list, dict):
             self._add_attributes(check, value, path, is_lenient)
         return check
+
+    def _check_array(self, array: Any) -> Check:
+        self.foreign_arrays.append(array)
+        check = check_array(array, self._host_is_device)
+        if isinstance(check, SameArray):
+            self.addresses.add(check.address)
+        return check
+
+    def _library_of(self, value: object) -> Library | None:
+        return next((each for each in self._libraries if each.is_model(value)), None)
+
+    def _check_model(self, model: Any, check: Alike, library: Library, path: str) -> Check:
+        def is_object(value: object) -> bool:
+            if library.is_model(value):
+                self.models.append(value)
+                return True
+            is_plain = not slots_of(type(value)) and not library.is_handle(value)
+            return is_plain and not self._is_users(type(value).__module__) and hasattr(value, "__dict__")
+
+        if id(model) in self.paths:  # It is a part of another that was found.
+            return _identical(model)
+        self._sure.add(library.CALLED_METHOD)
+        unread = self.names.added_to - self.names.read
+        snapshot = Snapshot(model, path, library, is_object, unread, self._promised)
+        self.seen[id(model)] = model, check
+        self.objects.append(model)
+        self.models.append(model)
+        self.paths.update(snapshot.paths)
+        for value, place in snapshot.others:
+            self.paths.pop(id(value), None)
+            name = place.rpartition(".")[2]
+            is_lenient = name not in self._sure and not _is_used_by_any_model(value)
+            snapshot.parts.append(_via(Reach.CONSTANT, value, self._check(value, place, is_lenient, name)))
+        snapshot.others.clear()
+        classes = Alike(())
+        for cls in snapshot.classes:
+            self._add_class(classes, cls)
+        snapshot.parts.append(_via(Reach.CONSTANT, (), classes))
+        return snapshot
 
     def _check_log(self, value: Any) -> Check:
         if kind_of(value) == Kind.SEQUENCE:
@@ -257,6 +328,7 @@ class State:
             self._add(check, value, Reach.REFERENT, None, f"{path}()", is_lenient)
         elif hasattr(value, "__wrapped__"):
             check.identity = id(value)
+            self.wrappers.append(value)
             self._add(check, value, Reach.ATTRIBUTE, "__wrapped__", path, is_lenient)
         elif _is_bound(value):  # Such as `table.get`, which is made anew at each use.
             check.parts.append(_via(Reach.ATTRIBUTE, "__name__", Equal(value.__name__)))
@@ -312,6 +384,20 @@ def _identical(value: object) -> Check:
     check = Alike(value)
     check.identity = id(value)
     return check
+
+
+def _is_used_by_any_model(value: object) -> bool:
+    """A library's code is not read. It calls the hooks that it holds, and draws from its generators."""
+    is_generator = "random" in str(type(value).__module__) or isinstance(value, Iterator)
+    return is_generator or isinstance(value, (FunctionType, MethodType, partial))
+
+
+def _is_ours(value: object) -> bool:
+    if isinstance(value, ModuleType):
+        return is_own_module(value.__name__)
+    is_graphed = hasattr(value, "__wrapped__")
+    module = getattr(value, "__module__", "") if inspect.isroutine(value) else type(value).__module__
+    return is_own_module(str(module)) and not is_graphed
 
 
 def _has_tensors(value: object) -> bool:

@@ -17,7 +17,13 @@ cdef class Graphed:
     # How many arguments a call needs to skip binding, or -1.
     cdef Py_ssize_t _arity
     cdef unsigned long long _calls, _replays
+    cdef object _options
+    # What takes the calls of a function that computes with another library, and whether that is still to be settled.
+    cdef object _library_calls
+    cdef bint _is_undecided
     cdef dict __dict__
 
+    cdef Call _as_given(self, tuple args, dict kwargs)
+    cdef object _call_library(self, tuple args, dict kwargs)
     cdef object _call(self, Call call)
     cdef Entry _find(self, Call call)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import threading
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import update_wrapper
 from types import MethodType
 from typing import TYPE_CHECKING, Any
@@ -16,14 +16,18 @@ from infinirt_core._graphed.cache import GraphCache
 from infinirt_core._graphed.call import Call
 from infinirt_core._graphed.entry import Entry, Variant
 from infinirt_core._graphed.guards import Guard
-from infinirt_core._graphed.misses import Misses
+from infinirt_core._graphed.misses import ALIASED, Misses
+from infinirt_core._graphed.routing import computes_with
 from infinirt_core._graphed.trace import Options
-from infinirt_core.plugin.errors import ArgumentError
+from infinirt_core._interop.libraries import loaded_libraries
+from infinirt_core.plugin.errors import ArgumentError, ArgumentTypeError, StateError
 
 if TYPE_CHECKING:
     from cython.cimports.infinirt_core._graphed.call import Role
 
     from infinirt_core import cython_types as cython
+    from infinirt_core._api.graph import Graph
+    from infinirt_core._graph.drawing import Drawing
 else:
     import cython
 
@@ -33,7 +37,10 @@ if not cython.compiled:  # The .pxd provides these.
 
 @dataclass(frozen=True)
 class GraphedStats:
-    """Counts of calls, and what the cache holds now. `limit` is the most graphs that it will keep."""
+    """Counts of calls, and what the cache holds now. `limit` is the most graphs that it will keep.
+
+    `reasons` counts the `eager` calls by their cause, which names the line where it can.
+    """
 
     captures: int
     replays: int
@@ -42,6 +49,7 @@ class GraphedStats:
     graphs: int
     nbytes: int
     limit: int
+    reasons: dict[str, int] = field(default_factory=dict, hash=False)
 
 
 class Graphed:
@@ -56,6 +64,9 @@ class Graphed:
     With `buckets`, the tensors' first length is rounded up to the next bucket, and the added rows hold
     `pad`. A mapping for `pad` names the arguments to pad, and each one's value. Results are cut back to the
     real rows, except those at the positions in `whole`. A batch above the largest bucket runs eagerly.
+
+    A PyTorch module or function takes no stream: it is ordered with PyTorch's current one, and takes and
+    returns PyTorch's tensors. Its first call is a plain one, and the next with the same key is captured.
     """
 
     @cython.annotation_typing(False)
@@ -76,8 +87,9 @@ class Graphed:
     ) -> None:
         if not callable(function):
             wrong_type(function, "what is graphed", "callable")
-        update_wrapper(self, function)
-        self._function, self._signature = (function,), inspect.signature(function)
+        # A model's attributes are its state, and a copy of them would go stale.
+        update_wrapper(self, function, updated=("__dict__",) if inspect.isroutine(function) else ())
+        self._function, self._signature = (function,), _signature_of(function)
         self._buckets: tuple[Any, ...] = tuple(
             sorted({as_int(each, "a bucket", 1, 1 << 62) for each in buckets})
         )
@@ -91,9 +103,19 @@ class Graphed:
         budget = None if max_bytes is None else as_size(max_bytes, "max_bytes")
         self._cache = GraphCache(as_int(max_graphs, "max_graphs", 1, 1 << 62), budget)
         self._variants = self._cache.variants
-        self._misses = Misses(
-            Options(function, pad, frozenset(whole), self._static, _names(frozen)), self._cache, pool
+        self._options = Options(
+            function,
+            pad,
+            frozenset(whole),
+            self._static,
+            _names(frozen),
+            self._buckets,
+            reuse_outputs,
+            pool,
         )
+        self._misses = Misses(self._options, self._cache)
+        self._library_calls: Any = None
+        self._is_undecided = not self._params
         declared = self._signature.parameters.values()
         self._names: tuple[Any, ...] = tuple(
             [each.name for each in declared if each.kind <= each.POSITIONAL_OR_KEYWORD]
@@ -112,6 +134,10 @@ class Graphed:
             self._roles = (int(Role.STATIC), *self._roles[1:])
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._is_undecided:
+            self._decide(args, kwargs)
+        if self._library_calls is not None:
+            return self._call_library(args, kwargs)
         if not kwargs and len(args) == self._arity:
             return self._call(new_call(args, self._names, self._roles, ()))
         bound = self._signature.bind(*args, **kwargs)
@@ -123,15 +149,63 @@ class Graphed:
         )
 
     def stats(self) -> GraphedStats:
+        """Count its calls so far, and what its cache holds."""
         with self._lock:
-            cache, graphs = self._cache, len(self._cache)
-            counts = self._misses.captures, self._replays, self._misses.plain_calls, cache.evictions
-            return GraphedStats(*counts, graphs, cache.nbytes, cache.limit)
+            cache, graphs, calls = self._cache, len(self._cache), self._library_calls or self._misses
+            replays = self._replays if self._library_calls is None else self._library_calls.replays
+            counts = calls.captures, replays, calls.pauses.plain_calls, cache.evictions
+            return GraphedStats(*counts, graphs, cache.nbytes, cache.limit, dict(calls.pauses.reasons))
+
+    def explain(self) -> str:
+        """As `Graph.explain`, for the graph that was used last. With none, it raises `StateError`."""
+        return self._latest().explain()
+
+    @cython.annotation_typing(False)
+    def draw(self, optimized: bool = False) -> Drawing:
+        """As `Graph.draw`, for the graph that was used last. With none, it raises `StateError`."""
+        return self._latest().draw(optimized)
+
+    def _latest(self) -> Graph:
+        with self._lock:
+            entry = self._cache.latest()
+        if entry is None:
+            raise StateError(f"the function has no graph: {self.stats()}")
+        graph: Graph = entry.graph
+        return graph
 
     def clear(self) -> None:
         """Drop every graph, as is needed when something in `frozen` has changed."""
         with self._lock:
             self._cache.clear()
+            if self._library_calls is not None:
+                self._library_calls.clear()
+
+    def _decide(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Settle by the first call whether it is another library's function, whose plugin takes its calls."""
+        with self._lock:
+            for library in loaded_libraries() if self._is_undecided else ():
+                if computes_with(library, self._options, self._as_given(args, kwargs)):
+                    self._library_calls = library.graphed_calls(self._options, self._cache, self._lock)
+            self._is_undecided = False
+
+    def _as_given(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        """A call whose keyword arguments stay such, since hooks and decorators can tell."""
+        names, roles = self._names[: len(args)], self._roles[: len(args)]
+        if kwargs or len(args) > len(names):
+            others = (*[f"argument {place}" for place in range(len(names), len(args))], *kwargs)
+            names, roles = names + others, roles + tuple(map(self._role_of, others))
+        return new_call((*args, *kwargs.values()), names, roles, tuple(kwargs))
+
+    def _call_library(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        call: Call = self._as_given(args, kwargs)
+        call.leaves.stays_in_place = self._library_calls.stays_in_place
+        try:
+            call.take_apart()
+        except ArgumentTypeError as error:
+            obstacle = str(error)
+        else:
+            return self._library_calls.call(call)
+        return self._library_calls.call_plainly(call, obstacle)
 
     def _role_of(self, name: str) -> int:
         if name in self._params:
@@ -147,22 +221,23 @@ class Graphed:
         if call.stream._use().recorder is not None:
             return call.invoke(self._function[0], call.args)
         call.make_key(self._buckets)
-        watched = None
+        why: Any = call.obstacle
         if call.key is not None:
             self._acquire()
             try:
                 is_single_use: cython.bint = False
                 entry: Entry | None = self._find(call)
                 if entry is None:
-                    entry, is_single_use, watched = self._misses.prepare(call, self._calls)
+                    entry, is_single_use, why = self._misses.prepare(call, self._calls)
                 if entry is not None and (is_single_use or not entry.is_aliased(call.tensors)):
                     if 0 <= call.rows < call.bucket and not is_single_use and not entry.trace.is_cut_known:
                         self._misses.check_cut(entry.trace, call)
                     self._replays += 1
                     return entry.replay(call, self._reuse_outputs or is_single_use)
+                why = why if entry is None else ALIASED
             finally:
                 self._release()
-        return self._misses.call_plainly(call, watched)
+        return self._misses.call_plainly(call, why)
 
     def _find(self, call: Call) -> Entry | None:
         variant: Variant
@@ -175,6 +250,16 @@ class Graphed:
                 entry: Entry | None = variant.entry
                 return entry
         return None
+
+
+def _signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    for library in loaded_libraries():
+        if library.is_model(function):
+            return inspect.signature(library.forward_of(function))
+    try:
+        return inspect.signature(function)
+    except ValueError:  # A function that is written in C may not tell.
+        return inspect.signature(lambda *args, **kwargs: None)
 
 
 def _names(given: Collection[str]) -> frozenset[str]:

@@ -28,6 +28,10 @@ def padded_argument(call: Call, place: int) -> str | None:
     return call.names[argument] if call.roles[argument] == Role.PADDED and call.tensors[place].ndim else None
 
 
+def is_too_spread(span: int, nbytes: int) -> bool:
+    return span > max(_SMALL_SPAN, _MOST_SPREAD * nbytes)
+
+
 def stand_in(tensor: TensorView, rows: int | None, keeps_strides: bool) -> TensorView | None:
     """A new tensor like it, with so many rows. None if its strides cannot be kept."""
     shape = tensor.shape if rows is None else (rows, *tensor.shape[1:])
@@ -43,7 +47,7 @@ def stand_in(tensor: TensorView, rows: int | None, keeps_strides: bool) -> Tenso
     ]
     span, row_span = (sum(map(abs, reaches[first:])) + tensor.dtype.itemsize for first in (0, 1))
     do_rows_overlap = shape != tensor.shape and abs(tensor.strides[0]) * tensor.dtype.itemsize < row_span
-    if do_rows_overlap or span > max(_SMALL_SPAN, _MOST_SPREAD * tensor.nbytes):
+    if do_rows_overlap or is_too_spread(span, tensor.nbytes):
         return None
     below = -sum(min(reach, 0) for reach in reaches)
     twin._lay_over(new_region(allocator, span)._allocation, below, tensor.dtype, shape, tensor.strides)

@@ -3,41 +3,38 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import cache
-from importlib import import_module
+from collections.abc import Collection
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from infinirt_core._api.stream import Stream
 from infinirt_core._api.tensor import TensorView
+from infinirt_core._graphed.guards import Check, Fingerprint
+from infinirt_core._graphed.snapshot import same_array
+from infinirt_core._interop.libraries import library_named
 from infinirt_core._interop.producers import package_of
 
-# These can wrap our memory, and we can tell when they compute on it in a capture.
-WATCHED_PACKAGES = ("torch", "cupy")
-_READ_NO_ELEMENTS = ("aten::empty", "aten::new_empty", "aten::sym_", "aten::is_pinned")
-_HOST_READS = {"tolist", "numpy", "__array__", "__repr__", "__format__"}
+
+def is_watched(array: object) -> bool:
+    """Whether its library can wrap our memory, and we can tell when that computes on it in a capture."""
+    package = package_of(type(array))
+    return package == "cupy" or library_named(package) is not None
 
 
-class UncapturedWork(BaseException):
-    """Another library was about to do work that the capture would not see. The step must not catch this."""
+def check_array(array: Any, host_is_device: bool) -> Check:
+    """A check that fails when an array gets other memory or another layout."""
+    package = package_of(type(array))
+    if package == "cupy":
+        return Fingerprint(array, _cupy_layout)
+    if (library := library_named(package)) is None:
+        return Check(array)
+    if (fingerprint := library.fingerprint_of(array, host_is_device)) is not None:
+        return Fingerprint(array, fingerprint)
+    return same_array(array) or Fingerprint(array, library.layout_of)
 
 
-def fingerprint(array: Any) -> object:
-    """What changes when an array gets other memory or another layout."""
-    if package_of(type(array)) == "torch" and not array.is_sparse:
-        return array.data_ptr(), array.shape, array.stride(), array.dtype
-    if package_of(type(array)) == "cupy":
-        return array.data.ptr, array.shape, array.strides, array.dtype
-    return _Identity(array)
-
-
-class _Identity:
-    def __init__(self, value: object) -> None:
-        self.value = value
-
-    def __eq__(self, other: Any) -> bool:
-        return self.value is other.value
+def _cupy_layout(array: Any) -> object:
+    return array.data.ptr, array.shape, array.strides, array.dtype
 
 
 def as_array_of(package: str, tensor: TensorView) -> Any:
@@ -45,44 +42,11 @@ def as_array_of(package: str, tensor: TensorView) -> Any:
     return sys.modules[package].from_dlpack(tensor) if package else tensor
 
 
-@contextmanager
-def watching(packages: Collection[str], stream: Stream) -> Iterator[None]:
-    """In a capture, keep those libraries' work from running once and then being missed by every replay."""
-    with ExitStack() as stack:
-        if "torch" in packages:
-            for mode in _pytorch_modes():
-                stack.enter_context(mode())
-        if "cupy" in packages:
-            cuda = sys.modules["cupy"].cuda
-            wrap = getattr(cuda.Stream, "from_external", lambda ours: cuda.ExternalStream(ours.handle))
-            stack.enter_context(wrap(stream))
-        yield
-
-
-@cache
-def _pytorch_modes() -> tuple[Any, Any]:
-    torch = sys.modules["torch"]
-
-    def dispatch(mode: object, operation: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
-        is_captured = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-        is_on_host = any(isinstance(each, torch.Tensor) and each.is_cpu and each.ndim for each in args)
-        computes = not (operation.is_view or operation.name().startswith(_READ_NO_ELEMENTS))
-        if computes and (is_on_host or not is_captured or "scalar_dense" in operation.name()):
-            raise UncapturedWork
-        return operation(*args, **(kwargs or {}))
-
-    def call(mode: object, function: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(function, "__name__", "") in _HOST_READS:
-            raise UncapturedWork
-        return function(*args, **(kwargs or {}))
-
-    dispatch_mode = import_module("torch.utils._python_dispatch").TorchDispatchMode
-    # Unless `_should_skip_dynamo` returns False, the mode imports the compiler, which takes seconds.
-    return (
-        type(
-            "WatchOperations",
-            (dispatch_mode,),
-            {"__torch_dispatch__": dispatch, "_should_skip_dynamo": staticmethod(bool)},
-        ),
-        type("WatchReads", (torch.overrides.TorchFunctionMode,), {"__torch_function__": call}),
-    )
+def on_stream(packages: Collection[str], stream: Stream) -> AbstractContextManager[object]:
+    """In a capture, keep CuPy's work from running once and then being missed by every replay."""
+    if "cupy" not in packages:
+        return nullcontext()
+    cuda = sys.modules["cupy"].cuda
+    wrap = getattr(cuda.Stream, "from_external", lambda ours: cuda.ExternalStream(ours.handle))
+    block: AbstractContextManager[object] = wrap(stream)
+    return block

@@ -40,6 +40,8 @@ cdef class Leaves:
     cdef readonly bint has_foreign_tensors, has_host_arrays
     # The ids of objects that count as constants.
     cdef object constants
+    # Picks the objects and arrays that are used in place wherever they are found, if any are.
+    cdef public object stays_in_place
 
     cpdef int add(self, value) except -1
     cpdef int add_in_place(self, value) except -1

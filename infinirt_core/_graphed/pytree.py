@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from copy import copy
 from types import FunctionType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 from infinirt_core._api.stream import Stream
 from infinirt_core._api.tensor import TensorView
 from infinirt_core._graphed.classes import attributes, classify, is_library_module
+from infinirt_core._kernels.launch import Strided
 from infinirt_core._memory.region import Region
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 else:
     import cython
 
+_Strided = cython.declare(object, Strided)
 _library_kinds = cython.declare(dict, {})
 # The user's classes are held weakly, since their methods' closures may hold tensors.
 _user_kinds: WeakKeyDictionary[type, int] = WeakKeyDictionary()
@@ -61,6 +63,7 @@ class Leaves:
         has_foreign_tensors: bool
         has_host_arrays: bool
         constants: Container[int] | None
+        stays_in_place: Callable[[Any], bool] | None
 
     def add(self, value: Any) -> cython.int:
         self.key.append(type(value))
@@ -70,11 +73,15 @@ class Leaves:
         if type(value) is Stream and (self.stream is None or self.stream is value):
             self.stream = value
             return 0
+        if type(value) is _Strided:
+            return self.add(value.view)
         kind: Kind = kind_of(value)
         if kind == Kind.VALUE:
             self.key.append(frozen(value))
         elif kind == Kind.HANDLE or (self.constants is not None and id(value) in self.constants):
             self.key.append(value if kind == Kind.HANDLE else id(value))
+        elif self.stays_in_place is not None and self.stays_in_place(value):
+            self.add_in_place(value)
         elif kind == Kind.FOREIGN:
             self.tensors.append(value)
             self.has_foreign_tensors = True
@@ -162,12 +169,14 @@ def rebuilt(value: Any, tensors: Iterator[Any], is_kept: Container[int], made: d
     `made` has the copies so far, by their originals' ids.
     """
     kind: Kind = kind_of(value)
+    if id(value) in made:
+        return made[id(value)]
+    if type(value) is _Strided:
+        return Strided(rebuilt(value.view, tensors, is_kept, made))
     if id(value) in is_kept and kind != Kind.TENSOR and kind != Kind.FOREIGN:
         return value
     if kind == Kind.TENSOR or kind == Kind.FOREIGN:
         return next(tensors)
-    if id(value) in made:
-        return made[id(value)]
     if isinstance(value, tuple):
         items = [rebuilt(item, tensors, is_kept, made) for item in value]
         if all([new is old for new, old in zip(items, value, strict=True)]):

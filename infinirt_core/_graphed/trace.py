@@ -18,9 +18,10 @@ from infinirt_core._graph.footprint import Footprint
 from infinirt_core._graph.record.pool import Arena, GraphPool
 from infinirt_core._graph.recording import Recording
 from infinirt_core._graphed.call import Call, Role
-from infinirt_core._graphed.following import State
+from infinirt_core._graphed.following import State, refusal
 from infinirt_core._graphed.inputs import args_with, package_name, padded_argument
-from infinirt_core._graphed.libraries import as_array_of, watching
+from infinirt_core._graphed.libraries import as_array_of, on_stream
+from infinirt_core._graphed.outline import Outline
 from infinirt_core._graphed.pytree import Leaves, Unfollowable, leaves_of, rebuilt
 from infinirt_core._memory.allocation import Allocation
 from infinirt_core._memory.allocator import Block
@@ -34,6 +35,9 @@ class Options:
     whole: frozenset[int]
     static: frozenset[str]
     promised: frozenset[str]
+    buckets: tuple[int, ...]
+    reuse_outputs: bool
+    pool: GraphPool | None
 
 
 class Trace:
@@ -61,7 +65,8 @@ class Trace:
         counts = _reference_counts(before)
         packages = set(map(package_name, call.leaves.tensors + state.foreign_arrays))
         capture = call.stream.capture(pool=pool)
-        with capture as self.graph, watching(packages, call.stream):
+        capture.is_graphed = True
+        with capture as self.graph, on_stream(packages, call.stream):
             result = call.invoke(options.function, args)
             self._keep_result(result, call, state)
         del result
@@ -71,7 +76,7 @@ class Trace:
         self.is_cut_known = not self.bucket or not (self._constants or self._cut_outputs())
 
     def _keep_result(self, result: object, call: Call, state: State) -> None:
-        self._shared = {key: value for key, (value, _) in state.seen.items()}
+        self._shared = state.shared()
         try:
             leaves = leaves_of(result, self._shared)
         except Unfollowable as error:
@@ -87,7 +92,7 @@ class Trace:
             key: self._shared[key] for key in leaves.key if type(key) is int and key in self._shared
         }
         self._constants = [each for each in leaves.key if each is not None and not isinstance(each, type)]
-        self._result_key = leaves.key
+        self.outline = Outline(leaves.key, [tuple(each.shape) for each in leaves.tensors])
         self.output_packages = list(map(package_name, leaves.tensors))
         # Views of our own, so that the function's can be seen to be dropped.
         self.outputs = [
@@ -166,26 +171,17 @@ class Trace:
         owners += [each._allocation for each in (*self.inputs, *self._paddings.values())]
         arenas = [each.block for each in recording.resources if isinstance(each, Arena)]
         found = [*arenas, *(each.resource for each in owners)]
-        return {id(each): each.size for each in found if isinstance(each, Block)}
+        ours = {id(each): each.size for each in found if isinstance(each, Block)}
+        return ours | (recording.foreign_blocks or {})
 
     def _cut_outputs(self) -> list[int]:
         return [place for place in range(len(self.outputs)) if place not in self._whole]
 
     def check_cut(self, shorter: Trace | None = None, rows: int = 0) -> None:
         """Raise unless the results follow the batch. `shorter` is a trace of so many rows, unpadded."""
-        if shorter is not None and shorter._result_key != self._result_key:
-            raise ArgumentError(
-                "the function returns a value that depends on the batch's length, which padding changes"
-            )
-        for place in self._cut_outputs() if self.bucket else ():
-            shape = self.outputs[place].shape
-            if shape[:1] != (self.bucket,) or (
-                shorter and shorter.outputs[place].shape != (rows, *shape[1:])
-            ):
-                raise ArgumentError(
-                    f"output {place} has shape {shape} for a bucket of {self.bucket}, and no row for "
-                    f"each of the batch's; pass whole=[{place}] to have it returned as it is"
-                )
+        cut = None if shorter is None else (shorter.outline, rows)
+        if self.bucket and (obstacle := self.outline.cut_obstacle(self.bucket, self._whole, cut)):
+            raise ArgumentError(obstacle)
         self.is_cut_known |= shorter is not None
 
     def make_paddings(self) -> None:
@@ -240,6 +236,16 @@ def is_unchanged(call: Call, args: tuple[Any, ...], before: Leaves) -> bool:
     return after.key == before.key and list(map(id, after.tensors)) == list(map(id, before.tensors))
 
 
+def state_of(options: Options, call: Call, host_is_device: bool) -> State:
+    paths = {id(value): name for name, value in zip(call.names, call.args, strict=True)}
+    roots = [(paths.get(id(root), "an argument's function"), root) for root in call.leaves.roots]
+    classes = dict.fromkeys(each for each in call.leaves.key if isinstance(each, type))
+    try:
+        return State(options.function, roots, classes, options.promised, options.static, host_is_device)
+    except RecursionError:
+        raise refusal("its state", "it is nested too deeply") from None
+
+
 def _reference_counts(leaves: Leaves) -> list[int]:
     return [sys.getrefcount(each) for _, each in (leaves.containers or {}).values()]
 
@@ -252,8 +258,8 @@ def _works_of(recording: Recording) -> Iterator[Any]:
 
 
 def _is_users_function(work: Any) -> bool:
-    """Our own host functions, which move bytes, say what they touch."""
-    return isinstance(work, EagerWork) or (work.kind == "host" and not work.accesses)
+    """Our own host functions, which move bytes, say what they touch, and yet keep their place."""
+    return isinstance(work, EagerWork) or (work.kind == "host" and not (work.accesses and work.opaque))
 
 
 def _made_in(recording: Recording) -> list[Allocation]:

@@ -8,6 +8,7 @@ from typing import Any
 from infinirt_core._engine.context import Context
 from infinirt_core._engine.dtype import as_dtype
 from infinirt_core._engine.queue import Queue, capture_on_this_thread
+from infinirt_core._interop.libraries import loaded_libraries
 from infinirt_core._memory.allocation import borrow
 from infinirt_core._memory.layout import TensorRegion
 from infinirt_core.plugin.errors import ArgumentError, DeviceMismatchError
@@ -17,9 +18,14 @@ def export_interface(view: TensorRegion) -> dict[str, Any]:
     context, itemsize = view._allocation.context, view.dtype.itemsize
     if not context.is_cuda or not view.dtype.is_numpys_own:
         raise AttributeError(f"{view!r} has no __cuda_array_interface__; use DLPack")
+    if min(view.strides, default=0) < 0 and loaded_libraries():
+        # PyTorch would abort the process, and nothing tells whether it is PyTorch that asks.
+        raise BufferError("while PyTorch is loaded, a view with a negative stride is exported only by DLPack")
     view._allocation.export()
-    if capture_on_this_thread(context.driver) is None:
+    if (capture := capture_on_this_thread(context.driver)) is None:
         context.drain_all(inf)
+    else:
+        capture.keep(view._allocation)
     return {
         "version": 3,
         "shape": view.shape,

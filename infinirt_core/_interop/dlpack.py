@@ -6,6 +6,7 @@ from contextlib import suppress
 from math import inf
 from typing import TYPE_CHECKING, Any
 
+from cython.cimports.cpython.buffer import Py_buffer, PyBUF_STRIDES, PyBuffer_Release, PyObject_GetBuffer
 from cython.cimports.cpython.pycapsule import PyCapsule_SetName
 from cython.cimports.cpython.ref import Py_INCREF
 from cython.cimports.infinirt_core._interop.dlpack_abi import (
@@ -16,6 +17,7 @@ from cython.cimports.infinirt_core._interop.dlpack_abi import (
     DLTensor,
     Py_IsInitialized,
     capsule_is_named,
+    capsule_name,
     capsule_pointer,
     kDLBfloat,
     kDLBool,
@@ -33,14 +35,18 @@ from cython.cimports.infinirt_core._interop.dlpack_abi import (
     new_capsule,
     release,
 )
-from cython.cimports.infinirt_core.plugin._calloc import zeroed
-from cython.cimports.libc.stdlib import free
+from cython.cimports.infinirt_core._interop.exchange import DLPackExchangeAPI
+from cython.cimports.infinirt_core._memory.layout import RANKS
+from cython.cimports.libc.stdlib import free, malloc
 
 from infinirt_core._engine.context import Context
-from infinirt_core._engine.dtype import DataType
+from infinirt_core._engine.driver import Driver
+from infinirt_core._engine.dtype import DataType, as_dtype
 from infinirt_core._engine.queue import Queue
-from infinirt_core._interop.producers import LEGACY_STREAM, library_of
+from infinirt_core._interop.libraries import loaded_libraries
+from infinirt_core._interop.producers import LEGACY_STREAM, lender_of
 from infinirt_core._memory.allocation import Allocation
+from infinirt_core._memory.allocator import Block
 from infinirt_core._memory.layout import TensorRegion
 from infinirt_core.plugin.errors import (
     ArgumentError,
@@ -55,20 +61,34 @@ else:
     import cython
 
 if not cython.compiled:  # The .pxd provides these.
-    from infinirt_core._engine.queue import admit_outside_captures, capture_on_this_thread, current_observers
+    from infinirt_core._engine.queue import (
+        _captures,
+        _observers,
+        admit_outside_captures,
+        capture_on_this_thread,
+        current_observers,
+    )
+    from infinirt_core._interop.exchange import exchange_of
     from infinirt_core._memory.allocation import borrow
     from infinirt_core._memory.region import address_of
 
 HOST = kDLCPU
 # The device types whose memory a device of another type uses as its own.
 _USED_BY = cython.declare(dict, {kDLCUDAHost: kDLCPU, kDLROCMHost: kDLCPU, kDLCUDAManaged: kDLCUDA})
-_NO_ORDERING = -1
+_NO_ORDERING = cython.declare(object, -1)
 _CODES = {"int": kDLInt, "uint": kDLUInt, "float": kDLFloat, "bfloat": kDLBfloat, "bool": kDLBool}
 _CODES |= {"complex": kDLComplex, "float8_e4m3fn": kDLFloat8_e4m3fn, "float8_e5m": kDLFloat8_e5m2}
-_ENCODED: dict[Any, Any] = {
-    dtype: (_CODES[dtype.rstrip("0123456789")], 8 * dtype.itemsize) for dtype in DataType
-}
-_DECODED = {encoded: dtype for dtype, encoded in _ENCODED.items()}
+# Each type's code, and in the low byte its bits.
+_ENCODED = cython.declare(
+    dict, {each: _CODES[each.rstrip("0123456789")] << 8 | 8 * each.itemsize for each in DataType}
+)
+_DECODED = cython.declare(dict, {encoded: dtype for dtype, encoded in _ENCODED.items()})
+_VERSIONED = cython.declare(cython.p_const_char, b"dltensor_versioned")
+_LEGACY = cython.declare(cython.p_const_char, b"dltensor")
+_last_dtype = cython.declare(object, None)
+_last_encoded = cython.declare(cython.int, 0)
+_HOST_PLACE = cython.declare(tuple, (kDLCPU, 0))
+_producers = cython.declare(dict, {})
 
 
 @cython.final
@@ -86,34 +106,102 @@ class _Loan:
             self.legacy.deleter(self.legacy)
 
 
-def device_for(producer: Any) -> tuple[int, int]:
+@cython.final
+@cython.cclass
+class _Producer:
+    """How the arrays of one type are taken."""
+
+    kind: object
+    # Its library's `Library.lend`, or None.
+    lend: Any
+    exchange: cython.pointer[DLPackExchangeAPI]
+    # NumPy's arrays are described soonest by the buffer protocol.
+    is_numpy: cython.bint
+    # The NumPy dtype of the last such array, and ours for it.
+    numpy_dtype: object
+    dtype: Any
+
+
+_last_producer = cython.declare(_Producer, None)
+
+
+@cython.cfunc
+def _producer_of(kind: Any) -> _Producer:
+    global _last_producer
+    producer: _Producer | None = _last_producer
+    if producer is not None and producer.kind is kind:
+        return producer
+    if (producer := _producers.get(kind)) is None:
+        producer = _producers[kind] = _Producer()
+        producer.kind, producer.lend = kind, lender_of(kind)
+        producer.is_numpy = (kind.__module__, kind.__name__) == ("numpy", "ndarray")
+        # Only a library with a plugin tells its stream, and a subclass may mean something else by its memory.
+        if producer.lend is not None and not hasattr(kind, "__tensor_flatten__"):
+            producer.exchange = exchange_of(kind)
+    _last_producer = producer
+    return producer
+
+
+def device_for(array: Any) -> tuple[Any, ...]:
     """The DLPack type and the index of the device that can use an array in place."""
-    kind, index = producer.__dlpack_device__()
+    producer: _Producer = _producer_of(type(array))
+    tensor = cython.declare(DLTensor)
+    if producer.is_numpy:
+        return _HOST_PLACE
+    if producer.exchange == cython.NULL:
+        kind, index = array.__dlpack_device__()
+    else:
+        try:
+            producer.exchange.dltensor_from_py_object_no_sync(
+                cython.cast(cython.p_void, array), cython.address(tensor)
+            )
+        except (BufferError, RuntimeError, ValueError) as error:
+            raise _unusable(array, error) from error
+        kind, index = tensor.device.device_type, tensor.device.device_id
     kind = _USED_BY.get(kind, kind)
-    return kind, 0 if kind == HOST else max(index, 0)
+    return _HOST_PLACE if kind == kDLCPU else (kind, max(index, 0))
 
 
-def import_tensor(context: Context, producer: Any, queue: Queue | None, blank: TensorRegion) -> TensorRegion:
+def import_tensor(context: Context, array: Any, queue: Queue | None, blank: TensorRegion) -> TensorRegion:
     """Make `blank` a view of an array on the context's device.
 
     The array's pending work is ordered before the queue's next, or without one, waited for.
     """
+    producer: _Producer = _producer_of(type(array))
+    if producer.is_numpy and _view_buffer(context, producer, array, blank):
+        return blank
+    lent: tuple[Any, ...] = (array, None, 0) if producer.lend is None else producer.lend(array)
     if context.has_host_access:
-        return _consume(context, producer, None, blank)
+        return _consume(context, producer, lent, None, blank)
     follower: Queue = context.transfer_queue if queue is None else queue
     if follower.recorder is not None or capture_on_this_thread(context.driver) is not None:
         try:
-            return _consume(context, producer, _NO_ORDERING, blank)
+            return _consume(context, producer, lent, _NO_ORDERING, blank)
         except RuntimeError:  # JAX takes -1 for a stream's handle. Its work is never in the capture.
             follower, queue = context.transfer_queue, None
+    stream: cython.size_t = follower.handle or (LEGACY_STREAM if context.is_cuda else 0)
+    if context.is_cuda and _is_in_order(context.driver, lent[2], stream):
+        return _consume(context, producer, lent, _NO_ORDERING, blank)
     follower.begin_call(None)
     try:
-        _consume(context, producer, follower.handle or (LEGACY_STREAM if context.is_cuda else 0), blank)
+        _consume(context, producer, lent, stream, blank)
     finally:
         follower.end_call()
     if queue is None:
         follower.drain(inf)
     return blank
+
+
+@cython.cfunc
+def _is_in_order(driver: Driver, theirs: cython.size_t, ours: cython.size_t) -> cython.bint:
+    """Whether work on our stream already follows all that is on a producer's."""
+    if theirs == 0 or theirs == ours:
+        return theirs != 0
+    previous: cython.size_t = driver.enter()  # A default stream's handle does not say which device it is of.
+    try:
+        return not driver.is_capturing(theirs) and driver.stream_done(theirs)
+    finally:
+        driver.leave(previous)
 
 
 def import_for(context: Context, producer: Any, queue: Queue, blank: TensorRegion) -> TensorRegion:
@@ -125,20 +213,67 @@ def import_for(context: Context, producer: Any, queue: Queue, blank: TensorRegio
     return import_tensor(context, producer, queue, blank)
 
 
-def import_from_host(context: Context, producer: Any, blank: TensorRegion) -> TensorRegion:
-    """A view of an array on the host, only for its layout: the context's device may not reach it."""
-    return _consume(context, producer, None, blank)
+def import_from_host(context: Context, array: Any, blank: TensorRegion) -> TensorRegion:
+    """A view of an array on the host, only for its layout: the context's device may not reach it.
+
+    Nor need it be aligned, since only its bytes are copied.
+    """
+    producer: _Producer = _producer_of(type(array))
+    lent: tuple[Any, ...] = (array, None, 0) if producer.lend is None else producer.lend(array)
+    return _consume(context, producer, lent, None, blank, False)
 
 
-def _borrow(producer: Any, stream: object, options: dict[str, Any]) -> Any:
+@cython.cfunc
+def _view_buffer(context: Context, producer: _Producer, array: Any, view: TensorRegion) -> cython.bint:
+    """Say whether the array was plain enough. DLPack takes the others, or says what is wrong with them."""
+    buffer = cython.declare(Py_buffer)
+    axis: cython.int
+    if (theirs := array.dtype) is not producer.numpy_dtype:
+        try:
+            producer.dtype, producer.numpy_dtype = as_dtype(theirs), theirs
+        except ArgumentTypeError:
+            return False
+    dtype = producer.dtype
+    PyObject_GetBuffer(array, cython.address(buffer), PyBUF_STRIDES)
+    address: cython.size_t = cython.cast(cython.size_t, buffer.buf)
+    uneven: cython.size_t = address
+    for axis in range(buffer.ndim):
+        uneven |= buffer.strides[axis]
+    is_plain: cython.bint = buffer.ndim <= RANKS and not uneven & buffer.itemsize - 1
+    if is_plain:
+        view._dtype, view._at.itemsize, view._at.rank = dtype, buffer.itemsize, buffer.ndim
+        for axis in range(buffer.ndim):
+            view._at.shape[axis], view._at.strides[axis] = (
+                buffer.shape[axis],
+                buffer.strides[axis] // buffer.itemsize,
+            )
+    nbytes: cython.size_t = buffer.len
+    is_readonly: cython.bint = buffer.readonly
+    PyBuffer_Release(cython.address(buffer))
+    if is_plain:
+        view._settle(borrow(context, array, address, nbytes, False, is_readonly), 0)
+    return is_plain
+
+
+def _unusable(array: object, error: Exception) -> ArgumentError:
+    return ArgumentError(f"this {type(array).__name__} cannot be used in place: {error}")
+
+
+@cython.cfunc
+def _borrow(producer: Any, stream: object, forbids_copy: cython.bint) -> _Loan:
     loan: _Loan = _Loan.__new__(_Loan)
     try:
         try:
-            capsule = producer.__dlpack__(stream=stream, max_version=(1, 0), **options)
+            if forbids_copy:
+                capsule = producer.__dlpack__(stream=stream, max_version=(1, 0), copy=False)
+            else:
+                capsule = producer.__dlpack__(stream=stream, max_version=(1, 0))
         except TypeError:  # The protocol's way to meet a producer older than 1.0.
-            capsule = producer.__dlpack__(stream=stream, **options)
+            if forbids_copy:
+                raise
+            capsule = producer.__dlpack__(stream=stream)
     except BufferError as error:
-        raise ArgumentError(f"this {type(producer).__name__} cannot be used in place: {error}") from error
+        raise _unusable(producer, error) from error
     raw: cython.p_void = cython.cast(cython.p_void, capsule)
     if capsule_is_named(raw, b"dltensor_versioned"):
         versioned: cython.pointer[DLManagedTensorVersioned] = cython.cast(
@@ -157,13 +292,35 @@ def _borrow(producer: Any, stream: object, options: dict[str, Any]) -> Any:
 
 
 @cython.cfunc
-def _consume(context: Context, producer: Any, stream: object, view: TensorRegion) -> TensorRegion:
-    library = library_of(type(producer))
-    kept, home = (None, 0) if library is None else library(producer)
-    loan: _Loan = _borrow(producer, stream, {})
+def _exchange(producer: _Producer, array: Any) -> _Loan:
+    loan: _Loan = _Loan.__new__(_Loan)
+    try:
+        producer.exchange.managed_tensor_from_py_object_no_sync(
+            cython.cast(cython.p_void, array), cython.address(loan.versioned)
+        )
+    except (BufferError, RuntimeError) as error:
+        raise _unusable(array, error) from error
+    return loan
+
+
+@cython.cfunc
+def _consume(
+    context: Context,
+    source: _Producer,
+    lent: tuple[Any, ...],
+    stream: object,
+    view: TensorRegion,
+    must_align: cython.bint = True,
+) -> TensorRegion:
+    producer, kept, home = lent
+    loan: _Loan
+    if source.exchange != cython.NULL and (stream is None or stream is _NO_ORDERING):
+        loan = _exchange(source, producer)
+    else:
+        loan = _borrow(producer, stream, False)
     if loan.versioned != cython.NULL and loan.versioned.flags & DLPACK_FLAG_BITMASK_IS_COPIED:
         with suppress(ArgumentError, TypeError, ValueError):
-            loan = _borrow(producer, stream, {"copy": False})
+            loan = _borrow(producer, stream, True)
     is_readonly: cython.bint = False
     tensor: cython.pointer[DLTensor]
     if loan.versioned != cython.NULL:
@@ -176,7 +333,7 @@ def _consume(context: Context, producer: Any, stream: object, view: TensorRegion
         tensor = cython.address(loan.legacy.dl_tensor)
         with suppress(Exception):  # The older form cannot say that an array is immutable, as JAX's are.
             is_readonly = producer.__cuda_array_interface__["data"][1]
-    dtype = _DECODED.get((tensor.dtype.code, tensor.dtype.bits))
+    dtype = _DECODED.get(tensor.dtype.code << 8 | tensor.dtype.bits)
     if dtype is None or tensor.dtype.lanes != 1:
         raise ArgumentTypeError(
             f"unsupported DLPack dtype: code {tensor.dtype.code}, {tensor.dtype.bits} bits"
@@ -189,10 +346,10 @@ def _consume(context: Context, producer: Any, stream: object, view: TensorRegion
     for axis in range(0 if tensor.strides == cython.NULL else tensor.ndim):
         view._at.strides[axis] = tensor.strides[axis]
     address: cython.size_t = cython.cast(cython.size_t, tensor.data) + tensor.byte_offset
-    if address % view._at.itemsize:
+    if must_align and address % view._at.itemsize:
         raise ArgumentError(f"the address {address:#x} is not aligned for {dtype}")
     allocation: Allocation = borrow(context, (loan, kept), address, nbytes, False, is_readonly)
-    allocation.is_watched = tensor.device.device_type in _USED_BY
+    allocation.is_watched = tensor.device.device_type != kDLCUDA and tensor.device.device_type in _USED_BY
     if home and context.is_cuda:
         allocation.come_from(home)
     view._settle(allocation, 0)
@@ -209,17 +366,30 @@ def place_of(view: TensorRegion) -> tuple[Any, ...]:
 
 
 def export(view: TensorRegion, stream: object, max_version: Any, dl_device: Any, copy: object) -> object:
-    place = place_of(view)
-    is_versioned: cython.bint = max_version is not None and max_version[0] >= 1
-    if copy or (dl_device is not None and tuple(dl_device) != place):
+    allocation: Allocation = view._allocation
+    context: Context = allocation.context
+    if context.dlpack_type is None or dl_device is not None:
+        place = place_of(view)
+        copy = copy or (dl_device is not None and tuple(dl_device) != place)
+    kind: cython.int = kDLCPU if allocation.is_host else cython.cast(cython.int, context.dlpack_type)
+    is_versioned: cython.bint = max_version is not None and cython.cast(cython.longlong, max_version[0]) >= 1
+    if copy:
         raise BufferError("a tensor is exported only in place, on its own device")
-    if view._allocation.is_readonly and not is_versioned:
+    if allocation.is_readonly and not is_versioned:
         raise BufferError("a read-only tensor needs a consumer of DLPack 1.0 or newer")
-    keeper = view._allocation.export()
-    order_before(view._allocation.context, place[0] == HOST, stream)
+    for library in loaded_libraries() if view._below else ():
+        library.check_reversed_export()
+    resource = _lend(allocation)
+    if not _is_quiet(context):
+        order_before(context, kind == kDLCPU, stream)
+    elif kind == kDLCPU and stream is not None and stream != _NO_ORDERING:
+        order_before(context, True, stream)  # It checks that the stream is one of ours.
     rank: cython.size_t = view._at.rank
-    head: cython.size_t = cython.sizeof(DLManagedTensorVersioned)
-    block: cython.p_char = cython.cast(cython.p_char, zeroed(head + 16 * rank, 1))
+    # The structure, then the two references that it holds, then the shape and the strides.
+    head: cython.size_t = cython.sizeof(DLManagedTensorVersioned) + 2 * cython.sizeof(cython.p_void)
+    block: cython.p_char = cython.cast(cython.p_char, malloc(head + 16 * rank))
+    if block == cython.NULL:
+        raise MemoryError
     new: cython.pointer[DLManagedTensorVersioned] = cython.cast(
         cython.pointer[DLManagedTensorVersioned], block
     )
@@ -228,19 +398,69 @@ def export(view: TensorRegion, stream: object, max_version: Any, dl_device: Any,
         cython.address(new.dl_tensor) if is_versioned else cython.address(old.dl_tensor)
     )
     tensor.data, tensor.ndim, tensor.dtype.lanes = cython.cast(cython.p_void, address_of(view)), rank, 1
-    tensor.device.device_type, tensor.device.device_id = place
-    tensor.dtype.code, tensor.dtype.bits = _ENCODED[view._dtype]
+    tensor.device.device_type, tensor.device.device_id = kind, 0 if allocation.is_host else context.index
+    encoded: cython.int = _encoded(view._dtype)
+    tensor.dtype.code, tensor.dtype.bits, tensor.byte_offset = encoded >> 8, encoded & 255, 0
+    axis: cython.size_t
     tensor.shape = cython.cast(cython.p_long, block + head)
     tensor.strides = tensor.shape + rank
     for axis in range(rank):
         tensor.shape[axis], tensor.strides[axis] = view._at.shape[axis], view._at.strides[axis]
-    Py_INCREF(keeper)
+    keeper: cython.pp_void = cython.cast(cython.pp_void, block + head) - 2
+    keeper[0], keeper[1] = cython.cast(cython.p_void, allocation), cython.cast(cython.p_void, resource)
+    Py_INCREF(allocation)
+    Py_INCREF(resource)
     if is_versioned:
-        new.version.major, new.flags = 1, DLPACK_FLAG_BITMASK_READ_ONLY if view._allocation.is_readonly else 0
+        new.version.major, new.version.minor = 1, 0
+        new.flags = DLPACK_FLAG_BITMASK_READ_ONLY if allocation.is_readonly else 0
         new.manager_ctx, new.deleter = cython.cast(cython.p_void, keeper), _delete_versioned
-        return new_capsule(block, b"dltensor_versioned", cython.cast(cython.p_void, _drop_unconsumed))
+        return new_capsule(block, _VERSIONED, cython.cast(cython.p_void, _drop_unconsumed))
     old.manager_ctx, old.deleter = cython.cast(cython.p_void, keeper), _delete_legacy
-    return new_capsule(block, b"dltensor", cython.cast(cython.p_void, _drop_unconsumed))
+    return new_capsule(block, _LEGACY, cython.cast(cython.p_void, _drop_unconsumed))
+
+
+@cython.cfunc
+def _encoded(dtype: object) -> cython.int:
+    global _last_dtype, _last_encoded
+    if dtype is not _last_dtype:
+        _last_dtype, _last_encoded = dtype, _ENCODED[dtype]
+    return _last_encoded
+
+
+def lend_address(view: TensorRegion) -> int:
+    """For a kernel that another library is about to launch on its current stream."""
+    context: Context = view._allocation.context
+    _lend(view._allocation)
+    if context.has_host_access:
+        order_before(context, True, None)
+    for library in loaded_libraries():
+        if stream := library.current_stream(context):
+            order_before(context, False, stream)
+    return address_of(view)
+
+
+@cython.cfunc
+def _lend(allocation: Allocation) -> object:
+    """Return what the borrower must keep alive beside it. Its work in a capture cannot, so the graph does."""
+    if _captures and (capture := capture_on_this_thread(allocation.context.driver)) is not None:
+        capture.keep(allocation)
+    resource = allocation.resource
+    is_known: cython.bint = type(resource) is Block and allocation.has_escaped
+    if is_known and (allocation.context.has_host_access or cython.cast(Block, resource).is_exported):
+        return resource
+    return allocation.export()[1]
+
+
+@cython.cfunc
+def _is_quiet(context: Context) -> cython.bint:
+    """Whether it is already known that there is no work to order, and nothing to tell."""
+    queue: Queue
+    if _captures or _observers is not None or context.download_fences or context.driver.lost is not None:
+        return False
+    for queue in context.queues:
+        if queue.submissions != queue.settled or queue.is_shared or queue.failure is not None:
+            return False
+    return True
 
 
 def order_before(context: Context, on_host: cython.bint, stream: Any) -> None:
@@ -279,8 +499,15 @@ def order_before(context: Context, on_host: cython.bint, stream: Any) -> None:
 def _delete(managed: cython.p_void, keeper: cython.p_void) -> cython.void:
     if Py_IsInitialized():
         with cython.gil:
-            release(keeper)
+            _release(keeper)
     free(managed)
+
+
+@cython.cfunc
+@cython.exceptval(check=False)
+def _release(keeper: cython.p_void) -> cython.void:
+    release(cython.cast(cython.pp_void, keeper)[0])
+    release(cython.cast(cython.pp_void, keeper)[1])
 
 
 @cython.cfunc
@@ -300,11 +527,12 @@ def _delete_legacy(managed: cython.pointer[DLManagedTensor]) -> cython.void:
 @cython.cfunc
 @cython.exceptval(check=False)
 def _drop_unconsumed(capsule: cython.p_void) -> cython.void:
-    if capsule_is_named(capsule, b"dltensor_versioned"):
-        _delete_versioned(
-            cython.cast(
-                cython.pointer[DLManagedTensorVersioned], capsule_pointer(capsule, b"dltensor_versioned")
-            )
-        )
-    elif capsule_is_named(capsule, b"dltensor"):
-        _delete_legacy(cython.cast(cython.pointer[DLManagedTensor], capsule_pointer(capsule, b"dltensor")))
+    """Its callers hold the GIL. A consumer renames a capsule that it takes."""
+    name: cython.p_const_char = capsule_name(capsule)
+    if name == _VERSIONED or name == _LEGACY:  # noqa: SIM109
+        managed: cython.p_void = capsule_pointer(capsule, name)
+        if name == _VERSIONED:
+            _release(cython.cast(cython.pointer[DLManagedTensorVersioned], managed).manager_ctx)
+        else:
+            _release(cython.cast(cython.pointer[DLManagedTensor], managed).manager_ctx)
+        free(managed)

@@ -35,6 +35,7 @@ cdef extern from "dlpack/dlpack.h":
 cdef extern from "Python.h":
     int Py_IsInitialized() nogil
     int capsule_is_named "PyCapsule_IsValid"(void*, const char*)
+    const char* capsule_name "PyCapsule_GetName"(void*)
     void* capsule_pointer "PyCapsule_GetPointer"(void*, const char*)
     object new_capsule "PyCapsule_New"(void*, const char*, void*)
     void release "Py_DecRef"(void*)

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from infinirt_core.plugin.errors import ArgumentError
+from infinirt_core._interop.libraries import library_named, loaded_libraries
 
 LEGACY_STREAM = 1
 _packages: dict[type, str] = {}
@@ -16,31 +16,19 @@ def package_of(kind: type) -> str:
     """The library that a type of array belongs to."""
     if kind not in _packages:
         packages = [base.__module__.partition(".")[0] for base in kind.__mro__]
-        _packages[kind] = next((known for known in ("torch", "cupy") if known in packages), packages[0])
+        known = [*(library.NAME for library in loaded_libraries()), "cupy"]
+        _packages[kind] = next((each for each in known if each in packages), packages[0])
     return _packages[kind]
 
 
-def library_of(kind: type) -> Callable[[Any], tuple[object, int]] | None:
-    """For a type of array, the function that gives what to keep alive, and the stream or zero."""
-    return _LIBRARIES.get(package_of(kind))
+def lender_of(kind: type) -> Callable[[Any], tuple[Any, object, int]] | None:
+    """For a type of array, its library's `Library.lend`, if it needs one."""
+    package = package_of(kind)
+    if (library := library_named(package)) is not None:
+        return library.lend
+    return _lend_cupy if package == "cupy" else None
 
 
-def _pytorch(tensor: Any) -> tuple[object, int]:
-    if tensor.is_neg() or tensor.is_conj():
-        raise ArgumentError(
-            "this tensor is negated or conjugated lazily, so its memory holds other values; "
-            "call resolve_neg() or resolve_conj() first"
-        )
-    # The capsule holds the tensor, whose storage `tensor.data = ...` swaps for another.
-    storage = None if tensor.is_sparse else tensor.untyped_storage()
-    if not tensor.is_cuda:
-        return storage, 0
-    return storage, sys.modules["torch"].cuda.current_stream(tensor.device).cuda_stream or LEGACY_STREAM
-
-
-def _cupy(array: Any) -> tuple[object, int]:
+def _lend_cupy(array: Any) -> tuple[Any, object, int]:
     stream = sys.modules["cupy"].cuda.get_current_stream(array.device.id)
-    return stream, stream.ptr or LEGACY_STREAM
-
-
-_LIBRARIES = {"torch": _pytorch, "cupy": _cupy}
+    return array, stream, stream.ptr or LEGACY_STREAM

@@ -8,7 +8,7 @@ Hooks are called from any thread.
 # mypy: disable-error-code="empty-body"
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 
 import pluggy
@@ -169,6 +169,13 @@ class SharingHooks:
         """Keep what other libraries allocate in a capture: the graph holds the value that this gives."""
 
     @hookspec
+    def capture_loan(self, device: object, stream: int) -> Callable[[], bool]:
+        """For a stream that another library is capturing, give a function that says when its graph is gone.
+
+        That includes its executables and their launches. Each capture must have one function, told by `==`.
+        """
+
+    @hookspec
     def range_push(self, device: object, label: str) -> None:
         """Begin a named range for the vendor's profiler, on this thread."""
 
@@ -276,8 +283,19 @@ class GraphHooks:
         """Describe each native node, in dependency order, or raise `UnsupportedError`."""
 
     @hookspec
+    def node_arguments(self, device: object, node: int) -> bytes | None:
+        """Return a native kernel node's arguments, each padded to whole slots, or None if unknown."""
+
+    @hookspec
     def graph_import(self, device: object, foreign: object) -> int:
-        """Return a copy of another library's graph. Raise `UnsupportedError` if it would replay wrongly."""
+        """Return a copy of another library's graph. Raise `UnsupportedError` if it would replay wrongly.
+
+        `foreign` is that library's object, or a `NativeGraph`.
+        """
+
+    @hookspec
+    def graph_mute(self, device: object, graph: int, executable: int) -> None:
+        """Make an executable of another library's graph do nothing, or raise `UnsupportedError`."""
 
     @hookspec
     def graph_instantiate(self, device: object, graph: int) -> int:

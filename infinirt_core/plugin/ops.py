@@ -61,11 +61,15 @@ class FillOp:
 
 @dataclass(slots=True)
 class HostOp:
-    """A call of the C function `void function(void* argument)`."""
+    """A call of the C function `void function(void* argument)`.
+
+    One that `is_declared` waits for nothing but the steps that it follows, so it may run beside others.
+    """
 
     kind: ClassVar[str] = "host"
     function: int
     argument: int
+    is_declared: bool = False
 
 
 @dataclass(slots=True)
@@ -113,6 +117,13 @@ class GraphPass:
 
     name: str
     run: Callable[[list[Step]], tuple[list[Step], str]]
+
+
+@dataclass(frozen=True)
+class NativeGraph:
+    """Another library's graph, as the backend's own handle."""
+
+    handle: int
 
 
 class Wait(Enum):

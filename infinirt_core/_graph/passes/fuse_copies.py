@@ -33,6 +33,9 @@ ROW_BYTES = cython.declare(cython.size_t, 32)
 def run(plan: Plan) -> cython.int:
     step: PlannedStep
     fuser: _Fuser = _Fuser(plan)
+    # Libraries scatter small fills among their kernels, and one such node slows a branched graph.
+    if "foreign" in plan.recording.kinds and plan.height < len(plan.steps):
+        fuser.smallest_group = 1
     if "copy" in plan.recording.kinds or "fill" in plan.recording.kinds:
         fuser.run()
         for step in plan.steps:

@@ -18,6 +18,7 @@ class Combiner:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.node_count = self.step_count = 0
+        self.smallest_group = 2
 
     def key(self, step: PlannedStep) -> object:
         """What the steps of a group have in common, or None for a step that stays alone."""
@@ -34,7 +35,7 @@ class Combiner:
         plan: Plan = self.plan
         step: PlannedStep
         earlier: PlannedStep
-        if plan.height == len(plan.steps):
+        if plan.height == len(plan.steps) and self.smallest_group > 1:
             return 0
         groups: dict[object, list[PlannedStep]] = {}
         for step in plan.steps:
@@ -43,7 +44,8 @@ class Combiner:
         replacements: list[Any] = plan.steps[:]
         for whole in groups.values():
             for group in self.divide(whole):
-                combined: PlannedStep | None = self.combine(group) if len(group) > 1 else None
+                is_enough: cython.bint = len(group) >= self.smallest_group
+                combined: PlannedStep | None = self.combine(group) if is_enough else None
                 if combined is not None:
                     _stand_for(combined, group, replacements)
                     self.node_count, self.step_count = self.node_count + len(group), self.step_count + 1

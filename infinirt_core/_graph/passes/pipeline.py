@@ -9,7 +9,14 @@ from typing import Any
 from infinirt_core._engine.work import READ, WRITE, Work
 from infinirt_core._graph.control import ConditionalWork
 from infinirt_core._graph.nodes import describe
-from infinirt_core._graph.passes import dependencies, early_launch, fuse_copies, merge_launches, prune
+from infinirt_core._graph.passes import (
+    dependencies,
+    early_launch,
+    fuse_copies,
+    merge_launches,
+    prune,
+    queue_roots,
+)
 from infinirt_core._graph.passes.plan import Plan
 from infinirt_core._graph.recording import Recording
 from infinirt_core.plugin.ops import ConditionalOp
@@ -25,6 +32,8 @@ def make_plan(recording: Recording, optimize: bool) -> Plan:
     dependencies.run(plan)
     _run_if_able(plan, fuse_copies)
     _run_if_able(plan, merge_launches)
+    if "foreign" in recording.kinds:
+        queue_roots.run(plan)
     prune.run(plan)
     for extra in driver.call("graph_passes") if "graph_passes" in driver.hooks else ():
         plan.run_plugin_pass(extra)

@@ -49,8 +49,13 @@ cdef class Capture(WorkSink):
     cdef public bint is_in_a_body
     # Whether its thread has viewed pinned memory in place meanwhile.
     cdef public bint has_host_views
-    cdef Transfers _transfers
-    cdef object _stream, _pool
+    # Set for a graphed function's, whose results are copied out, and which can run as a plain call instead.
+    cdef public bint is_graphed
+    # Other libraries' `Watcher`s. Unless they are given beforehand, each loaded library has its usual one.
+    cdef public list watchers
+    cdef readonly Transfers _transfers
+    cdef readonly object _pool
+    cdef object _stream
     cdef bint _was_begun, _is_active, _is_exposed
     cdef unsigned long _thread
     cdef str _began

@@ -20,11 +20,14 @@ from infinirt_core._engine.queue import Queue, WorkSink
 from infinirt_core._engine.work import ByteAccess, Work
 from infinirt_core._graph.lock import ReplayLock
 from infinirt_core._graph.nodes import OWN_CODE, calling_line
+from infinirt_core._graph.record.declared import DeclaredSpan
 from infinirt_core._graph.record.native import NativeCapture
 from infinirt_core._graph.record.pool import GraphPool
 from infinirt_core._graph.record.temporaries import Temporaries
 from infinirt_core._graph.record.uploads import Uploads
+from infinirt_core._graph.record.watchers import UncapturedWork, Watcher
 from infinirt_core._graph.recording import Recording
+from infinirt_core._interop.libraries import loaded_libraries
 from infinirt_core._transfer.route import Transfers
 from infinirt_core.plugin.errors import ArgumentError, CaptureError, Error, ResourceLimitError
 
@@ -89,6 +92,8 @@ class Capture(WorkSink):
         self.mode = (_MODES.get(mode) if type(mode) is str else None) or _read_mode(mode)
         self.expects_foreign_work = foreign_work is not False
         self.is_in_a_body = self.has_host_views = self._was_begun = self._is_active = self._is_exposed = False
+        self.is_graphed = False
+        self.watchers: list[Watcher] | None = None
         self._stream, self._transfers, self._pool = stream, transfers, pool
         self._failure: Error | None = None
         self._streams: dict[Queue, _CapturedStream] = {}
@@ -121,6 +126,10 @@ class Capture(WorkSink):
         self._was_begun = self._is_active = True
         try:
             _captures.append(self)
+            if self.watchers is None:
+                self.watchers = [library.watch(self) for library in loaded_libraries()]
+            for watcher in self.watchers:
+                watcher.begin()
             self._admit(self.origin)
         except BaseException:
             self._abort()
@@ -139,6 +148,8 @@ class Capture(WorkSink):
                 self._check_joined()
             if self._uploads is not None:
                 self._uploads.check()
+            if self._is_exposed:
+                self._check_watched()
             return self._recording()
         finally:
             if was_collecting:
@@ -168,7 +179,7 @@ class Capture(WorkSink):
             recording.owners = [each for each in self._resources if each not in self._temporaries.disowned]
         recording.set_resources([*self._resources.values(), *self._kept])
         recording.own_lock = ReplayLock()
-        locks = [recording.own_lock, *self._turns]
+        locks = [recording.own_lock, *self._turns, *recording.locks]
         if pool_lock is not None and pool is not None:
             locks.append(pool_lock)
         recording.locks = tuple(sorted(locks, key=id) if len(locks) > 1 else locks)
@@ -184,15 +195,23 @@ class Capture(WorkSink):
                     f"make {self.origin.name} wait for an event recorded after it"
                 )
 
+    def _check_watched(self) -> None:
+        for library in loaded_libraries()[len(self.watchers or ()) :]:
+            if library.current_stream(self._transfers.context):
+                raise CaptureError(
+                    f"{library.NAME} was imported inside the capture, so its memory could not be kept for "
+                    "the graph; import it beforehand"
+                )
+
     def _abort(self) -> cython.int:
         """Let every stream go. Ctrl-C can land only in Python code, so none runs in the last part."""
         queue: Queue
         try:
-            if self._native is not None:
+            if self._native is not None or self.watchers:
                 try:
-                    self._native.discard(list(self._streams))
+                    self._let_others_go()
                 except KeyboardInterrupt:
-                    self._native.discard(list(self._streams))
+                    self._let_others_go()
                     raise
         finally:
             for queue in self._streams:
@@ -206,8 +225,16 @@ class Capture(WorkSink):
             self._streams, self._resources, self._turns = {}, {}, {}
             self._works, self._after, self._queues, self._orderings, self._kept = [], [], [], [], []
             self._stream = self._pool = self._common = self._failure = None
-            self._temporaries = self._native = self._uploads = None
+            self._temporaries = self._native = self._uploads = self.watchers = None
         return 0
+
+    def _let_others_go(self) -> None:
+        try:
+            if self._native is not None:
+                self._native.discard(list(self._streams))
+        finally:
+            for watcher in self.watchers or ():
+                watcher.end()
 
     def _admit(self, queue: Queue) -> cython.int:
         stream: _CapturedStream = _CapturedStream.__new__(_CapturedStream)
@@ -245,7 +272,7 @@ class Capture(WorkSink):
         if self._temporaries is not None:
             self._temporaries.place(self._works, self._after, None, self._kept)
         self._native = NativeCapture(self._transfers, self.origin, self._is_exposed)
-        self._native.begin(self._is_exposed and self.expects_foreign_work)
+        self._native.begin(self._is_exposed and self.expects_foreign_work, self.watchers or ())
         self._native.catch_up(self._works, self._queues, self._orderings)
         return self._native
 
@@ -369,6 +396,32 @@ class Capture(WorkSink):
                     f"libraries' work ({capability.reason}); if there is none, pass foreign_work=False"
                 )
             )
+
+    def keep(self, owner: Owner) -> None:
+        if owner not in self._resources:
+            self._resources[owner] = owner.use()
+            owner.captures += 1
+
+    def begin_span(self, queue: Queue, accesses: tuple[ByteAccess, ...]) -> DeclaredSpan:
+        """Begin a stretch of other libraries' work that touches only these."""
+        for access in accesses:
+            if access.owner is not None:
+                self.keep(access.owner)
+        return DeclaredSpan(accesses, calling_line(), self._tail(queue))
+
+    def end_span(self, queue: Queue, span: DeclaredSpan) -> None:
+        if self._native is not None and queue.recorder is self:
+            span.last = self._native.tail(queue)
+            self._native.declared.append(span)
+
+    def _tail(self, queue: Queue) -> int:
+        return 0 if self._native is None else self._native.tail(queue)
+
+    def refuse(self, reason: str) -> NoReturn:
+        """Stop another library from doing what no replay would repeat."""
+        if self.is_graphed:
+            raise UncapturedWork(reason)
+        self._spoil(CaptureError(f"{reason}, which no replay of the capture begun at {self._began} would do"))
 
     def before_allocation(self) -> Any:
         if self._temporaries is None:

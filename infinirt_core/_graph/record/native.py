@@ -9,7 +9,9 @@ from typing import Any
 from infinirt_core._engine.lifetimes import Handle
 from infinirt_core._engine.queue import Queue
 from infinirt_core._engine.work import Work
+from infinirt_core._graph.record.declared import Span
 from infinirt_core._graph.record.read_native import read_native_graph
+from infinirt_core._graph.record.watchers import Watcher
 from infinirt_core._graph.recording import Recording
 from infinirt_core._transfer.route import Transfers
 from infinirt_core.plugin.errors import Error, ResourceLimitError, UnsupportedError
@@ -33,6 +35,8 @@ class NativeCapture:
         self._events: dict[int, Handle] = {}
         self._guard = ExitStack()
         self._kept: list[object] = []
+        self._watchers: list[Watcher] = []
+        self.declared: list[Span] = []
 
     @staticmethod
     def is_needed_for_forks(recording: Recording) -> bool:
@@ -41,12 +45,18 @@ class NativeCapture:
         can_capture = "foreign_capture" in context.native and _can_replay(recording)
         return can_capture and "graph_build" not in context.driver.hooks
 
-    def begin(self, expects_foreign_work: bool) -> None:
+    def begin(self, expects_foreign_work: bool, watchers: Sequence[Watcher]) -> None:
         if expects_foreign_work and "capture_guard" in self._driver.hooks:
             pools = self._guard.enter_context(self._driver.call("capture_guard"))
             self._kept.append(self._context.handles.own_until_idle("", pools))
         self._is_open = True
-        self._driver.begin_capture(self._origin.handle)
+        self._watchers = list(watchers) if expects_foreign_work else []
+        if not any([watcher.begin_native() for watcher in self._watchers]):
+            self._driver.begin_capture(self._origin.handle)
+
+    def tail(self, queue: Queue) -> int:
+        """The last native node on a stream, or zero if that cannot be told."""
+        return 0 if self._ours is None else int(self._driver.call("capture_tail", queue.handle))
 
     def catch_up(self, works: Sequence[Work], queues: Sequence[Queue], orderings: Sequence[Any]) -> None:
         """Make the calls so far. Each ordering is the count of nodes before it, then `order`'s arguments."""
@@ -88,7 +98,7 @@ class NativeCapture:
         if self._is_exposed:
             self._guard.close()
             recording.keep_alive = self._kept
-            read_native_graph(recording, self._ours)
+            read_native_graph(recording, self._ours, [*self._end_watchers(recording), *self.declared])
         if recording.unreadable_reason and not recording.can_replay_native:
             raise UnsupportedError(
                 f"{recording.name} cannot have parameters, conditionals or eager segments: "
@@ -105,8 +115,15 @@ class NativeCapture:
             with suppress(Error):
                 self._context.handles.own("graph_destroy", self._driver.end_capture(self._origin.handle))
             self._is_open = False
+        self._end_watchers(None)
         with suppress(Error):
             self._guard.close()
+
+    def _end_watchers(self, recording: Recording | None) -> list[Span]:
+        spans: list[Span] = []
+        while self._watchers:
+            spans += self._watchers.pop().end_native(recording)
+        return spans
 
 
 def _can_replay(recording: Recording) -> bool:

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from infinirt_core._engine.work import READ, WRITE, Work, copy_work, fill_work, foreign_access
 from infinirt_core._graph.control import ForeignWork
+from infinirt_core._graph.record.declared import Span, describe_spans
 from infinirt_core._graph.recording import Recording
 from infinirt_core.plugin.errors import UnsupportedError
 from infinirt_core.plugin.ops import CopyOp, FillOp, ForeignOp, Op, Step
 
 
-def read_native_graph(recording: Recording, ours: Mapping[int, tuple[int, Work]] | None) -> None:
+def read_native_graph(
+    recording: Recording, ours: Mapping[int, tuple[int, Work]] | None, spans: Sequence[Span] = ()
+) -> None:
     """Make the recording's nodes cover its native graph, or set its `unreadable_reason`.
 
-    `ours` gives the index and the work of each native node that the capture made itself.
+    `ours` gives the index and the work of each native node that the capture made itself. `spans` tell
+    what is known of the others.
     """
     if ours is None or recording.native is None:
         recording.unreadable_reason = (
@@ -29,8 +33,10 @@ def read_native_graph(recording: Recording, ours: Mapping[int, tuple[int, Work]]
     indices = {step: index for index, step in enumerate(steps.values())}
     if fixed := recording.fixed:
         recording.fixed = {indices[steps[node]] for node, (index, _) in ours.items() if index in fixed}
+    others = {node: _describe(step.op) for node, step in steps.items() if node not in ours}
+    describe_spans(steps, others, spans)
     recording.set_nodes(
-        [ours[node][1] if node in ours else _describe(step.op) for node, step in steps.items()],
+        [ours[node][1] if node in ours else others[node] for node in steps],
         [tuple(indices[earlier] for earlier in step.after) for step in steps.values()],
     )
 

@@ -60,6 +60,7 @@ class Executable:
                 resume_collector()
         has_more_to_do = recording.param_names or recording.host_works or recording.written_for_others
         is_plain = self._lowering is not None and len(recording.locks) == 1 and not has_more_to_do
+        is_plain = is_plain and not recording.prologues
         self._only_lock: ReplayLock | None = recording.locks[0] if is_plain else None
 
     def _prepare(self, recording: Recording, part: Any) -> object:
@@ -129,6 +130,8 @@ class Executable:
         lowering: Lowering | None = self._lowering
         if recording is None:  # Another thread has closed it.
             recording = self._check_open()
+        for prologue in recording.prologues:
+            prologue(queue.handle)
         if lowering is None:
             self._run_parts(recording, stream, queue, values or {})
             return 0

@@ -16,7 +16,7 @@ from infinirt_core.plugin.errors import Error
 _OPTIMISED, _CAPTURED = 0, 1
 _TURNS = (_OPTIMISED, _CAPTURED, _CAPTURED, _OPTIMISED) * 2
 # A gain within the timers' noise does not count.
-_MARGIN = 0.97
+_MARGIN = 0.99
 _NOISE_MICROSECONDS = 1.5
 
 

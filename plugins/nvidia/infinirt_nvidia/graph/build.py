@@ -22,21 +22,16 @@ from infinirt_core.plugin import (
 )
 from infinirt_nvidia import abi
 from infinirt_nvidia.driver import Cuda, Gpu
-from infinirt_nvidia.graph.read import edges_of, nodes_of
+from infinirt_nvidia.graph.read import EARLY_EDGE, edges_of, nodes_of
 from infinirt_nvidia.services import service_kernel
 
-_EARLY_EDGE = bytes(
-    abi.CUgraphEdgeData(
-        abi.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC, 0, abi.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC
-    )
-)
 # The patchable nodes of each graph, and their launches, from `build` until `patches`.
 _patchable: dict[int, list[tuple[int, KernelOp]]] = {}
 
 
 @cache
 def graph_calls(cuda: Cuda) -> GraphCalls:
-    return GraphCalls(cuda, "cu", _EARLY_EDGE)
+    return GraphCalls(cuda, "cu", EARLY_EDGE.to_bytes(8, "little"))
 
 
 def build(gpu: Gpu, steps: Sequence[Step], origin: int) -> int:
@@ -80,6 +75,8 @@ class _Builder:
     def __init__(self, gpu: Gpu, graph: int, foreign: Sequence[int] = ()) -> None:
         self._gpu = gpu
         self._graph = graph
+        # The pairs of foreign nodes that had a programmatic edge.
+        self._early: set[tuple[int, int]] = set()
         if foreign:
             self._kept = {node: gpu.cuda.get("cuGraphNodeFindInClone", node, graph) for node in foreign}
             self._strip()
@@ -89,6 +86,9 @@ class _Builder:
     def add_steps(self, steps: Sequence[Step]) -> dict[Step, int]:
         calls = graph_calls(self._gpu.cuda)
         nodes = calls.add_nodes(self._graph, steps, self._add_other)
+        for step in steps if self._early else ():
+            # Elsewhere such a kernel gets a plain edge, which is always safe.
+            step.early |= len(step.after) == 1 and (nodes[step.after[0]], nodes[step]) in self._early
         calls.add_edges(self._graph, nodes, self._entrances)
         return nodes
 
@@ -134,11 +134,14 @@ class _Builder:
     def _strip(self) -> None:
         """Leave in the clone only the foreign nodes, with no edges."""
         cuda = self._gpu.cuda
-        if pairs := edges_of(cuda, self._graph):
-            cuda.call(
-                "cuGraphRemoveDependencies", self._graph, *_columns(*zip(*pairs, strict=True)), len(pairs)
-            )
-        kept = set(self._kept.values())
+        edges, kept = edges_of(cuda, self._graph), set(self._kept.values())
+        self._early = {pair for pair, data in edges.items() if data and kept.issuperset(pair)}
+        ends = _columns(*zip(*edges, strict=True)) if edges else ()
+        if any(edges.values()):
+            data = array("Q", edges.values()).tobytes()
+            cuda.call("cuGraphRemoveDependencies_v2", self._graph, *ends, data, len(edges))
+        elif edges:
+            cuda.call("cuGraphRemoveDependencies", self._graph, *ends, len(edges))
         for node in nodes_of(cuda, self._graph):
             if node not in kept:
                 cuda.call("cuGraphDestroyNode", node)

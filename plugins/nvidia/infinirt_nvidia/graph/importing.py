@@ -4,19 +4,44 @@ from __future__ import annotations
 
 from typing import Any
 
+from infinirt_core.plugin import NativeGraph
 from infinirt_core.plugin.errors import ArgumentTypeError, UnsupportedError
+from infinirt_nvidia import abi
 from infinirt_nvidia.driver import Gpu
-from infinirt_nvidia.graph.pytorch import checked_graph
+from infinirt_nvidia.graph.read import node_type, nodes_of
+
+_CAN_BE_DISABLED = {
+    abi.CU_GRAPH_NODE_TYPE_KERNEL,
+    abi.CU_GRAPH_NODE_TYPE_MEMCPY,
+    abi.CU_GRAPH_NODE_TYPE_MEMSET,
+}
+_DO_NO_WORK = {
+    abi.CU_GRAPH_NODE_TYPE_EMPTY,
+    abi.CU_GRAPH_NODE_TYPE_WAIT_EVENT,
+    abi.CU_GRAPH_NODE_TYPE_EVENT_RECORD,
+}
 
 
 def clone(device: Gpu, foreign: Any) -> int:
-    graph = checked_graph(device, foreign) if hasattr(foreign, "raw_cuda_graph") else _raw_graph(foreign)
+    graph = foreign.handle if isinstance(foreign, NativeGraph) else _raw_graph(foreign)
     try:
         return device.cuda.get("cuGraphClone", graph)
     except UnsupportedError as error:
         raise UnsupportedError(
             "CUDA cannot copy a graph that allocates memory or has conditional nodes", code=error.code
         ) from error
+
+
+def mute(gpu: Gpu, graph: int, executable: int) -> None:
+    kinds = {node: node_type(gpu.cuda, node) for node in nodes_of(gpu.cuda, graph)}
+    if not set(kinds.values()) <= _CAN_BE_DISABLED | _DO_NO_WORK:
+        raise UnsupportedError(
+            "the graph has host, nested or conditional nodes, or allocates memory, so only running it would "
+            "show if it draws random numbers"
+        )
+    for node, kind in kinds.items():
+        if kind in _CAN_BE_DISABLED:
+            gpu.cuda.call("cuGraphNodeSetEnabled", executable, node, 0)
 
 
 def _raw_graph(foreign: Any) -> int:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import heapq
+from itertools import takewhile
 
-from infinirt_core.plugin import CopyOp, FillOp, ForeignOp, MemcpyKind, Op, Step
+from infinirt_core.plugin import SLOT_BYTES, CopyOp, FillOp, ForeignOp, MemcpyKind, Op, Step
 from infinirt_core.plugin.errors import UnsupportedError
 from infinirt_nvidia import abi
 from infinirt_nvidia.driver import Cuda, Gpu
@@ -14,6 +15,13 @@ KERNEL, MEMCPY, MEMSET = (
     abi.CU_GRAPH_NODE_TYPE_KERNEL,
     abi.CU_GRAPH_NODE_TYPE_MEMCPY,
     abi.CU_GRAPH_NODE_TYPE_MEMSET,
+)
+# With this edge the later kernel starts early, and waits by itself for the earlier one to end.
+EARLY_EDGE = int.from_bytes(
+    abi.CUgraphEdgeData(
+        abi.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC, 0, abi.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC
+    ),
+    "little",
 )
 _UNCLONABLE = {
     abi.CU_GRAPH_NODE_TYPE_MEM_ALLOC: "allocates memory",
@@ -36,16 +44,42 @@ def nodes_of(cuda: Cuda, graph: int) -> list[int]:
     return list(nodes)
 
 
-def edges_of(cuda: Cuda, graph: int) -> list[tuple[int, int]]:
+def edges_of(cuda: Cuda, graph: int) -> dict[tuple[int, int], int]:
+    """The data of each edge, which is zero for a plain one."""
     has_data = cuda.has("cuGraphGetEdges_v2")
     symbol = "cuGraphGetEdges_v2" if has_data else "cuGraphGetEdges"
     count = ctypes.c_size_t(cuda.get_last(symbol, graph, *[None] * (2 + has_data)))
     earlier, later, data = ((ctypes.c_uint64 * count.value)() for _ in range(3))
     if count.value:
         cuda.call(symbol, graph, earlier, later, *[data] * has_data, ctypes.byref(count))
-    if any(data):
-        raise UnsupportedError("another library gave it programmatic edges of its own")
-    return list(zip(earlier, later, strict=True))
+    return dict(zip(zip(earlier, later, strict=True), data, strict=True))
+
+
+def kernel_arguments(cuda: Cuda, node: int) -> bytes | None:
+    params = abi.CUDA_KERNEL_NODE_PARAMS()
+    if not cuda.has("cuFuncGetParamInfo") or node_type(cuda, node) != KERNEL:
+        return None
+    cuda.call("cuGraphKernelNodeGetParams_v2", node, ctypes.byref(params))
+    if params.extra:
+        words = ctypes.cast(params.extra, ctypes.POINTER(ctypes.c_size_t))
+        options = {words[place]: words[place + 1] for place in takewhile(words.__getitem__, range(0, 64, 2))}
+        size = ctypes.c_size_t.from_address(options[abi.CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT]).value
+        pieces = [(options[abi.CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT], size)]
+    elif params.kernelParams and (sizes := _parameter_sizes(cuda, params.func)):
+        addresses = (ctypes.c_size_t * len(sizes)).from_address(params.kernelParams)
+        pieces = list(zip(addresses, sizes, strict=True))
+    else:
+        return None
+    return b"".join([ctypes.string_at(address, size) + bytes(-size % SLOT_BYTES) for address, size in pieces])
+
+
+def _parameter_sizes(cuda: Cuda, function: int) -> list[int]:
+    offset, size, sizes = ctypes.c_size_t(), ctypes.c_size_t(), list[int]()
+    while not cuda.status(
+        "cuFuncGetParamInfo", function, len(sizes), ctypes.byref(offset), ctypes.byref(size)
+    ):
+        sizes.append(size.value)
+    return sizes
 
 
 def node_type(cuda: Cuda, node: int) -> int:
@@ -59,11 +93,13 @@ def read(gpu: Gpu, graph: int) -> dict[int, Step]:
     reader = _Reader(gpu)
     steps = [Step(reader.describe(node)) for node in nodes]
     followers: list[list[int]] = [[] for _ in nodes]
-    for earlier, later in edges_of(gpu.cuda, graph):
+    for (earlier, later), data in edges_of(gpu.cuda, graph).items():
+        if data not in (0, EARLY_EDGE):
+            raise UnsupportedError("another library gave it edges that do not wait for a kernel's end")
         steps[places[later]].after.append(steps[places[earlier]])
         followers[places[earlier]].append(places[later])
     waiting = [len(step.after) for step in steps]
-    ready = [place for place, count in enumerate(waiting) if not count]
+    ready = [place for place, left in enumerate(waiting) if not left]
     ordered = {}
     while ready:
         place = heapq.heappop(ready)

@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from infinirt_core.plugin import NodePatch, Step, hookimpl
 from infinirt_nvidia.driver import Gpu
 from infinirt_nvidia.graph.build import build, patches
-from infinirt_nvidia.graph.importing import clone
-from infinirt_nvidia.graph.read import read
+from infinirt_nvidia.graph.importing import clone, mute
+from infinirt_nvidia.graph.read import kernel_arguments, read
 
 
 @hookimpl
@@ -39,3 +39,13 @@ def graph_read(device: Gpu, graph: int) -> Mapping[int, Step]:
 @hookimpl
 def graph_import(device: Gpu, foreign: object) -> int:
     return clone(device, foreign)
+
+
+@hookimpl
+def graph_mute(device: Gpu, graph: int, executable: int) -> None:
+    mute(device, graph, executable)
+
+
+@hookimpl
+def node_arguments(device: Gpu, node: int) -> bytes | None:
+    return kernel_arguments(device.cuda, node)

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import ctypes
 import sys
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from importlib import import_module
 
 from infinirt_core.plugin import hookimpl
 from infinirt_core.plugin.errors import CaptureError
 from infinirt_nvidia import abi
 from infinirt_nvidia.driver import Gpu
+from infinirt_nvidia.graph.loans import loan_for
 
 
 @hookimpl
@@ -34,35 +35,29 @@ def is_own_stream(device: Gpu, stream: int) -> bool:
 
 @hookimpl
 def capture_guard(device: Gpu) -> AbstractContextManager[object]:
-    return _private_pools(device.index)
+    return _private_pool()
 
 
 @contextmanager
-def _private_pools(index: int) -> Iterator[list[object]]:
-    """Give PyTorch and CuPy pools of their own, so that what they free is never given to other work."""
-    pools: list[object] = []
-    in_use = _libraries_in_use()
-    with ExitStack() as stack:
-        if "torch" in in_use:
-            cuda = sys.modules["torch"].cuda
-            with cuda.device(index):
-                pools.append(cuda.MemPool())
-            stack.enter_context(cuda.use_mem_pool(pools[-1], index))
-        if "cupy" in in_use:
-            cuda = sys.modules["cupy"].cuda
-            pools.append(pool := cuda.MemoryPool())
-            stack.enter_context(cuda.using_allocator(pool.malloc))
-        yield pools
-    if late := _libraries_in_use() - in_use:
+def _private_pool() -> Iterator[object]:
+    """Give CuPy a pool of its own, so that what it frees is never given to other work."""
+    if "cupy" in sys.modules:
+        cuda = sys.modules["cupy"].cuda
+        pool = cuda.MemoryPool()
+        with cuda.using_allocator(pool.malloc):
+            yield pool
+        return
+    yield None
+    if "cupy" in sys.modules:
         raise CaptureError(
-            f"{late.pop()} first used the GPU inside the capture, so its memory could not be kept for the "
-            "graph; use it once beforehand"
+            "cupy first used the GPU inside the capture, so its memory could not be kept for the graph; "
+            "use it once beforehand"
         )
 
 
-def _libraries_in_use() -> set[str]:
-    found = {"torch", "cupy"} & sys.modules.keys()
-    return found - {"torch"} if "torch" in found and not sys.modules["torch"].cuda.is_initialized() else found
+@hookimpl
+def capture_loan(device: Gpu, stream: int) -> Callable[[], bool]:
+    return loan_for(device.cuda, stream)
 
 
 @hookimpl

@@ -1,0 +1,51 @@
+"""`torch.compile(model, backend="infinirt")`: Inductor's kernels, replayed from the graph cache."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from operator import itemgetter
+from typing import Any
+
+import torch
+from torch._inductor import list_mode_options
+from torch._inductor.compile_fx import compile_fx
+
+from infinirt_core._graph.record.pool import GraphPool
+from infinirt_core._graphed.function import Graphed
+
+# Results are copied out at once, so every compiled graph of a device can share its temporaries' memory.
+_pools: dict[object, GraphPool] = {}
+
+
+def compile_graph(
+    module: Any, inputs: Sequence[Any], mode: str | None = None, options: dict[str, Any] | None = None
+) -> Callable[..., Any]:
+    """Compile one of Dynamo's graphs. `mode` and `options` are Inductor's, whose own CUDA graphs stay off."""
+    settings = {**list_mode_options(mode or "default"), **(options or {})}
+    settings |= {"triton.cudagraphs": False, "allow_buffer_reuse": False}
+    compiled = compile_fx(module, list(inputs), config_patches=settings)
+    # Dynamo passes weights, buffers and caches as inputs, and marks them as keeping their addresses.
+    is_static = [
+        isinstance(each, torch.nn.Parameter) or hasattr(each, "_dynamo_static_input_type") for each in inputs
+    ]
+    order = sorted(range(len(inputs)), key=is_static.__getitem__)
+    count = is_static.count(False)
+    arrange, restore = _picker(order), _picker(sorted(range(len(order)), key=order.__getitem__))
+
+    def step(given: tuple[Any, ...], state: tuple[Any, ...], owner: object) -> Any:
+        return compiled(*restore(given + state))
+
+    device = next((each.device for each in inputs if torch.is_tensor(each) and each.is_cuda), None)
+    pool = _pools.setdefault(device, GraphPool())
+    graphed = Graphed(step, static=["state", "owner"], frozen=["compiled", "restore"], pool=pool)
+
+    def call(*args: Any) -> Any:
+        args = arrange(args)
+        # Instances of one class share compiled code. The first weight tells whose call this is.
+        return graphed(args[:count], args[count:], args[count] if len(args) > count else None)
+
+    return call
+
+
+def _picker(places: list[int]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
+    return itemgetter(*places) if len(places) > 1 else tuple

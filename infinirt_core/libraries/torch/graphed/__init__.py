@@ -1,0 +1,1 @@
+"""`graphed` for modules and functions that take and return PyTorch's tensors."""

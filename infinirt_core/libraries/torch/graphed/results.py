@@ -1,0 +1,144 @@
+"""Makes each call's result from the one that was captured."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container
+from dataclasses import dataclass
+from types import FunctionType, ModuleType
+from typing import Any
+
+import torch
+
+from infinirt_core._graphed.outline import Outline
+from infinirt_core._graphed.pytree import Leaves, Unfollowable, leaves_of, rebuilt
+from infinirt_core.libraries.torch.graphed.arguments import Arguments, Uncapturable
+from infinirt_core.libraries.torch.tensors import Copy, Tensor, copy_on_host, span_of, view_on
+
+# A part of a storage is copied from a multiple of this, so that the copy is aligned as it was.
+_ALIGNMENT = 256
+
+
+def take_apart(result: object, shared: Container[int]) -> tuple[Leaves, list[Tensor], Outline]:
+    """A result's leaves, each of its tensors once, and its outline. `shared` has the ids of the state."""
+    try:
+        leaves = leaves_of(result, shared)
+    except Unfollowable as error:
+        raise Uncapturable(f"it returns result{error.path}: {error.reason}") from None
+    tensors = list({id(each): each for each in leaves.tensors}.values())
+    are_plain = all(
+        type(each) in (torch.Tensor, torch.nn.Parameter)
+        and each.layout is torch.strided
+        and not each.is_nested
+        for each in tensors
+    )
+    if leaves.has_host_arrays or not are_plain or not all(map(_is_constant_code, leaves.roots)):
+        raise Uncapturable("it returns something other than dense tensors and constants")
+    return leaves, tensors, Outline(leaves.key, [tuple(each.shape) for each in tensors])
+
+
+def _is_constant_code(value: object) -> bool:
+    return isinstance(value, (type, ModuleType)) or (
+        isinstance(value, FunctionType) and not value.__closure__
+    )
+
+
+@dataclass
+class _Group:
+    """Results that share a storage. One copy of its bytes from `start` to `end` keeps them aliases."""
+
+    start: int
+    end: int
+    places: list[int]
+
+
+class Results:
+    """A result that is an argument, or a view of one, is the caller's. One that is state is that state.
+
+    Those for which `is_temporary` holds are copied, so that a replay cannot overwrite them.
+    """
+
+    def __init__(
+        self,
+        result: object,
+        arguments: Arguments,
+        stand_ins: list[Tensor],
+        shared: dict[int, Any],
+        is_temporary: Callable[[Tensor], bool],
+        whole: Container[int],
+    ) -> None:
+        # An argument that is used in place must be seen to be dropped, so a marker takes its place.
+        roots = {
+            id(each): place
+            for place, each in enumerate(arguments.call.leaves.roots)
+            if not torch.is_tensor(each)
+        }
+        markers = {key: object() for key in roots}
+        leaves, self._tensors, self.outline = take_apart(result, shared.keys() | roots.keys())
+        constants = {each for each in leaves.key if type(each) is int}
+        self._kept = constants & shared.keys()
+        self._markers = {id(markers[key]): roots[key] for key in constants & roots.keys()}
+        self._template = rebuilt(result, iter(leaves.tensors), self._kept, dict(markers))
+        self._kept -= roots.keys()
+        numbers = {id(each): place for place, each in enumerate(self._tensors)}
+        self._places = [numbers[id(each)] for each in leaves.tensors]
+        self._cut = [place for place in range(len(self._tensors)) if place not in whole]
+        # Each is a place, an argument's number, and the offset from that, or None for the argument itself.
+        self._of_arguments: list[tuple[int, int, int | None]] = []
+        self._alone: list[int] = []
+        self._groups: list[_Group] = []
+        self._sort(stand_ins, is_temporary)
+
+    def _sort(self, stand_ins: list[Tensor], is_temporary: Callable[[Tensor], bool]) -> None:
+        inputs = {each.untyped_storage(): number for number, each in enumerate(stand_ins)}
+        by_storage: dict[Any, list[int]] = {}
+        for place, tensor in enumerate(self._tensors):
+            if (number := inputs.get(tensor.untyped_storage())) is not None:
+                offset = tensor.data_ptr() - stand_ins[number].data_ptr() if tensor.numel() else 0
+                self._of_arguments.append((place, number, None if tensor is stand_ins[number] else offset))
+            elif is_temporary(tensor):
+                by_storage.setdefault(tensor.untyped_storage(), []).append(place)
+        for places in by_storage.values():
+            tensors = [self._tensors[place] for place in places]
+            if len(places) == 1 and not (tensors[0].is_cpu or tensors[0].is_conj() or tensors[0].is_neg()):
+                self._alone += places
+            elif tensors := [each for each in tensors if each.numel()]:
+                start = min(each.data_ptr() for each in tensors)
+                end = max(each.data_ptr() + span_of(each) for each in tensors)
+                start -= (start - tensors[0].untyped_storage().data_ptr()) % _ALIGNMENT
+                self._groups.append(
+                    _Group(start, end, [each for each in places if self._tensors[each].numel()])
+                )
+
+    def make(self, arguments: Arguments, copy: Copy) -> Any:
+        tensors, spans = self._tensors[:], []
+        if arguments.rows < arguments.bucket:
+            for place in self._cut:
+                tensors[place] = tensors[place][: arguments.rows]
+        for place in self._alone:
+            old = tensors[place]
+            tensors[place] = new = old.new_empty_strided(old.shape, old.stride())
+            spans.append((new.data_ptr(), old.data_ptr(), span_of(old)))
+        for group in self._groups:
+            first, size = tensors[group.places[0]], group.end - group.start
+            storage = first.new_empty(size, dtype=torch.uint8).untyped_storage()
+            if first.is_cpu:
+                copy_on_host([(storage.data_ptr(), group.start, size)])
+            else:
+                spans.append((storage.data_ptr(), group.start, size))
+            for place in group.places:
+                tensors[place] = view_on(
+                    storage, self._tensors[place].data_ptr() - group.start, tensors[place]
+                )
+        copy(spans)
+        for place, number, offset in self._of_arguments:
+            given = arguments.tensors[number]
+            tensors[place] = given if offset is None else _view_of_argument(offset, tensors[place], given)
+        if type(self._template) is torch.Tensor:
+            return tensors[0]
+        roots = arguments.call.leaves.roots
+        made = {marker: roots[place] for marker, place in self._markers.items()}
+        return rebuilt(self._template, iter([tensors[place] for place in self._places]), self._kept, made)
+
+
+def _view_of_argument(offset: int, like: Tensor, given: Tensor) -> Tensor:
+    return view_on(given.untyped_storage(), given.storage_offset() * given.element_size() + offset, like)

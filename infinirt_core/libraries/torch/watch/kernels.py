@@ -1,0 +1,117 @@
+"""Shows Triton's launches to a watch. They bypass the dispatcher, so their launchers are wrapped."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+
+from infinirt_core.libraries.torch.tensors import tensors_in, watches
+from infinirt_core.libraries.torch.watch.base import Operation, hide_from_compiler
+
+INDUCTOR_LAUNCHER = "torch._inductor.runtime.triton_heuristics"
+# With these, a kernel can reach other memory than its arguments', or wait for another kernel.
+_UNBOUNDED = (
+    "tt.int_to_ptr",
+    "tt.elementwise_inline_asm",
+    "tt.atomic",
+    "!tt.ptr<!tt.ptr",
+    "isVolatile = true",
+)
+_UNKNOWN_REACH = "it is a Triton kernel that may reach past its arguments"
+
+_lock = threading.Lock()
+# For each attribute that is replaced: its original, and how many need the replacement.
+_originals: dict[tuple[Any, str], tuple[Any, int]] = {}
+
+
+@contextmanager
+def replacing(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
+    """Replace an attribute by `wrap(original)` until the last thread that wants that has finished."""
+    with _lock:
+        original, users = _originals.get((owner, name), (getattr(owner, name), 0))
+        _originals[owner, name] = original, users + 1
+        if not users:
+            setattr(owner, name, wrap(original))
+    try:
+        yield
+    finally:
+        with _lock:
+            original, users = _originals.pop((owner, name))
+            if users > 1:
+                _originals[owner, name] = original, users - 1
+            else:
+                setattr(owner, name, original)
+
+
+def launchers() -> list[tuple[Any, str, Callable[[Any], Any]]]:
+    """The arguments of `replacing`, for each launcher that is loaded."""
+    known = (
+        (INDUCTOR_LAUNCHER, "CachingAutotuner", _describe_generated),
+        ("triton.runtime.jit", "JITFunction", _describe_handwritten),
+    )
+    return [
+        (getattr(sys.modules[module], name), "run", partial(_watched, describe))
+        for module, name, describe in known
+        if hasattr(sys.modules.get(module), name)
+    ]
+
+
+def _watched(describe: Callable[..., Operation], original: Any) -> Any:
+    def run(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        launch = partial(original, kernel, *args, **kwargs)
+        watch = watches.active[-1] if watches.active else None
+        is_compiling = not torch._C._len_torch_dispatch_stack()  # The compiler sets the modes aside.
+        if watch is None or not watch.is_watching or is_compiling or kwargs.get("warmup"):
+            return launch()
+        with torch._C._DisableTorchDispatch():
+            operation = describe(kernel, launch, args, kwargs)
+            if any(each.device != watch.device for each in operation.tensors):
+                return watch.transfer(operation, f"{operation.label} uses another device's memory")
+            if watch.questions is not None:
+                watch.questions.forget(operation.written)
+            return watch.perform(operation)
+
+    hide_from_compiler(run.__code__)
+    return run
+
+
+def _describe_generated(kernel: Any, launch: Callable[[], Any], args: Any, kwargs: Any) -> Operation:
+    """Inductor names its kernels' parameters for their use. It launches users' kernels this way too."""
+    label, tensors = kernel.inductor_meta.get("kernel_name", kernel.fn.__name__), tensors_in(args)
+    if kernel.heuristic_type.name == "USER_AUTOTUNE":
+        return Operation(kernel, label, launch, tensors, tensors, True, _UNKNOWN_REACH)
+    mutated = kernel.inductor_meta.get("mutated_arg_names", ())
+    named = [pair for pair in zip(kernel.fn.arg_names, args, strict=False) if torch.is_tensor(pair[1])]
+    if len(named) != len(tensors):
+        return Operation(kernel, label, launch, tensors, tensors, True, _UNKNOWN_REACH)
+    read = [tensor for name, tensor in named if not name.startswith("out_ptr")]
+    written = [tensor for name, tensor in named if not name.startswith("in_ptr") or name in mutated]
+    has_descriptors = any("Descriptor" in type(each).__name__ for each in args)
+    return Operation(kernel, label, launch, read + written, written, True, _UNKNOWN_REACH * has_descriptors)
+
+
+def _describe_handwritten(kernel: Any, launch: Callable[[], Any], args: Any, kwargs: Any) -> Operation:
+    """It may write every argument. Whether it touches anything else shows once it is compiled."""
+    values = *args, *(value for name, value in kwargs.items() if name != "grid")
+    tensors = tensors_in(values)
+
+    def run() -> Any:
+        compiled = launch()
+        code = getattr(compiled, "asm", {}).get("ttir", _UNBOUNDED[0])
+        if all(map(_is_understood, values)) and not any(word in code for word in _UNBOUNDED):
+            operation.opaque = ""
+        return compiled
+
+    operation = Operation(kernel, kernel.fn.__name__, run, tensors, tensors, False, _UNKNOWN_REACH)
+    return operation
+
+
+def _is_understood(value: object) -> bool:
+    is_wrapped_memory = hasattr(value, "data_ptr") or hasattr(value, "base")
+    return isinstance(value, torch.Tensor) or not (is_wrapped_memory or isinstance(value, (tuple, list)))
