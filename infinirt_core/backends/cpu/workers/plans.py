@@ -90,10 +90,10 @@ def free_plan(address: cython.size_t) -> None:
 
 
 def _sections(steps: Sequence[Step]) -> list[dict[Step, int]]:
-    """Split at host functions, which may block, and give each step its depth in its section."""
+    """Split at undeclared host functions, which may block, and give each step its depth in its section."""
     sections: list[dict[Step, int]] = [{}]
     for step in steps:
-        if isinstance(step.op, HostOp):
+        if isinstance(step.op, HostOp) and not step.op.is_declared:
             sections += [{step: 0}, {}]
         else:
             depths = sections[-1]
