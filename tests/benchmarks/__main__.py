@@ -16,7 +16,7 @@ from pathlib import Path
 from tests.benchmarks.harness import Result, alone
 
 CPU_SUITES = ["cpu", "cpu-kernels", "growth", "startup", "operations"]
-GPU_SUITES = ["calls", "capture", "replay", "serving", "emulated", "transfers", "decode"]
+GPU_SUITES = ["calls", "capture", "replay", "serving", "emulated", "transfers", "decode", "models"]
 MARK = "result "
 
 
@@ -25,9 +25,9 @@ def workloads_of(suite):
 
 
 def measure(suite, name):
-    """In the workload's own process. Decode takes the lock itself, after its peer has compiled."""
+    """In the workload's own process. Some take the lock themselves, after their peers have compiled."""
     workload = workloads_of(suite)[name]
-    with alone(suite != "decode"):
+    with alone(suite not in ("decode", "models")):
         for result in workload():
             print(MARK + json.dumps(asdict(result)), flush=True)
 
@@ -49,6 +49,9 @@ def main():
     )
     parser.add_argument("--except", dest="left_out", nargs="+", default=[], metavar="SUITE")
     parser.add_argument("--json", type=Path, help="write the results here too, after each workload")
+    # With cores to spare, the next processes import and compile their peers while one measures.
+    cores = len(os.sched_getaffinity(0))
+    parser.add_argument("--jobs", type=int, default=3 if cores >= 8 else 1, help="processes at a time")
     parser.add_argument("--measure", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.measure:
@@ -68,18 +71,26 @@ def main():
     ]
     report, failed = {"device": names.get("nvidia", names["cpu"]), "results": []}, False
     print(report["device"])
-    # With cores to spare, the next processes import their peers while one measures.
-    with ThreadPoolExecutor(3 if len(os.sched_getaffinity(0)) >= 8 else 1) as threads:
+    by_suite = {}
+
+    def publish(suite, results):
+        for result in results:
+            print(result, flush=True)
+            derived = {"best_peer": result.best_peer, "ratio": result.ratio, "missed": result.missed}
+            report["results"].append({"suite": suite, **asdict(result), **derived})
+        if options.json:
+            options.json.write_text(json.dumps(report, indent=1) + "\n")
+
+    with ThreadPoolExecutor(options.jobs) as threads:
         for (suite, _), (results, status) in zip(
             jobs, threads.map(lambda job: in_a_process(*job), jobs), strict=True
         ):
             failed |= status != 0
-            for result in results:
-                print(result, flush=True)
-                derived = {"best_peer": result.best_peer, "ratio": result.ratio, "missed": result.missed}
-                report["results"].append({"suite": suite, **asdict(result), **derived})
-            if options.json:
-                options.json.write_text(json.dumps(report, indent=1) + "\n")
+            by_suite.setdefault(suite, []).extend(results)
+            publish(suite, results)
+    for suite, results in by_suite.items():
+        if summary := getattr(import_module(f"tests.benchmarks.{suite}"), "summary", None):
+            publish(suite, summary(results))
     return failed
 
 
