@@ -133,3 +133,22 @@ def test_inside_a_capture_it_is_a_plain_call(device, stream, add_to):
         step(stream, y, x)
     graph.launch(stream)
     assert (y.numpy(), step.stats().captures) == (2, 0)
+
+
+def test_a_strided_mark_is_followed_in_arguments_and_state(device, stream):
+    source = 'extern "C" __global__ void second(const int* x, int step, int* out) { *out = x[step]; }'
+    second = device.compile(source).kernel("second", rt.In, "int32", rt.Out)
+    state = {}
+
+    @rt.graphed
+    def step(stream, column):
+        out = device.empty(2, "int32")
+        stream.launch(second, 1, 1, column, 3, out[:1])
+        stream.launch(second, 1, 1, state["column"], 3, out[1:])
+        return out
+
+    for start in (0, 0, 10):
+        table = device.asarray(np.arange(start, start + 6, dtype="int32").reshape(2, 3))
+        state["column"] = rt.strided(table[:, 2])
+        assert step(stream, rt.strided(table[:, 1])).numpy().tolist() == [start + 4, start + 5]
+    assert step.stats().eager == 0

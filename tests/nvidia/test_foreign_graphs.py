@@ -172,14 +172,3 @@ def test_pytorchs_stream_is_wrapped(gpu, torch, is_default):
         stream.launch(axpy, 1, 8, y * 2, y, 3.0, 8)
         assert (y == 7).all()
     stream.synchronize()
-
-
-def test_our_work_is_refused_in_another_librarys_capture(gpu, torch):
-    theirs, out, ours = torch.cuda.Stream(), torch.zeros(8, device="cuda"), gpu.zeros(8)
-    stream, graph = gpu.wrap_stream(theirs), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=theirs):
-        out += 1
-        with pytest.raises(rt.CaptureError, match="another library is capturing"):
-            stream.fill(ours, 0)
-    graph.replay()
-    assert (out == 1).all()

@@ -1,0 +1,32 @@
+import pytest
+
+torch = pytest.importorskip("torch")
+
+
+@pytest.fixture(autouse=True)
+def without_gradients():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def cuda(gpu):
+    if not torch.cuda.is_available():
+        pytest.skip("PyTorch was built without CUDA")
+    return "cuda"
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def place(request, monkeypatch):
+    """Where tensors go. The CPU stands in for a GPU."""
+    if request.param == "cuda":
+        return request.getfixturevalue("cuda")
+    from infinirt_core._graphed.trace import state_of
+    from infinirt_core.libraries.torch.graphed import calls
+    from tests.pytorch.emulation import EmulatedGpu
+
+    gpu = EmulatedGpu()
+    monkeypatch.setattr(calls, "gpu_for", lambda tensors: gpu)
+    monkeypatch.setattr(calls, "state_of", lambda options, call, _: state_of(options, call, True))
+    return "cpu"
