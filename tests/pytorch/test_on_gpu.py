@@ -212,6 +212,26 @@ def test_triton_kernels_and_ours_run_in_a_model(gpu):
     assert [node.opaque for node in graphed._latest().nodes if node.label == "add_one"] == ["", ""]
 
 
+def test_a_triton_kernels_reads_and_writes_come_from_its_code():
+    pytest.importorskip("triton")
+    from tests.pytorch.triton_kernels import gather, scale
+
+    target = torch.ones(256, device="cuda")
+    table = torch.tensor([target.data_ptr()], device="cuda")
+
+    def function(x):
+        outs = [torch.empty_like(x) for _ in range(3)]
+        scale[(1,)](x, 2.0, outs[0], 256, BLOCK=256)
+        scale[(1,)](out=outs[1], x=x, factor=3.0, count=256, BLOCK=256)
+        target.add_(x).clamp_(0, 0).add_(x)
+        gather[(1,)](table, outs[2], BLOCK=256)
+        return outs
+
+    agree(graphed := rt.graphed(function), function, 256)
+    first, second, *_, last = graphed._latest().nodes
+    assert len(first.writes) == len(second.writes) == 1 and first.writes != second.writes and last.opaque
+
+
 def test_a_compiled_model_decodes_with_the_same_bits():
     transformers = pytest.importorskip("transformers")
     model = small_llama("cuda", torch.bfloat16)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -15,16 +16,9 @@ from infinirt_core.libraries.torch.tensors import tensors_in, watches
 from infinirt_core.libraries.torch.watch.base import Operation, hide_from_compiler
 
 INDUCTOR_LAUNCHER = "torch._inductor.runtime.triton_heuristics"
-# With these, a kernel can reach other memory than its arguments', or wait for another kernel.
-_UNBOUNDED = (
-    "tt.int_to_ptr",
-    "tt.elementwise_inline_asm",
-    "tt.atomic",
-    "!tt.ptr<!tt.ptr",
-    "isVolatile = true",
-)
 _UNKNOWN_REACH = "it is a Triton kernel that may reach past its arguments"
 
+_analysed: WeakKeyDictionary[Any, dict[str, bool] | None] = WeakKeyDictionary()
 _lock = threading.Lock()
 # For each attribute that is replaced: its original, and how many need the replacement.
 _originals: dict[tuple[Any, str], tuple[Any, int]] = {}
@@ -97,14 +91,15 @@ def _describe_generated(kernel: Any, launch: Callable[[], Any], args: Any, kwarg
 
 
 def _describe_handwritten(kernel: Any, launch: Callable[[], Any], args: Any, kwargs: Any) -> Operation:
-    """It may write every argument. Whether it touches anything else shows once it is compiled."""
-    values = *args, *(value for name, value in kwargs.items() if name != "grid")
-    tensors = tensors_in(values)
+    """What it touches shows only once it is compiled, which its launch does."""
+    values = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
+    tensors = tensors_in(values.values())
 
     def run() -> Any:
         compiled = launch()
-        code = getattr(compiled, "asm", {}).get("ttir", _UNBOUNDED[0])
-        if all(map(_is_understood, values)) and not any(word in code for word in _UNBOUNDED):
+        writes = pointer_writes(compiled) if hasattr(compiled, "asm") else None
+        if writes is not None and all(torch.is_tensor(values.get(name)) for name in writes):
+            operation.written = [values[name] for name, is_written in writes.items() if is_written]
             operation.opaque = ""
         return compiled
 
@@ -112,6 +107,25 @@ def _describe_handwritten(kernel: Any, launch: Callable[[], Any], args: Any, kwa
     return operation
 
 
-def _is_understood(value: object) -> bool:
-    is_wrapped_memory = hasattr(value, "data_ptr") or hasattr(value, "base")
-    return isinstance(value, torch.Tensor) or not (is_wrapped_memory or isinstance(value, (tuple, list)))
+def pointer_writes(compiled: Any) -> dict[str, bool] | None:
+    """Whether a kernel writes through each of its pointers, by name. None if it may touch anything else."""
+    if compiled not in _analysed:
+        _analysed[compiled] = _analyse(compiled.asm.get("ptx", ""), compiled.src.signature)
+    return _analysed[compiled]
+
+
+def _analyse(ptx: str, signature: dict[str, Any]) -> dict[str, bool] | None:
+    from infinirt_core.backends.ptx.unit import read_ptx  # Few programs need it.
+
+    unit = read_ptx(ptx.encode())
+    if unit is None or len(unit.kernels) != 1 or not all(type(each) is str for each in signature.values()):
+        return None
+    info = unit.describe(*unit.kernels)
+    names = [name for name, kind in signature.items() if kind.startswith("*")]
+    pointers = [each for each in info.params or () if "pointer" in each.kinds]
+    # Triton adds pointers to scratch memory after the kernel's own.
+    uses_more = any(each.reads or each.writes for each in pointers[len(names) :])
+    has_descriptors = any("tensordesc" in kind.lower() for kind in signature.values())
+    if info.opaque or info.stateful or uses_more or has_descriptors or len(pointers) < len(names):
+        return None
+    return {name: each.writes for name, each in zip(names, pointers, strict=False)}
