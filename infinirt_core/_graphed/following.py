@@ -85,6 +85,7 @@ class State:
         self.names = Names()
         # The names in code that surely runs. An operator's method, such as `__getitem__`, only may.
         self._sure: set[str] = set()
+        self._called = {"__call__", *(each.CALLED_METHOD for each in self._libraries)}
         self._promised, self._statics = promised, statics
         innermost = inspect.unwrap(function.func if isinstance(function, partial) else function)
         # An engine that is installed is still the user's code.
@@ -232,7 +233,6 @@ class State:
 
         if id(model) in self.paths:  # It is a part of another that was found.
             return _identical(model)
-        self._sure.add(library.CALLED_METHOD)
         unread = self.names.added_to - self.names.read
         snapshot = Snapshot(model, path, library, is_object, unread, self._promised)
         self.seen[id(model)] = model, check
@@ -295,7 +295,7 @@ class State:
                 inherited.attribute_count = len(vars(base))
                 for name, member in list(vars(base).items()):
                     if self._is_used(cls, name, member):
-                        is_lenient = name not in self._sure and name != "__call__"
+                        is_lenient = name not in self._sure and name not in self._called
                         path = f"{base.__name__}.{name}"
                         self._add(inherited, base, Reach.CLASS_ATTRIBUTE, name, path, is_lenient)
                 check.parts.append(_via(Reach.CONSTANT, base, inherited))
