@@ -13,7 +13,9 @@ import infinirt_core as rt
 from infinirt_core import runtime
 from infinirt_core.conformance.fixtures import AXPY_PARAMS, AXPY_SOURCE
 from tests.benchmarks.harness import Result, race, repeated
+from tests.support import run_python
 
+HITS = 15
 MANY, FEW = 50, 8
 SIZES = {"4 KiB": 1 << 10, "4 MiB": 1 << 20, "40 MiB": 10 << 20}
 # Ours, then the same with an array library, then with the flat functions. `x` has `n` floats.
@@ -201,13 +203,30 @@ def threads(device):
     yield Result(f"{device.type} launch from four threads", times.pop("ours"), times)
 
 
+def loaders(name, header):
+    """For each contender, an iterator that compiles, loads and looks up another kernel at each step."""
+    device = rt.device(name)
+    sources = [f"{header}\n{AXPY_SOURCE}\nconst int SALT = {number};" for number in range(HITS + 1)]
+    ours = {"ours": (device.compile(source).kernel("axpy") for source in sources)}
+    if name == "cpu":
+        return ours
+    module = import_module("cupy").RawModule
+    return ours | {"cupy": (module(code=source).get_function("axpy") for source in sources)}
+
+
 def compiling(device):
-    contenders = {"ours": lambda: device.compile(AXPY_SOURCE).kernel("axpy", *AXPY_PARAMS)}
-    if device.type != "cpu":
-        compiler = import_module("cupy.cuda.compiler")
-        contenders["cupy"] = lambda: compiler._compile_module_with_cache(AXPY_SOURCE).get_function("axpy")
-    times = race(contenders, 9)
-    yield Result(f"{device.type} compile, from the disk cache", times.pop("ours"), times)
+    kept = []
+
+    def keep_next(kernels):
+        kept.append(next(kernels))
+
+    for label, header in (("", ""), (", with cuda_fp16.h", "#include <cuda_fp16.h>")):
+        filling = f"[*map(list, loaders({device.type!r}, {header!r}).values())]"
+        assert run_python("-c", f"from tests.benchmarks.operations import loaders; {filling}").returncode == 0
+        contenders = {way: partial(keep_next, each) for way, each in loaders(device.type, header).items()}
+        times = race(contenders, HITS)
+        assert any(getattr(each, "params", None) == AXPY_PARAMS for each in kept)
+        yield Result(f"{device.type} compile, from the disk cache{label}", times.pop("ours"), times)
 
 
 def on(name, part):

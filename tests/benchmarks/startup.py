@@ -1,15 +1,13 @@
 """Fresh processes, each timing itself."""
 
-from functools import partial
 from importlib.util import find_spec
 from statistics import median
 
 import infinirt_core as rt
-from infinirt_core.conformance.fixtures import AXPY_PARAMS, AXPY_SOURCE
-from tests.benchmarks.harness import OURS, Result, race
+from infinirt_core.conformance.fixtures import AXPY_SOURCE
+from tests.benchmarks.harness import OURS, Result
 from tests.support import run_python
 
-HITS = 15
 FIRST_REPLAY = {
     OURS: """
 import numpy as np, infinirt_core as rt
@@ -75,30 +73,4 @@ def run():
         yield Result("import to first replay", found.pop(OURS), found)
 
 
-def loaders(header):
-    """For each contender, an iterator that compiles, loads and looks up a fresh kernel at each step."""
-    import cupy
-
-    device = rt.device("nvidia")
-    sources = [f"{header}\n{AXPY_SOURCE}\n__device__ int salt = {number};" for number in range(HITS + 1)]
-    return {
-        OURS: (device.compile(source).kernel("axpy") for source in sources),
-        "CuPy": (cupy.RawModule(code=source).get_function("axpy") for source in sources),
-    }
-
-
-def cache_hits():
-    for name, header in (("no headers", ""), ("cuda_fp16.h", "#include <cuda_fp16.h>")):
-        filling = f"from tests.benchmarks.startup import loaders; [*map(list, loaders({header!r}).values())]"
-        assert run_python("-c", filling).returncode == 0
-        kept = []
-        found = race({way: partial(keep_next, kept, each) for way, each in loaders(header).items()}, HITS)
-        assert any(getattr(each, "params", None) == AXPY_PARAMS for each in kept)
-        yield Result(f"a hit in the disk cache, {name}", found.pop(OURS), found)
-
-
-def keep_next(kept, kernels):
-    kept.append(next(kernels))
-
-
-WORKLOADS = {"fresh processes": run, "nvidia cache": cache_hits}
+WORKLOADS = {"fresh processes": run}

@@ -56,6 +56,24 @@ def test_what_nvcc_includes_unasked_is_there(device):
     assert value_of(device.compile(source)) == 12
 
 
+def test_a_kernel_compiles_beside_declarations_for_the_host(device):
+    source = """#include <cuda.h>
+    #include <cuda_pipeline_primitives.h>
+    #include <cub/device/device_scan.cuh>
+    #include <thrust/device_vector.h>
+    #include <unordered_map>
+    template <class T> struct Table { __host__ void print(std::ostream&); __host__ __device__ T size() { return 3; } };
+    void resize(std::function<char*(size_t)> allocate, const std::vector<uint64_t>& sizes);
+    __global__ void put(int* out) {
+        register int value;
+        __asm__ __volatile__("mov.u32 %0, 4;" : "=r"(value));
+        *out = value + Table<int>().size() + (CUDA_VERSION >= 12000) + sizeof(std::aligned_storage<8, 8>::type);
+    }"""
+    assert value_of(device.compile(source)) == 16
+    with pytest.raises(rt.CompileError, match="incomplete type"):
+        device.compile("__global__ void put(int* out) { std::vector<int> values; }")
+
+
 def test_a_source_may_define_those_names_itself(device):
     source = (
         "typedef unsigned long long uint64_t; typedef int uint;\n#define VALUE uint(-sizeof(uint64_t))\n"

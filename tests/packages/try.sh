@@ -44,6 +44,7 @@ if [ "$1" = wheels ]; then
         grep -q '/LICENSE' <<< "$files"
     done
     grep -q 'service\.ptx' < <(python -m zipfile --list wheels/infinirt_nvidia-*.whl)
+    grep -q 'infinirt_prelude\.h' < <(python -m zipfile --list wheels/infinirt_core-*.whl)
     try "$root/.venv/bin/python" wheels wheels/*.whl
     exit
 fi

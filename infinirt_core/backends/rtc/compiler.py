@@ -125,11 +125,11 @@ class Compiler:
         self, source: Source, expressions: Sequence[str], is_quick: bool, is_implicit: bool
     ) -> Built:
         includes, given = self._includes(source), {_name_of(flag) for flag in source.flags}
-        has_libcudacxx = _LIBCUDACXX in includes.names
+        is_long_long = includes.has_long_long_int64 or _LIBCUDACXX in includes.names
         flags = [
             f"--pre-include={os.path.join(STAND_IN_FOLDER, 'infinirt_prelude.h')}",
             f"-DINFINIRT_IMPLICIT_HEADERS={int(is_implicit)}",
-            f"-DINFINIRT_INT64={'long long' if has_libcudacxx else 'long'}",
+            f"-DINFINIRT_INT64={'long long' if is_long_long else 'long'}",
             *source.flags,
             *(flag for flag in self.flags + self.quick_flags * is_quick if _name_of(flag) not in given),
             *(f"-I{folder}" for folder in (STAND_IN_FOLDER, *self.folders)),

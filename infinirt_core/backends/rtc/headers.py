@@ -24,10 +24,12 @@ _FROM_LIBCUDACXX = (
 )
 # Files of kernels include these for their host code, and the rest have nothing that is not built in.
 _EMPTY = (
-    "chrono cstdarg ctime cuda.h cuda_profiler_api.h fstream iomanip iostream map memory memory.h random "
-    "sstream stdarg.h stdbool.h stdexcept string sys/time.h sys/types.h time.h unistd.h vector "
-    "assert.h cassert cstdio stdio.h"
+    "chrono condition_variable cstdarg ctime cuda_profiler_api.h deque exception filesystem fstream future "
+    "iomanip iostream istream list map memory memory.h mutex ostream pthread.h queue random set sstream "
+    "stdarg.h stdbool.h stdexcept string string_view sys/time.h sys/types.h thread time.h typeinfo unistd.h "
+    "stack unordered_map unordered_set vector assert.h cassert cstdio stdio.h"
 )
+_HOST_THRUST = "copy count device_ptr device_vector execution_policy host_vector reduce scan sort transform"
 _ALIASES = {
     **{
         f"c{name}": f"{name}.h"
@@ -40,6 +42,8 @@ _ALIASES = {
 }
 STAND_INS = {
     **dict.fromkeys(_EMPTY.split(), ""),
+    **{f"thrust/{name}.h": "" for name in _HOST_THRUST.split()},
+    "cuda.h": "#define CUDA_VERSION (__CUDACC_VER_MAJOR__ * 1000 + __CUDACC_VER_MINOR__ * 10)\n",
     **{name: f"#include <{other}>\n" for name, other in _ALIASES.items()},
     **{
         name: f"#include <cuda/std/{name}>\nnamespace std {{ using namespace ::cuda::std; }}\n"
@@ -49,9 +53,10 @@ STAND_INS = {
 # Headers that nvcc's own bring along. They are slow to read, so only a source that needs one gets it.
 _IMPLIED = {
     "type_traits": re.compile(
-        rb"\bstd::(is_|enable_if|conditional|remove_|decay|common_type|make_|\w+_type\b)"
+        rb"\bstd::(is_|aligned_storage|enable_if|conditional|remove_|decay|common_type|make_|\w+_type\b)"
     ),
     "limits": re.compile(rb"\bstd::numeric_limits"),
+    "infinirt_host.h": re.compile(rb"\bstd::(function|(unordered_)?map|\w+_ptr|vector|ostream|string)\b"),
     "algorithm": re.compile(rb"\bstd::(min|max)\b"),
     "cuda_device_runtime_api.h": re.compile(rb"\bcuda(GridDependency|TriggerProgrammatic)"),
 }
@@ -83,6 +88,7 @@ class Includes:
         self.stand_ins: dict[str, str] = {}
         self.implied: set[str] = set()
         self.is_complete = True
+        self.has_long_long_int64 = False
         self._user_folders, self._toolchain = user_folders, toolchain
         # The files that each spelling has led to.
         self._files: defaultdict[str, set[str]] = defaultdict(set)
@@ -118,6 +124,8 @@ class Includes:
             text = text.removeprefix(BOM_UTF8)
             text = _COMMENT.sub(lambda found: b" " if found[1] else b"" if found[2] else found[0], text)
             self.implied.update(name for name, sign in _IMPLIED.items() if sign.search(text))
+        else:
+            self.has_long_long_int64 |= b"\ntypedef unsigned long long uint64_t;" in text
         for bracket, spelled in set(_INCLUDE.findall(text)):
             name = os.fsdecode(spelled)
             if not is_users and folder and name in _FROM_LIBCUDACXX.split():
@@ -134,7 +142,9 @@ class Includes:
     def _search(self, name: str) -> None:
         if any(self._try(folder, name, True) for folder in self._user_folders):
             return
-        if name not in STAND_INS:
+        if name.startswith("cub/device/"):  # The host calls these.
+            self.stand_ins[name] = ""
+        elif name not in STAND_INS:
             any(self._try(folder, name, False) for folder in self._toolchain)
         else:
             self.stand_ins[name] = STAND_INS[name]

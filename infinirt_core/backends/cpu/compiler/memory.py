@@ -97,6 +97,9 @@ class _Transfer:
             for lane in range(LANES)
             for part in range(count)
         ]
+        # Threads' frames lie far apart. Written out for each lane, a kernel's arrays take LLVM a minute.
+        if space_of(op) == "local" and len(self._runs()) == LANES:
+            self._is_regular = False
 
     def load(self) -> Value:
         result = Variable(self._ir, self._kind, LANES * self._count)

@@ -1,6 +1,12 @@
 // Comes before every source.
 #pragma once
 #define __extension__
+#define register
+#define __asm__ asm
+#define __volatile__ volatile
+// NVRTC refuses a function that is only for the host. Unmarked, it is harmless until a kernel calls it.
+#undef __host__
+#define __host__
 #define INFINIRT_WAIT() asm volatile("// infinirt.wait" ::: "memory")
 
 // The lowered name of `signature<decltype(params_of(&kernel))>` spells out a kernel's parameters.
