@@ -10,7 +10,6 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from cython.cimports.cpython.ref import Py_INCREF
-from cython.cimports.infinirt_core._engine.abi import RELAXED_CAPTURE
 
 from infinirt_core._engine.downloads import PendingDownloads
 from infinirt_core._engine.driver import Driver
@@ -192,12 +191,7 @@ class Context:
             end_loans()
         is_idle = is_idle and not self.is_capturing()
         if is_idle and self.handles.to_destroy_when_idle:
-            # Other libraries' destructors call the driver, which could spoil a capture unknown to us.
-            mode: cython.int = self.driver.swap_capture_mode(RELAXED_CAPTURE)
-            try:
-                self.handles.destroy(self.handles.to_destroy_when_idle)
-            finally:
-                self.driver.swap_capture_mode(mode)
+            self.handles.destroy(self.handles.to_destroy_when_idle)
         return is_idle
 
     def destroy_unused(self) -> cython.int:

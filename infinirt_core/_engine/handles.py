@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from cython.cimports.infinirt_core._engine.abi import RELAXED_CAPTURE
+
 from infinirt_core._engine.driver import Driver
 from infinirt_core._engine.lifetimes import Handle
 
@@ -56,10 +58,16 @@ class Handles:
         while len(self.spare_streams) > MOST_SPARE_STREAMS:
             self.to_destroy.append(("stream_destroy", self.spare_streams.pop(0)))
         pending.reverse()  # Oldest first: an executable goes before its graph, as they were dropped.
-        while pending:
-            hook, value = pending.pop()
-            if hook:
-                self.driver.destroy(hook, value)
+        # These calls, and those of other libraries' destructors, could spoil a capture that is unknown to us.
+        mode: cython.int = self.driver.swap_capture_mode(RELAXED_CAPTURE)
+        try:
+            while pending:
+                hook, value = pending.pop()
+                if hook:
+                    self.driver.destroy(hook, value)
+                value = None
+        finally:
+            self.driver.swap_capture_mode(mode)
         return 0
 
     def destroy_spares(self) -> None:

@@ -20,13 +20,13 @@ GPU_SUITES = ["calls", "capture", "replay", "serving", "emulated", "transfers", 
 MARK = "result "
 
 
-def workloads_of(suite):
-    return import_module(f"tests.benchmarks.{suite.replace('-', '_')}").WORKLOADS
+def module_of(suite):
+    return import_module(f"tests.benchmarks.{suite.replace('-', '_')}")
 
 
 def measure(suite, name):
     """In the workload's own process. Some take the lock themselves, after their peers have compiled."""
-    workload = workloads_of(suite)[name]
+    workload = module_of(suite).WORKLOADS[name]
     with alone(suite not in ("decode", "models")):
         for result in workload():
             print(MARK + json.dumps(asdict(result)), flush=True)
@@ -66,7 +66,7 @@ def main():
     jobs = [
         (suite, name)
         for suite, _, only in chosen
-        for name in ([only] if only else workloads_of(suite))
+        for name in ([only] if only else module_of(suite).WORKLOADS)
         if "nvidia" in names or not name.startswith("nvidia")
     ]
     report, failed = {"device": names.get("nvidia", names["cpu"]), "results": []}, False
@@ -89,7 +89,7 @@ def main():
             by_suite.setdefault(suite, []).extend(results)
             publish(suite, results)
     for suite, results in by_suite.items():
-        if summary := getattr(import_module(f"tests.benchmarks.{suite}"), "summary", None):
+        if summary := getattr(module_of(suite), "summary", None):
             publish(suite, summary(results))
     return failed
 

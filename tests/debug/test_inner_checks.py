@@ -38,7 +38,7 @@ def check(cpu, code, *declared, threads=64):
         ("if (t < n) __syncthreads(); y[t] = 1;", PARTIAL, 40),
         ("if (t >= 32) __syncthreads(); y[t] = 1;", PARTIAL, 32),
         (
-            'if (t < 32) { y[t] = 1; __syncthreads(); y[t] += x[n]; } else { asm volatile("barrier.sync 0;"); x[t] = 2; }',
+            'if (t < 32) { y[t] = 1; __syncthreads(); y[t] += x[n]; }\nelse { asm volatile("barrier.sync 0;"); x[t] = 2; }',
             PARTIAL,
             32,
         ),

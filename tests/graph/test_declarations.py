@@ -66,7 +66,8 @@ def test_a_declaration_is_checked_and_holds_its_arrays(stream):
 def test_another_librarys_declared_work_is_reordered(gpu):
     cupy = pytest.importorskip("cupy")
     stream, rows = gpu.stream(), gpu.asarray(np.ones((3, 256), "float32"))
-    theirs = cupy.from_dlpack(rows)
+    # One object for each row: given two that overlap, CuPy would use a temporary that is not declared.
+    theirs = list(cupy.from_dlpack(rows))
     cupy.multiply(theirs[0], 1, out=theirs[0]), cupy.add(theirs[0], theirs[1], out=theirs[2])
     cupy.cuda.Device().synchronize()
     with stream.capture() as graph, cupy.cuda.Stream.from_external(stream):
@@ -78,5 +79,5 @@ def test_another_librarys_declared_work_is_reordered(gpu):
             cupy.add(theirs[0], theirs[1], out=theirs[2])
         cupy.multiply(theirs[2], 2, out=theirs[2])
     graph.launch(stream)
-    assert rows.numpy()[:, 0].tolist() == [4, 6, 20] and depths(graph).count(0) == 2
+    assert rows.numpy()[:, 0].tolist() == [4, 6, 20] and depths(graph) == [0, 1, 0, 1, 2, 3]
     assert graph.nodes[-1].opaque and not graph.nodes[0].opaque

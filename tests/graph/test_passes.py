@@ -83,7 +83,7 @@ def test_a_chain_of_kernels_starts_early(device, stream, axpy):
     assert "7 kernels start early" in chains(device, stream, axpy, 1, 8)[0].explain()
 
 
-def test_kernels_of_an_image_do_not_start_early(gpu):
+def test_kernels_of_an_image_start_early(gpu):
     need(device := gpu, "early_launch")
     stream = device.stream()
     loaded = device.load(device.compile(KERNELS).image).kernel("stamp", rt.Out, "int64", "int32", "int32")
@@ -91,8 +91,7 @@ def test_kernels_of_an_image_do_not_start_early(gpu):
     with stream.capture() as graph:
         for salt in range(4):
             stream.launch(loaded, 1, 8, target, 1, 8, salt)
-    assert "0 kernels start early" in graph.explain()
-    assert "loaded from an image" in graph.explain()
+    assert "3 kernels start early" in graph.explain()
 
 
 def test_a_placed_wait_is_kept_only_where_it_cannot_race(gpu):

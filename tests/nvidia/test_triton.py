@@ -28,4 +28,5 @@ def test_tritons_kernels_give_tritons_results(gpu, device, stream, name):
     assert kernel.params[:4] == (rt.In, rt.Out if name == "softmax" else rt.InOut, "int32", "float32")
     assert "the longest chain has 1 of the 4" in graph.explain()
     assert np.allclose(ys[3].numpy(), expected.cpu().numpy(), 0 if device is gpu else 1e-5, 0)
-    assert device is not gpu or "4 launches became 1" in graph.explain()
+    outcome = "may fuse its multiplications" if name == "softmax" else "4 launches became 1"
+    assert device is not gpu or outcome in graph.explain()

@@ -464,8 +464,12 @@ def test_a_dropped_graph_of_ours_does_not_spoil_pytorchs_capture(gpu):
     stream, x = gpu.stream(), torch.ones(4, device="cuda")
     with stream.capture() as ours, on(stream):
         x.add_(torch.rand_like(x))
+    with stream.capture() as launched:
+        stream.fill(gpu.alloc(4), 0)
+    launched.launch(stream)
+    stream.synchronize()
     with torch.cuda.graph(theirs := torch.cuda.CUDAGraph()):
-        del ours
+        del ours, launched
         gpu.memory_stats()  # This lets go of what dropped graphs held.
         x.add_(1)
     theirs.replay()

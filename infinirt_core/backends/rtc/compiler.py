@@ -184,6 +184,9 @@ class RtcApi(Api):
 @cache
 def open_api(path: str, prefix: str) -> RtcApi:
     try:
+        # NVRTC opens this part of itself by name, which in some wheels does not lead to its own folder.
+        for builtins in Path(path).parent.glob(f"lib{prefix}-builtins.so.*"):
+            Library(str(builtins))
         return RtcApi(Library(path), prefix)
     except OSError as error:
         raise UnsupportedError(f"the compiler did not load: {error}") from None
