@@ -23,7 +23,9 @@ HEADLINES = {
         "decode, a token": "Decode example, against torch.compile",
     },
     ("Typical cases", "#c05621"): {
-        "matvecs": "Replay of a model's matrix-vector products",
+        "geometric mean, all cores": "CUDA kernels on the CPU, mean of 12, against PoCL",
+        "models: whole call, geometric mean of 8": "Call of a compiled PyTorch model, mean of 8",
+        "models: replay, geometric mean of 15": "Replay of a PyTorch model, mean of 15",
         "decode, the optimiser's share": "Decode example, against a plain graph of it",
         "serial": "Replay of 512 kernels in one chain",
         "random graphs, median of 50": "Replay of a random graph, median of 50",
@@ -144,9 +146,55 @@ def operations(results):
     return table(["", "GPU, µs", "Ratio / flat", "CPU, µs", "Ratio / flat"], rows)
 
 
+def models(results):
+    def row(name):
+        def timed(kind):
+            result = results.get(f"{name}: {kind}")
+            return [number(result["ours"]), ratio(result)] if result else ["", ""]
+
+        def memory(kind):
+            result = results.get(f"{name}: {kind}")
+            return (
+                marked(f"{result['ours']:.0f} / {min(result['peers'].values()):.0f}", result)
+                if result
+                else ""
+            )
+
+        calls = [results.get(f"{name}: {kind} call") for kind in ("first", "capturing")]
+        costs = " / ".join(marked(f"{each['ours']:.1f}", each) for each in filter(None, calls))
+        return [
+            name,
+            *timed("replay"),
+            *timed("whole call"),
+            memory("memory"),
+            memory("memory at batch 64"),
+            costs,
+        ]
+
+    names = sorted(name.removesuffix(": replay") for name in results if name.endswith(": replay"))
+    heading = ["", "Replay, µs", "Ratio", "Whole call, µs", "Ratio", "MiB, ours / PyTorch's", "At batch 64"]
+    overall = [
+        [name.removeprefix("models: "), ratio(each), f"{each['target']:g}"]
+        for name, each in results.items()
+        if name.startswith("models: ")
+    ]
+    each_model = table([*heading, "First / second call"], map(row, names))
+    return f"{table(['', 'Ratio', 'Target'], overall)}\n\n{each_model}"
+
+
+def cpu_kernels(results):
+    def row(name):
+        both = [results[f"{name}, {cores}"] for cores in ("one core", "all cores")]
+        return [name, *(cell for each in both for cell in (number(each["ours"]), ratio(each)))]
+
+    names = [name.removesuffix(", one core") for name in results if name.endswith(", one core")]
+    ratios = table(["", "One core, µs", "Ratio", "Both cores, µs", "Ratio"], map(row, names))
+    return f"{ratios}\n\n{listed({name: each for name, each in results.items() if not each['peers']})}"
+
+
 def draw(results, path):
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "infinirt", "font.size": 10}):
-        figure = Figure((8, 3.6), layout="constrained")
+        figure = Figure((8, 4.2), layout="constrained")
         axes = figure.subplots()
         for (group, colour), labels in HEADLINES.items():
             bars = sorted(((results[name]["ratio"], label) for name, label in labels.items()), reverse=True)
@@ -168,7 +216,9 @@ def main(reports):
     page = ROOT / "docs/performance.md"
     text = page.read_text()
     for suites, layout in {
+        "models": models,
         "decode replay": listed,
+        "cpu-kernels": cpu_kernels,
         "capture": capture,
         "growth": listed,
         "calls": calls,
