@@ -18,6 +18,7 @@ _INCLUDE = re.compile(
     rb'(?:^[ \t]*#[ \t]*include(?:_next)?\b|__has_include\s*\()\s*(?:([<"])([^>"\n]+)|\w)', re.M
 )
 _COMMENT = re.compile(rb'"(?:\\.|[^"\\\n])*"|(/\*.*?\*/)|(\\\r?\n)', re.DOTALL)
+_LONG_LONG_INT64 = re.compile(rb"typedef unsigned long long +uint64_t;")
 _FROM_LIBCUDACXX = (
     "array atomic bit complex concepts functional initializer_list iterator limits numeric optional ratio "
     "span tuple type_traits utility variant"
@@ -125,7 +126,7 @@ class Includes:
             text = _COMMENT.sub(lambda found: b" " if found[1] else b"" if found[2] else found[0], text)
             self.implied.update(name for name, sign in _IMPLIED.items() if sign.search(text))
         else:
-            self.has_long_long_int64 |= b"\ntypedef unsigned long long uint64_t;" in text
+            self.has_long_long_int64 |= _LONG_LONG_INT64.search(text) is not None
         for bracket, spelled in set(_INCLUDE.findall(text)):
             name = os.fsdecode(spelled)
             if not is_users and folder and name in _FROM_LIBCUDACXX.split():
