@@ -8,7 +8,7 @@ from infinirt_core._api.buffer import Buffer
 from infinirt_core._api.current import runtime_device_type, set_runtime_device_type
 from infinirt_core._api.device import Device, MemoryStats
 from infinirt_core._api.event import Event
-from infinirt_core._api.graph import Graph, GraphExec
+from infinirt_core._api.graph import CaptureBlock, Graph, GraphExec
 from infinirt_core._api.importing import from_dlpack, optimize
 from infinirt_core._api.module import Kernel, Module
 from infinirt_core._api.selection import device, devices
@@ -17,7 +17,7 @@ from infinirt_core._api.tensor import TensorView
 from infinirt_core._engine.dtype import DataType
 from infinirt_core._engine.param import Param
 from infinirt_core._engine.shutdown import finish_work_at_exit
-from infinirt_core._graph.nodes import Node
+from infinirt_core._graph.nodes import Node, Source
 from infinirt_core._graph.record.capture import StreamCaptureMode
 from infinirt_core._graph.record.pool import GraphPool
 from infinirt_core._kernels.declarations import Access
@@ -52,8 +52,10 @@ from infinirt_core.plugin.records import MemcpyKind
 if TYPE_CHECKING:
     from infinirt_core import runtime
     from infinirt_core._api.debugging import checking, label, trace
+    from infinirt_core._graph.drawing import Drawing
     from infinirt_core._graphed.decorator import graphed
     from infinirt_core._graphed.function import Graphed, GraphedStats
+    from infinirt_core._interop.ipc import SharedBuffer
     from infinirt_core.plugin.survey import plugins
 
 # These are imported at their first use, which keeps `import infinirt_core` short.
@@ -61,6 +63,8 @@ _LAZY = {
     **dict.fromkeys(("Graphed", "GraphedStats"), "._graphed.function"),
     "graphed": "._graphed.decorator",
     **dict.fromkeys(("checking", "label", "trace"), "._api.debugging"),
+    "Drawing": "._graph.drawing",
+    "SharedBuffer": "._interop.ipc",
     "plugins": ".plugin.survey",
 }
 
@@ -90,6 +94,7 @@ __all__ = [
     "ArgumentTypeError",
     "Buffer",
     "Capability",
+    "CaptureBlock",
     "CaptureError",
     "CheckError",
     "ClosedError",
@@ -100,6 +105,7 @@ __all__ = [
     "DeviceLostError",
     "DeviceMismatchError",
     "DeviceNotFoundError",
+    "Drawing",
     "Error",
     "Event",
     "Graph",
@@ -126,6 +132,8 @@ __all__ = [
     "PluginInfo",
     "Ptr",
     "ResourceLimitError",
+    "SharedBuffer",
+    "Source",
     "StateError",
     "Stream",
     "StreamCaptureMode",

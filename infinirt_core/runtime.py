@@ -161,11 +161,11 @@ def memset(dst: Copyable, value: int, count: int) -> None:
 
 
 def memset_async(dst: Copyable, value: int, count: int, stream: Stream | None = None) -> None:
-    """Queue setting the first `count` bytes of contiguous memory to `value`, from 0 to 255."""
+    """Queue setting the first `count` bytes of contiguous memory to `value`, from -128 to 255."""
     chosen = _stream(stream)
     queue = chosen._use()
     queue.admit("a fill")
-    byte, nbytes = as_int(value, "the fill byte", 0, 255), as_size(count, "count")
+    byte, nbytes = as_int(value, "the fill byte", -128, 255) & 255, as_size(count, "count")
     target = _prefix(chosen, dst, nbytes, "dst")
     if not (isinstance(target, Region) and fill_directly(queue, cython.cast(Region, target), byte)):
         chosen._transfers.fill(queue, target, byte)

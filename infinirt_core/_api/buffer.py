@@ -50,6 +50,9 @@ class Buffer(Region):
         """Wait for the work queued on the device, and return a copy of the bytes."""
         return values.read(self)  # type: ignore[no-any-return]
 
+    def __deepcopy__(self, memo: object) -> Any:
+        return values.duplicate(self)
+
     def view(self, dtype: DTypeLike, shape: ShapeLike = -1) -> TensorView:
         """The same bytes as a tensor."""
         tensor: TensorView = TensorView.__new__(TensorView)

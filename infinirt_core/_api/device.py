@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
+from importlib import import_module
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from infinirt_core._api.allocating import Allocating
+from infinirt_core._api.assigning import assign, assign_now, element_of
 from infinirt_core._api.buffer import Buffer, buffer_on
 from infinirt_core._api.event import Event
 from infinirt_core._api.lookup import device_of
@@ -98,6 +100,10 @@ class Device(Allocating):
     def __repr__(self) -> str:
         return f"Device({self}, {self.name})"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process gets its own device of this name."""
+        return import_module("infinirt_core").device, (str(self),)
+
     @cached_property
     def default_stream(self) -> Stream:
         """The stream that flat functions use for `stream=None`. It is ordered with no other."""
@@ -163,6 +169,16 @@ class Device(Allocating):
             capture.share_origin()
         return tensor
 
+    def full(self, shape: ShapeLike, value: complex, dtype: DTypeLike = "float32") -> TensorView:
+        """As `zeros`, with every element set to a number, which must fit `dtype` as for `Stream.assign`."""
+        tensor = self.empty(shape, dtype)
+        assign_now(self._transfers, tensor, element_of(value, tensor.dtype))
+        if capture := capture_on_this_thread(self._driver):
+            tensor._allocation.forget_contents()
+            assign(self._transfers, capture.origin, tensor, value)
+            capture.share_origin()
+        return tensor
+
     def asarray(self, data: npt.ArrayLike, dtype: DTypeLike | None = None) -> TensorView:
         """A copy of host data, ready on every stream. In a capture, each replay restores it."""
         array = _operands().to_array(self._context, data, dtype)
@@ -196,7 +212,8 @@ class Device(Allocating):
         text, name = read_source(source, filename)
         if flags := compiler_flags(options, include_dirs, defines):
             self._context.need("compile_options")
-        return self._module(name, "module_compile", text, name, self._context.can_load_code(0), flags)
+        again = partial(self.compile, text, options=flags, filename=name)
+        return self._module(name, again, "module_compile", text, name, self._context.can_load_code(0), flags)
 
     def load(self, image: bytes | str | os.PathLike[str]) -> Module:
         """Load compiled code from its bytes, its text (PTX) or a `Path`, or raise `CompileError`."""
@@ -207,11 +224,14 @@ class Device(Allocating):
         if not isinstance(image, (bytes, bytearray, memoryview, str)):
             wrong_type(image, "image", "bytes, a str or a Path")
         data = image.encode() if isinstance(image, str) else bytes(image)
-        return self._module("loaded from an image", "module_load", data, self._context.can_load_code(0))
+        again = partial(self.load, data)
+        return self._module(
+            "loaded from an image", again, "module_load", data, self._context.can_load_code(0)
+        )
 
-    def _module(self, name: str, hook: str, *arguments: object) -> Module:
+    def _module(self, name: str, again: Callable[[], Module], hook: str, *arguments: object) -> Module:
         self._context.collect()
-        return Module(self._transfers, self._driver.call(hook, *arguments), name)
+        return Module(self._transfers, self._driver.call(hook, *arguments), name, again)
 
     def synchronize(self, timeout: float | None = None) -> None:
         """Wait for all our streams, then, unless there is a `timeout`, for other libraries' too."""
@@ -231,7 +251,20 @@ class Device(Allocating):
     def mem_info(self) -> tuple[int, int]:
         """The bytes that can still be allocated, our cache among them, and the total."""
         free, total = self._driver.call("mem_info")
-        return min(free + self._allocator.cached, total), total
+        allocator = self._allocator
+        room = total if allocator.limit is None else max(allocator.limit - allocator.in_use, 0)
+        return min(free + allocator.cached, room, total), total
+
+    def set_memory_limit(self, nbytes: int | None) -> None:
+        """Cap the device memory that infinirt takes, its cache included. None lifts the cap.
+
+        An allocation that would pass it raises `OutOfMemoryError`, once queued work and the cache have given
+        back what they can. If more is held already, this does a `trim`, and memory in use stays.
+        """
+        allocator = self._allocator
+        allocator.limit = limit = None if nbytes is None else as_size(nbytes, "the limit")
+        if limit is not None and allocator.in_use + allocator.cached > limit:
+            self.trim()
 
     def memory_stats(self) -> MemoryStats:
         """Count the device's memory, after letting go of what finished work held. It does not wait."""

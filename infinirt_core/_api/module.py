@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 from infinirt_core._api.buffer import Buffer, buffer_on
 from infinirt_core._api.lookup import device_of
@@ -26,7 +27,14 @@ class Kernel(Launcher):
     most `max_threads` threads.
     """
 
-    __slots__ = ()
+    __slots__ = ("_origin",)
+    _origin: tuple[Any, ...]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Module.kernel, self._origin
+
+    def __deepcopy__(self, memo: object) -> Kernel:
+        return self
 
     @property
     def device(self) -> Device:
@@ -44,15 +52,28 @@ class Kernel(Launcher):
 
 
 class Module:
-    """Kernels and their global variables. `image` is what `Device.load` takes to load it again."""
+    """Kernels and their global variables. `image` is what `Device.load` takes to load it again.
 
-    def __init__(self, transfers: Transfers, loaded: LoadedModule, name: str) -> None:
+    It pickles as its source or image, so another process gets variables of its own, with their first values.
+    """
+
+    def __init__(
+        self, transfers: Transfers, loaded: LoadedModule, name: str, again: Callable[[], Module]
+    ) -> None:
+        self._again = again
         self.device: Device = device_of[transfers.context]
         self.image = loaded.image
         self._allocators = transfers.allocator, transfers.pinned_allocator
         self._handle = loaded.handle
         unloading = transfers.context.handles.own_until_idle("module_unload", loaded.handle)
         self._owner = Owner(unloading, f"the module {name}")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self._owner.use()
+        return self._again, ()
+
+    def __deepcopy__(self, memo: object) -> Module:
+        return self
 
     def kernel(self, name: str, *params: Access | DTypeLike) -> Kernel:
         """Find a kernel by its C++ name, such as `"ops::scale<half, 128>"` or `"add(float*, int)"`.
@@ -64,9 +85,10 @@ class Module:
         An unknown name raises `ArgumentError`, a template that does not compile `CompileError`, and
         declarations that the code contradicts `ArgumentTypeError`.
         """
-        return Kernel(
-            self._allocators, self._owner, self._handle, self._name(name), tuple(map(as_declared, params))
-        )
+        declared = tuple(map(as_declared, params))
+        kernel = Kernel(self._allocators, self._owner, self._handle, self._name(name), declared)
+        kernel._origin = self, name, *declared
+        return kernel
 
     def variable(self, name: str) -> Buffer:
         """Return a buffer over a `__device__` or `__constant__` variable, which keeps the module loaded.

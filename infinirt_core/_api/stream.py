@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from infinirt_core._api import control
+from infinirt_core._api.assigning import assign
 from infinirt_core._api.declaring import declared_accesses, declared_block
 from infinirt_core._api.event import Event
 from infinirt_core._api.graph import CaptureBlock
@@ -153,6 +154,20 @@ class Stream(QueueOwner):
             control.defer(queue, "fill", Stream.fill, (dst, value))
         else:
             self._transfers.fill(queue, self._operand(dst, "dst"), value)
+
+    @cython.annotation_typing(False)
+    def assign(self, dst: Copyable, value: complex | Param) -> None:
+        """Queue setting every element of the tensor `dst`, which may be strided, to a number.
+
+        A float is rounded to the dtype. A number out of its range raises `ArgumentError`, and a float for an
+        integer tensor `ArgumentTypeError`.
+        """
+        queue: Queue = self._use()
+        queue.admit("a fill")
+        if type(dst) is _Param or type(value) is _Param:
+            control.defer(queue, "assign", Stream.assign, (dst, value))
+        else:
+            assign(self._transfers, queue, self._operand(dst, "dst"), value)
 
     def call(
         self, function: Callable[..., object], *args: object, reads: Any = None, writes: Any = None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Coroutine, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from cython.cimports.cpython.slice import PySlice_GetIndicesEx
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
     from infinirt_core import cython_types as cython
     from infinirt_core._api.device import Device
+    from infinirt_core._api.stream import Stream
 else:
     import cython
 
@@ -44,9 +45,21 @@ class TensorView(TensorRegion):
     def device(self) -> Device:
         return device_of[self._allocation.context]
 
-    def numpy(self) -> npt.NDArray[Any]:
-        """Wait for the work queued on the device, and return a copy."""
-        return values.read(self)  # type: ignore[no-any-return]
+    @cython.annotation_typing(False)
+    def numpy(self, stream: Stream | None = None) -> npt.NDArray[Any]:
+        """Wait for the work queued on the device, or only on `stream`, and return a copy.
+
+        It raises a failure of that work, and `CaptureError` in a capture.
+        """
+        return values.read(self, stream)  # type: ignore[no-any-return]
+
+    @cython.annotation_typing(False)
+    def read(self, stream: Stream) -> Coroutine[Any, Any, npt.NDArray[Any]]:
+        """As `numpy(stream)`, to be awaited. The values are those after the work queued before this call."""
+        return values.read_later(self, stream)
+
+    def __deepcopy__(self, memo: object) -> Any:
+        return values.duplicate(self)
 
     @property
     def ndim(self) -> int:
@@ -62,6 +75,23 @@ class TensorView(TensorRegion):
         axis: cython.int
         for axis in range(self._at.rank - 1, -1, -1):
             view._add_axis(self._at.shape[axis], self._at.strides[axis])
+        view._settle(self._allocation, self._offset)
+        return view
+
+    def permute(self, *axes: int | Sequence[int]) -> TensorView:
+        """A view with the axes in that order. Each must be named once, or it raises `ArgumentError`."""
+        given: Any = axes[0] if len(axes) == 1 and hasattr(axes[0], "__len__") else axes
+        rank: cython.int = self._at.rank
+        view: TensorView = self._derived()
+        named: cython.uint = 0
+        for each in given:
+            axis: cython.int = as_int(each, "an axis", -rank, rank - 1)
+            axis += rank if axis < 0 else 0
+            if not named >> axis & 1:
+                view._add_axis(self._at.shape[axis], self._at.strides[axis])
+            named |= 1 << axis
+        if view._at.rank != rank or len(given) != rank:
+            raise ArgumentError(f"the axes {tuple(given)} do not name each of the tensor's {rank} once")
         view._settle(self._allocation, self._offset)
         return view
 
@@ -144,8 +174,9 @@ class TensorView(TensorRegion):
     def __dlpack__(
         self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: Any = None
     ) -> object:
-        """Export in place. Work queued so far is ordered before the consumer's stream."""
-        return export(self, stream, max_version, dl_device, copy)
+        """Export in place, or a copy if asked. Work queued so far is ordered before the consumer's stream."""
+        source: TensorView = values.for_consumer(self, dl_device, copy) if copy or dl_device else self
+        return export(source, stream, max_version, source is not self)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:

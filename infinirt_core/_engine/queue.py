@@ -436,7 +436,7 @@ class Queue:
         try:
             self.driver.await_event(fence.value, deadline)
         except WaitTimeoutError:
-            raise
+            raise WaitTimeoutError(f"work on {self.name} was still running at the timeout") from None
         except Error as error:
             self.fail(error, 0, True)
             raise

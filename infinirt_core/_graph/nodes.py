@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
+from collections.abc import Sequence
 from types import FrameType
 from typing import NamedTuple
 
@@ -44,6 +45,12 @@ def source_of(work: Work) -> Source | None:
 
 def describe(index: int, work: Work) -> str:
     return f"node {index} ({work.label}{f', {source_of(work)}' if work.file else ''})"
+
+
+def first_user(works: Sequence[Work], owner: object) -> str:
+    """The words "node 3 (...) of ", or none if only other libraries' work uses it."""
+    users = (index for index, work in enumerate(works) if any(each.owner is owner for each in work.accesses))
+    return next((f"{describe(index, works[index])} of " for index in users), "")
 
 
 class Node:

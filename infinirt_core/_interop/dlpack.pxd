@@ -11,6 +11,6 @@ from infinirt_core._memory.region cimport address_of
 cpdef tuple device_for(array)
 cpdef lend_address(TensorRegion view)
 cpdef TensorRegion import_tensor(Context context, array, Queue queue, TensorRegion blank)
-cpdef export(TensorRegion view, stream, max_version, dl_device, copy)
+cpdef export(TensorRegion view, stream, max_version, bint is_copy)
 cpdef tuple place_of(TensorRegion view)
 cpdef order_before(Context context, bint on_host, stream)

@@ -365,16 +365,13 @@ def place_of(view: TensorRegion) -> tuple[Any, ...]:
     return context.dlpack_type, context.index
 
 
-def export(view: TensorRegion, stream: object, max_version: Any, dl_device: Any, copy: object) -> object:
+def export(view: TensorRegion, stream: object, max_version: Any, is_copy: cython.bint) -> object:
     allocation: Allocation = view._allocation
     context: Context = allocation.context
-    if context.dlpack_type is None or dl_device is not None:
-        place = place_of(view)
-        copy = copy or (dl_device is not None and tuple(dl_device) != place)
+    if context.dlpack_type is None:
+        place_of(view)  # It raises, but for pinned memory.
     kind: cython.int = kDLCPU if allocation.is_host else cython.cast(cython.int, context.dlpack_type)
     is_versioned: cython.bint = max_version is not None and cython.cast(cython.longlong, max_version[0]) >= 1
-    if copy:
-        raise BufferError("a tensor is exported only in place, on its own device")
     if allocation.is_readonly and not is_versioned:
         raise BufferError("a read-only tensor needs a consumer of DLPack 1.0 or newer")
     for library in loaded_libraries() if view._below else ():
@@ -413,6 +410,7 @@ def export(view: TensorRegion, stream: object, max_version: Any, dl_device: Any,
     if is_versioned:
         new.version.major, new.version.minor = 1, 0
         new.flags = DLPACK_FLAG_BITMASK_READ_ONLY if allocation.is_readonly else 0
+        new.flags |= DLPACK_FLAG_BITMASK_IS_COPIED if is_copy else 0
         new.manager_ctx, new.deleter = cython.cast(cython.p_void, keeper), _delete_versioned
         return new_capsule(block, _VERSIONED, cython.cast(cython.p_void, _drop_unconsumed))
     old.manager_ctx, old.deleter = cython.cast(cython.p_void, keeper), _delete_legacy

@@ -47,6 +47,8 @@ cdef class Allocator:
     cdef size_t draining, quarantined
     # The most that `cached` and `draining` may each reach.
     cdef public size_t budget
+    # The most that `in_use` and `cached` may reach together, or None.
+    cdef public object limit
     # Whether the cache outgrew its need while the device was too busy to take memory back.
     cdef readonly bint owes_trim
     cdef dict shelves

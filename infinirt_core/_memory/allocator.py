@@ -121,6 +121,7 @@ class Allocator:
         self.context = context
         self.is_host = is_host
         self.budget = budget
+        self.limit: int | None = None
         self.in_use = self.cached = self.peak = self.in_graphs = self.draining = self.quarantined = 0
         self.owes_trim = False
         self.shelves: dict[int, Shelf] = {}
@@ -256,11 +257,18 @@ class Allocator:
         # A driver would pin page after page until the host has none left.
         if self.is_host and size > usable_host_bytes():
             raise OutOfMemoryError(f"{size} bytes are more than the host has")
-        address: cython.size_t = self.context.driver.call("host_alloc" if self.is_host else "mem_alloc", size)
+        if self.limit is not None and self.in_use + self.cached + size > self.limit:
+            raise OutOfMemoryError(f"{size} bytes more would pass the limit")
+        address: cython.size_t
+        self.cached += size  # Before the call, during which another thread may test the limit.
+        try:
+            address = self.context.driver.call("host_alloc" if self.is_host else "mem_alloc", size)
+        except BaseException:
+            self.cached -= size
+            raise
         ranges: FreeRanges = self.ranges_for(shelf.size)
         ranges.add_segment(address, size)
         self.segments_in_order = None
-        self.cached += size
         if size > shelf.size:
             ranges.give_back(address + shelf.size, size - shelf.size)
         shelf.make_room()
@@ -275,6 +283,8 @@ class Allocator:
     def explain(self, error: OutOfMemoryError, size: int) -> OutOfMemoryError:
         free, total = self.context.driver.call("mem_info")
         kind = "pinned memory" if self.is_host else f"memory ({free:,} of {total:,} bytes are free)"
+        if self.limit is not None:
+            kind += f" under its limit of {self.limit:,}"
         return OutOfMemoryError(
             f"{self.context.driver.name} is out of {kind}: {size:,} bytes were asked for, "
             f"{self.in_use:,} are in use by infinirt ({self.in_graphs:,} of them held by graphs) "

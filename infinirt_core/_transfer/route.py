@@ -68,6 +68,9 @@ class Transfers(RegionTransfers):
         if from_region and self.move_dense(queue, source, dst, are_typed, False):
             return 0
         self.arrays().admit(dst, src)
+        if are_typed and not (from_region or src.dtype.isnative) and queue.recorder is None:
+            # A capture must read the array itself at each replay, so there it is refused.
+            src = src.astype(src.dtype.newbyteorder("="))
         _check_alike(dst, src, are_typed)
         if src.nbytes:
             self.arrays().copy(queue, dst, src)

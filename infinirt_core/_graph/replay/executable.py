@@ -14,6 +14,7 @@ from infinirt_core._engine.lifetimes import Owner
 from infinirt_core._engine.queue import Queue
 from infinirt_core._graph.control import ConditionalWork, run_while_set
 from infinirt_core._graph.lock import ReplayLock
+from infinirt_core._graph.nodes import first_user
 from infinirt_core._graph.passes.pipeline import explain
 from infinirt_core._graph.recording import Recording
 from infinirt_core._graph.replay.arguments import Arguments
@@ -193,7 +194,9 @@ class Executable:
         closings = lifetimes.closings
         for owner in self._recording.owners:
             if owner.resource is None:
-                raise ClosedError(f"{owner} was closed, and {self._name} uses it")
+                raise ClosedError(
+                    f"{owner} was closed, and {first_user(self._recording.works, owner)}{self._name} uses it"
+                )
         self._closings_seen = closings
         return self._recording
 

@@ -26,7 +26,8 @@ def demangle(symbol: str) -> str:
 def _demangler() -> tuple[Callable[..., int], Callable[..., None]]:
     library = ctypes.CDLL("libstdc++.so.6")
     demangler = ctypes.CFUNCTYPE(*[ctypes.c_void_p] * 5)(("__cxa_demangle", library))
-    return demangler, ctypes.CFUNCTYPE(None, ctypes.c_void_p)(("free", library))
+    # The process's `free`, since a preloaded allocator such as jemalloc replaces the C library's.
+    return demangler, ctypes.CFUNCTYPE(None, ctypes.c_void_p)(("free", ctypes.CDLL(None)))
 
 
 def split_list(text: str) -> list[str]:
