@@ -40,7 +40,7 @@ def test_the_cache_is_given_back_before_memory_is_said_to_be_out(cpu, monkeypatc
     taken, allocate = cpu.memory_stats().in_use, cpu._driver.hooks["mem_alloc"]
 
     def limited(nbytes):
-        if cpu._allocator.in_use + cpu._allocator.cached + nbytes > taken + budget:
+        if cpu._allocator.in_use + cpu._allocator.cached > taken + budget:  # The request is in `cached`.
             raise rt.OutOfMemoryError("full")
         return allocate(nbytes)
 
