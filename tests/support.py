@@ -24,13 +24,17 @@ def run_script(source, *arguments, **options):
     return done.stdout.strip()
 
 
-def install_plugin(folder, name, source, distribution=None, attribute=None):
+def install_plugin(
+    folder, name, source, distribution=None, attribute=None, *, version=1, requires="", module=None
+):
     """Lay a plugin out in `folder` as pip would."""
-    module = f"plugin_{distribution or name}"
+    module = module or f"plugin_{distribution or name}"
+    folder.mkdir(exist_ok=True)
     (folder / f"{module}.py").write_text(textwrap.dedent(source))
-    record = folder / f"{distribution or name}-1.dist-info"
+    record = folder / f"{distribution or name}-{version}.dist-info"
     record.mkdir()
-    (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {distribution or name}\nVersion: 1\n")
+    metadata = f"Metadata-Version: 2.1\nName: {distribution or name}\nVersion: {version}\n"
+    (record / "METADATA").write_text(metadata + (f"Requires-Dist: {requires}\n" if requires else ""))
     (record / "entry_points.txt").write_text(
         f"[infinirt]\n{name} = {':'.join(filter(None, [module, attribute]))}\n"
     )

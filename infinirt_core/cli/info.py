@@ -12,6 +12,7 @@ from infinirt_core.plugin.discovery import PluginInfo, load_plugin
 from infinirt_core.plugin.errors import Error
 from infinirt_core.plugin.survey import plugins
 
+_PLUGIN_KEYS = ("name", "status", "reason", "distribution", "version", "shadows")
 _STYLES = {"ready": "green", "native": "green", "emulated": "yellow", "broken": "red", "incompatible": "red"}
 
 
@@ -22,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     installed = plugins()
     report = {
-        "plugins": [{"name": each.name, "status": each.status, "reason": each.reason} for each in installed],
+        "plugins": [{key: getattr(each, key) for key in _PLUGIN_KEYS} for each in installed],
         "devices": [_describe(each, index) for each in installed for index in range(len(each.devices))],
     }
     if options.json:
@@ -59,7 +60,7 @@ def _print_tables(report: dict[str, list[dict[str, Any]]]) -> None:
             table.add_row(name, Text(state, _STYLES.get(state, "dim")), reason)
         console.print(table)
 
-    show(("plugin", "status", "reason"), [(p["name"], p["status"], p["reason"]) for p in report["plugins"]])
+    show(("plugin", "status", "reason"), [_plugin_row(each) for each in report["plugins"]])
     for device in report["devices"]:
         console.print(f"\n{device['type']}:{device['index']}  {device['name']}", style="bold")
         if "error" in device:
@@ -72,6 +73,13 @@ def _print_tables(report: dict[str, list[dict[str, Any]]]) -> None:
             console.print(f" assumes that {assumption}", style="yellow")
         rows = [(name, str(each["level"]), _details(each)) for name, each in device["capabilities"].items()]
         show(("capability", "level", "reason"), rows)
+
+
+def _plugin_row(plugin: dict[str, Any]) -> tuple[str, str, str]:
+    reason = plugin["reason"]
+    if plugin["shadows"]:
+        reason += f"; {plugin['distribution']} shadows {', '.join(plugin['shadows'])}"
+    return f"{plugin['name']} {plugin['version']}".strip(), plugin["status"], reason
 
 
 def _details(capability: dict[str, Any]) -> str:

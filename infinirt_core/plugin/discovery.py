@@ -7,22 +7,18 @@ which spares a machine without the vendor's library the rest of the work.
 from __future__ import annotations
 
 import os
-import sys
 import threading
-from dataclasses import dataclass, field
-from functools import cache
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from importlib_metadata import EntryPoint, distributions
-
 from infinirt_core.plugin.binding import Hook, bind_plugin
+from infinirt_core.plugin.distributions import check_core_version, choose_claim, claims, shadowed_by
 from infinirt_core.plugin.errors import (
     DeviceNotFoundError,
     IncompatiblePluginError,
     LibraryNotFoundError,
     PluginError,
 )
-from infinirt_core.plugin.hookspecs import PROJECT
 from infinirt_core.plugin.records import DeviceInfo
 
 Status = Literal["ready", "no-library", "no-device", "broken", "incompatible"]
@@ -37,7 +33,10 @@ _FAILURES: tuple[tuple[type[BaseException], Status], ...] = (
 
 @dataclass(frozen=True)
 class PluginInfo:
-    """An installed plugin, and why it cannot be used if it cannot."""
+    """An installed plugin, and why it cannot be used if it cannot.
+
+    `distribution` and `version` say which package it is. `shadows` lists the others that claim its name.
+    """
 
     name: str
     status: Status
@@ -45,6 +44,9 @@ class PluginInfo:
     devices: tuple[DeviceInfo, ...] = ()
     hooks: dict[str, Hook] = field(default_factory=dict, repr=False, compare=False)
     cause: BaseException | None = field(default=None, repr=False, compare=False)
+    distribution: str = ""
+    version: str = ""
+    shadows: tuple[str, ...] = ()
 
 
 _loaded: dict[str, PluginInfo] = {}
@@ -60,7 +62,7 @@ os.register_at_fork(after_in_child=_unlock_in_child)
 
 
 def plugin_names() -> list[str]:
-    return sorted(_entry_points())
+    return sorted(claims())
 
 
 def loaded_plugins() -> dict[str, PluginInfo]:
@@ -80,33 +82,23 @@ def load_plugin(name: str) -> PluginInfo:
         return _loaded[name]
 
 
-@cache
-def _entry_points() -> dict[str, list[EntryPoint]]:
-    found: dict[str, list[EntryPoint]] = {}
-    # A folder that is missing would be tried as a zip file, which takes longer than the whole scan.
-    for distribution in distributions(path=[folder for folder in sys.path if os.path.exists(folder or ".")]):
-        for entry in distribution.entry_points.select(group=PROJECT):
-            found.setdefault(entry.name.lower(), []).append(entry)
-    return found
+def unusable_plugin(name: str, status: Status, reason: str, cause: BaseException | None = None) -> PluginInfo:
+    return _with_origin(PluginInfo(name, status, reason, cause=cause))
 
 
-def _choose_entry(name: str) -> EntryPoint:
-    entries = _entry_points()[name]
-    if len({entry.value for entry in entries}) == 1:
-        return entries[0]
-    # A distribution that is on the path twice counts once, as it is first found.
-    claimants = {entry.dist.name if entry.dist else entry.value: entry for entry in reversed(entries)}
-    if len(claimants) == 1:
-        return entries[0]
-    variable = f"INFINIRT_PLUGIN_{name.upper().replace('-', '_')}"
-    if chosen := claimants.get(os.environ.get(variable, "").strip()):
-        return chosen
-    raise PluginError(f"{' and '.join(sorted(claimants))} claim this name; set {variable} to the one to use")
+def _with_origin(plugin: PluginInfo) -> PluginInfo:
+    try:
+        claim = choose_claim(plugin.name)
+    except PluginError:
+        return plugin
+    return replace(plugin, distribution=claim.distribution, version=claim.version, shadows=shadowed_by(claim))
 
 
 def _probe(name: str) -> PluginInfo:
     try:
-        plugin = _choose_entry(name).load()
+        claim = choose_claim(name)
+        check_core_version(claim)
+        plugin = claim.entry.load()
         hooks = bind_plugin(plugin() if callable(plugin) else plugin, name)
         devices = tuple(hooks["probe"]())
         if not devices:
@@ -114,5 +106,5 @@ def _probe(name: str) -> PluginInfo:
     except (Exception, SystemExit) as error:
         status = next(status for kind, status in _FAILURES if isinstance(error, kind))
         expected = isinstance(error, (DeviceNotFoundError, PluginError))
-        return PluginInfo(name, status, str(error) if expected else repr(error), cause=error)
-    return PluginInfo(name, "ready", ", ".join(device.name for device in devices), devices, hooks)
+        return unusable_plugin(name, status, str(error) if expected else repr(error), error)
+    return _with_origin(PluginInfo(name, "ready", ", ".join(each.name for each in devices), devices, hooks))

@@ -10,7 +10,13 @@ import os
 import sys
 from dataclasses import replace
 
-from infinirt_core.plugin.discovery import PluginInfo, load_plugin, loaded_plugins, plugin_names
+from infinirt_core.plugin.discovery import (
+    PluginInfo,
+    load_plugin,
+    loaded_plugins,
+    plugin_names,
+    unusable_plugin,
+)
 
 PATIENCE_SECONDS = 60
 
@@ -44,7 +50,7 @@ def _survey(names: list[str]) -> None:
             plugin = pickle.loads(bytes.fromhex(line.split()[1].decode()))
             _surveyed[plugin.name] = plugin
     if silent := [name for name in names if name not in _surveyed]:
-        _surveyed[silent[0]] = PluginInfo(silent[0], "broken", fate)
+        _surveyed[silent[0]] = unusable_plugin(silent[0], "broken", fate)
 
 
 def _report(names: str) -> None:

@@ -81,6 +81,38 @@ def test_a_clash_of_names_names_both_and_can_be_settled(tmp_path, working):
     assert listing(tmp_path, env={"INFINIRT_PLUGIN_TWIN": "second"})["twin"].startswith("ready second")
 
 
+def test_a_plugin_for_another_core_is_refused_before_it_is_imported(tmp_path, working):
+    refused = {"future": "infinirt-core>=99", "past": "Infinirt_Core[check] (<0.0.1)"}
+    taken = {"plain": "infinirt-core>=0.0.1,<99", "extra": 'infinirt-core>=99; extra == "next"'}
+    for name, requires in refused.items():
+        install_plugin(tmp_path, name, "import os; os._exit(66)", requires=requires)
+    for name, requires in (taken | {"other": "infinirt-core-tools>=99"}).items():
+        install_plugin(tmp_path, name, working, requires=requires)
+    found = listing(tmp_path)
+    for name, requires in refused.items():
+        assert found[name].startswith(f"incompatible {name} 1 requires {requires}, and this core is 0.")
+    assert [found[name].split()[0] for name in (*taken, "other")] == ["ready"] * 3
+
+
+def test_two_distributions_clash_even_with_one_module(tmp_path, working):
+    folders = [tmp_path / "fork", tmp_path / "upstream"]
+    for folder in folders:
+        install_plugin(folder, "twin", working, folder.name, module="plugin_twin")
+    for choice, outcome in {
+        "": "broken fork and upstream claim this name",
+        "upstream": "Python finds plugin_twin in fork first",
+        "Fork": "twin ready",
+    }.items():
+        assert outcome in run_script(LISTING, path=folders, env={"INFINIRT_PLUGIN_TWIN": choice})
+
+
+def test_info_shows_versions_and_what_is_shadowed(tmp_path, working):
+    for version in (2, 1):
+        install_plugin(tmp_path / str(version), "toy", working, version=version)
+    done = run_python("-m", "infinirt_core", "info", path=[tmp_path / "2", tmp_path / "1"])
+    assert "toy 2 ready toy on host memory; toy shadows toy 1" in " ".join(done.stdout.split())
+
+
 @pytest.mark.parametrize(
     ("claim", "sign"), [("timing", "claimed, but these hooks are missing"), ("host_functions", "FAILED")]
 )

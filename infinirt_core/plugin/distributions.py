@@ -1,0 +1,125 @@
+"""What installed distributions say of their plugins. Nothing here imports one."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import TYPE_CHECKING
+
+from importlib_metadata import EntryPoint, distributions
+
+from infinirt_core.plugin.errors import IncompatiblePluginError, PluginError
+from infinirt_core.plugin.hookspecs import PROJECT
+
+if TYPE_CHECKING:
+    from importlib_metadata import IDistribution
+
+_CORE = "infinirt-core"
+
+
+@dataclass(frozen=True)
+class Claim:
+    """A distribution's entry point."""
+
+    entry: EntryPoint
+    source: IDistribution
+
+    @cached_property
+    def _headers(self) -> list[tuple[str, str]]:
+        # The standard parser takes longer to import than every plugin takes to probe.
+        text = self.source.read_text("METADATA") or self.source.read_text("PKG-INFO") or ""
+        return re.findall(r"^([\w-]+): *(.*?)\s*$", text.partition("\n\n")[0], re.MULTILINE)
+
+    def _values(self, header: str) -> list[str]:
+        return [value for key, value in self._headers if key.lower() == header]
+
+    @property
+    def distribution(self) -> str:
+        return _canonical(next(iter(self._values("name")), self.entry.module))
+
+    @property
+    def version(self) -> str:
+        return next(iter(self._values("version")), "")
+
+    @property
+    def requirements(self) -> list[str]:
+        return self._values("requires-dist")
+
+    def __str__(self) -> str:
+        return f"{self.distribution} {self.version}".strip()
+
+
+@cache
+def claims() -> dict[str, list[Claim]]:
+    """The claims to each backend's name, in the order of `sys.path`."""
+    found: dict[str, list[Claim]] = {}
+    # A folder that is missing would be tried as a zip file, which takes longer than the whole scan.
+    for source in distributions(path=[folder for folder in sys.path if os.path.exists(folder or ".")]):
+        for entry in source.entry_points.select(group=PROJECT):
+            found.setdefault(entry.name.lower(), []).append(Claim(entry, source))
+    return found
+
+
+def choose_claim(name: str) -> Claim:
+    """The claim to load. Raise `PluginError` if several distributions make one and the user chose none."""
+    # A distribution that is on the path twice counts once, as it is first found.
+    rivals: dict[str, Claim] = {}
+    for claim in claims()[name]:
+        rivals.setdefault(claim.distribution, claim)
+    if len(rivals) == 1:
+        return claims()[name][0]
+    variable = f"INFINIRT_PLUGIN_{name.upper().replace('-', '_')}"
+    chosen = rivals.get(_canonical(os.environ.get(variable, "").strip()))
+    if chosen is None:
+        raise PluginError(f"{' and '.join(sorted(rivals))} claim this name; set {variable} to the one to use")
+    imported = next(claim for claim in rivals.values() if claim.entry.module == chosen.entry.module)
+    if imported.source.locate_file("") != chosen.source.locate_file(""):
+        raise PluginError(
+            f"{variable} names {chosen.distribution}, but Python finds {chosen.entry.module} in "
+            f"{imported.distribution} first; uninstall that"
+        )
+    return chosen
+
+
+def shadowed_by(chosen: Claim) -> tuple[str, ...]:
+    """The other distributions and versions that claim its name."""
+    others = dict.fromkeys(map(str, claims()[chosen.entry.name.lower()]))
+    return tuple(other for other in others if other != str(chosen))
+
+
+def check_core_version(claim: Claim) -> None:
+    """Raise `IncompatiblePluginError` if the distribution requires another version of the core."""
+    for text in claim.requirements:
+        if claim.distribution != _CORE and _canonical(text).startswith(_CORE) and not _is_met(text):
+            raise IncompatiblePluginError(f"{claim} requires {text}, and this core is {_core_version()}")
+
+
+def _is_met(text: str) -> bool:
+    core = _core_version()
+    if not core:
+        return True
+    # Most plugins give only a lower bound that the core begins with, and `packaging` is slow to import.
+    if (bound := re.fullmatch(rf"{_CORE}>=([\d.]+)", text)) and re.fullmatch(
+        rf"{re.escape(bound[1])}(\.\d+)*", core
+    ):
+        return True
+    from packaging.requirements import Requirement
+
+    requirement = Requirement(text)
+    applies = requirement.marker is None or requirement.marker.evaluate({"extra": ""})
+    if _canonical(requirement.name) != _CORE or not applies:
+        return True
+    return requirement.specifier.contains(core, prereleases=True)
+
+
+@cache
+def _core_version() -> str:
+    """Empty if the core runs from a folder that was never installed."""
+    return next((claim.version for claim in claims().get("cpu", ()) if claim.distribution == _CORE), "")
+
+
+def _canonical(name: str) -> str:
+    return re.sub(r"[-_.]+", "-", name).lower()
