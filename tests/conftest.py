@@ -3,12 +3,18 @@ import os
 import pytest
 
 import infinirt_core as rt
-from infinirt_core.conformance.fixtures import axpy, kit_image, other, stream  # noqa: F401
+from infinirt_core.conformance.fixtures import QUICK_VARIABLE, axpy, kit_image, other, stream  # noqa: F401
 
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["INFINIRT_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_kit():
+    """The kit runs many times, so its 4 GiB copy is left to `./run release-check`."""
+    os.environ[QUICK_VARIABLE] = "1"
 
 
 def open_or_skip(name):

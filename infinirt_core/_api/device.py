@@ -69,11 +69,10 @@ class Device(Allocating):
         hooks = bind_device(plugin.hooks, index)
         self._driver = driver = Driver(str(self), hooks, hooks.get("native_calls", NativeCalls)())
         claims = driver.call("capabilities") if "capabilities" in hooks else {}
-        doubt = "" if info.verified else graph_doubt(self.type, info)
+        offered = negotiate(driver.hook_names(), claims, info.verified)
+        doubt = graph_doubt(plugin, index, bool(offered["kernels"] or offered["compile"]))
         self.capabilities = MappingProxyType(negotiate(driver.hook_names(), claims, info.verified, doubt))
-        self._has_unverified_graphs = (
-            not info.verified and negotiate(driver.hook_names(), claims, False)["graph"].is_native
-        )
+        self._has_unverified_graphs = not info.verified and offered["graph"].is_native
         self._context = context = Context(driver, self.type, index, info.dlpack_type, self.capabilities)
         self._allocator = Allocator(context, False, driver.call("mem_info")[1] // 4)
         self._pinned_allocator = Allocator(context, True, min(_PINNED_BUDGET, usable_host_bytes() // 4))

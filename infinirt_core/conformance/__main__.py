@@ -6,7 +6,9 @@ works with its native graphs left off.
 
 from __future__ import annotations
 
+import faulthandler
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -26,6 +28,7 @@ class _Session:
         self._device = device
         self._keeps_record = keeps_record
         self._failure = ""
+        self.launched_kernels = False
 
     @pytest.fixture
     def device(self) -> rt.Device:
@@ -33,6 +36,9 @@ class _Session:
 
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         self._record(f"{item.name} did not finish")
+
+    def pytest_runtest_call(self, item: pytest.Item) -> None:
+        self.launched_kernels |= "axpy" in getattr(item, "fixturenames", ())
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if report.failed and not self._failure:
@@ -44,14 +50,13 @@ class _Session:
 
     def _record(self, failure: str) -> None:
         if self._keeps_record:
-            record_check(
-                self._device.type,
-                load_plugin(self._device.type).devices[self._device.index],
-                self._failure or failure,
-            )
+            plugin = load_plugin(self._device.type)
+            record_check(plugin, self._device.index, self._failure or failure, self.launched_kernels)
 
 
 def main(graphs: str, name: str, image: str) -> int:
+    # The parent sends this at its timeout. pytest redirects standard error, so the stacks go to a copy.
+    faulthandler.register(signal.SIGTERM, os.dup(sys.stderr.fileno()), chain=True)
     is_native = graphs == "native"
     os.environ[TRUST_VARIABLE] = name.partition(":")[0] if is_native else ""
     os.environ[IMAGE_VARIABLE] = image
@@ -72,7 +77,12 @@ def main(graphs: str, name: str, image: str) -> int:
     folder = Path(__file__).parent
     options = ["-c", os.devnull, "--rootdir", str(folder), "--noconftest", "-p", "no:cacheprovider"]
     options += ["-v", "-rfEs", "--tb=short", "--no-header", "--maxfail=5", "--import-mode=importlib"]
-    return pytest.main([*options, str(folder / "suite.py")], [_Session(device, is_native and on_trial)])
+    session = _Session(device, is_native and on_trial)
+    status = pytest.main([*options, str(folder / "suite.py")], [session])
+    if status == 0 and is_native and device.capabilities["kernels"] and not session.launched_kernels:
+        outcome = "its graphs stay emulated" if on_trial else "its kernels are untested"
+        print(f"No kernel was launched on {device}, so {outcome}. Give the check an image with --kernels.")
+    return status
 
 
 if __name__ == "__main__":

@@ -5,13 +5,13 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import numpy as np
 import pytest
 
 import infinirt_core as rt
-from infinirt_core.conformance.fixtures import gated, noise
+from infinirt_core.conformance.fixtures import gated, noise, queue_long_work
 
 
 def _next_line() -> str:
@@ -118,3 +118,22 @@ def test_a_capture_can_begin_while_the_stream_is_busy(device: rt.Device, stream:
             stream.copy(target, source)
     graph.launch(stream)
     assert (target.numpy() == 6).all()
+
+
+@pytest.mark.parametrize("is_gated", [False, True])
+def test_a_capture_allocates_while_its_stream_is_busy(
+    device: rt.Device, stream: rt.Stream, is_gated: bool
+) -> None:
+    """To find free memory the core asks after earlier work, which spoils some libraries' captures."""
+    target = device.zeros(64, "uint8")
+    if device.capabilities["foreign_capture"]:
+        assert stream.handle  # The backend itself captures only a stream that another library may have.
+    device.trim()
+    queue_long_work(stream)
+    with gated(stream) if is_gated else nullcontext():
+        with stream.capture() as graph:
+            temporary = device.empty(5000, "uint8")
+            stream.fill(temporary, 7)
+            stream.copy(target, temporary[:64])
+    graph.launch(stream)
+    assert (target.numpy() == 7).all()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -16,12 +16,16 @@ import pytest
 import infinirt_core as rt
 
 IMAGE_VARIABLE = "INFINIRT_KIT_IMAGE"
+QUICK_VARIABLE = "INFINIRT_KIT_QUICK"
+PROBES_SOURCE = Path(__file__).with_name("probes.cu").read_text()
 AXPY_SOURCE = Path(__file__).with_name("axpy.cu").read_text()
 AXPY_PARAMS = (rt.In, rt.InOut, "float32", "int32")
 
 # Long enough for work that nothing holds back to overtake a gate.
 SETTLING_SECONDS = 0.05
 _GATE_SECONDS = 10
+# A copy of this size outlasts the calls that follow it.
+LONG_BYTES = 32 << 20
 
 
 def need(device: rt.Device, capability: str) -> None:
@@ -43,6 +47,28 @@ def launch_axpy(
 ) -> None:
     threads = min(stream.device.capabilities["kernels"].limits.get("threads_per_block", 128), 128)
     stream.launch(axpy, -(-n // threads), threads, x, y, a, n)
+
+
+def queue_long_work(stream: rt.Stream) -> None:
+    """Keep a stream busy with no host function, whose emulation could hide the backend's own ordering."""
+    large, pinned = stream.device.alloc(LONG_BYTES), stream.device.alloc_host(LONG_BYTES)
+    for _ in range(4):
+        stream.copy(large, pinned)
+
+
+def always_loses_memory(watched: rt.Device, use: Callable[[int], object]) -> bool:
+    """Whether a device's free memory falls by the size given to `use`, while its result is held.
+
+    It must do so several times running, since other processes move the figure too.
+    """
+    watched.trim()
+    size, held = min(watched.mem_info()[0] // 16, 256 << 20), []
+    for _ in range(4):
+        before = watched.mem_info()[0]
+        held.append(use(size))
+        if before - watched.mem_info()[0] < size // 2:
+            return False
+    return True
 
 
 @contextmanager
@@ -71,19 +97,24 @@ def other(device: rt.Device) -> rt.Stream:
 
 @pytest.fixture
 def kit_image() -> bytes | None:
-    """axpy.cu, compiled. Override it for a backend that loads kernels but cannot compile them."""
+    """axpy.cu and probes.cu, compiled. Override it for a backend that cannot compile them."""
     path = os.environ.get(IMAGE_VARIABLE)
     return Path(path).read_bytes() if path else None
 
 
 @pytest.fixture
 def axpy(device: rt.Device, kit_image: bytes | None) -> rt.Kernel:
+    return kit_module(device, kit_image, AXPY_SOURCE).kernel("axpy", *AXPY_PARAMS)
+
+
+def kit_module(device: rt.Device, image: bytes | None, source: str) -> rt.Module:
+    """The image if one was given, or else the compiled source."""
     need(device, "kernels")
-    if kit_image is None and not device.capabilities["compile"]:
+    if image is None and not device.capabilities["compile"]:
         pytest.skip("kernels are untested: the backend cannot compile, and no image was given (--kernels)")
-    return _axpy_module(device, kit_image).kernel("axpy", *AXPY_PARAMS)
+    return _module(device, source if image is None else image)
 
 
 @cache
-def _axpy_module(device: rt.Device, image: bytes | None) -> rt.Module:
-    return device.compile(AXPY_SOURCE) if image is None else device.load(image)
+def _module(device: rt.Device, code: str | bytes) -> rt.Module:
+    return device.compile(code) if isinstance(code, str) else device.load(code)

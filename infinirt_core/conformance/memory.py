@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
+import os
+
 import numpy as np
 import pytest
 
 import infinirt_core as rt
-from infinirt_core.conformance.fixtures import gated, host_bytes, noise
+from infinirt_core.conformance.fixtures import QUICK_VARIABLE, always_loses_memory, gated, host_bytes, noise
 
 _SIZES = [0, 1, 7, 4096, 65537, (3 << 20) + 5]
 _MARGIN = 33
-
-
-def test_memory_info_is_sane(device: rt.Device) -> None:
-    free, total = device.mem_info()
-    assert 0 < free <= total
 
 
 def test_allocations_are_apart(device: rt.Device, stream: rt.Stream) -> None:
@@ -118,3 +115,31 @@ def test_trim_gives_the_cache_back(device: rt.Device) -> None:
     assert device.memory_stats().cached >= 1 << 20
     device.trim()
     assert device.memory_stats().cached == 0
+
+
+def test_freed_memory_comes_back(device: rt.Device) -> None:
+    def allocate_and_free(nbytes: int) -> None:
+        device.alloc(nbytes).close()
+        device.trim()
+
+    assert not always_loses_memory(device, allocate_and_free), "`mem_info` does not count what was freed"
+
+
+def test_sizes_have_more_than_32_bits(device: rt.Device, stream: rt.Stream) -> None:
+    size = (1 << 32) + 4096
+    if os.environ.get(QUICK_VARIABLE):
+        pytest.skip(f"{QUICK_VARIABLE} is set")
+    if device.mem_info()[0] < 2.5 * size:
+        pytest.skip("the device has no room for two buffers of 4 GiB")
+    try:
+        with device.alloc(size) as source, device.alloc(size) as target:
+            stream.copy(source[-64:], noise(64))
+            stream.fill(target[-64:], 0)
+            stream.copy(target, source)
+            assert np.array_equal(target[-64:].numpy(), noise(64))
+            stream.fill(target, 7)
+            assert (target[-64:].numpy() == 7).all()
+    except rt.OutOfMemoryError:
+        pytest.skip("the device gives no buffer of 4 GiB")
+    finally:
+        device.trim()

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import time
+
 import numpy as np
 import pytest
 
 import infinirt_core as rt
-from infinirt_core.conformance.fixtures import gated, host_bytes, noise
+from infinirt_core.conformance.fixtures import SETTLING_SECONDS, gated, host_bytes, noise, queue_long_work
 
 
 @pytest.mark.parametrize("optimize", [False, True])
@@ -145,3 +147,40 @@ def test_a_graph_launched_in_a_capture_becomes_part_of_it(device: rt.Device, str
         shift.launch(stream)
     twice.launch(stream)
     assert values.numpy().tolist() == [2, 3, 3, 3]
+
+
+def test_a_replay_keeps_its_place_behind_long_work(device: rt.Device, stream: rt.Stream) -> None:
+    source, target = device.zeros(64, "uint8"), device.zeros(64, "uint8")
+    with stream.capture() as graph:
+        stream.copy(target, source)
+    executable = graph.instantiate()
+    queue_long_work(stream)
+    stream.fill(source, 8)
+    executable.launch(stream)
+    assert (target.numpy() == 8).all()
+
+
+def test_an_executable_never_overlaps_itself(device: rt.Device, stream: rt.Stream, other: rt.Stream) -> None:
+    """Each replay reads the tally first and writes it last, so two at once would count as one."""
+    tally, held = device.asarray([1, 0, 0, 0, 0, 0], "uint8"), device.zeros(5, "uint8")
+    with stream.capture() as graph:
+        stream.copy(held, tally[:-1])
+        queue_long_work(stream)
+        stream.copy(tally[1:], held)
+    executable = graph.instantiate(optimize=False)
+    for each in (stream, other) * 2:
+        executable.launch(each)
+    assert tally.numpy().tolist() == [1, 1, 1, 1, 1, 0]
+
+
+def test_an_executables_host_functions_never_overlap(stream: rt.Stream, other: rt.Stream) -> None:
+    log: list[str] = []
+    with stream.capture() as graph:
+        stream.call(log.append, "begin")
+        stream.call(time.sleep, SETTLING_SECONDS)
+        stream.call(log.append, "end")
+    executable = graph.instantiate()
+    for each in (stream, other):
+        executable.launch(each)
+    stream.device.synchronize()
+    assert log == ["begin", "end"] * 2

@@ -12,9 +12,15 @@ import numpy as np
 import pytest
 
 import infinirt_core as rt
-from infinirt_core.conformance.fixtures import SETTLING_SECONDS, gated, host_bytes, need, noise
-
-_LARGE = 32 << 20
+from infinirt_core.conformance.fixtures import (
+    LONG_BYTES,
+    SETTLING_SECONDS,
+    gated,
+    host_bytes,
+    need,
+    noise,
+    queue_long_work,
+)
 
 
 def test_a_stream_is_asynchronous(device: rt.Device, stream: rt.Stream) -> None:
@@ -58,11 +64,9 @@ def test_an_event_orders_two_streams_behind_long_work(
     device: rt.Device, stream: rt.Stream, other: rt.Stream
 ) -> None:
     """With no host function about, so that the backend's own ordering is what holds."""
-    large, pinned = device.alloc(_LARGE), device.alloc_host(_LARGE)
     source, target = device.zeros(64, "uint8"), device.zeros(64, "uint8")
     for round_number in range(1, 4):
-        for _ in range(4):
-            stream.copy(large, pinned)
+        queue_long_work(stream)
         stream.fill(source, round_number)
         other.wait(stream.record())
         other.copy(target, source)
@@ -70,11 +74,12 @@ def test_an_event_orders_two_streams_behind_long_work(
 
 
 def test_a_wait_covers_long_work(device: rt.Device, stream: rt.Stream) -> None:
-    large, pinned = device.alloc(_LARGE), device.alloc_host(_LARGE)
-    for byte in (1, 2):
+    """The event is recorded afresh, then again after it was reached."""
+    large, pinned, event = device.alloc(LONG_BYTES), device.alloc_host(LONG_BYTES), device.event()
+    for byte in (1, 2, 3):
         stream.fill(large, byte)
         stream.copy(pinned, large)
-        (stream if byte == 1 else stream.record()).synchronize()
+        (stream if byte == 1 else stream.record(event)).synchronize()
         assert host_bytes(pinned)[-1] == byte
 
 

@@ -3,6 +3,7 @@
 from infinirt_core.plugin.capabilities import Capability, Level, unsupported
 from infinirt_core.plugin.hookspecs import INTERFACE_VERSION, hookimpl
 from infinirt_core.plugin.ops import (
+    ALIGNMENT,
     GATHER_ROWS,
     MAX_RANK,
     SLOT_BYTES,
@@ -32,6 +33,7 @@ from infinirt_core.plugin.records import (
 )
 
 __all__ = [
+    "ALIGNMENT",
     "GATHER_ROWS",
     "INTERFACE_VERSION",
     "MAX_RANK",

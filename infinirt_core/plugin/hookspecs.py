@@ -46,7 +46,10 @@ class RequiredHooks:
 
     @hookspec
     def mem_alloc(self, device: object, nbytes: int) -> int:
-        """Allocate at least one byte of device memory, or raise `OutOfMemoryError`."""
+        """Allocate at least one byte of device memory, or raise `OutOfMemoryError`.
+
+        The address is a multiple of `ALIGNMENT`, which is 16. The core adds offsets to it.
+        """
 
     @hookspec
     def mem_free(self, device: object, address: int) -> None:
@@ -54,7 +57,10 @@ class RequiredHooks:
 
     @hookspec
     def host_alloc(self, device: object, nbytes: int) -> int:
-        """Allocate host memory that a queued copy reads or writes only when it runs (pinned memory)."""
+        """Allocate host memory that a queued copy reads or writes only when it runs (pinned memory).
+
+        It is aligned like device memory.
+        """
 
     @hookspec
     def host_free(self, device: object, address: int) -> None:

@@ -11,6 +11,8 @@ from infinirt_core.plugin.records import MemcpyKind
 
 Dim3: TypeAlias = tuple[int, int, int]
 
+# What every allocation is aligned to: the core's copy kernels move 16 bytes at a time.
+ALIGNMENT = 16
 SLOT_BYTES = 8
 MAX_RANK = 16
 GATHER_ROWS = 8

@@ -22,6 +22,7 @@ class DeviceInfo:
 
     `software` names the library and driver exactly: when it changes, an earlier `infinirt check` lapses.
     `assumptions` are the facts about the library that the plugin relies on and could not confirm.
+    A device `shares_memory` if what it allocates lowers the free memory of the backend's other devices.
     """
 
     name: str
@@ -29,6 +30,7 @@ class DeviceInfo:
     dlpack_type: int | None = None
     software: str = ""
     assumptions: tuple[str, ...] = ()
+    shares_memory: bool = False
 
 
 @dataclass(frozen=True)

@@ -26,10 +26,14 @@ _surveyed: dict[str, PluginInfo] = {}
 
 def plugins() -> list[PluginInfo]:
     """Every installed plugin's `name`, `status` and `reason`. One that fails is listed with the rest."""
+    return plugins_named(plugin_names())
+
+
+def plugins_named(names: list[str]) -> list[PluginInfo]:
     loaded = loaded_plugins()
-    while unknown := [name for name in plugin_names() if name not in loaded and name not in _surveyed]:
+    while unknown := [name for name in names if name not in loaded and name not in _surveyed]:
         _survey(unknown)
-    return [loaded.get(name) or _surveyed[name] for name in plugin_names()]
+    return [loaded.get(name) or _surveyed[name] for name in names]
 
 
 def _survey(names: list[str]) -> None:

@@ -5,7 +5,8 @@ from tests.support import run_python, run_script
 
 
 def check(backend, env, *options):
-    """Run `infinirt check` in a stand-in's environment."""
+    """Run `infinirt check` in a stand-in's environment, on its first device unless another is named."""
+    backend = backend if ":" in backend else f"{backend}:0"
     image = Path(env["INFINIRT_CACHE_DIR"]).with_name("axpy.image")
     return run_python("-m", "infinirt_core", "check", backend, "--kernels", image, *options, env=env)
 

@@ -36,7 +36,7 @@ def test_passing_the_kit_turns_native_graphs_on(backend, tmp_path):
     assert graph["level"] == "emulated"
     assert f"infinirt check {backend}" in graph["reason"]
     assert "kernels are untested" not in assert_passes(f"{backend}:1", env)
-    found = capabilities(backend, env)
+    found = capabilities(f"{backend}:1", env)
     assert found["graph"]["level"] == "native"
     assert not any(capability["verified"] for capability in found.values())
 
@@ -140,7 +140,7 @@ def test_graphs_that_refuse_or_hang_stay_emulated(fault, reason, tmp_path):
     [
         ("short-copy", "test_copies_move_exactly_their_bytes"),
         ("idle-event", "test_an_event_orders_two_streams"),
-        ("empty-graph", "test_an_exception_ends_a_capture"),
+        ("empty-graph", "test_one_graph_replays"),
     ],
 )
 def test_the_kit_fails_a_broken_backend(fault, test, tmp_path):
