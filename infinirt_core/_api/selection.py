@@ -6,12 +6,13 @@ import os
 import threading
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
+from enum import IntEnum
 from typing import TypeAlias
 
 from infinirt_core._api.device import Device
 from infinirt_core._engine.checks import wrong_type
 from infinirt_core._engine.queue import active_captures
-from infinirt_core.plugin.capabilities import FEATURES, Level
+from infinirt_core.plugin.capabilities import FEATURES, Level, is_plugins_own, unsupported
 from infinirt_core.plugin.discovery import PluginInfo, load_plugin, plugin_names
 from infinirt_core.plugin.errors import (
     ArgumentError,
@@ -35,6 +36,17 @@ _LOCAL_RANK_VARIABLES = (
     "SLURM_LOCALID",
 )
 
+
+class _Rank(IntEnum):
+    """The order in which devices are chosen."""
+
+    VERIFIED_ACCELERATOR = 0
+    ACCELERATOR = 1
+    OUR_CPU = 2
+    OTHER = 3
+
+
+_ABSENT = unsupported("its plugin has no such capability")
 _opened: dict[tuple[str, int], Device] = {}
 _opening = threading.RLock()
 
@@ -42,6 +54,7 @@ _opening = threading.RLock()
 def device(name: str | Device | None = None, require: Needs = (), prefer: Needs = ()) -> Device:
     """Return a device: the one named (`"nvidia:0"`, `"cpu"`), or an accelerator if one works, else the CPU.
 
+    Accelerators whose plugins are verified on hardware come first, and other CPU runtimes come last.
     `require` and `prefer` take capability names, or a mapping to the lowest level accepted. Of the devices
     that have all that is required, the first with most of what is preferred wins. Under torchrun or mpirun,
     a backend's first device is the one of the process's local rank.
@@ -65,9 +78,14 @@ def device(name: str | Device | None = None, require: Needs = (), prefer: Needs 
     raise DeviceNotFoundError("no plugin has a device; `infinirt info` gives the reasons")
 
 
-def devices() -> list[Device]:
-    """Open every device that works, accelerators first."""
-    return sorted(_working_devices(), key=lambda each: (each.type == FALLBACK, each.type, each.index))
+def devices(require: Needs = ()) -> list[Device]:
+    """Open every device that works, and list those that have all that is required, accelerators first.
+
+    `require` is as for `device`. An unknown capability raises `ArgumentError`. The list may be empty.
+    """
+    required = _read_needs(require)
+    found = [each for each in _working_devices() if not _shortfalls(each, required)]
+    return sorted(found, key=lambda each: (_rank(load_plugin(each.type), each.index), each.type, each.index))
 
 
 def ready_plugin(name: str) -> PluginInfo:
@@ -111,15 +129,38 @@ def _named_devices(name: str | Device) -> Iterator[Device]:
 
 
 def _working_devices() -> Iterator[Device]:
+    for plugin, index in _by_rank():
+        try:
+            yield open_device(plugin, index)
+        except Error as error:
+            warnings.warn(f"{plugin.name}:{index} is passed over: {error}", RuntimeWarning, 3)
+
+
+def _by_rank() -> Iterator[tuple[PluginInfo, int]]:
+    """Every device, the best first. A plugin is loaded only when one of its devices could be next."""
+    waiting: list[tuple[PluginInfo, int]] = []
     for name in sorted(plugin_names(), key=lambda name: name == FALLBACK):
+        if name == FALLBACK:
+            yield from (each for each in waiting if _rank(*each) is _Rank.ACCELERATOR)
+            waiting = [each for each in waiting if _rank(*each) is not _Rank.ACCELERATOR]
         plugin = load_plugin(name)
         if plugin.status in ("broken", "incompatible"):
-            warnings.warn(f"the {name} plugin is {plugin.status}: {plugin.reason}", RuntimeWarning, 3)
+            warnings.warn(f"the {name} plugin is {plugin.status}: {plugin.reason}", RuntimeWarning, 4)
         for index in _in_order(plugin):
-            try:
-                yield open_device(plugin, index)
-            except Error as error:
-                warnings.warn(f"{name}:{index} is passed over: {error}", RuntimeWarning, 3)
+            if _rank(plugin, index) is _Rank.VERIFIED_ACCELERATOR:
+                yield plugin, index
+            else:
+                waiting.append((plugin, index))
+    yield from sorted(waiting, key=lambda each: _rank(*each))
+
+
+def _rank(plugin: PluginInfo, index: int) -> _Rank:
+    info = plugin.devices[index]
+    if plugin.name == FALLBACK:
+        return _Rank.OUR_CPU
+    if not ("kernel_lookup" in plugin.hooks if info.is_accelerator is None else info.is_accelerator):
+        return _Rank.OTHER
+    return _Rank.VERIFIED_ACCELERATOR if info.verified else _Rank.ACCELERATOR
 
 
 def _in_order(plugin: PluginInfo) -> list[int]:
@@ -139,7 +180,7 @@ def _read_needs(needs: Needs) -> dict[str, Level]:
     for name in names:
         level = str(needs[name] if isinstance(needs, Mapping) else Level.EMULATED).strip().lower()
         known = str(name).strip().lower()
-        if known not in FEATURES:
+        if known not in FEATURES and not is_plugins_own(known):
             raise ArgumentError(f"unknown capability {name!r}; the known ones are {', '.join(FEATURES)}")
         if level not in list(Level):
             raise ArgumentError(f"unknown level {level!r}; use one of {', '.join(Level)}")
@@ -148,7 +189,7 @@ def _read_needs(needs: Needs) -> dict[str, Level]:
 
 
 def _shortfalls(candidate: Device, needs: dict[str, Level]) -> list[str]:
-    found = candidate.capabilities
+    found = {name: candidate.capabilities.get(name, _ABSENT) for name in needs}
     return [
         f"{name} (it is {found[name].level}: {found[name].reason})"
         for name, lowest in needs.items()

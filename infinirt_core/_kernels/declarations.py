@@ -103,6 +103,15 @@ def as_declared(value: Any) -> Declared:
     return value if is_struct else as_dtype(value)
 
 
+def as_info(declared: Declared) -> ParamInfo:
+    """A declaration as a plugin sees it. A struct has no kind."""
+    if isinstance(declared, Access):
+        return ParamInfo(SLOT_BYTES, ("pointer",))
+    if not isinstance(declared, DataType) or "complex" in declared:
+        return ParamInfo(declared.itemsize, ())
+    return ParamInfo(declared.itemsize, ("float" if "float" in declared else "integer",), dtype=str(declared))
+
+
 def settle(name: str, declared: tuple[Declared, ...], kernel: KernelInfo) -> tuple[Parameter, ...]:
     """Check the declarations against the compiled kernel. Without any, take the code's word."""
     infos = (_UNKNOWN,) * len(declared) if kernel.params is None else kernel.params

@@ -56,6 +56,8 @@ cdef class Launcher:
     # Zero until the kernel's code is on the device.
     cdef readonly size_t _handle
     cdef unsigned int _max_shared, _slot_count
+    cdef unsigned int _max_block[3]
+    cdef unsigned int _max_grid[3]
     cdef Slot* _slots
     cdef bytes _wide
     # Why its code may reach more than its arguments, if it may.

@@ -18,7 +18,7 @@ from infinirt_core._engine.lifetimes import Owner
 from infinirt_core._engine.param import Param, outside_a_capture, params_in
 from infinirt_core._engine.queue import Queue
 from infinirt_core._engine.work import ByteAccess, KernelWork
-from infinirt_core._kernels.declarations import Access, Declared, Parameter, settle, tensor_types
+from infinirt_core._kernels.declarations import Access, Declared, Parameter, as_info, settle, tensor_types
 from infinirt_core._kernels.values import integer_range, pack_value
 from infinirt_core._memory.allocation import Allocation
 from infinirt_core._memory.allocator import Allocator
@@ -47,6 +47,8 @@ if not cython.compiled:  # The .pxd provides these.
     from infinirt_core._memory.region import address_of
 
 _Param = cython.declare(object, Param)
+# `_fit` packs a block's three lengths into one word.
+_LONGEST_BLOCK = (1 << 20) - 1
 
 
 @cython.final
@@ -95,6 +97,7 @@ class Launcher:
         self._fitted_shape = self._fitted_handle = 0
         self.name = name
         _limit(len(declared), MAX_PARAMS, "parameters")
+        self.params = declared
         info = self._look_up(self._context.can_load_code(0))
         self._parameters = parameters = settle(name, declared, info)
         self.params = tuple([each.declared for each in parameters])
@@ -120,8 +123,9 @@ class Launcher:
         return f"Kernel({self.name}({params}), max_threads={self.max_threads}, {self._driver.name})"
 
     def _look_up(self, may_load: bool) -> KernelInfo:
+        declared = tuple([as_info(each) for each in self.params])
         try:
-            info: KernelInfo = self._driver.call("kernel_lookup", self._loaded, self.name, may_load)
+            info: KernelInfo = self._driver.call("kernel_lookup", self._loaded, self.name, may_load, declared)
         except DeviceLostError:
             raise
         except DeviceError as error:
@@ -132,6 +136,8 @@ class Launcher:
         self._module_access = symbolic_access(self._module, variables, mode, NO_PARAM)
         self.max_threads: int = info.max_threads
         self._max_shared: int = info.max_shared
+        self._max_block = [min(length, _LONGEST_BLOCK) for length in info.max_block]
+        self._max_grid = [min(length, 0xFFFFFFFF) for length in info.max_grid]
         self._block, self._cluster, self._specializes = info.block, info.cluster, info.specializes
         self._is_particular = info.specializes or info.block is not None
         self._handle: int = info.handle
@@ -168,8 +174,9 @@ class Launcher:
             self._context.need("cooperative_launch")
             launch.cooperative = True
         grid_params: tuple[Any, ...] = self._read_grid(grid, cython.address(launch))
-        _read_dims(block, "block", launch.block, 1024, 1024, 64)
-        threads: cython.uint = launch.block[0] * launch.block[1] * launch.block[2]
+        _read_dims(block, "block", launch.block, self._max_block[0], self._max_block[1], self._max_block[2])
+        threads: cython.size_t = launch.block[0]
+        threads = threads * launch.block[1] * launch.block[2]
         if threads > self.max_threads:
             raise ArgumentError(f"a block of {threads} threads is over {self.name}'s {self.max_threads}")
         launch.shared = as_int(shared, "shared", 0, self._max_shared)
@@ -204,7 +211,7 @@ class Launcher:
         axis: cython.int
         launch.grid[1] = launch.grid[2] = 1
         if type(grid) is int and not launch.cluster[0] and self._cluster is None:
-            launch.grid[0] = as_int(grid, "grid", 0, 0x7FFFFFFF)
+            launch.grid[0] = as_int(grid, "grid", 0, self._max_grid[0])
             return ()
         lengths = _up_to_three(grid, "grid")
         params: tuple[Any, ...] = ()
@@ -217,7 +224,7 @@ class Launcher:
         return params
 
     def _read_length(self, launch: cython.pointer[Launch], axis: cython.int, value: object) -> cython.uint:
-        length: cython.uint = as_int(value, "grid", 0, 65535 if axis else 0x7FFFFFFF)
+        length: cython.uint = as_int(value, "grid", 0, self._max_grid[axis])
         cluster: cython.uint = launch.cluster[axis]
         if self._cluster is not None:
             if cluster and cluster != self._cluster[axis]:
@@ -233,8 +240,8 @@ class Launcher:
 
     def _fit(self, launch: cython.pointer[Launch]) -> cython.int:
         """Check the block against the code's, and give the launch the handle for its shape."""
-        shape: cython.size_t = launch.block[0] | launch.block[1] << 11 | launch.block[2] << 22
-        shape |= launch.cooperative << 30
+        shape: cython.size_t = launch.cooperative
+        shape = ((shape << 20 | launch.block[2]) << 20 | launch.block[1]) << 20 | launch.block[0]
         if shape != self._fitted_shape:
             block = launch.block[0], launch.block[1], launch.block[2]
             if self._block is not None and block != self._block:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
@@ -140,6 +141,11 @@ FEATURES = {
 }
 
 
+def is_plugins_own(name: str) -> bool:
+    """Whether a capability's name has the form `acme.tensor_cores`, which none of the core's ever will."""
+    return re.fullmatch(r"[a-z0-9_-]+(\.[a-z0-9_]+)+", name) is not None
+
+
 def negotiate(
     hooks: Collection[str], claims: Mapping[str, Capability], verified: bool, graph_doubt: str = ""
 ) -> dict[str, Capability]:
@@ -147,8 +153,12 @@ def negotiate(
 
     `graph_doubt` is a reason not to use native graphs, should there be any.
     """
-    if unknown := sorted(claims.keys() - FEATURES.keys()):
-        raise PluginError(f"unknown capabilities {unknown}; the known ones are {sorted(FEATURES)}")
+    own = {name: claim for name, claim in claims.items() if is_plugins_own(name)}
+    if unknown := sorted(claims.keys() - FEATURES.keys() - own.keys()):
+        raise PluginError(
+            f"unknown capabilities {unknown}; the core's are {sorted(FEATURES)}, and a plugin's own are "
+            "named like 'acme.tensor_cores'"
+        )
     settled: dict[str, Capability] = {}
     for name, feature in FEATURES.items():
         capability = _settle(name, feature, hooks, claims.get(name))
@@ -157,6 +167,8 @@ def negotiate(
         if capability.is_native and doubts:
             capability = _without_backend(feature, doubts[0])
         settled[name] = replace(capability, verified=verified)
+    for name, claim in own.items():
+        settled[name] = replace(claim, reason=claim.reason or "the plugin's own", verified=verified)
     return settled
 
 

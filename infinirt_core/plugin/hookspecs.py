@@ -24,6 +24,7 @@ from infinirt_core.plugin.records import (
     MemcpyKind,
     NativeCalls,
     NodePatch,
+    ParamInfo,
 )
 
 PROJECT = "infinirt"
@@ -112,7 +113,10 @@ class RuntimeHooks:
 
     @hookspec
     def capabilities(self, device: object) -> Mapping[str, Capability]:
-        """Add limits to what the hooks imply, or withdraw a capability that this library lacks."""
+        """Add limits to what the hooks imply, or withdraw a capability that this library lacks.
+
+        A name with a dot, such as `acme.tensor_cores`, adds a capability of the plugin's own.
+        """
 
     @hookspec
     def native_calls(self, device: object) -> NativeCalls:
@@ -214,10 +218,15 @@ class KernelHooks:
         """Unload a module and its variants. No queued work uses them."""
 
     @hookspec
-    def kernel_lookup(self, device: object, module: object, name: str, may_load: bool) -> KernelInfo:
+    def kernel_lookup(
+        self, device: object, module: object, name: str, may_load: bool, declared: Sequence[ParamInfo]
+    ) -> KernelInfo:
         """Find a kernel, or raise `ArgumentError` or the library's `DeviceError`.
 
         Without `may_load` its handle may be zero. The core then asks again before the kernel first runs.
+
+        `declared` has the size and kind of each argument that `launch` and `graph_build` will get with the
+        handle. It is empty if the user declared none: they are then the `params` that this returns.
         """
 
     @hookspec
@@ -243,7 +252,10 @@ class KernelHooks:
     def launch(
         self, device: object, kernel: int, grid: Dim3, block: Dim3, shared: int, params: int, stream: int
     ) -> None:
-        """Queue a kernel. `params` is the address of CUDA's `void**`, valid during the call."""
+        """Queue a kernel. `params` is the address of CUDA's `void**`, valid during the call.
+
+        `kernel_lookup` was told the size and kind of what each of those points to.
+        """
 
     @hookspec
     def preload(self, device: object) -> None:

@@ -23,6 +23,9 @@ class DeviceInfo:
     `software` names the library and driver exactly: when it changes, an earlier `infinirt check` lapses.
     `assumptions` are the facts about the library that the plugin relies on and could not confirm.
     A device `shares_memory` if what it allocates lowers the free memory of the backend's other devices.
+
+    Only a device that `is_accelerator` is chosen by default before the core's CPU. Left as None, it counts as
+    one if the plugin has kernel hooks.
     """
 
     name: str
@@ -31,6 +34,7 @@ class DeviceInfo:
     software: str = ""
     assumptions: tuple[str, ...] = ()
     shares_memory: bool = False
+    is_accelerator: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -146,6 +150,8 @@ class KernelInfo:
     does more than read them. If it `is_analysed`, its code reaches only those and what `params` say, unless
     `opaque` gives a reason why not. `block` and `cluster` are the shapes that its code requires. One that
     `specializes` is launched through the handles of `kernel_specialize`.
+
+    `max_block` and `max_grid` are the longest block and grid along each axis. The defaults are CUDA's.
     """
 
     handle: int
@@ -159,6 +165,8 @@ class KernelInfo:
     block: tuple[int, int, int] | None = None
     cluster: tuple[int, int, int] | None = None
     specializes: bool = False
+    max_block: tuple[int, int, int] = (1024, 1024, 64)
+    max_grid: tuple[int, int, int] = (0x7FFFFFFF, 65535, 65535)
 
 
 @dataclass(frozen=True)
