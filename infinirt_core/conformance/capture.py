@@ -130,10 +130,9 @@ def test_a_capture_allocates_while_its_stream_is_busy(
         assert stream.handle  # The backend itself captures only a stream that another library may have.
     device.trim()
     queue_long_work(stream)
-    with gated(stream) if is_gated else nullcontext():
-        with stream.capture() as graph:
-            temporary = device.empty(5000, "uint8")
-            stream.fill(temporary, 7)
-            stream.copy(target, temporary[:64])
+    with gated(stream) if is_gated else nullcontext(), stream.capture() as graph:
+        temporary = device.empty(5000, "uint8")
+        stream.fill(temporary, 7)
+        stream.copy(target, temporary[:64])
     graph.launch(stream)
     assert (target.numpy() == 7).all()

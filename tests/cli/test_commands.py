@@ -32,7 +32,7 @@ def test_an_unknown_device_is_one_line(capsys):
 def test_check_passes_our_own_backends(device):
     done = run_python("-m", "infinirt_core", "check", device.type)
     assert done.returncode == 0, done.stdout
-    assert "PASSED [100%]" in done.stdout
+    assert "test_one_launch_runs PASSED" in done.stdout and "[100%]" in done.stdout
 
 
 def test_a_new_plugin_installs_and_passes_the_kit(tmp_path):
