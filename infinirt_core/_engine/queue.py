@@ -39,6 +39,8 @@ if not cython.compiled:  # The .pxd provides these.
 BATCH_SIZE = cython.declare(cython.Py_ssize_t, 256)
 FENCES_BETWEEN_POLLS = cython.declare(cython.Py_ssize_t, 64)
 MOST_UPSTREAM = cython.declare(cython.Py_ssize_t, 64)
+# What other libraries' default stream is noted as, since zero means no stream.
+LEGACY_STREAM = 1
 
 _last_epoch = cython.declare(cython.ulonglong, 0)
 _captures: list[Recorder] = []
@@ -313,6 +315,8 @@ class Queue:
 
     def lead(self, stream: cython.size_t) -> None:
         """Make later work on another library's stream wait for ours so far."""
+        if stream == LEGACY_STREAM:
+            stream = self.driver.calls.default_stream
         if stream != self.handle and not self.driver.is_capturing(stream) and (fence := self.fence()):
             self.driver.wait_event(stream, fence.value)
             self.driver.catch_up(stream)
@@ -362,6 +366,8 @@ class Queue:
 
     def has_reached(self, event: Handle) -> cython.bint:
         """Ask about an event that was recorded on it."""
+        if _hides_events(self):
+            return False
         try:
             return self.driver.event_done(event.value)
         except Error as error:
@@ -433,6 +439,10 @@ class Queue:
         """Wait for an event that was recorded on it."""
         if fence is None:
             return
+        if _hides_events(self) and self.driver.is_capturing(self.handle):
+            raise CaptureError(
+                f"{self.driver.name} cannot wait for earlier work on {self.name} in its capture"
+            )
         try:
             self.driver.await_event(fence.value, deadline)
         except WaitTimeoutError:
@@ -445,7 +455,7 @@ class Queue:
     def await_oldest(self) -> bool:
         """Wait for the oldest batch, and say whether there was one."""
         with self.lock:
-            fence = self.batches[0][0] if self.batches else None
+            fence = self.batches[0][0] if self.batches and not _hides_events(self) else None
         self.await_fence(fence, INFINITY)
         return fence is not None
 
@@ -504,6 +514,14 @@ class Queue:
                     self.upstream.pop(queue, None)
         self.upstream[other] = max(point, cython.cast(cython.ulonglong, self.upstream.get(other, 0)))
         return 0
+
+
+@cython.cfunc
+def _hides_events(queue: Queue) -> cython.bint:
+    """Whether asking about one of its events could spoil a capture."""
+    if (queue.recorder is None and not queue.is_shared) or queue.driver.calls.queries_in_capture:
+        return False
+    return queue.recorder is not None or queue.driver.is_capturing(queue.handle)
 
 
 class WorkSink:

@@ -42,9 +42,9 @@ from cython.cimports.libc.stdlib import free, malloc
 from infinirt_core._engine.context import Context
 from infinirt_core._engine.driver import Driver
 from infinirt_core._engine.dtype import DataType, as_dtype
-from infinirt_core._engine.queue import Queue
+from infinirt_core._engine.queue import LEGACY_STREAM, Queue
 from infinirt_core._interop.libraries import loaded_libraries
-from infinirt_core._interop.producers import LEGACY_STREAM, lender_of
+from infinirt_core._interop.producers import lender_of
 from infinirt_core._memory.allocation import Allocation
 from infinirt_core._memory.allocator import Block
 from infinirt_core._memory.layout import TensorRegion
@@ -470,7 +470,7 @@ def order_before(context: Context, on_host: cython.bint, stream: Any) -> None:
         admit_outside_captures("exporting a tensor to the host")
         context.drain_all(inf)
         return
-    consumer = LEGACY_STREAM if stream is None else stream
+    consumer = context.driver.calls.default_stream if stream is None else stream
     ours: Queue | None = None
     for queue in tuple(context.queues):
         if queue.handle == consumer:

@@ -6,9 +6,9 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from infinirt_core._engine.queue import LEGACY_STREAM
 from infinirt_core._interop.libraries import library_named, loaded_libraries
 
-LEGACY_STREAM = 1
 _packages: dict[type, str] = {}
 
 

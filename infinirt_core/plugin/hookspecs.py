@@ -294,7 +294,10 @@ class GraphHooks:
 
     @hookspec
     def graph_build(self, device: object, steps: Sequence[Step], origin: int) -> int:
-        """Make a graph of steps. Their `ForeignOp`s are nodes of the graph `origin`, which stays as it is."""
+        """Make a graph of steps. Their `ForeignOp`s are nodes of the graph `origin`, which stays as it is.
+
+        Raise `UnsupportedError` to decline these steps. The core then replays them in another way.
+        """
 
     @hookspec
     def graph_read(self, device: object, graph: int) -> Mapping[int, Step]:
@@ -325,7 +328,10 @@ class GraphHooks:
 
     @hookspec
     def graph_launch(self, device: object, executable: int, stream: int) -> None:
-        """Queue a replay. Replays of one executable run one after another, even on two streams."""
+        """Queue a replay. Replays of one executable run one after another, even on two streams.
+
+        Where the library does not promise that, turn `NativeCalls.orders_replays` off.
+        """
 
     @hookspec
     def graph_destroy(self, device: object, graph: int) -> None:

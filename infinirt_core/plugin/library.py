@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import struct
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -34,13 +35,13 @@ class Library:
         return file_identity(self.file)
 
     def ships_with(self, pattern: str) -> bool:
-        """Whether a file like `pattern` lies beside it, or in `lib` under one of the three folders above."""
-        from glob import glob
+        return bool(self.companions(pattern))
 
-        places = ["", "../lib", "../../lib", "../../../lib"]
-        return any(
-            glob(os.path.join(place, pattern), root_dir=os.path.dirname(self.file)) for place in places
-        )
+    def companions(self, pattern: str) -> list[str]:
+        """The files like `pattern` beside it, and among the libraries of the four folders above."""
+        above = ["../" * depth + folder for depth in range(1, 5) for folder in ("lib", "targets/*-linux/lib")]
+        home = os.path.dirname(self.file)
+        return [path for place in ("", *above) for path in _matches(home, os.path.join(place, pattern))]
 
     def refuse_look_alikes(self, makers: Mapping[str, str]) -> None:
         """Raise if it ships with a file like one of the keys, which marks it as that maker's."""
@@ -172,6 +173,9 @@ class Search(NamedTuple):
 
     The roots are those that `variables` name, then `roots`. With `on_loader_path`, the loader's own search
     comes between the two. `INFINIRT_<BACKEND>_LIBRARY` names the one file to try in place of all these.
+
+    A folder may have a `*`. `bundled_in` names the folders of Python packages that bring a copy, such as
+    `torch/lib`. With any, a copy that is loaded comes first, then theirs, since two would not share streams.
     """
 
     names: Sequence[str]
@@ -179,19 +183,21 @@ class Search(NamedTuple):
     roots: Sequence[str] = ()
     folders: Sequence[str] = ("lib",)
     on_loader_path: bool = True
+    bundled_in: Sequence[str] = ()
 
     def candidates(self, backend: str) -> list[str]:
         def under(roots: Iterable[str]) -> list[str]:
             return [
-                os.path.join(root, folder, name)
+                os.path.join(folder, name)
                 for root in roots
-                for folder in self.folders
+                for pattern in self.folders
+                for folder in (_matches(root, pattern) if "*" in pattern else [os.path.join(root, pattern)])
                 for name in self.names
             ]
 
         if chosen := _path_in(f"INFINIRT_{backend.upper()}_LIBRARY"):
             return [chosen]
-        named = under(filter(None, map(_path_in, self.variables)))
+        named = [*self._shared_copies(), *under(filter(None, map(_path_in, self.variables)))]
         if not self.on_loader_path:
             return [*named, *under(self.roots)]
         # The loader stops at the first file of a name, which may be a stub or a look-alike.
@@ -200,6 +206,18 @@ class Search(NamedTuple):
             os.path.exists, (os.path.join(folder, name) for folder in folders for name in self.names)
         )
         return [*named, *self.names, *behind, *under(self.roots)]
+
+    def _shared_copies(self) -> list[str]:
+        folders = [os.path.join(site, folder) for folder in self.bundled_in for site in sys.path]
+        bundled = [os.path.abspath(os.path.join(folder, name)) for folder in folders for name in self.names]
+        loaded = map(loaded_file, self.names if self.bundled_in else ())
+        return [*filter(None, loaded), *filter(os.path.isfile, bundled)]
+
+
+def _matches(root: str, pattern: str) -> list[str]:
+    from glob import glob
+
+    return [os.path.join(root, found) for found in sorted(glob(pattern, root_dir=root), reverse=True)]
 
 
 def _path_in(variable: str) -> str:

@@ -84,6 +84,10 @@ class NativeCalls:
 
     With `never_blocks`, only `event_wait` can take long, so the others keep the GIL. With `free_waits`,
     `mem_free` returns only when all work on the device, other libraries' too, is done.
+
+    Without `orders_replays`, the core makes the replays of one executable take turns. Without
+    `queries_in_capture`, it asks about no event of a stream that is capturing, however old the record.
+    `default_stream` is the handle of the stream that DLPack's `stream=None` means.
     """
 
     not_ready: int = 600
@@ -108,6 +112,9 @@ class NativeCalls:
     graph_exec_destroy: int = 0
     free_waits: bool = False
     launch_ex: int = 0
+    orders_replays: bool = True
+    queries_in_capture: bool = True
+    default_stream: int = 1
 
 
 @dataclass(frozen=True)

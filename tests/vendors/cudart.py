@@ -3,5 +3,8 @@
 from infinirt_core.backends.cudalike import CudaLike, DriverApi, Runtime, Search
 
 plugin = CudaLike(
-    "cudart", Runtime("cuda", Search(["libcudart.so.13"]), driver=DriverApi("cu", ["libcuda.so.1"]))
+    "cudart",
+    Runtime(
+        "cuda", Search(["libcudart.so.13"]), driver=DriverApi("cu", ["libcuda.so.1"]), orders_replays=True
+    ),
 )

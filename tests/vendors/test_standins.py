@@ -9,8 +9,8 @@ from tests.vendors.standins import INSTALLS, Install, build, cuda_driver
 from tests.vendors.support import assert_passes, capabilities, check, statuses
 
 HYGON_CUDA = Install(
-    "DTK_ROOT", "cuda/lib64/libcudart.so", "runtime", "PREFIX=cuda",
-    cuda_driver("cuda/lib64/libcuda.so"), ("lib/libgalaxyhip.so",),
+    "DTK_ROOT", "cuda/cuda-11/lib64/libcudart.so", "runtime", "PREFIX=cuda",
+    cuda_driver("cuda/cuda-11/lib64/libcuda.so"), ("lib/libgalaxyhip.so",),
 )  # fmt: skip
 PROGRAM = """
 import sys

@@ -16,7 +16,7 @@ from infinirt_core._graph.recording import Recording
 from infinirt_core._graph.replay.arguments import PatchedProgram
 from infinirt_core._graph.replay.program import EmulatedProgram, Program
 from infinirt_core._graph.replay.trial import Trial
-from infinirt_core.plugin.errors import Error, ResourceLimitError
+from infinirt_core.plugin.errors import Error, ResourceLimitError, UnsupportedError
 
 if TYPE_CHECKING:
     from infinirt_core import cython_types as cython
@@ -50,17 +50,17 @@ class Lowering:
     def lower(self, optimize: cython.bint) -> cython.int:
         recording: Recording = self.recording
         self.context.destroy_unused()
-        if reason := _reason_to_emulate(recording):
-            self.program: Program = EmulatedProgram(recording.works, recording)
-            self.verdict = f"replayed call by call: {reason}"
-            return 0
-        obstacle = recording.unreadable_reason or ("" if optimize else "optimize=False")
-        if not obstacle and "graph_branches" not in self.context.native:
-            obstacle = self.context.capabilities["graph_branches"].reason
-        if obstacle:
-            self.program, self.verdict = self.as_captured(), f"replayed as captured: {obstacle}"
-            return 0
-        return self.optimise()
+        if not (reason := _reason_to_emulate(recording)):
+            try:
+                return _lower_natively(self, optimize)
+            except UnsupportedError as error:
+                if recording.has_foreign_work or not recording.kinds <= _CALL_KINDS:
+                    raise
+                reason = f"{self.context.driver.name} declined it: {error}"
+        self.plan = None
+        self.program: Program = EmulatedProgram(recording.works, recording)
+        self.verdict = f"replayed call by call: {reason}"
+        return 0
 
     def optimise(self) -> cython.int:
         self.plan = make_plan(self.recording, True)
@@ -76,7 +76,7 @@ class Lowering:
     def as_captured(self) -> Program:
         recording: Recording = self.recording
         if recording.native is not None and recording.can_replay_native:
-            return Program(self.instantiate(recording.native), recording)
+            return _program(self.context, self.instantiate(recording.native), recording)
         # For calls in one line, a native capture is the sooner way to a graph, as no step is described.
         can_capture = "foreign_capture" in self.context.native and _is_only_calls(recording)
         if "graph_build" in self.context.driver.hooks and not (can_capture and recording.is_one_chain):
@@ -86,7 +86,7 @@ class Lowering:
         except ResourceLimitError:
             self.make_room()
             graph = self.capture_again()
-        return Program(self.instantiate(graph), recording)
+        return _program(self.context, self.instantiate(graph), recording)
 
     def build(self, plan: Plan) -> Program:
         recording: Recording = self.recording
@@ -100,7 +100,7 @@ class Lowering:
             if driver.never_blocks:  # The CPU's graph holds all the steps, and destroying it costs nothing.
                 del graph
                 self.context.destroy_unused()
-            return Program(executable, plan if plan.tables or plan.conditionals else recording)
+            return _program(self.context, executable, plan if plan.tables or plan.conditionals else recording)
         patches = driver.call("graph_patches", graph.value, executable.value)
         works = [recording.works[step.nodes[0]] for step in steps if step.patchable]
         return PatchedProgram(executable, (plan, graph, patches), self.arguments, works, patches)
@@ -141,6 +141,25 @@ class Lowering:
         self.context.collect()
         while self.context.await_any():
             self.context.collect()
+
+
+@cython.cfunc
+def _lower_natively(lowering: Lowering, optimize: cython.bint) -> cython.int:
+    obstacle = lowering.recording.unreadable_reason or ("" if optimize else "optimize=False")
+    if not obstacle and "graph_branches" not in lowering.context.native:
+        obstacle = lowering.context.capabilities["graph_branches"].reason
+    if not obstacle:
+        return lowering.optimise()
+    lowering.program, lowering.verdict = lowering.as_captured(), f"replayed as captured: {obstacle}"
+    return 0
+
+
+@cython.cfunc
+def _program(context: Context, executable: Handle, keep: object) -> Program:
+    program: Program = Program(executable, keep)
+    if not context.driver.calls.orders_replays:
+        program.number = 0
+    return program
 
 
 @cython.cfunc

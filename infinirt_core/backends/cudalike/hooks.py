@@ -43,7 +43,7 @@ _MODULE_SYMBOLS = ["ModuleLoadData", "ModuleGetFunction", "ModuleUnload", "Modul
 
 
 class Hooks:
-    interface_version = (1, 0)
+    interface_version = (1, 1)
 
     def __init__(self, backend: str, api: OpenRuntime) -> None:
         self.backend = backend
@@ -110,7 +110,7 @@ class Hooks:
 
     @hookimpl
     def native_calls(self, device: Activation) -> NativeCalls:
-        address = self._api.address
+        address, described = self._api.address, self._api.described
         return NativeCalls(
             not_ready=self._api.not_ready_status,
             activation=device,
@@ -124,6 +124,10 @@ class Hooks:
             stream_query=address("StreamQuery"),
             graph_launch=address("GraphLaunch"),
             host_call=address("LaunchHostFunc"),
+            is_capturing=address("StreamIsCapturing"),
+            orders_replays=described.orders_replays,
+            queries_in_capture=described.queries_in_capture,
+            default_stream=described.default_stream,
         )
 
     @hookimpl

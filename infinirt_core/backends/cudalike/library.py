@@ -29,7 +29,7 @@ _ERROR_TYPES: tuple[tuple[str, Sequence[int], type[errors.Error]], ...] = (
     ("capture", range(900, 909), errors.CaptureError),
     ("notsupported", [801], errors.UnsupportedError),
     ("outofresources|toomanyresources", [701], errors.ResourceLimitError),
-    ("invalid(kernel)?image|invalidptx|nobinaryforgpu|nokernelimage", [200, 209, 218], errors.CompileError),
+    ("invalid(kernel)?(image|file|ptx)|nobinaryforgpu|nokernelimage", [200, 209, 218], errors.CompileError),
     ("illegal(address|instruction|memory)|launchfail|misaligned|assert", [700, 719], errors.DeviceLostError),
 )
 
@@ -46,6 +46,7 @@ class Runtime(NamedTuple):
 
     A library with the same symbols as another vendor's must ship with a file like one of `marks`, and with
     none like a key of `look_alikes`. Modules come from `driver` if there is one, and else from the runtime.
+    The last three fields are those of `NativeCalls`.
     """
 
     prefix: str
@@ -56,6 +57,9 @@ class Runtime(NamedTuple):
     look_alikes: Mapping[str, str] = MappingProxyType({})
     assumptions: Sequence[str] = ()
     dlpack_type: int | None = None
+    orders_replays: bool = False
+    queries_in_capture: bool = True
+    default_stream: int = 1
 
 
 class PrefixedApi(Api):

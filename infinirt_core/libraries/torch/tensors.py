@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from infinirt_core._interop.producers import LEGACY_STREAM
+from infinirt_core._engine.queue import LEGACY_STREAM
 from infinirt_core.plugin.errors import ArgumentError
 
 Tensor: TypeAlias = Any

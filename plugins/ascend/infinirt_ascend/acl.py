@@ -20,14 +20,19 @@ _REQUIRED = (
     *("aclrtMalloc", "aclrtFree", "aclrtMallocHost", "aclrtFreeHost", "aclrtGetMemInfo", "aclrtMemcpyAsync"),
     *("aclrtCreateStream", "aclrtDestroyStream", "aclrtStreamQuery", "aclrtStreamWaitEvent"),
     *("aclrtCreateEventWithFlag", "aclrtDestroyEvent", "aclrtRecordEvent", "aclrtQueryEventStatus"),
+    *("aclrtMemcpy", "aclrtSynchronizeStream", "aclrtSetStreamFailureMode"),
 )
 _DRIVER_VERSION = Path("/usr/local/Ascend/driver/version.info")
 _STREAM_COMPLETE = 0
 
 # By the names in AscendCL's headers.
 STATUSES: dict[int, tuple[str, type[errors.Error]]] = {
+    107025: ("ACL_ERROR_RT_STREAM_UNJOINED", errors.CaptureError),
     107027: ("ACL_ERROR_RT_STREAM_CAPTURED", errors.CaptureError),
+    107028: ("ACL_ERROR_RT_EVENT_CAPTURED", errors.CaptureError),
+    107029: ("ACL_ERROR_RT_STREAM_NOT_CAPTURED", errors.CaptureError),
     107030: ("ACL_ERROR_RT_CAPTURE_MODE_NOT_SUPPORT", errors.CaptureError),
+    107031: ("ACL_ERROR_RT_STREAM_CAPTURE_IMPLICIT", errors.CaptureError),
     200000: ("ACL_ERROR_BAD_ALLOC", errors.OutOfMemoryError),
     200006: ("ACL_ERROR_FEATURE_UNSUPPORTED", errors.UnsupportedError),
     207000: ("ACL_ERROR_RT_FEATURE_NOT_SUPPORT", errors.UnsupportedError),
@@ -37,6 +42,12 @@ STATUSES: dict[int, tuple[str, type[errors.Error]]] = {
     207008: ("ACL_ERROR_RT_NO_STREAM_RESOURCE", errors.ResourceLimitError),
     207010: ("ACL_ERROR_RT_NO_MODEL_RESOURCE", errors.ResourceLimitError),
     207018: ("ACL_ERROR_RT_DEVICE_OOM", errors.OutOfMemoryError),
+    507011: ("ACL_ERROR_RT_MODEL_EXECUTE", errors.DeviceLostError),
+    507014: ("ACL_ERROR_RT_AICORE_TIMEOUT", errors.DeviceLostError),
+    507015: ("ACL_ERROR_RT_AICORE_EXCEPTION", errors.DeviceLostError),
+    507016: ("ACL_ERROR_RT_AICORE_TRAP_EXCEPTION", errors.DeviceLostError),
+    507034: ("ACL_ERROR_RT_VECTOR_CORE_TIMEOUT", errors.DeviceLostError),
+    507035: ("ACL_ERROR_RT_VECTOR_CORE_EXCEPTION", errors.DeviceLostError),
     507903: ("ACL_ERROR_RT_STREAM_CAPTURE_INVALIDATED", errors.CaptureError),
 }
 _REPEATED_INIT = 100002

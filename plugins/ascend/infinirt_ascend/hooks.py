@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from infinirt_ascend.acl import Acl, load_acl
 from infinirt_ascend.events import Events, SingleUseEvents
 from infinirt_core.plugin import (
+    SLOT_BYTES,
     Activation,
     Capability,
     DeviceInfo,
@@ -19,14 +20,18 @@ from infinirt_core.plugin import (
     LoadedModule,
     MemcpyKind,
     NativeCalls,
+    ParamInfo,
     hookimpl,
     unsupported,
 )
-from infinirt_core.plugin.errors import ArgumentError, Error
+from infinirt_core.plugin.errors import ArgumentError, Error, UnsupportedError
 
 _HUGE_PAGES_FIRST = 0
 _HBM = 1
 _RELAXED = 2
+_STOP_ON_FAILURE = 1
+_INVALID_PARAMETER = 107000
+_COPY_ALIGNMENT = 64
 _SYMBOLS = {
     "fill": ["aclrtMemsetAsync"],
     "timing": ["aclrtEventElapsedTime"],
@@ -69,8 +74,19 @@ class Npu:
                 self.acl.call("aclmdlRIDestroy", model)
 
 
+def _params_of(acl: Acl, kernel: int) -> tuple[ParamInfo, ...] | None:
+    if not acl.has("aclrtFunctionGetParamCount", "aclrtFunctionGetParamInfo"):
+        return None
+    try:
+        count = acl.get_last("aclrtFunctionGetParamCount", kernel)
+    except Error:  # An older compiler's binary does not describe them.
+        return None
+    sizes = [acl.get_pair("aclrtFunctionGetParamInfo", kernel, place)[1] for place in range(count)]
+    return tuple(ParamInfo(size) if size <= SLOT_BYTES else ParamInfo(size, ()) for size in sizes)
+
+
 class Ascend:
-    interface_version = (1, 0)
+    interface_version = (1, 1)
 
     @hookimpl
     def probe(self) -> Sequence[DeviceInfo]:
@@ -101,6 +117,8 @@ class Ascend:
             stream_wait_event=address("aclrtStreamWaitEvent") * is_plain,
             graph_launch=address("aclmdlRIExecuteAsync"),
             host_call=address("aclrtLaunchHostFunc"),
+            is_capturing=address("aclmdlRICaptureGetInfo"),  # Its third argument may be null.
+            orders_replays=False,
         )
 
     @hookimpl
@@ -133,7 +151,14 @@ class Ascend:
 
     @hookimpl
     def copy(self, device: Npu, dst: int, src: int, nbytes: int, kind: MemcpyKind, stream: int) -> None:
-        device.acl.call("aclrtMemcpyAsync", dst, nbytes, src, nbytes, kind, stream)
+        acl = device.acl
+        status = acl.status("aclrtMemcpyAsync", dst, nbytes, src, nbytes, kind, stream)
+        if status == _INVALID_PARAMETER and (dst | src) % _COPY_ALIGNMENT:
+            # Before 9.1, only the blocking copy is documented to take any address.
+            acl.call("aclrtSynchronizeStream", stream)
+            acl.call("aclrtMemcpy", dst, nbytes, src, nbytes, kind)
+        elif status:
+            raise acl.error(status, "aclrtMemcpyAsync")
 
     @hookimpl
     def fill(self, device: Npu, dst: int, byte: int, nbytes: int, stream: int) -> None:
@@ -141,7 +166,14 @@ class Ascend:
 
     @hookimpl
     def stream_create(self, device: Npu) -> int:
-        return device.acl.get("aclrtCreateStream")
+        acl = device.acl
+        stream = acl.get("aclrtCreateStream")
+        # By default a stream goes on after a fault, and its queries report success.
+        if status := acl.status("aclrtSetStreamFailureMode", stream, _STOP_ON_FAILURE):
+            cause = acl.error(status, "aclrtSetStreamFailureMode")
+            acl.call("aclrtDestroyStream", stream)
+            raise UnsupportedError(f"this device would hide a kernel's faults: {cause}", code=status)
+        return stream
 
     @hookimpl
     def stream_destroy(self, device: Npu, stream: int) -> None:
@@ -195,7 +227,7 @@ class Ascend:
     @hookimpl
     def kernel_lookup(self, device: Npu, module: int, name: str) -> KernelInfo:
         kernel = device.acl.get_last("aclrtBinaryGetFunction", module, name.encode())
-        return KernelInfo(kernel, max_threads=1, max_shared=0)
+        return KernelInfo(kernel, _params_of(device.acl, kernel), max_threads=1, max_shared=0)
 
     @hookimpl
     def launch(self, device: Npu, kernel: int, grid: Dim3, params: int, stream: int) -> None:

@@ -14,7 +14,7 @@ _REQUIRED = (
     *("cnrtGetDeviceCount", "cnrtGetDevice", "cnrtSetDevice", "cnrtSyncDevice", "cnrtMemGetInfo"),
     *("cnrtMalloc", "cnrtFree", "cnrtHostMalloc", "cnrtFreeHost", "cnrtQueueCreate", "cnrtQueueDestroy"),
     *("cnrtQueueQuery", "cnrtQueueWaitNotifier", "cnrtNotifierCreate", "cnrtNotifierDestroy"),
-    *("cnrtPlaceNotifier", "cnrtQueryNotifier"),
+    *("cnrtPlaceNotifier", "cnrtQueryNotifier", "cnrtQueueSync"),
 )
 _DRIVER_CALLS = ("cnModuleLoadFatBinary", "cnModuleGetKernel", "cnModuleUnload", "cnInvokeKernel")
 _OLDEST = (5, 0, 0)
@@ -47,6 +47,15 @@ class Cnrt(Api):
         if status and status not in _NOT_READY:
             raise self.error(status, query)
         return not status
+
+    def is_idle(self, queue: int) -> bool:
+        """Say whether a queue's work is done, and raise if it failed. Only a wait is said to tell that."""
+        if is_done := self.is_ready("cnrtQueueQuery", queue):
+            self.call("cnrtQueueSync", queue)
+        return is_done
+
+    def is_capturing(self, queue: int) -> bool:
+        return self.has("cnrtQueueIsCapturing") and bool(self.get_last("cnrtQueueIsCapturing", queue))
 
     @cached_property
     def copy_call(self) -> str:

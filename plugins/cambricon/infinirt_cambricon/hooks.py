@@ -12,19 +12,22 @@ from infinirt_core.plugin import (
     DeviceInfo,
     Dim3,
     KernelInfo,
+    KernelOp,
     LoadedModule,
     MemcpyKind,
     NativeCalls,
     hookimpl,
     unsupported,
 )
-from infinirt_core.plugin.errors import Error, LibraryNotFoundError
+from infinirt_core.plugin.errors import ArgumentError, Error, LibraryNotFoundError
 from infinirt_core.plugin.library import Api
 
 _DIRECTIONS = {MemcpyKind.HOST_TO_DEVICE: 0, MemcpyKind.DEVICE_TO_DEVICE: 1, MemcpyKind.DEVICE_TO_HOST: 2}
 _NO_TIMING = 4
 _RELAXED = 2
+# A task's class is the number of cores that run it together: a block task, then the union tasks.
 _BLOCK_TASKS = 1
+_TASK_CLASSES = (_BLOCK_TASKS, 4, 8, 16)
 _SYMBOLS = {
     "fill": ["cnrtMemsetAsync"],
     "timing": ["cnrtNotifierElapsedTime"],
@@ -40,6 +43,9 @@ class Mlu:
     def __init__(self, cnrt: Cnrt, index: int) -> None:
         self.cnrt = cnrt
         self.index = index
+        # The queue of each notifier's latest record, until that is seen to be reached.
+        self.queue_of: dict[int, int] = {}
+        self.queues: set[int] = set()
 
     def driver(self) -> Api:
         """CNDrv, with a context. Setting the device is what gives a thread one."""
@@ -48,12 +54,15 @@ class Mlu:
 
 
 class Cambricon:
-    interface_version = (1, 0)
+    interface_version = (1, 1)
 
     @hookimpl
     def probe(self) -> Sequence[DeviceInfo]:
         cnrt = load_cnrt()
-        assumptions = ("kernels run as block tasks, in the context that cnrtSetDevice binds",)
+        assumptions = (
+            "kernels run in the context that cnrtSetDevice binds",
+            "a fault that no query reports is raised by the first wait that finds its queue idle",
+        )
         return [
             DeviceInfo(cnrt.device_name(index), software=cnrt.software(), assumptions=assumptions)
             for index in range(cnrt.get("cnrtGetDeviceCount"))
@@ -71,7 +80,13 @@ class Cambricon:
         except LibraryNotFoundError as error:
             kernels = unsupported(f"they need CNDrv: {error}")
         compiling = unsupported("Cambricon does not run CUDA C; load a compiled BANG C fat binary")
-        return {"kernels": kernels, "compile": compiling, **device.cnrt.lacking(_SYMBOLS)}
+        return {
+            "kernels": kernels,
+            "clusters": Capability(reason="union tasks of 4, 8 or 16 cores along x") if kernels else kernels,
+            "cooperative_launch": unsupported("only the cores of a union task can wait for each other"),
+            "compile": compiling,
+            **device.cnrt.lacking(_SYMBOLS),
+        }
 
     @hookimpl
     def native_calls(self, device: Mlu) -> NativeCalls:
@@ -79,9 +94,9 @@ class Cambricon:
         return NativeCalls(
             activation=Activation(address("cnrtGetDevice"), address("cnrtSetDevice"), device.index),
             fill=address("cnrtMemsetAsync"),
-            event_record=address("cnrtPlaceNotifier"),
             graph_launch=address("cnrtTaskTopoEntityInvoke"),
             host_call=address("cnrtInvokeHostFunc"),
+            is_capturing=address("cnrtQueueIsCapturing"),
         )
 
     @hookimpl
@@ -118,15 +133,17 @@ class Cambricon:
 
     @hookimpl
     def stream_create(self, device: Mlu) -> int:
-        return device.cnrt.get("cnrtQueueCreate")
+        device.queues.add(queue := device.cnrt.get("cnrtQueueCreate"))
+        return queue
 
     @hookimpl
     def stream_destroy(self, device: Mlu, stream: int) -> None:
+        device.queues.discard(stream)
         device.cnrt.call("cnrtQueueDestroy", stream)
 
     @hookimpl
     def stream_query(self, device: Mlu, stream: int) -> bool:
-        return device.cnrt.is_ready("cnrtQueueQuery", stream)
+        return device.cnrt.is_idle(stream)
 
     @hookimpl
     def stream_wait_event(self, device: Mlu, stream: int, event: int) -> None:
@@ -140,11 +157,22 @@ class Cambricon:
 
     @hookimpl
     def event_destroy(self, device: Mlu, event: int) -> None:
+        device.queue_of.pop(event, None)
         device.cnrt.call("cnrtNotifierDestroy", event)
 
     @hookimpl
+    def event_record(self, device: Mlu, event: int, stream: int) -> None:
+        device.cnrt.call("cnrtPlaceNotifier", event, stream)
+        device.queue_of[event] = stream
+
+    @hookimpl
     def event_query(self, device: Mlu, event: int) -> bool:
-        return device.cnrt.is_ready("cnrtQueryNotifier", event)
+        if not device.cnrt.is_ready("cnrtQueryNotifier", event):
+            return False
+        queue = device.queue_of.pop(event, 0)
+        if queue in device.queues and not device.cnrt.is_capturing(queue):
+            device.cnrt.is_idle(queue)
+        return True
 
     @hookimpl
     def event_elapsed(self, device: Mlu, start: int, end: int) -> float:
@@ -168,6 +196,13 @@ class Cambricon:
     @hookimpl
     def launch(self, device: Mlu, kernel: int, grid: Dim3, params: int, stream: int) -> None:
         device.driver().call("cnInvokeKernel", kernel, *grid, _BLOCK_TASKS, 0, stream, params, None)
+
+    @hookimpl
+    def launch_ex(self, device: Mlu, op: KernelOp, params: int, stream: int) -> None:
+        cores, *others = op.cluster or (_BLOCK_TASKS, 1, 1)
+        if cores not in _TASK_CLASSES or others != [1, 1]:
+            raise ArgumentError(f"a union task has 4, 8 or 16 cores along x, not the cluster {op.cluster}")
+        device.driver().call("cnInvokeKernel", op.kernel, *op.grid, cores, 0, stream, params, None)
 
     @hookimpl
     def capture_begin(self, device: Mlu, stream: int) -> None:

@@ -18,6 +18,8 @@ plugin = CudaLike(
         renamed={"MallocHost": "HostMalloc", "FreeHost": "HostFree"},
         marks=_MARKS,
         assumptions=["DTK's constants equal AMD's"],
+        queries_in_capture=False,
+        default_stream=0,
     ),
     Runtime(
         "cuda",
@@ -25,7 +27,7 @@ plugin = CudaLike(
             ["libcudart.so"],
             _VARIABLES,
             _ROOTS,
-            ["cuda/lib64", "cuda/cuda/lib64", "cuda/cuda-12/lib64"],
+            ["cuda/lib64", "cuda/cuda/lib64", "cuda/cuda-*/lib64"],
             on_loader_path=False,
         ),
         driver=DriverApi("cu", ["libcuda.so"]),

@@ -9,7 +9,7 @@ plugin = CudaLike(
         Search(["libhcruntime.so"], ["HPCC_PATH"], ["/opt/hpcc"]),
         assumptions=[
             "its copy kinds, stream and event flags and capture modes have CUDA's numbers",
-            "its stream-query, module and host-function calls, where it has them, take MetaX's arguments",
+            "its stream, module and host-function calls, where it has them, take MetaX's arguments",
         ],
     ),
 )
