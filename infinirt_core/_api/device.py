@@ -40,6 +40,7 @@ if TYPE_CHECKING:
 
     from infinirt_core._interop.ipc import SharedBuffer
 
+_LANGUAGES = ("cuda", "ascend_c", "bang_c")
 _PINNED_BUDGET = 1 << 30
 # The capability of each hook that the core can stand in for.
 _EMULATED_HOOKS = {"fill": "fill", "host_call": "host_functions"}
@@ -199,6 +200,7 @@ class Device(Allocating):
         include_dirs: Folder | Sequence[Folder] = (),
         defines: Mapping[str, object] = MappingProxyType({}),
         filename: str | None = None,
+        language: str = "cuda",
     ) -> Module:
         """Compile CUDA C, given as text or a `Path`, or take it from the disk cache.
 
@@ -206,12 +208,16 @@ class Device(Allocating):
         folder for those in quotes. `defines` maps macros to their values, or to None. Messages call the
         source `filename`. Faults in it raise `CompileError`, and what the device cannot run
         `UnsupportedError`.
+
+        `language` may also be `"ascend_c"` or `"bang_c"`, on a device that has `compile_<language>`.
         """
-        self._context.need("compile")
+        if language not in _LANGUAGES:
+            raise ArgumentError(f"unknown language {language!r}; use one of {', '.join(_LANGUAGES)}")
+        self._context.need("compile" if language == "cuda" else f"compile_{language}")
         text, name = read_source(source, filename)
-        if flags := compiler_flags(options, include_dirs, defines):
+        if (flags := compiler_flags(options, include_dirs, defines)) and language == "cuda":
             self._context.need("compile_options")
-        again = partial(self.compile, text, options=flags, filename=name)
+        again = partial(self.compile, text, options=flags, filename=name, language=language)
         return self._module(name, again, "module_compile", text, name, self._context.can_load_code(0), flags)
 
     def load(self, image: bytes | str | os.PathLike[str]) -> Module:

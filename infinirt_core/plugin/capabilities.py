@@ -100,6 +100,8 @@ FEATURES = {
     "ranges": Feature("labels in the vendor's profiler", (("range_push", "range_pop"),)),
     "kernels": Feature("loading and launching compiled kernels", (("module_load", *_KERNELS),)),
     "compile": Feature("compiling CUDA C", (("module_compile", *_KERNELS),)),
+    "compile_ascend_c": Feature("compiling Ascend C"),
+    "compile_bang_c": Feature("compiling BANG C"),
     "compile_options": Feature("options, include folders and definitions", needs=("compile",)),
     "module_variables": Feature("a module's variables as buffers", (("module_variable",),)),
     "struct_arguments": Feature("kernel parameters of more than 8 bytes"),

@@ -207,6 +207,7 @@ class KernelHooks:
         must then put that off, since the function may be waiting for the calling thread.
 
         `options` are flags, `-I` and `-D` among them. Only a plugin that claims `compile_options` gets any.
+        One that claims `compile_ascend_c` or `compile_bang_c` gets source in that language, and any options.
         """
 
     @hookspec

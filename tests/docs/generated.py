@@ -13,7 +13,7 @@ from infinirt_core.plugin import hookspecs
 from infinirt_core.plugin.capabilities import FEATURES
 from tests.docs.pages import table, with_section
 from tests.support import ROOT
-from tests.vendors.standins import INSTALLS, build
+from tests.vendors.standins import INSTALLS, build, with_compiler
 from tests.vendors.support import capabilities
 
 # CI has no GPU, so this column is kept. A test on the GPU keeps it true.
@@ -27,9 +27,10 @@ def levels_of(device):
 
 def support_table():
     columns = {"cpu": levels_of(rt.device("cpu")), "nvidia": json.loads(NVIDIA_LEVELS.read_text())}
-    for backend, install in INSTALLS.items():
+    for backend in INSTALLS:
         with tempfile.TemporaryDirectory() as folder:
-            found = capabilities(backend, build(install, Path(folder)) | {"INFINIRT_TRUST_GRAPHS": backend})
+            env = build(with_compiler(backend), Path(folder))
+            found = capabilities(backend, env | {"INFINIRT_TRUST_GRAPHS": backend})
         heading = backend if found["graph"]["verified"] else f"{backend} †"
         columns[heading] = {name: capability["level"] for name, capability in found.items()}
     rows = [

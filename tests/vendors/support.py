@@ -1,7 +1,9 @@
 import json
 from pathlib import Path
 
-from tests.support import run_python, run_script
+import pytest
+
+from tests.support import ROOT, run_python, run_script
 
 
 def check(backend, env, *options):
@@ -31,3 +33,9 @@ def statuses(env):
         "import json; print(json.dumps({each.name: [each.status, each.reason] for each in rt.plugins()}))"
     )
     return json.loads(run_script(script, env=env))
+
+
+def fetched(pattern):
+    for path in (ROOT / ".vendor").glob(pattern):
+        return path
+    pytest.skip(f"tests/vendors/fetch.sh has not brought {pattern}")

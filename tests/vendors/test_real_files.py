@@ -15,20 +15,14 @@ import infinirt_core as rt
 from infinirt_core.backends.cudalike.library import PrefixedApi
 from infinirt_core.conformance.fixtures import AXPY_SOURCE
 from infinirt_core.plugin.library import Library
-from tests.support import ROOT, compiled_for, install_plugin, run_python
+from tests.support import compiled_for, install_plugin, run_python
 from tests.vendors.standins import INSTALLS, build
-from tests.vendors.support import assert_passes
+from tests.vendors.support import assert_passes, fetched
 
 CUDARTS = {
     11: "cuda11/nvidia/cuda_runtime/lib/libcudart.so.11.0",
     12: "cuda12/nvidia/cuda_runtime/lib/libcudart.so.12",
 }
-
-
-def fetched(pattern):
-    for path in (ROOT / ".vendor").glob(pattern):
-        return path
-    pytest.skip(f"tests/vendors/fetch.sh has not brought {pattern}")
 
 
 def exported(library):

@@ -3,11 +3,12 @@
 plugin = CudaLike("acme", Runtime("acme", Search(["libacmert.so"], ["ACME_HOME"], ["/opt/acme"])))
 """
 
+from infinirt_core.backends.cudalike.compilers import HIPRTC, Card, Rtc
 from infinirt_core.backends.cudalike.library import DriverApi, OpenRuntime, Runtime
 from infinirt_core.plugin import errors
 from infinirt_core.plugin.library import Search
 
-__all__ = ["CudaLike", "DriverApi", "Runtime", "Search"]
+__all__ = ["HIPRTC", "Card", "CudaLike", "DriverApi", "Rtc", "Runtime", "Search"]
 
 
 class CudaLike:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from time import monotonic
 
+from infinirt_core.backends.cudalike.device import Device, name_of
 from infinirt_core.backends.cudalike.library import OpenRuntime
+from infinirt_core.backends.cudalike.module import Module
 from infinirt_core.plugin import (
-    Activation,
     Capability,
     DeviceInfo,
     KernelInfo,
@@ -18,13 +17,11 @@ from infinirt_core.plugin import (
     hookimpl,
     unsupported,
 )
-from infinirt_core.plugin.errors import Error
+from infinirt_core.plugin.errors import Error, UnsupportedError
 
 _NON_BLOCKING = 1
 _DISABLE_TIMING = 2
 _RELAXED = 2
-# Larger than any version's device properties, which begin with the name.
-_PROPERTIES_BYTES = 4096
 _EVENT_LATENCY_SECONDS = 200e-6
 _SYMBOLS = {
     "fill": ["MemsetAsync"],
@@ -60,43 +57,19 @@ class Hooks:
         assumptions = list(api.described.assumptions)
         if api.not_ready is None:
             assumptions.append("its statuses have CUDA's numbers, since it gives no names for them")
+        names = [
+            name_of(api, index) or f"{self.backend} device" for index in range(api.get("GetDeviceCount"))
+        ]
         return [
-            DeviceInfo(self._name(index), False, api.described.dlpack_type, software, tuple(assumptions))
-            for index in range(api.get("GetDeviceCount"))
+            DeviceInfo(name, False, api.described.dlpack_type, software, tuple(assumptions)) for name in names
         ]
 
-    def _name(self, index: int) -> str:
-        name, api = ctypes.create_string_buffer(_PROPERTIES_BYTES), self._api
-        with suppress(Error):
-            if api.has("DeviceGetName"):
-                api.call("DeviceGetName", name, 256, index)
-            elif api.has("GetDeviceProperties"):
-                api.call("GetDeviceProperties", name, index)
-            elif api.driver is not None:
-                api.driver.call("DeviceGetName", name, 256, api.driver.get("DeviceGet", index))
-        return name.value.decode(errors="replace") or f"{self.backend} device"
+    @hookimpl
+    def open_device(self, index: int) -> Device:
+        return Device(self._api, index)
 
     @hookimpl
-    def open_device(self, index: int) -> Activation:
-        api = self._api
-        if api.driver is None:
-            return Activation(api.address("GetDevice"), api.address("SetDevice"), index)
-        # A driver's calls need the context itself, which the runtime binds to a thread only on first use.
-        previous = api.driver.get("CtxGetCurrent") if api.driver.status("Init", 0) == 0 else 0
-        first = api.get("GetDevice")
-        try:
-            api.call("SetDevice", index)
-            api.call("Free", None)
-            context = api.driver.get("CtxGetCurrent")
-        finally:
-            api.call("SetDevice", first)
-            api.driver.call("CtxSetCurrent", previous)
-        return Activation(
-            api.driver.address("CtxGetCurrent"), api.driver.address("CtxSetCurrent"), context, index == 0
-        )
-
-    @hookimpl
-    def capabilities(self) -> Mapping[str, Capability]:
+    def capabilities(self, device: Device) -> Mapping[str, Capability]:
         api = self._api
         claims = api.lacking(_SYMBOLS)
         if api.modules is not None:
@@ -105,15 +78,20 @@ class Hooks:
             claims["kernels"] = unsupported(
                 f"no usable {api.described.driver.names[0]} was found to load them"
             )
-        claims["compile"] = unsupported("no run-time compiler is known for it; load a compiled image")
-        return claims
+        if "kernels" in claims:
+            return claims | {"compile": claims["kernels"]}
+        try:
+            claims["compile"] = Capability(reason=f"CUDA C, through {device.compiler.path}")
+        except UnsupportedError as error:
+            return claims | {"compile": unsupported(f"{error}; load a compiled image")}
+        return claims | {"compile_options": Capability(), "struct_arguments": Capability()}
 
     @hookimpl
-    def native_calls(self, device: Activation) -> NativeCalls:
+    def native_calls(self, device: Device) -> NativeCalls:
         address, described = self._api.address, self._api.described
         return NativeCalls(
             not_ready=self._api.not_ready_status,
-            activation=device,
+            activation=device.activation,
             launch=self._modules.address("ModuleLaunchKernel"),
             copy=(address("MemcpyAsync"),) * 4,
             copy_takes_kind=True,
@@ -201,16 +179,26 @@ class Hooks:
         return self._api.get_float("EventElapsedTime", start, end)
 
     @hookimpl
-    def module_load(self, image: bytes) -> LoadedModule:
-        return LoadedModule(self._modules.get("ModuleLoadData", image), image)
+    def module_compile(
+        self, device: Device, source: str, filename: str, options: Sequence[str]
+    ) -> LoadedModule:
+        from infinirt_core.backends.rtc.portable import source_of
+
+        program = source_of(source, filename, options)
+        image = device.compiler.image(program)
+        return LoadedModule(Module(device, image, program), image)
 
     @hookimpl
-    def module_unload(self, module: int) -> None:
-        self._modules.call("ModuleUnload", module)
+    def module_load(self, device: Device, image: bytes) -> LoadedModule:
+        return LoadedModule(Module(device, image), image)
 
     @hookimpl
-    def kernel_lookup(self, module: int, name: str) -> KernelInfo:
-        return KernelInfo(self._modules.get("ModuleGetFunction", module, name.encode()))
+    def module_unload(self, module: Module) -> None:
+        module.unload()
+
+    @hookimpl
+    def kernel_lookup(self, module: Module, name: str) -> KernelInfo:
+        return module.kernel(name)
 
     @hookimpl
     def capture_begin(self, stream: int) -> None:

@@ -11,6 +11,7 @@ from functools import cached_property
 from types import MappingProxyType
 from typing import NamedTuple
 
+from infinirt_core.backends.cudalike.compilers import Rtc
 from infinirt_core.plugin import errors
 from infinirt_core.plugin.library import Api, Library, Search, loaded_file, open_library
 
@@ -57,6 +58,7 @@ class Runtime(NamedTuple):
     look_alikes: Mapping[str, str] = MappingProxyType({})
     assumptions: Sequence[str] = ()
     dlpack_type: int | None = None
+    compiler: Rtc | None = None
     orders_replays: bool = False
     queries_in_capture: bool = True
     default_stream: int = 1

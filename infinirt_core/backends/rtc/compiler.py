@@ -124,14 +124,14 @@ class Compiler:
     def _compile(
         self, source: Source, expressions: Sequence[str], is_quick: bool, is_implicit: bool
     ) -> Built:
-        includes, given = self._includes(source), {_name_of(flag) for flag in source.flags}
+        includes, given = self._includes(source), {name_of(flag) for flag in source.flags}
         is_long_long = includes.has_long_long_int64 or _LIBCUDACXX in includes.names
         flags = [
             f"--pre-include={os.path.join(STAND_IN_FOLDER, 'infinirt_prelude.h')}",
             f"-DINFINIRT_IMPLICIT_HEADERS={int(is_implicit)}",
             f"-DINFINIRT_INT64={'long long' if is_long_long else 'long'}",
             *source.flags,
-            *(flag for flag in self.flags + self.quick_flags * is_quick if _name_of(flag) not in given),
+            *(flag for flag in self.flags + self.quick_flags * is_quick if name_of(flag) not in given),
             *(f"-I{folder}" for folder in (STAND_IN_FOLDER, *self.folders)),
         ]
         implied = "".join(f"#include <{name}>\n" for name in sorted(includes.implied) if is_implicit)
@@ -141,12 +141,12 @@ class Compiler:
 
 
 class RtcApi(Api):
-    def __init__(self, library: Library, prefix: str) -> None:
+    def __init__(self, library: Library, prefix: str, renamed: Mapping[str, str]) -> None:
         super().__init__(library)
-        self._prefix = prefix
+        self._prefix, self._renamed = prefix, renamed
 
     def symbol(self, name: str) -> str:
-        return self._prefix + name
+        return self._prefix + self._renamed.get(name, name)
 
     def error(self, status: int, call: str) -> Error:
         return CompileError(f"{call} failed with {self.text('GetErrorString', status)}", code=status)
@@ -182,21 +182,21 @@ class RtcApi(Api):
 
 
 @cache
-def open_api(path: str, prefix: str) -> RtcApi:
+def open_api(path: str, prefix: str, renamed: tuple[tuple[str, str], ...] = ()) -> RtcApi:
     try:
         # NVRTC opens this part of itself by name, which in some wheels does not lead to its own folder.
         for builtins in Path(path).parent.glob(f"lib{prefix}-builtins.so.*"):
             Library(str(builtins))
-        return RtcApi(Library(path), prefix)
+        return RtcApi(Library(path), prefix, dict(renamed))
     except OSError as error:
         raise UnsupportedError(f"the compiler did not load: {error}") from None
 
 
 def _strings(texts: Sequence[str]) -> Any:
-    return (ctypes.c_char_p * len(texts))(*map(os.fsencode, texts))
+    return (ctypes.c_char_p * len(texts))(*map(os.fsencode, texts)) if texts else None
 
 
-def _name_of(flag: str) -> str:
+def name_of(flag: str) -> str:
     name = flag.partition("=")[0]
     return flag if "ptxas" in name else _SYNONYMS.get(name, name)
 

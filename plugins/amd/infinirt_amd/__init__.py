@@ -1,6 +1,6 @@
 """AMD GPUs, through HIP. Not verified on hardware."""
 
-from infinirt_core.backends.cudalike import CudaLike, Runtime, Search
+from infinirt_core.backends.cudalike import HIPRTC, CudaLike, Runtime, Search
 
 plugin = CudaLike(
     "amd",
@@ -15,6 +15,7 @@ plugin = CudaLike(
         renamed={"MallocHost": "HostMalloc", "FreeHost": "HostFree"},
         look_alikes={"libgalaxyhip.so*": "Hygon"},
         dlpack_type=10,
+        compiler=HIPRTC,
         queries_in_capture=False,
         default_stream=0,
     ),

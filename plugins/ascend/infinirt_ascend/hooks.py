@@ -7,9 +7,12 @@ import tempfile
 import threading
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 
 from infinirt_ascend.acl import Acl, load_acl
+from infinirt_ascend.compiler import find_compiler, load_compiled
 from infinirt_ascend.events import Events, SingleUseEvents
+from infinirt_core.backends.rtc.portable import VendorCompiler, source_of
 from infinirt_core.plugin import (
     SLOT_BYTES,
     Activation,
@@ -57,9 +60,15 @@ class Npu:
         self.acl = acl
         self.index = index
         self.events = Events(acl) if acl.has("aclrtCreateEventExWithFlag") else SingleUseEvents(acl)
+        # The library is not said to copy an image that it loads from memory.
+        self.images: dict[int, bytes] = {}
         # A capture gives one handle, which is both the graph and each of its executables.
         self._holders: Counter[int] = Counter()
         self._lock = threading.Lock()
+
+    @cached_property
+    def compiler(self) -> VendorCompiler:
+        return find_compiler(self.acl, self.index)
 
     def hold(self, model: int) -> int:
         with self._lock:
@@ -100,12 +109,18 @@ class Ascend:
 
     @hookimpl
     def capabilities(self, device: Npu) -> Mapping[str, Capability]:
+        lacking = device.acl.lacking(_SYMBOLS)
+        try:
+            compiling = Capability(reason=f"through {device.compiler.path}")
+        except UnsupportedError as error:
+            compiling = unsupported(str(error))
         return {
+            "compile_ascend_c": lacking.get("kernels", compiling),
             "kernels": Capability(
                 reason="Ascend C binaries, on a row of blocks", limits={"threads_per_block": 1}
             ),
-            "compile": unsupported("Ascend does not run CUDA C; load a compiled Ascend C binary"),
-            **device.acl.lacking(_SYMBOLS),
+            "compile": unsupported("Ascend does not run CUDA C; compile with language='ascend_c'"),
+            **lacking,
         }
 
     @hookimpl
@@ -211,6 +226,13 @@ class Ascend:
         )
 
     @hookimpl
+    def module_compile(self, device: Npu, source: str, filename: str, options: Sequence[str]) -> LoadedModule:
+        image = device.compiler.image(source_of(source, filename, options))
+        module = load_compiled(device.acl, image)
+        device.images[module] = image
+        return LoadedModule(module, image)
+
+    @hookimpl
     def module_load(self, device: Npu, image: bytes) -> LoadedModule:
         # Only the loader of files is documented to work without options.
         with tempfile.NamedTemporaryFile(suffix=".o") as file:
@@ -223,6 +245,7 @@ class Ascend:
     @hookimpl
     def module_unload(self, device: Npu, module: int) -> None:
         device.acl.call("aclrtBinaryUnLoad", module)
+        device.images.pop(module, None)
 
     @hookimpl
     def kernel_lookup(self, device: Npu, module: int, name: str) -> KernelInfo:

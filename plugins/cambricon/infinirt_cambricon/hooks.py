@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
 
 from infinirt_cambricon.cnrt import Cnrt, load_cnrt
+from infinirt_core.backends.rtc.portable import VendorCompiler, compiler_beside, source_of
 from infinirt_core.plugin import (
     Activation,
     Capability,
@@ -19,7 +22,7 @@ from infinirt_core.plugin import (
     hookimpl,
     unsupported,
 )
-from infinirt_core.plugin.errors import ArgumentError, Error, LibraryNotFoundError
+from infinirt_core.plugin.errors import ArgumentError, Error, LibraryNotFoundError, UnsupportedError
 from infinirt_core.plugin.library import Api
 
 _DIRECTIONS = {MemcpyKind.HOST_TO_DEVICE: 0, MemcpyKind.DEVICE_TO_DEVICE: 1, MemcpyKind.DEVICE_TO_HOST: 2}
@@ -28,6 +31,14 @@ _RELAXED = 2
 # A task's class is the number of cores that run it together: a block task, then the union tasks.
 _BLOCK_TASKS = 1
 _TASK_CLASSES = (_BLOCK_TASKS, 4, 8, 16)
+_ISA_VERSION = 0x20A
+_COMPILER_CALLS = {
+    "CreateProgram": "CreateCode",
+    "CompileProgram": "CompileCode",
+    "DestroyProgram": "DestroyCode",
+    "GetProgramLog": "GetCompilationLog",
+    "GetProgramLogSize": "GetCompilationLogSize",
+}
 _SYMBOLS = {
     "fill": ["cnrtMemsetAsync"],
     "timing": ["cnrtNotifierElapsedTime"],
@@ -51,6 +62,14 @@ class Mlu:
         """CNDrv, with a context. Setting the device is what gives a thread one."""
         self.cnrt.call("cnrtSetDevice", self.index)
         return self.cnrt.driver
+
+    @cached_property
+    def compiler(self) -> VendorCompiler:
+        driver, flags = self.driver(), ["--bang-fatbin-only"]
+        with suppress(Error):
+            isa = driver.get("cnDeviceGetAttribute", _ISA_VERSION, driver.get("cnDeviceGet", self.index))
+            flags.append(f"--bang-mlu-arch=mtp_{isa}")
+        return compiler_beside(self.cnrt.library, "libcnrtc.so", "cnrtc", "FatBinary", flags, _COMPILER_CALLS)
 
 
 class Cambricon:
@@ -79,12 +98,16 @@ class Cambricon:
             kernels = Capability(reason=reason, limits={"threads_per_block": 1})
         except LibraryNotFoundError as error:
             kernels = unsupported(f"they need CNDrv: {error}")
-        compiling = unsupported("Cambricon does not run CUDA C; load a compiled BANG C fat binary")
+        try:
+            compiling = Capability(reason=f"through {device.compiler.path}") if kernels else kernels
+        except UnsupportedError as error:
+            compiling = unsupported(str(error))
         return {
             "kernels": kernels,
             "clusters": Capability(reason="union tasks of 4, 8 or 16 cores along x") if kernels else kernels,
             "cooperative_launch": unsupported("only the cores of a union task can wait for each other"),
-            "compile": compiling,
+            "compile": unsupported("Cambricon does not run CUDA C; compile with language='bang_c'"),
+            "compile_bang_c": compiling,
             **device.cnrt.lacking(_SYMBOLS),
         }
 
@@ -179,6 +202,10 @@ class Cambricon:
         milliseconds = ctypes.c_float()
         device.cnrt.call("cnrtNotifierElapsedTime", start, end, ctypes.byref(milliseconds))
         return milliseconds.value
+
+    @hookimpl
+    def module_compile(self, device: Mlu, source: str, filename: str, options: Sequence[str]) -> LoadedModule:
+        return self.module_load(device, device.compiler.image(source_of(source, filename, options)))
 
     @hookimpl
     def module_load(self, device: Mlu, image: bytes) -> LoadedModule:

@@ -1,6 +1,6 @@
 """Hygon DCUs, through DTK's HIP or else its CUDA layer. Not verified on hardware."""
 
-from infinirt_core.backends.cudalike import CudaLike, DriverApi, Runtime, Search
+from infinirt_core.backends.cudalike import HIPRTC, CudaLike, DriverApi, Runtime, Search
 
 _VARIABLES, _ROOTS, _MARKS = ["DTK_ROOT", "ROCM_PATH"], ["/opt/dtk"], ["libgalaxyhip.so*"]
 
@@ -18,6 +18,7 @@ plugin = CudaLike(
         renamed={"MallocHost": "HostMalloc", "FreeHost": "HostFree"},
         marks=_MARKS,
         assumptions=["DTK's constants equal AMD's"],
+        compiler=HIPRTC,
         queries_in_capture=False,
         default_stream=0,
     ),

@@ -1,6 +1,12 @@
 """Moore Threads GPUs, through MUSA. Not verified on hardware."""
 
-from infinirt_core.backends.cudalike import CudaLike, DriverApi, Runtime, Search
+from infinirt_core.backends.cudalike import Card, CudaLike, DriverApi, Rtc, Runtime, Search
+
+
+def _flags(card: Card) -> list[str]:
+    major, minor = card.capability
+    return [f"--gpu-architecture=mp_{major}{minor}"] if major else []
+
 
 plugin = CudaLike(
     "moore",
@@ -15,6 +21,8 @@ plugin = CudaLike(
         assumptions=[
             "its runtime's copy kinds, stream and event flags and capture modes have CUDA's numbers",
             "its runtime and driver share streams and the current context, as CUDA's do",
+            "compiled code has the vendor's warps, which may be wider than 32",
         ],
+        compiler=Rtc("mtrtc", "FatBin", ["libmtrtc.so*"], _flags),
     ),
 )

@@ -1,7 +1,8 @@
 """Builds stand-ins for the vendors' libraries, each laid out as its vendor installs it."""
 
 import subprocess
-from dataclasses import dataclass
+import sys
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 HERE = Path(__file__).parent
@@ -10,7 +11,10 @@ IMAGE = b"axpy"
 
 @dataclass(frozen=True)
 class Install:
-    """Paths are under the root that `variable` names. `others` are empty files that ship with the library."""
+    """Paths are under the root that `variable` names. `others` are empty files that ship with the library.
+
+    `compiler` has the path and the defines of its run-time compiler. With no path, that is in the library.
+    """
 
     variable: str
     library: str
@@ -18,6 +22,7 @@ class Install:
     defines: str = ""
     driver: tuple = ()
     others: tuple = ()
+    compiler: tuple = ()
 
 
 def cuda_driver(path, prefix="cu"):
@@ -46,6 +51,31 @@ INSTALLS = {
         cuda_driver("CUDA_SDK/lib64/libcuda.so.1"), ("lib/libhggc.so",),
     ),
 }  # fmt: skip
+HIPRTC = "lib/libhiprtc.so", "PREFIX=hiprtc OUTPUT=Code TARGET=--gpu-architecture=gfx90a:xnack-"
+COMPILERS = {
+    "amd": HIPRTC,
+    "ascend": (
+        "lib64/libacl_rtc.so",
+        "PREFIX=aclrtc OUTPUT=BinData OWN_LANGUAGE TARGET=--npu-arch=dav-2201 CreateProgram=CreateProg "
+        "CompileProgram=CompileProg DestroyProgram=DestroyProg GetProgramLog=GetCompileLog "
+        "GetProgramLogSize=GetCompileLogSize",
+    ),
+    "cambricon": (
+        "lib64/libcnrtc.so",
+        "PREFIX=cnrtc OUTPUT=FatBinary OWN_LANGUAGE TARGET=--bang-mlu-arch=mtp_592 CreateProgram=CreateCode "
+        "CompileProgram=CompileCode DestroyProgram=DestroyCode GetProgramLog=GetCompilationLog "
+        "GetProgramLogSize=GetCompilationLogSize",
+    ),
+    "hygon": HIPRTC,
+    "metax": ("", "COMPILER_PREFIX=mcrtc OUTPUT=Bitcode"),
+    "moore": ("lib/libmtrtc.so", "PREFIX=mtrtc OUTPUT=FatBin TARGET=--gpu-architecture=mp_89"),
+    "thead": ("lib/libhgrtc.so", "PREFIX=hgrtc OUTPUT=HGBIN TARGET=--ppu-arch=ppu0015"),
+}
+
+
+def with_compiler(backend):
+    """A backend's install with its compiler, if one is known. Most tests do without, since it is slow."""
+    return replace(INSTALLS[backend], compiler=COMPILERS.get(backend, ()))
 
 
 def compile_front(target, front, defines, *more):
@@ -65,6 +95,17 @@ def compile_front(target, front, defines, *more):
 
 def build(install, root, defines="", flags=()):
     """Return the environment in which a plugin finds it."""
+    if install.compiler:
+        path, compiler_defines = install.compiler
+        flags = [
+            *flags,
+            f'-DROOT="{root}"',
+            f"-DHOST_COMPILER=\"'{sys.executable}' -I -S '{HERE}/host_compiler.py'\"",
+        ]
+        if path:
+            compile_front(root / path, "rtc", compiler_defines, *flags)
+        else:
+            defines += f" {compiler_defines}"
     library = compile_front(
         root / install.library, install.front, f"{install.defines} {defines}", HERE / "engine.c", *flags
     )
