@@ -11,7 +11,7 @@ from infinirt_core.backends.cudalike import HIPRTC, Card
 from infinirt_core.backends.cudalike.compilers import find_compiler
 from infinirt_core.backends.cudalike.elf import read_image
 from infinirt_core.backends.cudalike.module import Module
-from infinirt_core.backends.rtc.portable import source_of
+from infinirt_core.backends.rtc.portable import copy_rows_source, source_of
 from infinirt_core.conformance.fixtures import AXPY_SOURCE
 from infinirt_core.plugin.library import Library
 from tests.support import ROOT
@@ -48,6 +48,7 @@ def our_sources():
     sizes = {"hidden": 64, "inner": 128, "vocabulary": 96, "heads": 4, "kv_heads": 2, "head_dim": 16}
     yield Model.source(SimpleNamespace(**sizes, has_head_norm=True, config={}), "cpu", "float16", 32)
     yield WARPS
+    yield copy_rows_source().text
 
 
 @pytest.mark.parametrize("target", TARGETS)

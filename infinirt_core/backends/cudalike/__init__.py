@@ -4,11 +4,11 @@ plugin = CudaLike("acme", Runtime("acme", Search(["libacmert.so"], ["ACME_HOME"]
 """
 
 from infinirt_core.backends.cudalike.compilers import HIPRTC, Card, Rtc
-from infinirt_core.backends.cudalike.library import DriverApi, OpenRuntime, Runtime
+from infinirt_core.backends.cudalike.library import DriverApi, NodeLayouts, OpenRuntime, Runtime, layout
 from infinirt_core.plugin import errors
 from infinirt_core.plugin.library import Search
 
-__all__ = ["HIPRTC", "Card", "CudaLike", "DriverApi", "Rtc", "Runtime", "Search"]
+__all__ = ["HIPRTC", "Card", "CudaLike", "DriverApi", "NodeLayouts", "Rtc", "Runtime", "Search", "layout"]
 
 
 class CudaLike:
@@ -27,6 +27,11 @@ class CudaLike:
                 reasons.append(str(error))
             else:
                 from infinirt_core.backends.cudalike.hooks import Hooks
+                from infinirt_core.backends.cudalike.nodes import can_build
 
+                if can_build(api):
+                    from infinirt_core.backends.cudalike.building import BuildingHooks
+
+                    return BuildingHooks(self.backend, api)
                 return Hooks(self.backend, api)
         raise errors.LibraryNotFoundError("; ".join(dict.fromkeys(reasons)))

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from infinirt_core.backends.cudalike.compilers import Rtc
 from infinirt_core.plugin import errors
@@ -42,12 +42,29 @@ class DriverApi(NamedTuple):
     names: Sequence[str]
 
 
+class NodeLayouts(NamedTuple):
+    """The parameters of graph nodes, exactly as the vendor's header lays them out.
+
+    Their fields have the names in CUDA's runtime, and a `dim3` is an array. Kernel nodes are added by the
+    library that loads modules.
+    """
+
+    kernel: type[ctypes.Structure]
+    fill: type[ctypes.Structure]
+    host: type[ctypes.Structure]
+
+
+def layout(**fields: Any) -> type[ctypes.Structure]:
+    """A C structure with fields of these ctypes, in this order."""
+    return type("Layout", (ctypes.Structure,), {"_fields_": list(fields.items())})
+
+
 class Runtime(NamedTuple):
     """One vendor's runtime library. Its symbols are `prefix` and CUDA's names, unless `renamed`.
 
     A library with the same symbols as another vendor's must ship with a file like one of `marks`, and with
     none like a key of `look_alikes`. Modules come from `driver` if there is one, and else from the runtime.
-    The last three fields are those of `NativeCalls`.
+    With `nodes`, graphs are built and so optimised. The last three fields are those of `NativeCalls`.
     """
 
     prefix: str
@@ -59,6 +76,7 @@ class Runtime(NamedTuple):
     assumptions: Sequence[str] = ()
     dlpack_type: int | None = None
     compiler: Rtc | None = None
+    nodes: NodeLayouts | None = None
     orders_replays: bool = False
     queries_in_capture: bool = True
     default_stream: int = 1

@@ -32,6 +32,11 @@ def source_of(text: str, filename: str, options: Sequence[str]) -> Source:
     return Source(text, filename, [*beside, *options])
 
 
+def copy_rows_source() -> Source:
+    """The source of `copy_rows`, which is the `batch_kernel` hook's kernel."""
+    return Source(Path(STAND_IN_FOLDER, "infinirt_copy_rows.h").read_text(), "copy_rows.cu")
+
+
 @dataclass(frozen=True)
 class VendorCompiler(Compiler):
     """A compiler with one output, the image. It adds nothing to a source, so it suits any language.

@@ -1,6 +1,21 @@
 """AMD GPUs, through HIP. Not verified on hardware."""
 
-from infinirt_core.backends.cudalike import HIPRTC, CudaLike, Runtime, Search
+from ctypes import c_size_t, c_uint, c_void_p
+
+from infinirt_core.backends.cudalike import HIPRTC, CudaLike, NodeLayouts, Runtime, Search, layout
+
+_NODES = NodeLayouts(
+    layout(
+        blockDim=c_uint * 3,
+        extra=c_void_p,
+        func=c_void_p,
+        gridDim=c_uint * 3,
+        kernelParams=c_void_p,
+        sharedMemBytes=c_uint,
+    ),
+    layout(dst=c_void_p, elementSize=c_uint, height=c_size_t, pitch=c_size_t, value=c_uint, width=c_size_t),
+    layout(fn=c_void_p, userData=c_void_p),
+)
 
 plugin = CudaLike(
     "amd",
@@ -16,6 +31,7 @@ plugin = CudaLike(
         look_alikes={"libgalaxyhip.so*": "Hygon"},
         dlpack_type=10,
         compiler=HIPRTC,
+        nodes=_NODES,
         queries_in_capture=False,
         default_stream=0,
     ),

@@ -5,8 +5,7 @@
 #ifndef offsetof
 #define offsetof __builtin_offsetof
 #endif
-#define __cvta_global_to_generic(address) ((void*)(address))
-// Hints for the cache.
+// A hint for the cache.
 #define __ldcs(address) (*(address))
 
 // CUDA compares an int with an unsigned as unsigned, where HIP makes doubles of both. As templates, these yield

@@ -1,0 +1,49 @@
+"""The further hooks of a library that builds graphs, which the passes need."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+from infinirt_core.backends.cudalike import nodes
+from infinirt_core.backends.cudalike.device import Device
+from infinirt_core.backends.cudalike.hooks import Hooks
+from infinirt_core.backends.cudalike.library import OpenRuntime
+from infinirt_core.backends.cudalike.module import Module
+from infinirt_core.backends.rtc.portable import copy_rows_source
+from infinirt_core.plugin import Capability, Step, hookimpl, unsupported
+from infinirt_core.plugin.errors import CompileError, Error, UnsupportedError
+
+
+class BuildingHooks(Hooks):
+    def __init__(self, backend: str, api: OpenRuntime) -> None:
+        super().__init__(backend, api)
+        self._copiers: dict[Device, Module] = {}
+        self._lock = threading.Lock()
+
+    @hookimpl
+    def capabilities(self, device: Device) -> Mapping[str, Capability]:
+        claims = dict(super().capabilities(device))
+        if not claims["compile"]:
+            claims["fused_copies"] = unsupported(f"its kernel must be compiled: {claims['compile'].reason}")
+        return claims
+
+    @hookimpl
+    def graph_build(self, steps: Sequence[Step]) -> int:
+        return nodes.build(self._api, steps)
+
+    @hookimpl
+    def batch_kernel(self, device: Device) -> int:
+        with self._lock:
+            if device not in self._copiers:
+                try:
+                    self._copiers[device] = Module(device, device.compiler.image(copy_rows_source()))
+                except CompileError as error:
+                    raise UnsupportedError(f"the kernel of fused copies did not compile: {error}") from error
+        return self._copiers[device].kernel("copy_rows").handle
+
+    @hookimpl
+    def preload(self, device: Device) -> None:
+        with suppress(Error):  # A graph that needs the kernel will say so.
+            self.batch_kernel(device)
