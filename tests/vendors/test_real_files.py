@@ -36,10 +36,12 @@ def calls_of(stand_in, prefix):
     return {name for name in exported(stand_in) if name.startswith(prefix)}
 
 
-def test_ascend_agrees_with_ascendcls_headers(tmp_path):
+@pytest.mark.parametrize("defines", ["", "PACKED_ARGUMENTS"])
+def test_ascend_agrees_with_ascendcls_headers(defines, tmp_path):
     include = fetched("ascend/torch_npu/include")
     assert_passes(
-        "ascend", build(INSTALLS["ascend"], tmp_path, 'VENDOR_HEADER="acl/acl.h"', [f"-I{include}"])
+        "ascend",
+        build(INSTALLS["ascend"], tmp_path, f'VENDOR_HEADER="acl/acl.h" {defines}', [f"-I{include}"]),
     )
     headers = "".join(path.read_text(errors="replace") for path in (include / "acl").rglob("*.h"))
     for name in calls_of(tmp_path / INSTALLS["ascend"].library, "acl"):

@@ -53,6 +53,14 @@ def test_ascend_copies_views_that_are_not_aligned_in_stream_order(tmp_path):
     assert run_on("ascend", tmp_path, script, "ALIGNED_COPIES") == "[6.0, 8.0, 10.0, 0.0]"
 
 
+def test_ascend_packs_arguments_before_cann_9_1(tmp_path):
+    script = """
+    stream.launch(axpy, 8, 1, x, y, 2.0, 3)
+    print(y[:4].numpy().tolist())
+    """
+    assert run_on("ascend", tmp_path, script, "PACKED_ARGUMENTS") == "[2.0, 4.0, 6.0, 0.0]"
+
+
 def test_ascend_checks_declarations_against_the_binary(tmp_path):
     script = """
     with pytest.raises(rt.ArgumentTypeError, match="has 4 parameters"):

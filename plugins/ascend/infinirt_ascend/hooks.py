@@ -12,9 +12,9 @@ from functools import cached_property
 from infinirt_ascend.acl import Acl, load_acl
 from infinirt_ascend.compiler import find_compiler, load_compiled
 from infinirt_ascend.events import Events, SingleUseEvents
+from infinirt_ascend.kernels import ARRAY_LAUNCH, PACKED_LAUNCH, Kernels
 from infinirt_core.backends.rtc.portable import VendorCompiler, source_of
 from infinirt_core.plugin import (
-    SLOT_BYTES,
     Activation,
     Capability,
     DeviceInfo,
@@ -50,7 +50,6 @@ _SYMBOLS = {
         "aclrtBinaryLoadFromFile",
         "aclrtBinaryGetFunction",
         "aclrtBinaryUnLoad",
-        "aclrtLaunchKernelWithArgsArray",
     ],
 }
 
@@ -60,6 +59,7 @@ class Npu:
         self.acl = acl
         self.index = index
         self.events = Events(acl) if acl.has("aclrtCreateEventExWithFlag") else SingleUseEvents(acl)
+        self.kernels = Kernels(acl)
         # The library is not said to copy an image that it loads from memory.
         self.images: dict[int, bytes] = {}
         # A capture gives one handle, which is both the graph and each of its executables.
@@ -83,24 +83,16 @@ class Npu:
                 self.acl.call("aclmdlRIDestroy", model)
 
 
-def _params_of(acl: Acl, kernel: int) -> tuple[ParamInfo, ...] | None:
-    if not acl.has("aclrtFunctionGetParamCount", "aclrtFunctionGetParamInfo"):
-        return None
-    try:
-        count = acl.get_last("aclrtFunctionGetParamCount", kernel)
-    except Error:  # An older compiler's binary does not describe them.
-        return None
-    sizes = [acl.get_pair("aclrtFunctionGetParamInfo", kernel, place)[1] for place in range(count)]
-    return tuple(ParamInfo(size) if size <= SLOT_BYTES else ParamInfo(size, ()) for size in sizes)
-
-
 class Ascend:
     interface_version = (1, 1)
 
     @hookimpl
     def probe(self) -> Sequence[DeviceInfo]:
         acl = load_acl()
-        info = DeviceInfo(acl.text("aclrtGetSocName") or "Ascend NPU", software=acl.software())
+        assumptions = ("a kernel built before CANN 9.1 takes no hidden argument ahead of its own",)
+        info = DeviceInfo(
+            acl.text("aclrtGetSocName") or "Ascend NPU", software=acl.software(), assumptions=assumptions
+        )
         return [info] * acl.get("aclrtGetDeviceCount")
 
     @hookimpl
@@ -109,7 +101,8 @@ class Ascend:
 
     @hookimpl
     def capabilities(self, device: Npu) -> Mapping[str, Capability]:
-        lacking = device.acl.lacking(_SYMBOLS)
+        launch = ARRAY_LAUNCH if device.acl.has(ARRAY_LAUNCH) else PACKED_LAUNCH
+        lacking = device.acl.lacking({"kernels": [launch]}) | device.acl.lacking(_SYMBOLS)
         try:
             compiling = Capability(reason=f"through {device.compiler.path}")
         except UnsupportedError as error:
@@ -245,18 +238,18 @@ class Ascend:
     @hookimpl
     def module_unload(self, device: Npu, module: int) -> None:
         device.acl.call("aclrtBinaryUnLoad", module)
+        device.kernels.forget(module)
         device.images.pop(module, None)
 
     @hookimpl
-    def kernel_lookup(self, device: Npu, module: int, name: str) -> KernelInfo:
-        kernel = device.acl.get_last("aclrtBinaryGetFunction", module, name.encode())
-        return KernelInfo(kernel, _params_of(device.acl, kernel), max_threads=1, max_shared=0)
+    def kernel_lookup(self, device: Npu, module: int, name: str, declared: Sequence[ParamInfo]) -> KernelInfo:
+        return device.kernels.look_up(module, name, declared)
 
     @hookimpl
     def launch(self, device: Npu, kernel: int, grid: Dim3, params: int, stream: int) -> None:
         if grid[1:] != (1, 1):
             raise ArgumentError(f"an Ascend kernel takes one count of blocks, not the grid {grid}")
-        device.acl.call("aclrtLaunchKernelWithArgsArray", kernel, grid[0], stream, None, params)
+        device.kernels.launch(kernel, grid[0], params, stream)
 
     @hookimpl
     def capture_begin(self, device: Npu, stream: int) -> None:
