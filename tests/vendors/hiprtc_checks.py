@@ -69,7 +69,7 @@ def test_parameters_come_from_the_image_and_agree_with_the_signature():
     assert (stated[0].kinds, stated[1].kinds, max_threads) == (("pointer",), (), 128)
 
 
-def test_a_template_is_instantiated_and_a_wrong_name_raises():
+def test_a_module_finds_templates_and_the_kernels_of_images():
     images = []
 
     def get(call, *arguments):
@@ -90,6 +90,8 @@ def test_a_template_is_instantiated_and_a_wrong_name_raises():
         module.kernel("f<void>")
     with pytest.raises(rt.ArgumentError, match="absent"):
         module.kernel("absent")
+    loaded = Module(device, image_of(AXPY_SOURCE)).kernel("axpy")
+    assert [each.size for each in loaded.params] == [8, 8, 4, 4]
 
 
 @pytest.mark.parametrize(
