@@ -74,7 +74,9 @@ class Checker:
             if work.opaque or wider:
                 queue.run(with_inner_checks(transfers, work))
             else:
-                device.launches.append(GuardedLaunch(transfers, queue, work, who))
+                launch = GuardedLaunch(transfers, queue, work, who)
+                with self._lock:
+                    device.launches.append(launch)
         return True
 
     @hookimpl

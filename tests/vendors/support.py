@@ -5,6 +5,9 @@ import pytest
 
 from tests.support import ROOT, run_python, run_script
 
+# A real GPU would be chosen before a stand-in.
+NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+
 
 def check(backend, env, *options):
     """Run `infinirt check` in a stand-in's environment, on its first device unless another is named."""

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support import run_script
 from tests.vendors.standins import INSTALLS, build, with_compiler
-from tests.vendors.support import assert_passes, capabilities
+from tests.vendors.support import NO_GPU, assert_passes, capabilities
 
 PROGRAM = """
     import pickle, pytest
@@ -15,7 +15,9 @@ PROGRAM = """
 
 
 def run_with_compiler(backend, root, script, require="compile"):
-    return run_script(PROGRAM.format(require=require) + script, env=build(with_compiler(backend), root))
+    return run_script(
+        PROGRAM.format(require=require) + script, env=build(with_compiler(backend), root) | NO_GPU
+    )
 
 
 @pytest.mark.parametrize("backend", ["amd", "hygon", "metax", "moore", "thead"])

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import run_script
 from tests.vendors.standins import INSTALLS, build
-from tests.vendors.support import statuses
+from tests.vendors.support import NO_GPU, statuses
 
 AXPY = """
     import ctypes, os, pytest, time
@@ -18,7 +18,7 @@ AXPY = """
 
 
 def run_on(backend, root, script, defines="", **env):
-    env |= build(INSTALLS[backend], root, defines) | {"INFINIRT_TRUST_GRAPHS": backend}
+    env |= build(INSTALLS[backend], root, defines) | NO_GPU | {"INFINIRT_TRUST_GRAPHS": backend}
     return run_script(AXPY + script, env=env)
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support import ROOT, run_script
 from tests.vendors.standins import INSTALLS, Install, build, cuda_driver
-from tests.vendors.support import assert_passes, capabilities, check, statuses
+from tests.vendors.support import NO_GPU, assert_passes, capabilities, check, statuses
 
 HYGON_CUDA = Install(
     "DTK_ROOT", "cuda/cuda-11/lib64/libcudart.so", "runtime", "PREFIX=cuda",
@@ -112,7 +112,7 @@ def test_the_graph_cache_finds_a_limit_that_the_library_does_not_state(tmp_path)
 
 
 def test_the_local_rank_chooses_the_device(tmp_path):
-    env = build(INSTALLS["amd"], tmp_path)
+    env = build(INSTALLS["amd"], tmp_path) | NO_GPU
     script = (
         "print(rt.device(), rt.device('amd'), rt.device('amd:0'), rt.runtime.get_device(), rt.devices()[0])"
     )
