@@ -135,6 +135,17 @@ def test_code_for_avx2_gives_the_gpus_answers(cpu, monkeypatch):
     assert [each for forms in chosen for each in differences(forms, run(cpu, forms, 64))] == []
 
 
+@pytest.mark.parametrize("shift", [-5, -1, 0, 1, 3, 500])
+def test_a_threads_own_loop_keeps_its_order_on_overlapping_memory(cpu, shift):
+    source = "__global__ void k(const int* x, int* y, int n) { for (int j = 0; j < n; ++j) y[j] = x[j] + 1; }"
+    expected = np.arange(1024, dtype="int32") ** 2
+    memory = cpu.asarray(expected)
+    cpu.stream().launch(cpu.compile(source).kernel("k"), 1, 1, memory[8:], memory[8 + shift :], 499)
+    for place in range(8, 8 + 499):
+        expected[place + shift] = expected[place] + 1
+    assert np.array_equal(memory.numpy(), expected)
+
+
 def test_an_image_of_the_first_format_loads(cpu, tmp_path):
     """That is a shared object with these exports."""
     (tmp_path / "k.c").write_text("""const char* infinirt_names() { return "ops::put"; }

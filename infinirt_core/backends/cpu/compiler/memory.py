@@ -26,7 +26,7 @@ class Place:
         self._op, self._warp, self._address = op, op.warp, address
         self.is_shared = space == "shared"
         self.shape = op.warp.divergence.address_shape(address, space)
-        self.origin = op.warp.shared if self.is_shared else Value(op.ir, "null", "ptr")
+        self.origin = op.warp.shared if self.is_shared else op.warp.origin_of(address.base)
 
     def offsets(self, is_vector: bool = True) -> Value:
         return self._warp.read(self._address.base, "i32" if self.is_shared else "i64", is_vector)

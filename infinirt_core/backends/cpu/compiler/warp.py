@@ -71,9 +71,26 @@ class Warp:
         self.has_raw_nans = self._find_raw_nans()
         self._held: dict[str, Held] = {}
         self._kept: set[str] = set()
+        self._is_in_a_loop = False
+        self._origins: dict[str, Value] = {}
 
     def enter(self, block: Block, mask: Value) -> None:
         self.mask, self._held, self._kept = mask, {}, self.divergence.kept(block)
+        self._is_in_a_loop = block.depth > 0
+
+    def origin_of(self, base: str) -> Value:
+        """The null pointer, to which an address in this register is added.
+
+        In a thread's own loop each register has one whose value LLVM cannot see. It then takes the accesses
+        through that register as one array's, and can find vectors in a loop that NVRTC has unrolled.
+        """
+        if self.lanes > 1 or not self._is_in_a_loop:
+            return Value(self.ir, "null", "ptr")
+        if base not in self._origins:
+            place = Variable(self.ir, "ptr").pointer
+            origin = self._origins[base] = Value(self.ir, self.ir.name("%"), "ptr")
+            self.ir.allocas += f"store ptr null, {place}", f"{origin.text} = load volatile ptr, {place}"
+        return self._origins[base]
 
     def _home(self, name: str) -> list[Variable]:
         shape = self.divergence.shape(name)
