@@ -23,6 +23,10 @@ def element_of(value: object, dtype: DataType) -> bytes:
 
 
 def assign(transfers: Transfers, queue: Queue, dst: object, value: object) -> None:
+    if not isinstance(dst, Region):
+        from infinirt_core._interop.operands import device_array
+
+        dst = imported if (imported := device_array(transfers.context, dst, queue)) is not None else dst
     if not isinstance(dst, TensorRegion):
         return wrong_type(dst, "dst", "a tensor on the device (`fill` sets bytes)")  # type: ignore[return-value]
     element = element_of(value, dst.dtype)

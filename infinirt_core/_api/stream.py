@@ -167,7 +167,7 @@ class Stream(QueueOwner):
         if type(dst) is _Param or type(value) is _Param:
             control.defer(queue, "assign", Stream.assign, (dst, value))
         else:
-            assign(self._transfers, queue, self._operand(dst, "dst"), value)
+            assign(self._transfers, queue, dst, value)
 
     def call(
         self, function: Callable[..., object], *args: object, reads: Any = None, writes: Any = None

@@ -121,6 +121,13 @@ def test_a_value_that_does_not_fit_is_refused(cpu, dtype, value, error):
         cpu.stream().assign(cpu.alloc(4), value)
 
 
+def test_assign_takes_a_torch_tensor(cpu):
+    tensor, stream = pytest.importorskip("torch").zeros(2, 2), cpu.stream()
+    stream.assign(tensor.T[1], 2.5)
+    stream.synchronize()
+    assert tensor.tolist() == [[0, 2.5]] * 2
+
+
 def test_memset_takes_minus_one(device):
     slots = device.zeros(4, "int32")
     rt.runtime.memset(slots, -1, slots.nbytes)
