@@ -16,7 +16,6 @@ from infinirt_core.plugin.errors import (
     DeviceError,
     DeviceLostError,
     Error,
-    StateError,
     UnsupportedError,
 )
 
@@ -59,8 +58,7 @@ class Module:
         source = self._source
         if source is None or not may_be_instantiated(name):
             return self._describe(0, name, None)
-        if source.headers and not source.headers.is_current():
-            raise StateError(f"a header has changed since the module was compiled, so {name} may have too")
+        source.check_unchanged(name)
         try:
             symbol, params = self._device.compiler.describe(source, name)
         except CompileError as error:

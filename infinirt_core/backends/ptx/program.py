@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from infinirt_core.backends.ptx.unit import Unit, compile_unit
 from infinirt_core.backends.rtc.compiler import Compiler, Source
 from infinirt_core.backends.rtc.names import address_of, matching, may_be_instantiated
-from infinirt_core.plugin.errors import ArgumentError, CompileError, StateError
+from infinirt_core.plugin.errors import ArgumentError, CompileError
 
 _NAMES_SHOWN = 20
 
@@ -55,8 +55,7 @@ class Program:
         if self._origin is None or not may_be_instantiated(name):
             raise _missing(name, "kernel", first.kernels)
         compiler, source = self._origin
-        if source.headers and not source.headers.is_current():
-            raise StateError(f"a header has changed since the module was compiled, so {name} cannot join it")
+        source.check_unchanged(name)
         try:
             unit = compile_unit(compiler, source, address_of(name))
         except CompileError as error:

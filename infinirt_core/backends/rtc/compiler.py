@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from infinirt_core.backends.rtc.headers import STAND_IN_FOLDER, Includes, Record
 from infinirt_core.plugin.cache import digest_of_files, read_entry, write_entry
-from infinirt_core.plugin.errors import CompileError, Error, UnsupportedError
+from infinirt_core.plugin.errors import CompileError, Error, StateError, UnsupportedError
 from infinirt_core.plugin.library import Api, Library
 
 _PATH_FLAGS = {
@@ -40,6 +40,22 @@ class Source:
 
     def values_of(self, flag: str) -> list[str]:
         return [each.removeprefix(flag) for each in self.flags if each.startswith(flag)]
+
+    def check_unchanged(self, name: str) -> None:
+        """Raise `StateError` if compiling it again, for the kernel `name`, would read other headers."""
+        if self.headers and not self.headers.is_current():
+            raise StateError(f"a header has changed since the module was compiled, so {name} cannot join it")
+
+    def forced_includes(self) -> str:
+        return "".join(f'#include "{path}"\n' for path in self.values_of("--pre-include="))
+
+    def numbered_text(self) -> str:
+        """The text, whose lines keep their numbers whatever is put before it."""
+        return f"#line 1 {json.dumps(self.filename, ensure_ascii=False)}\n{self.text}\n"
+
+    def not_overridden(self, defaults: Sequence[str]) -> list[str]:
+        given = {_name_of(flag) for flag in self.flags}
+        return [flag for flag in defaults if _name_of(flag) not in given]
 
 
 class Built(NamedTuple):
@@ -111,7 +127,7 @@ class Compiler:
         return all(line.startswith("__nv_name_map") for line in lines)
 
     def _includes(self, source: Source) -> Includes:
-        forced = "".join(f'#include "{path}"\n' for path in source.values_of("--pre-include="))
+        forced = source.forced_includes()
         text = f"#include <infinirt_prelude.h>\n{forced}{source.text}".encode(errors="replace")
         toolchain = [STAND_IN_FOLDER, *self.folders]
         includes = Includes(text, os.path.dirname(source.path), source.values_of("-I"), toolchain)
@@ -124,18 +140,18 @@ class Compiler:
     def _compile(
         self, source: Source, expressions: Sequence[str], is_quick: bool, is_implicit: bool
     ) -> Built:
-        includes, given = self._includes(source), {name_of(flag) for flag in source.flags}
+        includes = self._includes(source)
         is_long_long = includes.has_long_long_int64 or _LIBCUDACXX in includes.names
         flags = [
             f"--pre-include={os.path.join(STAND_IN_FOLDER, 'infinirt_prelude.h')}",
             f"-DINFINIRT_IMPLICIT_HEADERS={int(is_implicit)}",
             f"-DINFINIRT_INT64={'long long' if is_long_long else 'long'}",
             *source.flags,
-            *(flag for flag in self.flags + self.quick_flags * is_quick if name_of(flag) not in given),
+            *source.not_overridden(self.flags + self.quick_flags * is_quick),
             *(f"-I{folder}" for folder in (STAND_IN_FOLDER, *self.folders)),
         ]
         implied = "".join(f"#include <{name}>\n" for name in sorted(includes.implied) if is_implicit)
-        text = f"{implied}#line 1 {json.dumps(source.filename, ensure_ascii=False)}\n{source.text}\n"
+        text = implied + source.numbered_text()
         outputs = () if is_quick else self.outputs
         return self.api.compile(text, source.path, includes.stand_ins, flags, expressions, outputs)
 
@@ -196,7 +212,7 @@ def _strings(texts: Sequence[str]) -> Any:
     return (ctypes.c_char_p * len(texts))(*map(os.fsencode, texts)) if texts else None
 
 
-def name_of(flag: str) -> str:
+def _name_of(flag: str) -> str:
     name = flag.partition("=")[0]
     return flag if "ptxas" in name else _SYNONYMS.get(name, name)
 

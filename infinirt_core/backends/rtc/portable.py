@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from infinirt_core.backends.rtc.compiler import Built, Compiler, RtcApi, Source, name_of, open_api
+from infinirt_core.backends.rtc.compiler import Built, Compiler, RtcApi, Source, open_api
 from infinirt_core.backends.rtc.headers import STAND_IN_FOLDER, Includes
 from infinirt_core.backends.rtc.names import address_of, demangle
 from infinirt_core.backends.rtc.signatures import find_signatures
@@ -73,11 +73,9 @@ class VendorCompiler(Compiler):
         self, source: Source, expressions: Sequence[str], is_quick: bool, is_implicit: bool
     ) -> Built:
         preamble, headers, last = self._surroundings(source, is_implicit)
-        forced = "".join(f'#include "{path}"\n' for path in source.values_of(_FORCED))
-        given = {name_of(flag) for flag in source.flags}
         flags = [flag for flag in source.flags if not flag.startswith(_FORCED)]
-        flags += [flag for flag in self.flags if name_of(flag) not in given]
-        text = f"{preamble}{forced}#line 1 {json.dumps(source.filename, ensure_ascii=False)}\n{source.text}\n"
+        flags += source.not_overridden(self.flags)
+        text = preamble + source.forced_includes() + source.numbered_text()
         outputs = () if is_quick else self.outputs
         return self.api.compile(text, source.path, headers, [*flags, *last], expressions, outputs)
 
