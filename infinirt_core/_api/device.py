@@ -72,7 +72,8 @@ class Device(Allocating):
         claims = driver.call("capabilities") if "capabilities" in hooks else {}
         offered = negotiate(driver.hook_names(), claims, info.verified)
         doubt = graph_doubt(plugin, index, bool(offered["kernels"] or offered["compile"]))
-        self.capabilities = MappingProxyType(negotiate(driver.hook_names(), claims, info.verified, doubt))
+        granted = negotiate(driver.hook_names(), claims, info.verified, doubt) if doubt else offered
+        self.capabilities = MappingProxyType(granted)
         self._has_unverified_graphs = not info.verified and offered["graph"].is_native
         self._context = context = Context(driver, self.type, index, info.dlpack_type, self.capabilities)
         self._allocator = Allocator(context, False, driver.call("mem_info")[1] // 4)
