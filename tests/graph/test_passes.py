@@ -106,6 +106,23 @@ def test_a_placed_wait_is_kept_only_where_it_cannot_race(gpu):
     assert "reads argument 0 before its wait" in graph.explain()
 
 
+@pytest.mark.parametrize("writer", range(7))
+def test_a_placed_wait_may_follow_reads_of_what_only_later_nodes_write(gpu, writer):
+    need(device := gpu, "early_launch")
+    stream = device.stream()
+    late = device.compile(KERNELS).kernel("late", rt.In, rt.In, rt.Out, "int32", "int32")
+    rows = device.asarray(np.arange(64, dtype="uint8").reshape(8, 8))
+
+    def chain(stream):
+        for number in range(7):
+            stream.launch(late, 1, 8, rows[writer + 1], rows[number], rows[number + 1], 8, 1)
+
+    with stream.capture() as graph:
+        chain(stream)
+    assert f"6 kernels start early, and {writer + 1} wait where their authors placed" in graph.explain()
+    graph.verify(chain)
+
+
 def test_choosing_a_schedule_runs_nothing_an_extra_time(device, stream, axpy):
     graph, y = chains(device, stream, axpy, 2, 3)
     assert "will time it" in graph.explain()

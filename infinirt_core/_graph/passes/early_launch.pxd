@@ -1,4 +1,4 @@
-from infinirt_core._engine.work cimport GRID_X, KernelWork, Work, block_threads, grid_blocks
+from infinirt_core._engine.work cimport GRID_X, ByteAccess, KernelWork, Work, block_threads, grid_blocks
 from infinirt_core._graph.footprint cimport Footprint
 from infinirt_core._graph.passes.plan cimport Plan, PlannedStep
 

@@ -1,7 +1,7 @@
 """Lets a kernel start while the one before it finishes (programmatic dependent launch).
 
 Both are replaced by variants that wait by themselves, before they first touch memory. A kernel whose
-author placed the wait later keeps it there only if what it reads before is written nowhere in the graph.
+author placed the wait later keeps it there only if no earlier node writes what it reads before.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from cython.cimports.infinirt_core._engine.abi import has_attributes
 
-from infinirt_core._engine.work import KernelWork, Work
+from infinirt_core._engine.work import ByteAccess, KernelWork, Work
 from infinirt_core._graph.footprint import Footprint
 from infinirt_core._graph.passes.plan import Plan, PlannedStep
 from infinirt_core.plugin.ops import Wait
@@ -94,11 +94,12 @@ class _Chooser:
     placed: cython.Py_ssize_t
     # The handle of the variant that waits at its entry, for kernels whose authors placed no wait.
     variants: dict[object, Any]
-    footprint: Footprint | None
+    footprints: dict[int, Footprint]
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.variants = {}
+        self.footprints = {}
 
     @cython.cfunc
     def choose(self, step: PlannedStep, follows_unknown_writes: cython.bint) -> cython.size_t:
@@ -131,16 +132,31 @@ class _Chooser:
 
     def race(self, step: PlannedStep, variant: Any) -> str:
         works = self.plan.works
-        if self.footprint is None:
-            self.footprint = Footprint([access for work in works for access in work.accesses])
         for index in step.node_indices():
             for access in works[index].accesses:
                 if access.param in variant.early_params:
-                    if self.footprint.is_written(works[index].kernel._reach(access)):
-                        return f"it reads argument {access.param} before its wait, and the graph writes that"
+                    if self.is_written_before(index, works[index].kernel._reach(access)):
+                        return f"it reads argument {access.param} before its wait, and an earlier node writes that"
                     if getattr(access.owner, "is_watched", False):
                         return f"it reads argument {access.param} before its wait, and others may write that"
         return ""
+
+    @cython.cfunc
+    def is_written_before(self, end: cython.Py_ssize_t, access: ByteAccess) -> cython.bint:
+        """Each footprint covers a run of nodes, as in a Fenwick tree, so that few runs make up any prefix."""
+        work: Work
+        footprint: Footprint | None
+        while end:
+            start: cython.Py_ssize_t = end & (end - 1)
+            if (footprint := self.footprints.get(end)) is None:
+                accesses: list[ByteAccess] = []
+                for work in self.plan.works[start:end]:
+                    accesses += work.accesses
+                footprint = self.footprints[end] = Footprint(accesses)
+            if footprint.is_written(access):
+                return True
+            end = start
+        return False
 
 
 @cython.cfunc
