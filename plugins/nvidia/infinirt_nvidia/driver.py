@@ -80,12 +80,13 @@ class Gpu:
         self.index = index
         handle = cuda.get("cuDeviceGet", index)
         self.context = cuda.get("cuDevicePrimaryCtxRetain", handle)
-        major, minor, self.max_shared = (
+        major, minor, self.max_shared, self.multiprocessors = (
             cuda.get("cuDeviceGetAttribute", attribute, handle)
             for attribute in (
                 abi.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
                 abi.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
                 abi.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
+                abi.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
             )
         )
         self.architecture = 10 * major + minor

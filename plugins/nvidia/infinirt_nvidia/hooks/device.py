@@ -36,8 +36,9 @@ def open_device(index: int) -> Gpu:
 
 @hookimpl
 def capabilities(device: Gpu) -> Mapping[str, Capability]:
+    limits = {"threads_per_block": 1024, "shared_bytes": device.max_shared}
     claims = {
-        "kernels": Capability(limits={"threads_per_block": 1024, "shared_bytes": device.max_shared}),
+        "kernels": Capability(limits={**limits, "multiprocessors": device.multiprocessors}),
         "host_access": unsupported("a GPU's memory is its own"),
         "compile_options": Capability(),
         "struct_arguments": Capability(),
