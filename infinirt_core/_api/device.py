@@ -24,6 +24,7 @@ from infinirt_core._engine.context import Context
 from infinirt_core._engine.driver import Driver
 from infinirt_core._engine.dtype import DTypeLike
 from infinirt_core._engine.queue import admit_outside_captures, capture_on_this_thread, deadline_after
+from infinirt_core._interop.streams import handle_of
 from infinirt_core._kernels.source import Folder, compiler_flags, read_source
 from infinirt_core._memory.allocator import Allocator, await_other_libraries
 from infinirt_core._transfer.route import Transfers
@@ -125,15 +126,12 @@ class Device(Allocating):
         return Event(self._context, timing)
 
     def wrap_stream(self, stream: object) -> Stream:
-        """Use another library's stream: a handle, or an object with `__cuda_stream__`, kept alive."""
-        if hasattr(stream, "__cuda_stream__"):
-            self._context.need_cuda()
-            handle = stream.__cuda_stream__()[1]
-        elif hasattr(stream, "cuda_stream"):
-            self._context.need_cuda()
-            handle = stream.cuda_stream
-        else:
-            handle = as_size(stream, "a stream's handle")
+        """Return a `Stream` over another library's: PyTorch's, one with `__cuda_stream__`, or a handle.
+
+        It keeps that object alive, and never destroys the stream. A stream of another device raises
+        `DeviceMismatchError`, and on the CPU a handle that is not ours `ArgumentError`.
+        """
+        handle = handle_of(self._context, stream)
         if "is_own_stream" in self._driver.hooks and not self._driver.call("is_own_stream", handle):
             raise DeviceMismatchError(f"the stream {handle:#x} is not of {self}")
         if self.capabilities["host_access"] and not any(

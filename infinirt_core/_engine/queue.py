@@ -316,7 +316,7 @@ class Queue:
     def lead(self, stream: cython.size_t) -> None:
         """Make later work on another library's stream wait for ours so far."""
         if stream == LEGACY_STREAM:
-            stream = self.driver.calls.default_stream
+            stream = self.driver.calls.default_stream or 0
         if stream != self.handle and not self.driver.is_capturing(stream) and (fence := self.fence()):
             self.driver.wait_event(stream, fence.value)
             self.driver.catch_up(stream)

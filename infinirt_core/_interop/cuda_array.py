@@ -9,6 +9,7 @@ from infinirt_core._engine.context import Context
 from infinirt_core._engine.dtype import as_dtype
 from infinirt_core._engine.queue import Queue, capture_on_this_thread
 from infinirt_core._interop.libraries import loaded_libraries
+from infinirt_core._interop.streams import follow_stream
 from infinirt_core._memory.allocation import borrow
 from infinirt_core._memory.layout import TensorRegion
 from infinirt_core.plugin.errors import ArgumentError, DeviceMismatchError
@@ -46,10 +47,7 @@ def import_interface(context: Context, value: Any, queue: Queue, blank: TensorRe
     if described.get("mask") is not None or any(step % dtype.itemsize for step in steps):
         raise ArgumentError("an array with a mask, or with strides of part of an element, cannot be used")
     if stream not in (None, queue.handle) and queue.recorder is None:
-        event = context.handles.event(False)
-        driver.expect_default_streams()
-        driver.record(event.value, stream)
-        queue.follow(event)
+        follow_stream(context, queue, stream)
     allocation = borrow(context, value, address, prod(shape) * dtype.itemsize, False, is_readonly)
     allocation.come_from(stream or 0)
     return blank._lay_over(allocation, 0, dtype, shape, [step // dtype.itemsize for step in steps])

@@ -45,6 +45,7 @@ from infinirt_core._engine.dtype import DataType, as_dtype
 from infinirt_core._engine.queue import LEGACY_STREAM, Queue
 from infinirt_core._interop.libraries import loaded_libraries
 from infinirt_core._interop.producers import lender_of
+from infinirt_core._interop.streams import follow_stream
 from infinirt_core._memory.allocation import Allocation
 from infinirt_core._memory.allocator import Block
 from infinirt_core._memory.layout import TensorRegion
@@ -182,11 +183,17 @@ def import_tensor(context: Context, array: Any, queue: Queue | None, blank: Tens
     stream: cython.size_t = follower.handle or (LEGACY_STREAM if context.is_cuda else 0)
     if context.is_cuda and _is_in_order(context.driver, lent[2], stream):
         return _consume(context, producer, lent, _NO_ORDERING, blank)
-    follower.begin_call(None)
-    try:
-        _consume(context, producer, lent, stream, blank)
-    finally:
-        follower.end_call()
+    if lent[2] and not context.is_cuda:  # torch_npu ignores the protocol's stream.
+        theirs = (context.driver.calls.default_stream or 0) if lent[2] == LEGACY_STREAM else lent[2]
+        if theirs != stream:
+            follow_stream(context, follower, theirs)
+        _consume(context, producer, lent, _NO_ORDERING, blank)
+    else:
+        follower.begin_call(None)
+        try:
+            _consume(context, producer, lent, stream, blank)
+        finally:
+            follower.end_call()
     if queue is None:
         follower.drain(inf)
     return blank
@@ -350,7 +357,7 @@ def _consume(
         raise ArgumentError(f"the address {address:#x} is not aligned for {dtype}")
     allocation: Allocation = borrow(context, (loan, kept), address, nbytes, False, is_readonly)
     allocation.is_watched = tensor.device.device_type != kDLCUDA and tensor.device.device_type in _USED_BY
-    if home and context.is_cuda:
+    if home and not context.has_host_access:
         allocation.come_from(home)
     view._settle(allocation, 0)
     return view
@@ -470,7 +477,7 @@ def order_before(context: Context, on_host: cython.bint, stream: Any) -> None:
         admit_outside_captures("exporting a tensor to the host")
         context.drain_all(inf)
         return
-    consumer = context.driver.calls.default_stream if stream is None else stream
+    consumer = context.driver.calls.default_stream if stream is None or stream == LEGACY_STREAM else stream
     ours: Queue | None = None
     for queue in tuple(context.queues):
         if queue.handle == consumer:
@@ -478,6 +485,9 @@ def order_before(context: Context, on_host: cython.bint, stream: Any) -> None:
     if ours is None and on_host:
         raise BufferError("host memory is exported with stream=None")
     if capture_on_this_thread(context.driver) is not None or (ours is not None and ours.recorder is not None):
+        return
+    if consumer is None:
+        context.drain_all(inf)
         return
     for queue in tuple(context.queues):
         if queue.handle != consumer and not queue.is_idle() and (fence := queue.fence()) is not None:

@@ -30,6 +30,9 @@ class Library(Protocol):
     def current_stream(self, context: Any) -> int:
         """The stream that the library's kernels for a device go to now, or zero if it does not use that."""
 
+    def handle_of(self, stream: object, context: Any) -> int | None:
+        """The handle of one of the library's streams, or None if it is none of those for such a device."""
+
     def fingerprint_of(self, array: Any, host_is_device: bool) -> Callable[[Any], object] | None:
         """The function that tells when a graph's use of an array is stale, if its layout does not."""
 

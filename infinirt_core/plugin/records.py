@@ -87,7 +87,8 @@ class NativeCalls:
 
     Without `orders_replays`, the core makes the replays of one executable take turns. Without
     `queries_in_capture`, it asks about no event of a stream that is capturing, however old the record.
-    `default_stream` is the handle of the stream that DLPack's `stream=None` means.
+    `default_stream` is the handle of the stream that DLPack's `stream=None` means. With None, such an
+    export waits for our work.
     """
 
     not_ready: int = 600
@@ -114,7 +115,7 @@ class NativeCalls:
     launch_ex: int = 0
     orders_replays: bool = True
     queries_in_capture: bool = True
-    default_stream: int = 1
+    default_stream: int | None = 1
 
 
 @dataclass(frozen=True)

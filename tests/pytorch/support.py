@@ -1,3 +1,5 @@
+import inspect
+
 import torch
 from torch.utils._pytree import tree_leaves
 
@@ -24,6 +26,19 @@ def counts(graphed):
 
 def reasons(graphed):
     return " | ".join(graphed.stats().reasons)
+
+
+def for_any_place(without=()):
+    """The tests of graphed models that take the `place` fixture, but for those that use one of these words."""
+    from tests.pytorch import test_graphed_models
+
+    found = {name: test for name, test in vars(test_graphed_models).items() if name.startswith("test_")}
+    return {
+        name: test
+        for name, test in found.items()
+        if "place" in inspect.signature(test).parameters
+        and not any(word in inspect.getsource(test) for word in without)
+    }
 
 
 def small_llama(place, dtype=torch.float32):

@@ -92,9 +92,7 @@ def test_a_graphed_step_with_pytorchs_own_work_runs_eagerly_and_says_why(stream,
 
 
 def test_the_compile_backend_is_registered_and_keeps_its_inputs_in_order(monkeypatch):
-    from infinirt_core.libraries.torch import backend
-
-    monkeypatch.setattr(backend, "compile_fx", lambda module, inputs, config_patches: module.forward)
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", lambda module, inputs, **_: module.forward)
     model, x = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4)).eval(), torch.randn(2, 4)
     compiled = torch.compile(model, backend="infinirt")
     assert all(torch.equal(compiled(x), model(x)) for _ in range(3))

@@ -120,6 +120,28 @@ def test_rocm_has_its_own_default_stream_and_status_for_a_bad_image(tmp_path):
     run_on("amd", tmp_path, script)
 
 
+def test_a_rocm_array_on_the_default_stream_is_ordered_through_handle_zero(tmp_path):
+    script = """
+    import sys, types
+    null = types.SimpleNamespace(get_current_stream=lambda index: types.SimpleNamespace(ptr=0))
+    sys.modules["cupy"] = types.SimpleNamespace(cuda=null)
+    protocol = {"__dlpack__": staticmethod(y.__dlpack__), "__dlpack_device__": staticmethod(y.__dlpack_device__)}
+    array = type("ndarray", (), {"__module__": "cupy", "device": types.SimpleNamespace(id=0), **protocol})()
+    stream.launch(axpy, 8, 1, x, array, 1.0, 8)
+    print(y.numpy()[-1], array.__dlpack_device__())
+    """
+    assert run_on("amd", tmp_path, script) == "8.0 (10, 0)"
+
+
+def test_metax_exports_once_our_work_is_done(tmp_path):
+    script = """
+    stream.call(time.sleep, 0.1)
+    y.__dlpack__()
+    print(stream.query(), y.__dlpack_device__())
+    """
+    assert run_on("metax", tmp_path, script) == "True (22, 0)"
+
+
 def test_rocm_7_is_found_and_pytorchs_copy_comes_first(tmp_path):
     env = build(replace(INSTALLS["amd"], library="lib/libamdhip64.so.7"), tmp_path / "rocm")
     script = (

@@ -214,6 +214,8 @@ class Executable:
             for part in parts:
                 if isinstance(inner := part[1] if isinstance(part, tuple) else part, Executable):
                     yield from inner._explain()
+                else:
+                    yield f"the launching thread runs {inner.label}"
             return
         _settle_trial(lowering)
         if lowering.plan is None:

@@ -79,7 +79,7 @@ class Runtime(NamedTuple):
     nodes: NodeLayouts | None = None
     orders_replays: bool = False
     queries_in_capture: bool = True
-    default_stream: int = 1
+    default_stream: int | None = 1
 
 
 class PrefixedApi(Api):

@@ -18,6 +18,7 @@ from infinirt_core.libraries.torch.tensors import (
     check_reversed_export,
     current_stream,
     fingerprint_of,
+    handle_of,
     layout_of,
     lend,
 )
@@ -45,6 +46,7 @@ __all__ = [
     "fingerprint_of",
     "forward_of",
     "graphed_calls",
+    "handle_of",
     "is_handle",
     "is_model",
     "layout_of",

@@ -7,8 +7,6 @@ from operator import itemgetter
 from typing import Any
 
 import torch
-from torch._inductor import list_mode_options
-from torch._inductor.compile_fx import compile_fx
 
 from infinirt_core._graph.record.pool import GraphPool
 from infinirt_core._graphed.function import Graphed
@@ -21,9 +19,9 @@ def compile_graph(
     module: Any, inputs: Sequence[Any], mode: str | None = None, options: dict[str, Any] | None = None
 ) -> Callable[..., Any]:
     """Compile one of Dynamo's graphs. `mode` and `options` are Inductor's, whose own CUDA graphs stay off."""
-    settings = {**list_mode_options(mode or "default"), **(options or {})}
-    settings |= {"triton.cudagraphs": False, "allow_buffer_reuse": False}
-    compiled = compile_fx(module, list(inputs), config_patches=settings)
+    settings = {**(options or {}), "triton.cudagraphs": False, "allow_buffer_reuse": False}
+    # This is `backend="inductor"` itself, which torch_npu patches to load its own code generator.
+    compiled = torch._TorchCompileInductorWrapper(mode, settings, None)(module, list(inputs))
     # Dynamo passes weights, buffers and caches as inputs, and marks them as keeping their addresses.
     is_static = [
         isinstance(each, torch.nn.Parameter) or hasattr(each, "_dynamo_static_input_type") for each in inputs
@@ -35,7 +33,7 @@ def compile_graph(
     def step(given: tuple[Any, ...], state: tuple[Any, ...], owner: object) -> Any:
         return compiled(*restore(given + state))
 
-    device = next((each.device for each in inputs if torch.is_tensor(each) and each.is_cuda), None)
+    device = next((each.device for each in inputs if torch.is_tensor(each) and not each.is_cpu), None)
     pool = _pools.setdefault(device, GraphPool())
     graphed = Graphed(step, static=["state", "owner"], frozen=["compiled", "restore"], pool=pool)
 

@@ -16,8 +16,13 @@ from infinirt_core.plugin.errors import ArgumentError, UnsupportedError
 from infinirt_core.plugin.ops import NativeGraph
 
 # A generator can be in one capture at a time, and its graphs share one place for its seed and offset.
-_capturing_generators = threading.Lock()
+capturing_generators = threading.Lock()
 _generator_locks: WeakValueDictionary[int, ReplayLock] = WeakValueDictionary()
+
+
+def generator_lock(index: int) -> ReplayLock:
+    """The lock of the graphs that draw random numbers on a device."""
+    return _generator_locks.setdefault(index, ReplayLock())
 
 
 def native_graph(foreign: object, context: Any) -> NativeGraph | None:
@@ -72,11 +77,11 @@ class RandomState:
         self._driver, self._stream, self._device = driver, stream, device
         self._generators = [torch.cuda.default_generators[device.index], *generators]
         self._graph = torch.cuda.CUDAGraph()
-        self.lock = _generator_locks.setdefault(device.index, ReplayLock())
+        self.lock = generator_lock(device.index)
 
     def begin_capture(self) -> bool:
         """False if another capture has the generators."""
-        if not _capturing_generators.acquire(blocking=False):
+        if not capturing_generators.acquire(blocking=False):
             return False
         try:
             # The generator's tensors are written at each replay, in inference mode or not.
@@ -86,7 +91,7 @@ class RandomState:
                     self._graph.register_generator_state(generator)
                 self._graph.capture_begin(capture_error_mode="relaxed")
         except BaseException:
-            _capturing_generators.release()
+            capturing_generators.release()
             raise
         return True
 
@@ -98,7 +103,7 @@ class RandomState:
                 self._filled.zero_()
                 self._graph.capture_end()
         finally:
-            _capturing_generators.release()
+            capturing_generators.release()
 
     def was_drawn_from(self) -> bool:
         offsets = [generator.get_offset() for generator in self._generators]

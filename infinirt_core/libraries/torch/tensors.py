@@ -11,7 +11,8 @@ from typing import Any, TypeAlias
 import torch
 
 from infinirt_core._engine.queue import LEGACY_STREAM
-from infinirt_core.plugin.errors import ArgumentError
+from infinirt_core.libraries.torch.accelerator import accelerator
+from infinirt_core.plugin.errors import ArgumentError, DeviceMismatchError
 
 Tensor: TypeAlias = Any
 Storage: TypeAlias = Any
@@ -49,7 +50,12 @@ def lend(tensor: Tensor) -> tuple[Tensor, object, int]:
     storage = tensor.untyped_storage()
     for watch in watches.active:
         watch.note_lent(storage)
-    stream = torch._C._cuda_getCurrentRawStream(tensor.get_device()) or LEGACY_STREAM if tensor.is_cuda else 0
+    stream = 0
+    if not tensor.is_cpu:
+        theirs = accelerator()
+        if theirs.has_private_formats and (obstacle := theirs.layout_obstacle(tensor)):
+            raise ArgumentError(f"this Tensor cannot be used in place: {obstacle}")
+        stream = theirs.stream_behind(tensor)
     return tensor.detach() if is_tracked else tensor, storage, stream
 
 
@@ -62,9 +68,19 @@ def check_reversed_export() -> None:
 
 
 def current_stream(context: Any) -> int:
-    if not (context.is_cuda and torch.cuda.is_initialized()):
+    theirs = accelerator()
+    if context.dlpack_type != theirs.dlpack_type or not theirs.module.is_initialized():
         return 0
-    return int(torch._C._cuda_getCurrentRawStream(context.index)) or LEGACY_STREAM
+    return theirs.current_handle(context.index) or LEGACY_STREAM
+
+
+def handle_of(stream: Any, context: Any) -> int | None:
+    theirs = accelerator()
+    if context.dlpack_type != theirs.dlpack_type or not isinstance(stream, theirs.module.Stream):
+        return None
+    if stream.device.index != context.index:
+        raise DeviceMismatchError(f"the stream is of {stream.device}, not of {context.driver.name}")
+    return theirs.handle_of(stream)
 
 
 def fingerprint_of(tensor: Tensor, host_is_device: bool) -> Callable[[Tensor], object] | None:

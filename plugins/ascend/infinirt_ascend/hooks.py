@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
+from infinirt_ascend import task_queue
 from infinirt_ascend.acl import Acl, load_acl
 from infinirt_ascend.compiler import find_compiler, load_compiled
 from infinirt_ascend.events import Events, SingleUseEvents
@@ -31,6 +32,7 @@ from infinirt_core.plugin.errors import ArgumentError, Error, UnsupportedError
 
 _HUGE_PAGES_FIRST = 0
 _HBM = 1
+_DLPACK_EXTENSION = 12  # torch_npu's
 _RELAXED = 2
 _STOP_ON_FAILURE = 1
 _INVALID_PARAMETER = 107000
@@ -60,6 +62,7 @@ class Npu:
         self.index = index
         self.events = Events(acl) if acl.has("aclrtCreateEventExWithFlag") else SingleUseEvents(acl)
         self.kernels = Kernels(acl)
+        self.streams: set[int] = set()
         # The library is not said to copy an image that it loads from memory.
         self.images: dict[int, bytes] = {}
         # A capture gives one handle, which is both the graph and each of its executables.
@@ -69,6 +72,12 @@ class Npu:
     @cached_property
     def compiler(self) -> VendorCompiler:
         return find_compiler(self.acl, self.index)
+
+    def ready(self, stream: int) -> int:
+        """The stream, once a call on it comes after all that its owner has queued."""
+        if stream not in self.streams:
+            task_queue.flush(self.index, stream)
+        return stream
 
     def hold(self, model: int) -> int:
         with self._lock:
@@ -90,9 +99,8 @@ class Ascend:
     def probe(self) -> Sequence[DeviceInfo]:
         acl = load_acl()
         assumptions = ("a kernel built before CANN 9.1 takes no hidden argument ahead of its own",)
-        info = DeviceInfo(
-            acl.text("aclrtGetSocName") or "Ascend NPU", software=acl.software(), assumptions=assumptions
-        )
+        name = acl.text("aclrtGetSocName") or "Ascend NPU"
+        info = DeviceInfo(name, False, _DLPACK_EXTENSION, acl.software(), assumptions)
         return [info] * acl.get("aclrtGetDeviceCount")
 
     @hookimpl
@@ -118,15 +126,12 @@ class Ascend:
 
     @hookimpl
     def native_calls(self, device: Npu) -> NativeCalls:
-        address, is_plain = device.acl.address, type(device.events) is Events
+        address = device.acl.address
         return NativeCalls(
             activation=Activation(address("aclrtGetDevice"), address("aclrtSetDevice"), device.index),
-            event_record=address("aclrtRecordEvent") * is_plain,
-            stream_wait_event=address("aclrtStreamWaitEvent") * is_plain,
-            graph_launch=address("aclmdlRIExecuteAsync"),
-            host_call=address("aclrtLaunchHostFunc"),
             is_capturing=address("aclmdlRICaptureGetInfo"),  # Its third argument may be null.
             orders_replays=False,
+            default_stream=None,
         )
 
     @hookimpl
@@ -135,6 +140,7 @@ class Ascend:
 
     @hookimpl
     def device_synchronize(self, device: Npu) -> None:
+        task_queue.finish(device.index)
         device.acl.call("aclrtSynchronizeDevice")
 
     @hookimpl
@@ -160,7 +166,7 @@ class Ascend:
     @hookimpl
     def copy(self, device: Npu, dst: int, src: int, nbytes: int, kind: MemcpyKind, stream: int) -> None:
         acl = device.acl
-        status = acl.status("aclrtMemcpyAsync", dst, nbytes, src, nbytes, kind, stream)
+        status = acl.status("aclrtMemcpyAsync", dst, nbytes, src, nbytes, kind, device.ready(stream))
         if status == _INVALID_PARAMETER and (dst | src) % _COPY_ALIGNMENT:
             # Before 9.1, only the blocking copy is documented to take any address.
             acl.call("aclrtSynchronizeStream", stream)
@@ -170,7 +176,11 @@ class Ascend:
 
     @hookimpl
     def fill(self, device: Npu, dst: int, byte: int, nbytes: int, stream: int) -> None:
-        device.acl.call("aclrtMemsetAsync", dst, nbytes, byte, nbytes, stream)
+        device.acl.call("aclrtMemsetAsync", dst, nbytes, byte, nbytes, device.ready(stream))
+
+    @hookimpl
+    def host_call(self, device: Npu, function: int, argument: int, stream: int) -> None:
+        device.acl.call("aclrtLaunchHostFunc", device.ready(stream), function, argument)
 
     @hookimpl
     def stream_create(self, device: Npu) -> int:
@@ -181,20 +191,22 @@ class Ascend:
             cause = acl.error(status, "aclrtSetStreamFailureMode")
             acl.call("aclrtDestroyStream", stream)
             raise UnsupportedError(f"this device would hide a kernel's faults: {cause}", code=status)
+        device.streams.add(stream)
         return stream
 
     @hookimpl
     def stream_destroy(self, device: Npu, stream: int) -> None:
         device.events.forget_stream(stream)
+        device.streams.discard(stream)
         device.acl.call("aclrtDestroyStream", stream)
 
     @hookimpl
     def stream_query(self, device: Npu, stream: int) -> bool:
-        return device.acl.is_idle(stream)
+        return device.acl.is_idle(device.ready(stream))
 
     @hookimpl
     def stream_wait_event(self, device: Npu, stream: int, event: int) -> None:
-        device.events.wait(stream, event)
+        device.events.wait(device.ready(stream), event)
 
     @hookimpl
     def event_create(self, device: Npu, timing: bool) -> int:
@@ -206,7 +218,7 @@ class Ascend:
 
     @hookimpl
     def event_record(self, device: Npu, event: int, stream: int) -> None:
-        device.events.record(event, stream)
+        device.events.record(event, device.ready(stream))
 
     @hookimpl
     def event_query(self, device: Npu, event: int) -> bool:
@@ -249,19 +261,23 @@ class Ascend:
     def launch(self, device: Npu, kernel: int, grid: Dim3, params: int, stream: int) -> None:
         if grid[1:] != (1, 1):
             raise ArgumentError(f"an Ascend kernel takes one count of blocks, not the grid {grid}")
-        device.kernels.launch(kernel, grid[0], params, stream)
+        device.kernels.launch(kernel, grid[0], params, device.ready(stream))
 
     @hookimpl
     def capture_begin(self, device: Npu, stream: int) -> None:
-        device.acl.call("aclmdlRICaptureBegin", stream, _RELAXED)
+        device.acl.call("aclmdlRICaptureBegin", device.ready(stream), _RELAXED)
 
     @hookimpl
     def capture_end(self, device: Npu, stream: int) -> int:
-        return device.hold(device.acl.get_last("aclmdlRICaptureEnd", stream))
+        return device.hold(device.acl.get_last("aclmdlRICaptureEnd", device.ready(stream)))
 
     @hookimpl
     def graph_instantiate(self, device: Npu, graph: int) -> int:
         return device.hold(graph)
+
+    @hookimpl
+    def graph_launch(self, device: Npu, executable: int, stream: int) -> None:
+        device.acl.call("aclmdlRIExecuteAsync", executable, device.ready(stream))
 
     @hookimpl
     def graph_destroy(self, device: Npu, graph: int) -> None:

@@ -10,7 +10,10 @@ plugin = CudaLike(
         assumptions=[
             "its copy kinds, stream and event flags and capture modes have CUDA's numbers",
             "compiled code has the vendor's warps, which may be wider than 32",
+            "its DLPack type is 22, as in mcTVM, though DLPack has assigned it none",
         ],
+        dlpack_type=22,
         compiler=Rtc("mcrtc", "Bitcode"),
+        default_stream=None,
     ),
 )

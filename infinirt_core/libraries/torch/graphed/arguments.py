@@ -16,6 +16,7 @@ from infinirt_core._graphed.classes import is_library_module
 from infinirt_core._graphed.inputs import is_too_spread
 from infinirt_core._graphed.pytree import Kind, kind_of, leaves_of, rebuilt
 from infinirt_core._graphed.trace import Options
+from infinirt_core.libraries.torch.accelerator import accelerator
 from infinirt_core.libraries.torch.graphed.settings import settings
 from infinirt_core.libraries.torch.models import is_handle, is_model
 from infinirt_core.libraries.torch.tensors import Copy, Tensor, span_of
@@ -61,6 +62,7 @@ class Arguments:
             self.tensors = list({id(each): each for each in leaves.tensors}.values())
         self.pads: dict[int, float] = {}
         self.rows = self.bucket = 0
+        theirs = accelerator()
         for tensor in self.tensors:
             if type(tensor) is not torch.Tensor or tensor.layout is not torch.strided or tensor.is_nested:
                 raise Uncapturable(f"an argument is a {type(tensor).__name__} that is no plain, dense tensor")
@@ -70,6 +72,8 @@ class Arguments:
                 raise Uncapturable("an argument is conjugated or negated lazily")
             if tensor.requires_grad and torch.is_grad_enabled():
                 raise Uncapturable(AUTOGRAD)
+            if theirs.has_private_formats and (obstacle := theirs.layout_obstacle(tensor)):
+                raise Uncapturable(f"an argument cannot be copied: {obstacle}")
         if options.buckets:
             self._choose_bucket(options)
         key = [*leaves.key, *self.places, *self.pads, call.keywords, self.bucket, *settings()]

@@ -10,6 +10,8 @@ from torch.autograd import forward_ad
 from torch.nn.modules import module
 from torch.utils._device import DeviceContext
 
+from infinirt_core.libraries.torch.accelerator import accelerator
+
 _C = torch._C
 _GETTERS = (
     torch.is_grad_enabled,
@@ -25,6 +27,7 @@ _GETTERS = (
     _C._get_cublas_allow_bf16_reduced_precision_reduction,
     _C._get_cublas_allow_fp16_reduced_precision_reduction,
     _C._get_cublas_allow_fp16_accumulation,
+    _C._get_blas_preferred_backend,
     _C._get_cudnn_enabled,
     _C._get_cudnn_benchmark,
     _C._get_cudnn_deterministic,
@@ -39,6 +42,7 @@ _GETTERS = (
 
 def settings() -> list[Any]:
     found = [get() for get in _GETTERS]
+    found += accelerator().settings()
     if _C._len_torch_function_stack():
         found += [mode.device for mode in torch.overrides._get_current_function_mode_stack()]
     return found
@@ -48,7 +52,7 @@ def is_being_traced() -> bool:
     """Whether a capture or another tool must see the call's operations."""
     if _C._len_torch_dispatch_stack() or _C._is_tracing():
         return True
-    return bool(torch.cuda.is_initialized() and _C._cuda_isCurrentStreamCapturing())
+    return accelerator().is_capturing()
 
 
 def context_obstacle() -> str:
@@ -57,4 +61,6 @@ def context_obstacle() -> str:
     if module._global_forward_hooks or module._global_forward_pre_hooks:
         return "every module has a global hook"
     modes = torch.overrides._get_current_function_mode_stack() if _C._len_torch_function_stack() else ()
-    return "" if all(type(mode) is DeviceContext for mode in modes) else "it is called under a function mode"
+    if modes and not all(type(mode) is DeviceContext for mode in modes):
+        return "it is called under a function mode"
+    return accelerator().stream_obstacle()

@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from infinirt_core._engine.work import READ, WRITE
 from infinirt_core._graph.nodes import OWN_CODE, Source
+from infinirt_core.libraries.torch.accelerator import accelerator
 from infinirt_core.libraries.torch.tensors import IS_RECENT, Storage, Tensor, replaced, tensors_in, watches
 from infinirt_core.libraries.torch.watch.questions import Questions
 from infinirt_core.libraries.torch.watch.schemas import Schema, schema_of
@@ -84,6 +85,8 @@ class Watch(TorchDispatchMode):  # type: ignore[misc]
     """
 
     supports_higher_order_operators = True
+    # What is said of an operation that is on neither the host nor `device`.
+    elsewhere = "runs on another device"
 
     def __init__(self, device: Any) -> None:
         self.device = device
@@ -156,14 +159,16 @@ class Watch(TorchDispatchMode):  # type: ignore[misc]
         devices = {each.device for each in tensors}
         target = schema.argument("device", args, kwargs)
         if target is not None:
-            is_bare = target.type == "cuda" and target.index is None
-            devices.add(torch.device("cuda", torch.cuda.current_device()) if is_bare else target)
+            is_bare = target.index is None and target.type == accelerator().type
+            devices.add(
+                torch.device(target.type, accelerator().module.current_device()) if is_bare else target
+            )
         if devices == self._only_device:
             return self._on_device(op, schema, args, kwargs, tensors)
         if _META in devices or not (devices or schema.is_aten):
             return run()
         if not devices <= {self.device, _CPU}:
-            return self.decline(f"{schema.label} runs on another device", run)
+            return self.decline(f"{schema.label} {self.elsewhere}", run)
         if self.device not in devices:
             return self._on_host(schema, run, args, kwargs, tensors)
         return self._between(op, schema, args, kwargs, tensors, target)

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from infinirt_core._engine.work import READ, WRITE, foreign_access
 from infinirt_core._graph.recording import Recording
+from infinirt_core.libraries.torch.accelerator import accelerator
 from infinirt_core.libraries.torch.cuda_graphs import RandomState
 from infinirt_core.libraries.torch.tensors import IS_RECENT, Storage, Tensor, tensors_in
 from infinirt_core.libraries.torch.watch.allocator import AllocationLog, Pool, pool_beside, pools
@@ -37,7 +38,13 @@ class Recorder(Watch):
 
     def __init__(self, capture: Any, script: Script = _ANY_SCRIPT, paths: Mapping[int, str] = {}) -> None:
         self._context = context = capture._transfers.context
-        super().__init__(torch.device("cuda", context.index) if context.is_cuda else None)
+        theirs = accelerator()
+        is_shared = context.dlpack_type == theirs.dlpack_type
+        super().__init__(
+            torch.device(theirs.type, context.index) if is_shared and theirs.joins_captures else None
+        )
+        if is_shared and not theirs.joins_captures:
+            self.elsewhere = "can be captured only by rt.graphed on this device"
         self._capture, self._script, self._paths = capture, script, paths
         self.external: dict[int, tuple[Storage, int]] = {}
         # Addresses that are known beforehand to be of such storages.
@@ -67,7 +74,9 @@ class Recorder(Watch):
         capture, driver = self._capture, self._context.driver
         self._spans: list[OperationSpan] = []
         self._streams: set[int] = set()
-        self._tail = partial(driver.call, "capture_tail")
+        # A backend that cannot list its nodes replays them as captured, so none is described.
+        can_describe = "capture_tail" in driver.hooks
+        self._tail: Callable[[int], int] = partial(driver.call, "capture_tail") if can_describe else _no_tail
         self.surroundings = Surroundings(partial(driver.call, "node_arguments"))
         self._held, self._count = HeldBlocks(self.device), 0
         self._foreseen = self._script.operations
@@ -75,7 +84,7 @@ class Recorder(Watch):
         self._made: set[int] = set()
         self._unsure: dict[int, ref[Storage]] = {}
         with ExitStack() as stack:
-            if IS_RECENT and torch.cuda.get_allocator_backend() == "native":
+            if can_describe and IS_RECENT and torch.cuda.get_allocator_backend() == "native":
                 self._log = stack.enter_context(AllocationLog(self.device).open())
             torch.cuda.current_blas_handle()  # cuBLAS cannot make a thread's handle in a capture.
             # Only results that are copied out at once are safe from the replays of graphs that share memory.
@@ -172,6 +181,8 @@ class Recorder(Watch):
             self._capture.refuse(f"{locate()[0]}: {operation.label} draws from a generator that is not ready")
         index, log, stream = self._count, self._log, torch._C._cuda_getCurrentRawStream(self.device.index)
         self._count += 1
+        if operation.schema is None:
+            self.kept.append(operation.kind)  # It holds the kernel's code.
         if index >= len(self._foreseen) or self._foreseen[index].kind is not operation.kind:
             self._foreseen = []
         before = self._tail(stream)
@@ -190,7 +201,7 @@ class Recorder(Watch):
         ranges = self._note_uses(operation, result, index)
         if (last := self._tail(stream)) != before:
             self._add_span(operation, before, last, index, ranges)
-            self._streams.add(stream)
+        self._streams.add(stream)
         if self._foreseen:
             self._steer_reuse(index)
         return result
@@ -227,9 +238,7 @@ class Recorder(Watch):
     def _add_span(self, operation: Operation, before: int, last: int, index: int, ranges: Any) -> None:
         source, module = locate()
         label, schema = operation.label, operation.schema
-        if schema is None:
-            self.kept.append(operation.kind)  # It holds the kernel's code.
-        elif module is not None:
+        if schema is not None and module is not None:
             path = self._paths.get(id(module), "").replace("._orig_mod", "").removeprefix("self").lstrip(".")
             label += f" in {path or type(module).__name__}"
         may_use_workspace = schema is not None and not schema.is_pointwise
@@ -254,6 +263,10 @@ class Recorder(Watch):
             self._held.hold(storage, storage.data_ptr(), size, bit_of(index))
         if index + 1 < len(self._foreseen):
             self._held.release_for(self._foreseen[index + 1], index + 1)
+
+
+def _no_tail(stream: int) -> int:
+    return 0
 
 
 class _HostReads(TorchFunctionMode):  # type: ignore[misc]

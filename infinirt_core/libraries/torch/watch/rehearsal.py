@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from infinirt_core.libraries.torch.accelerator import accelerator
 from infinirt_core.libraries.torch.tensors import Tensor, is_dense, tensors_in
 from infinirt_core.libraries.torch.watch.allocator import AllocationLog
 from infinirt_core.libraries.torch.watch.base import Operation, Watch, locate
@@ -42,7 +43,9 @@ class Rehearsal(Watch):
         # For each storage that was written, by its address: a bit for its writer and for each ancestor.
         self._writers: dict[int, int] = {}
         self._results: list[list[int]] = []
-        self._log = AllocationLog(device) if device.type == "cuda" else None
+        self._log = (
+            AllocationLog(device) if device.type == "cuda" and accelerator().has_readable_graphs else None
+        )
 
     @property
     def wrote_arguments(self) -> bool:

@@ -1,0 +1,125 @@
+"""PyTorch's accelerator, of which a process has one. Only NVIDIA's is verified on hardware."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import torch
+
+from infinirt_core._engine.queue import LEGACY_STREAM
+
+_DLPACK_CUDA, _DLPACK_ROCM, _DLPACK_EXTENSION = 2, 10, 12
+
+
+class Cuda:
+    """`torch.cuda`, which is also ROCm's. `type` is that of its `torch.device`s."""
+
+    type = "cuda"
+    dlpack_type = _DLPACK_ROCM if torch.version.hip else _DLPACK_CUDA
+    # Whether the nodes of its captured work can be read, and so reordered.
+    has_readable_graphs = not torch.version.hip
+    # Whether its work can join a capture that PyTorch did not begin.
+    joins_captures = True
+    # Whether `layout_obstacle` is worth asking.
+    has_private_formats = False
+
+    @property
+    def module(self) -> Any:
+        return getattr(torch, self.type)
+
+    def current_handle(self, index: int) -> int:
+        return torch._C._cuda_getCurrentRawStream(index)  # type: ignore[no-any-return]
+
+    def stream_behind(self, tensor: Any) -> int:
+        """The stream that a tensor's next work goes to, or zero if it is on another kind of device."""
+        return (
+            torch._C._cuda_getCurrentRawStream(tensor.get_device()) or LEGACY_STREAM if tensor.is_cuda else 0
+        )
+
+    def handle_of(self, stream: Any) -> int:
+        return int(stream.cuda_stream)
+
+    def is_external(self, stream: Any) -> bool:
+        """Whether another library made the stream, and may destroy it."""
+        return bool(stream.stream_id and not stream.stream_id & 1)
+
+    def is_capturing(self) -> bool:
+        return bool(torch.cuda.is_initialized() and torch._C._cuda_isCurrentStreamCapturing())
+
+    def new_graph(self) -> Any:
+        return torch.cuda.CUDAGraph()
+
+    def settings(self) -> tuple[Any, ...]:
+        """Those that choose its kernels, beside the ones that PyTorch has for NVIDIA."""
+        if not torch.version.hip:
+            return ()
+        return torch._C._get_rocm_fa_preferred_backend(), torch._C._get_miopen_immediate()
+
+    def layout_obstacle(self, tensor: Any) -> str:
+        """Why a dense tensor's bytes are not where its strides say, if they are not."""
+        return ""
+
+    def stream_obstacle(self) -> str:
+        """Why no replay can be ordered with the current stream, if none can."""
+        return ""
+
+
+class Npu(Cuda):
+    """`torch_npu`. A host thread queues its operations, and asking for a stream's handle waits for it."""
+
+    type = "npu"
+    dlpack_type = _DLPACK_EXTENSION
+    has_readable_graphs = False
+    # Only its own graph keeps the pinned memory that operations upload their scalars from.
+    joins_captures = False
+    has_private_formats = True
+    _EXTERNAL_BIT = 1 << 30
+    _PLAIN_FORMATS = (0, 1, 2, 30)  # NCHW, NHWC, ND and NCDHW.
+
+    def current_handle(self, index: int) -> int:
+        return int(sys.modules["torch_npu"]._C._npu_getCurrentRawStream(index))
+
+    def stream_behind(self, tensor: Any) -> int:
+        return self.current_handle(tensor.get_device()) if tensor.device.type == self.type else 0
+
+    def handle_of(self, stream: Any) -> int:
+        return int(stream.npu_stream)
+
+    def is_external(self, stream: Any) -> bool:
+        return bool(stream.stream_id & self._EXTERNAL_BIT)
+
+    def is_capturing(self) -> bool:
+        return bool(
+            self.module.is_initialized() and sys.modules["torch_npu"]._C._npu_isCurrentStreamCapturing()
+        )
+
+    def new_graph(self) -> Any:
+        return self.module.NPUGraph()
+
+    def settings(self) -> tuple[Any, ...]:
+        matmul, autocast = self.module.matmul, torch.is_autocast_enabled(self.type)
+        precision = matmul.allow_hf32, matmul.cube_math_type, self.module.conv.allow_hf32
+        return autocast, torch.get_autocast_dtype(self.type), *precision
+
+    def layout_obstacle(self, tensor: Any) -> str:
+        if tensor.device.type != self.type:
+            return ""
+        with torch._C._DisableTorchDispatch():
+            number = sys.modules["torch_npu"].get_npu_format(tensor)
+        if number in self._PLAIN_FORMATS:
+            return ""
+        return f"it has torch_npu's private format {int(number)}; convert it with npu_format_cast(tensor, 2)"
+
+    def stream_obstacle(self) -> str:
+        is_external = self.module.is_initialized() and self.is_external(self.module.current_stream())
+        return (
+            "the current stream is an external one, on which torch_npu has no events" if is_external else ""
+        )
+
+
+_CUDA, _NPU = Cuda(), Npu()
+
+
+def accelerator() -> Cuda:
+    return _NPU if "torch_npu" in sys.modules else _CUDA
