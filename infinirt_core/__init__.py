@@ -52,7 +52,9 @@ from infinirt_core.plugin.records import MemcpyKind
 if TYPE_CHECKING:
     from infinirt_core import runtime
     from infinirt_core._api.debugging import checking, label, trace
+    from infinirt_core._debug.nans import NanReport
     from infinirt_core._graph.drawing import Drawing
+    from infinirt_core._graph.profile import Profile
     from infinirt_core._graphed.decorator import graphed
     from infinirt_core._graphed.function import Graphed, GraphedStats
     from infinirt_core._interop.ipc import SharedBuffer
@@ -64,6 +66,8 @@ _LAZY = {
     "graphed": "._graphed.decorator",
     **dict.fromkeys(("checking", "label", "trace"), "._api.debugging"),
     "Drawing": "._graph.drawing",
+    "NanReport": "._debug.nans",
+    "Profile": "._graph.profile",
     "SharedBuffer": "._interop.ipc",
     "plugins": ".plugin.survey",
 }
@@ -124,12 +128,14 @@ __all__ = [
     "MemcpyKind",
     "MemoryStats",
     "Module",
+    "NanReport",
     "Node",
     "Out",
     "OutOfMemoryError",
     "Param",
     "PluginError",
     "PluginInfo",
+    "Profile",
     "Ptr",
     "ResourceLimitError",
     "SharedBuffer",

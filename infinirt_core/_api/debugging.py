@@ -6,9 +6,11 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from math import inf
+from typing import Any
 
 from infinirt_core._api.selection import opened_devices
 from infinirt_core._engine.checks import wrong_type
+from infinirt_core._engine.queue import active_captures
 
 _is_checking = False
 
@@ -46,18 +48,25 @@ def checking() -> Iterator[None]:
 
 
 @contextmanager
-def trace(path: str | os.PathLike[str]) -> Iterator[None]:
-    """Write a timeline of the block's work that Perfetto opens. It waits for that work at the end."""
+def trace(path: str | os.PathLike[str], *, nodes: bool = True) -> Iterator[None]:
+    """Write a timeline of the block's work to `path`, for Perfetto. It waits for that work at the end.
+
+    With `nodes`, replays run as captured, and each node has a span. Without, they run as they otherwise do,
+    and each is one span. A path that cannot be written raises `ArgumentError` at the start.
+    """
     from infinirt_core._debug.hooks import observing
     from infinirt_core._debug.tracer import Tracer
 
-    with Tracer(path) as tracer, observing(tracer):
+    with Tracer(path, nodes) as tracer, observing(tracer):
         yield
 
 
 @contextmanager
 def label(text: str) -> Iterator[None]:
-    """Name the work that this thread queues in the block, for a trace and for the vendor's profiler."""
+    """Name the work that this thread queues in the block `text`, for a trace and the vendor's profiler.
+
+    In a capture, the nodes that are added meanwhile keep the label, for messages, drawings and profiles too.
+    """
     from infinirt_core._debug.tracer import labelled
 
     if not isinstance(text, str):
@@ -69,10 +78,16 @@ def label(text: str) -> Iterator[None]:
     ]
     for driver in drivers:
         driver.call("range_push", text)
+    captures: list[Any] = [each for each in tuple(active_captures()) if each.is_on_this_thread()]
+    outer = [capture.labels for capture in captures]
     try:
+        for capture in captures:
+            capture.set_labels((*capture.labels, text))
         with labelled(text):
             yield
     finally:
+        for capture, labels in zip(captures, outer, strict=True):
+            capture.set_labels(labels)
         for driver in drivers:
             driver.hooks["range_pop"]()
 

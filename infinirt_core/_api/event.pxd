@@ -16,10 +16,16 @@ cdef class Event:
     cdef Queue _queue
     cdef unsigned long long _point
     cdef object _mark
+    # Why it cannot be used, should that mark's capture have ended.
+    cdef str _why_stale
+    # Whether its latest record is a native graph's, whose next launch will use the same handle.
+    cdef bint _is_replayed
     # Whether another library has its handle, and whether an await still needs its latest record.
     cdef bint _is_shared, _is_awaited
     cdef object __weakref__
 
+    cpdef bint query(self) except -1
+    cdef int _recorded(self, Queue queue) except -1
     cdef Handle _use(self, Driver driver)
     cdef int _record_on(self, Queue queue) except -1
     cdef int _hold_back(self, Queue queue) except -1

@@ -22,11 +22,20 @@ if not cython.compiled:  # The .pxd provides these.
     from infinirt_core._engine.checks import wrong_type
     from infinirt_core._engine.queue import admit_outside_captures, current_observers, deadline_after
 
-_STALE = "this event was last recorded in a capture that has ended; record it again"
+_STALE = "this event was last recorded in a capture that has ended"
+_NO_NODE = (
+    "and no replay records it: that capture failed, or waited for the event itself; "
+    "record another event beside it, for use outside"
+)
 
 
 class Event:
-    """Orders streams, and with `timing`, times them. One that was never recorded counts as reached."""
+    """Orders streams, and if `timing` is true, times them. One that was never recorded counts as reached.
+
+    If it is recorded in a capture, and you still hold it at the end, each replay records it. An event with no
+    `timing` that the capture itself waits for only joins the capture's streams. Queued work and graphs keep
+    an event alive.
+    """
 
     def __init__(self, context: Context, timing: cython.bint) -> None:
         self._context = context
@@ -34,23 +43,25 @@ class Event:
         self._queue: Queue | None = None
         self._point = 0
         self._mark: Any = None
-        self._is_shared = self._is_awaited = False
+        self._why_stale = _NO_NODE
+        self._is_shared = self._is_awaited = self._is_replayed = False
         self.timing = timing
 
     @property
     def device(self) -> Device:
+        """The device that made it."""
         return device_of[self._context]
 
     @property
     def handle(self) -> int:
-        """The backend's own handle."""
+        """The backend's own handle, for other libraries. Keep the event alive while they use it."""
         self._is_shared = True
         if self._mark is not None and self._mark.recorder.is_active():
             self._mark.recorder.expose(self._mark.recorder.origin)
         return self._use(self._context.driver).value
 
-    def query(self) -> bool:
-        """Say whether the work before the latest record is done."""
+    def query(self) -> cython.bint:
+        """Say whether the work before the latest record is done. It raises as `synchronize` does."""
         native = self._admit_wait("querying an event")
         done = self._queue is None or self._queue.has_reached(native)
         if done:
@@ -59,7 +70,11 @@ class Event:
 
     @cython.annotation_typing(False)
     def synchronize(self, timeout: float | None = None) -> None:
-        """Wait for the work before the latest record, for at most `timeout` seconds."""
+        """Wait for the work before the latest record, for at most `timeout` seconds.
+
+        It raises `WaitTimeoutError` after that, and any failure of the work. It raises `CaptureError` in a
+        capture, and for a captured event that no replay has recorded.
+        """
         deadline = deadline_after(timeout)
         native = self._admit_wait("waiting for an event")
         queue = self._queue
@@ -74,15 +89,21 @@ class Event:
         return self._awaited(False)
 
     def _awaited(self, is_streams_own: bool) -> Generator[Any, None, None]:
-        from infinirt_core._engine.awaiting import reached  # asyncio is slow to import.
+        from infinirt_core._engine.awaiting import reached, relayed  # asyncio is slow to import.
 
         native = self._admit_wait("waiting for an event")
-        self._is_awaited = True
+        if self._is_replayed:
+            native = relayed(self._context, native)
+        else:
+            self._is_awaited = True
         return reached(self._queue, native, self._point, self, is_streams_own).__await__()
 
     @cython.annotation_typing(False)
     def elapsed_time(self, end: Event) -> float:
-        """Wait for both events, and return the milliseconds from this one to `end`."""
+        """Wait for both events, and return the milliseconds from this one to `end`.
+
+        It raises `StateError` unless both were made with `timing` and were recorded.
+        """
         if not isinstance(end, Event):
             wrong_type(end, "end", "an Event")
         later = cython.cast(Event, end)
@@ -96,6 +117,7 @@ class Event:
         return float(self._context.driver.call("event_elapsed", handles[0].value, handles[1].value))
 
     def close(self) -> None:
+        """Give the event up. Work that is already queued, and graphs that record it, go on working."""
         self._native = None
 
     def _use(self, driver: Driver) -> Handle:
@@ -116,22 +138,46 @@ class Event:
             capture: Any = queue.recorder
             if self._is_shared:
                 capture.expose(queue)
-            self._mark = capture.mark(queue, native)
+            self._mark, self._why_stale = capture.record(queue, self, native), _NO_NODE
             return 0
         self._context.driver.usable()
         queue.mark(native)
+        self._is_replayed = False
+        return self._recorded(queue)
+
+    def _recorded(self, queue: Queue) -> cython.int:
         self._mark = None
         self._queue, self._point = queue, queue.submissions
         if queue.is_diverted():
             current_observers().event_recorded(queue=queue, event=self)
         return 0
 
+    # What graphs call.
+
+    def _join_graph(self) -> Handle:
+        """Become a node, and return the handle that it records."""
+        self._why_stale = "and its graph has not been launched since"
+        return self._native or self._context.handles.event(self.timing)
+
+    def _stay_out_of_graph(self, reason: str) -> None:
+        self._why_stale = f"and no replay can record it: {reason}"
+
+    def _record_if_open(self, queue: Queue) -> None:
+        if self._native is not None:
+            self._record_on(queue)
+
+    def _replayed(self, queue: Queue, native: Handle) -> None:
+        """Learn that the queue's latest call, a graph's launch, records `native` for it."""
+        if self._native is not None:
+            self._native, self._is_replayed, self._is_awaited = native, True, False
+            self._recorded(queue)
+
     def _hold_back(self, queue: Queue) -> cython.int:
         """Make later work on the queue wait for this event."""
         native: Handle = self._use(queue.driver)
         if self._mark is not None:
             if not self._mark.recorder.is_active():
-                raise CaptureError(_STALE)
+                raise CaptureError(f"{_STALE}, {self._why_stale}")
             self._mark.recorder.follow(queue, self._mark)
         elif self._queue is not None:
             if queue.recorder is not None:
@@ -156,7 +202,7 @@ class Event:
         if self._mark is not None:
             if self._mark.recorder.is_active():
                 self._mark.recorder.forbid(action)
-            raise CaptureError(_STALE)
+            raise CaptureError(f"{_STALE}, {self._why_stale}")
         admit_outside_captures(action)
         return self._use(self._context.driver)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from infinirt_core._api.lookup import device_of
@@ -17,7 +18,9 @@ if TYPE_CHECKING:
     from infinirt_core import cython_types as cython
     from infinirt_core._api.device import Device
     from infinirt_core._api.stream import Stream
+    from infinirt_core._debug.nans import NanReport
     from infinirt_core._graph.drawing import Drawing
+    from infinirt_core._graph.profile import Profile
 else:
     import cython
 
@@ -30,6 +33,7 @@ class GraphExec(Executable):
 
     @property
     def device(self) -> Device:
+        """The device that it runs on."""
         return device_of[self._context]
 
     @cython.annotation_typing(False)
@@ -63,6 +67,7 @@ class Graph:
 
     @property
     def device(self) -> Device:
+        """The device that it was captured on."""
         return device_of[self._use().context]
 
     @property
@@ -70,7 +75,7 @@ class Graph:
         """The recorded calls, in order."""
         recording: Recording = self._use()
         if self._nodes is None:
-            self._nodes = tuple(map(Node, range(len(recording.works)), recording.works, recording.after))
+            self._nodes = tuple([Node(recording, index) for index in range(len(recording.works))])
         return self._nodes
 
     @cython.annotation_typing(False)
@@ -96,6 +101,30 @@ class Graph:
         if plan is None:
             (plan := Plan(self._use())).link_as_captured()
         return Drawing(plan)
+
+    @cython.annotation_typing(False)
+    def profile(self, stream: Stream | None = None, /, *, runs: int = 5, **values: Any) -> Profile:
+        """Launch it with each node timed, wait, and return the times and the critical path.
+
+        It counts as one launch, with `values` as for `launch`. Where all that the graph writes can be put
+        back, each time is the median of `runs` runs. With no stream, it waits for the device, and uses the
+        stream of the capture. It raises `UnsupportedError` if the device cannot time events, or cannot list
+        another library's nodes.
+        """
+        from infinirt_core._debug.stepping import profile_call
+
+        return profile_call(self._own_launch(stream, "profiling a graph", values), runs)
+
+    @cython.annotation_typing(False)
+    def find_nan(self, stream: Stream | None = None, /, **values: Any) -> NanReport:
+        """Run the nodes one by one, stop after the first that writes a NaN, and return a report of it.
+
+        Memory stays as that node left it, or if there is none, as a launch does. The stream and `values` are
+        as for `profile`. It raises `UnsupportedError` if the device cannot list another library's nodes.
+        """
+        from infinirt_core._debug.stepping import find_nan_in_call
+
+        return find_nan_in_call(self._own_launch(stream, "stepping through a graph", values))
 
     def verify(self, step: Callable[..., object], /, **values: Any) -> None:
         """Raise `CheckError` unless a replay does what `step` would do now. Memory is left as it was.
@@ -126,6 +155,18 @@ class Graph:
         if self._recording is None:
             raise CaptureError("the graph's capture failed, or has not ended yet")
         return self._recording
+
+    def _own_launch(self, stream: Any, action: str, values: dict[str, Any]) -> Callable[[], None]:
+        recording: Recording = self._use()
+        if stream is None:
+            stream = recording.stream or self.device.default_stream
+            try:
+                queue_of(stream).admit_wait(action)
+            except ClosedError:
+                stream = self.device.default_stream
+            self.device.synchronize()
+        queue_of(stream).admit_wait(action)
+        return partial(self.launch, stream, **values)
 
     def _prepared(self) -> GraphExec:
         if self._executable is None:

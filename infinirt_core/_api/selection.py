@@ -201,7 +201,10 @@ def _disown_parents_devices() -> None:
     global _opening
     _opening = threading.RLock()
     for inherited in _opened.values():
-        inherited._context.driver.lost = DeviceLostError("it was opened before this process was forked")
+        inherited._context.driver.lost = DeviceLostError(
+            f"it was opened in process {os.getppid()}, before this one was forked from that; open it again "
+            "and make new streams and tensors, or start children with the spawn method"
+        )
     _opened.clear()
     active_captures().clear()
 

@@ -38,20 +38,25 @@ def verify(recording: Recording, step: Callable[..., object], values: dict[str, 
     # Only work of known reach can be run and undone.
     accesses = (access for work in recording.works for access in work.accesses)
     uses_variables = any(access.symbol is not None and access.owner is not None for access in accesses)
-    if not (uses_variables or any(work.opaque for work in recording.works)):
+    if not (uses_variables or any(work.opaque for _, work in _calls(recording))):
         _compare_bytes(recording, values)
+
+
+def _calls(recording: Recording) -> list[tuple[int, Any]]:
+    """Its nodes but for events, which are nodes only if the program happens to keep them."""
+    return [(index, work) for index, work in enumerate(recording.works) if work.kind != "event"]
 
 
 def _compare_calls(graph: Recording, fresh: Recording) -> None:
     places = _Places(fresh)
-    for index, (old, new) in enumerate(zip_longest(graph.works, fresh.works)):
+    for (index, old), (fresh_index, new) in zip_longest(_calls(graph), _calls(fresh), fillvalue=(0, None)):
         if old is None:
-            raise CheckError(f"the step now goes on to {describe(index, new)}")
-        node = describe(index, old)
+            raise CheckError(f"the step now goes on to {describe(fresh, fresh_index)}")
+        node = describe(graph, index)
         if new is None:
             raise CheckError(f"{node} is in the graph only")
         if (old.kind, old.label) != (new.kind, new.label):
-            raise CheckError(f"{node} is now {describe(index, new)}")
+            raise CheckError(f"{node} is now {describe(fresh, fresh_index)}")
         for (what, was), (_, now) in zip(_facts(old), _facts(new), strict=False):
             if isinstance(was, ByteAccess) and isinstance(now, ByteAccess):
                 if change := places.difference(was, now):
@@ -128,7 +133,7 @@ def _compare_bytes(recording: Recording, values: dict[str, Any]) -> None:
                 what = f"argument {access.param}" if getattr(work, "kernel", None) else "dst"
                 what = "the memory around an argument" if access.is_reach else what
                 written.setdefault(
-                    (region._low, region._high), (f"{what} of {describe(index, work)}", region)
+                    (region._low, region._high), (f"{what} of {describe(recording, index)}", region)
                 )
     regions = [region for _, region in written.values()]
     for region in regions:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from math import inf
 from weakref import WeakKeyDictionary, WeakSet
@@ -20,6 +20,7 @@ from infinirt_core._engine.queue import Queue
 from infinirt_core._engine.work import NO_PARAM, READ, WRITE, KernelWork, Work
 from infinirt_core._graph.nodes import calling_line, source_of
 from infinirt_core._graph.recording import Recording
+from infinirt_core._graph.replay.segments import Replay
 from infinirt_core._memory.allocation import Allocation
 from infinirt_core._memory.region import Region
 from infinirt_core._transfer.route import Transfers
@@ -80,18 +81,21 @@ class Checker:
         return True
 
     @hookimpl
-    def replay(
-        self, queue: Queue, recording: Recording, launch: Callable[[], None], call_by_call: Callable[[], None]
-    ) -> bool:
+    def replay(self, replay: Replay) -> bool:
+        recording = replay.recording
         if recording not in self._forks_checked:
             check_forks(recording)
             self._forks_checked.add(recording)
         if recording.has_foreign_work:
-            self._unwritten.lose_sight_of(recording.owners)
-            launch()
+            self.replayed_unseen(recording)
+            replay.launch()
         else:
-            call_by_call()
+            replay.call_by_call()
         return True
+
+    @hookimpl
+    def replayed_unseen(self, recording: Recording) -> None:
+        self._unwritten.lose_sight_of(recording.owners)
 
     @hookimpl
     def event_recorded(self, queue: Queue, event: object) -> None:

@@ -7,7 +7,7 @@ Work goes through pluggy only while one is registered. Work that is being captur
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import pluggy
@@ -16,6 +16,7 @@ from infinirt_core._engine.driver import Driver
 from infinirt_core._engine.queue import Queue, set_observers
 from infinirt_core._engine.work import Work
 from infinirt_core._graph.recording import Recording
+from infinirt_core._graph.replay.segments import Replay
 from infinirt_core._memory.allocation import Allocation
 from infinirt_core._memory.region import Region
 from infinirt_core.plugin.hookspecs import PROJECT, hookimpl
@@ -29,10 +30,12 @@ class ObserverHooks:
         """Queue work. An observer that returns True has done so itself."""
 
     @_hookspec(firstresult=True)
-    def replay(
-        self, queue: Queue, recording: Recording, launch: Callable[[], None], call_by_call: Callable[[], None]
-    ) -> bool:
-        """Queue a replay by `launch`. `call_by_call` would submit its nodes one after another."""
+    def replay(self, replay: Replay) -> bool:
+        """Queue a replay. An observer that returns True has done so itself."""
+
+    @_hookspec
+    def replayed_unseen(self, recording: Recording) -> None:
+        """An observer has run a replay itself, and the others may have seen none of its work."""
 
     @_hookspec
     def event_recorded(self, queue: Queue, event: object) -> None:
@@ -63,8 +66,8 @@ class _Plain:
         return True
 
     @hookimpl(trylast=True)
-    def replay(self, launch: Callable[[], None]) -> bool:
-        launch()
+    def replay(self, replay: Replay) -> bool:
+        replay.launch()
         return True
 
 

@@ -85,7 +85,7 @@ def check_forks(recording: Recording) -> None:
         extended = next((index for index in after if index in ends), None)
         ends = ends - {extended} | {place}
         lanes.append(place if extended is None else lanes[extended])
-        accesses.add(lanes[-1], clock, work.accesses, f"captured {describe(place, work)}")
+        accesses.add(lanes[-1], clock, work.accesses, f"captured {describe(recording, place)}")
         clocks.append(clock)
 
 

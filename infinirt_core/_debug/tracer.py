@@ -8,6 +8,8 @@ import threading
 from collections import deque
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
+from functools import partial
+from itertools import groupby
 from math import inf
 from pathlib import Path
 from time import perf_counter
@@ -18,14 +20,18 @@ from infinirt_core._engine.driver import Driver
 from infinirt_core._engine.lifetimes import Handle
 from infinirt_core._engine.queue import Queue
 from infinirt_core._engine.work import Work
-from infinirt_core._graph.nodes import calling_line, source_of
+from infinirt_core._graph.nodes import Node, calling_line, source_of
 from infinirt_core._graph.recording import Recording
+from infinirt_core._graph.replay.segments import Replay
+from infinirt_core._graph.replay.timed import TimedReplay
 from infinirt_core.plugin.errors import ArgumentError
 from infinirt_core.plugin.hookspecs import hookimpl
 
 _HOST = "host"
 # Spans that wait to be timed, and so events that exist, before the finished ones are looked for.
 _BACKLOG = 1024
+# Each timed replay that is kept for another launch keeps its graph's memory too.
+_MOST_IDLE = 16
 
 
 class _Labels(threading.local):
@@ -55,11 +61,16 @@ class _Span(NamedTuple):
     details: dict[str, str]
     start: Handle
     end: Handle
+    # The replays whose nodes were timed in it.
+    timed: list[TimedReplay]
 
 
 class Tracer:
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], shows_nodes: bool) -> None:
         self._path = Path(path)
+        self._shows_nodes = shows_nodes
+        # Timed replays whose times have been read, so that they can be launched again.
+        self._idle: deque[TimedReplay] = deque(maxlen=_MOST_IDLE)
         self._began = perf_counter()
         self._events: list[dict[str, Any]] = []
         self._numbers: dict[object, int] = {}
@@ -81,24 +92,38 @@ class Tracer:
         try:
             self._time_spans(wait=True)
         finally:
+            self._idle.clear()
             self._path.write_text(json.dumps({"traceEvents": self._events, "displayTimeUnit": "ns"}))
 
     @hookimpl(wrapper=True, tryfirst=True)
     def submit(self, queue: Queue, work: Work) -> Generator[None, bool, bool]:
-        with self._span(queue, work.label, source_of(work)):
+        with self._span(queue, work.label, source_of(work), []):
             return (yield)
 
     @hookimpl(wrapper=True, tryfirst=True)
-    def replay(self, queue: Queue, recording: Recording) -> Generator[None, bool, bool]:
-        with self._span(queue, f"graph of {len(recording.works)} nodes", recording.name):
+    def replay(self, replay: Replay) -> Generator[None, bool, bool]:
+        recording, timed = replay.recording, list[TimedReplay]()
+        can_time = recording.context.capabilities["timing"] and not recording.unreadable_reason
+        if self._shows_nodes and can_time and recording.works:
+            replay.launch = partial(self._launch_timed, replay, timed)
+        with self._span(replay.queue, f"graph of {len(recording.works)} nodes", recording.name, timed):
             return (yield)
+
+    def _launch_timed(self, replay: Replay, launched: list[TimedReplay]) -> None:
+        with self._lock:
+            self._time_spans(wait=False)
+            if timed := next((each for each in self._idle if each.recording is replay.recording), None):
+                self._idle.remove(timed)
+        timed = timed or TimedReplay(replay.recording)
+        timed.launch(replay.stream, replay.queue, replay.values)
+        launched.append(timed)
 
     def add_on_host(self, name: str, start: float, details: dict[str, str]) -> None:
         thread = threading.current_thread()
         self._add(_HOST, thread.ident, thread.name, name, start, perf_counter() - start, details)
 
     @contextmanager
-    def _span(self, queue: Queue, name: str, source: object) -> Iterator[None]:
+    def _span(self, queue: Queue, name: str, source: object, timed: list[TimedReplay]) -> Iterator[None]:
         details = {"source": str(source or calling_line())}
         if _labels.open:
             details["label"] = " / ".join(_labels.open)
@@ -111,7 +136,7 @@ class Tracer:
         self._origin(queue.driver)
         start = _stamp(queue)
         yield
-        self._spans.append(_Span(queue, name, details, start, _stamp(queue)))
+        self._spans.append(_Span(queue, name, details, start, _stamp(queue), timed))
         if len(self._spans) > _BACKLOG:
             self._time_spans(wait=False)
 
@@ -126,7 +151,7 @@ class Tracer:
     def _time_spans(self, wait: bool) -> None:
         with self._lock:
             while self._spans:
-                queue, name, details, start, end = self._spans[0]
+                queue, name, details, start, end, timed = self._spans[0]
                 driver = queue.driver
                 if not queue.has_reached(end):
                     if not wait:
@@ -138,7 +163,29 @@ class Tracer:
                     for a, b in ((origin, start), (start, end))
                 )
                 self._add(driver.name, queue, queue.name, name, host_time + offset, length, details)
+                for replay in timed:
+                    delay = driver.call("event_elapsed", start.value, replay.first.value) / 1e3
+                    self._add_nodes(queue, replay.recording, host_time + offset + delay, replay.spans())
+                self._idle += timed
                 self._spans.popleft()
+
+    def _add_nodes(
+        self, queue: Queue, recording: Recording, began: float, spans: list[tuple[float, float]]
+    ) -> None:
+        """Nodes that ran side by side get further lanes. Each run of nodes with a label has a span too."""
+        lanes: list[list[Node]] = []
+        for index in sorted(range(len(spans)), key=spans.__getitem__):
+            lane = next((lane for lane in lanes if spans[lane[-1].index][1] <= spans[index][0]), None)
+            if lane is None:
+                lanes.append(lane := [])
+            lane.append(Node(recording, index))
+        for number, lane in enumerate(lanes):
+            key, lane_name = (
+                ((queue, number), f"{queue.name}, branch {number}") if number else (queue, queue.name)
+            )
+            for name, first, last, details in _slices(lane):
+                start, end = spans[first.index][0] / 1e6, spans[last.index][1] / 1e6
+                self._add(queue.driver.name, key, lane_name, name, began + start, end - start, details)
 
     def _add(
         self,
@@ -163,6 +210,23 @@ class Tracer:
                 {"ph": "M", "name": kind, "pid": pid or number, "tid": number, "args": {"name": name}}
             )
         return self._numbers[key]
+
+
+def _slices(nodes: list[Node], depth: int = 0) -> Iterator[tuple[str, Node, Node, dict[str, str]]]:
+    """The name, first and last node and details of each label and node of a lane, outer ones first."""
+    for labels, run in groupby(nodes, lambda node: node.labels[depth : depth + 1]):
+        members = list(run)
+        if labels:
+            yield labels[0], members[0], members[-1], {}
+            yield from _slices(members, depth + 1)
+            continue
+        for node in members:
+            details = {
+                "node": str(node.index),
+                "source": str(node.source or ""),
+                "label": " / ".join(node.labels),
+            }
+            yield node.label, node, node, {key: text for key, text in details.items() if text}
 
 
 def _stamp(queue: Queue) -> Handle:

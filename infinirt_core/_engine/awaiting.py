@@ -8,6 +8,7 @@ import threading
 from contextlib import suppress
 from time import monotonic
 
+from infinirt_core._engine.context import Context
 from infinirt_core._engine.lifetimes import Handle
 from infinirt_core._engine.queue import Queue, current_observers, raise_failure_in
 from infinirt_core.plugin.errors import Error
@@ -74,6 +75,17 @@ def _finish(future: asyncio.Future[None]) -> None:
 
 _watcher = _Watcher()
 os.register_at_fork(after_in_child=_watcher.__init__)  # type: ignore[misc]
+
+
+def relayed(context: Context, event: Handle) -> Handle:
+    """A new event that is reached with the latest record of `event`, whatever is recorded there later."""
+    relay, copy = context.new_queue("a relay of an event", False, None), context.handles.event(False)
+    try:
+        relay.follow(event)
+        relay.mark(copy)
+    finally:
+        context.closed_queues.append(relay)
+    return copy
 
 
 async def reached(

@@ -21,6 +21,7 @@ from infinirt_core.plugin.errors import (
     ArgumentTypeError,
     CaptureError,
     ClosedError,
+    DeviceLostError,
     Error,
     WaitTimeoutError,
 )
@@ -197,6 +198,9 @@ class Queue:
 
     def admit(self, action: str) -> cython.int:
         """Raise unless work may be queued now."""
+        if (lost := self.driver.lost) is not None:
+            message = f"{action} on {self.name} was refused, since the device cannot be used any more: {lost}"
+            raise DeviceLostError(message, code=lost.code, text=lost.text)
         self.driver.usable()
         if self.is_shared:
             if self.recorder is None and self.driver.is_capturing(self.handle):

@@ -29,6 +29,8 @@ cdef class ByteAccess:
     cdef readonly bint is_reach
     # A strided view's item size, shape and strides. It touches only some of the bytes that it spans.
     cdef readonly tuple layout
+    # The type of its elements, as ours or another library's, or None if that is not known.
+    cdef readonly object dtype
 
     cpdef bint may_write(self) noexcept
 

@@ -57,6 +57,7 @@ class ByteAccess:
         is_whole: bool
         is_reach: bool
         layout: tuple[int, tuple[int, ...], tuple[int, ...]] | None
+        dtype: object
 
     @property
     def address(self) -> int:
@@ -82,6 +83,7 @@ class ByteAccess:
         """The same use of other memory."""
         moved: ByteAccess = symbolic_access(owner, None, self.mode, self.param)
         moved.offset, moved.below, moved.above, moved.layout = offset, self.below, self.above, self.layout
+        moved.dtype = self.dtype
         return moved
 
 
@@ -96,10 +98,12 @@ def keeping(owner: Owner) -> ByteAccess:
     return symbolic_access(owner, None, 0, NO_PARAM)
 
 
-def foreign_access(address: cython.size_t, nbytes: cython.size_t, mode: cython.int) -> ByteAccess:
+def foreign_access(
+    address: cython.size_t, nbytes: cython.size_t, mode: cython.int, dtype: object = None
+) -> ByteAccess:
     """A use of memory that another library's graph keeps alive."""
     access: ByteAccess = symbolic_access(None, None, mode, NO_PARAM)
-    access.offset, access.above = address, nbytes
+    access.offset, access.above, access.dtype = address, nbytes, dtype
     return access
 
 

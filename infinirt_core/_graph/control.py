@@ -6,13 +6,15 @@ from collections.abc import Callable, Mapping
 from math import inf
 from typing import Any
 
+from infinirt_core._engine.driver import Driver
+from infinirt_core._engine.lifetimes import Handle
 from infinirt_core._engine.param import Param, params_in
 from infinirt_core._engine.queue import Queue
 from infinirt_core._engine.work import NO_PARAM, READ, ByteAccess, Work, keeping
 from infinirt_core._graph.recording import Recording
 from infinirt_core._memory.region import Region
 from infinirt_core._transfer.route import Transfers
-from infinirt_core.plugin.ops import Op
+from infinirt_core.plugin.ops import EventOp, Op
 
 _NATIVE_BODY_KINDS = {"kernel", "copy", "fill", "conditional"}
 
@@ -49,13 +51,43 @@ class ConditionalWork(Work):
         }
 
 
-class ForeignWork(Work):
-    """Another library's node of a native graph."""
+class _AddedWork(Work):
+    """A node that is made after its capture has ended."""
 
-    kind = "foreign"
     # These hide the base's, which only a capture can set.
     file: str | None = None
     line: int = 0
+
+
+class EventWork(_AddedWork):
+    """Each replay records `handle`. `event` is the program's `Event`, unless the handle is our own."""
+
+    kind = "event"
+
+    def __init__(self, handle: Handle, event: Any = None, source: tuple[str, int] | None = None) -> None:
+        super().__init__("event", "it is an event, which the program may wait for or time", ())
+        self.handle, self.event = handle, event
+        if source is not None:
+            self.file, self.line = source
+
+    def op(self) -> Op:
+        return EventOp(self.handle.value)
+
+    def issue(self, driver: Driver, stream: int) -> int:
+        return driver.record(self.handle.value, stream)
+
+    def record_on(self, queue: Queue) -> None:
+        """Record it as a call of its own, which a capture may take."""
+        if self.event is None:
+            queue.mark(self.handle)
+        else:
+            self.event._record_if_open(queue)
+
+
+class ForeignWork(_AddedWork):
+    """Another library's node of a native graph."""
+
+    kind = "foreign"
 
     def __init__(
         self,

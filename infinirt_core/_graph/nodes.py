@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from collections.abc import Sequence
 from types import FrameType
 from typing import NamedTuple
 
 import pluggy
 
 from infinirt_core._engine.work import READ, WRITE, Work
+from infinirt_core._graph.recording import Recording
 
 # The package's private modules, and what they call the user's code through.
 OWN_CODE = (
@@ -23,7 +23,7 @@ OWN_CODE = (
 
 
 class Source(NamedTuple):
-    """A line of the user's code."""
+    """A `line` of the user's code, and the path of its `file`."""
 
     file: str
     line: int
@@ -43,33 +43,49 @@ def source_of(work: Work) -> Source | None:
     return Source(work.file, work.line) if work.file else None
 
 
-def describe(index: int, work: Work) -> str:
-    return f"node {index} ({work.label}{f', {source_of(work)}' if work.file else ''})"
+def printable(text: str) -> str:
+    return "".join(character if character.isprintable() else "?" for character in text)
 
 
-def first_user(works: Sequence[Work], owner: object) -> str:
+def describe_work(index: int, work: Work, labels: tuple[str, ...] = ()) -> str:
+    within = f"{' / '.join(labels)}: " if labels else ""
+    return f"node {index} ({within}{work.label}{f', {source_of(work)}' if work.file else ''})"
+
+
+def describe(recording: Recording, index: int) -> str:
+    return repr(Node(recording, index))
+
+
+def first_user(recording: Recording, owner: object) -> str:
     """The words "node 3 (...) of ", or none if only other libraries' work uses it."""
+    works = recording.works
     users = (index for index, work in enumerate(works) if any(each.owner is owner for each in work.accesses))
-    return next((f"{describe(index, works[index])} of " for index in users), "")
+    return next((f"{describe(recording, index)} of " for index in users), "")
 
 
 class Node:
-    """One captured call. `after` holds the indices of the nodes that it followed in the capture."""
+    """One captured call, which is number `index` of its graph.
 
-    __slots__ = ("_work", "after", "index")
+    `after` has the indices of the nodes that it followed in the capture. `labels` has the text of each
+    `label` block that the capture had open around it, outermost first.
+    """
 
-    def __init__(self, index: int, work: Work, after: tuple[int, ...]) -> None:
+    __slots__ = ("_work", "after", "index", "labels")
+
+    def __init__(self, recording: Recording, index: int) -> None:
         self.index = index
-        self.after = after
-        self._work = work
+        self.after: tuple[int, ...] = recording.after[index]
+        self.labels: tuple[str, ...] = recording.labels[index] if recording.labels else ()
+        self._work = recording.works[index]
 
     @property
     def kind(self) -> str:
-        """`"kernel"`, `"copy"`, `"fill"`, `"host"`, `"foreign"`, `"conditional"` or `"eager"`."""
+        """The kind of call: kernel, copy, fill, host, event, foreign, conditional or eager."""
         return self._work.kind
 
     @property
     def label(self) -> str:
+        """The name of its kernel, function or operation."""
         return self._work.label
 
     @property
@@ -97,4 +113,4 @@ class Node:
         return [range(each.low, each.high) for each in accesses if each.is_in_memory and each.mode & mode]
 
     def __repr__(self) -> str:
-        return describe(self.index, self._work)
+        return describe_work(self.index, self._work, self.labels)

@@ -19,6 +19,10 @@ cdef class Recording(Resource):
     cdef readonly str name
     # The nodes: each one's work, and the indices of the nodes that it followed.
     cdef readonly list works, after
+    # For each node, the labels that were open around it, outermost first. None if the capture had none.
+    cdef public list labels
+    # Whether it is another recording with timing events put in, whose replay the observers have seen.
+    cdef public bint is_instrumented
     # The indices of the nodes that came from an executable made with `optimize=False`.
     cdef public set fixed
     # What must still be open at a launch.

@@ -44,12 +44,13 @@ class Recording(Resource):
         self.transfers = transfers
         self.context: Context = transfers.context
         self.name = name
+        self.labels: list[tuple[str, ...]] | None = None
         self.fixed: set[int] | None = None
         self.owners: list[Owner] = []
         self.own_lock: ReplayLock | None = None
         self.locks: tuple[ReplayLock, ...] = ()
         self.native: Handle | None = None
-        self.can_replay_native = self.is_imported = False
+        self.can_replay_native = self.is_imported = self.is_instrumented = False
         self.unreadable_reason = ""
         self.keep_alive: object = None
         self.foreign_blocks: dict[int, int] | None = None

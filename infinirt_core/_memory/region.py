@@ -75,6 +75,7 @@ class Region:
         access: ByteAccess = ByteAccess.__new__(ByteAccess)
         access.owner, access.mode, access.param = self._allocation, mode, param
         access.offset, access.below, access.above = self._offset, self._below, self._above
+        access.dtype = self._dtype
         access.is_whole = self.is_contiguous and self.nbytes == self._allocation.nbytes
         if not self.is_contiguous:
             access.layout = self._layout()

@@ -3,12 +3,20 @@
 from __future__ import annotations
 
 import time
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 
 import infinirt_core as rt
-from infinirt_core.conformance.fixtures import SETTLING_SECONDS, gated, host_bytes, noise, queue_long_work
+from infinirt_core.conformance.fixtures import (
+    SETTLING_SECONDS,
+    gated,
+    host_bytes,
+    need,
+    noise,
+    queue_long_work,
+)
 
 
 @pytest.mark.parametrize("optimize", [False, True])
@@ -83,6 +91,41 @@ def test_forked_streams_join(device: rt.Device, stream: rt.Stream, other: rt.Str
     assert not other.is_capturing
     graph.launch(other)
     assert (both.numpy() == 3).all()
+
+
+@pytest.mark.parametrize("is_gated", [False, True])
+def test_another_stream_waits_for_a_point_in_each_replay(
+    device: rt.Device, stream: rt.Stream, other: rt.Stream, is_gated: bool
+) -> None:
+    source, middle, target = (device.zeros(64, "uint8") for _ in range(3))
+    with stream.capture() as graph:
+        for start in range(0, 64, 16):
+            stream.copy(middle[start : start + 16], source[:16])
+        halfway = stream.record()
+        stream.fill(source, 0)
+    executable = graph.instantiate()
+    for value in (1, 2):
+        queue_long_work(stream)
+        with gated(stream) if is_gated else nullcontext():
+            stream.fill(source, value)
+            executable.launch(stream)
+            other.wait(halfway)
+            other.copy(target, middle)
+        assert (target.numpy() == value).all()
+
+
+def test_captured_events_and_a_profile_time_a_replay(device: rt.Device, stream: rt.Stream) -> None:
+    need(device, "timing")
+    start, middle, end = (device.event(timing=True) for _ in range(3))
+    with stream.capture() as graph:
+        stream.record(start)
+        stream.record(middle)
+        queue_long_work(stream)
+        stream.record(end)
+    graph.launch(stream)
+    assert 0 <= start.elapsed_time(middle) < middle.elapsed_time(end)
+    times = graph.profile(stream, runs=1).microseconds
+    assert times[0] < sum(times[2:-1])
 
 
 def test_a_replay_keeps_its_place_in_the_stream(device: rt.Device, stream: rt.Stream) -> None:

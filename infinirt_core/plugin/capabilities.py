@@ -36,6 +36,7 @@ class Level(str, Enum):
         return self is not Level.UNSUPPORTED
 
     def reaches(self, lowest: Level) -> bool:
+        """Say whether this level is `lowest` or a higher one."""
         return self >= lowest
 
 
@@ -47,7 +48,11 @@ def _rank(level: str) -> int:
 
 @dataclass(frozen=True)
 class Capability:
-    """One ability of one device. It is true unless unsupported."""
+    """One ability of one device. It is true unless unsupported.
+
+    `level` says who provides it, and `reason` how, or why not. `limits` has its bounds by name, and
+    `verified` says whether the backend was tested on real hardware.
+    """
 
     level: Level = Level.NATIVE
     reason: str = ""
@@ -59,6 +64,7 @@ class Capability:
 
     @property
     def is_native(self) -> bool:
+        """Say whether the backend itself provides it."""
         return self.level is Level.NATIVE
 
 
@@ -129,6 +135,9 @@ FEATURES = {
     ),
     "conditionals": Feature(
         "if and while on the device", (), "the launching thread waits for the flag, and tests it", ("graph",)
+    ),
+    "graph_events": Feature(
+        "events that a replay records", (), "the core cuts the graph at each, and records it", ("graph",)
     ),
     "graph_branches": Feature("independent nodes run side by side", (_BUILD,), needs=("graph",)),
     "fused_copies": Feature(

@@ -290,6 +290,10 @@ class GraphHooks:
         """Return the native node that the last call on a capturing stream made."""
 
     @hookspec
+    def capture_tails(self, device: object, stream: int) -> Sequence[int]:
+        """Return all the native nodes that the next call on a capturing stream would follow."""
+
+    @hookspec
     def capture_end(self, device: object, stream: int) -> int:
         """Return the captured graph. The capture must be over even if this raises."""
 

@@ -75,6 +75,14 @@ class HostOp:
 
 
 @dataclass(slots=True)
+class EventOp:
+    """A record of an event, as `event_record` at each launch. Only a plugin with `graph_events` gets one."""
+
+    kind: ClassVar[str] = "event"
+    event: int
+
+
+@dataclass(slots=True)
 class ForeignOp:
     """A node of a native graph that the core did not make and cannot describe."""
 
@@ -94,7 +102,7 @@ class ConditionalOp:
     body: list[Step]
 
 
-Op: TypeAlias = KernelOp | CopyOp | FillOp | HostOp | ForeignOp | ConditionalOp
+Op: TypeAlias = KernelOp | CopyOp | FillOp | HostOp | EventOp | ForeignOp | ConditionalOp
 
 
 @dataclass(slots=True, eq=False)

@@ -9,7 +9,9 @@ PARTIAL = "barrier that only part of the block reaches"
 
 def check(cpu, code, *declared, threads=64):
     source = f"__global__ void k(int* x, int* y, int n) {{ __shared__ int s[64]; const int t = threadIdx.x;\n{code} }}"
-    kernel, x, y = cpu.compile(source).kernel("k", *declared), cpu.zeros(128, "int32"), cpu.zeros(64, "int32")
+    kernel, x = cpu.compile(source).kernel("k", *declared), cpu.zeros(128, "int32")
+    # An overrun of one argument must not land in the other.
+    y = max([cpu.zeros(64, "int32") for _ in range(8)], key=lambda each: abs(each._address - x._address))
     with rt.checking():
         cpu.stream().launch(kernel, 1, threads, x[:64], y, 40)
     return y.numpy()

@@ -5,6 +5,7 @@ import pytest
 
 import infinirt_core as rt
 from infinirt_core._engine.queue import current_observers
+from infinirt_core.conformance.fixtures import gated
 
 
 def test_a_trace_has_a_lane_a_stream_with_device_times_and_labels(device, tmp_path):
@@ -51,3 +52,47 @@ def test_labels_are_nvtx_ranges(gpu, monkeypatch):
     with rt.label("step"):
         assert calls == ["step"]
     assert calls == ["step", "pop"]
+
+
+def spans_in(path):
+    return [event for event in json.loads(path.read_text())["traceEvents"] if event["ph"] == "X"]
+
+
+def test_each_replays_nodes_lie_within_it_and_within_their_labels(device, stream, tmp_path):
+    x, path = device.zeros(8, "uint8"), tmp_path / "trace.json"
+    with stream.capture() as graph:
+        with rt.label("layer"):
+            stream.call(time.sleep, 0.005)
+            stream.copy(x[4:], x[:4])
+        stream.fill(x[:4], 1)
+    with rt.trace(path):
+        with gated(stream):  # So that several are in flight.
+            for _ in range(3):
+                graph.launch(stream)
+        stream.synchronize()
+        graph.launch(stream)
+    spans = [span for span in spans_in(path) if span["name"] != "<lambda>"]
+    assert [span["name"] for span in spans] == ["graph of 3 nodes", "layer", "sleep", "copy", "fill"] * 4
+    assert x.numpy().all() and len({span["tid"] for span in spans}) == 1
+    for whole, layer, sleep, copy, fill in zip(*[iter(spans)] * 5, strict=True):
+        assert whole["ts"] <= layer["ts"] == sleep["ts"] < copy["ts"] - 4000 < fill["ts"]
+        assert fill["ts"] + fill["dur"] <= whole["ts"] + whole["dur"] + 1
+        assert copy["args"] == {"node": "1", "source": str(graph.nodes[1].source), "label": "layer"}
+    with rt.trace(path, nodes=False):
+        graph.launch(stream)
+    assert [span["name"] for span in spans_in(path)] == ["graph of 3 nodes"]
+
+
+def test_a_traced_replay_keeps_its_events_and_no_lane_overlaps(device, stream, other, tmp_path):
+    x, path = device.zeros((2, 1 << 22), "uint8"), tmp_path / "trace.json"
+    with stream.capture() as graph:
+        other.wait(stream.record())
+        other.fill(x[0], 1)
+        stream.fill(x[1], 2)
+        point = stream.record()
+        stream.wait(other.record())
+    with rt.trace(path):
+        graph.launch(stream)
+        point.synchronize()
+    first, second = sorted((span for span in spans_in(path) if span["name"] == "fill"), key=lambda s: s["ts"])
+    assert first["tid"] != second["tid"] or first["ts"] + first["dur"] <= second["ts"] + 0.01

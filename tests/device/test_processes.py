@@ -81,13 +81,15 @@ def test_inherited_handles_raise_and_the_parent_is_unharmed(device):
     from infinirt_core.conformance.fixtures import gated
     warnings.simplefilter("ignore")
     device = rt.device({device.type!r})
-    stream, x = device.stream(), device.zeros(2, "uint8")
+    stream, x = device.stream(name="loader"), device.zeros(2, "uint8")
     with gated(stream):
         stream.fill(x, 3)
         if os.fork() == 0:
             for use in (stream.synchronize, x.numpy, device.stream, lambda: stream.fill(x, 1)):
                 with pytest.raises(rt.DeviceLostError, match="forked"):
                     use()
+            with pytest.raises(rt.DeviceLostError, match=f"a fill on .*'loader'.* process {{os.getppid()}}, "):
+                stream.fill(x, 1)
             sys.exit(int(rt.device("cpu").asarray([4]).numpy()[0]))
         status = os.waitstatus_to_exitcode(os.wait()[1])
     print(status, x.numpy())

@@ -59,14 +59,14 @@ def _run_if_able(plan: Plan, optional: Any) -> None:
 
 
 def explain(plan: Plan) -> Iterator[str]:
-    works = plan.works
+    recording, works = plan.recording, plan.works
     for name, (text, blockers, more) in plan.notes.items():
         yield f"{name}: {text}"
         for index, reason in blockers:
             if isinstance(reason, str):
-                yield f"    {describe(index, works[index])} {reason}"
+                yield f"    {describe(recording, index)} {reason}"
             elif conflict := hazard(works[reason], works[index]):
-                later, earlier = describe(index, works[index]), describe(reason, works[reason])
+                later, earlier = describe(recording, index), describe(recording, reason)
                 yield f"    {later} waits for {earlier}: {conflict}"
         if more:
             yield f"    and {more} more nodes"

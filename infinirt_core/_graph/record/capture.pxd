@@ -68,6 +68,11 @@ cdef class Capture(WorkSink):
     cdef list _works, _after, _queues
     # Each record of an event and each wait, as `NativeCapture.catch_up` takes them.
     cdef list _orderings
+    # The fields of each `Record` of an event, with a weak reference for the event. None until there is one.
+    cdef list _records
+    # The labels that are open in it, and each change of them, as `labels_of_nodes` takes those.
+    cdef readonly tuple labels
+    cdef list _label_changes
     # What each owner that a node uses held then, and what else the nodes need.
     cdef dict _resources
     cdef list _kept
@@ -87,6 +92,7 @@ cdef class Capture(WorkSink):
     cdef int _begin(self) except -1
     cdef Recording _end(self)
     cdef Recording _recording(self)
+    cdef int _annotate(self, Recording recording) except -1
     cdef int _abort(self) except -1
     cdef int _admit(self, Queue queue) except -1
     cdef str _locate(self, int* line)

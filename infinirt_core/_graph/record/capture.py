@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import Enum
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from weakref import ref
 
 from cython.cimports.cpython.pythread import PyThread_get_thread_ident
 from cython.cimports.infinirt_core._graph.collector import (
@@ -19,9 +20,9 @@ from infinirt_core._engine.lifetimes import Handle, Owner
 from infinirt_core._engine.queue import Queue, WorkSink
 from infinirt_core._engine.work import ByteAccess, Work
 from infinirt_core._graph.lock import ReplayLock
-from infinirt_core._graph.nodes import OWN_CODE, calling_line
+from infinirt_core._graph.nodes import OWN_CODE, calling_line, describe_work
 from infinirt_core._graph.record.declared import DeclaredSpan
-from infinirt_core._graph.record.native import NativeCapture
+from infinirt_core._graph.record.native import NativeCapture, Place
 from infinirt_core._graph.record.pool import GraphPool
 from infinirt_core._graph.record.temporaries import Temporaries
 from infinirt_core._graph.record.uploads import Uploads
@@ -101,6 +102,9 @@ class Capture(WorkSink):
         self._after: list[tuple[int, ...]] = []
         self._queues: list[Queue] = []
         self._orderings: list[Any] = []
+        self._records: list[Any] | None = None
+        self.labels: tuple[str, ...] = ()
+        self._label_changes: list[Any] | None = None
         self._resources: dict[Owner, Any] = {}
         self._kept: list[Any] = []
         self._fixed: set[int] | None = None
@@ -166,6 +170,8 @@ class Capture(WorkSink):
         pool = None if pool_lock in self._turns else self._pool
         if self._native is not None:
             self._native.end(recording)
+        if self._records is not None or self._label_changes is not None:
+            self._annotate(recording)
         if self._temporaries is not None:
             recording.scope = self._temporaries.scope
             if self._native is None or (pool is not None and not recording.unreadable_reason):
@@ -185,15 +191,45 @@ class Capture(WorkSink):
         recording.locks = tuple(sorted(locks, key=id) if len(locks) > 1 else locks)
         return recording
 
+    def _annotate(self, recording: Recording) -> cython.int:
+        """Give its nodes their labels, and add a node for each event that the program can still use."""
+        indices_at = _own_indices if self._native is None else self._native.indices_at
+        if self._label_changes is not None:
+            from infinirt_core._graph.record.labels import labels_of_nodes
+
+            recording.labels = labels_of_nodes(self._label_changes, len(recording.works), indices_at)
+        kept = [(event, *each[1:]) for each in self._records or () if (event := each[0]()) is not None]
+        if not kept:
+            return 0
+        from infinirt_core._graph.record.events import Record, add_event_nodes, visible_records
+
+        followed = {mark for _, _, mark, is_record, _ in self._orderings if not is_record}
+        records = visible_records([Record(*each) for each in kept], self._works, followed)
+        if self._native is not None and (obstacle := self._native.obstacle_to_events(recording)):
+            for record in records:
+                record.event._stay_out_of_graph(obstacle)
+        elif records:
+            add_event_nodes(recording, records, indices_at)
+            for record in records if self._native is not None else ():
+                # A library refuses to use an event whose latest record went into a capture.
+                self._transfers.context.transfer_queue.mark(record.event._join_graph())
+        return 0
+
     def _check_joined(self) -> None:
         stream: _CapturedStream
         seen = self._origins_stream.seen
         for queue, stream in self._streams.items():
             if queue is not self.origin and seen.get(queue, 0) < stream.calls:
                 raise CaptureError(
-                    f"{queue.name} was forked at {stream.file}:{stream.line} and its work was never joined: "
-                    f"make {self.origin.name} wait for an event recorded after it"
+                    f"{queue.name} was forked at {stream.file}:{stream.line}, and {self._last_on(queue)} was "
+                    f"never joined: make {self.origin.name} wait for an event recorded after it"
                 )
+
+    def _last_on(self, queue: Queue) -> str:
+        for index in range(len(self._works) - 1, -1, -1):
+            if self._queues[index] is queue:
+                return f"its work up to {describe_work(index, self._works[index])}"
+        return "its work"
 
     def _check_watched(self) -> None:
         for library in loaded_libraries()[len(self.watchers or ()) :]:
@@ -224,7 +260,8 @@ class Capture(WorkSink):
             # An event's mark keeps the capture alive, which must not keep the graph's memory too.
             self._streams, self._resources, self._turns = {}, {}, {}
             self._works, self._after, self._queues, self._orderings, self._kept = [], [], [], [], []
-            self._stream = self._pool = self._common = self._failure = None
+            self._stream = self._pool = self._common = self._failure = self._records = None
+            self._label_changes = None
             self._temporaries = self._native = self._uploads = self.watchers = None
         return 0
 
@@ -320,12 +357,15 @@ class Capture(WorkSink):
         stream: _CapturedStream = self._streams[queue]
         self.take_turn(queue, recording)
         tails: list[Any] = []
+        outer_labels = self.labels
         start, ends = stream.tail, set(range(len(recording.works)))
         for index, after in enumerate(recording.after):
             if self._native is None:  # A native capture has them in a line.
                 stream.tail = _joined([tails[earlier] for earlier in after]) or start
             ends.difference_update(after)
             first = len(self._works)
+            if recording.labels is not None:
+                self.set_labels(outer_labels + recording.labels[index])
             submit(recording.works[index])
             tails.append(stream.tail)
             if keeps_order or (recording.fixed and index in recording.fixed):
@@ -333,6 +373,7 @@ class Capture(WorkSink):
                 self._fixed.update(range(first, len(self._works)))
         if self._native is None:
             stream.tail = _joined([tails[index] for index in ends]) or start
+        self.set_labels(outer_labels)
         self.end_turn(queue, recording)
 
     def take_turn(self, queue: Queue, recording: Recording) -> None:
@@ -350,6 +391,28 @@ class Capture(WorkSink):
         mark = Mark(self, len(self._orderings), stream.tail, {**stream.seen, queue: stream.calls})
         self._order(queue, mark.number, event)
         return mark
+
+    def record(self, queue: Queue, event: object, native: Handle) -> Mark:
+        """As `mark`, for the program's own event, which may become a node."""
+        stream: _CapturedStream = self._streams[queue]
+        line: cython.int = 0
+        file = self._locate(cython.address(line))
+        place = stream.tail, None if self._native is None else self._native.tails([queue])
+        if self._records is None:
+            self._records = []
+        number = len(self._orderings)
+        self._records.append((ref(event), number, len(self._works), place, self.labels, (file, line)))
+        return self.mark(queue, native)
+
+    def set_labels(self, labels: tuple[str, ...]) -> None:
+        """Give these to the nodes that it gains from now on."""
+        if self._is_active and labels != self.labels:
+            own = (len(self._works) - 1,) if self._works else ()
+            place = own, None if self._native is None else self._native.tails(self._streams)
+            if self._label_changes is None:
+                self._label_changes = []
+            self._label_changes.append((place, labels))
+            self.labels = labels
 
     def follow(self, queue: Queue, mark: Mark) -> None:
         """Make a stream wait for a mark, drawing it into the capture if it is outside."""
@@ -460,6 +523,10 @@ class Capture(WorkSink):
         self._spoil(
             CaptureError(f"{calling_line()}: {action} is not allowed in the capture begun at {self._began}")
         )
+
+
+def _own_indices(place: Place) -> Sequence[int]:
+    return place[0]
 
 
 def _joined(tails: list[Any]) -> tuple[int, ...]:

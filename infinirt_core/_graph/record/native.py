@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
-from typing import Any
+from typing import Any, TypeAlias
 
 from infinirt_core._engine.lifetimes import Handle
 from infinirt_core._engine.queue import Queue
@@ -17,7 +17,10 @@ from infinirt_core._transfer.route import Transfers
 from infinirt_core.plugin.errors import Error, ResourceLimitError, UnsupportedError
 from infinirt_core.plugin.ops import FillOp
 
-_PLACEHOLDER_KINDS = {"eager", "conditional"}
+_PLACEHOLDER_KINDS = {"eager", "conditional", "event"}
+
+Place: TypeAlias = "tuple[Sequence[int], Sequence[int] | None]"
+"""Some nodes of a capture: the indices of our own, and all of them as native nodes if those can be told."""
 
 
 class NativeCapture:
@@ -31,6 +34,10 @@ class NativeCapture:
         # Our own work by its native node, where the backend can tell which that is.
         can_read = is_exposed and {"capture_tail", "graph_read"} <= self._driver.hooks.keys()
         self._ours: dict[int, tuple[int, Work]] | None = {} if can_read else None
+        self._tells_tails = can_read and "capture_tails" in self._driver.hooks
+        # Once the graph is read back, the index of each native node, and of each of ours by its first index.
+        self._indices: dict[int, int] = {}
+        self._own_indices: dict[int, int] | None = None
         self._count = 0
         self._events: dict[int, Handle] = {}
         self._guard = ExitStack()
@@ -57,6 +64,29 @@ class NativeCapture:
     def tail(self, queue: Queue) -> int:
         """The last native node on a stream, or zero if that cannot be told."""
         return 0 if self._ours is None else int(self._driver.call("capture_tail", queue.handle))
+
+    def tails(self, queues: Iterable[Queue]) -> list[int] | None:
+        """The last native nodes on some streams, or None if they cannot be told."""
+        if not self._tells_tails:
+            return None
+        return [node for queue in queues for node in self._driver.call("capture_tails", queue.handle)]
+
+    def indices_at(self, place: Place) -> Sequence[int]:
+        """Where a place's nodes are in the finished recording."""
+        own, native = place
+        if not self._indices:
+            return own
+        if native is not None:
+            return [self._indices[node] for node in native]
+        if self._own_indices is None:
+            self._own_indices = {own: self._indices[node] for node, (own, _) in (self._ours or {}).items()}
+        return [self._own_indices[index] for index in own]
+
+    def obstacle_to_events(self, recording: Recording) -> str:
+        """Why no event can be put among the finished recording's nodes, if none can."""
+        if recording.unreadable_reason or self._tells_tails or "foreign" not in recording.kinds:
+            return recording.unreadable_reason
+        return "the backend cannot tell which of other libraries' nodes it follows"
 
     def catch_up(self, works: Sequence[Work], queues: Sequence[Queue], orderings: Sequence[Any]) -> None:
         """Make the calls so far. Each ordering is the count of nodes before it, then `order`'s arguments."""
@@ -98,7 +128,8 @@ class NativeCapture:
         if self._is_exposed:
             self._guard.close()
             recording.keep_alive = self._kept
-            read_native_graph(recording, self._ours, [*self._end_watchers(recording), *self.declared])
+            spans = [*self._end_watchers(recording), *self.declared]
+            self._indices = read_native_graph(recording, self._ours, spans)
         if recording.unreadable_reason and not recording.can_replay_native:
             raise UnsupportedError(
                 f"{recording.name} cannot have parameters, conditionals or eager segments: "

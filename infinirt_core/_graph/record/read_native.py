@@ -14,22 +14,22 @@ from infinirt_core.plugin.ops import CopyOp, FillOp, ForeignOp, Op, Step
 
 def read_native_graph(
     recording: Recording, ours: Mapping[int, tuple[int, Work]] | None, spans: Sequence[Span] = ()
-) -> None:
+) -> dict[int, int]:
     """Make the recording's nodes cover its native graph, or set its `unreadable_reason`.
 
     `ours` gives the index and the work of each native node that the capture made itself. `spans` tell
-    what is known of the others.
+    what is known of the others. It returns the index of each native node.
     """
     if ours is None or recording.native is None:
         recording.unreadable_reason = (
             "its stream is shared with other libraries, whose work the backend cannot list"
         )
-        return
+        return {}
     try:
         steps: Mapping[int, Step] = recording.context.driver.call("graph_read", recording.native.value)
     except UnsupportedError as error:
         recording.unreadable_reason = str(error)
-        return
+        return {}
     indices = {step: index for index, step in enumerate(steps.values())}
     if fixed := recording.fixed:
         recording.fixed = {indices[steps[node]] for node, (index, _) in ours.items() if index in fixed}
@@ -39,6 +39,7 @@ def read_native_graph(
         [ours[node][1] if node in ours else others[node] for node in steps],
         [tuple(indices[earlier] for earlier in step.after) for step in steps.values()],
     )
+    return dict(zip(steps, indices.values(), strict=True))
 
 
 def _describe(op: Op) -> Work:

@@ -20,6 +20,8 @@ cdef class Executable:
     # It has either one lowering, or parts: each an executable, a node's work, or a conditional and its body.
     cdef Lowering _lowering
     cdef list _parts
+    # Each event that the lowering records, with the handle that it uses. None if it records no handle at all.
+    cdef list _events
     # The captured order, for launches whose tensor parameters have aliases, and how many there were.
     cdef Lowering _cautious
     cdef Py_ssize_t _aliased_launches

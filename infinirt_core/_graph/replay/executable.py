@@ -19,7 +19,7 @@ from infinirt_core._graph.passes.pipeline import explain
 from infinirt_core._graph.recording import Recording
 from infinirt_core._graph.replay.arguments import Arguments
 from infinirt_core._graph.replay.lowering import Lowering
-from infinirt_core._graph.replay.segments import has_cuts, split, submit_node, submit_nodes
+from infinirt_core._graph.replay.segments import Replay, has_cuts, split, submit_node, submit_nodes
 from infinirt_core.plugin.errors import ArgumentTypeError, ClosedError, DeviceMismatchError, UnsupportedError
 
 if TYPE_CHECKING:
@@ -50,19 +50,27 @@ class Executable:
         self._lowering: Lowering | None = None
         self._cautious: Lowering | None = None
         self._parts: list[Any] | None = None
+        self._events: list[Any] | None = None
+        has_events: cython.bint = "event" in recording.kinds
         was_collecting: cython.bint = pause_collector()
         try:
-            if "eager" in recording.kinds or (recording.param_names and has_cuts(recording)):
-                self._parts = [self._prepare(recording, part) for part in split(recording)]
+            if "eager" in recording.kinds or ((recording.param_names or has_events) and has_cuts(recording)):
+                self._parts = self._split(recording, recording.context.native)
             else:
                 self._lowering = Lowering(recording, self._arguments, optimize)
         finally:
             if was_collecting:
                 resume_collector()
+        if has_events and self._lowering is not None:
+            records: list[Any] = [work for work in recording.works if work.kind == "event"]
+            self._events = [(work.event, work.handle) for work in records if work.event is not None]
         has_more_to_do = recording.param_names or recording.host_works or recording.written_for_others
         is_plain = self._lowering is not None and len(recording.locks) == 1 and not has_more_to_do
-        is_plain = is_plain and not recording.prologues
+        is_plain = is_plain and not recording.prologues and not has_events
         self._only_lock: ReplayLock | None = recording.locks[0] if is_plain else None
+
+    def _split(self, recording: Recording, native: frozenset[str]) -> list[Any]:
+        return [self._prepare(recording, part) for part in split(recording, native)]
 
     def _prepare(self, recording: Recording, part: Any) -> object:
         if isinstance(part, Recording):
@@ -110,7 +118,7 @@ class Executable:
         self, recording: Recording, stream: object, queue: Queue, values: dict[str, Any] | None
     ) -> cython.int:
         arguments: Arguments | None = self._arguments
-        observers = _observers
+        observers = None if recording.is_instrumented else _observers
         if arguments is None and observers is None:
             return self._run(stream, queue, values)
         queue.begin_call(None)
@@ -121,7 +129,7 @@ class Executable:
             else:
                 run = partial(self._run, stream, queue, values)
                 call_by_call = partial(_call_by_call, recording, stream, queue, values or {})
-                observers.replay(queue=queue, recording=recording, launch=run, call_by_call=call_by_call)
+                observers.replay(replay=Replay(stream, queue, recording, values or {}, run, call_by_call))
         finally:
             queue.end_call()
         return _tell_others(imported, queue)
@@ -133,6 +141,10 @@ class Executable:
             recording = self._check_open()
         for prologue in recording.prologues:
             prologue(queue.handle)
+        if self._events is not None and queue.driver.backlog is not None:
+            # The backend may get this launch late, and would take a wait for its events as one for the last.
+            self._parts = self._parts or self._split(recording, recording.context.native - {"graph_events"})
+            lowering = None
         if lowering is None:
             self._run_parts(recording, stream, queue, values or {})
             return 0
@@ -145,6 +157,9 @@ class Executable:
             self._run_with_host_functions(recording, lowering, queue)
         else:
             self._run_program(lowering, queue)
+        if self._events is not None:
+            for event, handle in self._events:
+                event._replayed(queue, handle)
         return _tell_others(recording.written_for_others, queue)
 
     def _run_with_host_functions(self, recording: Recording, lowering: Lowering, queue: Queue) -> None:
@@ -194,9 +209,8 @@ class Executable:
         closings = lifetimes.closings
         for owner in self._recording.owners:
             if owner.resource is None:
-                raise ClosedError(
-                    f"{owner} was closed, and {first_user(self._recording.works, owner)}{self._name} uses it"
-                )
+                user = first_user(self._recording, owner)
+                raise ClosedError(f"{owner} was closed, and {user}{self._name} uses it")
         self._closings_seen = closings
         return self._recording
 
@@ -228,7 +242,9 @@ class Executable:
             yield f"{self._aliased_launches} launches ran as captured, since a tensor parameter had an alias"
 
     def _close(self) -> None:
-        self._recording = self._lowering = self._cautious = self._parts = self._arguments = None
+        self._recording = self._lowering = self._cautious = self._parts = self._arguments = self._events = (
+            None
+        )
 
 
 def launch(executable: Executable, stream: object, queue: Queue, values: dict[str, Any]) -> None:

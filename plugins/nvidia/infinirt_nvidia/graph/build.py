@@ -11,6 +11,7 @@ from infinirt_core.backends.cudalike.build import GraphCalls
 from infinirt_core.plugin import (
     ConditionalOp,
     CopyOp,
+    EventOp,
     FillOp,
     ForeignOp,
     HostOp,
@@ -22,7 +23,7 @@ from infinirt_core.plugin import (
 )
 from infinirt_nvidia import abi
 from infinirt_nvidia.driver import Cuda, Gpu
-from infinirt_nvidia.graph.read import EARLY_EDGE, edges_of, nodes_of
+from infinirt_nvidia.graph.read import EARLY_EDGE, KERNEL, edges_of, node_type, nodes_of
 from infinirt_nvidia.services import service_kernel
 
 # The patchable nodes of each graph, and their launches, from `build` until `patches`.
@@ -37,6 +38,8 @@ def graph_calls(cuda: Cuda) -> GraphCalls:
 def build(gpu: Gpu, steps: Sequence[Step], origin: int) -> int:
     cuda = gpu.cuda
     foreign = [step.op.node for step in steps if isinstance(step.op, ForeignOp)] if origin else []
+    if len(steps) == 1 and foreign and _can_copy_alone(cuda, foreign[0]):
+        return _graph_of_kernel(cuda, foreign[0])
     # Cloning is the one way to carry over all that another library set on its nodes.
     graph = cuda.get("cuGraphClone", origin) if foreign else graph_calls(cuda).create()
     try:
@@ -50,6 +53,23 @@ def build(gpu: Gpu, steps: Sequence[Step], origin: int) -> int:
         _patchable[graph] = found
     else:
         _patchable.pop(graph, None)  # An earlier graph at this address may have failed to instantiate.
+    return graph
+
+
+def _can_copy_alone(cuda: Cuda, node: int) -> bool:
+    return cuda.has("cuGraphAddKernelNode_v2") and node_type(cuda, node) == KERNEL
+
+
+def _graph_of_kernel(cuda: Cuda, node: int) -> int:
+    """A stepped replay runs each node alone, and to clone the whole graph for each would be quadratic."""
+    graph, params = graph_calls(cuda).create(), abi.CUDA_KERNEL_NODE_PARAMS()
+    try:
+        cuda.call("cuGraphKernelNodeGetParams_v2", node, ctypes.byref(params))
+        copy = cuda.get("cuGraphAddKernelNode_v2", graph, None, 0, ctypes.byref(params))
+        cuda.call("cuGraphKernelNodeCopyAttributes", copy, node)
+    except BaseException:
+        cuda.call("cuGraphDestroy", graph)
+        raise
     return graph
 
 
@@ -104,6 +124,8 @@ class _Builder:
             return self._node(
                 "cuGraphAddHostNode", ctypes.byref(abi.CUDA_HOST_NODE_PARAMS(op.function, op.argument))
             )
+        if isinstance(op, EventOp):
+            return self._node("cuGraphAddEventRecordNode", op.event)
         if isinstance(op, ConditionalOp):
             return self._conditional(op)
         assert isinstance(op, ForeignOp)

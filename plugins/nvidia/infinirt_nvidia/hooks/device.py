@@ -42,6 +42,7 @@ def capabilities(device: Gpu) -> Mapping[str, Capability]:
         "host_access": unsupported("a GPU's memory is its own"),
         "compile_options": Capability(),
         "struct_arguments": Capability(),
+        "graph_events": Capability(),
     }
     try:
         claims["compile"] = Capability(

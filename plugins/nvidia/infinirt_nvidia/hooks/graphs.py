@@ -14,11 +14,22 @@ from infinirt_nvidia.graph.read import kernel_arguments, read
 
 @hookimpl
 def capture_tail(device: Gpu, stream: int) -> int:
+    nodes, count = _dependencies(device, stream)
+    return ctypes.c_uint64.from_address(nodes).value if count == 1 else 0
+
+
+@hookimpl
+def capture_tails(device: Gpu, stream: int) -> Sequence[int]:
+    nodes, count = _dependencies(device, stream)
+    return list((ctypes.c_uint64 * count).from_address(nodes)) if count else []
+
+
+def _dependencies(device: Gpu, stream: int) -> list[int]:
+    """The address and the length of the driver's array of a capturing stream's last nodes."""
     answers = (ctypes.c_uint64 * 3)()
     status = ctypes.addressof(answers)
     device.cuda.call("cuStreamGetCaptureInfo_v2", stream, status, None, None, status + 8, status + 16)
-    _, nodes, count = answers
-    return ctypes.c_uint64.from_address(nodes).value if count == 1 else 0
+    return answers[1:]
 
 
 @hookimpl

@@ -1,0 +1,83 @@
+"""Turns a capture's records of events into nodes.
+
+Most records only fork and join streams, and must cost a replay nothing. Which ones the program can use
+afterwards is known only at the capture's end, so their nodes are put in then.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from infinirt_core._engine.work import Work
+from infinirt_core._graph.control import EventWork
+from infinirt_core._graph.record.native import Place
+from infinirt_core._graph.recording import Recording
+
+
+class Record(NamedTuple):
+    """One record of an event. `mark` is its number among the orderings, and `count` the nodes before it."""
+
+    event: Any
+    mark: int
+    count: int  # type: ignore[assignment]
+    place: Place
+    labels: tuple[str, ...]
+    source: tuple[str, int]
+
+
+def visible_records(records: Sequence[Record], works: Sequence[Work], followed: set[int]) -> list[Record]:
+    """The records that the program can tell of after a replay, or in one of its eager segments."""
+    visible, next_count = [], dict[Any, int]()
+    for record in reversed(records):
+        end = next_count.get(record.event)
+        next_count[record.event] = record.count
+        is_seen = end is None or any(work.kind == "eager" for work in works[record.count : end])
+        if is_seen and (record.event.timing or record.mark not in followed):
+            visible.append(record)
+    return visible[::-1]
+
+
+def add_event_nodes(
+    recording: Recording, records: Sequence[Record], indices_at: Callable[[Place], Sequence[int]]
+) -> None:
+    """Put each event right after the nodes that it waits for, and before all that follow those."""
+    waiting: dict[int, list[tuple[frozenset[int], Record]]] = {}
+    for record in records:
+        earlier = frozenset(indices_at(record.place))
+        waiting.setdefault(max(earlier, default=-1), []).append((earlier, record))
+    nodes = _Nodes()
+    for index in range(-1, len(recording.works)):
+        if index >= 0:
+            labels = recording.labels[index] if recording.labels else ()
+            nodes.moved.append(nodes.add(recording.works[index], frozenset(recording.after[index]), labels))
+        for earlier, record in waiting.get(index, ()):
+            work = EventWork(record.event._join_graph(), record.event, record.source)
+            nodes.events.setdefault(index, {})[earlier] = nodes.add(work, earlier, record.labels)
+    recording.set_nodes(nodes.works, nodes.after)
+    recording.labels = nodes.labels if recording.labels else None
+    recording.fixed = recording.fixed and {nodes.moved[index] for index in recording.fixed}
+    recording.can_replay_native = False
+
+
+class _Nodes:
+    """The new list of nodes. `moved` has each old node's index in it."""
+
+    def __init__(self) -> None:
+        self.works: list[Work] = []
+        self.after: list[tuple[int, ...]] = []
+        self.labels: list[tuple[str, ...]] = []
+        self.moved: list[int] = []
+        # The latest event that waits for each set of old nodes, by the last node of that set.
+        self.events: dict[int, dict[frozenset[int], int]] = {}
+
+    def add(self, work: Work, earlier: frozenset[int], labels: tuple[str, ...]) -> int:
+        after = {self.moved[index] for index in earlier}
+        for last in earlier or (-1,):
+            for awaited, event in self.events.get(last, {}).items():
+                if awaited <= earlier:
+                    after = after - {self.moved[index] for index in awaited} | {event}
+        self.works.append(work)
+        self.after.append(tuple(sorted(after)))
+        self.labels.append(labels)
+        return len(self.works) - 1

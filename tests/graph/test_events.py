@@ -1,0 +1,322 @@
+"""Events and labels that were recorded in a capture."""
+
+import asyncio
+import dataclasses
+import threading
+import time
+from functools import cache
+
+import numpy as np
+import pytest
+
+import infinirt_core as rt
+from infinirt_core._engine.context import contexts
+from infinirt_core.conformance.fixtures import SETTLING_SECONDS, gated
+from infinirt_core.plugin import EventOp
+from infinirt_core.plugin.discovery import load_plugin
+from tests.conftest import open_or_skip
+from tests.graph.programs import latest_first
+
+SLOW = """
+__global__ void slow(unsigned* x, int rounds) {
+    unsigned value = *x;
+    for (int i = 0; i < rounds; ++i) value = value * value + i;
+    *x = value;
+}"""
+
+
+@cache
+def native_events_device():
+    """The CPU, with graphs that take events as steps, and that run in the strangest order that they allow."""
+    plugin = load_plugin("cpu")
+    calls = dataclasses.replace(plugin.hooks["native_calls"](None), graph_launch=0)
+    executables = []
+
+    def graph_instantiate(device, graph):
+        executables.append(device.graphs[graph][0])
+        return len(executables)
+
+    def graph_launch(device, executable, stream):
+        for step in latest_first(executables[executable - 1]):
+            if isinstance(step.op, EventOp):
+                opened._driver.record(step.op.event, stream)
+            else:
+                opened._driver.issue(step.op, stream)
+
+    hooks = {name: hook for name, hook in plugin.hooks.items() if name != "graph_patches"} | {
+        "capabilities": lambda device: (
+            plugin.hooks["capabilities"](device) | {"graph_events": rt.Capability()}
+        ),
+        "native_calls": lambda device: calls,
+        "graph_instantiate": graph_instantiate,
+        "graph_launch": graph_launch,
+        "graph_exec_destroy": lambda device, executable: None,
+    }
+    opened = rt.Device(dataclasses.replace(plugin, name="native-events", hooks=hooks), 0)
+    return opened
+
+
+@pytest.fixture(params=["cpu", "native-events", "nvidia"], scope="session")
+def device(request):
+    return native_events_device() if request.param == "native-events" else open_or_skip(request.param)
+
+
+def kinds(graph):
+    return [node.kind for node in graph.nodes]
+
+
+def test_timing_events_take_in_only_what_lies_between_them(device, stream):
+    slow, x = device.compile(SLOW).kernel("slow", rt.InOut, "int32"), device.zeros(3, "uint32")
+    start, middle, end = (device.event(timing=True) for _ in range(3))
+    with stream.capture() as graph:
+        stream.launch(slow, 1, 1, x[:1], 3_000_000)
+        stream.record(start)
+        stream.launch(slow, 1, 1, x[1:2], rt.Param("rounds"))
+        stream.record(middle)
+        stream.launch(slow, 1, 1, x[2:], 3_000_000)
+        stream.record(end)
+    shares = {}
+    for rounds in (1, 3_000_000) * 5:
+        graph.launch(stream, rounds=rounds)
+        shares.setdefault(rounds, []).append(start.elapsed_time(middle) / middle.elapsed_time(end))
+    assert np.median(shares[1]) < 0.1 < 0.3 < np.median(shares[3_000_000]) < 3
+
+
+def test_a_waiting_stream_follows_all_before_the_point_and_nothing_after(device, stream, other):
+    x, y, gate = device.zeros((8, 64), "uint8"), device.zeros((8, 64), "uint8"), threading.Event()
+    with stream.capture() as graph:
+        for row in x:
+            stream.fill(row, 3)
+        halfway = stream.record()
+        stream.call(gate.wait, 10)
+    for _ in range(10):  # Through a timing trial, if there is one.
+        gate.clear()
+        stream.fill(x, 0)
+        with gated(stream):
+            graph.launch(stream)
+            other.wait(halfway)
+            other.copy(y, x)
+            assert not halfway.query() and not other.query()
+        other.synchronize(5)
+        assert halfway.query() and not stream.query()
+        gate.set()
+        assert (y.numpy() == 3).all()
+
+
+def test_the_optimiser_moves_nothing_across_an_event(device, stream):
+    x = device.zeros((6, 64), "uint8")
+    with stream.capture() as graph:
+        for row in x[:3]:
+            stream.fill(row, 1)
+        point = stream.record()
+        for row in x[3:]:
+            stream.fill(row, 1)
+    assert "node 3 (event, " in graph.explain() or "in 3 parts" in graph.explain()
+    if device.capabilities["graph_events"].is_native:
+        steps = graph._prepared()._plan.steps
+        (event,) = [step for step in steps if step.first == 3]
+        assert sorted(index for step in event.after for index in step.node_indices()) == [0, 1, 2]
+        assert all(step.after == (event,) for step in steps if step.first > 3)
+    graph.launch(stream)
+    point.synchronize()
+
+
+def test_events_that_only_join_streams_or_are_dropped_are_no_nodes(device, stream, other):
+    x = device.zeros((2, 4), "uint8")
+    with stream.capture() as graph:
+        other.wait(fork := stream.record())
+        other.fill(x[0], 1)
+        stream.fill(x[1], 1)
+        stream.record()
+        stream.record(device.event(timing=True))
+        stream.wait(other.record())
+    assert kinds(graph) == ["fill", "fill"]
+    graph.launch(stream)
+    with pytest.raises(rt.CaptureError, match="record another event"):
+        other.wait(fork)
+
+
+def test_an_event_on_a_branch_follows_that_branch(device, stream, other):
+    x, start, end = device.zeros((4, 4), "uint8"), device.event(timing=True), device.event(timing=True)
+    with stream.capture() as graph:
+        stream.fill(x[0], 1)
+        other.wait(stream.record())
+        stream.fill(x[1], 1)
+        other.record(start)
+        other.fill(x[2], 1)
+        stream.wait(other.record(end))
+        stream.fill(x[3], 1)
+    assert kinds(graph) == ["fill", "event", "fill", "fill", "event", "fill"]
+    assert [node.after for node in graph.nodes] == [(), (0,), (1,), (1,), (3,), (2, 4)]
+    graph.launch(stream)
+    assert start.elapsed_time(end) >= 0 and x.numpy().all()
+
+
+def test_an_event_is_refused_until_its_graph_is_launched(device, stream, other):
+    with stream.capture() as graph:
+        point = stream.record()
+    with pytest.raises(rt.CaptureError, match="not been launched"):
+        point.synchronize()
+    graph.launch(other)
+    point.synchronize()
+    point.close()
+    graph.launch(stream)
+    stream.synchronize()
+
+
+def test_an_event_follows_its_latest_record_among_graphs_and_streams(device, stream, other):
+    event, x, graphs = device.event(), device.zeros(4, "uint8"), []
+    for _ in range(2):
+        with stream.capture() as graph:
+            stream.record(event)
+            stream.fill(x, 1)
+            stream.record(event)
+        assert kinds(graph) == ["fill", "event"]
+        graph.instantiate()
+        graphs.append(graph)
+    for record in (graphs[0].launch, lambda on: on.record(event), graphs[1].launch) * 2:
+        with gated(stream):
+            record(stream)
+            time.sleep(SETTLING_SECONDS / 5)
+            assert not event.query()
+        event.synchronize()
+        stream.synchronize()
+        stream, other = other, stream
+
+
+def test_eager_segments_and_bodies_see_each_record(device, stream, other):
+    event, x, seen = device.event(), device.zeros(1, "uint8"), []
+    inner, flag = device.event(), device.asarray([1], "int32")
+
+    def look(_):
+        event.synchronize()
+        seen.append(int(x.numpy(other)[0]))
+
+    with stream.capture() as graph:
+        for value in (1, 2):
+            stream.call(time.sleep, 0.01)
+            stream.fill(x, value)
+            stream.record(event)
+            stream.eager(look)
+        stream.run_if(flag, lambda body: (body.fill(x, 7), body.record(inner)))
+    graph.launch(stream)
+    inner.synchronize()
+    assert (seen, x.numpy(other)[0]) == ([1, 2], 7)
+
+
+def test_a_graph_in_a_capture_brings_its_events(device, stream, other):
+    x, y, end = device.zeros(4, "uint8"), device.zeros(4, "uint8"), device.event(timing=True)
+    with stream.capture() as inner:
+        stream.fill(x, 5)
+        point = stream.record()
+        stream.record(end)
+    with stream.capture() as outer:
+        inner.launch(stream)
+        other.wait(point)
+        other.copy(y, x)
+        stream.wait(other.record())
+    assert kinds(outer) == ["fill", "event", "copy"]
+    outer.launch(stream)
+    end.synchronize()
+    assert (y.numpy() == 5).all()
+
+
+def test_an_await_is_not_held_up_by_a_later_replay(device, stream):
+    x = device.zeros(4, "uint8")
+    with stream.capture() as graph:
+        stream.fill(x, 1)
+        point = stream.record()
+    graph.launch(stream)
+
+    async def wait():
+        with gated(stream):
+            graph.launch(stream)
+            waiting = asyncio.ensure_future(point)
+            await asyncio.sleep(0.01)
+            assert not waiting.done()
+            stream.call(later.wait, 10)
+            graph.launch(stream)
+        await asyncio.wait_for(waiting, 5)
+        assert not point.query()
+
+    later = threading.Event()
+    try:
+        asyncio.run(wait())
+    finally:
+        later.set()
+
+
+def test_a_launch_that_is_held_back_still_holds_its_waiters(device, stream, other):
+    x, gate = device.zeros(4, "uint8"), threading.Event()
+    with stream.capture() as graph:
+        stream.fill(x, 1)
+        point = stream.record()
+    graph.launch(stream)
+    stream.synchronize()
+    contexts[device._driver].get_backlog().hold_back(stream._use().handle, gate.wait)
+    graph.launch(stream)
+    other.wait(point)
+    time.sleep(SETTLING_SECONDS)
+    were_done = point.query(), other.query()
+    gate.set()
+    other.synchronize()
+    assert were_done == (False, False)
+
+
+def test_checking_mode_knows_what_a_point_promises(device, stream, other):
+    x, late, y = (device.zeros(4, "uint8") for _ in range(3))
+    with stream.capture() as graph:
+        stream.fill(x, 1)
+        point = stream.record()
+        stream.fill(late, 1)
+    with rt.checking():
+        graph.launch(stream)
+        other.wait(point)
+        other.copy(y, x)
+        with pytest.raises(rt.CheckError, match="nothing orders"):
+            other.copy(y, late)
+
+
+def test_verify_passes_over_events(device, stream):
+    x = device.zeros(4, "uint8")
+
+    def step(on):
+        point = on.record()
+        on.fill(x, 1)
+        return point
+
+    with stream.capture() as graph:
+        point = step(stream)
+    assert kinds(graph) == ["event", "fill"] and point
+    graph.verify(step)
+
+
+def test_labels_stay_with_nodes_through_nesting_and_in_messages(device, stream):
+    x, y = device.zeros(4), device.zeros(4)
+    with rt.label("outside"), stream.capture() as inner:
+        stream.fill(x, 0)
+        with rt.label("attention"):
+            stream.copy(y, x)
+            point = stream.record()
+    with stream.capture() as outer:
+        with rt.label('layer "7"'):
+            inner.launch(stream)
+            with rt.label("empty"):
+                pass
+        stream.fill(x, 0)
+    within = ('layer "7"', "attention")
+    assert [node.labels for node in inner.nodes] == [(), ("attention",), ("attention",)]
+    assert [node.labels for node in outer.nodes] == [within[:1], within, within, ()] and point
+    assert r"layer \"7\" / attention" in outer.draw().dot()
+    assert "layer &quot;7&quot; / attention" in outer.draw().svg()
+    y.close()
+    with pytest.raises(rt.ClosedError, match=r'node 1 \(layer "7" / attention: copy, '):
+        outer.launch(stream)
+
+
+def test_a_fork_that_is_not_joined_names_its_last_node(device, stream):
+    side, x = device.stream(name="side"), device.zeros(4)
+    with pytest.raises(rt.CaptureError, match=r"'side'.* node 1 \(fill, .*never joined"), stream.capture():
+        stream.copy(x[:2], x[2:])
+        side.wait(stream.record())
+        side.fill(x, 0)
