@@ -14,15 +14,16 @@ from typing import TYPE_CHECKING, Any
 from cython.cimports.cpython.ref import Py_INCREF
 from cython.cimports.libc.math import INFINITY
 
-from infinirt_core._api.allocating import Allocating
 from infinirt_core._api.buffer import Buffer
-from infinirt_core._api.current import current_device, runtime_device_type, select_index
+from infinirt_core._api.current import runtime_device_type, select_index
+from infinirt_core._api.device_calls import DeviceCalls
 from infinirt_core._api.event import Event
 from infinirt_core._api.graph import CaptureBlock, Graph, GraphExec
 from infinirt_core._api.lookup import device_of
 from infinirt_core._api.module import Kernel
 from infinirt_core._api.selection import ready_plugin
 from infinirt_core._api.stream import Copyable, Dims, Stream
+from infinirt_core._engine.queue import Queue
 from infinirt_core._graph.record.capture import StreamCaptureMode
 from infinirt_core._memory.allocation import Allocation
 from infinirt_core._memory.allocator import Allocator
@@ -37,6 +38,7 @@ else:
 
 if not cython.compiled:  # The .pxd provides these.
     from infinirt_core._api.buffer import new_buffer
+    from infinirt_core._api.current import current_device
     from infinirt_core._api.event import as_event
     from infinirt_core._api.stream import as_stream
     from infinirt_core._engine.checks import as_int, as_size, wrong_type
@@ -62,17 +64,21 @@ class EventFlags(IntFlag):
     DISABLE_TIMING = 2
 
 
-_DISABLE_TIMING = int(EventFlags.DISABLE_TIMING)
+_DISABLE_TIMING = cython.declare(cython.int, EventFlags.DISABLE_TIMING)
+_devices = cython.declare(dict, device_of)
 
 
 def set_device(index: int) -> None:
-    """Choose this thread's device, within its backend (see `set_runtime_device_type`)."""
+    """Choose this thread's device by its `index` in its backend (see `set_runtime_device_type`).
+
+    An index with no device raises `DeviceNotFoundError`.
+    """
     select_index(as_size(index, "a device index"))
 
 
 def get_device() -> int:
     """Return the index of this thread's device."""
-    return current_device().index
+    return current_device()._context.index
 
 
 def get_device_count() -> int:
@@ -81,18 +87,21 @@ def get_device_count() -> int:
 
 
 def device_synchronize() -> None:
-    """Wait for all work on this thread's device, and raise a failure that no wait has yet."""
-    current_device().synchronize()
+    """Wait for all work on this thread's device, and raise a failure that no wait has yet.
+
+    In a capture it raises `CaptureError`.
+    """
+    current_device()._synchronize(None)
 
 
 def malloc(nbytes: int) -> Buffer:
     """Return `nbytes` of device memory, which live until `free`, or raise `OutOfMemoryError`."""
-    return _keep(cython.cast(Allocating, current_device())._allocator, nbytes)
+    return _keep(current_device()._allocator, nbytes)
 
 
 def malloc_host(nbytes: int) -> Buffer:
     """As `malloc`, for pinned host memory, which lives until `free_host`."""
-    return _keep(cython.cast(Allocating, current_device())._pinned_allocator, nbytes)
+    return _keep(current_device()._pinned_allocator, nbytes)
 
 
 def malloc_async(nbytes: int, stream: Stream | None = None) -> Buffer:
@@ -103,9 +112,9 @@ def malloc_async(nbytes: int, stream: Stream | None = None) -> Buffer:
 
 
 def free(buffer: Buffer | None) -> None:
-    """Free what `malloc` returned. Work that is already queued on it still finishes.
+    """Free a `buffer` that `malloc` returned. Work that is already queued on it still finishes.
 
-    None is ignored. A second free raises `ClosedError`, and a slice raises `ArgumentError`.
+    None is ignored. A second free raises `ClosedError`, and a slice or pinned memory `ArgumentError`.
     """
     _release(buffer, False)
 
@@ -116,7 +125,10 @@ def free_host(buffer: Buffer | None) -> None:
 
 
 def free_async(buffer: Buffer | None, stream: Stream | None = None) -> None:
-    """As `free`. In a capture, the memory becomes a temporary of the graph."""
+    """As `free`. In a capture, the memory becomes a temporary of the graph.
+
+    Another device's memory raises `DeviceMismatchError`.
+    """
     queue = _stream(stream)._use()
     if isinstance(buffer, Region):
         cython.cast(Region, buffer)._admit(queue.driver, False)
@@ -126,49 +138,47 @@ def free_async(buffer: Buffer | None, stream: Stream | None = None) -> None:
 
 
 def mem_get_info() -> tuple[int, int]:
-    """Return the free and total bytes."""
-    return current_device().mem_info()
+    """Return the bytes that can still be allocated on this thread's device, and the total."""
+    return current_device()._mem_info()
 
 
 def memcpy(dst: Copyable, src: Copyable, count: int, kind: MemcpyKind) -> None:
-    """Copy the first `count` bytes, after the work on all our streams, and wait for that."""
+    """As `memcpy_async`, after the work on all our streams, and wait for the copy.
+
+    It raises a failure of that work, and `CaptureError` in a capture.
+    """
     stream = _blocking_stream(dst, src)
-    memcpy_async(dst, src, count, kind, stream)
+    _copy(stream, dst, src, count, kind)
     stream._synchronize(None)
 
 
 def memcpy_async(
     dst: Copyable, src: Copyable, count: int, kind: MemcpyKind, stream: Stream | None = None
 ) -> None:
-    """Queue a copy of the first `count` bytes, as `Stream.copy` does.
+    """Queue a copy of the first `count` bytes of `src` into `dst`, as `Stream.copy` does.
 
-    `ArgumentError` means that a side is too short or not contiguous, or is not where `kind` says.
+    The work keeps both alive. `ArgumentError` means that a side is too short or not contiguous, that `dst`
+    is read-only, or that a side is not where `kind` says.
     """
-    chosen = _stream(stream)
-    queue = chosen._use()
-    queue.admit("a copy")
-    nbytes = as_size(count, "count")
-    target, source = _prefix(chosen, dst, nbytes, "dst"), _prefix(chosen, src, nbytes, "src")
-    _check_kind(kind, _is_on_host(target), _is_on_host(source))
-    chosen._transfers.copy(queue, target, source, False)
+    _copy(_stream(stream), dst, src, count, kind)
 
 
 def memset(dst: Copyable, value: int, count: int) -> None:
-    """Set the first `count` bytes, after the work on all our streams, and wait for that."""
+    """As `memset_async`, after the work on all our streams, and wait for the fill.
+
+    It raises a failure of that work, and `CaptureError` in a capture.
+    """
     stream = _blocking_stream(dst, None)
-    memset_async(dst, value, count, stream)
+    _fill(stream, dst, value, count)
     stream._synchronize(None)
 
 
 def memset_async(dst: Copyable, value: int, count: int, stream: Stream | None = None) -> None:
-    """Queue setting the first `count` bytes of contiguous memory to `value`, from -128 to 255."""
-    chosen = _stream(stream)
-    queue = chosen._use()
-    queue.admit("a fill")
-    byte, nbytes = as_int(value, "the fill byte", -128, 255) & 255, as_size(count, "count")
-    target = _prefix(chosen, dst, nbytes, "dst")
-    if not (isinstance(target, Region) and fill_directly(queue, cython.cast(Region, target), byte)):
-        chosen._transfers.fill(queue, target, byte)
+    """Queue setting the first `count` bytes of `dst` to `value`, from -128 to 255.
+
+    The work keeps `dst` alive. `ArgumentError` means that it is too short, not contiguous or read-only.
+    """
+    _fill(_stream(stream), dst, value, count)
 
 
 def launch_kernel(
@@ -179,7 +189,7 @@ def launch_kernel(
     shared: int = 0,
     stream: Stream | None = None,
 ) -> None:
-    """As `Stream.launch`, with the kernel's arguments in a tuple or a list."""
+    """As `Stream.launch`, with the kernel's arguments in the tuple or list `args`."""
     if not isinstance(args, (tuple, list)):
         wrong_type(args, "args", "a tuple or a list")
     _stream(stream)._launch(kernel, grid, block, tuple(args), shared, None, False)
@@ -187,7 +197,7 @@ def launch_kernel(
 
 def stream_create() -> Stream:
     """Return a new stream on this thread's device. It lives until it is destroyed or dropped."""
-    return current_device().stream()
+    return current_device()._new_stream(None, False)
 
 
 def stream_destroy(stream: Stream) -> None:
@@ -199,56 +209,76 @@ def stream_destroy(stream: Stream) -> None:
 
 
 def stream_synchronize(stream: Stream | None = None) -> None:
-    """Wait for the work queued on the stream so far, and raise any failure of it."""
+    """Wait for the work queued on the stream so far, and raise any failure of it.
+
+    In a capture it raises `CaptureError`.
+    """
     _stream(stream)._synchronize(None)
 
 
 def stream_wait_event(stream: Stream | None, event: Event, flags: int = 0) -> None:
-    """Hold the stream's later work until the event is reached. `flags` must be 0."""
+    """Hold the stream's later work until `event` is reached. The host does not wait.
+
+    `flags` must be 0, or it raises `ArgumentError`. Another device's event raises `DeviceMismatchError`,
+    and in a capture, one that was recorded outside it `CaptureError`.
+    """
     as_int(flags, "flags", 0, 0)
     as_event(event)._hold_back(_stream(stream)._use())
 
 
 def event_create() -> Event:
-    """Create an event that keeps time, as in CUDA."""
+    """As `event_create_with_flags`, for an event that keeps time, as in CUDA."""
     return event_create_with_flags(EventFlags.DEFAULT)
 
 
 def event_create_with_flags(flags: int) -> Event:
-    """Return a new event on this thread's device. `flags` combines `EventFlags`."""
+    """Return a new event on this thread's device. It lives until it is destroyed or dropped.
+
+    `flags` combines `EventFlags`, and any other bit raises `ArgumentError`.
+    """
     device = current_device()
     timing = not as_int(flags, "flags", 0, 3) & _DISABLE_TIMING
-    return device.event(timing=timing and bool(device.capabilities["timing"]))
+    return device._new_event(timing and "timing" in device._context.native)
 
 
 def event_record(event: Event, stream: Stream | None = None) -> None:
-    """Make the event stand for the work queued on the stream so far."""
+    """Make `event` stand for the work queued on the stream so far.
+
+    Another device's event raises `DeviceMismatchError`.
+    """
     as_event(event)._record_on(_stream(stream)._use())
 
 
 def event_query(event: Event) -> bool:
-    """Return whether the event's work is done, without waiting."""
+    """As `Event.query`: say whether the work of `event` is done, without waiting."""
     return as_event(event).query()
 
 
 def event_synchronize(event: Event) -> None:
-    """Wait for the event's work, and raise any failure of it."""
+    """As `Event.synchronize`: wait for the work of `event`, and raise any failure of it."""
     as_event(event).synchronize()
 
 
 def event_destroy(event: Event) -> None:
-    """Close an event. Streams that already wait for it still do. Later use raises `ClosedError`."""
+    """Close `event`. Streams that already wait for it still do. Later use raises `ClosedError`."""
     as_event(event)._use(cython.cast(Event, event)._context.driver)
     event.close()
 
 
 def event_elapsed_time(start: Event, end: Event) -> float:
-    """Wait for both events, and return the milliseconds between them."""
+    """Wait for both events, and return the milliseconds from `start` to `end`.
+
+    `StateError` means that one keeps no time, or was never recorded.
+    """
     return as_event(start).elapsed_time(end)
 
 
 def stream_begin_capture(stream: Stream, mode: StreamCaptureMode = StreamCaptureMode.THREAD_LOCAL) -> None:
-    """Record the stream's work instead of running it, until `stream_end_capture`."""
+    """Record the stream's work instead of running it, until `stream_end_capture`.
+
+    `mode` says which threads must keep to the capture, as for `Stream.capture`. A stream that is capturing
+    already raises `CaptureError`.
+    """
     _stream(stream).capture(mode).begin()
 
 
@@ -267,20 +297,27 @@ def stream_end_capture(stream: Stream) -> Graph:
 
 
 def graph_instantiate(graph: Graph, optimize: bool = True) -> GraphExec:
-    """Return an executable of the graph. With `optimize=False`, it keeps the captured order."""
+    """Return an executable of `graph`, which keeps its memory and kernels alive and outlives it.
+
+    Without `optimize`, it keeps the captured order.
+    """
     if not isinstance(graph, Graph):
         wrong_type(graph, "graph", "a Graph")
     return graph.instantiate(optimize)
 
 
 def graph_launch(executable: GraphExec, stream: Stream | None = None) -> None:
-    """Queue one replay. `ClosedError` means that memory which it uses was freed."""
+    """Queue one replay of `executable`, which the work keeps alive.
+
+    `ClosedError` means that memory which it uses was freed, and `DeviceMismatchError` that the stream is
+    another device's.
+    """
     chosen = _stream(stream)
     _executable(executable)._launch(chosen, chosen._use(), None)
 
 
 def graph_destroy(graph: Graph) -> None:
-    """Close a graph. Its executables stay usable."""
+    """Close `graph`. Its executables stay usable. Later use raises `ClosedError`."""
     if not isinstance(graph, Graph):
         wrong_type(graph, "graph", "a Graph")
     graph._use()
@@ -288,7 +325,7 @@ def graph_destroy(graph: Graph) -> None:
 
 
 def graph_exec_destroy(executable: GraphExec) -> None:
-    """Close an executable. Its queued replays still finish."""
+    """Close `executable`. Its queued replays still finish. Later use raises `ClosedError`."""
     if _executable(executable)._recording is None:
         raise ClosedError(f"{executable!r} was closed")
     executable.close()
@@ -297,7 +334,34 @@ def graph_exec_destroy(executable: GraphExec) -> None:
 @cython.cfunc
 @cython.annotation_typing(True)
 def _stream(stream: object) -> Stream:
-    return as_stream(current_device().default_stream if stream is None else stream)
+    if isinstance(stream, Stream):
+        return cython.cast(Stream, stream)
+    return current_device()._default() if stream is None else as_stream(stream)
+
+
+@cython.cfunc
+@cython.inline
+@cython.annotation_typing(True)
+def _copy(stream: Stream, dst: object, src: object, count: object, kind: object) -> cython.int:
+    queue: Queue = stream._use()
+    queue.admit("a copy")
+    nbytes = as_size(count, "count")
+    target, source = _prefix(stream, dst, nbytes, "dst"), _prefix(stream, src, nbytes, "src")
+    _check_kind(kind, _is_on_host(target), _is_on_host(source))
+    return stream._transfers.copy(queue, target, source, False)
+
+
+@cython.cfunc
+@cython.inline
+@cython.annotation_typing(True)
+def _fill(stream: Stream, dst: object, value: object, count: object) -> cython.int:
+    queue: Queue = stream._use()
+    queue.admit("a fill")
+    byte, nbytes = as_int(value, "the fill byte", -128, 255) & 255, as_size(count, "count")
+    target = _prefix(stream, dst, nbytes, "dst")
+    if not (isinstance(target, Region) and fill_directly(queue, cython.cast(Region, target), byte)):
+        stream._transfers.fill(queue, target, byte)
+    return 0
 
 
 @cython.cfunc
@@ -305,12 +369,12 @@ def _stream(stream: object) -> Stream:
 def _blocking_stream(dst: object, src: object) -> Stream:
     """Wait for the device that owns the memory, and return its default stream."""
     side = dst if isinstance(dst, Region) else src
-    device = (
-        device_of[cython.cast(Region, side)._allocation.context]
+    device: DeviceCalls = (
+        _devices[cython.cast(Region, side)._allocation.context]
         if isinstance(side, Region)
         else current_device()
     )
-    stream: Stream = device.default_stream
+    stream: Stream = device._default()
     stream._use().admit_wait("a blocking call")
     stream._transfers.context.drain_all(INFINITY)
     return stream

@@ -95,6 +95,8 @@ def python_bodies(driver):
         "capture_end": twin.end_capture,
         "graph_instantiate": twin.instantiate,
         **{hook: partial(twin.destroy, hook) for hook in ("graph_destroy", "graph_exec_destroy")},
+        "mem_info": twin.mem_info,
+        **({"device_synchronize": twin.synchronize} if driver.calls.device_synchronize else {}),
     }
 
 

@@ -39,28 +39,42 @@ if not cython.compiled:  # The .pxd provides these.
 class Buffer(Region):
     """A run of bytes on a device, or pinned on the host. Slices are views.
 
+    `nbytes` is its size, and `is_contiguous` always true. The memory lives as long as a view, queued work or
+    a graph uses it, unless it is closed first. `copy.deepcopy` gives a copy, after all queued work.
+
     Pinned buffers have the buffer protocol: `memoryview(buffer)` is the memory itself.
     """
 
     @property
     def device(self) -> Device:
+        """The device that owns the memory."""
         return device_of[self._allocation.context]
 
     def numpy(self) -> npt.NDArray[Any]:
-        """Wait for the work queued on the device, and return a copy of the bytes."""
+        """Wait for the work queued on the device, and return a copy of the bytes.
+
+        It raises a failure of that work, and `CaptureError` in a capture.
+        """
         return values.read(self)  # type: ignore[no-any-return]
 
     def __deepcopy__(self, memo: object) -> Any:
         return values.duplicate(self)
 
     def view(self, dtype: DTypeLike, shape: ShapeLike = -1) -> TensorView:
-        """The same bytes as a tensor."""
+        """Return a view of the same bytes as a tensor of `dtype`, with `shape`, in which one length may be
+        -1.
+
+        `ArgumentError` means that the size differs, or that the buffer is not aligned for `dtype`.
+        """
         tensor: TensorView = TensorView.__new__(TensorView)
         tensor._reinterpret(self, dtype, shape)
         return tensor
 
     def share(self) -> SharedBuffer:
-        """A picklable handle by which another process opens this buffer, which `alloc_shared` made."""
+        """Return a picklable handle by which another process opens this buffer, which must stay alive.
+
+        A buffer that `alloc_shared` did not make raises `ArgumentError`.
+        """
         from infinirt_core._interop.ipc import handle_of
 
         return handle_of(self)

@@ -8,8 +8,7 @@ from typing import Any
 
 from infinirt_core._engine.queue import Queue
 from infinirt_core._engine.work import NO_PARAM, READ, WRITE, ByteAccess
-from infinirt_core._memory.allocation import borrow
-from infinirt_core._memory.region import Region, byte_view
+from infinirt_core._memory.region import Region
 from infinirt_core._transfer.route import Transfers
 
 
@@ -22,12 +21,7 @@ def declared_accesses(
         for each in given if isinstance(given, (list, tuple)) else () if given is None else (given,):
             region = as_operand(each, f"each of `{name}`")
             if not isinstance(region, Region):
-                from numpy.lib.array_utils import byte_bounds
-
-                (low, high), is_readonly = byte_bounds(region), not region.flags.writeable
-                region = byte_view(
-                    borrow(context, region, low, high - low, False, is_readonly), 0, high - low
-                )
+                region = transfers.arrays().span_of(region, False)
             region._admit(context.driver, mode == WRITE)
             accesses.append(region._access(mode, NO_PARAM))
     return tuple(accesses)

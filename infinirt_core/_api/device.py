@@ -2,31 +2,29 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from importlib import import_module
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
-from infinirt_core._api.allocating import Allocating
-from infinirt_core._api.assigning import assign, assign_now, element_of
+from infinirt_core._api.assigning import write_at_each_replay
 from infinirt_core._api.buffer import Buffer, buffer_on
-from infinirt_core._api.event import Event
+from infinirt_core._api.device_calls import DeviceCalls
 from infinirt_core._api.lookup import device_of
 from infinirt_core._api.module import Module
 from infinirt_core._api.stream import Stream
-from infinirt_core._api.tensor import ShapeLike, TensorView
+from infinirt_core._api.tensor import TensorView
 from infinirt_core._engine.checks import as_size, wrong_type
 from infinirt_core._engine.context import Context
 from infinirt_core._engine.driver import Driver
 from infinirt_core._engine.dtype import DTypeLike
-from infinirt_core._engine.queue import admit_outside_captures, capture_on_this_thread, deadline_after
+from infinirt_core._engine.queue import Queue
 from infinirt_core._interop.streams import handle_of
 from infinirt_core._kernels.source import Folder, compiler_flags, read_source
-from infinirt_core._memory.allocator import Allocator, await_other_libraries
+from infinirt_core._memory.allocator import Allocator
 from infinirt_core._transfer.route import Transfers
 from infinirt_core.plugin._host_memory import usable_host_bytes
 from infinirt_core.plugin.binding import bind_device
@@ -60,8 +58,13 @@ class MemoryStats:
     graphs: int
 
 
-class Device(Allocating):
-    """One device of one backend. `infinirt_core.device` gives the same object each time."""
+class Device(DeviceCalls):
+    """One device of one backend. `infinirt_core.device` gives the same object each time.
+
+    `type` is the backend's name, `index` the device's number in it, and `name` the hardware's. `capabilities`
+    maps each capability's name to a `Capability`. A device stays open until the process ends, and pickles as
+    its name.
+    """
 
     def __init__(self, plugin: PluginInfo, index: int) -> None:
         info = plugin.devices[index]
@@ -69,19 +72,18 @@ class Device(Allocating):
         self.index = index
         self.name = info.name
         hooks = bind_device(plugin.hooks, index)
-        self._driver = driver = Driver(str(self), hooks, hooks.get("native_calls", NativeCalls)())
+        driver = Driver(str(self), hooks, hooks.get("native_calls", NativeCalls)())
         claims = driver.call("capabilities") if "capabilities" in hooks else {}
         offered = negotiate(driver.hook_names(), claims, info.verified)
         doubt = graph_doubt(plugin, index, bool(offered["kernels"] or offered["compile"]))
         granted = negotiate(driver.hook_names(), claims, info.verified, doubt) if doubt else offered
         self.capabilities = MappingProxyType(granted)
         self._has_unverified_graphs = not info.verified and offered["graph"].is_native
-        self._context = context = Context(driver, self.type, index, info.dlpack_type, self.capabilities)
-        self._allocator = Allocator(context, False, driver.call("mem_info")[1] // 4)
-        self._pinned_allocator = Allocator(context, True, min(_PINNED_BUDGET, usable_host_bytes() // 4))
-        self._transfers = Transfers(self._allocator, self._pinned_allocator)
+        context = Context(driver, self.type, index, info.dlpack_type, self.capabilities)
+        allocator = Allocator(context, False, driver.mem_info()[1] // 4)
+        pinned_allocator = Allocator(context, True, min(_PINNED_BUDGET, usable_host_bytes() // 4))
+        super().__init__(Transfers(allocator, pinned_allocator))
         self._emulate_missing_hooks()
-        self._stream_numbers = itertools.count(1)
         device_of[context] = self
 
     def _emulate_missing_hooks(self) -> None:
@@ -106,25 +108,6 @@ class Device(Allocating):
         """Another process gets its own device of this name."""
         return import_module("infinirt_core").device, (str(self),)
 
-    @cached_property
-    def default_stream(self) -> Stream:
-        """The stream that flat functions use for `stream=None`. It is ordered with no other."""
-        queue = self._context.new_queue(f"stream 'default' of {self}", False, None)
-        return Stream(self._transfers, queue, True)
-
-    def stream(self, *, name: str | None = None, high_priority: bool = False) -> Stream:
-        """Create a stream. Errors and drawings call it by `name`, or by its number."""
-        label = next(self._stream_numbers) if name is None else repr(name)
-        queue = self._context.new_queue(f"stream {label} of {self}", high_priority, None)
-        return Stream(self._transfers, queue, False)
-
-    def event(self, *, timing: bool = False) -> Event:
-        """Create an event. One that keeps time costs more to record."""
-        if timing:
-            self._context.need("timing")
-        self._context.destroy_unused()
-        return Event(self._context, timing)
-
     def wrap_stream(self, stream: object) -> Stream:
         """Return a `Stream` over another library's: PyTorch's, one with `__cuda_stream__`, or a handle.
 
@@ -143,7 +126,11 @@ class Device(Allocating):
         return Stream(self._transfers, queue, False)
 
     def alloc_shared(self, nbytes: int) -> Buffer:
-        """Allocate device memory that other processes on this host can open, through `Buffer.share`."""
+        """Return `nbytes` of device memory that this host's processes can open, through `Buffer.share`.
+
+        It lives as `alloc`'s memory does. It raises `OutOfMemoryError`, or `UnsupportedError` on a device
+        that lacks `shared_memory`.
+        """
         from infinirt_core._interop.ipc import allocate_shared
 
         self._context.need("shared_memory")
@@ -151,44 +138,33 @@ class Device(Allocating):
         return buffer_on(allocation, 0, allocation.nbytes)
 
     def open_shared(self, shared: SharedBuffer) -> Buffer:
-        """Open another process's buffer, which that process must still hold. Nothing orders their work."""
+        """Return a view of another process's buffer, from `shared`, which its `Buffer.share` gave.
+
+        That process must keep the buffer alive, and nothing orders the two processes' work. It raises
+        `UnsupportedError` on a device that lacks `shared_memory`.
+        """
         from infinirt_core._interop.ipc import open_shared
 
         self._context.need("shared_memory")
         whole = open_shared(self._context, shared)
         return buffer_on(whole, 0, whole.nbytes)[shared.offset :][: shared.nbytes]
 
-    def zeros(self, shape: ShapeLike, dtype: DTypeLike = "float32") -> TensorView:
-        """A tensor of zeros, ready on every stream. In a capture, each replay zeroes it again."""
-        tensor = self.empty(shape, dtype)
-        self._transfers.zero_now(tensor)
-        if capture := capture_on_this_thread(self._driver):
-            tensor._allocation.forget_contents()
-            self._transfers.fill(capture.origin, tensor, 0)
-            capture.share_origin()
-        return tensor
-
-    def full(self, shape: ShapeLike, value: complex, dtype: DTypeLike = "float32") -> TensorView:
-        """As `zeros`, with every element set to a number, which must fit `dtype` as for `Stream.assign`."""
-        tensor = self.empty(shape, dtype)
-        assign_now(self._transfers, tensor, element_of(value, tensor.dtype))
-        if capture := capture_on_this_thread(self._driver):
-            tensor._allocation.forget_contents()
-            assign(self._transfers, capture.origin, tensor, value)
-            capture.share_origin()
-        return tensor
-
     def asarray(self, data: npt.ArrayLike, dtype: DTypeLike | None = None) -> TensorView:
-        """A copy of host data, ready on every stream. In a capture, each replay restores it."""
+        """Return a contiguous copy of `data`, which is on the host, converted to `dtype` if that is given.
+
+        It is ready on every stream, and lives as `alloc`'s memory does. In a capture, each replay restores
+        it. Data that is not an array of numbers that fit raises `ArgumentError`.
+        """
         array = _operands().to_array(self._context, data, dtype)
         tensor = self.empty(array.shape, array.dtype)
         self._transfers.write_now(tensor, array)
-        if capture := capture_on_this_thread(self._driver):
+
+        def restore(queue: Queue) -> None:
             original = self.empty(tensor.shape, tensor.dtype)
             self._transfers.write_now(original, array)
-            tensor._allocation.forget_contents()
-            self._transfers.copy(capture.origin, tensor, original, True)
-            capture.share_origin()
+            self._transfers.copy(queue, tensor, original, True)
+
+        write_at_each_replay(tensor, restore)
         return tensor
 
     def compile(
@@ -201,14 +177,15 @@ class Device(Allocating):
         filename: str | None = None,
         language: str = "cuda",
     ) -> Module:
-        """Compile CUDA C, given as text or a `Path`, or take it from the disk cache.
+        """Return a module of the CUDA C in `source`, text or a `Path`, compiled or from the disk cache.
 
         `options` are the compiler's flags. `include_dirs` are searched for headers, after the file's own
         folder for those in quotes. `defines` maps macros to their values, or to None. Messages call the
         source `filename`. Faults in it raise `CompileError`, and what the device cannot run
         `UnsupportedError`.
 
-        `language` may also be `"ascend_c"` or `"bang_c"`, on a device that has `compile_<language>`.
+        `language` may also be `"ascend_c"` or `"bang_c"`, on a device that has `compile_<language>`. Any
+        other raises `ArgumentError`. The module stays loaded while it, a kernel of it or their work lives.
         """
         if language not in _LANGUAGES:
             raise ArgumentError(f"unknown language {language!r}; use one of {', '.join(_LANGUAGES)}")
@@ -220,7 +197,10 @@ class Device(Allocating):
         return self._module(name, again, "module_compile", text, name, self._context.can_load_code(0), flags)
 
     def load(self, image: bytes | str | os.PathLike[str]) -> Module:
-        """Load compiled code from its bytes, its text (PTX) or a `Path`, or raise `CompileError`."""
+        """Return a module of compiled code. `image` is its bytes, its text (PTX) or a `Path`.
+
+        It stays loaded as one from `compile` does. An image that the device refuses raises `CompileError`.
+        """
         self._context.need("kernels")
         if isinstance(image, os.PathLike):
             with open(image, "rb") as file:
@@ -237,30 +217,8 @@ class Device(Allocating):
         self._context.collect()
         return Module(self._transfers, self._driver.call(hook, *arguments), name, again)
 
-    def synchronize(self, timeout: float | None = None) -> None:
-        """Wait for all our streams, then, unless there is a `timeout`, for other libraries' too."""
-        deadline = deadline_after(timeout)
-        self._driver.usable()
-        if capture := capture_on_this_thread(self._driver):
-            capture.forbid("waiting for the device")
-        admit_outside_captures("waiting for the device")
-        self._context.drain_all(deadline)
-        allocators = self._allocator, self._pinned_allocator
-        if timeout is None:
-            await_other_libraries(self._context, allocators)
-        for allocator in allocators:
-            if allocator.owes_trim and self._context.collect():
-                allocator.trim()
-
-    def mem_info(self) -> tuple[int, int]:
-        """The bytes that can still be allocated, our cache among them, and the total."""
-        free, total = self._driver.call("mem_info")
-        allocator = self._allocator
-        room = total if allocator.limit is None else max(allocator.limit - allocator.in_use, 0)
-        return min(free + allocator.cached, room, total), total
-
     def set_memory_limit(self, nbytes: int | None) -> None:
-        """Cap the device memory that infinirt takes, its cache included. None lifts the cap.
+        """Cap the device memory that infinirt takes at `nbytes`, its cache included. None lifts the cap.
 
         An allocation that would pass it raises `OutOfMemoryError`, once queued work and the cache have given
         back what they can. If more is held already, this does a `trim`, and memory in use stays.
@@ -277,7 +235,7 @@ class Device(Allocating):
         return MemoryStats(allocator.in_use, allocator.cached, allocator.peak, allocator.in_graphs)
 
     def trim(self) -> None:
-        """Wait for the device, and give cached device and pinned memory back to the driver."""
+        """Wait as `synchronize` does, and give cached device and pinned memory back to the driver."""
         self.synchronize()
         self._allocator.trim()
         self._pinned_allocator.trim()

@@ -32,7 +32,12 @@ ShapeLike: TypeAlias = "int | Sequence[int] | npt.NDArray[Any]"
 @cython.no_gc
 @cython.cclass
 class TensorView(TensorRegion):
-    """An array on a device. `strides` count elements. Indexing gives views, as in NumPy."""
+    """An array on a device. Indexing gives views, as in NumPy, or raises `InvalidIndexError`.
+
+    `nbytes` is the size of its elements, and `is_contiguous` says whether they lie in C order with no gaps.
+    The memory lives as long as a view, queued work or a graph uses it, unless it is closed first.
+    `copy.deepcopy` gives a contiguous copy, after all queued work. Other libraries take it by DLPack.
+    """
 
     def _derived(self) -> TensorView:
         """A view of this type that has no axes and no memory yet."""
@@ -43,6 +48,7 @@ class TensorView(TensorRegion):
 
     @property
     def device(self) -> Device:
+        """The device that owns the memory."""
         return device_of[self._allocation.context]
 
     @cython.annotation_typing(False)
@@ -63,14 +69,17 @@ class TensorView(TensorRegion):
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return int(self._at.rank)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return int(self.nbytes // self._at.itemsize)
 
     @property
     def T(self) -> TensorView:
+        """A view with the axes in reverse order."""
         view: TensorView = self._derived()
         axis: cython.int
         for axis in range(self._at.rank - 1, -1, -1):
@@ -79,7 +88,8 @@ class TensorView(TensorRegion):
         return view
 
     def permute(self, *axes: int | Sequence[int]) -> TensorView:
-        """A view with the axes in that order. Each must be named once, or it raises `ArgumentError`."""
+        """Return a view with the `axes` in that order. Each must be named once, or it raises
+        `ArgumentError`."""
         given: Any = axes[0] if len(axes) == 1 and hasattr(axes[0], "__len__") else axes
         rank: cython.int = self._at.rank
         view: TensorView = self._derived()
@@ -96,13 +106,20 @@ class TensorView(TensorRegion):
         return view
 
     def reshape(self, *shape: ShapeLike) -> TensorView:
-        """A view with another shape, in which one length may be -1. It needs a contiguous tensor."""
+        """Return a view with another `shape`, in which one length may be -1.
+
+        `ArgumentError` means that the size differs, or that the tensor is not contiguous.
+        """
         view: TensorView = TensorView.__new__(TensorView)
         view._reinterpret(self, self._dtype, shape[0] if len(shape) == 1 else shape)
         return view
 
     def view(self, dtype: DTypeLike, shape: ShapeLike = -1) -> TensorView:
-        """The same bytes as another type. It needs a contiguous tensor."""
+        """Return a view of the same bytes as `dtype`, with `shape`, in which one length may be -1.
+
+        `ArgumentError` means that the size differs, or that the tensor is not contiguous or not aligned for
+        `dtype`.
+        """
         view: TensorView = TensorView.__new__(TensorView)
         view._reinterpret(self, dtype, shape)
         return view
@@ -165,7 +182,10 @@ class TensorView(TensorRegion):
         return view
 
     def data_ptr(self) -> int:
-        """The address of the first element, for Triton. It orders our work before PyTorch's stream."""
+        """Return the address of the first element, for Triton. It orders our work before PyTorch's stream.
+
+        The address is valid while the tensor is alive and open.
+        """
         return lend_address(self)
 
     def __dlpack_device__(self) -> tuple[int, int]:

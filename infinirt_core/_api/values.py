@@ -5,56 +5,57 @@ from __future__ import annotations
 from collections.abc import Coroutine
 from importlib import import_module
 from numbers import Number
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from cython.cimports.libc.math import INFINITY
 
 from infinirt_core._api.lookup import device_of
-from infinirt_core._engine.checks import wrong_type
-from infinirt_core._engine.queue import QueueOwner
+from infinirt_core._engine.queue import Queue
 from infinirt_core._interop.dlpack import HOST
+from infinirt_core._memory.layout import TensorRegion
 from infinirt_core._memory.region import Region
+from infinirt_core._transfer.route import Transfers
 from infinirt_core.plugin.errors import ArgumentError, ArgumentTypeError
+
+if TYPE_CHECKING:
+    from infinirt_core import cython_types as cython
+else:
+    import cython
+
+if not cython.compiled:  # The .pxd provides these.
+    from infinirt_core._engine.queue import queue_of
 
 
 def read(region: Region, stream: Any = None) -> Any:
-    transfers = device_of[region._allocation.context]._transfers
+    transfers: Transfers = device_of[region._allocation.context]._transfers
     if stream is None:
         return transfers.read(region)
-    _admit_read(stream)
-    array = transfers.arrays().empty_like(region)
-    stream.synchronize()  # A copy on an idle stream needs no host function.
-    stream.copy(array, region)
-    stream.synchronize()
+    queue: Queue = queue_of(stream)
+    queue.admit_wait("reading memory back")
+    array = transfers.array_like(region)
+    queue.wait(INFINITY)  # A copy on an idle stream needs no host function.
+    transfers.copy(queue, array, region, False)
+    queue.wait(INFINITY)
     return array
 
 
 def read_later(region: Region, stream: Any) -> Coroutine[Any, Any, Any]:
     """The copy is queued now, so that later work on the stream does not change the result."""
-    _admit_read(stream)
-    device = device_of[region._allocation.context]
-    staged = device.alloc_host(region.nbytes)
-    stream.copy(staged, region)
-    copied = stream.record()
-
-    async def arrived() -> Any:
-        await copied
-        array = device._transfers.arrays().empty_like(region)
-        array.reshape(-1).view("uint8")[:] = staged._bytes()
-        return array
-
-    return arrived()
+    transfers: Transfers = device_of[region._allocation.context]._transfers
+    queue: Queue = queue_of(stream)
+    queue.admit_wait("reading memory back")
+    array = transfers.array_like(region)
+    staged = None if transfers.context.has_host_access else transfers.temporary(region.nbytes, True)
+    transfers.copy(queue, array if staged is None else staged, region, False)
+    return transfers.arrays().arrival(stream.record(), array, staged)  # type: ignore[no-any-return]
 
 
-def _admit_read(stream: Any) -> None:
-    if not isinstance(stream, QueueOwner):
-        wrong_type(stream, "stream", "a Stream")
-    stream._use().admit_wait("reading memory back")
-
-
-def duplicate(region: Any) -> Any:
+def duplicate(region: Region) -> Any:
     """A dense copy in the same kind of memory, made once the work queued on the device is done."""
-    device = region.device
-    copy = (device.alloc_host if region._allocation.is_host else device.alloc)(region.nbytes)
-    copy = copy if region._dtype is None else copy.view(region.dtype, region.shape)
+    device = device_of[region._allocation.context]
+    copy: Any = (device.alloc_host if region._allocation.is_host else device.alloc)(region.nbytes)
+    if isinstance(region, TensorRegion):
+        copy = copy.view(region.dtype, region.shape)
     device.synchronize()
     device.default_stream.copy(copy, region)
     device.default_stream.synchronize()
@@ -70,7 +71,7 @@ def for_consumer(tensor: Any, place: Any, copy: Any) -> Any:
     return import_module("infinirt_core").device("cpu").asarray(read(tensor))
 
 
-def as_numpy(region: Region, dtype: Any, copy: bool | None) -> Any:
+def as_numpy(region: Region, dtype: Any, copy: Any) -> Any:
     if copy is False:
         raise ArgumentError(f"NumPy cannot view {region!r} in place; use `numpy()`, or DLPack")
     return read(region) if dtype is None else read(region).astype(dtype, copy=False)

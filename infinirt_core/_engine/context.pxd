@@ -35,9 +35,11 @@ cdef class Context:
     cpdef Queue new_queue(self, str name, bint high_priority, borrowed)
     cpdef Queue helper_queue(self)
     cpdef size_t builtin_kernel(self, str hook) except? 0
+    cdef bint is_known_idle(self) noexcept
     cpdef int await_all(self, double deadline) except -1
     cpdef int drain_all(self, double deadline) except -1
     cpdef bint collect(self) except -1
     cpdef int destroy_unused(self) except -1
+    cdef int remove_closed_queues(self) except -1
     cpdef bint is_capturing(self) noexcept
     cdef Queue in_foreign_capture(self)

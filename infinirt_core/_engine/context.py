@@ -135,8 +135,18 @@ class Context:
             self.backlog = Backlog(self.driver, direct, partial(_fail, self.queues))
         return self.backlog
 
+    def is_known_idle(self) -> cython.bint:
+        """Whether the counters alone show that no stream has work left."""
+        queue: Queue
+        for queue in self.queues:  # noqa: SIM110
+            if queue.submissions != queue.settled or queue.is_shared:
+                return False
+        return True
+
     def await_all(self, deadline: cython.double) -> cython.int:
         queue: Queue
+        if self.is_known_idle():
+            return 0
         fences: list[Any] = []
         for queue in tuple(self.queues):
             if not queue.settle(not fences):
@@ -172,6 +182,8 @@ class Context:
     def in_foreign_capture(self) -> Queue | None:
         """A queue that is being captured, of those that other libraries have."""
         queue: Queue
+        if self.is_known_idle():
+            return None
         for queue in tuple(self.queues):
             if queue.is_shared and self.driver.is_capturing(queue.handle):
                 return queue
@@ -197,12 +209,12 @@ class Context:
     def destroy_unused(self) -> cython.int:
         """Destroy the streams, events and graphs that were dropped and whose work is done."""
         if self.closed_queues:
-            self._remove_closed_queues()
+            self.remove_closed_queues()
         elif not self.handles.to_destroy:
             return 0
         return self.handles.destroy(self.handles.to_destroy)
 
-    def _remove_closed_queues(self) -> None:
+    def remove_closed_queues(self) -> cython.int:
         queue: Queue
         closed = self.closed_queues[:]
         del self.closed_queues[: len(closed)]
@@ -218,6 +230,7 @@ class Context:
             except BaseException:
                 self.closed_queues += [queue, *closed]
                 raise
+        return 0
 
     def load_then_issue(self, queue: Queue, work: Any) -> None:
         """Queue a kernel whose code can be loaded only after the host functions that are pending now."""

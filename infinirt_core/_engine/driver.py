@@ -102,6 +102,8 @@ class Driver:
         self.capture_begin_fn = _function(calls.capture_begin)
         self.capture_end_fn = _function(calls.capture_end)
         self.instantiate_fn = _function(calls.graph_instantiate)
+        self.synchronize_fn = _function(calls.device_synchronize)
+        self.mem_info_fn = _function(calls.mem_info)
         self.destroyers = {
             "graph_destroy": calls.graph_destroy,
             "graph_exec_destroy": calls.graph_exec_destroy,
@@ -189,6 +191,14 @@ class Driver:
                 return status
         return self.call_in_context(function, a, b, c, d, e)
 
+    def call_relaxed(self, function: WordFn, a: cython.size_t, b: cython.size_t, call: str) -> cython.int:
+        """Call a C function as `call` does a hook."""
+        self.usable()
+        mode: cython.int = self.swap_capture_mode(RELAXED_CAPTURE)
+        status: cython.int = self.call_in_context(function, a, b, 0, 0, 0)
+        self.swap_capture_mode(mode)
+        return self.check(status, call)
+
     def keeps_gil(self) -> cython.bint:
         """Return whether the next driver call may keep the GIL. Releasing the GIL is half our overhead.
 
@@ -219,6 +229,7 @@ class Driver:
 
     def is_done(self, query: WordFn, handle: cython.size_t) -> cython.bint:
         mode: cython.int = self.swap_capture_mode(RELAXED_CAPTURE)
+        self.has_room = True  # This call queues nothing.
         status: cython.int = self.call_then_retry_in_context(query, handle, 0, 0, 0, 0)
         self.swap_capture_mode(mode)
         return status != self.not_ready and self.check(status, "queued work") == 0
@@ -492,6 +503,30 @@ class Driver:
             return 0
         self.usable()
         return self.check(self.call_in_context(function, handle, 0, 0, 0, 0), hook)
+
+    def can_synchronize(self) -> cython.bint:
+        return self.synchronize_fn != cython.NULL or "device_synchronize" in self.hooks
+
+    def synchronize(self) -> cython.int:
+        """Wait for all work on the device, other libraries' too."""
+        if self.synchronize_fn == cython.NULL:
+            self.call("device_synchronize")
+            return 0
+        return self.call_relaxed(self.synchronize_fn, 0, 0, "device_synchronize")
+
+    def mem_info(self) -> tuple[Any, ...]:
+        """The free and total bytes."""
+        free: cython.size_t = 0
+        total: cython.size_t = 0
+        if self.mem_info_fn == cython.NULL:
+            return tuple(self.call("mem_info"))
+        self.call_relaxed(
+            self.mem_info_fn,
+            cython.cast(cython.size_t, cython.address(free)),
+            cython.cast(cython.size_t, cython.address(total)),
+            "mem_info",
+        )
+        return free, total
 
     def issue(self, op: Op, stream: cython.size_t) -> cython.int:
         """Queue an operation that was described as an object."""

@@ -57,6 +57,8 @@ class Handles:
         """Work through one of the two lists. Other threads and destructors may be using it too."""
         while len(self.spare_streams) > MOST_SPARE_STREAMS:
             self.to_destroy.append(("stream_destroy", self.spare_streams.pop(0)))
+        if not pending:
+            return 0
         pending.reverse()  # Oldest first: an executable goes before its graph, as they were dropped.
         # These calls, and those of other libraries' destructors, could spoil a capture that is unknown to us.
         mode: cython.int = self.driver.swap_capture_mode(RELAXED_CAPTURE)

@@ -3,6 +3,7 @@ from infinirt_core._engine.checks cimport wrong_type
 from infinirt_core._engine.driver cimport Driver
 from infinirt_core._engine.handles cimport Handles
 from infinirt_core._engine.lifetimes cimport SEVERAL_QUEUES, Handle, Owner, Resource
+from infinirt_core._engine.lock cimport Lock
 from infinirt_core._engine.work cimport WRITE, ByteAccess, Work
 
 
@@ -39,7 +40,7 @@ cdef class Queue:
     # The closed batches, oldest first: each is a fence, the calls that it covers, and their holds.
     cdef object batches
     # Keeps other threads' fences and queries out of a capture that is beginning.
-    cdef object lock
+    cdef Lock lock
     # The `Failure` that its next wait raises.
     cdef public object failure
     # For each queue that it has waited for since its last wait, how many of that one's calls.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections import deque
 from collections.abc import Callable
 from numbers import Real
@@ -15,6 +14,7 @@ from infinirt_core._engine.driver import Driver
 from infinirt_core._engine.failures import Failure
 from infinirt_core._engine.handles import Handles
 from infinirt_core._engine.lifetimes import Handle, Owner, Resource
+from infinirt_core._engine.lock import Lock
 from infinirt_core._engine.work import ByteAccess, Work
 from infinirt_core.plugin.errors import (
     ArgumentError,
@@ -155,7 +155,7 @@ class Queue:
         self.calls_under_way = 0
         self.submissions = self.fenced = self.settled = self.unmarked = 0
         self.batches: deque[tuple[Handle, int, list[Resource]]] = deque()
-        self.lock = threading.RLock()
+        self.lock = Lock.__new__(Lock)
         self.failure: Failure | None = None
         self.upstream: dict[Queue, int] = {}
         self.held: list[Resource] = []
@@ -326,16 +326,20 @@ class Queue:
             self.driver.catch_up(stream)
 
     def attach(self, recorder: Recorder | None) -> cython.int:
-        with self.lock:
+        self.lock.acquire()
+        try:
             if recorder is not None:
                 self.fence()
             self.recorder = recorder
+        finally:
+            self.lock.release()
         return 0
 
     def fence(self) -> Handle | None:
         """Return an event that is reached when all work so far is done, or None if it is known to be."""
         driver: Driver = self.driver
-        with self.lock:
+        self.lock.acquire()
+        try:
             is_capturing = self.recorder is not None or (self.is_shared and driver.is_capturing(self.handle))
             if not is_capturing and (self.submissions != self.fenced or self.is_shared):
                 fence: Handle = self.handles.event(False)
@@ -351,15 +355,20 @@ class Queue:
                 if len(self.batches) % FENCES_BETWEEN_POLLS == 0:
                     self.poll()
             return self.batches[-1][0] if self.batches else None
+        finally:
+            self.lock.release()
 
     def fence_after(self, point: cython.ulonglong) -> Handle | None:
         """As `fence`, for the first `point` calls: the earliest event that covers them."""
         if point <= self.settled:
             return None
-        with self.lock:
+        self.lock.acquire()
+        try:
             for fence, covered, _ in self.batches:
                 if covered >= point:
                     return fence
+        finally:
+            self.lock.release()
         return self.fence()
 
     def prepare_to_block(self) -> cython.int:
@@ -381,17 +390,20 @@ class Queue:
     def retire(self) -> cython.bint:
         """Drop the batches that are done, and say whether no work is left."""
         done = []  # Dropped at the end, since destructors may run any code.
-        with self.lock:
+        self.lock.acquire()
+        try:
             while self.batches and self.has_reached(self.batches[0][0]):
                 done.append(self.batches.popleft())
                 self.settled = done[-1][1]
             return not self.batches and self.settled == self.submissions
+        finally:
+            self.lock.release()
 
     def poll(self) -> cython.bint:
         """Let go of what is done, without waiting or raising, and say whether no work is left."""
         if self.submissions == self.settled and not self.is_shared:
             return True
-        if not self.lock.acquire(blocking=False):
+        if not self.lock.try_acquire():
             return False
         try:
             if self.is_idle():
@@ -413,7 +425,8 @@ class Queue:
         submissions: cython.ulonglong = self.submissions
         if submissions == self.settled and not self.is_shared:
             return True
-        with self.lock:
+        self.lock.acquire()
+        try:
             driver: Driver = self.driver
             if self.recorder is not None or (self.is_shared and driver.is_capturing(self.handle)):
                 return False
@@ -429,8 +442,11 @@ class Queue:
             if is_latest and (submissions != self.settled or self.batches):
                 self.fenced = self.settled = submissions
                 held = self.take_held()
-                self.batches.clear()
+                if self.batches:
+                    self.batches.clear()
                 del held
+        finally:
+            self.lock.release()
         return True
 
     def drain(self, deadline: cython.double) -> cython.int:
@@ -458,8 +474,11 @@ class Queue:
 
     def await_oldest(self) -> bool:
         """Wait for the oldest batch, and say whether there was one."""
-        with self.lock:
+        self.lock.acquire()
+        try:
             fence = self.batches[0][0] if self.batches and not _hides_events(self) else None
+        finally:
+            self.lock.release()
         self.await_fence(fence, INFINITY)
         return fence is not None
 

@@ -11,8 +11,8 @@ from infinirt_core._engine.checks import wrong_type
 from infinirt_core._engine.context import Context
 from infinirt_core._engine.dtype import DTypeLike, as_dtype
 from infinirt_core._engine.queue import Queue
-from infinirt_core._interop.cuda_array import import_interface
-from infinirt_core._interop.dlpack import HOST, device_for, import_for, import_from_host
+from infinirt_core._interop.dlpack import HOST, device_for, import_from_host
+from infinirt_core._interop.foreign import device_array
 from infinirt_core._memory.layout import TensorRegion, blank_tensor
 from infinirt_core._memory.region import Region
 from infinirt_core._transfer.pieces import Array, strided_array
@@ -21,27 +21,13 @@ from infinirt_core.plugin.errors import ArgumentError
 ARRAY_TYPE = np.ndarray
 
 
-def device_array(context: Context, value: Any, queue: Queue) -> Any:
-    """View a device array in place, with its pending work ordered before the queue's next, or return None.
-
-    A NumPy array is not one, even on the CPU, so that a program that works there works on a GPU.
-    """
-    if isinstance(value, (np.ndarray, np.generic)):
-        return None
-    if hasattr(value, "__dlpack__"):
-        return import_for(context, value, queue, blank_tensor())
-    if hasattr(value, "__cuda_array_interface__"):
-        return import_interface(context, value, queue, blank_tensor())
-    return None
-
-
 def copy_operand(context: Context, value: Any, queue: Queue, what: str) -> Region | Array:
     if isinstance(value, np.ndarray):
         return np.asarray(value)
     if _is_host_array(value):
         return _borrowed_array(context, value)
     if (region := device_array(context, value, queue)) is not None:
-        return region  # type: ignore[no-any-return]
+        return region
     try:
         return np.asarray(memoryview(value))
     except TypeError:

@@ -7,6 +7,7 @@ from infinirt_core._engine.lifetimes cimport Owner
 from infinirt_core._engine.queue cimport Queue
 from infinirt_core._engine.work cimport (
     GRID_X, NO_PARAM, READ, WRITE, ByteAccess, KernelWork, kernel_work, symbolic_access)
+from infinirt_core._interop.foreign cimport device_array
 from infinirt_core._memory.allocation cimport Allocation
 from infinirt_core._memory.allocator cimport Allocator
 from infinirt_core._memory.region cimport Region, address_of

@@ -44,6 +44,7 @@ else:
 if not cython.compiled:  # The .pxd provides these.
     from infinirt_core._engine.checks import as_int, as_lengths, wrong_type
     from infinirt_core._engine.work import GRID_X, NO_PARAM, READ, WRITE, kernel_work, symbolic_access
+    from infinirt_core._interop.foreign import device_array
     from infinirt_core._memory.region import address_of
 
 _Param = cython.declare(object, Param)
@@ -64,10 +65,10 @@ class Strided:
 
 
 def strided(view: object) -> Any:
-    """Mark a tensor that need not be contiguous, for a kernel that is told its strides.
+    """Return `view` marked as one that need not be contiguous, for a kernel that is told its strides.
 
     The result is an argument for a launch, or a `Param`'s value, and keeps `view` alive. The kernel gets the
-    address of the first element.
+    address of the first element. A `Param` itself raises `ArgumentTypeError`.
     """
     if type(view) is _Param:
         raise ArgumentTypeError(f"pass {view} as it is, and give the graph `strided(view)` as its value")
@@ -421,8 +422,6 @@ class Launcher:
             queue.submit(work)
 
     def _foreign(self, index: int, value: Any, queue: Queue) -> Any:
-        from infinirt_core._interop.operands import device_array
-
         array = value.view if type(value) is Strided else value
         region = device_array(self._context, array, queue)
         if region is None:

@@ -10,7 +10,12 @@ from infinirt_core._engine.dtype import DataType
 from infinirt_core._kernels.declarations import Access, Parameter
 from infinirt_core.plugin.errors import ArgumentError, ArgumentTypeError
 
-_FORMATS = {"float16": "<e", "float32": "<f", "float64": "<d", "complex64": "<ff", "complex128": "<dd"}
+# The `struct` formats of the real types that it has.
+FORMATS = {
+    "float16": "<e", "float32": "<f", "float64": "<d", "int8": "<b", "int16": "<h", "int32": "<i",
+    "int64": "<q", "uint8": "<B", "uint16": "<H", "uint32": "<I", "uint64": "<Q",
+}  # fmt: skip
+_COMPLEX_FORMATS = {"complex64": "<ff", "complex128": "<dd"}
 
 
 def integer_range(parameter: Parameter) -> tuple[int, int]:
@@ -51,9 +56,10 @@ def _integer_bytes(value: Any, parameter: Parameter) -> bytes:
 
 
 def _float_bytes(value: Any, dtype: DataType) -> bytes:
-    if dtype in _FORMATS:
-        parts = (value.real, value.imag) if "complex" in dtype else (value,)
-        return struct.pack(_FORMATS[dtype], *map(float, parts))
+    if dtype in FORMATS:
+        return struct.pack(FORMATS[dtype], float(value))
+    if dtype in _COMPLEX_FORMATS:
+        return struct.pack(_COMPLEX_FORMATS[dtype], float(value.real), float(value.imag))
     struct.pack("<f", float(value))
     rounded = dtype.dtype.type(value)
     if math.isfinite(value) and not math.isfinite(rounded):

@@ -118,7 +118,7 @@ class Allocation(Owner):
     def export(self) -> tuple[Any, ...]:
         """Lend it to another library, which must keep the result alive."""
         resource = self.escape()
-        if type(resource) is Block and "device_synchronize" in self.context.driver.hooks:
+        if type(resource) is Block and self.context.driver.can_synchronize():
             cython.cast(Block, resource).is_exported = True
         return self, resource
 

@@ -70,3 +70,6 @@ cdef class Allocator:
     cdef FreeRanges ranges_for(self, size_t size)
     cdef Block restock(self, Shelf shelf, bint may_borrow)
     cdef bint carve(self, Shelf shelf) except -1
+
+
+cdef bint await_other_libraries(Context context, tuple allocators) except -1

@@ -281,7 +281,7 @@ class Allocator:
         return bool(self.quarantined) and await_other_libraries(self.context, (self,))
 
     def explain(self, error: OutOfMemoryError, size: int) -> OutOfMemoryError:
-        free, total = self.context.driver.call("mem_info")
+        free, total = self.context.driver.mem_info()
         kind = "pinned memory" if self.is_host else f"memory ({free:,} of {total:,} bytes are free)"
         if self.limit is not None:
             kind += f" under its limit of {self.limit:,}"
@@ -349,13 +349,13 @@ class Allocator:
         return allocation if address - start <= allocation.nbytes else None
 
 
-def await_other_libraries(context: Context, allocators: tuple[Any, ...]) -> bool:
+def await_other_libraries(context: Context, allocators: tuple[Any, ...]) -> cython.bint:
     """Wait for the whole device, which ends the quarantine. Say whether it could: that spoils a capture."""
-    if context.is_capturing() or "device_synchronize" not in context.driver.hooks:
+    if not context.driver.can_synchronize() or context.is_capturing():
         return False
     allocator: Allocator
     waiting = [(allocator, allocator.quarantine[:]) for allocator in allocators if allocator.quarantine]
-    context.driver.call("device_synchronize")
+    context.driver.synchronize()
     for allocator, blocks in waiting:
         allocator.end_quarantine(blocks)
     return True

@@ -43,6 +43,7 @@ class TensorRegion(Region):
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The length of each axis."""
         if self._shape is None:
             self._shape = tuple([self._at.shape[axis] for axis in range(self._at.rank)])
         shape: tuple[int, ...] = self._shape
@@ -50,10 +51,12 @@ class TensorRegion(Region):
 
     @property
     def strides(self) -> tuple[int, ...]:
+        """The step along each axis, in elements."""
         return tuple([self._at.strides[axis] for axis in range(self._at.rank)])
 
     @property
     def dtype(self) -> DataType:
+        """The element type."""
         return self._dtype  # type: ignore[return-value]
 
     def __repr__(self) -> str:

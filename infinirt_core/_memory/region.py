@@ -108,7 +108,7 @@ class Region:
 
     @property
     def ptr(self) -> int:
-        """The address of the first element."""
+        """The address of the first element, which is valid while the memory is alive and open."""
         self._allocation.escape()
         return address_of(self)
 

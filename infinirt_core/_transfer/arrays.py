@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Awaitable
 from math import inf
 
 import numpy as np
@@ -43,10 +44,11 @@ class ArrayTransfers:
         if not isinstance(dst, Region):
             self._download(queue, dst, src)
 
-    def empty_like(self, region: Region) -> Array:
-        if isinstance(region, TensorRegion):
-            return np.empty(region.shape, region.dtype.dtype)
-        return np.empty(region.nbytes, np.uint8)
+    def span_of(self, array: Array, is_host: bool) -> Region:
+        """A region over all the bytes that the array reaches, which keeps it alive."""
+        low, high = byte_bounds(array)
+        allocation = borrow(self._context, array, low, high - low, is_host, not array.flags.writeable)
+        return byte_view(allocation, 0, high - low)
 
     def read_idle(self, array: Array, src: Region) -> None:
         """Copy from a region that no queued work uses."""
@@ -55,6 +57,13 @@ class ArrayTransfers:
         else:
             queue = self._context.helper_queue()
             self._read(queue, array, self._densely(queue, src))
+
+    async def arrival(self, copied: Awaitable[None], array: Array, staged: Region | None) -> Array:
+        """The array, once a queued copy has filled it, or has filled the pinned memory `staged` for it."""
+        await copied
+        if staged is not None:
+            copy_array(array, as_array(staged, array))
+        return array
 
     def write_now(self, dst: Region, array: Array) -> None:
         """Copy into a new, contiguous region. No capture sees it."""
@@ -152,10 +161,8 @@ class ArrayTransfers:
     def _transfer_in_order(self, queue: Queue, region: Region, array: Array, is_upload: bool) -> None:
         """Queue a transfer that touches the array only when its turn comes."""
         regions = self._regions
-        low, high = byte_bounds(array)
-        allocation = borrow(self._context, array, low, high - low, True, False)
-        allocation.is_downloaded_to = not is_upload
-        span = byte_view(allocation, 0, high - low)
+        span = self.span_of(array, True)
+        span._allocation.is_downloaded_to = not is_upload
         if self._context.has_host_access and array.flags.c_contiguous:
             regions.copy_regions(queue, *((region, span) if is_upload else (span, region)))
             return
@@ -169,7 +176,7 @@ class ArrayTransfers:
                 regions.copy_regions(queue, part, stage)
             else:
                 regions.copy_regions(queue, stage, part)
-                accesses = stage._access(READ, NO_PARAM), keeping(allocation)
+                accesses = stage._access(READ, NO_PARAM), keeping(span._allocation)
                 regions.call(queue, copy_array, (piece, staged), accesses)
             done += piece.nbytes
 

@@ -1,7 +1,7 @@
 cimport cython
 from infinirt_core._engine.abi cimport Launch
 from infinirt_core._engine.context cimport Context
-from infinirt_core._engine.queue cimport Queue, current_observers
+from infinirt_core._engine.queue cimport Queue
 from infinirt_core._engine.work cimport NO_PARAM, READ, WRITE, copy_work, fill_work
 from infinirt_core._memory.allocator cimport Allocator, Block
 from infinirt_core._memory.layout cimport TensorRegion, reinterpret
@@ -15,6 +15,7 @@ cdef class RegionTransfers:
 
     cpdef int copy_regions(self, Queue queue, Region dst, Region src) except -1
     cpdef int fill_region(self, Queue queue, Region dst, int byte) except -1
+    cdef bint fill_elements(self, Queue queue, TensorRegion dst, unsigned long long word, bint is_unseen) except -1
     cpdef Region temporary(self, size_t nbytes, bint is_host)
     cdef int copy_strided(self, Queue queue, Region dst, Region src) except -1
 

@@ -7,8 +7,6 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from cython.cimports.infinirt_core._engine.abi import Launch, Slots
-from cython.cimports.libc.math import INFINITY
-from cython.cimports.libc.string import memset
 
 from infinirt_core._engine.context import Context
 from infinirt_core._engine.host_call import HostWork
@@ -25,7 +23,6 @@ else:
     import cython
 
 if not cython.compiled:  # The .pxd provides these.
-    from infinirt_core._engine.queue import current_observers
     from infinirt_core._engine.work import NO_PARAM, READ, WRITE, copy_work, fill_work
     from infinirt_core._memory.layout import reinterpret
     from infinirt_core._memory.region import address_of, new_region, overlap
@@ -33,10 +30,6 @@ if not cython.compiled:  # The .pxd provides these.
 
     def is_direct(queue: Queue, dst: Region, src: Region) -> bool: ...
     def fill_directly(queue: Queue, dst: Region, byte: int) -> bool: ...
-
-
-# The calling thread clears less than this sooner than the CPU's workers could.
-CLEARED_AT_ONCE = cython.declare(cython.size_t, 256 << 10)
 
 
 class RegionTransfers:
@@ -69,8 +62,6 @@ class RegionTransfers:
         return queue.submit(copy_work(dst._access(WRITE, NO_PARAM), src._access(READ, NO_PARAM), direction))
 
     def copy_strided(self, queue: Queue, dst: Region, src: Region) -> cython.int:
-        launch = cython.declare(Launch)
-        slots = cython.declare(Slots)
         model: TensorRegion = cython.cast(TensorRegion, src if dst.is_contiguous else dst)
         if (address_of(dst) | address_of(src)) % model._at.itemsize:
             aligned: Region = self.temporary(src.nbytes, False)
@@ -83,16 +74,7 @@ class RegionTransfers:
             for runs in contiguous_runs(target, source):
                 self.copy_regions(queue, runs[0], runs[1])
             return 0
-        if not is_direct(queue, dst, src):
-            return queue.submit(strided_work(kernel, target, source, 0))
-        launch.slots = slots
-        describe_strided(cython.address(launch), kernel, target, source, 0)
-        queue.hold(src._allocation.resource)
-        queue.begin_call(dst._allocation.resource)
-        try:
-            return queue.driver.launch(cython.address(launch), queue.handle)
-        finally:
-            queue.end_call()
+        return _launch_strided(queue, kernel, target, source, 0, is_direct(queue, dst, src))
 
     def fill_region(self, queue: Queue, dst: Region, byte: cython.int) -> cython.int:
         if fill_directly(queue, dst, byte):
@@ -100,7 +82,7 @@ class RegionTransfers:
         if not dst.is_contiguous:
             tensor: TensorRegion = cython.cast(TensorRegion, dst)
             if kernel := self.context.builtin_kernel("strided_kernel"):
-                return queue.submit(strided_work(kernel, tensor, None, byte))
+                return _launch_strided(queue, kernel, tensor, None, byte, is_direct(queue, dst, dst))
             for runs in contiguous_runs(tensor):
                 self.fill_region(queue, runs[0], byte)
             return 0
@@ -111,29 +93,51 @@ class RegionTransfers:
             )
         return queue.submit(fill_work(dst._access(WRITE, NO_PARAM), byte))
 
+    def fill_elements(
+        self, queue: Queue, dst: TensorRegion, word: cython.ulonglong, is_unseen: cython.bint
+    ) -> cython.bint:
+        """Set each element, and say whether the backend has a kernel for that. `word` is full of elements.
+
+        With `is_unseen`, no observer learns of it.
+        """
+        kernel: cython.size_t = self.context.builtin_kernel("element_fill_kernel")
+        if kernel:
+            _launch_strided(queue, kernel, dst, None, word, is_unseen or is_direct(queue, dst, dst))
+        return kernel != 0
+
     def call(self, queue: Queue, function: Any, args: tuple[Any, ...], accesses: tuple[Any, ...]) -> int:
         """Queue a host function."""
         self.context.preload()
         return queue.submit(HostWork(queue.driver, function, args, accesses))
-
-    def zero_now(self, dst: Region) -> None:
-        """Clear a new, contiguous region of device memory. No capture sees it."""
-        dst._allocation.stay_put()
-        if (observers := current_observers()) is not None:
-            observers.host_accessed(region=dst, writes=True)
-        if self.context.has_host_access and dst.nbytes < CLEARED_AT_ONCE:
-            memset(cython.cast(cython.p_void, address_of(dst)), 0, dst.nbytes)
-        elif dst.nbytes:
-            queue: Queue = self.context.helper_queue()
-            queue.fill(dst._allocation.resource, address_of(dst), 0, dst.nbytes)
-            queue.drain(INFINITY)
-            dst._allocation.use().holder = 0
 
     def start_writing(self, dst: Block, data: bytes) -> None:
         """Queue a little data for new device memory on the transfer queue. No capture sees it."""
         queue: Queue = self.context.transfer_queue
         start: cython.size_t = cython.cast(cython.size_t, cython.cast(cython.p_char, data))
         queue.copy(dst, dst.address, Keep(data), start, len(data), 1)
+
+
+@cython.cfunc
+def _launch_strided(
+    queue: Queue,
+    kernel: cython.size_t,
+    dst: TensorRegion,
+    src: TensorRegion | None,
+    filler: cython.ulonglong,
+    directly: cython.bint,
+) -> cython.int:
+    launch = cython.declare(Launch)
+    slots = cython.declare(Slots)
+    if not directly:
+        return queue.submit(strided_work(kernel, dst, src, filler))
+    launch.slots = slots
+    describe_strided(cython.address(launch), kernel, dst, src, filler)
+    queue.hold(None if src is None else src._allocation.resource)
+    queue.begin_call(dst._allocation.resource)
+    try:
+        return queue.driver.launch(cython.address(launch), queue.handle)
+    finally:
+        queue.end_call()
 
 
 @cython.cfunc

@@ -1,5 +1,5 @@
 cimport cython
-from infinirt_core._engine.queue cimport Queue
+from infinirt_core._engine.queue cimport Queue, _captures, current_observers
 from infinirt_core._memory.layout cimport TensorRegion
 from infinirt_core._memory.region cimport Region, address_of
 from infinirt_core._transfer.regions cimport RegionTransfers
@@ -11,6 +11,8 @@ cdef class Transfers(RegionTransfers):
     cdef object _arrays
 
     cpdef arrays(self)
+    cpdef array_like(self, Region region)
+    cpdef read(self, Region region)
     cpdef int copy(self, Queue queue, dst, src, bint are_typed) except -1
     cpdef int fill(self, Queue queue, dst, int byte) except -1
     cpdef bint move_dense(self, Queue queue, Region region, array, bint are_typed, bint is_upload) except -1

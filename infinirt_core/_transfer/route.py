@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from cython.cimports.cpython.buffer import (
@@ -15,7 +16,7 @@ from cython.cimports.infinirt_core.plugin._threads.parallel_copy import copy_byt
 from cython.cimports.libc.math import INFINITY
 
 from infinirt_core._engine.dtype import KNOWN_DTYPES, as_dtype
-from infinirt_core._engine.queue import Queue, active_captures, current_observers
+from infinirt_core._engine.queue import Queue
 from infinirt_core._memory.layout import TensorRegion
 from infinirt_core._memory.region import Region
 from infinirt_core._transfer.regions import RegionTransfers
@@ -28,11 +29,14 @@ else:
     import cython
 
 if not cython.compiled:  # The .pxd provides these.
+    from infinirt_core._engine.queue import _captures, current_observers
     from infinirt_core._memory.region import address_of
     from infinirt_core._transfer.staging import download, upload
 
 SMALL = cython.declare(cython.size_t, SMALL_BYTES)
 _DTYPES = cython.declare(dict, KNOWN_DTYPES)
+# `numpy.empty`, once a read has needed it.
+_empty = cython.declare(object, None)
 
 
 class Transfers(RegionTransfers):
@@ -48,6 +52,15 @@ class Transfers(RegionTransfers):
 
             self._arrays = ArrayTransfers(self)
         return self._arrays
+
+    def array_like(self, region: Region) -> Any:
+        """A new array for the region's values."""
+        global _empty
+        if _empty is None:
+            _empty = import_module("numpy").empty
+        if region._dtype is None:
+            return _empty(region.nbytes, "uint8")
+        return _empty(region.shape, region._dtype.dtype)  # type: ignore[attr-defined]
 
     def copy(self, queue: Queue, dst: Any, src: Any, are_typed: cython.bint) -> cython.int:
         """With `are_typed`, two sides that have a dtype and a shape must agree in them."""
@@ -134,7 +147,7 @@ class Transfers(RegionTransfers):
     def read(self, region: Region) -> Any:
         """Wait for the device, and return a copy of the region as an array."""
         region._admit(self.context.driver, False)
-        for capture in tuple(active_captures()):
+        for capture in tuple(_captures):
             if capture.restricts_this_thread() or (
                 capture.is_on_this_thread() and capture.uses(region._allocation)
             ):
@@ -143,7 +156,7 @@ class Transfers(RegionTransfers):
         region._allocation.stay_put()
         if (observers := current_observers()) is not None:
             observers.host_accessed(region=region, writes=False)
-        array = self.arrays().empty_like(region)
+        array = self.array_like(region)
         if region.nbytes and not self.move_dense(self.context.transfer_queue, region, array, False, False):
             self.arrays().read_idle(array, region)
         return array

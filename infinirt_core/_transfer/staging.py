@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from cython.cimports.infinirt_core.plugin._threads.parallel_copy import copy_bytes
+from cython.cimports.infinirt_core.plugin._threads.parallel_copy import copy_bytes, expect_copy
 from cython.cimports.libc.math import INFINITY
 
 from infinirt_core._engine.queue import Queue
@@ -92,6 +92,8 @@ def download(
             asked, asked_bytes = asked + 1, asked_bytes + size
             if asked < count:
                 fences.append(queue.fence())
+        if number == 0:
+            expect_copy(step)
         if fences:
             queue.await_fence(fences.pop(0), INFINITY)
         else:

@@ -7,5 +7,6 @@ cdef enum:
     HEAD = 6
     SLOT_COUNT = HEAD + 3 * RANKS
 
-cdef int describe_strided(Launch* launch, size_t kernel, TensorRegion dst, TensorRegion src, int byte) except -1
-cdef KernelWork strided_work(size_t kernel, TensorRegion dst, TensorRegion src, int byte)
+cdef int describe_strided(
+    Launch* launch, size_t kernel, TensorRegion dst, TensorRegion src, unsigned long long filler) except -1
+cdef KernelWork strided_work(size_t kernel, TensorRegion dst, TensorRegion src, unsigned long long filler)

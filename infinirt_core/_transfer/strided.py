@@ -38,13 +38,13 @@ _Side: TypeAlias = tuple[int, Sequence[int]]
 
 
 def strided_work(
-    kernel: cython.size_t, dst: TensorRegion, src: TensorRegion | None, byte: cython.int
+    kernel: cython.size_t, dst: TensorRegion, src: TensorRegion | None, filler: cython.ulonglong
 ) -> KernelWork:
-    """A launch of the backend's strided kernel. Without `src` it fills."""
+    """A launch of the backend's strided kernel. Without `src` it fills, with a byte or a word of elements."""
     launch = cython.declare(Launch)
     slots = cython.declare(Slots)
     launch.slots = slots
-    describe_strided(cython.address(launch), kernel, dst, src, byte)
+    describe_strided(cython.address(launch), kernel, dst, src, filler)
     if src is None:
         return kernel_work(None, "strided fill", cython.address(launch), (dst._access(WRITE, 0),))
     return kernel_work(
@@ -75,19 +75,25 @@ def describe_strided(
     kernel: cython.size_t,
     dst: TensorRegion,
     src: TensorRegion | None,
-    byte: cython.int,
+    filler: cython.ulonglong,
 ) -> cython.int:
     other: TensorRegion = dst if src is None else src
     source: cython.size_t = 0 if src is None else address_of(other)
-    _lay_out(
-        launch.slots,
-        address_of(dst),
-        cython.address(dst._at),
-        source,
-        cython.address(other._at),
-        dst._at.itemsize,
-    )
-    launch.slots[2] = byte
+    flat = cython.declare(Layout)
+    if src is None and dst.is_contiguous:
+        flat.rank, flat.itemsize = 1, dst._at.itemsize if (address_of(dst) | dst.nbytes) % WORD else WORD
+        flat.shape[0], flat.strides[0] = dst.nbytes // flat.itemsize, 1
+        _lay_out(launch.slots, address_of(dst), cython.address(flat), 0, cython.address(flat), flat.itemsize)
+    else:
+        _lay_out(
+            launch.slots,
+            address_of(dst),
+            cython.address(dst._at),
+            source,
+            cython.address(other._at),
+            dst._at.itemsize,
+        )
+    launch.slots[2] = filler
     begin_launch(launch, kernel, launch.slots)
     launch.count = SLOT_COUNT
     launch.grid[0] = min((launch.slots[4] + THREADS - 1) // THREADS, MOST_BLOCKS)

@@ -9,13 +9,11 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import TYPE_CHECKING
 
-from importlib_metadata import EntryPoint, distributions
-
 from infinirt_core.plugin.errors import IncompatiblePluginError, PluginError
 from infinirt_core.plugin.hookspecs import PROJECT
 
 if TYPE_CHECKING:
-    from importlib_metadata import IDistribution
+    from importlib_metadata import EntryPoint, IDistribution
 
 _CORE = "infinirt-core"
 
@@ -55,6 +53,8 @@ class Claim:
 @cache
 def claims() -> dict[str, list[Claim]]:
     """The claims to each backend's name, in the order of `sys.path`."""
+    from importlib_metadata import distributions  # It is slow to import.
+
     found: dict[str, list[Claim]] = {}
     # A folder that is missing would be tried as a zip file, which takes longer than the whole scan.
     for source in distributions(path=[folder for folder in sys.path if os.path.exists(folder or ".")]):

@@ -271,6 +271,14 @@ class KernelHooks:
         """
 
     @hookspec
+    def element_fill_kernel(self, device: object) -> int:
+        """Return a kernel that fills as `strided_kernel`'s does, with a number in place of a byte.
+
+        Its third slot holds that element's bytes, repeated to fill the slot. Without it the core uploads the
+        element and copies it.
+        """
+
+    @hookspec
     def gather_kernel(self, device: object) -> int:
         """Return a kernel that does a few copies: block (x, y), of 256 threads, copies chunk x of row y.
 

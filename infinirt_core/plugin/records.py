@@ -81,6 +81,8 @@ class NativeCalls:
         graph_instantiate(executable*, graph, 0, 0, 0)
         graph_destroy(graph)
         graph_exec_destroy(executable)
+        device_synchronize()
+        mem_info(size_t* free, size_t* total)
 
     With `never_blocks`, only `event_wait` can take long, so the others keep the GIL. With `free_waits`,
     `mem_free` returns only when all work on the device, other libraries' too, is done.
@@ -116,6 +118,8 @@ class NativeCalls:
     orders_replays: bool = True
     queries_in_capture: bool = True
     default_stream: int | None = 1
+    device_synchronize: int = 0
+    mem_info: int = 0
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,12 @@ import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
 import infinirt_core as rt
-from infinirt_core._api.assigning import assign
+from infinirt_core.plugin.discovery import load_plugin
 from tests.support import run_script
 
 MIB = 1 << 20
@@ -80,18 +79,45 @@ def test_every_dtype_is_filled(device, dtype):
     assert device.full((), 1, dtype).numpy() == 1 and device.full((0, 2), 1, dtype).shape == (0, 2)
 
 
-@pytest.mark.parametrize("has_kernel", [True, False])
+@pytest.fixture(
+    scope="module", params=[(), ("element_fill_kernel",), ("element_fill_kernel", "strided_kernel")], ids=len
+)
+def with_fewer_hooks(request, device):
+    twin = rt.Device(load_plugin(device.type), device.index)
+    for hook in request.param:
+        del twin._driver.hooks[hook]
+    return twin
+
+
 @pytest.mark.parametrize("key", [np.s_[:], np.s_[1:, ::-3], np.s_[2, 7]])
 @pytest.mark.parametrize("value", [-1, 258])
-def test_assign_sets_only_the_view(device, stream, has_kernel, key, value):
-    transfers = Mock(wraps=device._transfers, context=Mock(builtin_kernel=lambda hook: 0))
-    tensor, expected = device.zeros((5, 77), "int32"), np.zeros((5, 77), "int32")
-    if has_kernel:
-        stream.assign(tensor[key], value)
-    else:
-        assign(transfers, stream._use(), tensor[key], value)
+def test_assign_sets_only_the_view(with_fewer_hooks, key, value):
+    tensor, expected = with_fewer_hooks.zeros((5, 77), "int32"), np.zeros((5, 77), "int32")
+    with_fewer_hooks.default_stream.assign(tensor[key], value)
     expected[key] = value
     assert np.array_equal(tensor.numpy(), expected)
+
+
+@pytest.mark.parametrize("dtype", ["int16", "bfloat16", "float32", "int64", "complex64", "complex128"])
+@pytest.mark.parametrize("length", [1, 3, 33, 131, 70_001, 600_000])
+def test_assign_takes_any_start_and_length(device, stream, dtype, length):
+    tensor = device.full(length + 5, 7, dtype)
+    expected = np.full(length + 5, 7, tensor.dtype.dtype)
+    for value, key in enumerate((np.s_[1 : 1 + length], np.s_[4 : 4 + length], np.s_[length:1:-2]), -3):
+        stream.assign(tensor[key], value)
+        expected[key] = value
+        assert np.array_equal(tensor.numpy(stream), expected)
+
+
+def test_assign_keeps_the_sign_of_zero(device):
+    assert [bool(np.signbit(device.full(3, zero).numpy()).all()) for zero in (0.0, -0.0)] == [False, True]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex128"])
+def test_the_checker_knows_that_a_full_tensor_is_ready(device, stream, dtype):
+    with rt.checking():
+        stream.assign(tensor := device.full(100_000, 1.5, dtype), 2)
+        assert (tensor.numpy(stream) == 2).all()
 
 
 def test_typed_fills_are_replayed(device, stream):
@@ -110,6 +136,10 @@ def test_typed_fills_are_replayed(device, stream):
     [
         ("uint8", np.int64(300), rt.ArgumentError),
         ("float16", 1e6, rt.ArgumentError),
+        ("float32", 1e39, rt.ArgumentError),
+        ("float64", 10**400, rt.ArgumentError),
+        ("uint64", -1, rt.ArgumentError),
+        ("int8", 128, rt.ArgumentError),
         ("int32", 1.5, rt.ArgumentTypeError),
         ("float32", "1", rt.ArgumentTypeError),
     ],

@@ -215,6 +215,11 @@ def strided_kernel() -> int:
 
 
 @hookimpl
+def element_fill_kernel() -> int:
+    return bodies.ELEMENT_FILL_KERNEL
+
+
+@hookimpl
 def graph_build(device: Cpu, steps: Sequence[Step]) -> int:
     number = next(device.graph_numbers)
     device.graphs[number] = steps, {}

@@ -17,16 +17,24 @@ from cython.cimports.libc.string import memcpy, memset
 from infinirt_core.plugin.ops import MAX_RANK
 
 if TYPE_CHECKING:
+    from cython.cimports.infinirt_core.plugin._threads.bodies import Position
+
     from infinirt_core import cython_types as cython
 else:
     import cython
 
 CHUNK = cython.declare(cython.size_t, 128 << 10)
 RANK = cython.declare(cython.size_t, MAX_RANK)
+# How many blocks of a strided kernel are worth a thread.
+STRIDED_GRAIN = cython.declare(cython.size_t, 64)
+EACH_BYTE = cython.declare(cython.ulonglong, 0x0101010101010101)
+# A pattern is stored so far, and then copied on from its start, in runs that the nearest cache holds.
+FIRST_RUN = cython.declare(cython.size_t, 256)
+LONGEST_RUN = cython.declare(cython.size_t, 16 << 10)
 
 
 def describe(task: cython.pointer[Task], function: cython.pointer[Function], units: cython.size_t) -> None:
-    task.function, task.units, task.dependency_count = function, units, 0
+    task.function, task.units, task.grain, task.dependency_count = function, units, 0, 0
     task.geometry[3] = task.geometry[4] = task.geometry[5] = 1
 
 
@@ -41,6 +49,7 @@ def describe_bytes(
     """A copy from the address `source`, or a fill with that byte."""
     describe(task, function, (nbytes + CHUNK - 1) // CHUNK)
     task.slots[0], task.slots[1], task.slots[2] = dst, source, nbytes
+    task.grain = 1
 
 
 def describe_launch(
@@ -48,6 +57,27 @@ def describe_launch(
 ) -> None:
     describe(task, function, cython.cast(cython.size_t, geometry[0]) * geometry[1] * geometry[2])
     memcpy(task.geometry, geometry, cython.sizeof(task.geometry))
+    if function == cython.address(STRIDED) or function == cython.address(ELEMENT_FILL):
+        task.grain = STRIDED_GRAIN
+
+
+def repeat_word(dst: cython.p_char, word: cython.ulonglong, nbytes: cython.size_t) -> None:
+    """Fill memory with copies of 8 bytes. The last may be cut short."""
+    if word == (word & 255) * EACH_BYTE:
+        memset(dst, word & 255, nbytes)
+        return
+    done: cython.size_t = 0
+    while done < min(nbytes & -8, FIRST_RUN):
+        memcpy(dst + done, cython.address(word), 8)
+        done += 8
+    if nbytes - done < 8:
+        memcpy(dst + done, cython.address(word), nbytes - done)
+        return
+    # The C library's copy has the widest stores that the processor offers.
+    while done < nbytes:
+        step: cython.size_t = min(done, nbytes - done, LONGEST_RUN)
+        memcpy(dst + done, dst, step)
+        done += step
 
 
 @cython.cfunc
@@ -107,43 +137,73 @@ def _host(
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-@cython.cdivision(True)
 def _strided(
     slots: cython.p_ulonglong, geometry: cython.p_uint, first: cython.size_t, end: cython.size_t
 ) -> cython.int:
-    """The `strided_kernel` hook's kernel. Each block takes a run of elements, and walks it row by row."""
-    itemsize: cython.size_t = slots[3]
+    return _walk(slots, geometry[0], first, end, slots[2] * EACH_BYTE)
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def _element_fill(
+    slots: cython.p_ulonglong, geometry: cython.p_uint, first: cython.size_t, end: cython.size_t
+) -> cython.int:
+    return _walk(slots, geometry[0], first, end, slots[2])
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+@cython.cdivision(True)
+def _walk(
+    slots: cython.p_ulonglong,
+    blocks: cython.size_t,
+    first: cython.size_t,
+    end: cython.size_t,
+    word: cython.ulonglong,
+) -> cython.int:
+    """Each block takes a run of elements, and walks it row by row. With no source, `word` is repeated."""
+    itemsize: cython.longlong = slots[3]
     last: cython.Py_ssize_t = slots[5] - 1
-    shape: cython.p_ulonglong = slots + 6
-    dst_strides: cython.p_longlong = cython.cast(cython.p_longlong, shape + RANK)
-    src_strides: cython.p_longlong = dst_strides + RANK
-    each: cython.size_t = (slots[4] + geometry[0] - 1) // geometry[0]
-    element: cython.size_t = first * each
-    stop: cython.size_t = min(end * each, slots[4])
+    shape: cython.p_longlong = cython.cast(cython.p_longlong, slots + 6)
+    dst_steps: cython.p_longlong = shape + RANK
+    src_steps: cython.p_longlong = dst_steps + RANK
+    each: cython.size_t = (slots[4] + blocks - 1) // blocks
+    rest: cython.longlong = first * each
+    left: cython.longlong = cython.cast(cython.longlong, min(end * each, slots[4])) - rest
+    dst: cython.p_char = cython.cast(cython.p_char, slots[0])
+    src: cython.p_char = cython.cast(cython.p_char, slots[1])
+    position = cython.declare(Position)
     axis: cython.Py_ssize_t
-    filler = cython.declare(cython.ulonglong)
-    memset(cython.address(filler), slots[2], cython.sizeof(filler))
-    while element < stop:
-        dst: cython.p_char = cython.cast(cython.p_char, slots[0])
-        src: cython.p_char = cython.cast(cython.p_char, slots[1])
-        rest: cython.size_t = element
-        for axis in range(last, -1, -1):
-            position: cython.longlong = rest % shape[axis]
-            dst += position * dst_strides[axis]
-            src += position * src_strides[axis]
-            rest //= shape[axis]
-        count: cython.size_t = min(shape[last] - element % shape[last], stop - element)
+    for axis in range(last, -1, -1):
+        position[axis] = rest % shape[axis]
+        dst += position[axis] * dst_steps[axis]
+        src += position[axis] * src_steps[axis]
+        rest //= shape[axis]
+    column: cython.longlong = position[last]
+    while left > 0:
+        count: cython.longlong = min(shape[last] - column, left)
         if slots[1]:
-            _row(dst, dst_strides[last], src, src_strides[last], count, itemsize)
+            _row(dst, dst_steps[last], src, src_steps[last], count, itemsize)
+        elif dst_steps[last] == itemsize:
+            repeat_word(dst, word, count * itemsize)
         else:
-            _row(
-                dst, dst_strides[last], cython.cast(cython.p_char, cython.address(filler)), 0, count, itemsize
-            )
-        element += count
+            _row(dst, dst_steps[last], cython.cast(cython.p_char, cython.address(word)), 0, count, itemsize)
+        dst, src = dst - column * dst_steps[last], src - column * src_steps[last]
+        left, column = left - count, 0
+        for axis in range(last - 1, -1, -1):
+            has_wrapped: cython.bint = position[axis] + 1 == shape[axis]
+            move: cython.longlong = -position[axis] if has_wrapped else 1
+            position[axis] += move
+            dst, src = dst + move * dst_steps[axis], src + move * src_steps[axis]
+            if not has_wrapped:
+                break
     return 0
 
 
 @cython.cfunc
+@cython.inline
 @cython.nogil
 @cython.exceptval(check=False)
 def _row(
@@ -154,20 +214,40 @@ def _row(
     count: cython.longlong,
     itemsize: cython.longlong,
 ) -> cython.void:
-    index: cython.longlong
+    """Constant sizes compile to single moves."""
     if dst_step == itemsize and src_step == itemsize:
         memcpy(dst, src, count * itemsize)
-        return
-    for index in range(count):
-        # Constant sizes compile to single moves.
-        if itemsize == 4:
-            memcpy(dst + index * dst_step, src + index * src_step, 4)
-        elif itemsize == 8:
-            memcpy(dst + index * dst_step, src + index * src_step, 8)
-        elif itemsize == 2:
-            memcpy(dst + index * dst_step, src + index * src_step, 2)
-        else:
-            dst[index * dst_step] = src[index * src_step]
+    elif itemsize == 4:
+        _items(dst, dst_step, src, src_step, count, 4)
+    elif itemsize == 8:
+        _items(dst, dst_step, src, src_step, count, 8)
+    elif itemsize == 2:
+        _items(dst, dst_step, src, src_step, count, 2)
+    else:
+        _items(dst, dst_step, src, src_step, count, 1)
+
+
+@cython.cfunc
+@cython.inline
+@cython.nogil
+@cython.exceptval(check=False)
+def _items(
+    dst: cython.p_char,
+    dst_step: cython.longlong,
+    src: cython.p_char,
+    src_step: cython.longlong,
+    count: cython.longlong,
+    itemsize: cython.size_t,
+) -> cython.void:
+    while count >= 4:
+        memcpy(dst, src, itemsize)
+        memcpy(dst + dst_step, src + src_step, itemsize)
+        memcpy(dst + 2 * dst_step, src + 2 * src_step, itemsize)
+        memcpy(dst + 3 * dst_step, src + 3 * src_step, itemsize)
+        dst, src, count = dst + 4 * dst_step, src + 4 * src_step, count - 4
+    while count:
+        memcpy(dst, src, itemsize)
+        dst, src, count = dst + dst_step, src + src_step, count - 1
 
 
 def new_function(body: cython.size_t, slot_count: cython.size_t, is_cooperative: cython.bint = False) -> int:
@@ -190,3 +270,5 @@ FILL = Function(_fill, 3, 0, False)
 HOST = Function(_host, 2, 0, False)
 STRIDED = Function(_strided, 6 + 3 * RANK, 0, False)
 STRIDED_KERNEL = cython.cast(cython.size_t, cython.address(STRIDED))
+ELEMENT_FILL = Function(_element_fill, 6 + 3 * RANK, 0, False)
+ELEMENT_FILL_KERNEL = cython.cast(cython.size_t, cython.address(ELEMENT_FILL))

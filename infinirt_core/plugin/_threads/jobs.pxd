@@ -7,4 +7,4 @@ cdef Piece* cut(Task* task, Piece* pieces) noexcept nogil
 cdef int run_alone(Task* tasks, size_t count) noexcept nogil
 cdef int run_shared(Crew* crew, Job* job) noexcept nogil
 cdef int run_task(Crew* crew, Task* task) noexcept nogil
-cdef int run_widely(Crew* crew, Task* task) noexcept nogil
+cdef size_t count_shares(Crew* crew, Task* task) noexcept nogil

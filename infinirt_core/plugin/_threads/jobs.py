@@ -2,6 +2,9 @@
 
 A job is a list of tasks in dependency order, each cut into pieces. Its stream's thread and the crew's
 helpers claim pieces in that order, so a piece only ever waits for pieces that are already running.
+
+A lone copy or fill has a share for each thread instead, which takes from the others' once its own is done.
+So the same bytes go to the same core each time, and may still be in its cache.
 """
 
 from __future__ import annotations
@@ -18,7 +21,16 @@ from cython.cimports.infinirt_core.plugin._threads.posix import (
     atomic_swap,
     sched_yield,
 )
-from cython.cimports.infinirt_core.plugin._threads.structs import CLOSING, MAX_PIECES, Crew, Job, Piece, Task
+from cython.cimports.infinirt_core.plugin._threads.structs import (
+    CLOSING,
+    MAX_PIECES,
+    MAX_SHARES,
+    Crew,
+    Job,
+    Piece,
+    Share,
+    Task,
+)
 from cython.cimports.infinirt_core.plugin._threads.threads import (
     counter_advance,
     counter_await,
@@ -98,24 +110,39 @@ def run_alone(tasks: cython.pointer[Task], count: cython.size_t) -> cython.int:
 
 
 def run_task(crew: cython.pointer[Crew], task: cython.pointer[Task]) -> cython.int:
-    if task.units == 1:
+    if task.units == 1 or (task.grain and count_shares(crew, task) < 2):
         return run_alone(task, 1)
-    return _run_in_pieces(crew, task, count_pieces(crew, task))
+    return _run_in_shares(crew, task) if task.grain else _run_in_pieces(crew, task)
 
 
-def run_widely(crew: cython.pointer[Crew], task: cython.pointer[Task]) -> cython.int:
-    return _run_in_pieces(crew, task, most_pieces(crew, task))
+@cython.cdivision(True)
+def count_shares(crew: cython.pointer[Crew], task: cython.pointer[Task]) -> cython.size_t:
+    count: cython.size_t = min(task.units // task.grain, crew.size, cython.cast(cython.size_t, MAX_SHARES))
+    return count
 
 
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def _run_in_pieces(
-    crew: cython.pointer[Crew], task: cython.pointer[Task], count: cython.size_t
-) -> cython.int:
+@cython.cdivision(True)
+def _run_in_shares(crew: cython.pointer[Crew], task: cython.pointer[Task]) -> cython.int:
+    job = cython.declare(Job)
+    shares = cython.declare(Share[MAX_SHARES])
+    index: cython.size_t
+    job.move, job.shares, job.share_count = task, shares, count_shares(crew, task)
+    for index in range(job.share_count):
+        shares[index].cursor = task.units * index // job.share_count
+        shares[index].end = task.units * (index + 1) // job.share_count
+    return _lead(crew, cython.address(job))
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def _run_in_pieces(crew: cython.pointer[Crew], task: cython.pointer[Task]) -> cython.int:
     job = cython.declare(Job)
     pieces = cython.declare(Piece[MAX_PIECES])
-    task.pieces = count
+    task.pieces = count_pieces(crew, task)
     cut(task, pieces)
     if task.pieces == 1:
         return _run_timed(pieces)
@@ -124,7 +151,17 @@ def _run_in_pieces(
 
 
 def run_shared(crew: cython.pointer[Crew], job: cython.pointer[Job]) -> cython.int:
+    """Run a job of pieces."""
+    job.move = cython.NULL
+    return _lead(crew, job)
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def _lead(crew: cython.pointer[Crew], job: cython.pointer[Job]) -> cython.int:
     offered: cython.bint = False
+    share: cython.size_t = 0
     job.cursor = job.status = 0
     while True:
         # While the crew helps another stream, this thread goes on alone and asks again.
@@ -133,7 +170,7 @@ def run_shared(crew: cython.pointer[Crew], job: cython.pointer[Job]) -> cython.i
             while crew.started + 1 < crew.size and start_thread(_help, crew):
                 crew.started += 1
             counter_advance(cython.address(crew.offers))
-        if not _run_next_piece(job):
+        if not _run_next(job, 0, cython.address(share)):
             break
     if offered:
         atomic_swap(cython.address(crew.job), CLOSING, IN_ORDER)
@@ -148,15 +185,43 @@ def run_shared(crew: cython.pointer[Crew], job: cython.pointer[Job]) -> cython.i
 @cython.exceptval(check=False)
 def _help(argument: cython.p_void) -> cython.p_void:
     crew: cython.pointer[Crew] = cython.cast(cython.pointer[Crew], argument)
+    number: cython.size_t = atomic_add(cython.address(crew.numbered), 1, IN_ORDER)
     seen: cython.size_t = 0
     while True:
         counter_await(cython.address(crew.offers), seen + 1, FOREVER)
         seen = counter_value(cython.address(crew.offers))
         atomic_add(cython.address(crew.visitors), 1, IN_ORDER)
         job: cython.size_t = atomic_load(cython.address(crew.job), IN_ORDER)
-        while job > CLOSING and _run_next_piece(cython.cast(cython.pointer[Job], job)):
+        share: cython.size_t = 0
+        while job > CLOSING and _run_next(
+            cython.cast(cython.pointer[Job], job), number, cython.address(share)
+        ):
             pass
         atomic_add(cython.address(crew.visitors), -1, IN_ORDER)
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+@cython.cdivision(True)
+def _run_next(
+    job: cython.pointer[Job], thread: cython.size_t, passed: cython.pointer[cython.size_t]
+) -> cython.bint:
+    """Do some of the job, and say whether there was any. `passed` counts the shares that were found empty."""
+    task: cython.pointer[Task] = job.move
+    if task == cython.NULL:
+        return _run_next_piece(job)
+    step: cython.size_t = task.units // job.share_count // PIECES_PER_THREAD or 1
+    while thread < job.share_count and passed[0] < job.share_count:
+        share: cython.pointer[Share] = job.shares + (thread + passed[0]) % job.share_count
+        # Reading first leaves the cache line of an empty share with every core.
+        if atomic_load(cython.address(share.cursor), IN_ORDER) < share.end:
+            first: cython.size_t = atomic_add(cython.address(share.cursor), step, IN_ORDER) - step
+            if first < share.end:
+                task.function.body(task.slots, task.geometry, first, min(first + step, share.end))
+                return True
+        passed[0] += 1
+    return False
 
 
 @cython.cfunc

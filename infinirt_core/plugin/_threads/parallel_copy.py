@@ -12,8 +12,9 @@ from cython.cimports.infinirt_core.plugin._threads.bodies import (
     describe,
     describe_bytes,
 )
-from cython.cimports.infinirt_core.plugin._threads.jobs import new_crew, run_alone, run_widely
+from cython.cimports.infinirt_core.plugin._threads.jobs import new_crew, run_alone, run_task
 from cython.cimports.infinirt_core.plugin._threads.structs import Crew, Function, Task
+from cython.cimports.infinirt_core.plugin._threads.threads import counter_advance
 
 if TYPE_CHECKING:
     from infinirt_core import cython_types as cython
@@ -41,7 +42,14 @@ def copy_bytes(
     if nbytes < ALONE_BYTES:
         status: cython.int = run_alone(cython.address(task), 1)
         return status
-    return _run(cython.address(task), _FEW_THREADS if nbytes <= SHORT_BYTES else _MOST_THREADS)
+    return _run(cython.address(task), _crew_for(nbytes))
+
+
+def expect_copy(nbytes: cython.size_t) -> cython.int:
+    """Wake the threads that a copy of so many bytes will need, for a caller that has to wait first."""
+    if nbytes >= ALONE_BYTES:
+        counter_advance(cython.address(_crew_for(nbytes).offers))
+    return 0
 
 
 def copy_strided(arguments: bytes, blocks: cython.uint) -> None:
@@ -49,19 +57,25 @@ def copy_strided(arguments: bytes, blocks: cython.uint) -> None:
     task = cython.declare(Task)
     task.slots = cython.cast(cython.p_ulonglong, cython.cast(cython.p_char, arguments))
     describe(cython.address(task), cython.address(STRIDED), blocks)
-    task.geometry[0] = blocks
-    _run(cython.address(task), _MOST_THREADS)
+    task.geometry[0], task.grain = blocks, 1
+    _run(cython.address(task), _crew_for(task.slots[3] * task.slots[4]))
 
 
 @cython.cfunc
-def _run(task: cython.pointer[Task], threads: int) -> cython.int:
+def _crew_for(nbytes: cython.size_t) -> cython.pointer[Crew]:
+    threads = _FEW_THREADS if nbytes <= SHORT_BYTES else _MOST_THREADS
     if threads not in _crews:
         _crews[threads] = new_crew(min(len(os.sched_getaffinity(0)), threads))
     crew: cython.pointer[Crew] = cython.cast(
         cython.pointer[Crew], cython.cast(cython.size_t, _crews[threads])
     )
+    return crew
+
+
+@cython.cfunc
+def _run(task: cython.pointer[Task], crew: cython.pointer[Crew]) -> cython.int:
     with cython.nogil:
-        run_widely(crew, task)
+        run_task(crew, task)
     return 0
 
 

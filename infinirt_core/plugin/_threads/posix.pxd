@@ -1,33 +1,29 @@
-# POSIX threads and the compiler's atomics, as the CPU's workers use them.
-from posix.time cimport timespec
-
+# POSIX threads, Linux's futexes and the compiler's atomics, as the CPU's workers use them.
 ctypedef void* (*ThreadBody)(void*) noexcept nogil
 
 cdef extern from "pthread.h" nogil:
     ctypedef unsigned long pthread_t
-    ctypedef struct pthread_mutex_t:
-        pass
-    ctypedef struct pthread_cond_t:
-        pass
-    ctypedef struct pthread_condattr_t:
-        pass
     int pthread_create(pthread_t*, void*, ThreadBody, void*)
     ctypedef unsigned int pthread_key_t
     int pthread_key_create(pthread_key_t*, void*)
     void* pthread_getspecific(pthread_key_t)
     int pthread_setspecific(pthread_key_t, void*)
     int pthread_detach(pthread_t)
-    int pthread_mutex_init(pthread_mutex_t*, void*)
-    int pthread_mutex_lock(pthread_mutex_t*)
-    int pthread_mutex_unlock(pthread_mutex_t*)
-    int pthread_condattr_init(pthread_condattr_t*)
-    int pthread_condattr_setclock(pthread_condattr_t*, int)
-    int pthread_cond_init(pthread_cond_t*, pthread_condattr_t*)
-    int pthread_cond_timedwait(pthread_cond_t*, pthread_mutex_t*, timespec*)
-    int pthread_cond_broadcast(pthread_cond_t*)
 
 cdef extern from "sched.h" nogil:
     int sched_yield()
+
+cdef extern from "linux/futex.h":
+    enum:
+        FUTEX_WAIT_PRIVATE
+        FUTEX_WAKE_PRIVATE
+
+cdef extern from "sys/syscall.h":
+    enum:
+        SYS_futex
+
+cdef extern from "unistd.h" nogil:
+    long syscall(long, ...)
 
 cdef extern from * nogil:
     enum:

@@ -1,10 +1,9 @@
-from infinirt_core.plugin._threads.posix cimport pthread_cond_t, pthread_mutex_t
-
 cdef struct Counter:
     size_t value
+    # The lowest value that a sleeper waits for.
     size_t wake_at
-    pthread_mutex_t mutex
-    pthread_cond_t changed
+    # How often the sleepers have been woken. They sleep on its low half.
+    size_t wakings
 
 ctypedef unsigned int Geometry[7]
 
@@ -26,6 +25,8 @@ cdef struct Task:
     unsigned long long* slots
     unsigned int geometry[7]
     size_t units
+    # For a copy or fill, how many units are worth a thread. Zero if its units must start in order.
+    size_t grain
     size_t pieces
     # How many of its pieces have not ended.
     size_t unfinished
@@ -38,20 +39,32 @@ cdef struct Piece:
     Task* task
     size_t first, end
 
+# The units of a copy or fill that one thread starts on, on a cache line of their own.
+cdef struct Share:
+    size_t cursor, end
+    char apart[48]
+
+# Either `pieces`, or one `move` in `shares`.
 cdef struct Job:
     Piece* pieces
     size_t piece_count
     size_t cursor
     size_t status
+    Task* move
+    Share* shares
+    size_t share_count
 
 cdef struct Crew:
     size_t size
     size_t started
+    # How many helpers have taken a number.
+    size_t numbered
     size_t job
     size_t visitors
     Counter offers
 
 cdef enum:
     MAX_PIECES = 512
+    MAX_SHARES = 64
     # In Crew.job: the job is over, and its last visitors are leaving.
     CLOSING = 1

@@ -6,27 +6,23 @@ from typing import TYPE_CHECKING
 
 from cython.cimports.infinirt_core.plugin._threads.posix import (
     FOREVER,
+    FUTEX_WAIT_PRIVATE,
+    FUTEX_WAKE_PRIVATE,
     IN_ORDER,
+    SYS_futex,
     ThreadBody,
     atomic_add,
     atomic_load,
+    atomic_replace,
     atomic_swap,
-    pthread_cond_broadcast,
-    pthread_cond_init,
-    pthread_cond_timedwait,
-    pthread_condattr_init,
-    pthread_condattr_setclock,
-    pthread_condattr_t,
     pthread_create,
     pthread_detach,
-    pthread_mutex_init,
-    pthread_mutex_lock,
-    pthread_mutex_t,
-    pthread_mutex_unlock,
     pthread_t,
     sched_yield,
+    syscall,
 )
 from cython.cimports.infinirt_core.plugin._threads.structs import Counter
+from cython.cimports.libc.limits import INT_MAX
 from cython.cimports.posix.time import CLOCK_MONOTONIC, clock_gettime, timespec
 
 if TYPE_CHECKING:
@@ -55,12 +51,7 @@ def start_thread(body: ThreadBody, argument: cython.p_void) -> cython.bint:
 
 
 def counter_init(counter: cython.pointer[Counter]) -> None:
-    attributes = cython.declare(pthread_condattr_t)
-    counter.value, counter.wake_at = 0, FOREVER
-    pthread_mutex_init(cython.address(counter.mutex), cython.NULL)
-    pthread_condattr_init(cython.address(attributes))
-    pthread_condattr_setclock(cython.address(attributes), CLOCK_MONOTONIC)
-    pthread_cond_init(cython.address(counter.changed), cython.address(attributes))
+    counter.value, counter.wake_at, counter.wakings = 0, FOREVER, 0
 
 
 def counter_value(counter: cython.pointer[Counter]) -> cython.size_t:
@@ -70,12 +61,10 @@ def counter_value(counter: cython.pointer[Counter]) -> cython.size_t:
 
 def counter_advance(counter: cython.pointer[Counter]) -> cython.size_t:
     value: cython.size_t = atomic_add(cython.address(counter.value), 1, IN_ORDER)
-    # `wake_at` is the lowest value that a sleeper waits for.
     if value >= atomic_load(cython.address(counter.wake_at), IN_ORDER):
-        pthread_mutex_lock(cython.address(counter.mutex))
         atomic_swap(cython.address(counter.wake_at), FOREVER, IN_ORDER)
-        pthread_mutex_unlock(cython.address(counter.mutex))
-        pthread_cond_broadcast(cython.address(counter.changed))
+        atomic_add(cython.address(counter.wakings), 1, IN_ORDER)
+        syscall(SYS_futex, cython.address(counter.wakings), FUTEX_WAKE_PRIVATE, INT_MAX)
     return value
 
 
@@ -93,16 +82,15 @@ def counter_await(
         sched_yield()
         if counter_value(counter) >= target:
             return True
-    deadline = cython.declare(timespec)
-    deadline.tv_sec, deadline.tv_nsec = (start + nanoseconds) // SECOND, (start + nanoseconds) % SECOND
-    mutex: cython.pointer[pthread_mutex_t] = cython.address(counter.mutex)
-    timed_out: cython.bint = False
-    pthread_mutex_lock(mutex)
-    while not timed_out:
-        if target < atomic_load(cython.address(counter.wake_at), IN_ORDER):
-            atomic_swap(cython.address(counter.wake_at), target, IN_ORDER)
-        if counter_value(counter) >= target:
-            break
-        timed_out = pthread_cond_timedwait(cython.address(counter.changed), mutex, cython.address(deadline))
-    pthread_mutex_unlock(mutex)
-    return counter_value(counter) >= target
+    # A condition variable would have the sleepers queue for its mutex as they wake.
+    left = cython.declare(timespec)
+    while True:
+        wakings: cython.size_t = atomic_load(cython.address(counter.wakings), IN_ORDER)
+        wake_at: cython.size_t = atomic_load(cython.address(counter.wake_at), IN_ORDER)
+        if target < wake_at and not atomic_replace(cython.address(counter.wake_at), wake_at, target):
+            continue
+        waited: cython.size_t = now() - start
+        if counter_value(counter) >= target or waited >= nanoseconds:
+            return counter_value(counter) >= target
+        left.tv_sec, left.tv_nsec = (nanoseconds - waited) // SECOND, (nanoseconds - waited) % SECOND
+        syscall(SYS_futex, cython.address(counter.wakings), FUTEX_WAIT_PRIVATE, wakings, cython.address(left))

@@ -28,6 +28,9 @@ def checker_bytes(shared_bytes: int) -> int:
     return cython.sizeof(Checker) + shared_bytes * cython.sizeof(Shadow)
 
 
+PARTIAL_BARRIER = cython.declare(cython.p_const_char, b" has a barrier that only part of the block reaches")
+
+
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
@@ -277,14 +280,9 @@ def _barrier(
             if checker.counts[thread] > checker.foremost:
                 checker.foremost, checker.foremost_site = checker.counts[thread], site
             if checker.finished and checker.counts[thread] >= checker.finished:
-                return _report(checker, site, " has a barrier that only part of the block reaches", thread)
+                return _report(checker, site, PARTIAL_BARRIER, thread)
             if checker.counts[thread] != checker.foremost or site != checker.foremost_site:
-                return _report(
-                    checker,
-                    checker.foremost_site,
-                    " has a barrier that only part of the block reaches",
-                    thread,
-                )
+                return _report(checker, checker.foremost_site, PARTIAL_BARRIER, thread)
     return 0
 
 
@@ -299,12 +297,7 @@ def _join(
     for thread in range(32 * warp, 32 * warp + 32):
         if lanes >> (thread & 31) & 1:
             if checker.counts[thread] != checker.foremost:
-                return _report(
-                    checker,
-                    checker.foremost_site,
-                    " has a barrier that only part of the block reaches",
-                    thread,
-                )
+                return _report(checker, checker.foremost_site, PARTIAL_BARRIER, thread)
             checker.finished = checker.foremost + 1
     return 0
 

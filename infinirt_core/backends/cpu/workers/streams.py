@@ -16,19 +16,18 @@ from cython.cimports.infinirt_core.plugin._threads.bodies import (
     COPY,
     FILL,
     HOST,
-    STRIDED,
     describe,
     describe_bytes,
     describe_launch,
 )
-from cython.cimports.infinirt_core.plugin._threads.jobs import run_alone, run_task
+from cython.cimports.infinirt_core.plugin._threads.jobs import count_shares, run_alone, run_task
 from cython.cimports.infinirt_core.plugin._threads.posix import (
     FOREVER,
     IN_ORDER,
     atomic_load,
     atomic_swap,
 )
-from cython.cimports.infinirt_core.plugin._threads.structs import Counter, Crew, Function, Geometry
+from cython.cimports.infinirt_core.plugin._threads.structs import Counter, Crew, Function, Geometry, Task
 from cython.cimports.infinirt_core.plugin._threads.threads import (
     counter_advance,
     counter_await,
@@ -126,14 +125,25 @@ def _append(stream: cython.pointer[Stream], command: cython.pointer[Command]) ->
 @cython.cfunc
 @cython.exceptval(check=False)
 def _append_move(
-    stream: cython.pointer[Stream], command: cython.pointer[Command], nbytes: cython.size_t
+    stream: cython.pointer[Stream], task: cython.pointer[Task], nbytes: cython.size_t
 ) -> cython.int:
     """Queue a copy or fill, or do it now if it is short and its turn has come."""
     submitted: cython.size_t = counter_value(cython.address(stream.submitted))
-    if nbytes > AT_ONCE_BYTES or counter_value(cython.address(stream.completed)) != submitted:
-        return _append(stream, command)
-    run_alone(cython.address(command.task), 1)
-    free(command)
+    is_idle: cython.bint = counter_value(cython.address(stream.completed)) == submitted
+    if is_idle and nbytes <= AT_ONCE_BYTES:
+        status: cython.int = run_alone(task, 1)
+        return status
+    command: cython.pointer[Command] = _new_command(task.function.slot_count)
+    if command == cython.NULL:
+        return NO_MEMORY
+    slots: cython.p_ulonglong = command.task.slots
+    memcpy(slots, task.slots, task.function.slot_count * cython.sizeof(cython.ulonglong))
+    command.task = task[0]
+    command.task.slots = slots
+    _append(stream, command)
+    if is_idle and count_shares(stream.crew, task) > 1:
+        # The helpers wake while the stream's thread does, and not after it.
+        counter_advance(cython.address(stream.crew.offers))
     return 0
 
 
@@ -159,11 +169,11 @@ def _append_bytes(
     source: cython.size_t,
     nbytes: cython.size_t,
 ) -> cython.int:
-    command: cython.pointer[Command] = _new_command(3)
-    if command == cython.NULL:
-        return NO_MEMORY
-    describe_bytes(cython.address(command.task), function, dst, source, nbytes)
-    return _append_move(stream, command, nbytes)
+    task = cython.declare(Task)
+    slots = cython.declare(cython.ulonglong[3])  # type: ignore[valid-type, misc]
+    task.slots = slots
+    describe_bytes(cython.address(task), function, dst, source, nbytes)
+    return _append_move(stream, cython.address(task), nbytes)
 
 
 @cython.cfunc
@@ -182,14 +192,17 @@ def _launch(
 ) -> cython.int:
     index: cython.size_t
     geometry = cython.declare(Geometry, [gx, gy, gz, bx, by, bz, shared])
+    task = cython.declare(Task)
+    describe_launch(cython.address(task), function, geometry)
+    if task.grain:  # One of our own, whose parameters are the core's slots, in a row.
+        task.slots = params[0]
+        return _append_move(stream, cython.address(task), task.slots[3] * task.slots[4])
     command: cython.pointer[Command] = _new_command(function.slot_count)
     if command == cython.NULL:
         return NO_MEMORY
     describe_launch(cython.address(command.task), function, geometry)
     for index in range(function.slot_count):
         command.task.slots[index] = params[index][0]
-    if function == cython.address(STRIDED):
-        return _append_move(stream, command, command.task.slots[3] * command.task.slots[4])
     return _append(stream, command)
 
 

@@ -98,6 +98,8 @@ def native_calls(device: Gpu) -> NativeCalls:
         graph_instantiate=address("cuGraphInstantiateWithFlags") or address("cuGraphInstantiate_v2"),
         graph_destroy=address("cuGraphDestroy"),
         graph_exec_destroy=address("cuGraphExecDestroy"),
+        device_synchronize=address("cuCtxSynchronize"),
+        mem_info=address("cuMemGetInfo_v2"),
         free_waits=True,
     )
 
@@ -105,11 +107,6 @@ def native_calls(device: Gpu) -> NativeCalls:
 @hookimpl
 def describe_error(device: Gpu, status: int, call: str) -> Error:
     return device.cuda.error(status, call)
-
-
-@hookimpl
-def device_synchronize(device: Gpu) -> None:
-    device.cuda.call("cuCtxSynchronize")
 
 
 @hookimpl

@@ -33,11 +33,6 @@ def host_free(device: Gpu, address: int) -> None:
 
 
 @hookimpl
-def mem_info(device: Gpu) -> tuple[int, int]:
-    return device.cuda.get_pair("cuMemGetInfo_v2")
-
-
-@hookimpl
 def copy_peer(device: Gpu, dst: int, src: int, nbytes: int, stream: int) -> None:
     # All devices share one address space, so the driver knows where each side is.
     device.cuda.call("cuMemcpyAsync", dst, src, nbytes, stream)

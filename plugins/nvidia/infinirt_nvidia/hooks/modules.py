@@ -75,7 +75,7 @@ def kernel_variant(
 
 @hookimpl
 def preload(device: Gpu) -> None:
-    for name in ("copy_rows", "copy_few", "copy_strided"):
+    for name in ("copy_rows", "copy_few", "copy_strided", "fill_strided"):
         service_kernel(device, name)
     if device.cuda.version >= CONDITIONALS_SINCE:
         service_kernel(device, "test_flag", "condition.ptx")
@@ -94,3 +94,8 @@ def gather_kernel(device: Gpu) -> int:
 @hookimpl
 def strided_kernel(device: Gpu) -> int:
     return service_kernel(device, "copy_strided")
+
+
+@hookimpl
+def element_fill_kernel(device: Gpu) -> int:
+    return service_kernel(device, "fill_strided")

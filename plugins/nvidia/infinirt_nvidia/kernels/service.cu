@@ -17,17 +17,18 @@ extern "C" __global__ void __launch_bounds__(THREADS) copy_few(const __grid_cons
 }
 
 struct Layout {
-    u64 dst, src, byte, item_size, count, rank;
+    u64 dst, src, filler, item_size, count, rank;
     u64 shape[MAX_RANK];
     long long dst_strides[MAX_RANK], src_strides[MAX_RANK];
 };
 
 template <class Item>
-__device__ void move(u64 dst, u64 src, const Layout& layout) {
-    *(Item*)dst = layout.src ? *(const Item*)src : Item(layout.byte * 0x0101010101010101ull);
+__device__ void move(u64 dst, u64 src, const Layout& layout, u64 word) {
+    *(Item*)dst = layout.src ? *(const Item*)src : Item(word);
 }
 
-extern "C" __global__ void copy_strided(const __grid_constant__ Layout layout) {
+// With no source, each element gets the low bytes of `word`.
+__device__ __forceinline__ void walk(const Layout& layout, u64 word) {
     const u64 step = (u64)gridDim.x * blockDim.x;
     for (u64 element = (u64)blockIdx.x * blockDim.x + threadIdx.x; element < layout.count; element += step) {
         u64 dst = layout.dst, src = layout.src, rest = element;
@@ -38,9 +39,15 @@ extern "C" __global__ void copy_strided(const __grid_constant__ Layout layout) {
             dst += position * layout.dst_strides[axis];
             src += position * layout.src_strides[axis];
         }
-        if (layout.item_size == 1) move<unsigned char>(dst, src, layout);
-        else if (layout.item_size == 2) move<unsigned short>(dst, src, layout);
-        else if (layout.item_size == 4) move<unsigned>(dst, src, layout);
-        else move<u64>(dst, src, layout);
+        if (layout.item_size == 1) move<unsigned char>(dst, src, layout, word);
+        else if (layout.item_size == 2) move<unsigned short>(dst, src, layout, word);
+        else if (layout.item_size == 4) move<unsigned>(dst, src, layout, word);
+        else move<u64>(dst, src, layout, word);
     }
 }
+
+extern "C" __global__ void copy_strided(const __grid_constant__ Layout layout) {
+    walk(layout, layout.filler * 0x0101010101010101ull);
+}
+
+extern "C" __global__ void fill_strided(const __grid_constant__ Layout layout) { walk(layout, layout.filler); }

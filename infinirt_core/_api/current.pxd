@@ -1,0 +1,4 @@
+from infinirt_core._api.device_calls cimport DeviceCalls
+
+cdef object _choice
+cpdef DeviceCalls current_device()
