@@ -1,11 +1,13 @@
 """Times contenders side by side, and reports ours against the best peer."""
 
+import asyncio
 import fcntl
 import math
 import os
 import tempfile
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 from statistics import median
 from time import perf_counter
 
@@ -78,11 +80,19 @@ def race(contenders, rounds, count=1, settle=lambda: None):
 
 
 def repeated(statement, names, count):
-    """A function that runs a statement `count` times, with no call around each."""
+    """A function that runs a statement `count` times, with no call around each. It may await."""
     scope = {}
     arguments = ", ".join(f"{name}={name}" for name in names)
-    exec(f"def run({arguments}):\n for _ in range({count}): {statement}", dict(names), scope)
-    return scope["run"]
+    keyword = "async def" if "await " in statement else "def"
+    exec(f"{keyword} run({arguments}):\n for _ in range({count}):\n  {statement}", dict(names), scope)
+    if keyword == "def":
+        return scope["run"]
+    return lambda: event_loop().run_until_complete(scope["run"]())
+
+
+@cache
+def event_loop():
+    return asyncio.new_event_loop()
 
 
 def handle_of(stream):
