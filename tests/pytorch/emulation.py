@@ -43,7 +43,7 @@ class Tape(Watch):
                 self._saved[storage] = storage.clone()
         result = operation.run()
         uses = operation.uses(result)
-        new = {storage for storage, _, _, _, is_new, _, _ in uses if is_new}
+        new = {storage for storage, _, _, _, is_new, *_ in uses if is_new}
         self.made |= new
 
         def again():

@@ -95,7 +95,7 @@ def planned_steps(cpu, works):
 def works_of(tape):
     works, surroundings = [], Surroundings(None, {})
     for index, (_, _, uses) in enumerate(tape.steps):
-        ranges = [(start, length, mode) for _, _, _, mode, _, start, length in uses]
+        ranges = [(start, length, mode, dtype) for _, _, _, mode, _, start, length, dtype in uses]
         works += span(index, ranges, surroundings).describe(kernel(index))
     return works
 

@@ -54,9 +54,9 @@ class Operation:
             return False
         return any(each.requires_grad for each in self.tensors)
 
-    def uses(self, result: Any) -> list[tuple[Storage, int, int, int, bool, int, int]]:
+    def uses(self, result: Any) -> list[tuple[Storage, int, int, int, bool, int, int, Any]]:
         """For each tensor: its storage with that one's address and size, the mode, whether the storage is a
-        new result's, and the start and the length of the bytes that are touched.
+        new result's, the start and the length of the bytes that are touched, and its dtype.
         """
         tensors = [(each, READ | WRITE, False) for each in self.written]
         tensors += [(each, READ, False) for each in self.tensors]
@@ -72,7 +72,7 @@ class Operation:
             if nbytes and not (is_result and address in given):
                 is_part = is_exact and not is_result and tensor.nbytes < nbytes and tensor.is_contiguous()
                 touched = (tensor.data_ptr(), tensor.nbytes) if is_part else (address, nbytes)
-                found.append((storage, address, nbytes, mode, is_result, *touched))
+                found.append((storage, address, nbytes, mode, is_result, *touched, tensor.dtype))
             if not is_result:
                 given.add(address)
         return found

@@ -217,10 +217,10 @@ class Recorder(Watch):
             what = "runs on a stream outside the capture"
         return self.decline(f"{operation.label} {what}", operation.run)
 
-    def _note_uses(self, operation: Operation, result: Any, index: int) -> list[tuple[int, int, int]]:
+    def _note_uses(self, operation: Operation, result: Any, index: int) -> list[tuple[int, int, int, Any]]:
         """Keep its storages, or hold them back from reuse, and return the ranges that it touches."""
         ranges = []
-        for storage, address, nbytes, mode, is_new, start, length in operation.uses(result):
+        for storage, address, nbytes, mode, is_new, start, length, dtype in operation.uses(result):
             is_unsure = mode & WRITE and (operation.only_writes or is_new)
             if address in self._made or (is_new and not operation.opaque):
                 self._made.add(address)
@@ -232,7 +232,7 @@ class Recorder(Watch):
                 self._held.hold(storage, address, nbytes, bit_of(index))
             else:
                 self.external[address] = storage, mode | self.external.get(address, (None, 0))[1]
-            ranges.append((start, length, mode))
+            ranges.append((start, length, mode, dtype))
         return ranges
 
     def _add_span(self, operation: Operation, before: int, last: int, index: int, ranges: Any) -> None:

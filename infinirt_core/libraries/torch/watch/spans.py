@@ -30,14 +30,14 @@ class Surroundings:
 
 @dataclass(slots=True)
 class OperationSpan:
-    """A `Span`. `ranges` has the address, size and mode of each of its tensors."""
+    """A `Span`. `ranges` has the address, size, mode and dtype of each of its tensors."""
 
     before: int
     last: int
     index: int
     label: str
     source: Source
-    ranges: list[tuple[int, int, int]]
+    ranges: list[tuple[int, int, int, object]]
     opaque: str
     may_use_workspace: bool
     surroundings: Surroundings
@@ -46,8 +46,10 @@ class OperationSpan:
         self.surroundings.described_nodes += len(nodes)
         allocations, opaque = self.surroundings.allocations, self.opaque
         allocated = [] if allocations is None else allocations.get(str(self.index), [])
-        ranges = dict.fromkeys([*self.ranges, *[(*each, READ | WRITE) for each in allocated]])
-        accesses = [foreign_access(*each) for each in ranges]
+        ranges = {each[:3]: each for each in self.ranges}
+        for address, size in allocated:
+            ranges.setdefault((address, size, READ | WRITE), (address, size, READ | WRITE, None))
+        accesses = [foreign_access(*each) for each in ranges.values()]
         kernels = [node for node, work in nodes.items() if work.kind == "foreign"]
         moves = [access for work in nodes.values() for access in work.accesses]
         if self.may_use_workspace:
