@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from math import inf
 from statistics import median
+from typing import NamedTuple
 
 from infinirt_core._engine.work import READ, WRITE, ByteAccess, copy_work, foreign_access
 from infinirt_core._graph.nodes import describe
@@ -16,6 +17,12 @@ from infinirt_core.plugin.errors import OutOfMemoryError
 from infinirt_core.plugin.records import MemcpyKind
 
 _Range = tuple[int, int]
+
+
+class _Use(NamedTuple):
+    span: _Range
+    mode: int
+    is_host: bool
 
 
 class _Unrepeatable(Exception):
@@ -61,8 +68,9 @@ class _Snapshot:
     def __init__(self, replay: Replay) -> None:
         self._queue = replay.queue
         uses = list(_uses(replay))
-        read, written = (_merged(span for span, mode in uses if mode & wanted) for wanted in (READ, WRITE))
-        self._ranges = list(_common(read, written))
+        if _updated([use for use in uses if use.is_host]):
+            raise _Unrepeatable("it updates pinned memory, which others may be watching")
+        self._ranges = _updated([use for use in uses if not use.is_host])
         nbytes = sum(high - low for low, high in self._ranges)
         try:
             self._block = replay.recording.transfers.allocator.take(max(nbytes, 1))
@@ -85,7 +93,7 @@ class _Snapshot:
             saved += high - low
 
 
-def _uses(replay: Replay) -> Iterator[tuple[_Range, int]]:
+def _uses(replay: Replay) -> Iterator[_Use]:
     recording = replay.recording
     if recording.prologues:
         raise _Unrepeatable("each replay draws new random numbers")
@@ -93,14 +101,12 @@ def _uses(replay: Replay) -> Iterator[tuple[_Range, int]]:
         try:
             if work.kind == "host" or (work.opaque and work.kind != "event"):
                 raise _Unrepeatable(work.opaque or "it is a host function")
-            for access in work.accesses:
-                if (span := _range_of(access, replay)) is not None:
-                    yield span, access.mode
+            yield from filter(None, (_use_of(access, replay) for access in work.accesses))
         except _Unrepeatable as reason:
             raise _Unrepeatable(f"{describe(recording, index)} cannot be undone: {reason}") from None
 
 
-def _range_of(access: ByteAccess, replay: Replay) -> _Range | None:
+def _use_of(access: ByteAccess, replay: Replay) -> _Use | None:
     owner: object = access.owner
     span = (access.low, access.high) if access.is_in_memory else None
     if isinstance(access.symbol, str) and (value := replay.values[access.symbol]) is not None:
@@ -111,9 +117,16 @@ def _range_of(access: ByteAccess, replay: Replay) -> _Range | None:
         span = min(region._low, whole.address), max(region._high, whole.address + whole.nbytes)
     elif access.symbol is not None and owner is not None and access.mode & WRITE:
         raise _Unrepeatable("it may write its module's variables")
-    if access.mode & WRITE and getattr(owner, "is_watched", False):
-        raise _Unrepeatable("it writes memory that others may be watching")
-    return span
+    is_host = getattr(owner, "is_host", False)
+    if access.mode & WRITE and getattr(owner, "is_watched", False) and not is_host:
+        raise _Unrepeatable("it writes shared memory, which others may be watching")
+    return span and _Use(span, access.mode, is_host)
+
+
+def _updated(uses: list[_Use]) -> list[_Range]:
+    """The bytes that are both read and written. A second run writes the same to all others as the first."""
+    read, written = (_merged(use.span for use in uses if use.mode & mode) for mode in (READ, WRITE))
+    return list(_common(read, written))
 
 
 def _merged(ranges: Iterable[_Range]) -> list[_Range]:

@@ -86,12 +86,24 @@ def test_what_cannot_be_undone_runs_once(device, stream, count, cause):
             "eager segment": lambda: stream.eager(calls.append),
             "conditional": lambda: stream.run_if(flag, lambda body: body.launch(count, 1, 1, flag)),
             "raw address": lambda: stream.launch(unknown, 1, 1, flag.ptr),
-            "watching": lambda: stream.copy(device.alloc_host(4), x),
+            "watching": lambda: stream.copy(device.alloc_shared(4), x),
         }[cause]()
     profile = graph.profile()
     assert (profile.runs, profile.replay_microseconds, len(profile.microseconds)) == (1, None, 2)
     assert "timed once, since node 1" in str(profile) and cause in str(profile)
     assert x.numpy()[0] == 1 and len(calls) + flag.numpy()[0] - 1 == (cause != "watching")
+
+
+def test_pinned_memory_may_be_written_again_but_is_never_put_back(device, stream, count):
+    x, pinned = device.zeros(1, "int32"), device.alloc_host(4)
+    with stream.capture() as downloading:
+        stream.launch(count, 1, 1, x)
+        stream.copy(pinned, x)
+    with stream.capture() as updating:
+        stream.copy(x, pinned)
+        downloading.launch(stream)
+    assert (downloading.profile().runs, updating.profile().runs) == (5, 1)
+    assert pinned.numpy().tolist() == [2, 0, 0, 0]
 
 
 def test_it_runs_once_where_there_is_no_room_for_a_copy(device, stream, count):

@@ -1,21 +1,18 @@
 """Events and labels that were recorded in a capture."""
 
 import asyncio
-import dataclasses
 import threading
 import time
-from functools import cache
 
 import numpy as np
 import pytest
 
 import infinirt_core as rt
 from infinirt_core._engine.context import contexts
-from infinirt_core.conformance.fixtures import SETTLING_SECONDS, gated
-from infinirt_core.plugin import EventOp
-from infinirt_core.plugin.discovery import load_plugin
+from infinirt_core.conformance.fixtures import SETTLING_SECONDS, gated, need
+from infinirt_core.plugin import FillOp
 from tests.conftest import open_or_skip
-from tests.graph.programs import latest_first
+from tests.graph.cuda_like import NAME, cuda_like_device
 
 SLOW = """
 __global__ void slow(unsigned* x, int rounds) {
@@ -25,40 +22,9 @@ __global__ void slow(unsigned* x, int rounds) {
 }"""
 
 
-@cache
-def native_events_device():
-    """The CPU, with graphs that take events as steps, and that run in the strangest order that they allow."""
-    plugin = load_plugin("cpu")
-    calls = dataclasses.replace(plugin.hooks["native_calls"](None), graph_launch=0)
-    executables = []
-
-    def graph_instantiate(device, graph):
-        executables.append(device.graphs[graph][0])
-        return len(executables)
-
-    def graph_launch(device, executable, stream):
-        for step in latest_first(executables[executable - 1]):
-            if isinstance(step.op, EventOp):
-                opened._driver.record(step.op.event, stream)
-            else:
-                opened._driver.issue(step.op, stream)
-
-    hooks = {name: hook for name, hook in plugin.hooks.items() if name != "graph_patches"} | {
-        "capabilities": lambda device: (
-            plugin.hooks["capabilities"](device) | {"graph_events": rt.Capability()}
-        ),
-        "native_calls": lambda device: calls,
-        "graph_instantiate": graph_instantiate,
-        "graph_launch": graph_launch,
-        "graph_exec_destroy": lambda device, executable: None,
-    }
-    opened = rt.Device(dataclasses.replace(plugin, name="native-events", hooks=hooks), 0)
-    return opened
-
-
-@pytest.fixture(params=["cpu", "native-events", "nvidia"], scope="session")
+@pytest.fixture(params=["cpu", NAME, "nvidia"], scope="session")
 def device(request):
-    return native_events_device() if request.param == "native-events" else open_or_skip(request.param)
+    return cuda_like_device() if request.param == NAME else open_or_skip(request.param)
 
 
 def kinds(graph):
@@ -320,3 +286,54 @@ def test_a_fork_that_is_not_joined_names_its_last_node(device, stream):
         stream.copy(x[:2], x[2:])
         side.wait(stream.record())
         side.fill(x, 0)
+
+
+def fill_as_another_library(stream, tensor, byte):
+    stream.device._driver.issue(FillOp(tensor.ptr, byte, tensor.nbytes), stream.handle)
+
+
+def test_events_and_labels_lie_among_another_librarys_nodes(device, stream, other):
+    need(device, "foreign_capture")
+    x, y, side = device.zeros((4, 8), "uint8"), device.zeros((4, 8), "uint8"), device.stream()
+    with stream.capture() as graph:
+        with rt.label("ours"):
+            stream.fill(x[0], 1)
+            early = stream.record()
+        with rt.label("theirs"):
+            side.wait(stream.record())
+            side.fill(x[1], 1)
+            fill_as_another_library(stream, x[2], 1)
+            stream.wait(side.record())
+            point = stream.record()
+        fill_as_another_library(stream, x[3], 1)
+    assert [(node.kind, *node.labels, *node.after) for node in graph.nodes] == [
+        ("fill", "ours"),
+        ("event", "ours", 0),
+        ("fill", "theirs", 1),
+        ("fill", "theirs", 1),
+        ("event", "theirs", 2, 3),
+        ("fill", 4),
+    ]
+    executable = graph.instantiate()
+    with gated(stream):
+        executable.launch(stream)
+        other.wait(point)
+        other.copy(y[:3], x[:3])
+    early.synchronize()
+    assert y.numpy()[:3].all() and len(graph.profile().microseconds) == 6
+
+
+def test_a_graph_whose_nodes_cannot_be_listed_says_so(tmp_path):
+    device = cuda_like_device(lacking=("graph_read",))
+    stream, x = device.stream(), device.zeros(8, "uint8")
+    with stream.capture() as graph:
+        fill_as_another_library(stream, x, 1)
+        point = stream.record()
+    with rt.trace(tmp_path / "trace.json"):
+        graph.launch(stream)
+    assert x.numpy().all()
+    with pytest.raises(rt.CaptureError, match=r"no replay can record it: .* cannot list"):
+        point.synchronize()
+    for look in (graph.profile, graph.find_nan):
+        with pytest.raises(rt.UnsupportedError, match="cannot list"):
+            look()
