@@ -1,6 +1,7 @@
 """AMD's real compiler, which needs no card. try_hiprtc.sh brings it, and runs these."""
 
 import ast
+import struct
 from types import SimpleNamespace
 
 import pytest
@@ -117,6 +118,21 @@ def test_the_cache_follows_a_header_beside_the_source(tmp_path):
         (tmp_path / "type.h").write_text(f"using Type = {spelled};")
         image = compiler_for().image(source_of(text, str(tmp_path / "f.cu"), ()))
         assert read_image(image).kernels["f"].params[0].size == size
+
+
+def test_a_bundle_tells_its_kernels_and_is_refused_if_cut_short():
+    parts = {b"host-x86_64-unknown-linux-": b""}
+    parts |= {f"hipv4-amdgcn-amd-amdhsa--{each}".encode(): image_of(AXPY_SOURCE, each) for each in TARGETS}
+    head, body = b"__CLANG_OFFLOAD_BUNDLE__" + struct.pack("<Q", len(parts)), b""
+    for name, part in parts.items():
+        head += struct.pack("<QQQ", 4096 + len(body), len(part), len(name)) + name
+        body += part
+    bundle = head.ljust(4096, b"\0") + body
+    facts = read_image(bundle)
+    assert [each.size for each in facts.kernels["axpy"].params] == [8, 8, 4, 4] and not facts.has_state
+    for length in (40, 100, len(bundle) - 100):
+        with pytest.raises(rt.CompileError, match="bundle"):
+            read_image(bundle[:length])
 
 
 def test_a_damaged_image_raises():

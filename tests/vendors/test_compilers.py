@@ -1,5 +1,7 @@
 """Compiling through each vendor's stand-in compiler."""
 
+from dataclasses import replace
+
 import pytest
 
 from tests.support import run_script
@@ -15,12 +17,13 @@ PROGRAM = """
 
 
 def run_with_compiler(backend, root, script, require="compile"):
-    return run_script(
-        PROGRAM.format(require=require) + script, env=build(with_compiler(backend), root) | NO_GPU
-    )
+    install = with_compiler(backend)
+    if backend == "mars":  # Its module calls are not known, and are assumed to be MetaX's.
+        install = replace(install, defines=f"{install.defines} MODULES")
+    return run_script(PROGRAM.format(require=require) + script, env=build(install, root) | NO_GPU)
 
 
-@pytest.mark.parametrize("backend", ["amd", "hygon", "metax", "moore", "thead"])
+@pytest.mark.parametrize("backend", ["amd", "hygon", "mars", "metax", "moore", "thead"])
 def test_a_kernel_needs_no_declarations(backend, tmp_path):
     script = """
     axpy = device.compile(AXPY_SOURCE).kernel("axpy")
@@ -62,6 +65,11 @@ def test_a_vendors_own_language(backend, language, tmp_path):
     print(y.numpy().tolist(), rt.device(require="compile").type != device.type)
     """
     assert run_with_compiler(backend, tmp_path, script, f"compile_{language}") == "[2.0, 4.0, 6.0, 8.0] True"
+
+
+def test_a_compiler_is_of_no_use_without_the_module_calls(tmp_path):
+    found = capabilities("mars", build(with_compiler("mars"), tmp_path))["compile"]
+    assert (found["level"], found["reason"]) == ("unsupported", "the library has no hcModuleLoadData")
 
 
 def test_a_missing_compiler_is_named(tmp_path):

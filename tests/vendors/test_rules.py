@@ -142,6 +142,16 @@ def test_metax_exports_once_our_work_is_done(tmp_path):
     assert run_on("metax", tmp_path, script) == "True (22, 0)"
 
 
+@pytest.mark.parametrize("backend", ["amd", "ascend", "thead"])
+def test_declarations_are_checked_where_only_the_library_knows_the_parameters(backend, tmp_path):
+    script = """
+    for declared in ([], [rt.In], [rt.In, rt.InOut, "float64", "int32"]):
+        with pytest.raises(rt.ArgumentTypeError, match="declare"):
+            device.load(b"axpy").kernel("axpy", *declared)
+    """
+    run_on(backend, tmp_path, script)
+
+
 def test_rocm_7_is_found_and_pytorchs_copy_comes_first(tmp_path):
     env = build(replace(INSTALLS["amd"], library="lib/libamdhip64.so.7"), tmp_path / "rocm")
     script = (

@@ -64,7 +64,8 @@ class Runtime(NamedTuple):
 
     A library with the same symbols as another vendor's must ship with a file like one of `marks`, and with
     none like a key of `look_alikes`. Modules come from `driver` if there is one, and else from the runtime.
-    With `nodes`, graphs are built and so optimised. The last three fields are those of `NativeCalls`.
+    With `nodes`, graphs are built and so optimised. The next three fields are those of `NativeCalls`.
+    `param_call` is the call like `cuFuncGetParamInfo` of the library that loads modules, which may lack it.
     """
 
     prefix: str
@@ -80,6 +81,7 @@ class Runtime(NamedTuple):
     orders_replays: bool = False
     queries_in_capture: bool = True
     default_stream: int | None = 1
+    param_call: str = "FuncGetParamInfo"
 
 
 class PrefixedApi(Api):

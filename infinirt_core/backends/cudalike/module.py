@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from infinirt_core.backends.cudalike.device import Device
 from infinirt_core.backends.cudalike.elf import ImageFacts, read_image
+from infinirt_core.backends.cudalike.params import asked_params
 from infinirt_core.backends.rtc.names import address_of, may_be_instantiated
 from infinirt_core.plugin import KernelInfo, ParamInfo
 from infinirt_core.plugin.errors import (
@@ -89,6 +90,8 @@ class Module:
         handle = self._api.get("ModuleGetFunction", module, symbol.encode())
         stated, max_threads = facts.kernels.get(symbol, (None, KernelInfo.max_threads))
         params = stated if params is None else params
+        if params is None:
+            params = asked_params(self._api, self._device.api.described.param_call, handle)
         return KernelInfo(handle, params, max_threads, self._max_shared(handle), facts.has_state)
 
     def _max_shared(self, kernel: int) -> int:

@@ -11,7 +11,7 @@ from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from infinirt_core.backends.rtc.compiler import Compiler, Source
+from infinirt_core.backends.rtc.compiler import Compiler, Source, stored_params
 from infinirt_core.plugin.cache import cached_outputs, digest_of_files
 from infinirt_core.plugin.errors import CompileError
 from infinirt_core.plugin.records import KernelInfo, ParamInfo
@@ -59,7 +59,7 @@ class Unit:
     def describe(self, symbol: str, **known: Any) -> KernelInfo:
         """A kernel, with what else the backend has come to know of it."""
         facts = self._facts[symbol]
-        params = tuple([ParamInfo(**{**each, "kinds": tuple(each["kinds"])}) for each in facts["params"]])
+        params = stored_params(facts["params"])
         shapes = {name: tuple(facts[name]) for name in ("block", "cluster") if facts[name]}
         return KernelInfo(**{**facts, "params": params, **shapes, **known})
 

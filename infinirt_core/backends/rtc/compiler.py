@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -16,6 +16,7 @@ from infinirt_core.backends.rtc.headers import STAND_IN_FOLDER, Includes, Record
 from infinirt_core.plugin.cache import digest_of_files, read_entry, write_entry
 from infinirt_core.plugin.errors import CompileError, Error, StateError, UnsupportedError
 from infinirt_core.plugin.library import Api, Library
+from infinirt_core.plugin.records import ParamInfo
 
 _PATH_FLAGS = {
     "-I": "-I",
@@ -26,6 +27,11 @@ _PATH_FLAGS = {
 # Under nvcc, whatever includes the first also includes the 16-bit floats.
 _LIBCUDACXX, _HALVES = "cuda/std/cstdint", "infinirt_halves.h"
 _SYNONYMS = {"--gpu-architecture": "-arch", "--std": "-std", "--generate-line-info": "-lineinfo"}
+
+
+def stored_params(stored: Iterable[dict[str, Any]]) -> tuple[ParamInfo, ...]:
+    """Parameters from their fields as JSON gives them back."""
+    return tuple([ParamInfo(**each | {"kinds": tuple(each["kinds"])}) for each in stored])
 
 
 class Source:

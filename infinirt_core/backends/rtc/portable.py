@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from infinirt_core.backends.rtc.compiler import Built, Compiler, RtcApi, Source, open_api
+from infinirt_core.backends.rtc.compiler import Built, Compiler, RtcApi, Source, open_api, stored_params
 from infinirt_core.backends.rtc.headers import STAND_IN_FOLDER, Includes
 from infinirt_core.backends.rtc.names import address_of, demangle
 from infinirt_core.backends.rtc.signatures import find_signatures
@@ -110,8 +110,7 @@ class CudaCompiler(VendorCompiler):
             return [symbol.encode(), json.dumps(params).encode()]
 
         symbol, params = self.cached(source, ["kernel", name], ask)
-        fields = [each | {"kinds": tuple(each["kinds"])} for each in json.loads(params)]
-        return symbol.decode(), tuple(ParamInfo(**each) for each in fields)
+        return symbol.decode(), stored_params(json.loads(params))
 
     def _surroundings(self, source: Source, is_implicit: bool) -> tuple[str, dict[str, str], list[str]]:
         signatures = Path(STAND_IN_FOLDER, "infinirt_signatures.h").read_text()

@@ -34,5 +34,6 @@ plugin = CudaLike(
         nodes=_NODES,
         queries_in_capture=False,
         default_stream=0,
+        param_call="KernelGetParamInfo",  # Since ROCm 7.2. It takes a module's function for a kernel.
     ),
 )

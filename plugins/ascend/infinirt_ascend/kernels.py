@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from infinirt_ascend.acl import Acl
+from infinirt_core.backends.cudalike.params import param_of_size
 from infinirt_core.plugin import SLOT_BYTES, KernelInfo, ParamInfo
 from infinirt_core.plugin.errors import Error
 
@@ -62,7 +63,7 @@ class Kernels:
         sizes = [
             self._acl.get_pair("aclrtFunctionGetParamInfo", function, place)[1] for place in range(count)
         ]
-        return tuple(ParamInfo(size) if size <= SLOT_BYTES else ParamInfo(size, ()) for size in sizes)
+        return tuple(map(param_of_size, sizes))
 
 
 def _pack(params: int, sizes: Sequence[int]) -> bytes:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import itertools
 import json
 import threading
 from collections.abc import Sequence
@@ -12,6 +11,7 @@ from functools import cache, partial
 from pathlib import Path
 
 from infinirt_core.backends import ptx
+from infinirt_core.backends.cudalike.params import asked_params
 from infinirt_core.backends.ptx.program import Program
 from infinirt_core.backends.ptx.unit import Unit
 from infinirt_core.plugin import KernelInfo, KernelVariant, ParamInfo, Wait
@@ -49,7 +49,13 @@ class BinaryModule:
         if not may_load:
             return KernelInfo(0, None, KernelInfo.max_threads, self._gpu.max_shared, may_have_state)
         handle, *limits = function(self._gpu, self.load(), name)
-        return KernelInfo(handle, _param_sizes(self._gpu, handle), limits[0], limits[1], may_have_state)
+        return KernelInfo(
+            handle,
+            asked_params(self._gpu.cuda, "cuFuncGetParamInfo", handle),
+            limits[0],
+            limits[1],
+            may_have_state,
+        )
 
     def variable(self, name: str) -> tuple[int, int]:
         try:
@@ -182,17 +188,3 @@ def _variable(gpu: Gpu, module: int, symbol: str) -> tuple[int, int]:
     address, size = ctypes.c_uint64(), ctypes.c_size_t()
     gpu.cuda.call("cuModuleGetGlobal_v2", ctypes.byref(address), ctypes.byref(size), module, symbol.encode())
     return address.value, size.value
-
-
-def _param_sizes(gpu: Gpu, handle: int) -> tuple[ParamInfo, ...] | None:
-    if not gpu.cuda.has("cuFuncGetParamInfo"):
-        return None
-    offset, size = ctypes.c_size_t(), ctypes.c_size_t()
-    params = []
-    for index in itertools.count():
-        if gpu.cuda.library.call(
-            "cuFuncGetParamInfo", handle, index, ctypes.byref(offset), ctypes.byref(size)
-        ):
-            break
-        params.append(ParamInfo(size.value))
-    return tuple(params)

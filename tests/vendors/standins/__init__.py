@@ -48,7 +48,7 @@ INSTALLS = {
     ),
     "thead": Install(
         "PPU_SDK_ROOT", "CUDA_SDK/lib64/libcudart.so", "runtime", "PREFIX=cuda TOO_MUCH_FREE",
-        cuda_driver("CUDA_SDK/lib64/libcuda.so.1"), ("lib/libhggc.so",),
+        ("CUDA_SDK/lib64/libcuda.so.1", "driver", "PREFIX=cu PARAM_INFO"), ("lib/libhggc.so",),
     ),
 }  # fmt: skip
 HIPRTC = "lib/libhiprtc.so", "PREFIX=hiprtc OUTPUT=Code TARGET=--gpu-architecture=gfx90a:xnack-"
@@ -67,6 +67,7 @@ COMPILERS = {
         "GetProgramLogSize=GetCompilationLogSize",
     ),
     "hygon": HIPRTC,
+    "mars": ("", "COMPILER_PREFIX=hcrtc OUTPUT=Bitcode"),
     "metax": ("", "COMPILER_PREFIX=mcrtc OUTPUT=Bitcode"),
     "moore": ("lib/libmtrtc.so", "PREFIX=mtrtc OUTPUT=FatBin TARGET=--gpu-architecture=mp_89"),
     "thead": ("lib/libhgrtc.so", "PREFIX=hgrtc OUTPUT=HGBIN TARGET=--ppu-arch=ppu0015"),
