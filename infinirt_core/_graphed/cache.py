@@ -11,6 +11,7 @@ from weakref import ref
 
 from infinirt_core._graphed.entry import Variant
 from infinirt_core._graphed.following import State
+from infinirt_core._graphed.tally import Tally
 
 
 class Cached(Protocol):
@@ -27,7 +28,7 @@ class GraphCache:
 
     def __init__(self, limit: int, max_bytes: int | None) -> None:
         self.variants: dict[Any, list[Variant]] = {}
-        self.limit = limit
+        self.limit, self.tally = limit, Tally()
         self.evictions = self.nbytes = 0
         self._max_bytes = max_bytes
         self._all: dict[Variant, None] = {}

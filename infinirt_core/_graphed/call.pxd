@@ -6,7 +6,6 @@ from infinirt_core._memory.region cimport Region
 
 cpdef enum Role:
     COPIED
-    PADDED
     STATIC
     PARAM
 
@@ -21,17 +20,21 @@ cdef class Call:
     cdef readonly list tensors, ends
     # The values of the `Param`s, if there are any.
     cdef readonly dict values
-    # The length of the padded tensors, or -1 if there is none, and what it is rounded up to, or zero.
-    cdef readonly Py_ssize_t rows, bucket
-    # What tells its graphs from others, short of their guards. None for a call that no graph can serve.
+    # Its tensors' shapes, its `Fit` if the function has buckets, and that one's lengths.
+    cdef tuple shapes
+    cdef object _fit
+    cdef readonly tuple lengths
+    # What tells its graphs from others, short of their guards. None if its tensors are not for a graph.
     cdef readonly tuple key
-    # Why there is no key.
+    # The places and strides of the tensors that are not contiguous, if there are any.
+    cdef readonly tuple strides
+    # Why no graph can serve it, or nothing.
     cdef readonly str obstacle
 
     cdef int take_apart(self) except -1
     cdef int choose_stream(self) except -1
-    cdef int extend_key(self, tuple buckets) except -1
-    cdef int make_key(self, tuple buckets) except -1
+    cpdef fit_to(self, buckets, tuple shapes)
+    cdef int make_key(self, buckets) except -1
 
 
 cdef Call new_call(tuple args, tuple names, tuple roles, tuple keywords)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -10,12 +9,12 @@ from infinirt_core._api.current import current_device
 from infinirt_core._api.lookup import device_of
 from infinirt_core._api.stream import Stream
 from infinirt_core._api.tensor import TensorView
+from infinirt_core._graphed.buckets import Fit, exact_fit
 from infinirt_core._graphed.following import refusal
 from infinirt_core._graphed.libraries import is_watched
 from infinirt_core._graphed.pytree import Leaves, Unfollowable
 from infinirt_core._interop.dlpack import device_for, import_tensor
 from infinirt_core._memory.region import Region
-from infinirt_core.plugin.errors import ArgumentError
 
 if TYPE_CHECKING:
     from cython.cimports.infinirt_core._graphed.call import Role as Role
@@ -39,10 +38,34 @@ class Call:
         tensors: list[Any]
         ends: list[int]
         values: dict[str, Any] | None
-        rows: int
-        bucket: int
+        shapes: tuple[Any, ...]
+        _fit: Fit | None
+        lengths: tuple[int, ...]
         key: tuple[Any, ...] | None
+        strides: tuple[Any, ...] | None
         obstacle: str
+
+    @property
+    def fit(self) -> Fit:
+        if self._fit is None:
+            self._fit = exact_fit(self.shapes)
+        return self._fit
+
+    def at(self, fit: Any) -> Call:
+        """As if its tensors had other lengths. It is good for a capture, and not for a replay."""
+        call: Call = new_call(self.args, self.names, self.roles, self.keywords)
+        call.leaves, call.stream, call.tensors = self.leaves, self.stream, self.tensors
+        call._fit, call.lengths, call.strides = fit, fit.lengths, self.strides
+        call.key = (*(self.key or ())[:-1], fit.padded)
+        return call
+
+    def parts(self) -> dict[Any, Any]:
+        """Each value in its arguments and the places of its tensors, by its path."""
+        call: Call = new_call(self.args, self.names, self.roles, self.keywords)
+        parts: dict[Any, Any] = {}
+        call.leaves.stays_in_place, call.leaves.parts = self.leaves.stays_in_place, parts
+        call.take_apart()
+        return parts
 
     def invoke(self, function: Callable[..., Any], args: Any) -> Any:
         count: cython.Py_ssize_t = len(args) - len(self.keywords)
@@ -67,7 +90,7 @@ class Call:
                 elif role == Role.STATIC and type(value) is not Stream:
                     leaves.add_in_place(value)
                 else:
-                    leaves.add(value)
+                    leaves.add_part(self.names[place], value)
             except Unfollowable as error:
                 raise refusal(self.names[place] + error.path, error.reason, "static") from None
             except RecursionError:
@@ -86,52 +109,39 @@ class Call:
         self.stream = current_device().default_stream
         return 0
 
-    def make_key(self, buckets: tuple[Any, ...]) -> cython.int:
-        count: cython.Py_ssize_t = len(self.leaves.key)
-        self.extend_key(buckets)
-        del self.leaves.key[count:]
-        return 0
+    def fit_to(self, buckets: Any, shapes: tuple[Any, ...]) -> Any:
+        """The `Fit` of the shapes of its leaves' tensors."""
+        structure = tuple(self.leaves.key if buckets.is_nested else self.ends), self.keywords
+        fit = cython.cast(dict, buckets.fits).get((structure, shapes))
+        return buckets.fit(structure, shapes, self) if fit is None else fit
 
-    def extend_key(self, buckets: tuple[Any, ...]) -> cython.int:
-        """Make `key` of the leaves' own, to which it adds the tensors' types and shapes."""
-        key: list[Any] = self.leaves.key
-        place: cython.Py_ssize_t
-        argument: cython.Py_ssize_t = 0
-        self.tensors, self.rows = self.leaves.tensors, -1
+    def make_key(self, buckets: Any) -> cython.int:
+        tensor: TensorView
+        self.tensors = self.leaves.tensors
         self.obstacle = "an argument is a host array, or a tensor that no graph on this device can take"
         if self.leaves.has_host_arrays or (self.leaves.has_foreign_tensors and not self._import_tensors()):
             return 0
-        for place in range(len(self.tensors)):
-            tensor: TensorView = self.tensors[place]
-            while place >= cython.cast(cython.Py_ssize_t, self.ends[argument]):
-                argument += 1
+        key: list[Any] = self.leaves.key[:]
+        shapes: list[Any] = []
+        for tensor in self.tensors:
             if tensor._allocation.context is not self.stream._transfers.context:
                 return 0
-            is_padded: cython.bint = (
-                tensor._at.rank and cython.cast(cython.int, self.roles[argument]) == Role.PADDED
-            )
-            if is_padded and self.rows >= 0 and self.rows != tensor._at.shape[0]:
-                raise ArgumentError(
-                    f"{self.names[argument]} has {tensor._at.shape[0]} rows and another padded argument "
-                    f"{self.rows}; name the arguments to pad in `pad`"
-                )
-            if is_padded:
-                self.rows = tensor._at.shape[0]
             key.append(tensor._dtype)
-            shape: tuple[Any, ...] = tensor.shape if tensor._shape is None else tensor._shape
-            key.append(shape[1:] if is_padded else shape)
-            if is_padded or tensor._allocation.is_host:
-                key.append(is_padded + 2 * tensor._allocation.is_host)
+            if tensor._allocation.is_host:
+                key.append(True)
             if not tensor.is_contiguous:
-                key.append(tensor.strides)
-        if self.rows >= 0:
-            if (place := bisect_left(buckets, self.rows)) == len(buckets):
-                self.obstacle = "the batch is above the largest bucket"
-                return 0
-            self.bucket = buckets[place]
-        key.append(self.bucket)
+                self.strides = (*(self.strides or ()), len(shapes), tensor.strides)
+            shapes.append(tensor.shape if tensor._shape is None else tensor._shape)
         key.append(self.keywords)
         key.append(self.stream._transfers)
+        self.shapes = tuple(shapes)
+        if buckets is None:
+            self.lengths, self.obstacle = (), ""
+            key.append(self.shapes)
+        else:
+            self._fit = fit = self.fit_to(buckets, self.shapes)
+            self.lengths, self.obstacle = fit.lengths, fit.obstacle
+            key.append(fit.padded)
         self.key = tuple(key)
         return 0
 

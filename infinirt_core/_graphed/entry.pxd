@@ -23,11 +23,13 @@ cdef class Entry:
     cdef list written
     # Whether its one result is a tensor of ours.
     cdef bint has_bare_result
-    # For each count of rows: where the inputs go, the copies that pad them, and the outputs.
-    cdef dict views
+    # Whether it is only for arguments with the strides that it was captured with.
+    cdef bint keeps_strides
+    # By a call's lengths: the four lists of its `Copies`, and then the outputs as they are cut.
+    cdef readonly dict views
 
     cpdef bint is_aliased(self, list tensors) except -1
-    cpdef replay(self, Call call, bint reuse_outputs)
+    cdef replay(self, Call call, tuple views, bint reuse_outputs)
 
 
 @cython.final

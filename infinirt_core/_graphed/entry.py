@@ -36,7 +36,8 @@ class Entry:
         self.footprint = footprint
         self.written = written
         self.has_bare_result = type(trace.result) is TensorView and not trace.output_packages[0]
-        self.views: dict[int, Any] = {}
+        self.keeps_strides = trace.stand_ins.keeps_strides
+        self.views: dict[Any, Any] = {}
 
     def blocks(self) -> dict[int, int]:
         return self.trace.blocks()
@@ -45,17 +46,17 @@ class Entry:
         """Whether working on copies of the arguments could give another result than working on them."""
         return self.footprint.conflicts(tensors, self.written)
 
-    def replay(self, call: Call, reuse_outputs: cython.bint) -> object:
+    def replay(self, call: Call, views: tuple[Any, ...], reuse_outputs: cython.bint) -> object:
         queue: Queue = call.stream._use()
         transfers: Transfers = call.stream._transfers
         tensor: TensorView
         place: cython.Py_ssize_t
         queue.admit("a graphed call")
-        if (views := self.views.get(call.rows)) is None:
-            views = self.views[call.rows] = self.trace.views_for(call.rows)
         targets: list[Any] = views[0]
-        before: list[Any] = cython.cast(list, views[1])[:]
-        outputs: list[Any] = views[2]
+        underlay: list[Any] = views[1]
+        before: list[Any] = cython.cast(list, views[2])[:]
+        edges: list[Any] = views[3]
+        outputs: list[Any] = views[4]
         after: list[Any] = []
         for place in range(len(call.tensors)):
             tensor = call.tensors[place]
@@ -65,18 +66,23 @@ class Entry:
                 before.append(tensor)
                 if self.written[place] and not tensor._allocation.is_readonly:
                     after += (tensor, targets[place])
-        results: list[Any] = outputs
-        if not reuse_outputs:
-            results = []
-            for tensor in outputs:
-                tensor._admit(queue.driver, False)
-                results.append(fresh := _empty_like(transfers, tensor))
-                if tensor.nbytes:
-                    after.append(fresh)
-                    after.append(tensor)
+        results: list[Any] = []
+        for tensor in outputs:
+            if reuse_outputs and (tensor.is_contiguous or not self.trace.outputs[len(results)].is_contiguous):
+                results.append(tensor)
+                continue
+            tensor._admit(queue.driver, False)
+            results.append(fresh := _empty_like(transfers, tensor))
+            if tensor.nbytes:
+                after.append(fresh)
+                after.append(tensor)
         enter_locks(self.locks, queue, 0)
         try:
+            if underlay:
+                copy_all(transfers, queue, underlay)
             copy_all(transfers, queue, before)
+            for place in range(0, len(edges), 2):
+                transfers.copy_regions(queue, edges[place], edges[place + 1])
             self.executable._launch(
                 call.stream, queue, self.trace.values_for(call.values) if call.values else None
             )

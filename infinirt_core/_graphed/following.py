@@ -30,6 +30,7 @@ from infinirt_core._graphed.guards import (
     reached,
 )
 from infinirt_core._graphed.libraries import check_array
+from infinirt_core._graphed.method import GraphedMethod
 from infinirt_core._graphed.names import ADDERS, Names, names_in
 from infinirt_core._graphed.pytree import Kind, Unfollowable, kind_of, leaves_of
 from infinirt_core._graphed.snapshot import SameArray, Snapshot
@@ -46,8 +47,11 @@ _UNFOLLOWED_METHODS = {"__repr__", "__str__", "__eq__", "__hash__", "__del__", "
 # The methods by which a thread's primitive tells its state.
 _POLLS = {"is_set", "qsize", "get", "get_nowait", "locked", "done", "result"}
 _TOLD_BY_IDENTITY = (Kind.OBJECT, Kind.FOREIGN)
+# These are made anew at each use.
+_METHODS = (MethodType, GraphedMethod)
 _WRAPPED = {
     MethodType: ("__func__", "__self__"),
+    GraphedMethod: ("__func__", "__self__"),
     partial: ("func", "args", "keywords"),
     property: ("fget", "fset"),
     cached_property: ("func",),
@@ -111,6 +115,7 @@ class State:
             self.reaches_runtime = False
             self.wrappers: list[Any] = []
             self.models: list[Any] = []
+            self._snapshots: list[Snapshot] = []
             self.host_arrays: list[Any] = []
             self.objects: list[Any] = []
             self.seen: dict[int, tuple[Any, Alike]] = {}
@@ -129,6 +134,11 @@ class State:
         """The containers and objects that were found, by their ids. A part of a model has None."""
         return dict.fromkeys(self.paths) | {key: value for key, (value, _) in self.seen.items()}
 
+    def containers(self) -> list[Any]:
+        """All that was found and could be changed: containers, objects, functions, classes and modules."""
+        inner = [each for snapshot in self._snapshots for each in snapshot.containers()]
+        return [value for value, _ in self.seen.values()] + inner
+
     def logged_tensors(self) -> list[tuple[Any, Any]]:
         """What was appended to logs since, and holds tensors, each with its log."""
         return [
@@ -145,7 +155,7 @@ class State:
     def require_identity(self) -> None:
         """For a graph that holds Python objects: one that is merely alike will not do."""
         for value, check in self.seen.values():
-            if type(value) is not MethodType:
+            if type(value) not in _METHODS:
                 check.identity = id(value)
 
     def _is_users(self, module: object) -> bool:
@@ -188,7 +198,7 @@ class State:
             return self._check_host_array(value, path)
         if kind == Kind.UNKNOWN:
             raise refusal(path, f"this {type(value).__name__} may change unseen")
-        if id(value) in self.seen and type(value) is not MethodType:
+        if id(value) in self.seen and type(value) not in _METHODS:
             self.seen[id(value)][1].identity = id(value)
             return _identical(value)
         check = Alike(value)
@@ -238,6 +248,7 @@ class State:
         self.seen[id(model)] = model, check
         self.objects.append(model)
         self.models.append(model)
+        self._snapshots.append(snapshot)
         self.paths.update(snapshot.paths)
         for value, place in snapshot.others:
             self.paths.pop(id(value), None)
@@ -389,7 +400,7 @@ def _identical(value: object) -> Check:
 def _is_used_by_any_model(value: object) -> bool:
     """A library's code is not read. It calls the hooks that it holds, and draws from its generators."""
     is_generator = "random" in str(type(value).__module__) or isinstance(value, Iterator)
-    return is_generator or isinstance(value, (FunctionType, MethodType, partial))
+    return is_generator or isinstance(value, (FunctionType, partial, *_METHODS))
 
 
 def _is_ours(value: object) -> bool:

@@ -6,11 +6,11 @@ from infinirt_core._graphed.guards cimport Guard
 
 
 cdef class Graphed:
-    cdef object _signature, _pad, _static, _params, _lock, _acquire, _release, _cache, _misses
+    cdef object _signature, _buckets, _tally, _static, _params, _lock, _acquire, _release, _cache, _misses
     # The function alone in a tuple, as its guards take it.
     cdef tuple _function
     # The names and roles of the positional parameters.
-    cdef tuple _names, _roles, _buckets
+    cdef tuple _names, _roles
     # The cache's own table.
     cdef dict _variants
     cdef bint _reuse_outputs
@@ -26,4 +26,6 @@ cdef class Graphed:
     cdef Call _as_given(self, tuple args, dict kwargs)
     cdef object _call_library(self, tuple args, dict kwargs)
     cdef object _call(self, Call call)
-    cdef Entry _find(self, Call call)
+    cdef Call _bound(self, tuple args, dict kwargs)
+    cpdef Variant _find(self, Call call)
+    cdef Variant _match(self, key, Call call)

@@ -7,16 +7,18 @@ import threading
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import update_wrapper
-from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 from infinirt_core._engine.checks import as_int, as_size, wrong_type
 from infinirt_core._graph.record.pool import GraphPool
+from infinirt_core._graphed.buckets import Buckets
 from infinirt_core._graphed.cache import GraphCache
 from infinirt_core._graphed.call import Call
 from infinirt_core._graphed.entry import Entry, Variant
 from infinirt_core._graphed.guards import Guard
-from infinirt_core._graphed.misses import ALIASED, Misses
+from infinirt_core._graphed.method import GraphedMethod
+from infinirt_core._graphed.misses import Misses
+from infinirt_core._graphed.pauses import ALIASED
 from infinirt_core._graphed.routing import computes_with
 from infinirt_core._graphed.trace import Options
 from infinirt_core._interop.libraries import loaded_libraries
@@ -50,6 +52,7 @@ class GraphedStats:
     nbytes: int
     limit: int
     reasons: dict[str, int] = field(default_factory=dict, hash=False)
+    capture_seconds: float = 0.0
 
 
 class Graphed:
@@ -74,8 +77,9 @@ class Graphed:
         self,
         function: Callable[..., Any],
         *,
-        buckets: Iterable[int] = (),
-        pad: float | Mapping[str, float] = 0,
+        dims: Mapping[str, Any] | None = None,
+        buckets: Iterable[int] | Mapping[str, Iterable[int]] = (),
+        pad: float | str | Mapping[str, Any] = 0,
         static: Collection[str] = (),
         params: Collection[str] = (),
         frozen: Collection[str] = (),
@@ -90,22 +94,20 @@ class Graphed:
         # A model's attributes are its state, and a copy of them would go stale.
         update_wrapper(self, function, updated=("__dict__",) if inspect.isroutine(function) else ())
         self._function, self._signature = (function,), _signature_of(function)
-        self._buckets: tuple[Any, ...] = tuple(
-            sorted({as_int(each, "a bucket", 1, 1 << 62) for each in buckets})
-        )
-        self._pad, self._reuse_outputs = pad, reuse_outputs
+        self._reuse_outputs = reuse_outputs
         self._static, self._params = _names(static), _names(params)
-        named = {*self._static, *self._params, *(pad if isinstance(pad, Mapping) else ())}
+        named = self._static | self._params
         if unknown := sorted(named - set(self._signature.parameters)):
             raise ArgumentError(f"the function has no arguments {unknown}")
+        read = Buckets(buckets, dims, pad, self._signature, named)
+        self._buckets = read if read.sizes else None
         if pool is not None and not isinstance(pool, GraphPool):
             wrong_type(pool, "pool", "a GraphPool")
         budget = None if max_bytes is None else as_size(max_bytes, "max_bytes")
         self._cache = GraphCache(as_int(max_graphs, "max_graphs", 1, 1 << 62), budget)
-        self._variants = self._cache.variants
+        self._variants, self._tally = self._cache.variants, self._cache.tally
         self._options = Options(
             function,
-            pad,
             frozenset(whole),
             self._static,
             _names(frozen),
@@ -127,7 +129,7 @@ class Graphed:
         self._calls = self._replays = 0
 
     def __get__(self, instance: object, owner: object) -> Any:
-        return self if instance is None else MethodType(self, instance)
+        return self if instance is None else GraphedMethod(self, instance)
 
     def __set_name__(self, owner: type, name: str) -> None:
         if self._names:  # Whatever a method calls its instance, that is used in place.
@@ -138,14 +140,47 @@ class Graphed:
             self._decide(args, kwargs)
         if self._library_calls is not None:
             return self._call_library(args, kwargs)
+        return self._call(self._bound(args, kwargs))
+
+    def prepare(self, /, *args: Any, **kwargs: Any) -> None:
+        """Capture every bucket, largest first, from the `args` and `kwargs` of one call of any lengths.
+
+        That call is not made: its tensors and the function's state stay as they are. Buckets that have a
+        graph are passed over, and a terminal shows the progress. It captures even after `freeze`.
+
+        It raises `StateError` if calls of the function would run eagerly, `ArgumentError` if its results
+        cannot be cut, and `ResourceLimitError` if the cache cannot hold every bucket.
+        """
+        call: Call
+        if self._is_undecided:
+            self._decide(args, kwargs)
+        with self._lock:
+            if self._library_calls is not None:
+                call = self._as_given(args, kwargs)
+                call.take_apart()
+                self._library_calls.prepare(call)
+            else:
+                call = self._bound(args, kwargs)
+                call.take_apart()
+                call.choose_stream()
+                call.make_key(self._buckets)
+                self._calls += 1
+                self._misses.prepare(call, self._find, self._calls)
+
+    def freeze(self) -> None:
+        """Forbid calls to capture. One that finds no graph then runs eagerly, and `stats` counts it."""
+        with self._lock:
+            self._tally.is_frozen = True
+
+    def _bound(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         if not kwargs and len(args) == self._arity:
-            return self._call(new_call(args, self._names, self._roles, ()))
+            return new_call(args, self._names, self._roles, ())
         bound = self._signature.bind(*args, **kwargs)
         bound.apply_defaults()
         others = (*[f"argument {place}" for place in range(len(self._names), len(bound.args))], *bound.kwargs)
         roles = self._roles + tuple(map(self._role_of, others))
-        return self._call(
-            new_call((*bound.args, *bound.kwargs.values()), self._names + others, roles, tuple(bound.kwargs))
+        return new_call(
+            (*bound.args, *bound.kwargs.values()), self._names + others, roles, tuple(bound.kwargs)
         )
 
     def stats(self) -> GraphedStats:
@@ -153,8 +188,9 @@ class Graphed:
         with self._lock:
             cache, graphs, calls = self._cache, len(self._cache), self._library_calls or self._misses
             replays = self._replays if self._library_calls is None else self._library_calls.replays
-            counts = calls.captures, replays, calls.pauses.plain_calls, cache.evictions
-            return GraphedStats(*counts, graphs, cache.nbytes, cache.limit, dict(calls.pauses.reasons))
+            counts = self._tally.captures, replays, calls.pauses.plain_calls, cache.evictions
+            held = graphs, cache.nbytes, cache.limit
+            return GraphedStats(*counts, *held, dict(calls.pauses.reasons), self._tally.seconds)
 
     def explain(self) -> str:
         """As `Graph.explain`, for the graph that was used last. With none, it raises `StateError`."""
@@ -194,11 +230,13 @@ class Graphed:
         if kwargs or len(args) > len(names):
             others = (*[f"argument {place}" for place in range(len(names), len(args))], *kwargs)
             names, roles = names + others, roles + tuple(map(self._role_of, others))
-        return new_call((*args, *kwargs.values()), names, roles, tuple(kwargs))
+        call: Call = new_call((*args, *kwargs.values()), names, roles, tuple(kwargs))
+        if self._library_calls is not None:
+            call.leaves.stays_in_place = self._library_calls.stays_in_place
+        return call
 
     def _call_library(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call: Call = self._as_given(args, kwargs)
-        call.leaves.stays_in_place = self._library_calls.stays_in_place
         try:
             call.take_apart()
         except ArgumentTypeError as error:
@@ -210,10 +248,7 @@ class Graphed:
     def _role_of(self, name: str) -> int:
         if name in self._params:
             return int(Role.PARAM)
-        if name in self._static or name == "self":
-            return int(Role.STATIC)
-        is_padded = self._buckets and (not isinstance(self._pad, Mapping) or name in self._pad)
-        return int(Role.PADDED if is_padded else Role.COPIED)
+        return int(Role.STATIC if name in self._static or name == "self" else Role.COPIED)
 
     def _call(self, call: Call) -> Any:
         call.take_apart()
@@ -222,33 +257,41 @@ class Graphed:
             return call.invoke(self._function[0], call.args)
         call.make_key(self._buckets)
         why: Any = call.obstacle
-        if call.key is not None:
+        if not why:
             self._acquire()
             try:
                 is_single_use: cython.bint = False
-                entry: Entry | None = self._find(call)
+                variant: Variant | None = self._find(call)
+                entry: Entry | None = None if variant is None else variant.entry
                 if entry is None:
-                    entry, is_single_use, why = self._misses.prepare(call, self._calls)
+                    entry, is_single_use, why = self._misses.entry_for(call, self._calls)
                 if entry is not None and (is_single_use or not entry.is_aliased(call.tensors)):
-                    if 0 <= call.rows < call.bucket and not is_single_use and not entry.trace.is_cut_known:
-                        self._misses.check_cut(entry.trace, call)
+                    views = entry.views.get(call.lengths) or self._misses.views_for(entry, call)
                     self._replays += 1
-                    return entry.replay(call, self._reuse_outputs or is_single_use)
+                    return entry.replay(call, views, self._reuse_outputs or is_single_use)
                 why = why if entry is None else ALIASED
             finally:
                 self._release()
         return self._misses.call_plainly(call, why)
 
-    def _find(self, call: Call) -> Entry | None:
-        variant: Variant
+    def _find(self, call: Call) -> Variant | None:
+        """A graph that keeps a view's strides is filed under those. Any other serves all strides."""
         self._calls += 1
-        variants: list[Any] | None = self._variants.get(call.key)
+        variant: Variant | None = self._match(call.key, call)
+        if call.strides is not None:
+            entry: Entry | None = None if variant is None else variant.entry
+            if entry is None or entry.keeps_strides:
+                return self._match((call.key, call.strides), call)
+        return variant
+
+    def _match(self, key: object, call: Call) -> Variant | None:
+        variant: Variant
+        variants: list[Any] | None = self._variants.get(key)
         for variant in variants or ():
             guard: Guard | None = variant.guard
             if guard is not None and guard.holds(self._function, call.leaves.roots):
                 variant.last_use = self._calls
-                entry: Entry | None = variant.entry
-                return entry
+                return variant
         return None
 
 

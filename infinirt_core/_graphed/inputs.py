@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from bisect import bisect_right
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from math import prod
+from typing import Any, NamedTuple
 
 from infinirt_core._api.tensor import TensorView
+from infinirt_core._graphed.buckets import Fit, Padding, Shape
 from infinirt_core._graphed.call import Call, Role
+from infinirt_core._graphed.dims import EDGE
 from infinirt_core._graphed.libraries import as_array_of
 from infinirt_core._graphed.pytree import leaves_of, rebuilt
 from infinirt_core._interop.producers import package_of
@@ -15,43 +17,138 @@ from infinirt_core._memory.region import Region, new_region
 
 # A stand-in with a strided view's strides may span this many times its bytes, or this many bytes.
 _MOST_SPREAD, _SMALL_SPAN = 16, 4 << 20
+SPREAD = "an argument's strides cannot be kept"
+
+
+class Copies(NamedTuple):
+    """How a call's tensors get into their stand-ins. All but `targets` hold each copy's dst and then its src.
+
+    The `underlay` is copied first, the `pads` together with the tensors, and the `edges` in turn after them.
+    """
+
+    targets: list[TensorView]
+    underlay: list[TensorView]
+    pads: list[TensorView]
+    edges: list[TensorView]
+
+
+class StandIns:
+    """`tensors` have a bucket's shapes. `constants` has a run of each padded one's pad, by its place."""
+
+    def __init__(
+        self, tensors: list[TensorView], constants: dict[int, TensorView], keeps_strides: bool
+    ) -> None:
+        self.tensors, self.constants, self.keeps_strides = tensors, constants, keeps_strides
+
+    def within(self, shapes: Sequence[Shape]) -> StandIns:
+        """Those for smaller shapes, in the same memory."""
+        return StandIns(list(map(_within, self.tensors, shapes)), self.constants, self.keeps_strides)
+
+    def copies_for(self, fit: Fit) -> Copies:
+        copies = Copies(list(map(leading, self.tensors, fit.shapes)), [], [], [])
+        for place, padding in enumerate(fit.dimensions.paddings):
+            whole, shape = self.tensors[place], fit.shapes[place]
+            if padding is None or shape == whole.shape or not whole.nbytes:
+                continue
+            if padding.value is EDGE and prod(shape):
+                for added, last in edges_of(shape, padding):
+                    copies.edges.extend((whole[added], _repeated(whole[last], whole[added].shape)))
+            elif shape[1:] == whole.shape[1:]:
+                added_rows = whole[shape[0] :]
+                copies.pads.extend((added_rows, _within(self.constants[place], added_rows.shape)))
+            else:  # One dense copy costs less than a strided one for each axis.
+                copies.underlay.extend((whole, _within(self.constants[place], whole.shape)))
+        return copies
+
+
+def stand_ins_for(call: Call, keeps_strides: bool) -> StandIns | None:
+    """None if an argument's strides cannot be kept."""
+    tensors, constants, fit = [], {}, call.fit
+    for tensor, shape, padding in zip(call.tensors, fit.padded, fit.dimensions.paddings, strict=True):
+        is_dense = tensor.is_contiguous or not keeps_strides
+        if (twin := dense_like(tensor, shape) if is_dense else _strided_like(tensor, shape, padding)) is None:
+            return None
+        if padding is not None:
+            constants[len(tensors)] = _run_of(padding.value, twin)
+        tensors.append(twin)
+    return StandIns(tensors, constants, keeps_strides)
+
+
+def dense_like(tensor: TensorView, shape: Shape) -> TensorView:
+    twin = TensorView.__new__(TensorView)
+    twin._allocate(_allocator_of(tensor), shape, tensor.dtype)
+    return twin
+
+
+def _strided_like(tensor: TensorView, shape: Shape, padding: Padding | None) -> TensorView | None:
+    strides, itemsize = tensor.strides, tensor.dtype.itemsize
+    if (span := span_with_strides(shape, strides, itemsize, padding)) is None:
+        return None
+    below = -sum(min(stride, 0) * (length - 1) for stride, length in zip(strides, shape, strict=True))
+    twin, memory = TensorView.__new__(TensorView), new_region(_allocator_of(tensor), span)
+    twin._lay_over(memory._allocation, below * itemsize, tensor.dtype, shape, strides)
+    return twin
+
+
+def _allocator_of(tensor: TensorView) -> Any:
+    return tensor.device._pinned_allocator if tensor.is_host else tensor.device._allocator
+
+
+def span_with_strides(shape: Shape, strides: Shape, itemsize: int, padding: Padding | None) -> int | None:
+    """The bytes that a view spans. None if its padding could lie on real elements, or it is too spread."""
+    if not prod(shape):
+        return 0
+    padded, span, has_padding = [axis for axis, _, _ in padding.axes] if padding else [], 1, False
+    for stride, length, axis in sorted(zip(map(abs, strides), shape, range(len(shape)), strict=True)):
+        has_padding = has_padding or (axis in padded and length > 1)
+        if has_padding and length > 1 and stride < span:
+            return None
+        span += stride * (length - 1)
+    return span * itemsize if span <= max(_SMALL_SPAN // itemsize, _MOST_SPREAD * prod(shape)) else None
+
+
+def edges_of(shape: Shape, padding: Padding) -> Iterator[tuple[tuple[slice, ...], tuple[slice, ...]]]:
+    """For each padded axis in turn: the index of what is added on it, and of the last real slice."""
+    for axis, _, _ in padding.axes:
+        before, after = (slice(None),) * axis, tuple(map(slice, shape[axis + 1 :]))
+        length = shape[axis]
+        yield (*before, slice(length, None), *after), (*before, slice(length - 1, length), *after)
+
+
+def leading(tensor: TensorView, shape: Shape) -> TensorView:
+    """The view of its first elements on each axis."""
+    return tensor if shape == tensor.shape else tensor[tuple(map(slice, shape))]
+
+
+def _within(tensor: TensorView, shape: Shape) -> TensorView:
+    """A smaller tensor in its memory, which is dense if it is."""
+    return _over(tensor, shape, None if tensor.is_contiguous else tensor.strides)
+
+
+def _repeated(tensor: TensorView, shape: Shape) -> TensorView:
+    strides = [
+        0 if length == 1 else stride for length, stride in zip(tensor.shape, tensor.strides, strict=True)
+    ]
+    return _over(tensor, shape, strides)
+
+
+def _over(tensor: TensorView, shape: Shape, strides: Sequence[int] | None) -> TensorView:
+    view = TensorView.__new__(TensorView)
+    view._lay_over(tensor._allocation, tensor._offset, tensor.dtype, shape, strides)
+    return view
+
+
+def _run_of(value: Any, like: TensorView) -> TensorView:
+    import numpy as np
+
+    # An empty tensor has no edge to repeat.
+    element = np.array(0 if value is EDGE else value, like.dtype.dtype)
+    return like.device.asarray(np.broadcast_to(element, like.size))
 
 
 def package_name(array: object) -> str:
     """The library of an array, or nothing for our own."""
     return "" if isinstance(array, TensorView) else package_of(type(array))
-
-
-def padded_argument(call: Call, place: int) -> str | None:
-    """The name of the argument that a tensor is in, if the tensor is padded."""
-    argument = bisect_right(call.ends, place)
-    return call.names[argument] if call.roles[argument] == Role.PADDED and call.tensors[place].ndim else None
-
-
-def is_too_spread(span: int, nbytes: int) -> bool:
-    return span > max(_SMALL_SPAN, _MOST_SPREAD * nbytes)
-
-
-def stand_in(tensor: TensorView, rows: int | None, keeps_strides: bool) -> TensorView | None:
-    """A new tensor like it, with so many rows. None if its strides cannot be kept."""
-    shape = tensor.shape if rows is None else (rows, *tensor.shape[1:])
-    device = tensor.device
-    allocator = device._pinned_allocator if tensor.is_host else device._allocator
-    twin = TensorView.__new__(TensorView)
-    if tensor.is_contiguous or not keeps_strides:
-        twin._allocate(allocator, shape, tensor.dtype)
-        return twin
-    reaches = [
-        stride * (length - 1) * tensor.dtype.itemsize
-        for stride, length in zip(tensor.strides, shape, strict=True)
-    ]
-    span, row_span = (sum(map(abs, reaches[first:])) + tensor.dtype.itemsize for first in (0, 1))
-    do_rows_overlap = shape != tensor.shape and abs(tensor.strides[0]) * tensor.dtype.itemsize < row_span
-    if do_rows_overlap or is_too_spread(span, tensor.nbytes):
-        return None
-    below = -sum(min(reach, 0) for reach in reaches)
-    twin._lay_over(new_region(allocator, span)._allocation, below, tensor.dtype, shape, tensor.strides)
-    return twin
 
 
 def args_with(call: Call, tensors: Sequence[Any]) -> list[Any]:
@@ -63,7 +160,7 @@ def args_with(call: Call, tensors: Sequence[Any]) -> list[Any]:
     ])  # fmt: skip
     made: dict[int, Any] = {}
     return [
-        value if role in (Role.STATIC, Role.PARAM) else rebuilt(value, given, shared, made)
+        rebuilt(value, given, shared, made) if role == Role.COPIED else value
         for value, role in zip(call.args, call.roles, strict=True)
     ]
 

@@ -2,27 +2,48 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 from infinirt_core._api.tensor import TensorView
 from infinirt_core._engine.host_call import name_of
 from infinirt_core._graph.record.pool import GraphPool
 from infinirt_core._graph.record.watchers import UncapturedWork
+from infinirt_core._graphed.buckets import Fit, Shape
 from infinirt_core._graphed.cache import GraphCache
 from infinirt_core._graphed.call import Call
-from infinirt_core._graphed.entry import Entry
+from infinirt_core._graphed.cuts import Uncuttable
+from infinirt_core._graphed.entry import Entry, Variant
 from infinirt_core._graphed.following import State
-from infinirt_core._graphed.inputs import args_with, overlaps_any, padded_argument, stand_in
-from infinirt_core._graphed.pauses import Pauses
+from infinirt_core._graphed.inputs import (
+    SPREAD,
+    StandIns,
+    args_with,
+    dense_like,
+    leading,
+    overlaps_any,
+    stand_ins_for,
+)
+from infinirt_core._graphed.pauses import CHANGES_STATE, Pauses
+from infinirt_core._graphed.preparation import Checkpoint, cannot_prepare, prepare_each
 from infinirt_core._graphed.trace import Options, Trace, is_unchanged, state_of
 from infinirt_core._kernels.launch import Strided
+from infinirt_core._memory.allocation import Allocation
 from infinirt_core.plugin.errors import ResourceLimitError, StateError
 
 _STRIDE_NAMES = {"strides", "stride", "is_contiguous", "flags", "strided"}
 _MOST_KEYS = 1024
-CHANGES_STATE = "it changes Python state that it reads, or keeps a tensor"
-ALIASED = "a tensor that it writes overlaps an argument"
-SPREAD = "an argument's strides cannot be kept"
+
+
+class _Attempt(NamedTuple):
+    """A capture's trace, or the obstacle to using it. It `can_repeat` if it left Python's state as it was."""
+
+    trace: Trace | None
+    obstacle: str
+    can_repeat: bool
+    survivors: list[Allocation]
 
 
 class Misses:
@@ -32,95 +53,163 @@ class Misses:
     """
 
     def __init__(self, options: Options, cache: GraphCache) -> None:
-        self.captures, self.pauses = 0, Pauses()
-        self._options, self._cache, self._pool = options, cache, options.pool
+        self.tally, self.pauses = cache.tally, Pauses()
+        self._options, self._cache = options, cache
         self._pools: dict[object, GraphPool] = {}
         self._function = (options.function,)
         # The keys whose last plain call changed nothing.
         self._pure: set[object] = set()
 
-    def prepare(self, call: Call, use: int) -> tuple[Entry | None, bool, State | str]:
+    def entry_for(self, call: Call, use: int) -> tuple[Entry | None, bool, State | str]:
         """Return an entry and whether it is for this call only, or why the call is to be a plain one.
 
         A state in place of the reason is one that the plain call must be seen to leave unchanged.
         """
-        if reason := self.pauses.take_turn(call.key):
+        if reason := self.tally.refusal(call.fit) or self.pauses.take_turn(call.key):
             return None, False, reason
-        state = self._state_of(call)
-        if call.key not in self._pure and state.names.may_store:
-            return None, False, state
-        keeps_strides = _needs_strides(call, state)
-        inputs: list[Any] = [
-            stand_in(tensor, call.bucket if padded_argument(call, place) is not None else None, keeps_strides)
-            for place, tensor in enumerate(call.tensors)
-        ]
-        if any(each is None for each in inputs):
-            return None, False, SPREAD
-        return self._capture(call, state, inputs, use)
+        with self.tally.timing():
+            state = self._state_of(call)
+            if call.key not in self._pure and state.names.may_store:
+                return None, False, state
+            if (stand_ins := stand_ins_for(call, _needs_strides(call, state))) is None:
+                return None, False, SPREAD
+            return self._capture(call, state, stand_ins, use)
 
     def _capture(
-        self, call: Call, state: State, inputs: list[TensorView], use: int
+        self, call: Call, state: State, stand_ins: StandIns, use: int
     ) -> tuple[Entry | None, bool, str]:
+        trace, obstacle, can_repeat, survivors = self._attempt(call, state, stand_ins)
+        if obstacle or not can_repeat:
+            self._pause(call, obstacle if can_repeat else CHANGES_STATE)
+        if obstacle and can_repeat:
+            return None, False, obstacle
+        if trace is not None and can_repeat:
+            return self._keep(call, state, trace, use)[0], False, ""
+        keeps_inputs = any(each._allocation in survivors for each in stand_ins.tensors)
+        if trace is None or keeps_inputs or (call.fit.is_short and (survivors or not trace.cuts.is_needless)):
+            raise StateError(
+                f"{name_of(self._options.function)} kept an argument, or changed its state in a padded call "
+                "or beside work that no graph can repeat, in a way that its code did not show. "
+                "That call's work has not run, and the next call is a plain one"
+            )
+        return self._instantiate(call, trace, state), True, ""
+
+    def _attempt(self, call: Call, state: State, stand_ins: StandIns) -> _Attempt:
         cache, device = self._cache, call.stream.device
         cache.limit = min(cache.limit, device.capabilities["graph"].limits.get("graphs", cache.limit))
-        cache.make_room(call.key)
-        pool = self._pool or self._pools.setdefault(device, GraphPool())
-        reason = "it uses host memory or keeps its arguments, in a way that no replay would"
+        cache.make_room(_key_of(call, stand_ins))
+        obstacle = "it uses host memory or keeps its arguments, in a way that no replay would"
         try:
-            trace = Trace(self._options, call, state, inputs, pool)
+            trace = self._trace(call, state, stand_ins)
         except UncapturedWork as refused:
-            trace, reason = None, str(refused)
+            trace, obstacle = None, str(refused)
         is_same = self._changed_nothing(call, state)
         has_logged_tensors = state.take_back_tensors()
         survivors = [] if trace is None else trace.survivors()
-        can_repeat = is_same and not survivors
-        if (
+        is_unusable = (
             trace is None
             or trace.keeps_containers
             or trace.views_pinned_memory
             or trace.transfers_any(state.host_arrays)
-        ):
-            is_usable = False
-        else:
-            is_usable = not (has_logged_tensors or (trace.changed_copies and call.leaves.tensors))
-        if not (is_usable and can_repeat):
-            self._pause(call, reason if can_repeat else CHANGES_STATE)
-        if not is_usable and can_repeat:
-            return None, False, reason
-        keeps_inputs = any(each._allocation in survivors for each in inputs)
-        if trace is None or not is_usable or keeps_inputs or (survivors and call.rows < call.bucket > 0):
-            raise StateError(
-                f"{name_of(self._options.function)} kept an argument or a padded tensor, or changed its "
-                "state beside work that no graph can repeat, in a way that its code did not show. "
-                "That call's work has not run, and the next call is a plain one"
-            )
-        trace.check_cut()
-        trace.make_paddings()
-        entry = self._instantiate(trace, state)
-        self.captures += 1
-        if can_repeat:
-            self.pauses.forget(call.key)
-            self._pure.discard(call.key)
-            if trace.has_python_work:
-                state.require_identity()
-            cache.add(call.key, entry, state).last_use = use
-            cache.keep_to_budget()
-        return entry, not can_repeat, ""
+            or has_logged_tensors
+            or (trace.changed_copies and call.leaves.tensors)
+        )
+        can_repeat = is_same and not survivors
+        return (
+            _Attempt(None, obstacle, can_repeat, survivors)
+            if is_unusable
+            else _Attempt(trace, "", can_repeat, survivors)
+        )
 
-    def _instantiate(self, trace: Trace, state: State) -> Entry:
+    def _trace(self, call: Call, state: State, stand_ins: StandIns) -> Trace:
+        pool = self._options.pool or self._pools.setdefault(call.stream.device, GraphPool())
+        return Trace(self._options, call, state, stand_ins, pool)
+
+    def _keep(self, call: Call, state: State, trace: Trace, use: int) -> tuple[Entry, Variant]:
+        entry = self._instantiate(call, trace, state)
+        self.pauses.forget(call.key)
+        self._pure.discard(call.key)
+        if trace.has_python_work:
+            state.require_identity()
+        variant = self._cache.add(_key_of(call, trace.stand_ins), entry, state)
+        variant.last_use = use
+        self._cache.keep_to_budget()
+        return entry, variant
+
+    def prepare(self, example: Call, find: Callable[[Call], Variant | None], use: int) -> None:
+        """Capture each bucket for which `find` has no graph. They share the largest one's stand-ins."""
+        function = self._options.function
+        if example.key is None:
+            raise cannot_prepare(function, None, example.obstacle)
+        state = self._state_of(example)
+        checkpoint = Checkpoint(state, example, partial(self._changed_nothing, example, state))
+        keeps_strides = _needs_strides(example, state)
+        shared: StandIns | None = None
+
+        def capture(call: Call) -> Variant:
+            nonlocal shared
+            stand_ins = shared.within(call.fit.padded) if shared else stand_ins_for(call, keeps_strides)
+            if stand_ins is None:
+                raise cannot_prepare(function, call.fit, SPREAD)
+            trace, obstacle, can_repeat, _ = self._attempt(call, state, stand_ins)
+            if trace is None or not can_repeat:
+                raise cannot_prepare(function, call.fit, obstacle if can_repeat else CHANGES_STATE)
+            # A reused result may be a view of a stand-in, and an eager segment may call another bucket.
+            if trace.has_python_work or self._options.reuse_outputs:
+                shared = None
+            elif shared is None and call.fit.bucket == tuple(map(max, call.fit.dimensions.sizes)):
+                shared = stand_ins
+            return self._keep(call, state, trace, use)[1]
+
+        def prepare_bucket(fit: Fit) -> list[Variant]:
+            call = example.at(fit)
+            variant = find(call) or capture(call)
+            for short in fit.shortest() if variant.entry else ():
+                self._cut(variant.entry.trace, call.at(short), lambda: state)
+                variant.entry.trace.cuts.check()
+            return [variant]
+
+        with self.tally.timing(), checkpoint.restored_on_error():
+            prepare_each(function, example.fit, self._cache, prepare_bucket)
+
+    def views_for(self, entry: Entry, call: Call) -> tuple[Any, ...]:
+        """Work out what a replay for the call's lengths copies, and note that in the entry."""
+        trace: Trace = entry.trace
+        if (shapes := trace.cuts.shapes_for(call.lengths)) is None:
+            with self.tally.timing():
+                state_now = cache(partial(self._state_of, call))
+                for short in call.fit.shortest():
+                    with suppress(Exception, UncapturedWork):  # The program may never pass these lengths.
+                        self._cut(trace, call.at(short), state_now)
+                shapes = self._cut(trace, call, state_now)
+        if len(entry.views) >= _MOST_KEYS:
+            entry.views.clear()
+        views = (*trace.stand_ins.copies_for(call.fit), list(map(leading, trace.outputs, shapes)))
+        entry.views[call.lengths] = views
+        return views
+
+    def _cut(self, trace: Trace, call: Call, state: Callable[[], State]) -> list[Shape]:
+        """The results' shapes for a call. If need be, its real lengths are captured, running nothing."""
+        while (shapes := trace.cuts.shapes_for(call.lengths)) is None:
+            try:
+                short = self._trace(call, state(), trace.stand_ins.within(call.fit.shapes))
+            except UncapturedWork as refused:
+                raise Uncuttable(f"its results cannot be foreseen for {call.fit}: {refused}") from None
+            trace.cuts.learn(call.lengths, short.outline)
+        return shapes
+
+    def _instantiate(self, call: Call, trace: Trace, state: State) -> Entry:
+        trace.cuts.check()
         while True:
             try:
-                return Entry(trace, *trace.effects(state))
+                entry = Entry(trace, *trace.effects(state))
+                self.tally.captures += 1
+                return entry
             except ResourceLimitError:
                 if not len(self._cache):
                     raise
                 self._cache.limit = len(self._cache)
                 self._cache.evict()
-
-    def check_cut(self, trace: Trace, call: Call) -> None:
-        """Capture the real rows too, running nothing, to see which results follow the batch."""
-        shorter = Trace(self._options, call, self._state_of(call), trace.real_inputs(call.rows), None)
-        trace.check_cut(shorter, call.rows)
 
     def call_plainly(self, call: Call, why: State | str) -> object:
         tensors = self._dense_tensors(call)
@@ -167,7 +256,7 @@ class Misses:
         has_containers = call.leaves.containers and state.names.may_store
         if is_aliased or has_containers or _needs_strides(call, state):
             return tensors
-        return [each if each.is_contiguous else stand_in(each, None, False) for each in tensors]
+        return [each if each.is_contiguous else dense_like(each, each.shape) for each in tensors]
 
     def _pause(self, call: Call, reason: str, has_run: bool = False) -> None:
         self._pure.discard(call.key)
@@ -175,6 +264,10 @@ class Misses:
 
     def _state_of(self, call: Call) -> State:
         return state_of(self._options, call, call.stream.device._context.has_host_access)
+
+
+def _key_of(call: Call, stand_ins: StandIns) -> object:
+    return (call.key, call.strides) if call.strides and stand_ins.keeps_strides else call.key
 
 
 def _needs_strides(call: Call, state: State) -> bool:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import Counter
 
 _LONGEST_PAUSE, _MOST_KEYS, _MOST_REASONS = 64, 1024, 64
+CHANGES_STATE = "it changes Python state that it reads, or keeps a tensor"
+ALIASED = "a tensor that it writes overlaps an argument"
 
 
 class Pauses:

@@ -42,9 +42,13 @@ cdef class Leaves:
     cdef object constants
     # Picks the objects and arrays that are used in place wherever they are found, if any are.
     cdef public object stays_in_place
+    # Unless it is None, it gets each value and the places of its tensors, by its path. `path` is the current one.
+    cdef public dict parts
+    cdef tuple path
 
     cpdef int add(self, value) except -1
     cpdef int add_in_place(self, value) except -1
+    cdef int add_part(self, step, value) except -1
     cdef int add_container(self, value, Kind kind) except -1
 
 

@@ -64,6 +64,8 @@ class Leaves:
         has_host_arrays: bool
         constants: Container[int] | None
         stays_in_place: Callable[[Any], bool] | None
+        parts: dict[tuple[str, ...], tuple[Any, range]] | None
+        path: tuple[str, ...] | None
 
     def add(self, value: Any) -> cython.int:
         self.key.append(type(value))
@@ -111,6 +113,15 @@ class Leaves:
             self.key.append(id(value) if kind == Kind.OBJECT or kind == Kind.FOREIGN else type(value))
         return 0
 
+    def add_part(self, step: object, value: Any) -> cython.int:
+        if self.parts is None:
+            return self.add(value)
+        outer, first = self.path or (), len(self.tensors)
+        self.path = path = (*outer, str(step))
+        self.add(value)
+        self.parts[path], self.path = (value, range(first, len(self.tensors))), outer
+        return 0
+
     def add_container(self, value: Any, kind: Kind) -> cython.int:
         if not isinstance(value, (tuple, frozenset)):
             if self.containers is None:
@@ -126,17 +137,21 @@ class Leaves:
                 self.key.append(len(value))
                 for step, item in value.items():
                     self._add_label(step)
-                    self.add(item)
+                    self.add_part(step, item)
             elif kind != Kind.OBJECT:
                 self.key.append(len(value))
-                for step, item in enumerate(value):  # noqa: B007
-                    self._add_label(item) if kind == Kind.SET else self.add(item)
+                fields = None if self.parts is None else getattr(value, "_fields", None)
+                for step, item in enumerate(value):
+                    if kind == Kind.SET:
+                        self._add_label(item)
+                    else:
+                        self.add_part(step if fields is None else fields[step], item)
             if type(value) is not tuple and type(value) is not list and type(value) is not dict:
                 form, found = ".{}", attributes(value)
                 self.key.append(len(found))
                 for step, item in found.items():
                     self.key.append(step)
-                    self.add(item)
+                    self.add_part(step, item)
         except Unfollowable as error:
             error.path = form.format(step) + error.path
             raise

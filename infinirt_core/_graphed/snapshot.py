@@ -140,6 +140,15 @@ class Snapshot(Check):
         self.add_container(vars(root), path, True)
         self.is_object = None  # type: ignore[assignment]
 
+    def containers(self) -> list[Any]:
+        """The dicts and lists that it checks, its objects' attributes among them."""
+        return [
+            each
+            for contents in (self.dicts, self.lists)
+            for place, each in enumerate(contents)
+            if not place or contents[place - 1] is _END
+        ]
+
     def add_object(self, value: Any, path: str) -> cython.int:
         self.objects += value, type(value)
         self.classes.add(type(value))

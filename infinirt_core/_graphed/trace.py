@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,25 +17,25 @@ from infinirt_core._graph.control import ConditionalWork, EagerWork
 from infinirt_core._graph.footprint import Footprint
 from infinirt_core._graph.record.pool import Arena, GraphPool
 from infinirt_core._graph.recording import Recording
+from infinirt_core._graphed.buckets import Buckets
 from infinirt_core._graphed.call import Call, Role
+from infinirt_core._graphed.cuts import Cuts, Outline
 from infinirt_core._graphed.following import State, refusal
-from infinirt_core._graphed.inputs import args_with, package_name, padded_argument
+from infinirt_core._graphed.inputs import StandIns, args_with, package_name
 from infinirt_core._graphed.libraries import as_array_of, on_stream
-from infinirt_core._graphed.outline import Outline
 from infinirt_core._graphed.pytree import Leaves, Unfollowable, leaves_of, rebuilt
 from infinirt_core._memory.allocation import Allocation
 from infinirt_core._memory.allocator import Block
-from infinirt_core.plugin.errors import ArgumentError, ArgumentTypeError
+from infinirt_core.plugin.errors import ArgumentTypeError
 
 
 @dataclass(frozen=True)
 class Options:
     function: Callable[..., Any]
-    pad: float | Mapping[str, float]
     whole: frozenset[int]
     static: frozenset[str]
     promised: frozenset[str]
-    buckets: tuple[int, ...]
+    buckets: Buckets | None
     reuse_outputs: bool
     pool: GraphPool | None
 
@@ -49,14 +49,13 @@ class Trace:
     """
 
     def __init__(
-        self, options: Options, call: Call, state: State, inputs: list[TensorView], pool: GraphPool | None
+        self, options: Options, call: Call, state: State, stand_ins: StandIns, pool: GraphPool
     ) -> None:
-        self.inputs, self.bucket, self._whole = inputs, call.bucket, options.whole
-        self._padded = [padded_argument(call, place) for place in range(len(inputs))]
-        self._pad = options.pad
-        self._paddings: dict[int, TensorView] = {}
+        self.stand_ins, self.inputs = stand_ins, stand_ins.tensors
+        # Other graphs' stand-ins may lie in the same allocations.
+        self._other_views = {each._allocation: each._allocation.views - 1 for each in self.inputs}
         # The function gets views of its own, so that it can be seen to keep one.
-        args = args_with(call, [each[...] for each in inputs])
+        args = args_with(call, [each[...] for each in self.inputs])
         args = [
             Param(name) if role == Role.PARAM else value
             for name, role, value in zip(call.names, call.roles, args, strict=True)
@@ -73,7 +72,8 @@ class Trace:
         self.views_pinned_memory = capture.has_host_views
         self.keeps_containers = self.has_python_work and _reference_counts(before) != counts
         self.changed_copies = not is_unchanged(call, tuple(args), before)
-        self.is_cut_known = not self.bucket or not (self._constants or self._cut_outputs())
+        self.cuts = Cuts(call.fit, options.whole)
+        self.cuts.learn(call.fit.bucket, self.outline)
 
     def _keep_result(self, result: object, call: Call, state: State) -> None:
         self._shared = state.shared()
@@ -91,7 +91,6 @@ class Trace:
         self._shared = {
             key: self._shared[key] for key in leaves.key if type(key) is int and key in self._shared
         }
-        self._constants = [each for each in leaves.key if each is not None and not isinstance(each, type)]
         self.outline = Outline(leaves.key, [tuple(each.shape) for each in leaves.tensors])
         self.output_packages = list(map(package_name, leaves.tensors))
         # Views of our own, so that the function's can be seen to be dropped.
@@ -112,6 +111,7 @@ class Trace:
         recording = self.graph._use()
         flags = [work.flag for work in _works_of(recording) if isinstance(work, ConditionalWork)]
         ours = Counter({id(each): each._allocation for each in self.inputs + self.outputs + flags}.values())
+        ours.update(self._other_views)
         made = _made_in(recording)
         suspects = [
             each for each in {*made, *(each._allocation for each in self.inputs)} if each.views > ours[each]
@@ -168,55 +168,11 @@ class Trace:
         recording = self.graph._use()
         owners = _made_in(recording)
         owners += [each._allocation for each in self.outputs if _is_made_in(each._allocation, recording)]
-        owners += [each._allocation for each in (*self.inputs, *self._paddings.values())]
+        owners += [each._allocation for each in (*self.inputs, *self.stand_ins.constants.values())]
         arenas = [each.block for each in recording.resources if isinstance(each, Arena)]
         found = [*arenas, *(each.resource for each in owners)]
         ours = {id(each): each.size for each in found if isinstance(each, Block)}
         return ours | (recording.foreign_blocks or {})
-
-    def _cut_outputs(self) -> list[int]:
-        return [place for place in range(len(self.outputs)) if place not in self._whole]
-
-    def check_cut(self, shorter: Trace | None = None, rows: int = 0) -> None:
-        """Raise unless the results follow the batch. `shorter` is a trace of so many rows, unpadded."""
-        cut = None if shorter is None else (shorter.outline, rows)
-        if self.bucket and (obstacle := self.outline.cut_obstacle(self.bucket, self._whole, cut)):
-            raise ArgumentError(obstacle)
-        self.is_cut_known |= shorter is not None
-
-    def make_paddings(self) -> None:
-        import numpy as np
-
-        for place, name in enumerate(self._padded):
-            if name is not None:
-                like, value = (
-                    self.inputs[place],
-                    self._pad[name] if isinstance(self._pad, Mapping) else self._pad,
-                )
-                self._paddings[place] = like.device.asarray(
-                    np.broadcast_to(np.array(value, like.dtype.dtype), like.shape)
-                )
-
-    def real_inputs(self, rows: int) -> list[TensorView]:
-        return [
-            each if name is None else each[:rows]
-            for each, name in zip(self.inputs, self._padded, strict=True)
-        ]
-
-    def views_for(self, rows: int) -> tuple[list[TensorView], list[TensorView], list[TensorView]]:
-        """For so many rows: where the tensors go, the pairs of copies that pad them, and the outputs."""
-        pads = [
-            side[rows:]
-            for place, padding in self._paddings.items()
-            if padding[rows:].nbytes
-            for side in (self.inputs[place], padding)
-        ]
-        cut = self._cut_outputs() if self.bucket else ()
-        return (
-            self.real_inputs(rows),
-            pads,
-            [each[:rows] if place in cut else each for place, each in enumerate(self.outputs)],
-        )
 
     def values_for(self, values: dict[str, Any]) -> dict[str, Any]:
         """Those of the `Param`s' values that the graph uses."""

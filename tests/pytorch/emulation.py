@@ -19,6 +19,7 @@ class Tape(Watch):
         super().__init__(CPU)
         self.questions = Questions(arguments)
         self.steps, self.made, self._saved = [], set(), {}
+        self._seeds = {}
 
     def record(self, function):
         seed = torch.get_rng_state()
@@ -33,6 +34,8 @@ class Tape(Watch):
     def undo(self):
         for storage, before in self._saved.items():
             storage.copy_(before)
+        for generator, before in self._seeds.items():
+            generator.set_state(before)
 
     def allocated(self, tensor):
         self.made.add(tensor.untyped_storage())
@@ -41,6 +44,8 @@ class Tape(Watch):
         for tensor in operation.tensors:  # Even those that it is said only to read.
             if (storage := tensor.untyped_storage()) not in self._saved:
                 self._saved[storage] = storage.clone()
+        if operation.generator is not None:
+            self._seeds.setdefault(operation.generator, operation.generator.get_state())
         result = operation.run()
         uses = operation.uses(result)
         new = {storage for storage, _, _, _, is_new, *_ in uses if is_new}

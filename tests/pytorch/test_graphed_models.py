@@ -299,11 +299,11 @@ def test_buckets_pad_and_cut(place):
         return x * 2, x.shape[1]
 
     graphed = rt.graphed(step, buckets=[4, 8])
-    for rows in (3, 2, 1, 4, 3, 8, 8, 5, 6, 9):
+    for rows in (3, 2, 1, 4, 3, 2, 1, 8, 8, 5, 6, 9):
         ours = torch.randn(rows, 2, device=place)
         theirs = ours.clone()
         assert have_same_bits((graphed(ours), ours), (step(theirs), theirs))
-    assert counts(graphed) == (2, 5, 5) and "largest bucket" in reasons(graphed)
+    assert counts(graphed) == (2, 5, 7) and "largest bucket" in reasons(graphed)
 
 
 @pytest.mark.parametrize("function", [lambda x: x.sum(0), lambda x: (x * 2, len(x))])

@@ -9,17 +9,20 @@ import torch
 
 from infinirt_core._engine.work import READ, WRITE, ByteAccess, foreign_access
 from infinirt_core._graph.footprint import Footprint
+from infinirt_core._graphed.buckets import Shape
+from infinirt_core._graphed.cuts import Cuts
 from infinirt_core._graphed.entry import launch_between
 from infinirt_core._graphed.following import State
-from infinirt_core.libraries.torch.graphed.arguments import Arguments, StandIns
+from infinirt_core.libraries.torch.graphed.arguments import Arguments
 from infinirt_core.libraries.torch.graphed.gpu import Captured, Gpu
 from infinirt_core.libraries.torch.graphed.results import Results
+from infinirt_core.libraries.torch.graphed.stand_ins import StandIns
 from infinirt_core.libraries.torch.tensors import Tensor, is_dense, is_unused, span_of
 from infinirt_core.libraries.torch.watch.questions import have_same_answers
 
 
 class Replay:
-    """`cut_obstacle` says why it cannot serve a short batch, if it cannot. It is None until that is known.
+    """`cuts` knows the shapes of its results for a call that is shorter than the bucket.
 
     With `is_promised`, the user has frozen some of the state, and so answers for what no guard follows.
     """
@@ -30,11 +33,12 @@ class Replay:
         captured: Captured,
         stand_ins: StandIns,
         results: Results,
+        cuts: Cuts,
         state: State,
         is_promised: bool,
     ) -> None:
-        self.graph, self.results = captured.graph, results
-        self.cut_obstacle: str | None = None
+        self.graph, self.results, self.cuts = captured.graph, results, cuts
+        self.is_blind, self.asks_questions = captured.is_blind, bool(captured.questions.asked)
         self._gpu, self._stand_ins, self._asked = gpu, stand_ins, captured.questions.asked
         self._executable = self.graph._prepared()
         arrays = [each for each in state.foreign_arrays if torch.is_tensor(each)]
@@ -77,24 +81,29 @@ class Replay:
             return False
         return self._footprint.conflicts(list(map(_access_of, arguments.tensors)), self._is_written)
 
-    def run(self, arguments: Arguments) -> Any:
+    def has_same_answers(self) -> bool:
+        """Whether the values that its stand-ins hold now lead down the path that was captured."""
+        return have_same_answers(self._asked)
+
+    def run(self, arguments: Arguments, shapes: list[Shape] | None) -> Any:
         """The call's result, or `NotImplemented` if its arguments would lead down another path."""
         stream = self._gpu.current_stream()
         if stream is None:
-            return self._gpu.relay(partial(self.run, arguments))
+            return self._gpu.relay(partial(self.run, arguments, shapes))
         if stream is not self._last_stream:
             self._gpu.note_use(self._stand_ins.tensors)
             self._last_stream = stream
-        return launch_between(self._executable, stream, self._copy_in, self._copy_out, arguments)
+        return launch_between(self._executable, stream, self._copy_in, self._copy_out, (arguments, shapes))
 
-    def _copy_in(self, arguments: Arguments) -> bool:
-        self._stand_ins.fill(arguments)
-        return not self._asked or have_same_answers(self._asked)
+    def _copy_in(self, call: tuple[Arguments, Any]) -> bool:
+        self._stand_ins.fill(call[0])
+        return not self._asked or self.has_same_answers()
 
-    def _copy_out(self, arguments: Arguments) -> Any:
+    def _copy_out(self, call: tuple[Arguments, Any]) -> Any:
+        arguments, shapes = call
         if self._written:
             self._stand_ins.write_back(arguments, self._written)
-        return self.results.make(arguments, self._gpu.copy)
+        return self.results.make(arguments, shapes, self._gpu.copy)
 
 
 def _access_of(tensor: Tensor) -> ByteAccess:

@@ -9,9 +9,11 @@ from typing import Any
 
 import torch
 
-from infinirt_core._graphed.outline import Outline
+from infinirt_core._graphed.buckets import Shape
+from infinirt_core._graphed.cuts import Outline
 from infinirt_core._graphed.pytree import Leaves, Unfollowable, leaves_of, rebuilt
 from infinirt_core.libraries.torch.graphed.arguments import Arguments, Uncapturable
+from infinirt_core.libraries.torch.graphed.stand_ins import leading
 from infinirt_core.libraries.torch.tensors import Copy, Tensor, copy_on_host, span_of, view_on
 
 # A part of a storage is copied from a multiple of this, so that the copy is aligned as it was.
@@ -64,7 +66,6 @@ class Results:
         stand_ins: list[Tensor],
         shared: dict[int, Any],
         is_temporary: Callable[[Tensor], bool],
-        whole: Container[int],
     ) -> None:
         # An argument that is used in place must be seen to be dropped, so a marker takes its place.
         roots = {
@@ -81,11 +82,11 @@ class Results:
         self._kept -= roots.keys()
         numbers = {id(each): place for place, each in enumerate(self._tensors)}
         self._places = [numbers[id(each)] for each in leaves.tensors]
-        self._cut = [place for place in range(len(self._tensors)) if place not in whole]
         # Each is a place, an argument's number, and the offset from that, or None for the argument itself.
         self._of_arguments: list[tuple[int, int, int | None]] = []
         self._alone: list[int] = []
         self._groups: list[_Group] = []
+        self._stand_ins = stand_ins
         self._sort(stand_ins, is_temporary)
 
     def _sort(self, stand_ins: list[Tensor], is_temporary: Callable[[Tensor], bool]) -> None:
@@ -109,16 +110,19 @@ class Results:
                     _Group(start, end, [each for each in places if self._tensors[each].numel()])
                 )
 
-    def make(self, arguments: Arguments, copy: Copy) -> Any:
+    def make(self, arguments: Arguments, shapes: list[Shape] | None, copy: Copy) -> Any:
+        """`shapes` are those to cut the tensors to, if the call is shorter than its bucket."""
         tensors, spans = self._tensors[:], []
-        if arguments.rows < arguments.bucket:
-            for place in self._cut:
-                tensors[place] = tensors[place][: arguments.rows]
+        packed = self._cut(tensors, shapes, arguments) if shapes or arguments.formats else {}
         for place in self._alone:
+            if place in packed:
+                continue
             old = tensors[place]
             tensors[place] = new = old.new_empty_strided(old.shape, old.stride())
             spans.append((new.data_ptr(), old.data_ptr(), span_of(old)))
         for group in self._groups:
+            if packed and all(place in packed for place in group.places):
+                continue
             first, size = tensors[group.places[0]], group.end - group.start
             storage = first.new_empty(size, dtype=torch.uint8).untyped_storage()
             if first.is_cpu:
@@ -132,12 +136,42 @@ class Results:
         copy(spans)
         for place, number, offset in self._of_arguments:
             given = arguments.tensors[number]
-            tensors[place] = given if offset is None else _view_of_argument(offset, tensors[place], given)
+            if place not in packed:
+                tensors[place] = given if offset is None else _view_of_argument(offset, tensors[place], given)
+        for place, tensor in packed.items():
+            tensors[place] = tensor
         if type(self._template) is torch.Tensor:
             return tensors[0]
         roots = arguments.call.leaves.roots
         made = {marker: roots[place] for marker, place in self._markers.items()}
         return rebuilt(self._template, iter([tensors[place] for place in self._places]), self._kept, made)
+
+    def _cut(
+        self, tensors: list[Tensor], shapes: list[Shape] | None, arguments: Arguments
+    ) -> dict[int, Tensor]:
+        """Cut them, and return copies of those that cannot stay as they lie, by their places.
+
+        A cut on an inner axis leaves gaps that a plain call's result has not. A view of a stand-in has no
+        equal in an argument that is laid out otherwise.
+        """
+        places = set()
+        for place, shape in enumerate(shapes or ()):
+            whole = tensors[place]
+            tensors[place] = part = leading(whole, shape)
+            if part is not whole and span_of(part) > part.nbytes and span_of(whole) == whole.nbytes:
+                places.add(place)
+        for place, number, offset in self._of_arguments:
+            given = arguments.tensors[number]
+            if offset is None:
+                places.discard(place)
+            elif number in arguments.formats and not _is_laid_out_as(given, self._stand_ins[number]):
+                places.add(place)
+        return {place: tensors[place].clone() for place in places}
+
+
+def _is_laid_out_as(tensor: Tensor, other: Tensor) -> bool:
+    axes = zip(tensor.shape, tensor.stride(), other.stride(), strict=True)
+    return all(length == 1 or stride == others for length, stride, others in axes)
 
 
 def _view_of_argument(offset: int, like: Tensor, given: Tensor) -> Tensor:

@@ -1,0 +1,37 @@
+"""A graphed function that is bound to an instance."""
+
+from __future__ import annotations
+
+from types import MethodType
+from typing import Any
+
+
+class GraphedMethod:
+    """As a bound method, but the methods that take a call's arguments get the instance too."""
+
+    def __init__(self, function: Any, instance: object) -> None:
+        self.__func__, self.__self__ = function, instance
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.__func__(self.__self__, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "__wrapped__":
+            return MethodType(self.__func__.__wrapped__, self.__self__)
+        found = getattr(self.__func__, name)
+        return MethodType(found, self.__self__) if name in ("prepare", "profile", "find_nan") else found
+
+    def __eq__(self, other: Any) -> bool:
+        return type(other) is GraphedMethod and (other.__func__, id(other.__self__)) == self._identity()
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self.__self__, self.__func__.__name__)
+
+    def __repr__(self) -> str:
+        return f"<graphed method {self.__func__.__qualname__} of {self.__self__!r}>"
+
+    def _identity(self) -> tuple[Any, int]:
+        return self.__func__, id(self.__self__)

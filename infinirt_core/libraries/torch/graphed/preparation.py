@@ -1,0 +1,117 @@
+"""Captures every bucket of a function of PyTorch's from one example.
+
+Libraries compile, tune and fill their caches at the first call with each shape, which no capture allows. So
+each capture follows a dry run, on tensors that hold nothing but padding.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from functools import partial
+
+import torch
+
+from infinirt_core._graph.record.watchers import UncapturedWork
+from infinirt_core._graphed.buckets import Fit
+from infinirt_core._graphed.cache import GraphCache
+from infinirt_core._graphed.cuts import Cuts, Outline
+from infinirt_core._graphed.entry import Variant
+from infinirt_core._graphed.following import State
+from infinirt_core._graphed.pauses import CHANGES_STATE
+from infinirt_core._graphed.preparation import Checkpoint, cannot_prepare, prepare_each
+from infinirt_core.libraries.torch.graphed.arguments import Arguments, Uncapturable
+from infinirt_core.libraries.torch.graphed.dry_run import DryRun
+from infinirt_core.libraries.torch.graphed.gpu import Gpu
+from infinirt_core.libraries.torch.graphed.replay import Replay
+from infinirt_core.libraries.torch.graphed.runs import Runs
+from infinirt_core.libraries.torch.graphed.stand_ins import StandIns
+from infinirt_core.libraries.torch.watch.rehearsal import Script
+
+
+class Preparation:
+    """`matching` gives the variants that the cache has for a call, and `keep` adds one."""
+
+    def __init__(
+        self,
+        runs: Runs,
+        gpu: Gpu,
+        example: Arguments,
+        state: State,
+        matching: Callable[[Arguments], Iterable[Variant]],
+        keep: Callable[[Arguments, Replay, State], Variant],
+    ) -> None:
+        self._runs, self._gpu, self._example, self._state = runs, gpu, example, state
+        self._matching, self._keep = matching, keep
+        self._largest: StandIns | None = None
+
+    def run(self, cache: GraphCache) -> None:
+        call, place = self._example.call, self._gpu.place
+        checkpoint = Checkpoint(self._state, call, partial(self._runs.changed_nothing, call, self._state))
+        try:
+            with checkpoint.restored_on_error():
+                prepare_each(self._runs.function[0], self._example.fit, cache, partial(self._prepare, cache))
+        finally:
+            torch.get_device_module(place).synchronize(place)  # The next call may come on another stream.
+
+    def _prepare(self, cache: GraphCache, fit: Fit) -> list[Variant]:
+        try:
+            arguments, stand_ins = self._blank(fit)
+            variants = list(self._matching(arguments))
+            if any(each.entry.asks_questions for each in variants):  # They may lack the answers that we want.
+                while variants:
+                    cache.remove(variants.pop())
+            variants = variants or self._capture(arguments, stand_ins)
+            for short in fit.shortest():
+                self._learn_cut([each.entry.cuts for each in variants if each.entry], short)
+        except (Uncapturable, UncapturedWork) as obstacle:
+            self._state.take_back_tensors()
+            raise cannot_prepare(self._runs.function[0], fit, str(obstacle)) from obstacle.__cause__
+        return variants
+
+    def _blank(self, fit: Fit) -> tuple[Arguments, StandIns]:
+        """A call with tensors of just these lengths, which are all padding."""
+        example, options = self._example, self._runs.options
+        stand_ins = StandIns(example, self._gpu.copy, example.by_place(fit.shapes), self._largest)
+        if not options.reuse_outputs:  # Such a result may be a view of a stand-in.
+            self._largest = self._largest or stand_ins
+        stand_ins.fill_like(example, is_all_padding=True)
+        call = example.call.with_args(tuple(example.values_with(stand_ins.tensors)))
+        return Arguments(call, options), stand_ins
+
+    def _capture(self, arguments: Arguments, stand_ins: StandIns) -> list[Variant]:
+        """A function that asks whether there is padding gets a second graph, for a call that has none."""
+        script = self._dry_run(arguments)[0]
+        replays = [self._record(arguments, stand_ins, script, True)]
+        if replays[0].asks_questions:
+            stand_ins.fill_like(self._example, is_all_padding=False)
+            if not replays[0].has_same_answers():
+                # Work that no watch sees cannot be undone, so it may run only on padding.
+                script = script if replays[0].is_blind else self._dry_run(arguments)[0]
+                replays.append(self._record(arguments, stand_ins, script, False))
+        return [self._keep(arguments, each, self._state) for each in reversed(replays)]
+
+    def _record(
+        self, arguments: Arguments, stand_ins: StandIns, script: Script, is_all_padding: bool
+    ) -> Replay:
+        runs = self._runs
+        stand_ins.fill_like(self._example, is_all_padding)  # The dry run may have written them.
+        replay = runs.capture(
+            self._gpu, arguments, stand_ins, self._state, script, Cuts(arguments.fit, runs.options.whole)
+        )
+        if not runs.changed_nothing(arguments.call, self._state) or self._state.logged_tensors():
+            raise Uncapturable(CHANGES_STATE)
+        return replay
+
+    def _learn_cut(self, all_cuts: list[Cuts], short: Fit) -> None:
+        if unsure := [cuts for cuts in all_cuts if cuts.shapes_for(short.lengths) is None]:
+            outline = self._dry_run(self._blank(short)[0])[1]
+            for cuts in unsure:
+                cuts.learn(short.lengths, outline)
+                cuts.check()
+
+    def _dry_run(self, arguments: Arguments) -> tuple[Script, Outline]:
+        run = DryRun(self._gpu.place, arguments.tensors, self._state.foreign_arrays)
+        _, outcome = self._runs.rehearse(run, arguments, self._state)
+        if isinstance(outcome, str):
+            raise Uncapturable(outcome)
+        return run.script, outcome
