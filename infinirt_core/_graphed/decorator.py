@@ -14,5 +14,8 @@ def graphed(function: Callable[..., Any], **options: Any) -> Graphed: ...
 @overload
 def graphed(**options: Any) -> Callable[[Callable[..., Any]], Graphed]: ...
 def graphed(function: Callable[..., Any] | None = None, **options: Any) -> Any:
-    """Decorate a step function, so that calls replay a graph of it. `Graphed` describes the options."""
+    """Return `function` as a `Graphed`, whose calls replay graphs of it. That describes the `options`.
+
+    With no `function`, it returns a decorator.
+    """
     return partial(Graphed, **options) if function is None else Graphed(function, **options)

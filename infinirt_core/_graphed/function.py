@@ -6,7 +6,7 @@ import inspect
 import threading
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import update_wrapper
+from functools import partial, update_wrapper
 from typing import TYPE_CHECKING, Any
 
 from infinirt_core._engine.checks import as_int, as_size, wrong_type
@@ -29,7 +29,9 @@ if TYPE_CHECKING:
 
     from infinirt_core import cython_types as cython
     from infinirt_core._api.graph import Graph
+    from infinirt_core._debug.nans import NanReport
     from infinirt_core._graph.drawing import Drawing
+    from infinirt_core._graph.profile import Profile
 else:
     import cython
 
@@ -39,9 +41,12 @@ if not cython.compiled:  # The .pxd provides these.
 
 @dataclass(frozen=True)
 class GraphedStats:
-    """Counts of calls, and what the cache holds now. `limit` is the most graphs that it will keep.
+    """Counts of a graphed function's calls, and what its cache holds now.
 
-    `reasons` counts the `eager` calls by their cause, which names the line where it can.
+    `captures`, `replays` and `eager` count graphs made, calls replayed and calls run plainly. `reasons`
+    counts the `eager` calls by their cause, which names the line where it can. `capture_seconds` is the
+    host's time in captures and in `prepare`. The cache has `graphs`, which hold `nbytes` of memory; it keeps
+    at most `limit`, and `evictions` counts those that it dropped to make room.
     """
 
     captures: int
@@ -64,9 +69,15 @@ class Graphed:
     later call overwrite them. Arguments named in `params` reach it as `Param`s. What cannot be followed
     raises `ArgumentTypeError`, unless its path is in `frozen`.
 
-    With `buckets`, the tensors' first length is rounded up to the next bucket, and the added rows hold
-    `pad`. A mapping for `pad` names the arguments to pad, and each one's value. Results are cut back to the
-    real rows, except those at the positions in `whole`. A batch above the largest bucket runs eagerly.
+    `dims` names the axes of arguments, or of paths into them, as in `{"ids": ("B", "T"), "batch.starts":
+    ("B+1",)}`, with None for a fixed axis. `buckets` maps each name to the lengths that it is rounded up to.
+    With no `dims`, it lists those of the tensors' first axis. What is added holds `pad`: a number, `"edge"`
+    to repeat the last real value, or a mapping from paths to those. Results are cut back to the real lengths,
+    except those at the positions in `whole`; one that cannot be raises `ArgumentError`, as do lengths that
+    disagree. A call above the largest bucket runs eagerly.
+
+    It keeps up to `max_graphs` graphs and `max_bytes` of their memory, which it shares with other users of
+    `pool`. A graph is let go when the state that it uses is.
 
     A PyTorch module or function takes no stream: it is ordered with PyTorch's current one, and takes and
     returns PyTorch's tensors. Its first call is a plain one, and the next with the same key is captured.
@@ -184,7 +195,7 @@ class Graphed:
         )
 
     def stats(self) -> GraphedStats:
-        """Count its calls so far, and what its cache holds."""
+        """Return the counts of its calls so far, and of what its cache holds."""
         with self._lock:
             cache, graphs, calls = self._cache, len(self._cache), self._library_calls or self._misses
             replays = self._replays if self._library_calls is None else self._library_calls.replays
@@ -198,8 +209,29 @@ class Graphed:
 
     @cython.annotation_typing(False)
     def draw(self, optimized: bool = False) -> Drawing:
-        """As `Graph.draw`, for the graph that was used last. With none, it raises `StateError`."""
+        """Return a drawing of the graph that was used last, as captured or `optimized`.
+
+        With no graph, it raises `StateError`.
+        """
         return self._latest().draw(optimized)
+
+    def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
+        """Make one call with `args` and `kwargs`, and return its replay's times, as `Graph.profile` does.
+
+        It raises `StateError` if that call replayed no graph.
+        """
+        from infinirt_core._debug.stepping import profile_call
+
+        return profile_call(partial(self, *args, **kwargs))
+
+    def find_nan(self, /, *args: Any, **kwargs: Any) -> NanReport:
+        """Make one call with `args` and `kwargs`, and return what `Graph.find_nan` finds in its replay.
+
+        It raises `StateError` if that call replayed no graph.
+        """
+        from infinirt_core._debug.stepping import find_nan_in_call
+
+        return find_nan_in_call(partial(self, *args, **kwargs))
 
     def _latest(self) -> Graph:
         with self._lock:
