@@ -38,9 +38,11 @@ class GraphExec(Executable):
 
     @cython.annotation_typing(False)
     def launch(self, stream: Stream, /, **values: Any) -> None:
-        """Queue a replay, with a value for each `Param`. On a capturing stream, it becomes part of that.
+        """Queue a replay. On a capturing stream, it becomes part of that capture.
 
-        If something that the graph uses was closed, it raises `ClosedError` and runs nothing.
+        `values` has a value for each `Param`, by name, and the replay keeps them alive. If one is missing or
+        unknown, it raises `ArgumentTypeError`. If something that the graph uses was closed, it raises
+        `ClosedError`, which names the node. Nothing runs in either case.
         """
         self._launch(stream, queue_of(stream), values)
 
@@ -80,7 +82,7 @@ class Graph:
 
     @cython.annotation_typing(False)
     def launch(self, stream: Stream, /, **values: Any) -> None:
-        """Queue a replay, with a value for each `Param`. The first instantiates and optimises the graph."""
+        """As `GraphExec.launch`, with `values`. The first launch instantiates and optimises the graph."""
         self._prepared()._launch(stream, queue_of(stream), values)
 
     @cython.annotation_typing(False)
@@ -94,7 +96,7 @@ class Graph:
 
     @cython.annotation_typing(False)
     def draw(self, optimized: bool = False) -> Drawing:
-        """Draw the graph as captured, or as the passes left it."""
+        """Return a drawing of the graph as captured, or if `optimized`, as the passes left it."""
         from infinirt_core._graph.drawing import Drawing
 
         plan = self._prepared()._plan if optimized else None
@@ -130,7 +132,8 @@ class Graph:
         """Raise `CheckError` unless a replay does what `step` would do now. Memory is left as it was.
 
         `step` is called in a capture on the stream that the graph was captured on, and gets that stream if
-        it takes an argument.
+        it takes an argument. `values` are as for `launch`. A graph that holds other libraries' work raises
+        `UnsupportedError`.
         """
         from infinirt_core._api.verify import verify
 
@@ -177,10 +180,9 @@ class Graph:
 
 
 class CaptureBlock(Capture):
-    """What `Stream.capture` returns: a context manager that gives the `Graph`.
+    """What `Stream.capture` returns: a context manager that gives the `Graph`. It is used once."""
 
-    Both ends are compiled, so that Ctrl-C cannot land between the `with` statement and them.
-    """
+    # Both ends are compiled, so that Ctrl-C cannot land between the `with` statement and them.
 
     if not cython.compiled:
         _graph: Graph | None
@@ -198,12 +200,21 @@ class CaptureBlock(Capture):
             raise first
 
     def begin(self) -> Graph:
+        """Begin the capture without a `with` block, and return its graph, which is usable after `end`.
+
+        It raises `CaptureError` if the stream is already capturing.
+        """
         graph = Graph()
         self._begin()
         self._graph = graph
         return graph
 
     def end(self) -> Graph:
+        """End the capture, and return its graph.
+
+        It raises the capture's first error, or `CaptureError` for a stream that was forked and never joined.
+        The capture is over even then.
+        """
         graph, self._graph = self._graph, None
         recording = self._end()
         assert graph is not None

@@ -60,6 +60,7 @@ class Stream(QueueOwner):
 
     @property
     def device(self) -> Device:
+        """The device that it queues work on."""
         return device_of[self._transfers.context]
 
     @property
@@ -79,6 +80,7 @@ class Stream(QueueOwner):
 
     @property
     def is_capturing(self) -> bool:
+        """Say whether its work goes into one of our captures."""
         return self._queue.recorder is not None
 
     @cython.annotation_typing(False)
@@ -105,8 +107,9 @@ class Stream(QueueOwner):
         self._launch(kernel, grid, block, args, shared, cluster, cooperative)
 
     def copy(self, dst: Copyable, src: Copyable) -> None:
-        """Queue a copy between buffers, tensors, and NumPy's or other libraries' arrays, of one size.
+        """Queue a copy from `src` to `dst`: buffers, tensors, or NumPy's or other libraries' arrays.
 
+        Sides of different sizes or shapes raise `ArgumentError`, and of different dtypes `ArgumentTypeError`.
         An array that is the source has been read when this returns, except in a capture. An array that is
         the destination is complete after the next wait.
         """
@@ -126,7 +129,10 @@ class Stream(QueueOwner):
 
     @cython.annotation_typing(False)
     def copy_peer(self, dst: Buffer | TensorView, src: Buffer | TensorView) -> None:
-        """Queue a copy from another device's memory, once the work queued on that device so far is done."""
+        """Queue a copy to `dst` from `src`, on another device, after the work queued there so far.
+
+        Where the devices cannot copy directly, it waits for that work, and copies through the host.
+        """
         from infinirt_core._interop.ipc import copy_directly
 
         queue = self._use()
@@ -157,7 +163,7 @@ class Stream(QueueOwner):
 
     @cython.annotation_typing(False)
     def assign(self, dst: Copyable, value: complex | Param) -> None:
-        """Queue setting every element of the tensor `dst`, which may be strided, to a number.
+        """Queue setting every element of the tensor `dst`, which may be strided, to the number `value`.
 
         A float is rounded to the dtype. A number out of its range raises `ArgumentError`, and a float for an
         integer tensor `ArgumentTypeError`.
@@ -191,11 +197,12 @@ class Stream(QueueOwner):
             queue.submit(HostWork(queue.driver, function, args, self._declared(reads, writes), True))
 
     def declare(self, *, reads: Any = (), writes: Any = ()) -> AbstractContextManager[None]:
-        """Promise that what other libraries queue on this stream in a `with` block touches only these.
+        """Return a `with` block in which other libraries' work on this stream touches only what is named.
 
-        Each is a tensor, a buffer or another library's array, or a list of them, and the work keeps it alive.
-        A graph keeps the block's work in order, and may move it wherever those allow. Name the library's own
-        scratch memory too, if other blocks share it. A read-only array in `writes` raises `ArgumentError`.
+        `reads` and `writes` are each a tensor, a buffer or another library's array, or a list of them, which
+        the work keeps alive. A graph keeps the block's work in order, and may move it wherever those allow.
+        Name the library's own scratch memory too, if other blocks share it. A read-only array in `writes`
+        raises `ArgumentError`.
         """
         return declared_block(self._use(), self._declared(reads, writes))
 
@@ -228,7 +235,10 @@ class Stream(QueueOwner):
 
     @cython.annotation_typing(False)
     def record(self, event: Event | None = None) -> Event:
-        """Mark the work queued so far with `event`, or with a new one, and return it."""
+        """Mark the work queued so far with `event`, or with a new one, and return it.
+
+        `Event` says what a record in a capture does.
+        """
         queue = self._use()
         if event is None:
             event = Event(self._transfers.context, False)
@@ -263,12 +273,12 @@ class Stream(QueueOwner):
     def capture(
         self, mode: str = "thread_local", *, pool: GraphPool | None = None, foreign_work: bool | None = None
     ) -> CaptureBlock:
-        """Record work in place of running it: `with stream.capture() as graph`.
+        """Return a block that records work in place of running it: `with stream.capture() as graph`.
 
-        Work and waits outside the capture are errors in this thread (`"thread_local"`), in every thread
-        (`"global"`) or in none (`"relaxed"`). `foreign_work=False` states that no other library queues
-        work on the captured streams, which emulated capture could not see. Graphs that are given one
-        `pool` share the memory of their temporaries.
+        By `mode`, work and waits outside the capture raise `CaptureError` in this thread (`"thread_local"`),
+        in every thread (`"global"`) or in none (`"relaxed"`). `foreign_work=False` states that no other
+        library queues work on the captured streams, which emulated capture could not see. Graphs that are
+        given one `pool` share the memory of their temporaries.
         """
         return CaptureBlock(self, self._use(), self._transfers, mode, pool, foreign_work)
 

@@ -11,6 +11,7 @@ import infinirt_core as rt
 from infinirt_core import plugin
 from infinirt_core.plugin import hookspecs
 from infinirt_core.plugin.capabilities import FEATURES
+from tests.docs.graph_sample import DRAWING, drawing, explanation
 from tests.docs.pages import table, with_section
 from tests.support import ROOT
 from tests.vendors.standins import INSTALLS, build, with_compiler
@@ -89,7 +90,11 @@ def hook_reference():
     return "\n\n".join(parts)
 
 
-SECTIONS = {"support": ("backends.md", support_table), "hooks": ("hooks.md", hook_reference)}
+SECTIONS = {
+    "support": ("backends.md", support_table),
+    "hooks": ("hooks.md", hook_reference),
+    "explain": ("graphs.md", explanation),
+}
 
 
 def renewed(section):
@@ -108,3 +113,4 @@ if __name__ == "__main__":
         NVIDIA_LEVELS.write_text(json.dumps(levels, indent=1) + "\n")
     for path, text in map(renewed, SECTIONS):
         path.write_text(text)
+    DRAWING.write_text(drawing())
