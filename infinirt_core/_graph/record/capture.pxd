@@ -30,6 +30,16 @@ cdef struct KnownLine:
 
 
 @cython.final
+cdef class Mark:
+    cdef readonly object recorder
+    # Its index among the orderings.
+    cdef Py_ssize_t number
+    # The stream's `tail` and `seen` at the time, with the stream's own calls.
+    cdef tuple tail
+    cdef dict seen
+
+
+@cython.final
 cdef class _CapturedStream:
     cdef str file
     cdef int line
@@ -94,5 +104,8 @@ cdef class Capture(WorkSink):
     cdef Recording _recording(self)
     cdef int _annotate(self, Recording recording) except -1
     cdef int _abort(self) except -1
+    cpdef Mark mark(self, Queue queue, Handle event)
+    cpdef int follow(self, Queue queue, Mark mark) except -1
+    cdef int _order(self, Queue queue, Py_ssize_t mark, Handle event) except -1
     cdef int _admit(self, Queue queue) except -1
     cdef str _locate(self, int* line)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from enum import Enum
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 from weakref import ref
 
 from cython.cimports.cpython.pythread import PyThread_get_thread_ident
@@ -63,13 +63,14 @@ class StreamCaptureMode(str, Enum):
 _MODES = cython.declare(dict, {mode.value: mode for mode in StreamCaptureMode})
 
 
-class Mark(NamedTuple):
-    """The place in a capture where an event was recorded. `number` is its index among the orderings."""
+class Mark:
+    """The place in a capture where an event was recorded."""
 
-    recorder: Any
-    number: int
-    tail: tuple[int, ...]
-    seen: dict[Queue, int]
+    if not cython.compiled:
+        recorder: Any
+        number: int
+        tail: tuple[int, ...]
+        seen: dict[Queue, int]
 
 
 class _CapturedStream:
@@ -388,7 +389,9 @@ class Capture(WorkSink):
 
     def mark(self, queue: Queue, event: Handle | None) -> Mark:
         stream: _CapturedStream = self._streams[queue]
-        mark = Mark(self, len(self._orderings), stream.tail, {**stream.seen, queue: stream.calls})
+        mark: Mark = Mark.__new__(Mark)
+        mark.recorder, mark.number, mark.tail = self, len(self._orderings), stream.tail
+        mark.seen = {**stream.seen, queue: stream.calls}
         self._order(queue, mark.number, event)
         return mark
 
@@ -400,6 +403,8 @@ class Capture(WorkSink):
         place = stream.tail, None if self._native is None else self._native.tails([queue])
         if self._records is None:
             self._records = []
+        elif self._records[-1][0]() is None:  # Most events are dropped at once.
+            self._records.pop()
         number = len(self._orderings)
         self._records.append((ref(event), number, len(self._works), place, self.labels, (file, line)))
         return self.mark(queue, native)
@@ -414,7 +419,7 @@ class Capture(WorkSink):
             self._label_changes.append((place, labels))
             self.labels = labels
 
-    def follow(self, queue: Queue, mark: Mark) -> None:
+    def follow(self, queue: Queue, mark: Mark) -> cython.int:
         """Make a stream wait for a mark, drawing it into the capture if it is outside."""
         is_new = queue.recorder is None
         if is_new:
@@ -428,12 +433,14 @@ class Capture(WorkSink):
             stream.seen[other] = max(calls, stream.seen.get(other, 0))
         if is_new and self._common is not None:
             self.follow(queue, self._common)
+        return 0
 
-    def _order(self, queue: Queue, mark: int, event: Handle | None) -> None:
+    def _order(self, queue: Queue, mark: cython.Py_ssize_t, event: Handle | None) -> cython.int:
         ordering = len(self._works), queue, mark, mark == len(self._orderings), event
         self._orderings.append(ordering)
         if self._native is not None:
             self._native.order(*ordering[1:])
+        return 0
 
     def share_origin(self) -> None:
         """Make every stream of the capture, present and future, follow the origin's work so far."""
