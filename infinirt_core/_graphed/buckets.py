@@ -79,6 +79,10 @@ class Fit:
         self.is_short = self.bucket != lengths
         self.padded = dimensions.shapes_at(self.bucket, shapes) if self.is_short else shapes
 
+    @property
+    def is_largest(self) -> bool:
+        return self.bucket == tuple(map(max, self.dimensions.sizes))
+
     def at(self, lengths: Lengths) -> Fit:
         """That of the same call with other lengths."""
         return Fit(self.dimensions, lengths, self.dimensions.shapes_at(lengths, self.shapes))

@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import partial
 from operator import attrgetter, itemgetter
 from typing import Any, Protocol
-from weakref import ref
+from weakref import WeakKeyDictionary, ref
 
 from infinirt_core._graphed.entry import Variant
 from infinirt_core._graphed.following import State
@@ -21,6 +21,20 @@ class Cached(Protocol):
 
 class _Lease:
     pass
+
+
+class _Watches:
+    """Releases the variants that were captured in a state, as soon as a part of that is dropped or closed."""
+
+    def __init__(self, state: State, released: list[ref[Variant]]) -> None:
+        self.variants: list[ref[Variant]] = []
+        self._references: list[ref[Any]] = []
+        release = partial(_release, self.variants, released)
+        for region in state.regions:
+            region._allocation.lease = region._allocation.lease or _Lease()
+        for each in (*state.objects, *(region._allocation.lease for region in state.regions)):
+            with suppress(TypeError):  # An object with slots may take no weak reference.
+                self._references.append(ref(each, release))
 
 
 class GraphCache:
@@ -37,6 +51,7 @@ class GraphCache:
         self._by_age: list[tuple[int, Variant]] = []
         # Destructors add to this, on any thread and without the lock.
         self._released: list[ref[Variant]] = []
+        self._watches: WeakKeyDictionary[State, _Watches] = WeakKeyDictionary()
 
     def __len__(self) -> int:
         self.sweep()
@@ -48,13 +63,10 @@ class GraphCache:
         variant.key, variant.guard, variant.entry, variant.blocks = key, state.guard, entry, entry.blocks()
         variant.has_foreign_state = bool(state.foreign_arrays)
         variant.roots, variant.addresses = state.root_ids, state.addresses
-        release = partial(_release, ref(variant), self._released)
-        for region in state.regions:
-            region._allocation.lease = region._allocation.lease or _Lease()
-        variant.watches = []
-        for each in (*state.objects, *(region._allocation.lease for region in state.regions)):
-            with suppress(TypeError):  # An object with slots may take no weak reference.
-                variant.watches.append(ref(each, release))
+        if state not in self._watches:
+            self._watches[state] = _Watches(state, self._released)
+        variant.watches = self._watches[state]
+        variant.watches.variants.append(ref(variant))
         self.variants.setdefault(key, []).insert(0, variant)
         self._all[variant] = None
         for block, size in variant.blocks.items():
@@ -122,7 +134,8 @@ class GraphCache:
         variant.guard = variant.entry = variant.watches = variant.key = None
 
 
-def _release(reference: ref[Variant], released: list[ref[Variant]], dead: object) -> None:
-    if (variant := reference()) is not None:
-        released.append(reference)
-        variant.guard = variant.entry = None
+def _release(variants: list[ref[Variant]], released: list[ref[Variant]], dead: object) -> None:
+    while variants:
+        if (variant := (reference := variants.pop())()) is not None:
+            released.append(reference)
+            variant.guard = variant.entry = None

@@ -101,7 +101,7 @@ class Variant:
         last_use: int
         key: Any
         blocks: dict[int, int]
-        watches: list[Any] | None
+        watches: Any
         has_foreign_state: bool
         roots: tuple[int, ...]
         addresses: set[int]

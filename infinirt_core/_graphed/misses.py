@@ -137,28 +137,31 @@ class Misses:
         return entry, variant
 
     def prepare(self, example: Call, find: Callable[[Call], Variant | None], use: int) -> None:
-        """Capture each bucket for which `find` has no graph. They share the largest one's stand-ins."""
+        """Capture each bucket for which `find` has no graph. They share the largest one's memory."""
         function = self._options.function
         if example.key is None:
             raise cannot_prepare(function, None, example.obstacle)
         state = self._state_of(example)
         checkpoint = Checkpoint(state, example, partial(self._changed_nothing, example, state))
         keeps_strides = _needs_strides(example, state)
-        shared: StandIns | None = None
+        largest: Trace | None = None
 
         def capture(call: Call) -> Variant:
-            nonlocal shared
-            stand_ins = shared.within(call.fit.padded) if shared else stand_ins_for(call, keeps_strides)
-            if stand_ins is None:
+            nonlocal largest
+            if largest is not None:
+                stand_ins = largest.stand_ins.within(call.fit.padded)
+            elif (own := stand_ins_for(call, keeps_strides)) is not None:
+                stand_ins = own
+            else:
                 raise cannot_prepare(function, call.fit, SPREAD)
             trace, obstacle, can_repeat, _ = self._attempt(call, state, stand_ins)
             if trace is None or not can_repeat:
                 raise cannot_prepare(function, call.fit, obstacle if can_repeat else CHANGES_STATE)
-            # A reused result may be a view of a stand-in, and an eager segment may call another bucket.
-            if trace.has_python_work or self._options.reuse_outputs:
-                shared = None
-            elif shared is None and call.fit.bucket == tuple(map(max, call.fit.dimensions.sizes)):
-                shared = stand_ins
+            if largest is not None:
+                trace.share_outputs(largest)
+            # A reused result must outlast other buckets' calls, and an eager segment may make such a call.
+            elif not (trace.has_python_work or self._options.reuse_outputs) and call.fit.is_largest:
+                largest = trace
             return self._keep(call, state, trace, use)[1]
 
         def prepare_bucket(fit: Fit) -> list[Variant]:

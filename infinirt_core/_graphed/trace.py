@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +27,8 @@ from infinirt_core._graphed.pytree import Leaves, Unfollowable, leaves_of, rebui
 from infinirt_core._memory.allocation import Allocation
 from infinirt_core._memory.allocator import Block
 from infinirt_core.plugin.errors import ArgumentTypeError
+
+_MAY_BE_PYTHON = ("eager", "host", "conditional")
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,11 @@ class Trace:
             result = call.invoke(options.function, args)
             self._keep_result(result, call, state)
         del result
+        self._works = _works_of(recording := self.graph._use())
+        self._made = _made_in(recording)
+        self.has_python_work = not recording.kinds.isdisjoint(_MAY_BE_PYTHON) and any(
+            map(_is_users_function, self._works)
+        )
         self.views_pinned_memory = capture.has_host_views
         self.keeps_containers = self.has_python_work and _reference_counts(before) != counts
         self.changed_copies = not is_unchanged(call, tuple(args), before)
@@ -100,22 +107,14 @@ class Trace:
         ]
         self.result = rebuilt(result, iter(self.outputs), self._shared, {})
 
-    @property
-    def has_python_work(self) -> bool:
-        return any(map(_is_users_function, _works_of(self.graph._use())))
-
     def survivors(self) -> list[Allocation]:
         """The stand-ins, and the allocations made in the capture, of which the function has kept a view."""
         if self.has_python_work:
             return []  # Its functions' closures hold views too.
-        recording = self.graph._use()
-        flags = [work.flag for work in _works_of(recording) if isinstance(work, ConditionalWork)]
+        flags = [work.flag for work in self._works if type(work) is ConditionalWork]
         ours = Counter({id(each): each._allocation for each in self.inputs + self.outputs + flags}.values())
         ours.update(self._other_views)
-        made = _made_in(recording)
-        suspects = [
-            each for each in {*made, *(each._allocation for each in self.inputs)} if each.views > ours[each]
-        ]
+        suspects = [each for each in {*self._made, *self._other_views} if each.views > ours[each]]
         if suspects:
             gc.collect()
         return [each for each in suspects if each.views > ours[each]]
@@ -126,7 +125,7 @@ class Trace:
             return False
         import numpy as np
 
-        works = list(_works_of(self.graph._use()))
+        works = self._works
         lenders = [
             getattr(access.owner.resource, "payload", None)
             for work in works
@@ -139,10 +138,9 @@ class Trace:
 
     def effects(self, state: State) -> tuple[Footprint, list[Any]]:
         """What the graph touches, and for each input whether it is written: True, 1 for perhaps, or False."""
-        recording = self.graph._use()
-        works = list(_works_of(recording))
+        recording, works = self.graph._use(), self._works
         accesses = [access for work in works for access in work.accesses]
-        declared = Footprint(accesses)
+        declared, count = Footprint(accesses), len(accesses)
         is_blind = recording.has_foreign_work or self.has_python_work
         is_opaque = is_blind or any(work.opaque for work in works)
         kept = [each.owner for work in works if work.opaque for each in work.accesses if not each.mode]
@@ -161,13 +159,31 @@ class Trace:
             )
             for each in self.inputs
         ]
-        return Footprint(accesses), written
+        return declared if len(accesses) == count else Footprint(accesses), written
+
+    def share_outputs(self, larger: Trace) -> None:
+        """Move its results into the memory of a larger bucket's. Each call copies its own out at once."""
+        recording = self.graph._use()
+        if recording.native is not None or not recording.kinds.isdisjoint(_MAY_BE_PYTHON):
+            return  # Their addresses have been handed out.
+        moved = {}
+        for own, other in zip(self._own_outputs(), larger._own_outputs(), strict=False):
+            if own.nbytes <= other.nbytes and _is_only_in_graph(own) and _is_only_in_graph(other):
+                moved[own.use()] = other.use()
+                own.move_into(other)
+        if moved:
+            recording.set_resources(
+                [moved.get(each, each) if type(each) is Block else each for each in recording.resources]
+            )
+
+    def _own_outputs(self) -> list[Allocation]:
+        allocations = dict.fromkeys(each._allocation for each in self.outputs)
+        return [each for each in allocations if _is_made_in(each, self.graph._use())]
 
     def blocks(self) -> dict[int, int]:
         """The size of each block that dropping it would free, by its id. A pool's is shared with others."""
         recording = self.graph._use()
-        owners = _made_in(recording)
-        owners += [each._allocation for each in self.outputs if _is_made_in(each._allocation, recording)]
+        owners = self._made + self._own_outputs()
         owners += [each._allocation for each in (*self.inputs, *self.stand_ins.constants.values())]
         arenas = [each.block for each in recording.resources if isinstance(each, Arena)]
         found = [*arenas, *(each.resource for each in owners)]
@@ -206,11 +222,12 @@ def _reference_counts(leaves: Leaves) -> list[int]:
     return [sys.getrefcount(each) for _, each in (leaves.containers or {}).values()]
 
 
-def _works_of(recording: Recording) -> Iterator[Any]:
-    for work in recording.works:
-        if isinstance(work, ConditionalWork):
-            yield from _works_of(work.body)
-        yield work
+def _works_of(recording: Recording) -> list[Any]:
+    """Its nodes, and those of its conditionals' bodies."""
+    if "conditional" not in recording.kinds:
+        return recording.works
+    bodies = [work.body for work in recording.works if isinstance(work, ConditionalWork)]
+    return recording.works + [work for body in bodies for work in _works_of(body)]
 
 
 def _is_users_function(work: Any) -> bool:
@@ -219,13 +236,18 @@ def _is_users_function(work: Any) -> bool:
 
 
 def _made_in(recording: Recording) -> list[Allocation]:
-    return [
-        each for each in recording.owners if isinstance(each, Allocation) and _is_made_in(each, recording)
-    ]
+    owners = recording.owners if recording.scope is not None else ()
+    return [each for each in owners if isinstance(each, Allocation) and _is_made_in(each, recording)]
 
 
 def _is_made_in(allocation: Allocation, recording: Recording) -> bool:
     return allocation.scope is not None and allocation.scope is recording.scope
+
+
+def _is_only_in_graph(allocation: Allocation) -> bool:
+    """Whether nothing but one capture's nodes has its address or has written it."""
+    is_seen = allocation.is_host or allocation.has_escaped or allocation.is_host_written
+    return allocation.captures == 1 and not is_seen and not allocation.use().epoch
 
 
 def _all_of(allocation: Allocation) -> ByteAccess:

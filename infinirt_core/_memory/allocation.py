@@ -104,6 +104,10 @@ class Allocation(Owner):
         """For a capture's dead temporary, which gets its place when the capture ends."""
         self.resource = None
 
+    def move_into(self, other: Allocation) -> None:
+        """Share another's block. Both were made in captures, whose graphs never run at the same time."""
+        self.resource, self.address = other.use(), other.address
+
     def escape(self) -> Resource:
         """Note that the program is given its address."""
         if not self.has_escaped:

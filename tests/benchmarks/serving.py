@@ -1,4 +1,8 @@
-"""What an engine pays the host for each step, on an NVIDIA GPU."""
+"""What an engine pays the host for each step, and before its first, on an NVIDIA GPU."""
+
+import gc
+import tempfile
+from functools import partial
 
 import numpy as np
 import torch
@@ -9,6 +13,7 @@ from infinirt_core.conformance.fixtures import AXPY_PARAMS, AXPY_SOURCE
 from tests.benchmarks.harness import OURS, Result, race, repeated
 
 BATCH, ROUNDS, N = 50, 101, 1024
+BUCKETS, KIB = range(1, 65), 1024
 
 
 def axpy_on_the_gpu():
@@ -89,4 +94,69 @@ def changed_scalar():
     yield Result("launch with a scalar changed in 20 nodes", times.pop(OURS), times, 2)
 
 
-WORKLOADS = {"graphed": cached_call, "parameter": changed_scalar}
+def prepared_buckets():
+    """The peer captures the same launches with `torch.cuda.graph`, in one pool and with no warm-up."""
+    from tests.examples import reference  # It imports transformers, which the other workloads do without.
+
+    device, spare = rt.device("nvidia"), BUCKETS[-1]
+    with tempfile.TemporaryDirectory() as folder:
+        reference.save_random_model(folder, "bfloat16", "cuda", **reference.QWEN3_06B)
+        model = reference.load(folder, device, 32, spare + 1)
+    stream, their_stream = device.stream(), torch.cuda.Stream()
+    wrapped, slots = device.wrap_stream(their_stream), device.asarray(np.arange(spare), "int32")
+
+    def ours(buckets=BUCKETS):
+        step = rt.graphed(model.step, buckets=buckets, pad=spare)
+        step.prepare(stream, slots[:1])
+        return step
+
+    def theirs(buckets=BUCKETS):
+        graphs, pool = {}, torch.cuda.graph_pool_handle()
+        for size in reversed(buckets):
+            graphs[size] = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graphs[size], pool, their_stream):
+                model.step(wrapped, slots[:size])
+        return graphs
+
+    def logits(size, run):
+        for slot in range(size):
+            model.start(stream, slot, [slot + 1])
+        device.synchronize()
+        for _ in range(3):
+            run()
+        device.synchronize()
+        return model.logits[:size].numpy()
+
+    step, graphs = ours(), theirs()
+    for size in (1, 7, 64):
+        expected = logits(size, graphs[size].replay)
+        assert expected.any() and np.array_equal(logits(size, partial(step, stream, slots[:size])), expected)
+    assert (step.stats().captures, step.stats().eager) == (len(BUCKETS), 0), step.stats()
+    made = [step, graphs]
+    del step, graphs
+
+    def settle():
+        made.clear()
+        gc.collect()
+        device.synchronize()
+
+    def held(prepare, buckets):
+        """KiB of tensors, by the allocators, and of all the device's memory, by the driver."""
+        settle()
+        before = device.memory_stats().in_use + torch.cuda.memory_allocated(), -torch.cuda.mem_get_info()[0]
+        made.append(prepare(buckets))
+        device.synchronize()
+        after = device.memory_stats().in_use + torch.cuda.memory_allocated(), -torch.cuda.mem_get_info()[0]
+        return [(new - old) / KIB for new, old in zip(after, before, strict=True)]
+
+    contenders = {OURS: lambda: made.append(ours()), "torch.cuda.graph": lambda: made.append(theirs())}
+    times = race(contenders, 7, len(BUCKETS), settle)
+    yield Result("preparing 64 buckets of decode, each", times.pop(OURS), times, 2)
+    (largest, _), (every, with_driver) = held(ours, BUCKETS[-1:]), held(ours, BUCKETS)
+    others = {"KiB": every, "with the driver's": with_driver, "torch.cuda.graph's": held(theirs, BUCKETS)[1]}
+    yield Result(
+        "memory of 64 buckets over the largest's", every / largest, {}, others=others, limit=1.1, unit="x"
+    )
+
+
+WORKLOADS = {"graphed": cached_call, "parameter": changed_scalar, "buckets": prepared_buckets}

@@ -302,6 +302,26 @@ def test_buckets_that_do_not_fit_the_budget_are_refused(device, stream, budget):
         rt.graphed(copy_of, buckets=[1, 2, 3, 4], **budget).prepare(stream, grid(device, 1, 1 << 10))
 
 
+def test_prepared_buckets_hold_little_more_than_the_largest(device, stream):
+    def step(stream, x):
+        return copy_of(stream, copy_of(stream, x)), copy_of(stream, x[:, ::2])
+
+    def held(buckets):
+        device.synchronize()
+        before, graphed = device.memory_stats().in_use, rt.graphed(step, buckets=buckets)
+        graphed.prepare(stream, table[:1])
+        device.synchronize()
+        return device.memory_stats().in_use - before, graphed
+
+    table = grid(device, 32, 1 << 12)
+    (largest, one), (every, graphed) = held([32]), held(range(1, 33))
+    assert every <= 1.1 * largest and graphed.stats().nbytes == one.stats().nbytes
+    results = {rows: graphed(stream, table[-rows:]) for rows in (5, 32, 1, 17)}
+    for rows, (same, halved) in results.items():
+        assert np.array_equal(same.numpy(), table.numpy()[-rows:])
+        assert np.array_equal(halved.numpy(), table.numpy()[-rows:, ::2])
+
+
 def test_one_call_is_profiled_or_searched_for_nans(device, stream):
     done = device.event()
     step = rt.graphed(lambda stream, x: (copy_of(stream, x), stream.record(done))[0], buckets=[4])

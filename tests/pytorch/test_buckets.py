@@ -170,3 +170,30 @@ def test_on_the_cpu_there_is_nothing_to_prepare():
     graphed = rt.graphed(lambda x: x + 1, buckets=[4])
     graphed.prepare(torch.ones(2))
     assert graphed(torch.ones(3)).tolist() == [2] * 3 and counts(graphed) == (0, 0, 1)
+
+
+def test_prepared_buckets_hold_little_more_than_the_largest(cuda):
+    def step(x):
+        y = (x + 1).relu()
+        return y * 2, y, y[:, :1]
+
+    table, held = torch.randn(32, 1 << 20, device=cuda), []
+    for buckets in ([32], range(2, 33, 2)):
+        graphed = rt.graphed(step, buckets=buckets)
+        graphed.prepare(table[:1])
+        held.append(graphed.stats().nbytes)
+    assert held[1] <= 1.1 * held[0]
+    results = {rows: graphed(table[-rows:]) for rows in (5, 32, 1, 18)}
+    assert all(have_same_bits(result, step(table[-rows:])) for rows, result in results.items())
+    assert counts(graphed) == (16, 4, 0)
+
+
+def test_a_compiled_module_is_prepared(cuda):
+    model = nn.Sequential(nn.Linear(64, 64), nn.LayerNorm(64), nn.GELU(), nn.Linear(64, 8)).to(cuda)
+    graphed = rt.graphed(torch.compile(model), dims={"input": ("B", "T")}, buckets={"B": [4, 8], "T": [16]})
+    graphed.prepare(torch.randn(3, 5, 64, device=cuda))
+    graphed.freeze()
+    for shape in [(3, 5), (8, 16), (1, 1), (6, 9)]:
+        x = torch.randn(*shape, 64, device=cuda)
+        torch.testing.assert_close(graphed(x), model(x), atol=1e-3, rtol=1e-3)
+    assert counts(graphed) == (2, 4, 0), reasons(graphed)

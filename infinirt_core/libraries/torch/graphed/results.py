@@ -78,8 +78,6 @@ class Results:
         constants = {each for each in leaves.key if type(each) is int}
         self._kept = constants & shared.keys()
         self._markers = {id(markers[key]): roots[key] for key in constants & roots.keys()}
-        self._template = rebuilt(result, iter(leaves.tensors), self._kept, dict(markers))
-        self._kept -= roots.keys()
         numbers = {id(each): place for place, each in enumerate(self._tensors)}
         self._places = [numbers[id(each)] for each in leaves.tensors]
         # Each is a place, an argument's number, and the offset from that, or None for the argument itself.
@@ -88,6 +86,11 @@ class Results:
         self._groups: list[_Group] = []
         self._stand_ins = stand_ins
         self._sort(stand_ins, is_temporary)
+        for places in [[place] for place in self._alone] + [each.places for each in self._groups]:
+            self._give_back(places)
+        tensors = iter([self._tensors[place] for place in self._places])
+        self._template = rebuilt(result, tensors, self._kept, dict(markers))
+        self._kept -= roots.keys()
 
     def _sort(self, stand_ins: list[Tensor], is_temporary: Callable[[Tensor], bool]) -> None:
         inputs = {each.untyped_storage(): number for number, each in enumerate(stand_ins)}
@@ -109,6 +112,16 @@ class Results:
                 self._groups.append(
                     _Group(start, end, [each for each in places if self._tensors[each].numel()])
                 )
+
+    def _give_back(self, places: list[int]) -> None:
+        """Keep only the addresses of results that are copied out, so that later captures can reuse them."""
+        if not self._tensors[places[0]].is_cuda or not self._tensors[places[0]].numel():
+            return
+        block = self._tensors[places[0]].untyped_storage()
+        alias = torch._C._construct_storage_from_data_pointer(block.data_ptr(), block.device, block.nbytes())
+        for place in places:
+            tensor = self._tensors[place]
+            self._tensors[place] = view_on(alias, tensor.data_ptr() - block.data_ptr(), tensor)
 
     def make(self, arguments: Arguments, shapes: list[Shape] | None, copy: Copy) -> Any:
         """`shapes` are those to cut the tensors to, if the call is shorter than its bucket."""
