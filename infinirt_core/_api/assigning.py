@@ -30,6 +30,7 @@ if not cython.compiled:  # The .pxd provides these.
     from infinirt_core._engine.checks import wrong_type
     from infinirt_core._engine.queue import capture_on_this_thread, current_observers
     from infinirt_core._memory.region import address_of
+    from infinirt_core._transfer.regions import is_direct
 
 # The calling thread fills less than this sooner than the CPU's workers could.
 FILLED_AT_ONCE = cython.declare(cython.size_t, 256 << 10)
@@ -68,14 +69,13 @@ def assign_now(transfers: Transfers, dst: TensorRegion, element: bytes) -> cytho
         observers.host_accessed(region=dst, writes=True)
     if not dst.nbytes:
         return 0
-    fits_word: cython.bint = len(element) <= WORD
-    if fits_word and transfers.context.has_host_access and dst.nbytes < FILLED_AT_ONCE:
+    if _suits_this_thread(dst, element):
         repeat_word(cython.cast(cython.p_char, address_of(dst)), _word_of(element), dst.nbytes)
         return 0
     queue: Queue = transfers.context.helper_queue()
     if _is_one_byte(element):
         queue.fill(dst._allocation.resource, address_of(dst), element[0], dst.nbytes)
-    elif not (fits_word and transfers.fill_elements(queue, dst, _word_of(element), True)):
+    elif len(element) > WORD or not transfers.fill_elements(queue, dst, _word_of(element), True):
         _repeat_by_copies(transfers, queue, dst, element)
         if observers is not None:
             queue.drain(INFINITY)
@@ -99,9 +99,19 @@ def repeat_element(transfers: Transfers, queue: Queue, dst: TensorRegion, elemen
         return 0
     if _is_one_byte(element):
         return transfers.fill_region(queue, dst, element[0])
-    if len(element) > WORD or not transfers.fill_elements(queue, dst, _word_of(element), False):
+    if _suits_this_thread(dst, element) and is_direct(queue, dst, dst) and queue.is_idle():
+        dst._allocation.is_host_written = True
+        dst._allocation.use()  # Asking the stream may have let another thread close it.
+        repeat_word(cython.cast(cython.p_char, address_of(dst)), _word_of(element), dst.nbytes)
+    elif len(element) > WORD or not transfers.fill_elements(queue, dst, _word_of(element), False):
         _repeat_by_copies(transfers, queue, dst, element)
     return 0
+
+
+@cython.cfunc
+def _suits_this_thread(dst: TensorRegion, element: bytes) -> cython.bint:
+    is_short: cython.bint = dst.is_contiguous and dst.nbytes < FILLED_AT_ONCE and len(element) <= WORD
+    return is_short and dst._allocation.context.has_host_access
 
 
 @cython.cfunc

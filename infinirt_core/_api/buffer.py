@@ -58,7 +58,7 @@ class Buffer(Region):
         return values.read(self)  # type: ignore[no-any-return]
 
     def __deepcopy__(self, memo: object) -> Any:
-        return values.duplicate(self)
+        return self.device._duplicate(self)
 
     def view(self, dtype: DTypeLike, shape: ShapeLike = -1) -> TensorView:
         """Return a view of the same bytes as a tensor of `dtype`, with `shape`, in which one length may be

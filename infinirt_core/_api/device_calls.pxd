@@ -7,6 +7,7 @@ from infinirt_core._engine.context cimport Context
 from infinirt_core._engine.driver cimport Driver
 from infinirt_core._engine.queue cimport _captures, admit_outside_captures, capture_on_this_thread, deadline_after
 from infinirt_core._memory.allocator cimport Allocator, await_other_libraries
+from infinirt_core._memory.region cimport Region
 from infinirt_core._transfer.route cimport Transfers
 
 
@@ -24,5 +25,6 @@ cdef class DeviceCalls:
     cdef Stream _default(self)
     cdef Stream _new_stream(self, name, bint high_priority)
     cdef Event _new_event(self, bint timing)
-    cpdef int _synchronize(self, timeout) except -1
+    cpdef Region _duplicate(self, Region region)
+    cdef int _synchronize(self, timeout) except -1
     cdef tuple _mem_info(self)

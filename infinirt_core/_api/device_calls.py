@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from infinirt_core import cython_types as cython
     from infinirt_core._api.tensor import ShapeLike
     from infinirt_core._engine.dtype import DTypeLike
+    from infinirt_core._memory.region import Region
     from infinirt_core._transfer.route import Transfers
 else:
     import cython
@@ -28,7 +29,7 @@ if not cython.compiled:  # The .pxd provides these.
         capture_on_this_thread,
         deadline_after,
     )
-    from infinirt_core._memory.allocator import await_other_libraries
+    from infinirt_core._memory.allocator import Allocator, await_other_libraries
 
 
 class DeviceCalls:
@@ -113,6 +114,18 @@ class DeviceCalls:
             )
         return tensor
 
+    def _duplicate(self, region: Region) -> Region:
+        """A dense copy in the same kind of memory, made once the work queued on the device is done."""
+        region._admit(self._driver, False)
+        copy = _dense_like(region, self._pinned_allocator if region._allocation.is_host else self._allocator)
+        self._synchronize(None)
+        stream = self._default()
+        queue = stream._use()
+        queue.admit("a copy")
+        self._transfers.copy(queue, copy, region, False)
+        stream._synchronize(None)
+        return copy
+
     def _default(self) -> Stream:
         if self._default_stream is None:
             queue = self._context.new_queue(f"stream 'default' of {self._driver.name}", False, None)
@@ -160,4 +173,14 @@ class DeviceCalls:
 def _empty(device: DeviceCalls, shape: object, dtype: object) -> TensorView:
     tensor: TensorView = TensorView.__new__(TensorView)
     tensor._allocate(device._allocator, shape, dtype)
+    return tensor
+
+
+@cython.cfunc
+@cython.annotation_typing(True)
+def _dense_like(region: Region, allocator: Allocator) -> Region:
+    if not isinstance(region, TensorView):
+        return new_buffer(allocator, region.nbytes)
+    tensor: TensorView = TensorView.__new__(TensorView)
+    tensor._allocate(allocator, region.shape, region._dtype)
     return tensor

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Coroutine, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from cython.cimports.cpython.long import PyLong_AsLongLongAndOverflow
 from cython.cimports.cpython.slice import PySlice_GetIndicesEx
 
 from infinirt_core._api import values
@@ -65,7 +66,7 @@ class TensorView(TensorRegion):
         return values.read_later(self, stream)
 
     def __deepcopy__(self, memo: object) -> Any:
-        return values.duplicate(self)
+        return self.device._duplicate(self)
 
     @property
     def ndim(self) -> int:
@@ -151,30 +152,24 @@ class TensorView(TensorRegion):
         return iter([self[row] for row in range(len(self))])
 
     def __getitem__(self, key: Any) -> TensorView:
-        items: tuple[Any, ...] = key if type(key) is tuple else (key,)
         view: TensorView = self._derived()
-        skipped: cython.int = _axes_left_out(items, self._at.rank)
         offset: cython.longlong = 0
         axis: cython.int = 0
-        start: cython.Py_ssize_t = 0
-        step: cython.Py_ssize_t = 0
-        for item in items:
-            if item is None:
-                view._add_axis(1, 0)
-            elif item is Ellipsis:
-                for _ in range(skipped):
-                    view._add_axis(self._at.shape[axis], self._at.strides[axis])
+        if (type(key) is slice or type(key) is int) and self._at.rank:
+            offset, axis = _index_axis(self, 0, key, view), 1
+        else:
+            items: tuple[Any, ...] = key if type(key) is tuple else (key,)
+            skipped: cython.int = _axes_left_out(items, self._at.rank)
+            for item in items:
+                if item is None:
+                    view._add_axis(1, 0)
+                elif item is Ellipsis:
+                    for _ in range(skipped):
+                        view._add_axis(self._at.shape[axis], self._at.strides[axis])
+                        axis += 1
+                else:
+                    offset += _index_axis(self, axis, item, view)
                     axis += 1
-            elif type(item) is slice:
-                length: cython.longlong = read_slice(
-                    item, self._at.shape[axis], cython.address(start), cython.address(step)
-                )
-                view._add_axis(length, self._at.strides[axis] * (step if length > 1 else 1))
-                offset += self._at.strides[axis] * start if length else 0
-                axis += 1
-            else:
-                offset += self._at.strides[axis] * _position(item, self._at.shape[axis], axis)
-                axis += 1
         while axis < self._at.rank:
             view._add_axis(self._at.shape[axis], self._at.strides[axis])
             axis += 1
@@ -223,6 +218,22 @@ def read_slice(
 
 
 @cython.cfunc
+@cython.inline
+def _index_axis(tensor: TensorView, axis: cython.int, item: object, view: TensorView) -> cython.longlong:
+    """Give the view what an int or a slice leaves of an axis, and return the elements that it skips."""
+    start: cython.Py_ssize_t = 0
+    step: cython.Py_ssize_t = 0
+    stride: cython.longlong = tensor._at.strides[axis]
+    if type(item) is not slice:
+        return stride * _position(item, tensor._at.shape[axis], axis)
+    length: cython.longlong = read_slice(
+        item, tensor._at.shape[axis], cython.address(start), cython.address(step)
+    )
+    view._add_axis(length, stride * (step if length > 1 else 1))
+    return stride * start if length else 0
+
+
+@cython.cfunc
 def _axes_left_out(items: tuple[Any, ...], rank: cython.int) -> cython.int:
     ellipses: cython.int = 0
     left: cython.int = rank
@@ -238,8 +249,14 @@ def _axes_left_out(items: tuple[Any, ...], rank: cython.int) -> cython.int:
 def _position(item: Any, length: cython.longlong, axis: cython.int) -> cython.longlong:
     if type(item) is bool:
         wrong_type(item, "an index", "an integer or a slice")
+    overflow: cython.int = 0
+    position: cython.longlong
+    if type(item) is int:
+        position = PyLong_AsLongLongAndOverflow(item, cython.address(overflow))
+        if 0 <= position < length:
+            return position
     try:
-        position: cython.longlong = as_int(item, "an index", -length, length - 1)
+        position = as_int(item, "an index", -length, length - 1)
     except ArgumentError:
         raise InvalidIndexError(f"index {item} is outside axis {axis}, of length {length}") from None
     return position + length if position < 0 else position

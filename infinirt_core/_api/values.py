@@ -12,7 +12,6 @@ from cython.cimports.libc.math import INFINITY
 from infinirt_core._api.lookup import device_of
 from infinirt_core._engine.queue import Queue
 from infinirt_core._interop.dlpack import HOST
-from infinirt_core._memory.layout import TensorRegion
 from infinirt_core._memory.region import Region
 from infinirt_core._transfer.route import Transfers
 from infinirt_core.plugin.errors import ArgumentError, ArgumentTypeError
@@ -50,22 +49,10 @@ def read_later(region: Region, stream: Any) -> Coroutine[Any, Any, Any]:
     return transfers.arrays().arrival(stream.record(), array, staged)  # type: ignore[no-any-return]
 
 
-def duplicate(region: Region) -> Any:
-    """A dense copy in the same kind of memory, made once the work queued on the device is done."""
-    device = device_of[region._allocation.context]
-    copy: Any = (device.alloc_host if region._allocation.is_host else device.alloc)(region.nbytes)
-    if isinstance(region, TensorRegion):
-        copy = copy.view(region.dtype, region.shape)
-    device.synchronize()
-    device.default_stream.copy(copy, region)
-    device.default_stream.synchronize()
-    return copy
-
-
 def for_consumer(tensor: Any, place: Any, copy: Any) -> Any:
     """The tensor or a copy, as DLPack's `dl_device` and `copy` ask."""
     if place is None or tuple(place) == tensor.__dlpack_device__():
-        return duplicate(tensor) if copy else tensor
+        return tensor.device._duplicate(tensor) if copy else tensor
     if tuple(place) != (HOST, 0) or not (copy or copy is None):
         raise BufferError("a tensor is exported on its own device, or as a copy on the host")
     return import_module("infinirt_core").device("cpu").asarray(read(tensor))

@@ -216,19 +216,20 @@ class Context:
 
     def remove_closed_queues(self) -> cython.int:
         queue: Queue
-        closed = self.closed_queues[:]
-        del self.closed_queues[: len(closed)]
-        while closed:
-            queue = closed.pop()
+        # Other threads and destructors may be using the list too.
+        for _ in range(len(self.closed_queues)):
+            if not self.closed_queues:
+                break
+            queue = self.closed_queues.pop(0)
             try:
                 if queue.recorder is None and queue.poll():
-                    self.queues.remove(queue)
+                    del self.queues[_place_of(queue, self.queues)]
                     if queue.failure is not None and not queue.failure.is_reported:
                         self.transfer_queue.fail(queue.failure.error(), 0, False)
                 else:
                     self.closed_queues.append(queue)
             except BaseException:
-                self.closed_queues += [queue, *closed]
+                self.closed_queues.append(queue)
                 raise
         return 0
 
@@ -237,6 +238,15 @@ class Context:
         backlog = self.get_backlog()
         fences = [(each, each.fence()) for each in tuple(self.queues)]
         backlog.hold_back(queue.handle, partial(_issue_after, fences, work, backlog.direct, queue.handle))
+
+
+@cython.cfunc
+def _place_of(queue: Queue, queues: list[Any]) -> cython.Py_ssize_t:
+    """The newest streams are the likeliest to close."""
+    place: cython.Py_ssize_t = len(queues) - 1
+    while queues[place] is not queue:
+        place -= 1
+    return place
 
 
 def _issue_after(fences: list[Any], work: Any, direct: Driver, stream: int) -> None:

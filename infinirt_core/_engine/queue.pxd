@@ -38,6 +38,7 @@ cdef class Queue:
     # What the open batch holds.
     cdef list held
     # The closed batches, oldest first: each is a fence, the calls that it covers, and their holds.
+    # It is an empty tuple until the first fence, since a deque is a sixth of the cost of making a stream.
     cdef object batches
     # Keeps other threads' fences and queries out of a capture that is beginning.
     cdef Lock lock

@@ -154,18 +154,18 @@ class Queue:
         self.loan: dict[Owner, Resource] | None = None
         self.calls_under_way = 0
         self.submissions = self.fenced = self.settled = self.unmarked = 0
-        self.batches: deque[tuple[Handle, int, list[Resource]]] = deque()
+        self.batches: deque[tuple[Handle, int, list[Resource]]] = ()  # type: ignore[assignment]
         self.lock = Lock.__new__(Lock)
         self.failure: Failure | None = None
         self.upstream: dict[Queue, int] = {}
-        self.held: list[Resource] = []
         self.take_held()
         self.number: int = self.epoch
 
     def take_held(self) -> list[Resource]:
         global _last_epoch
         fresh: list[Resource] = []
-        held, self.held = self.held, fresh
+        held: list[Resource] = self.held
+        self.held: list[Resource] = fresh
         _last_epoch += 1
         self.epoch: int = _last_epoch
         return held
@@ -342,6 +342,8 @@ class Queue:
         try:
             is_capturing = self.recorder is not None or (self.is_shared and driver.is_capturing(self.handle))
             if not is_capturing and (self.submissions != self.fenced or self.is_shared):
+                if type(self.batches) is tuple:  # type: ignore[comparison-overlap]
+                    self.batches = deque()
                 fence: Handle = self.handles.event(False)
                 submissions: cython.ulonglong = self.submissions
                 held = [] if self.calls_under_way else self.take_held()

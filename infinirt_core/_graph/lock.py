@@ -4,21 +4,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from cython.cimports.cpython.exc import PyErr_CheckSignals
-from cython.cimports.cpython.pythread import (
-    PyThread_acquire_lock,
-    PyThread_allocate_lock,
-    PyThread_free_lock,
-    PyThread_get_thread_ident,
-    PyThread_release_lock,
-)
-
 from infinirt_core._engine.lifetimes import Handle
+from infinirt_core._engine.lock import Lock
 from infinirt_core._engine.queue import Queue
 
 if TYPE_CHECKING:
-    from cython.cimports.infinirt_core._graph.lock import acquire_within
-
     from infinirt_core import cython_types as cython
 else:
     import cython
@@ -26,12 +16,10 @@ else:
 if not cython.compiled:  # The .pxd provides these.
     from infinirt_core._engine.queue import current_observers
 
-SIGNAL_MICROSECONDS = cython.declare(cython.longlong, 20_000)
-
 
 @cython.no_gc
 @cython.cclass
-class ReplayLock:
+class ReplayLock(Lock):
     """Runs what is queued between `enter` and `leave` after the last such work, on whichever stream.
 
     It pays for no event until the stream first changes. Nor does it then while all its replays are of one
@@ -39,67 +27,34 @@ class ReplayLock:
     """
 
     def __init__(self) -> None:
-        self.handover = PyThread_allocate_lock()
-        if self.handover == cython.NULL:
-            raise MemoryError
-        PyThread_acquire_lock(self.handover, 0)
-        self.waiters = self.thread = self.depth = self.last_program = self.last_point = 0
+        self.last_program = self.last_point = 0
         self.last_queue: Queue | None = None
         self.event: Handle | None = None
         self.is_marked = self.always_marks = False
 
-    def __dealloc__(self) -> None:
-        if self.handover != cython.NULL:
-            PyThread_free_lock(self.handover)
-
     def enter(self, queue: Queue, program: cython.ulonglong) -> cython.int:
         """`program` is the number of a native executable, or zero for any other work."""
-        if self.depth and self.thread == PyThread_get_thread_ident():
-            if queue is not self.last_queue:
-                outer: Queue = cython.cast(Queue, self.last_queue)
-                self.order(outer, outer.submissions, queue)
-            self.depth += 1
-            return 0
-        if self.depth or self.waiters:
-            self.await_turn()
-        self.thread, self.depth = PyThread_get_thread_ident(), 1
-        if self.last_queue is not queue:
-            if self.last_queue is not None and (program == 0 or program != self.last_program):
-                self.always_marks = self.always_marks or not self.is_marked
-                try:
+        self.acquire()
+        if self.last_queue is not queue and self.last_queue is not None:
+            try:
+                if self.depth > 1:
+                    self.order(self.last_queue, self.last_queue.submissions, queue)
+                elif program == 0 or program != self.last_program:
+                    self.always_marks = self.always_marks or not self.is_marked
                     self.order(self.last_queue, self.last_point, queue)
-                except BaseException:
-                    self.step_out()
-                    raise
-            self.last_queue = queue
-        self.last_program, self.is_marked = program, False
+            except BaseException:
+                self.release()
+                raise
+        if self.depth == 1:
+            self.last_queue, self.last_program, self.is_marked = queue, program, False
         return 0
-
-    def await_turn(self) -> cython.int:
-        has_turn: cython.bint = False
-        self.waiters += 1
-        try:
-            while not has_turn:
-                PyErr_CheckSignals()
-                with cython.nogil:
-                    has_turn = acquire_within(self.handover, SIGNAL_MICROSECONDS, 0) == 1
-        finally:
-            self.waiters -= 1
-            if not (has_turn or self.waiters):  # The turn may have been passed to nobody.
-                PyThread_acquire_lock(self.handover, 0)
-        return 0
-
-    def step_out(self) -> None:
-        self.depth -= 1
-        if self.depth == 0 and self.waiters:
-            PyThread_release_lock(self.handover)
 
     def leave(self, queue: Queue) -> cython.int:
         self.last_point = queue.unmarked = queue.submissions
         # Another library may make a shared stream block, unseen.
         must_mark: cython.bint = self.always_marks or (queue.is_shared and not self.last_program)
         if self.last_queue is queue and (self.depth > 1 or not must_mark):
-            self.step_out()
+            self.release()
             return 0
         try:
             if self.depth > 1:
@@ -112,7 +67,7 @@ class ReplayLock:
                 if (observers := current_observers()) is not None:
                     observers.event_recorded(queue=queue, event=self)
         finally:
-            self.step_out()
+            self.release()
         return 0
 
     def order(self, earlier: Queue, point: cython.ulonglong, later: Queue) -> cython.int:

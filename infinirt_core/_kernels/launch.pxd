@@ -73,6 +73,8 @@ cdef class Launcher:
     # The latest shape that `_fit` passed, and its handle.
     cdef size_t _fitted_shape, _fitted_handle
     cdef dict _handles
+    # For each struct parameter, the dtype of the latest NumPy scalar that fitted it.
+    cdef dict _fitting_structs
     # What the optimiser has learnt of its variants.
     cdef readonly dict _variants
 
@@ -83,6 +85,7 @@ cdef class Launcher:
     cdef unsigned int _grid_length(self, KernelWork work, int axis, value) except? 0
     cdef int _submit(self, Queue queue, Launch* launch, tuple args, tuple grid_params) except -1
     cdef int _pack(self, Py_ssize_t index, value, unsigned long long* bits) except -1
+    cdef int _pack_other(self, Py_ssize_t index, value, unsigned long long* bits) except -1
     cdef int _check_region(self, Py_ssize_t index, Region region, bint may_be_strided) except -1
     cdef ByteAccess _describe(self, Py_ssize_t index, value, Queue queue, unsigned long long* bits)
     cdef str _gather(self, Py_ssize_t index, value, Queue queue, Launch* launch, list accesses)

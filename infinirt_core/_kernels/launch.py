@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from cython.cimports.cpython.buffer import Py_buffer, PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
 from cython.cimports.infinirt_core._engine.abi import MAX_PARAMS, MAX_WIDE_BYTES, Launch, Slots, begin_launch
 from cython.cimports.infinirt_core.plugin._calloc import zeroed
 from cython.cimports.libc.float import FLT_MAX
@@ -19,7 +20,7 @@ from infinirt_core._engine.param import Param, outside_a_capture, params_in
 from infinirt_core._engine.queue import Queue
 from infinirt_core._engine.work import ByteAccess, KernelWork
 from infinirt_core._kernels.declarations import Access, Declared, Parameter, as_info, settle, tensor_types
-from infinirt_core._kernels.values import integer_range, pack_value
+from infinirt_core._kernels.values import PLAIN_NUMBERS, integer_range, pack_value
 from infinirt_core._memory.allocation import Allocation
 from infinirt_core._memory.allocator import Allocator
 from infinirt_core._memory.region import Region
@@ -48,6 +49,7 @@ if not cython.compiled:  # The .pxd provides these.
     from infinirt_core._memory.region import address_of
 
 _Param = cython.declare(object, Param)
+_PLAIN_NUMBERS = cython.declare(dict, PLAIN_NUMBERS)
 # `_fit` packs a block's three lengths into one word.
 _LONGEST_BLOCK = (1 << 20) - 1
 
@@ -96,6 +98,7 @@ class Launcher:
         self._variants: dict[object, Any] = {}
         self._handles: dict[int, int] = {}
         self._fitted_shape = self._fitted_handle = 0
+        self._fitting_structs: dict[int, object] = {}
         self.name = name
         _limit(len(declared), MAX_PARAMS, "parameters")
         self.params = declared
@@ -285,7 +288,26 @@ class Launcher:
             memset(bits, 0, 8 * cython.cast(cython.size_t, self._parameters[index].slot_count))
             return 1
         else:
-            _store(bits, pack_value(value, self._parameters[index]))
+            self._pack_other(index, value, bits)
+        return 0
+
+    def _pack_other(self, index: cython.Py_ssize_t, value: Any, bits: cython.p_ulonglong) -> cython.int:
+        """The values that are less common, with short cuts for kinds that `pack_value` has passed before."""
+        kind: Kind = self._slots[index].kind
+        view = cython.declare(Py_buffer)
+        if type(value) is int and kind in (Kind.FLOAT32, Kind.FLOAT64) and value.bit_length() < 64:
+            return self._pack(index, float(value), bits)
+        if (plain := _PLAIN_NUMBERS.get(type(value))) is not None:
+            return self._pack(index, plain(value), bits)
+        known: Any = self._fitting_structs.get(index) if kind == Kind.OTHER_VALUE else None
+        if known is not None and type(value) is known.type and value.dtype is known:
+            PyObject_GetBuffer(value, cython.address(view), PyBUF_SIMPLE)
+            _store_from(bits, view.buf, view.len)
+            PyBuffer_Release(cython.address(view))
+            return 0
+        _store(bits, pack_value(value, self._parameters[index]))
+        if type(value).__name__ == "void":
+            self._fitting_structs[index] = value.dtype
         return 0
 
     def _check_region(
@@ -488,7 +510,7 @@ def _classify(parameter: Parameter, slot: cython.pointer[Slot]) -> cython.int:
 @cython.cfunc
 @cython.inline
 def _region_of(value: Any) -> Region | None:
-    if not isinstance(value, Region) and type(value) is Strided:
+    if type(value) is Strided:
         value = cython.cast(Strided, value).view
     return cython.cast(Region, value) if isinstance(value, Region) else None
 
@@ -502,9 +524,17 @@ def _is_empty(launch: cython.pointer[Launch]) -> cython.bint:
 
 @cython.cfunc
 def _store(bits: cython.p_ulonglong, data: bytes) -> cython.int:
-    bits[max(len(data) - 1, 0) // 8] = 0
-    memcpy(bits, cython.cast(cython.p_char, data), len(data))
+    _store_from(bits, cython.cast(cython.p_char, data), len(data))
     return 0
+
+
+@cython.cfunc
+@cython.exceptval(check=False)
+def _store_from(
+    bits: cython.p_ulonglong, data: cython.p_const_void, nbytes: cython.Py_ssize_t
+) -> cython.void:
+    bits[max(nbytes - 1, 0) // 8] = 0
+    memcpy(bits, data, nbytes)
 
 
 @cython.cfunc

@@ -16,6 +16,8 @@ FORMATS = {
     "int64": "<q", "uint8": "<B", "uint16": "<H", "uint32": "<I", "uint64": "<Q",
 }  # fmt: skip
 _COMPLEX_FORMATS = {"complex64": "<ff", "complex128": "<dd"}
+# For each of NumPy's scalar types that has been met, the Python type that has all its values.
+PLAIN_NUMBERS: dict[type, type] = {}
 
 
 def integer_range(parameter: Parameter) -> tuple[int, int]:
@@ -33,7 +35,9 @@ def pack_value(value: Any, parameter: Parameter) -> bytes:
     if not isinstance(dtype, (DataType, Access)):
         return _struct_bytes(value, parameter)
     if getattr(value, "shape", None) == () and hasattr(value, "item"):
-        value = value.item()
+        scalar, value = value, value.item()
+        if type(scalar).__module__ == "numpy" and type(scalar).__name__.startswith(("int", "uint", "float")):
+            PLAIN_NUMBERS[type(scalar)] = type(value)
     kinds: tuple[type, ...] = (int,)
     if isinstance(dtype, DataType) and ("float" in dtype or "complex" in dtype):
         kinds = (int, float) if "float" in dtype else (int, float, complex)

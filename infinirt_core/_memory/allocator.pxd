@@ -5,6 +5,7 @@ from infinirt_core._memory.ranges cimport FreeRanges
 
 cdef enum:
     SMALL_CLASSES = 129
+    SMALLEST_STEP = 512
 
 
 @cython.final

@@ -20,13 +20,12 @@ from infinirt_core.plugin._host_memory import usable_host_bytes
 from infinirt_core.plugin.errors import OutOfMemoryError
 
 if TYPE_CHECKING:
-    from cython.cimports.infinirt_core._memory.allocator import SMALL_CLASSES
+    from cython.cimports.infinirt_core._memory.allocator import SMALL_CLASSES, SMALLEST_STEP
 
     from infinirt_core import cython_types as cython
 else:
     import cython
 
-SMALLEST_STEP = cython.declare(cython.size_t, 512)
 LARGEST_STEP = cython.declare(cython.size_t, 2 << 20)
 SMALL_BYTES = cython.declare(cython.size_t, 1 << 20)
 # Pinning is slow, so small pinned blocks are cut from segments of this size.
@@ -132,6 +131,7 @@ class Allocator:
         self.escaped_in_order: list[int] | None = None
         Py_INCREF(self)  # Immortal, since blocks point to it.
 
+    @cython.cdivision(True)
     def shelf(self, size: cython.size_t) -> Shelf:
         place: cython.size_t = size // SMALLEST_STEP
         small: cython.pp_void = self.small_shelves  # type: ignore[attr-defined]
@@ -368,4 +368,4 @@ def _size_class(nbytes: cython.size_t) -> cython.size_t:
     step: cython.size_t = SMALLEST_STEP
     while step < LARGEST_STEP and step * 16 <= nbytes:
         step *= 2
-    return max((nbytes + step - 1) & ~(step - 1), SMALLEST_STEP)
+    return (nbytes + step - 1) & ~(step - 1) or step

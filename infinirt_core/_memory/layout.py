@@ -142,13 +142,17 @@ class TensorRegion(Region):
         self._set_dtype(dtype)
         return self._settle(allocate(allocator, self._read_shape(shape, -1)), 0)
 
+    @cython.cdivision(True)
     def _reinterpret(self, region: Region, dtype: object, shape: object) -> Any:
         """Cover all of a contiguous region."""
         region._allocation.use()
-        self._set_dtype(dtype)
+        if dtype is region._dtype and dtype is not None:
+            self._dtype, self._at.itemsize = dtype, cython.cast(TensorRegion, region)._at.itemsize
+        else:
+            self._set_dtype(dtype)
         if not region.is_contiguous:
             raise ArgumentError(f"{region!r} is not contiguous; copy it into a new tensor first")
-        if address_of(region) % self._at.itemsize:
+        if address_of(region) & self._at.itemsize - 1:
             raise ArgumentError(f"the address {address_of(region):#x} is not aligned for {self._dtype}")
         nbytes: cython.size_t = self._read_shape(shape, region.nbytes // self._at.itemsize)
         if nbytes != region.nbytes:

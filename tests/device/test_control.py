@@ -193,6 +193,36 @@ def test_a_read_waits_for_one_stream(device, stream):
             read(stream)
 
 
+def test_an_awaited_read_has_the_values_at_its_place_in_a_busy_stream(device):
+    tensor = device.zeros((300, 400), "int32")
+
+    async def gathered(reads):
+        return await asyncio.gather(*reads)
+
+    asyncio.run(
+        gathered([each.read(device.default_stream) for each in (tensor, tensor.T)])
+    )  # For the memory.
+    with held_back(device) as loader:
+        loader.assign(tensor[0], 7)
+        reads = [tensor.read(loader), tensor.T.read(loader)]
+        loader.assign(tensor, 8)
+    dense, turned = asyncio.run(gathered(reads))
+    assert dense.sum() == dense[0].sum() == 7 * 400 and np.array_equal(turned, dense.T)
+
+
+def test_a_short_assign_waits_for_its_turn(device):
+    tensor, seen = device.zeros(4, "int32"), device.zeros(4, "int32")
+    with held_back(device) as loader:
+        loader.copy(seen, tensor)
+        loader.assign(tensor, 258)
+    assert (seen.numpy() == 0).all() and (tensor.numpy() == 258).all()
+
+
+def test_a_declared_block_is_open_once_at_a_time(device, stream):
+    with (block := stream.declare(writes=device.zeros(1))), pytest.raises(rt.StateError, match="open"), block:
+        pass
+
+
 def test_a_timeout_names_the_stream(device):
     with held_back(device), pytest.raises(rt.WaitTimeoutError, match="loader"):
         device.synchronize(timeout=0.01)

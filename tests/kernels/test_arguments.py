@@ -167,6 +167,23 @@ def test_structs_go_by_value(device, launch, kernel):
     assert out.numpy() == 32.5
 
 
+def test_values_of_a_kind_that_fitted_before_are_still_read_and_checked(device, stream, kernel):
+    big, out, rows = kernel("big"), device.zeros(1, "float64"), np.zeros(3, BIG)
+    for number, row in enumerate(rows):
+        row[1][2] = 10 * number
+        stream.launch(big, 1, 1, np.int64(number), row, out, bytes(16), np.float32(1))
+        assert out.numpy() == 11 * number
+    for before, struct, error in (
+        (np.int64(300), row, rt.ArgumentError),
+        (np.float32(1), row, rt.ArgumentTypeError),
+        (0, np.zeros(1, BIG.newbyteorder())[0], rt.ArgumentTypeError),
+        (0, np.zeros(1, "f8,f8")[0], rt.ArgumentTypeError),
+        (0, rows, rt.ArgumentTypeError),
+    ):
+        with pytest.raises(error):
+            stream.launch(big, 1, 1, before, struct, out, bytes(16), 0)
+
+
 def test_a_graph_keeps_memory_that_a_struct_points_to(device, stream, kernel):
     out, extra = device.zeros(1, "float64"), device.asarray([0.5], "float32")
     with stream.capture() as graph:

@@ -1,0 +1,49 @@
+"""Threads that share streams, and streams that share the CPU's workers."""
+
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+
+@pytest.fixture
+def frequent_switches():
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    yield
+    sys.setswitchinterval(interval)
+
+
+def test_threads_queue_wait_and_read_on_one_stream(device, stream, frequent_switches):
+    def work(number):
+        for turn in range(60):
+            tensor = device.full(100_000 if turn % 4 == 0 else 9, -1, "int32")
+            stream.assign(tensor, value := 1000 * number + turn + 1)
+            stream.record().query()
+            with device.stream() as own:
+                own.wait(stream.record())
+                assert (tensor.numpy(own) == value).all()
+            assert (tensor.numpy(stream) == value).all()
+
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(work, range(6)))
+
+
+@pytest.mark.parametrize("pause", [0, 0.002])
+def test_long_moves_on_several_streams_move_every_byte(device, pause):
+    """With a pause, the workers have gone to sleep before each turn."""
+    random = np.random.default_rng(0)
+    streams = [device.stream() for _ in range(3)]
+    for length in random.integers(1 << 16, 1 << 20, 8):
+        source = device.asarray(values := random.integers(1, 99, (length, 3), "int16"))
+        copied, turned = device.zeros((length, 3), "int16"), device.zeros((3, length), "int16")
+        filled = device.zeros(3 * length + 2, "int16")
+        time.sleep(pause)
+        streams[0].copy(copied, source)
+        streams[1].copy(turned, source[::-1].T)
+        streams[2].assign(filled[1:-1], 258)
+        assert np.array_equal(copied.numpy(streams[0]), values)
+        assert np.array_equal(turned.numpy(streams[1]), values[::-1].T)
+        assert np.array_equal(filled.numpy(streams[2]), np.pad(np.full(3 * length, 258), 1))
