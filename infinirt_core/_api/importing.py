@@ -37,10 +37,11 @@ _last_context = cython.declare(Context, None)
 
 @cython.annotation_typing(False)
 def from_dlpack(producer: Any, stream: Stream | None = None) -> TensorView:
-    """View another library's array in place. The view keeps its memory alive.
+    """Return a view of `producer`, another library's array, in place. The view keeps its memory alive.
 
     Its pending work is ordered before `stream`, or without one, waited for. Neither is done in a capture.
-    An array that cannot be used in place raises `ArgumentError`.
+    An array that cannot be used in place raises `ArgumentError`, and one of a device that no plugin drives
+    `UnsupportedError`.
     """
     return _import(producer, stream)
 
@@ -91,10 +92,13 @@ def device_at(kind: int, index: int) -> Device:
 def optimize(
     foreign_graph: object, *, device: Device | str | None = None, keep: Iterable[object] = ()
 ) -> Graph:
-    """Return an optimised copy of a graph from PyTorch (`keep_graph=True`), CuPy or cuda.core.
+    """Return an optimised copy of `foreign_graph`, from PyTorch (`keep_graph=True`), CuPy or cuda.core.
 
     The copy keeps that graph alive, with the memory that it owns, and the objects in `keep`: name there
     the arrays that were made before the capture. Other libraries' kernels keep their order.
+
+    `device` is the one that it was captured on, by default the first that can import graphs. A graph that
+    draws PyTorch's random numbers, allocates or has conditional nodes raises `UnsupportedError`.
     """
     if isinstance(foreign_graph, Graph):
         return foreign_graph

@@ -24,7 +24,7 @@ class Kernel(Launcher):
     """What `Stream.launch` runs. It keeps its module loaded.
 
     `params` has an `Access` or a dtype for each parameter, as declared or as the code shows. A block has at
-    most `max_threads` threads.
+    most `max_threads` threads. `name` is the name that it was found by.
     """
 
     __slots__ = ("_origin",)
@@ -38,6 +38,7 @@ class Kernel(Launcher):
 
     @property
     def device(self) -> Device:
+        """The device that it runs on."""
         return device_of[self._context]
 
     @property
@@ -52,9 +53,10 @@ class Kernel(Launcher):
 
 
 class Module:
-    """Kernels and their global variables. `image` is what `Device.load` takes to load it again.
+    """Kernels and their global variables, on `device`. `image` is what `Device.load` takes to load it again.
 
-    It pickles as its source or image, so another process gets variables of its own, with their first values.
+    It stays loaded while it, a kernel, a variable or queued work of it lives. It pickles as its source or
+    image, so another process gets variables of its own, with their first values.
     """
 
     def __init__(

@@ -58,6 +58,9 @@ def device(name: str | Device | None = None, require: Needs = (), prefer: Needs 
     `require` and `prefer` take capability names, or a mapping to the lowest level accepted. Of the devices
     that have all that is required, the first with most of what is preferred wins. Under torchrun or mpirun,
     a backend's first device is the one of the process's local rank.
+
+    A name that gives no working device raises `DeviceNotFoundError` with the reason, and a requirement that
+    no device meets `UnsupportedError`. A device is opened once, and lives as long as the process.
     """
     required, preferred = _read_needs(require), _read_needs(prefer)
     refusals = []

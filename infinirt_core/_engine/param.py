@@ -12,7 +12,8 @@ class Param:
     """Stands for a scalar or a tensor in a captured call: `graph.launch(stream, name=value)`.
 
     It has no value while the capture goes on, so testing it, comparing it with a value, and arithmetic on it
-    raise `ArgumentTypeError`. Two of one name are equal.
+    raise `ArgumentTypeError`. Two of one name are equal. A `name` that is no identifier raises
+    `ArgumentError`.
     """
 
     __slots__ = ("_name",)
@@ -25,6 +26,7 @@ class Param:
 
     @property
     def name(self) -> str:
+        """The keyword by which a launch gives its value."""
         return self._name
 
     def __repr__(self) -> str:

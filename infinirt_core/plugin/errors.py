@@ -49,7 +49,7 @@ class CompileError(Error):
 
 
 class OutOfMemoryError(Error, MemoryError):
-    """Device or pinned memory ran out."""
+    """Device or pinned memory ran out. The message says what is in use, cached and held by graphs."""
 
 
 class ResourceLimitError(Error):
@@ -65,7 +65,7 @@ class DeviceError(Error):
 
 
 class DeviceLostError(DeviceError):
-    """The device cannot be used again in this process."""
+    """The device cannot be used again in this process: it has failed, or was opened before a `fork`."""
 
 
 class HostFunctionError(Error):

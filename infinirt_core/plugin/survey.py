@@ -25,7 +25,11 @@ _surveyed: dict[str, PluginInfo] = {}
 
 
 def plugins() -> list[PluginInfo]:
-    """Every installed plugin's `name`, `status` and `reason`. One that fails is listed with the rest."""
+    """Return a `PluginInfo` for every installed plugin. One that fails is listed too, with the reason.
+
+    Its `status` is `ready`, `no-library`, `no-device`, `broken` or `incompatible`. Plugins that are not in
+    use yet are probed in a child process, so this process may still fork.
+    """
     return plugins_named(plugin_names())
 
 

@@ -1,4 +1,4 @@
-"""Writes the support table and the hook reference. An argument is `infinirt info --json` from an NVIDIA host."""
+"""Writes the manual's generated parts. An argument is `infinirt info --json` from an NVIDIA host."""
 
 import dataclasses
 import inspect
@@ -13,6 +13,7 @@ from infinirt_core.plugin import hookspecs
 from infinirt_core.plugin.capabilities import FEATURES
 from tests.docs.graph_sample import DRAWING, drawing, explanation
 from tests.docs.pages import table, with_section
+from tests.docs.reference import api_reference
 from tests.support import ROOT
 from tests.vendors.standins import INSTALLS, build, with_compiler
 from tests.vendors.support import capabilities
@@ -91,6 +92,7 @@ def hook_reference():
 
 
 SECTIONS = {
+    "api": ("api.md", api_reference),
     "support": ("backends.md", support_table),
     "hooks": ("hooks.md", hook_reference),
     "explain": ("graphs.md", explanation),

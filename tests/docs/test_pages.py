@@ -3,7 +3,6 @@ import re
 
 import pytest
 
-import infinirt_core as rt
 from tests.docs import generated
 from tests.docs.pages import BLOCK, PAGES, blocks, file_added_to
 from tests.support import ROOT, run_python
@@ -47,11 +46,6 @@ def test_links_lead_somewhere(page):
 def test_the_readme_lists_every_page():
     readme = (ROOT / "README.md").read_text()
     assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in readme] == []
-
-
-def test_every_public_name_is_in_the_manual():
-    words = set(re.findall(r"\w+", "".join(page.read_text() for page in PAGES)))
-    assert {*rt.__all__, *rt.runtime.__all__} - words == set()
 
 
 @pytest.mark.parametrize("section", generated.SECTIONS)

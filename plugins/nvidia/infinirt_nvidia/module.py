@@ -14,7 +14,7 @@ from infinirt_core.backends import ptx
 from infinirt_core.backends.cudalike.params import asked_params
 from infinirt_core.backends.ptx.program import Program
 from infinirt_core.backends.ptx.unit import Unit
-from infinirt_core.plugin import KernelInfo, KernelVariant, ParamInfo, Wait
+from infinirt_core.plugin import KernelInfo, KernelVariant, Wait
 from infinirt_core.plugin.cache import cached_outputs, digest_of_files
 from infinirt_core.plugin.errors import ArgumentError, CompileError, DeviceError, UnsupportedError
 from infinirt_nvidia.driver import Gpu
