@@ -30,13 +30,14 @@ def reasons(graphed):
 
 def for_any_place(without=()):
     """The tests of graphed models that take the `place` fixture, but for those that use one of these words."""
-    from tests.pytorch import test_graphed_models
+    from tests.pytorch import test_buckets, test_graphed_models
 
-    found = {name: test for name, test in vars(test_graphed_models).items() if name.startswith("test_")}
+    found = vars(test_graphed_models) | vars(test_buckets)
     return {
         name: test
         for name, test in found.items()
-        if "place" in inspect.signature(test).parameters
+        if name.startswith("test_")
+        and "place" in inspect.signature(test).parameters
         and not any(word in inspect.getsource(test) for word in without)
     }
 

@@ -102,6 +102,14 @@ def test_a_result_in_a_private_format_is_not_copied(monkeypatch):
     assert counts(graphed) == (0, 0, 3) and "a result cannot be copied" in reasons(graphed)
 
 
+def test_prepare_does_not_touch_state_in_a_private_format(monkeypatch):
+    cache = torch.zeros(4, device=NPU)
+    monkeypatch.setitem(torch_npu.formats, cache.data_ptr(), 29)
+    with pytest.raises(rt.Error, match="cannot be undone"):
+        rt.graphed(lambda x: x * cache.add_(1), buckets=[2]).prepare(on_npu(2, 4))
+    assert cache.cpu().tolist() == [0.0] * 4
+
+
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_a_module_is_replayed(mode):
     model = network()

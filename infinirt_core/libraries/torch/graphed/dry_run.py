@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary, WeakSet
 import torch
 
 from infinirt_core._graph.record.watchers import UncapturedWork
+from infinirt_core.libraries.torch.accelerator import accelerator
 from infinirt_core.libraries.torch.tensors import Storage, Tensor, is_dense, span_of, tensors_in
 from infinirt_core.libraries.torch.watch.base import Operation, locate
 from infinirt_core.libraries.torch.watch.rehearsal import Rehearsal
@@ -70,6 +71,8 @@ class DryRun(Rehearsal):
             offset = tensor.storage_offset() * tensor.element_size()
             if storage in self._scratch or (offset, span) in self._saved.get(storage, ()):
                 continue
+            if obstacle := accelerator().layout_obstacle(tensor):
+                raise UncapturedWork(f"{locate()[0]}: a write to a tensor cannot be undone: {obstacle}")
             if self._log is not None:
                 self._log.untag()  # The copy is none of the function's allocations.
             old = _bytes_of(storage, offset, span).clone()

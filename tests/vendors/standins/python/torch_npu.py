@@ -209,6 +209,8 @@ vars(npu).update(
     device_count=lambda: 1,
     _is_in_bad_fork=lambda: False,
     manual_seed_all=lambda seed: None,
+    get_rng_state=lambda device: None,
+    set_rng_state=lambda state, device: None,
     get_allocator_backend=lambda: "native",
     graph_pool_handle=lambda: (0, next(_numbers)),
     is_current_stream_capturing=_is_capturing,
