@@ -153,3 +153,26 @@ def test_odd_graphs_and_places(device, stream):
         own.close()
         graph.profile()
         device.default_stream.copy(y, x)
+
+
+def test_a_graphed_function_is_profiled_for_one_call(device, stream, count):
+    total, start, end = device.zeros(1, "int32"), device.event(timing=True), device.event(timing=True)
+
+    @rt.graphed(buckets=[4])
+    def step(stream, x):
+        stream.record(start)
+        with rt.label("count"):
+            stream.launch(count, 1, 1, total)
+            stream.launch(count, 1, 1, x)
+        stream.record(end)
+
+    x = device.zeros(3, "int32")
+    for calls in (1, 2):
+        profile = step.profile(stream, x)
+        assert total.numpy()[0] == x.numpy()[0] == calls
+    assert [node.labels for node in profile.nodes] == [(), ("count",), ("count",), ()]
+    step(stream, x)
+    assert start.elapsed_time(end) > 0 and step.stats().captures == 1
+    assert not step.find_nan(stream, x) and x.numpy()[0] == 4
+    with pytest.raises(rt.StateError, match="replayed no graph"):
+        step.profile(stream, device.zeros(5, "int32"))

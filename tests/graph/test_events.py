@@ -1,6 +1,7 @@
 """Events and labels that were recorded in a capture."""
 
 import asyncio
+import random
 import threading
 import time
 
@@ -337,3 +338,49 @@ def test_a_graph_whose_nodes_cannot_be_listed_says_so(tmp_path):
     for look in (graph.profile, graph.find_nan):
         with pytest.raises(rt.UnsupportedError, match="cannot list"):
             look()
+
+
+def ancestors_of(after):
+    found = []
+    for earlier in after:
+        found.append(set(earlier).union(*(found[index] for index in earlier)))
+    return found
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_in_random_forks_each_event_follows_what_its_stream_had_seen(seed):
+    device, rng = cuda_like_device(), random.Random(seed)
+    streams, x = [device.stream() for _ in range(3)], device.zeros((40, 8), "uint8")
+    # For each stream and each kept event, the rows that were filled before it.
+    seen, promised, events = {stream: set() for stream in streams}, {}, []
+    with streams[0].capture() as graph:
+        for side in streams[1:]:
+            side.wait(streams[0].record())
+        for row in range(40):
+            stream, earlier = rng.sample(streams, 2)
+            kind = rng.choices(("ours", "theirs", "join", "event"), (4, seed % 2, 3, 2))[0]
+            with rt.label(str(row)):
+                if kind == "join":
+                    stream.wait(earlier.record())
+                    seen[stream] |= seen[earlier]
+                elif kind == "event":
+                    events.append(stream.record(device.event(timing=rng.random() < 0.5)))
+                    promised[row] = set(seen[stream])
+                else:
+                    (fill_as_another_library if kind == "theirs" else rt.Stream.fill)(stream, x[row], 1)
+                    promised[row] = set(seen[stream])
+                    seen[stream].add(row)
+        for side in streams[1:]:
+            streams[0].wait(side.record())
+    nodes = graph.nodes
+    rows = [int(*node.labels) for node in nodes]
+    for node, ancestors in zip(nodes, ancestors_of(node.after for node in nodes), strict=True):
+        assert {rows[index] for index in ancestors if nodes[index].kind == "fill"} == promised[
+            rows[node.index]
+        ]
+    steps = graph._prepared()._plan.steps
+    optimised = ancestors_of([steps.index(earlier) for earlier in step.after] for step in steps)
+    for step, ancestors in zip(steps, optimised, strict=True):
+        if nodes[step.first].kind == "event":
+            assert promised[rows[step.first]] <= {rows[steps[place].first] for place in ancestors}
+    assert kinds(graph).count("event") == len(events)
