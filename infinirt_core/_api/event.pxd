@@ -20,6 +20,8 @@ cdef class Event:
     cdef str _why_stale
     # Whether its latest record is a native graph's, whose next launch will use the same handle.
     cdef bint _is_replayed
+    # What waits use in place of a timing event's own record, if that does not cover all that they expect.
+    cdef Handle _extension
     # Whether another library has its handle, and whether an await still needs its latest record.
     cdef bint _is_shared, _is_awaited
     cdef object __weakref__

@@ -44,6 +44,7 @@ class Event:
         self._point = 0
         self._mark: Any = None
         self._why_stale = _NO_NODE
+        self._extension: Handle | None = None
         self._is_shared = self._is_awaited = self._is_replayed = False
         self.timing = timing
 
@@ -146,7 +147,7 @@ class Event:
         return self._recorded(queue)
 
     def _recorded(self, queue: Queue) -> cython.int:
-        self._mark = None
+        self._mark = self._extension = None
         self._queue, self._point = queue, queue.submissions
         if queue.is_diverted():
             current_observers().event_recorded(queue=queue, event=self)
@@ -172,6 +173,18 @@ class Event:
             self._native, self._is_replayed, self._is_awaited = native, True, False
             self._recorded(queue)
 
+    def _extend(self, queue: Queue) -> None:
+        """If its latest record is on the queue, make waits for it cover the later work there too."""
+        if self._native is None or self._mark is not None or self._queue is not queue:
+            return
+        if not self.timing:
+            self._record_on(queue)
+            return
+        extension: Handle = self._context.handles.event(False)
+        queue.mark(extension)
+        self._recorded(queue)
+        self._extension = extension
+
     def _hold_back(self, queue: Queue) -> cython.int:
         """Make later work on the queue wait for this event."""
         native: Handle = self._use(queue.driver)
@@ -183,7 +196,7 @@ class Event:
             if queue.recorder is not None:
                 queue.recorder.forbid("waiting for an event that was recorded outside the capture")
             self._context.driver.usable()
-            queue.follow(native)
+            queue.follow(native if self._extension is None else self._extension)
             queue.depend_on(self._queue, self._point)
             if queue.is_diverted():
                 current_observers().event_followed(queue=queue, event=self)
@@ -204,7 +217,8 @@ class Event:
                 self._mark.recorder.forbid(action)
             raise CaptureError(f"{_STALE}, {self._why_stale}")
         admit_outside_captures(action)
-        return self._use(self._context.driver)
+        native: Handle = self._use(self._context.driver)
+        return native if self._extension is None else self._extension
 
 
 def as_event(value: object) -> Event:

@@ -109,8 +109,8 @@ class Graph:
         """Launch it with each node timed, wait, and return the times and the critical path.
 
         It counts as one launch, with `values` as for `launch`. Where all that the graph writes can be put
-        back, each time is the median of `runs` runs. With no stream, it waits for the device, and uses the
-        stream of the capture. It raises `UnsupportedError` if the device cannot time events, or cannot list
+        back, each time is the median of `runs` runs. It first waits for the device. With no stream, it uses
+        that of the capture. It raises `UnsupportedError` if the device cannot time events, or cannot list
         another library's nodes.
         """
         from infinirt_core._debug.stepping import profile_call
@@ -162,12 +162,10 @@ class Graph:
     def _own_launch(self, stream: Any, action: str, values: dict[str, Any]) -> Callable[[], None]:
         recording: Recording = self._use()
         if stream is None:
-            stream = recording.stream or self.device.default_stream
             try:
-                queue_of(stream).admit_wait(action)
+                queue_of(stream := recording.stream or self.device.default_stream)
             except ClosedError:
                 stream = self.device.default_stream
-            self.device.synchronize()
         queue_of(stream).admit_wait(action)
         return partial(self.launch, stream, **values)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 from functools import partial
+from math import inf
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from infinirt_core._debug.hooks import observing
@@ -56,6 +57,7 @@ class _Interceptor(Generic[_Result]):
         self._thread = None
         if reason := replay.recording.unreadable_reason:
             raise UnsupportedError(f"the nodes of {replay.recording.name} cannot be told apart: {reason}")
+        replay.recording.context.drain_all(inf)
         self.results.append(self._run(replay))
         current_observers().replayed_unseen(recording=replay.recording)
         return True

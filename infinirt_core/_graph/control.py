@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from math import inf
 from typing import Any
 
@@ -104,6 +104,15 @@ class ForeignWork(_AddedWork):
 
     def op(self) -> Op:
         return self._op
+
+
+def events_in(recording: Recording) -> Iterator[Any]:
+    """The program's events that a replay may record."""
+    for work in recording.works:
+        if isinstance(work, ConditionalWork):
+            yield from events_in(work.body)
+        elif isinstance(work, EventWork) and work.event is not None:
+            yield work.event
 
 
 def run_while_set(

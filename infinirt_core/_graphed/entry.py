@@ -87,6 +87,8 @@ class Entry:
                 call.stream, queue, self.trace.values_for(call.values) if call.values else None
             )
             copy_all(transfers, queue, after)
+            if after:
+                self.executable._extend_events(queue)
         finally:
             leave_locks(self.locks, len(self.locks), queue)
         return results[0] if self.has_bare_result else self.trace.result_with(results)
@@ -141,7 +143,9 @@ def launch_between(
         if not before(call):
             return NotImplemented
         executable._launch(stream, queue, None)
-        return after(call)
+        result = after(call)
+        executable._extend_events(queue)
+        return result
     finally:
         leave_locks(locks, len(locks), queue)
 

@@ -384,3 +384,26 @@ def test_in_random_forks_each_event_follows_what_its_stream_had_seen(seed):
         if nodes[step.first].kind == "event":
             assert promised[rows[step.first]] <= {rows[steps[place].first] for place in ancestors}
     assert kinds(graph).count("event") == len(events)
+
+
+@pytest.mark.parametrize("timing", [False, True])
+def test_a_graphed_functions_event_covers_the_arguments_that_it_wrote(device, stream, other, timing):
+    start, written = device.event(timing=True), device.event(timing=timing)
+    slow, scratch = device.compile(SLOW).kernel("slow", rt.InOut, "int32"), device.zeros(1, "uint32")
+    y = device.zeros(8, "uint8")
+
+    @rt.graphed
+    def step(stream, x):
+        stream.record(start)
+        stream.fill(x, 4)
+        stream.record(written)
+        stream.launch(slow, 1, 1, scratch, 10_000_000)
+
+    for _ in range(3):
+        step(stream, x := device.zeros(8, "uint8"))
+        other.wait(written)
+        other.copy(y, x)
+        assert (y.numpy() == 4).all()
+    assert step.stats().replays == 3
+    if timing:
+        assert start.elapsed_time(written) < step.profile(stream, x).microseconds[-1] / 1e3 / 2

@@ -22,6 +22,8 @@ cdef class Executable:
     cdef list _parts
     # Each event that the lowering records, with the handle that it uses. None if it records no handle at all.
     cdef list _events
+    # The program's events that a launch may record, in any part or body. None if there are none.
+    cdef list _all_events
     # The captured order, for launches whose tensor parameters have aliases, and how many there were.
     cdef Lowering _cautious
     cdef Py_ssize_t _aliased_launches
@@ -36,4 +38,5 @@ cdef class Executable:
     cdef int _launch_in_turn(self, Recording recording, stream, Queue queue, dict values) except -1
     cpdef int _run(self, stream, Queue queue, dict values) except -1
     cdef int _run_program(self, Lowering lowering, Queue queue) except -1
+    cdef int _extend_events(self, Queue queue) except -1
     cpdef Recording _check_open(self)

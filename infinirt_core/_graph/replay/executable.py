@@ -12,7 +12,7 @@ from infinirt_core._engine.context import Context
 from infinirt_core._engine.host_call import HostWork
 from infinirt_core._engine.lifetimes import Owner
 from infinirt_core._engine.queue import Queue
-from infinirt_core._graph.control import ConditionalWork, run_while_set
+from infinirt_core._graph.control import ConditionalWork, events_in, run_while_set
 from infinirt_core._graph.lock import ReplayLock
 from infinirt_core._graph.nodes import first_user
 from infinirt_core._graph.passes.pipeline import explain
@@ -61,6 +61,9 @@ class Executable:
         finally:
             if was_collecting:
                 resume_collector()
+        self._all_events: list[Any] | None = None
+        if has_events or self._parts is not None:
+            self._all_events = list(dict.fromkeys(events_in(recording))) or None
         if has_events and self._lowering is not None:
             records: list[Any] = [work for work in recording.works if work.kind == "event"]
             self._events = [(work.event, work.handle) for work in records if work.event is not None]
@@ -194,6 +197,13 @@ class Executable:
                 queue.hold(recording)
                 submit_node(recording, stream, queue, values, part)
 
+    def _extend_events(self, queue: Queue) -> cython.int:
+        """Make waits for its events cover the work so far, which delivers what its launch has written."""
+        if self._all_events is not None:
+            for event in self._all_events:
+                event._extend(queue)
+        return 0
+
     def _nest(self, recording: Recording, stream: object, queue: Queue, values: dict[str, Any]) -> None:
         if recording.has_foreign_work or recording.is_imported:
             raise UnsupportedError(f"{self._name} holds other libraries' work, so it cannot join a capture")
@@ -242,9 +252,8 @@ class Executable:
             yield f"{self._aliased_launches} launches ran as captured, since a tensor parameter had an alias"
 
     def _close(self) -> None:
-        self._recording = self._lowering = self._cautious = self._parts = self._arguments = self._events = (
-            None
-        )
+        self._recording = self._lowering = self._cautious = self._parts = self._arguments = None
+        self._events = self._all_events = None
 
 
 def launch(executable: Executable, stream: object, queue: Queue, values: dict[str, Any]) -> None:
