@@ -181,7 +181,9 @@ class _Search:
 def _no_cause(work: Work, inputs: list[_View]) -> str:
     if work.opaque:
         return "not all that it reads can be seen"
-    return "all that it read was finite" if inputs else "it read no floats"
+    if work.kind == "copy":
+        return "its source held them"
+    return "its input tensors were finite" if inputs else "it has no input tensor of floats"
 
 
 def _is_blind(work: Work) -> bool:

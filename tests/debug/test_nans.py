@@ -31,7 +31,7 @@ def test_the_first_writer_is_found_though_a_launch_left_nans_everywhere(device, 
     assert report and report.node.index == 1 and not last.numpy().any()
     assert str(report).startswith(f"node 1 (norm: root, {__file__}:")
     assert str(report).endswith(
-        "wrote NaN to 2 of the 4 elements of argument 1 (float32), first at 2; all that it read was finite"
+        "wrote NaN to 2 of the 4 elements of argument 1 (float32), first at 2; its input tensors were finite"
     )
     clean = graph.find_nan(by=1.0)
     assert not clean and clean.unseen == () and last.numpy()[0] == 3

@@ -101,7 +101,7 @@ def test_a_graphed_model_is_profiled_and_its_first_nan_found(gpu, torch):
         graphed(x), graphed(x)
         assert graphed(x).isnan().any()
         report = graphed.find_nan(x)
-    assert report.node.label == "aten.sqrt in 2" and "all that it read was finite" in str(report)
+    assert report.node.label == "aten.sqrt in 2" and "its input tensors were finite" in str(report)
 
 
 def test_a_profile_draws_random_numbers_once(gpu, torch):
