@@ -20,6 +20,7 @@ from tests.support import ROOT
 CONSTRUCTED = {"GraphPool", "Graphed", "Param"}
 # A call that returns one of these says how long it lives, or what it keeps alive.
 OWNERS = {"Buffer", "Event", "Graph", "GraphExec", "Kernel", "Module", "Stream", "TensorView"}
+PLAIN_TYPES = {"cython.bint": "bool", "npt.NDArray[Any]": "numpy.ndarray", "np.dtype[Any]": "numpy.dtype"}
 SAYS_RESULT = re.compile(
     r"^(As|An?|The|Every|Say|Create|Allocate|Count|Draw|Find|Make|Open|View)\b|\b[Rr]eturn"
 )
@@ -42,7 +43,10 @@ class Entry:
 
     @property
     def result(self):
-        return ast.unparse(self.node.returns) if getattr(self.node, "returns", None) else "None"
+        spelled = ast.unparse(self.node.returns) if getattr(self.node, "returns", None) else "None"
+        for internal, public in PLAIN_TYPES.items():
+            spelled = spelled.replace(internal, public)
+        return spelled
 
     @property
     def parameters(self):
@@ -96,7 +100,7 @@ def members(kind):
                 found.setdefault(name, member)
     if whole.name in CONSTRUCTED:
         whole.node = found["__init__"].node
-    return [whole, *(member for name, member in found.items() if not name.startswith("_"))]
+    return [whole, *(member for name, member in sorted(found.items()) if not name.startswith("_"))]
 
 
 def is_error(value):
@@ -157,8 +161,7 @@ def gaps(entry, known):
     return missing
 
 
-def all_gaps():
-    found = entries()
+def all_gaps(found):
     known = {entry.name: entry for entry in found}
     return [
         f"{entry.path.relative_to(ROOT)}: {entry.name} lacks {', '.join(missing)}"
@@ -199,7 +202,8 @@ def api_reference():
             "## Classes",
             *(class_section(kind) for kind in classes() if not is_error(kind)),
             "## Flat functions",
-            *paragraphs(rt.runtime.__doc__),
+            "These are in `infinirt_core.runtime`.",
+            *paragraphs(rt.runtime.__doc__)[1:],
             *map(item, functions(rt.runtime)),
             "## Errors",
             table(["Error", "Is also", "Means"], [error_row(kind) for kind in classes() if is_error(kind)]),
@@ -208,4 +212,4 @@ def api_reference():
 
 
 if __name__ == "__main__":
-    sys.exit("\n".join(sorted(all_gaps())) or None)
+    sys.exit("\n".join(sorted(all_gaps(entries()))) or None)

@@ -133,6 +133,18 @@ def test_buckets_share_a_pool_that_outlives_its_first_graph():
     assert graphed.stats().captures >= 4 and "raised" not in reasons(graphed)
 
 
+def test_a_dropped_function_lets_its_graph_go_once_the_device_is_idle(device):
+    gc.collect()
+    device.trim()
+    graphed, before = rt.graphed(lambda x: x * 2), torch_npu._pool_users.total()
+    agree(graphed, lambda x: x * 2)
+    assert torch_npu._pool_users.total() == before + 1
+    del graphed
+    gc.collect()
+    device.synchronize()
+    assert torch_npu._pool_users.total() == before
+
+
 def test_writes_to_arguments_and_state_happen_once():
     total = torch.zeros(4, device=NPU)
 
