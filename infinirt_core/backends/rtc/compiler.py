@@ -31,7 +31,7 @@ _SYNONYMS = {"--gpu-architecture": "-arch", "--std": "-std", "--generate-line-in
 
 def stored_params(stored: Iterable[dict[str, Any]]) -> tuple[ParamInfo, ...]:
     """Parameters from their fields as JSON gives them back."""
-    return tuple([ParamInfo(**each | {"kinds": tuple(each["kinds"])}) for each in stored])
+    return tuple([ParamInfo(**{**each, "kinds": tuple(each["kinds"])}) for each in stored])
 
 
 class Source:
