@@ -102,21 +102,26 @@ class Tracer:
 
     @hookimpl(wrapper=True, tryfirst=True)
     def replay(self, replay: Replay) -> Generator[None, bool, bool]:
-        recording, timed = replay.recording, list[TimedReplay]()
+        recording, timed, launched = replay.recording, None, list[TimedReplay]()
         can_time = recording.context.capabilities["timing"] and not recording.unreadable_reason
         if self._shows_nodes and can_time and recording.works:
-            replay.launch = partial(self._launch_timed, replay, timed)
-        with self._span(replay.queue, f"graph of {len(recording.works)} nodes", recording.name, timed):
-            return (yield)
+            timed = self._timed_replay(recording)
+            replay.launch = partial(
+                _launch_timed, timed, replay.stream, replay.queue, replay.values, launched
+            )
+        with self._span(replay.queue, f"graph of {len(recording.works)} nodes", recording.name, launched):
+            outcome = yield
+        if timed is not None and not launched:  # Another observer has run the replay in its own way.
+            with self._lock:
+                self._idle.append(timed)
+        return outcome
 
-    def _launch_timed(self, replay: Replay, launched: list[TimedReplay]) -> None:
+    def _timed_replay(self, recording: Recording) -> TimedReplay:
         with self._lock:
             self._time_spans(wait=False)
-            if timed := next((each for each in self._idle if each.recording is replay.recording), None):
+            if timed := next((each for each in self._idle if each.recording is recording), None):
                 self._idle.remove(timed)
-        timed = timed or TimedReplay(replay.recording)
-        timed.launch(replay.stream, replay.queue, replay.values)
-        launched.append(timed)
+        return timed or TimedReplay(recording)
 
     def add_on_host(self, name: str, start: float, details: dict[str, str]) -> None:
         thread = threading.current_thread()
@@ -210,6 +215,13 @@ class Tracer:
                 {"ph": "M", "name": kind, "pid": pid or number, "tid": number, "args": {"name": name}}
             )
         return self._numbers[key]
+
+
+def _launch_timed(
+    timed: TimedReplay, stream: object, queue: Queue, values: dict[str, Any], launched: list[TimedReplay]
+) -> None:
+    timed.launch(stream, queue, values)
+    launched[:] = [timed]
 
 
 def _slices(nodes: list[Node], depth: int = 0) -> Iterator[tuple[str, Node, Node, dict[str, str]]]:
