@@ -197,3 +197,10 @@ def test_a_compiled_module_is_prepared(cuda):
         x = torch.randn(*shape, 64, device=cuda)
         torch.testing.assert_close(graphed(x), model(x), atol=1e-3, rtol=1e-3)
     assert counts(graphed) == (2, 4, 0), reasons(graphed)
+
+
+@pytest.mark.parametrize("function", [lambda x: x[:, -1] * 1, lambda x: x.mean(1), lambda x: x.softmax(1)])
+def test_prepare_refuses_padding_that_takes_part(place, function):
+    graphed = rt.graphed(function, dims={"x": ("B", "T")}, buckets={"B": [4], "T": [4, 8]})
+    with pytest.raises(rt.ArgumentError, match="from B=2, T=4 to B=4, T=8 changes output 0"):
+        graphed.prepare(torch.rand(2, 4, device=place))

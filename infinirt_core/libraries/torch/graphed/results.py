@@ -171,7 +171,11 @@ class Results:
         for place, shape in enumerate(shapes or ()):
             whole = tensors[place]
             tensors[place] = part = leading(whole, shape)
-            if part is not whole and span_of(part) > part.nbytes and span_of(whole) == whole.nbytes:
+            if shape[1:] == whole.shape[1:] and part.is_contiguous():
+                continue
+            if part.is_contiguous() and whole.is_contiguous():  # Axes of length one have other strides.
+                tensors[place] = part.flatten().view(shape)
+            elif span_of(part) > part.nbytes and span_of(whole) == whole.nbytes:
                 places.add(place)
         for place, number, offset in self._of_arguments:
             given = arguments.tensors[number]
