@@ -46,7 +46,7 @@ def read_dims(dims: Mapping[str, Any]) -> dict[Path, Axes]:
 
 
 def read_pads(pad: object) -> dict[Path, Any]:
-    pads = dict(_flattened(pad)) if isinstance(pad, Mapping) else {(ANY_STEP,): pad}
+    pads: dict[Path, Any] = dict(_flattened(pad)) if isinstance(pad, Mapping) else {(ANY_STEP,): pad}
     for path, value in pads.items():
         if isinstance(value, str) and value.strip().lower() == EDGE:
             pads[path] = EDGE

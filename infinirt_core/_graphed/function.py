@@ -318,7 +318,7 @@ class Graphed:
 
     def _match(self, key: object, call: Call) -> Variant | None:
         variant: Variant
-        variants: list[Any] | None = self._variants.get(key)
+        variants: list[Variant] | None = self._variants.get(key)
         for variant in variants or ():
             guard: Guard | None = variant.guard
             if guard is not None and guard.holds(self._function, call.leaves.roots):

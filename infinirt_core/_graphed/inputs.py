@@ -50,7 +50,7 @@ class StandIns:
             whole, shape = self.tensors[place], fit.shapes[place]
             if padding is None or shape == whole.shape or not whole.nbytes:
                 continue
-            if padding.value is EDGE and prod(shape):
+            if padding.value is EDGE and all(shape):
                 for added, last in edges_of(shape, padding):
                     copies.edges.extend((whole[added], _repeated(whole[last], whole[added].shape)))
             elif shape[1:] == whole.shape[1:]:
@@ -63,7 +63,8 @@ class StandIns:
 
 def stand_ins_for(call: Call, keeps_strides: bool) -> StandIns | None:
     """None if an argument's strides cannot be kept."""
-    tensors, constants, fit = [], {}, call.fit
+    tensors: list[TensorView] = []
+    constants, fit = {}, call.fit
     for tensor, shape, padding in zip(call.tensors, fit.padded, fit.dimensions.paddings, strict=True):
         is_dense = tensor.is_contiguous or not keeps_strides
         if (twin := dense_like(tensor, shape) if is_dense else _strided_like(tensor, shape, padding)) is None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from time import monotonic
-from types import CellType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from infinirt_core._engine.host_call import name_of
@@ -107,7 +107,7 @@ class Checkpoint:
                 self._steps.append(partial(_restore_globals, value.__globals__, names, saved))
             for cell in value.__closure__ or ():
                 with suppress(ValueError):  # It is empty.
-                    self._steps.append(partial(CellType.cell_contents.__set__, cell, cell.cell_contents))  # type: ignore[attr-defined]
+                    self._steps.append(partial(setattr, cell, "cell_contents", cell.cell_contents))
         if isinstance(value, (dict, list, set, deque)):
             self._steps.append(
                 partial(_refill, value, dict(value) if isinstance(value, dict) else list(value))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from math import prod
 from typing import Any, NamedTuple
 
 import torch
@@ -91,7 +90,7 @@ class StandIns:
             plan.targets.append((real, real.data_ptr(), span_of(real), has_gaps))
             if padding is None or shape == whole.shape:
                 continue
-            if padding.value is EDGE and prod(shape):
+            if padding.value is EDGE and all(shape):
                 for added, last in edges_of(shape, padding):
                     plan.edges.append((_without_repeats(whole[added]), _without_repeats(whole[last])))
                 continue
