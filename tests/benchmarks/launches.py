@@ -1,7 +1,7 @@
 """The host's cost of a launch, by the kind of its arguments. The operations suite runs these."""
 
 import ctypes
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from importlib import import_module
 from importlib.util import find_spec
 
@@ -30,6 +30,11 @@ KINDS = {
         "add",
         "torch_x, torch_y, torch_bias, 1",
         "torch_x.data_ptr(), torch_y.data_ptr(), torch_bias.data_ptr(), one",
+    ),
+    "with views of PyTorch's tensors": (
+        "add",
+        "from_torch_x, from_torch_y, from_torch_bias, 1",
+        "x, y, bias, one",
     ),
 }
 
@@ -84,13 +89,16 @@ def peers(mine, kernel, arguments):
     return found
 
 
+@contextmanager
 def with_torch(device, mine):
-    """Give PyTorch the same memory, and on a GPU, a block in which it uses our stream."""
+    """Give PyTorch the same memory, and on a GPU, our stream."""
     torch = import_module("torch")
-    mine |= {f"torch_{name}": torch.from_dlpack(mine[name]) for name in ("x", "y", "bias")}
-    if device.type == "cpu":
-        return nullcontext()
-    return torch.cuda.stream(torch.cuda.ExternalStream(mine["stream"].handle))
+    is_cpu = device.type == "cpu"
+    with nullcontext() if is_cpu else torch.cuda.stream(torch.cuda.ExternalStream(mine["stream"].handle)):
+        for name in ("x", "y", "bias"):
+            mine[f"torch_{name}"] = tensor = torch.from_dlpack(mine[name])
+            mine[f"from_torch_{name}"] = rt.from_dlpack(tensor)
+        yield
 
 
 def launches(device):

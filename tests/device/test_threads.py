@@ -7,6 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+import infinirt_core as rt
+from infinirt_core.plugin.discovery import load_plugin
+
 
 @pytest.fixture
 def frequent_switches():
@@ -31,10 +34,11 @@ def test_threads_queue_wait_and_read_on_one_stream(device, stream, frequent_swit
         list(pool.map(work, range(6)))
 
 
-@pytest.mark.parametrize("pause", [0, 0.002])
-def test_long_moves_on_several_streams_move_every_byte(device, pause):
+@pytest.mark.parametrize(("cores", "pause"), [(1, 0), (7, 0), (7, 0.002)])
+def test_long_moves_on_several_streams_move_every_byte(monkeypatch, cores, pause):
     """With a pause, the workers have gone to sleep before each turn."""
-    random = np.random.default_rng(0)
+    monkeypatch.setattr("infinirt_core.backends.cpu.hooks._core_count", lambda: cores)
+    device, random = rt.Device(load_plugin("cpu"), 0), np.random.default_rng(0)
     streams = [device.stream() for _ in range(3)]
     for length in random.integers(1 << 16, 1 << 20, 8):
         source = device.asarray(values := random.integers(1, 99, (length, 3), "int16"))
