@@ -1,4 +1,4 @@
-"""Generate text greedily with a Qwen3 or Llama model."""
+"""Generate text with a Qwen3 or Llama model."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import infinirt_core as rt
 from examples.decode.checkpoint import Checkpoint, CheckpointError
 from examples.decode.generate import Generator
 from examples.decode.model import Model
+from examples.decode.sampling import Sampling
 from examples.decode.serve import SLOTS, Server
 from examples.decode.text import Text
 
@@ -25,6 +26,13 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--device", help="such as cpu or nvidia:0; by default an accelerator if one works")
     parser.add_argument("--tokens", type=int, default=128, help="the most to generate (%(default)s)")
+    parser.add_argument(
+        "--temperature", type=float, default=0.0, help="0, the default, takes the likeliest token"
+    )
+    parser.add_argument(
+        "--top-p", type=float, default=1.0, help="draw from the likeliest tokens of this total probability"
+    )
+    parser.add_argument("--seed", type=int, default=0, help="the same seed gives the same text (%(default)s)")
     parser.add_argument("--no-graph", action="store_true", help="launch every kernel from Python")
     parser.add_argument("--raw", action="store_true", help="continue the prompt, without the chat template")
     parser.add_argument("--ignore-eos", action="store_true", help="go on past the end of the answer")
@@ -35,6 +43,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def run(options: argparse.Namespace) -> None:
+    sampling = Sampling(options.temperature, options.top_p, options.seed)
     device = rt.device(options.device, require="compile")
     checkpoint = Checkpoint(options.model)
     text = Text(checkpoint)
@@ -47,10 +56,10 @@ def run(options: argparse.Namespace) -> None:
     stop = () if options.ignore_eos else text.stop_tokens
     if len(prompts) == 1:
         generator = Generator(model, graph=not options.no_graph)
-        stream_answer(generator, text.pieces(generator.generate(prompts[0], options.tokens, stop)))
+        stream_answer(generator, text.pieces(generator.generate(prompts[0], options.tokens, stop, sampling)))
         return
     server, answers = Server(model, graph=not options.no_graph), [list[int]() for _ in prompts]
-    for number, token in server.serve(prompts, options.tokens, stop):
+    for number, token in server.serve(prompts, options.tokens, stop, sampling):
         answers[number].append(token)
     for prompt, answer in zip(options.prompts, answers, strict=True):
         print(f"> {prompt}\n{''.join(text.pieces(answer))}\n")

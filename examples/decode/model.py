@@ -1,109 +1,87 @@
-"""The model on a device: its weights, its sequences' state, and the launches of one step."""
+"""The model on a device: its weights, its sequences' state, and the launches that advance them."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
 import infinirt_core as rt
 from examples.decode.checkpoint import Array, Checkpoint
-from infinirt_core import In, InOut, Out
+from examples.decode.sampling import GREEDY, RECORD, Sampling
+from examples.decode.tuning import Tuning, tune
 
-_SOURCES = Path(__file__).with_name("kernels")
-_PARAMS: dict[str, tuple[rt.Access, ...]] = {
-    "embed": (In, In, In, In, In, Out, Out, Out),
-    "project_qkv": (In, In, In, Out),
-    "attend": (In, In, In, In, In, InOut, InOut, Out),
-    "project_attended": (In, In, InOut),
-    "project_gated": (In, In, In, Out),
-    "project_down": (In, In, InOut),
-    "project_logits": (In, In, In, Out),
-    "advance": (In, In, In, In, InOut, InOut, Out),
-}
-
-
-@dataclass(frozen=True)
-class _Tuning:
-    """How a backend's kernels divide the work. `wide_threads` is for the kernels of one block a row."""
-
-    threads: int
-    wide_threads: int
-    pairs_per_block: int
-    splits: int
-    stages_inputs: bool
-
-
-_TUNINGS = {"cpu": _Tuning(32, 32, 16, 1, False), "nvidia": _Tuning(256, 1024, 8, 8, True)}
+# In `slots`, a row that stands for no sequence.
+PADDING = -1
 
 
 class _Layer:
-    def __init__(self, model: Model, checkpoint: Checkpoint, number: int) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, number: int, device: rt.Device, tuning: Tuning, dtype: str
+    ) -> None:
         def weight(name: str, *shape: int) -> Array:
             return checkpoint.weight(f"model.layers.{number}.{name}", *shape)
 
-        upload = model.device.asarray
+        def upload(matrix: Array) -> rt.TensorView:
+            return device.asarray(tuning.arrange(matrix), dtype)
+
         hidden, inner, head_dim = checkpoint.hidden, checkpoint.inner, checkpoint.head_dim
         widths = {"q": checkpoint.heads, "k": checkpoint.kv_heads, "v": checkpoint.kv_heads}
         qkv = [weight(f"self_attn.{part}_proj", heads * head_dim, hidden) for part, heads in widths.items()]
-        self.qkv = upload(np.concatenate(qkv), model.dtype)
-        self.output = upload(weight("self_attn.o_proj", hidden, checkpoint.heads * head_dim), model.dtype)
+        self.qkv = upload(np.concatenate(qkv))
+        self.output = upload(weight("self_attn.o_proj", hidden, checkpoint.heads * head_dim))
         # Each gate row lies beside its up row, so that one pair of products gives one result.
         gate_and_up = [weight(f"mlp.{part}_proj", inner, hidden) for part in ("gate", "up")]
-        self.gated = upload(np.stack(gate_and_up, axis=1).reshape(-1, hidden), model.dtype)
-        self.down = upload(weight("mlp.down_proj", hidden, inner), model.dtype)
-        self.attention_gain = upload(weight("input_layernorm", hidden), "float32")
-        self.mlp_gain = upload(weight("post_attention_layernorm", hidden), "float32")
+        self.gated = upload(np.stack(gate_and_up, axis=1).reshape(-1, hidden))
+        self.down = upload(weight("mlp.down_proj", hidden, inner))
+        self.attention_gain = device.asarray(weight("input_layernorm", hidden), "float32")
+        self.mlp_gain = device.asarray(weight("post_attention_layernorm", hidden), "float32")
         head_gains = np.ones((2, head_dim), "float32")
         if checkpoint.has_head_norm:
             head_gains[:] = [weight(f"self_attn.{part}_norm", head_dim) for part in "qk"]
-        self.head_gains = upload(head_gains)
-        self.cache = model.device.zeros((model.slots, checkpoint.kv_heads, 2, model.capacity, head_dim))
+        self.head_gains = device.asarray(head_gains)
 
 
 class Model:
-    """Holds `slots` sequences of up to `capacity` tokens. Their tokens and positions live on the device.
+    """Holds `slots` sequences of at least `capacity` tokens. Their tokens and positions live on the device.
 
-    Weights keep the checkpoint's type, and all arithmetic is in float32. `tuned_for` names the backend whose
-    kernels to use, if not the device's own.
+    Weights keep the checkpoint's type. Activations, the cache and sums are float32; on tensor cores an
+    activation counts with 16 significant bits or more. `tuned_for` names the backend whose kernels to use, if
+    not the device's own.
     """
 
     def __init__(
         self, checkpoint: Checkpoint, device: rt.Device, capacity: int, slots: int = 1, tuned_for: str = ""
     ) -> None:
-        self._tuned_for = tuned_for or device.type
-        if self._tuned_for not in _TUNINGS:
-            raise rt.UnsupportedError(f"this example has kernels for {' and '.join(_TUNINGS)}, not {device}")
-        self.checkpoint, self.device, self.capacity, self.slots = checkpoint, device, capacity, slots
-        self._tuning = _TUNINGS[self._tuned_for]
-        hidden, heads, head_dim = checkpoint.hidden, checkpoint.heads, checkpoint.head_dim
-        self._embedding = device.asarray(
-            checkpoint.weight("model.embed_tokens", checkpoint.vocabulary, hidden)
-        )
-        self.dtype = self._embedding.dtype
-        self._kernels = self._compile()
-        self._head = self._embedding
+        self.checkpoint, self.device, self.slots = checkpoint, device, slots
+        self.capacity = capacity = -(-capacity // 32) * 32
+        hidden, kv_heads, head_dim = checkpoint.hidden, checkpoint.kv_heads, checkpoint.head_dim
+        embedding = checkpoint.weight("model.embed_tokens", checkpoint.vocabulary, hidden)
+        dtype, gpu = embedding.dtype.name, device if device.type == "nvidia" else None
+        self._tuning = tuning = tune(checkpoint, tuned_for or device.type, dtype, capacity, gpu)
+        module = device.compile(tuning.source)
+        self._kernels = {name: module.kernel(name) for name in tuning.kernels}
+
+        self._embedding = self._head = device.asarray(tuning.arrange(embedding))
         if "lm_head" in checkpoint or not checkpoint.config.get("tie_word_embeddings"):
-            self._head = device.asarray(checkpoint.weight("lm_head", *self._embedding.shape), self.dtype)
+            self._head = device.asarray(tuning.arrange(checkpoint.weight("lm_head", *embedding.shape)), dtype)
         self._final_gain = device.asarray(checkpoint.weight("model.norm", hidden), "float32")
-        self._layers = [_Layer(self, checkpoint, number) for number in range(checkpoint.layers)]
+        self._layers = [
+            _Layer(checkpoint, number, device, tuning, dtype) for number in range(checkpoint.layers)
+        ]
         self._rotary = device.asarray(checkpoint.rotary_table(capacity))
 
+        self._caches = [device.zeros((slots, kv_heads, 2, capacity, head_dim)) for _ in self._layers]
         self._tokens, self._positions = device.zeros((slots, capacity), "int32"), device.zeros(slots, "int32")
         self._prompt_lengths = device.zeros(slots, "int32")
+        self._samplings = device.zeros((slots, RECORD.itemsize), "uint8")
         self._emitted = device.alloc_host(4 * slots * capacity)
         self.emitted: Array = np.asarray(self._emitted).view("int32").reshape(slots, capacity)
-        self._x, self._angles = device.empty((slots, hidden)), device.empty((slots, head_dim))
-        self._row_positions = device.empty(slots, "int32")
-        self._qkv = device.empty((slots, (heads + 2 * checkpoint.kv_heads) * head_dim))
-        self._scratch = device.zeros((slots, heads, self._tuning.splits * (head_dim + 2) + 1))
-        self._attended = device.empty((slots, heads * head_dim))
-        self._gated = device.empty((slots, checkpoint.inner))
+        partials = checkpoint.heads // kv_heads * tuning.splits
+        self._scratch = device.zeros((slots, kv_heads, partials * (head_dim + 4) + 4))
         self.logits = device.zeros((slots, checkpoint.vocabulary))
 
-    def start(self, stream: rt.Stream, slot: int, prompt: Sequence[int]) -> None:
+    def start(self, stream: rt.Stream, slot: int, prompt: Sequence[int], sampling: Sampling = GREEDY) -> None:
         """Put a prompt in a slot, at position zero."""
         if not 0 < len(prompt) < self.capacity or not all(
             0 <= t < self.checkpoint.vocabulary for t in prompt
@@ -112,65 +90,61 @@ class Model:
                 f"a prompt takes 1 to {self.capacity - 1} tokens of the model's vocabulary"
             )
         stream.copy(self._tokens[slot, : len(prompt)], np.array(prompt, "int32"))
-        stream.copy(self._prompt_lengths[slot], np.array(len(prompt), "int32"))
+        stream.copy(self._samplings[slot], sampling.record())
+        stream.assign(self._prompt_lengths[slot], len(prompt))
         stream.fill(self._positions[slot], 0)
 
-    def step(self, stream: rt.Stream, slots: rt.TensorView, choose: bool = True) -> None:
-        """Queue one position of the sequences in `slots`. Without `choose`, it skips the logits."""
-        tuning, kernels, x, batch = self._tuning, self._kernels, self._x, len(slots)
+    def prefill(self, stream: rt.Stream, slots: rt.TensorView) -> None:
+        """Queue the next tokens of one prompt, short of its last. `slots` has its slot once for each of them,
+        and then any padding."""
+        self._through_layers(stream, slots, is_chunk=True)
+        stream.launch(self._kernels["pass_chunk"], 1, 32, slots, self._positions, len(slots))
 
-        def project(name: str, matrix: rt.TensorView, *args: rt.TensorView) -> None:
-            rows, columns = matrix.shape
-            grid = batch, -(-rows // (2 * tuning.pairs_per_block))
-            shared = 4 * columns * tuning.stages_inputs
-            stream.launch(kernels[name], grid, tuning.threads, matrix, *args, shared=shared)
+    def step(self, stream: rt.Stream, slots: rt.TensorView) -> None:
+        """Queue one position of each sequence in `slots`, and the choice of its next token."""
+        if len(slots) > self.slots:
+            raise rt.ArgumentError(f"a batch of {len(slots)} is more than the model's {self.slots} slots")
+        x = self._through_layers(stream, slots, is_chunk=False)
+        self._project(stream, "logits", self._head, self._final_gain, x, self.logits)
+        choice = self._samplings, self._prompt_lengths, slots, self.logits
+        state = self._positions, self._tokens, self._emitted
+        stream.launch(self._kernels["advance"], len(slots), self._tuning.row_threads, *choice, *state)
 
-        state = slots, self._tokens, self._positions
-        inputs = x, self._angles, self._row_positions
+    def _through_layers(self, stream: rt.Stream, slots: rt.TensorView, is_chunk: bool) -> rt.TensorView:
+        kernels, tuning, checkpoint, rows = self._kernels, self._tuning, self.checkpoint, len(slots)
+        heads, kv_heads, head_dim = checkpoint.heads, checkpoint.kv_heads, checkpoint.head_dim
+        widths = checkpoint.hidden, (heads + 2 * kv_heads) * head_dim, heads * head_dim, checkpoint.inner
+        x, qkv, attended, gated = (self.device.empty((rows, width)) for width in widths)
+        state = slots, self._positions
         stream.launch(
-            kernels["embed"], batch, tuning.wide_threads, self._embedding, self._rotary, *state, *inputs
+            kernels["embed"], rows, tuning.threads, self._embedding, *state, self._tokens, x, is_chunk
         )
-        for layer in self._layers:
-            project("project_qkv", layer.qkv, layer.attention_gain, x, self._qkv)
-            stream.launch(
-                kernels["attend"], (batch, self.checkpoint.heads, tuning.splits), tuning.threads,
-                layer.head_gains, slots, self._row_positions, self._angles, self._qkv,
-                layer.cache, self._scratch, self._attended,
-            )  # fmt: skip
-            project("project_attended", layer.output, self._attended, x)
-            project("project_gated", layer.gated, layer.mlp_gain, x, self._gated)
-            project("project_down", layer.down, self._gated, x)
-        if choose:
-            project("project_logits", self._head, self._final_gain, x, self.logits)
-        choice = self.logits, self._prompt_lengths, self._row_positions
-        stream.launch(kernels["advance"], batch, tuning.wide_threads, *choice, *state, self._emitted)
+        for layer, cache in zip(self._layers, self._caches, strict=True):
+            self._project(stream, "qkv", layer.qkv, layer.attention_gain, x, qkv)
+            attention = layer.head_gains, self._rotary, *state, qkv, cache
+            if tuning.splits and not is_chunk:
+                grid: tuple[int, ...] = rows, kv_heads, tuning.splits
+                stream.launch(
+                    kernels["attend_new"], grid, tuning.threads, *attention, attended, self._scratch
+                )
+            else:
+                stream.launch(kernels["remember"], (rows, kv_heads), 32, *attention, is_chunk)
+                grid = rows, tuning.attend_blocks
+                stream.launch(kernels["attend_cached"], grid, tuning.threads, *attention, attended, is_chunk)
+            self._project(stream, "attended", layer.output, None, attended, x)
+            self._project(stream, "gated", layer.gated, layer.mlp_gain, x, gated)
+            self._project(stream, "down", layer.down, None, gated, x)
+        return x
 
-    def _compile(self) -> dict[str, rt.Kernel]:
-        module = self.device.compile(self.source(self.checkpoint, self._tuned_for, self.dtype, self.capacity))
-        return {name: module.kernel(name, *params) for name, params in _PARAMS.items()}
-
-    @staticmethod
-    def source(checkpoint: Checkpoint, backend: str, dtype: str, capacity: int) -> str:
-        if dtype not in ("bfloat16", "float16", "float32"):
-            raise rt.UnsupportedError(f"weights of type {dtype} are not supported")
-        tuning = _TUNINGS[backend]
-        sizes = {
-            "HIDDEN": checkpoint.hidden,
-            "INNER": checkpoint.inner,
-            "VOCABULARY": checkpoint.vocabulary,
-            "HEADS": checkpoint.heads,
-            "KV_HEADS": checkpoint.kv_heads,
-            "HEAD_DIM": checkpoint.head_dim,
-            "HEAD_NORM": checkpoint.has_head_norm,
-            "CAPACITY": capacity,
-            "THREADS": tuning.threads,
-            "PAIRS_PER_BLOCK": tuning.pairs_per_block,
-            "SPLITS": tuning.splits,
-            "PREFETCHED": 640,
-            f"WEIGHT_{dtype.upper()}": 1,
-        }
-        lines = [f"#define {name} {int(size)}" for name, size in sizes.items()]
-        lines.append(f"#define EPSILON float({float(checkpoint.config.get('rms_norm_eps', 1e-6))})")
-        for name in ("common.cu", f"{backend}.cu"):
-            lines += [f'#line 1 "{name}"', (_SOURCES / name).read_text()]
-        return "\n".join(lines)
+    def _project(
+        self,
+        stream: rt.Stream,
+        name: str,
+        matrix: rt.TensorView,
+        gain: rt.TensorView | None,
+        x: rt.TensorView,
+        out: rt.TensorView,
+    ) -> None:
+        blocks, _, shared = self._tuning.projections[name]
+        kernel = self._kernels[f"project_{name}"]
+        stream.launch(kernel, blocks, self._tuning.threads, matrix, gain, x, out, len(x), shared=shared)

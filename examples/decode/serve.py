@@ -7,18 +7,19 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import infinirt_core as rt
-from examples.decode.model import Model
+from examples.decode.model import PADDING, Model
+from examples.decode.prefill import Prefiller
+from examples.decode.sampling import GREEDY, Sampling
 
 BUCKETS = (1, 2, 4, 8)
-# One more than the largest batch: the rows that pad a batch work on a sequence that nobody reads.
-SLOTS = BUCKETS[-1] + 1
+SLOTS = BUCKETS[-1]
 
 
 @dataclass
 class _Request:
     number: int
-    prompt_length: int
-    position: int = 0
+    position: int
+    end: int
 
 
 class Server:
@@ -27,10 +28,15 @@ class Server:
     def __init__(self, model: Model, graph: bool = True) -> None:
         self.model = model
         self.stream = model.device.stream()
-        self.step = rt.graphed(model.step, buckets=BUCKETS, pad=SLOTS - 1) if graph else model.step
+        self.step = rt.graphed(model.step, buckets=BUCKETS, pad=PADDING) if graph else model.step
+        self.prefiller = Prefiller(model, graph)
 
     def serve(
-        self, prompts: Sequence[Sequence[int]], count: int, stop: Collection[int] = ()
+        self,
+        prompts: Sequence[Sequence[int]],
+        count: int,
+        stop: Collection[int] = (),
+        sampling: Sampling = GREEDY,
     ) -> Iterator[tuple[int, int]]:
         """Yield a prompt's number and its next token, until each has `count` tokens or one in `stop`."""
         model, stream = self.model, self.stream
@@ -38,19 +44,18 @@ class Server:
             raise rt.ArgumentError(f"a prompt and {count} tokens do not fit the cache of {model.capacity}")
         waiting, running, batch = deque(enumerate(prompts)), dict[int, _Request](), None
         while waiting or running:
-            for slot in range(BUCKETS[-1]):
+            for slot in range(SLOTS):
                 if waiting and slot not in running:
                     number, prompt = waiting.popleft()
-                    model.start(stream, slot, prompt)
-                    running[slot], batch = _Request(number, len(prompt)), None
+                    self.prefiller.start(stream, slot, prompt, sampling)
+                    running[slot], batch = _Request(number, len(prompt), len(prompt) + count), None
             if batch is None:
                 batch = model.device.asarray(list(running), "int32")
             self.step(stream, batch)
             stream.synchronize()
             for slot, request in list(running.items()):
+                yield request.number, (token := int(model.emitted[slot, request.position]))
                 request.position += 1
-                if request.position >= request.prompt_length:
-                    yield request.number, (token := int(model.emitted[slot, request.position]))
-                    if token in stop or request.position + 1 == request.prompt_length + count:
-                        del running[slot]
-                        batch = None
+                if token in stop or request.position == request.end:
+                    del running[slot]
+                    batch = None

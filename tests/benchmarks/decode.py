@@ -12,18 +12,28 @@ from torch._inductor.compile_fx import compile_fx
 
 import infinirt_core as rt
 from examples.decode.generate import Generator
+from examples.decode.sampling import Sampling
+from examples.decode.serve import Server
 from tests.benchmarks.harness import Result, alone, race
 from tests.examples import reference
 
 CACHE, TOKENS, PROMPT = 576, 512, [9707]
 PEER = "torch.compile"
-BEST_SETTINGS = {"coordinate_descent_tuning": True}
+# A batch of one is all reductions, which the first setting tunes. The second chooses among matrix products.
+BEST_SETTINGS = {1: {"coordinate_descent_tuning": True}}
+BEST_SETTINGS[8] = BEST_SETTINGS[1] | {"max_autotune_gemm": True}
 
 
-def compiled_generation(model, backend):
+def compiled_generation(model, batch, stack):
     """A function that generates `TOKENS` tokens by one graph of the compiled step, with no host round trip."""
+
+    def inductor(graph, inputs):
+        compiled = compile_fx(graph, inputs, config_patches=BEST_SETTINGS[batch])
+        stack.enter_context(alone())  # The kernels are tuned at their first run, which needs the GPU alone.
+        return compiled
+
     cache = transformers.StaticCache(model.config, max_cache_len=CACHE)
-    token = torch.tensor([PROMPT], device=model.device)
+    token = torch.tensor([PROMPT] * batch, device=model.device)
     position = torch.zeros_like(token)
 
     @torch.no_grad()
@@ -33,7 +43,7 @@ def compiled_generation(model, backend):
         position.add_(1)
 
     step()
-    replay = torch.compile(step, fullgraph=True, backend=backend)
+    replay = torch.compile(step, fullgraph=True, backend=inductor)
     for _ in range(3):
         replay()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
@@ -46,7 +56,7 @@ def compiled_generation(model, backend):
         token.fill_(PROMPT[0])
         for _ in range(count):
             replay()
-        return token.item()
+        return token[0].item()
 
     assert generate(count=1) == generate(eager, 1)
     return generate
@@ -67,34 +77,70 @@ def check_logits(ours, theirs):
     assert (errors[0] < errors[1]).all() and reference.relative_errors(found, in_bf16).max() < 0.05
 
 
-def run():
+def load(slots):
     with tempfile.TemporaryDirectory() as folder:
         theirs = reference.save_random_model(folder, "bfloat16", "cuda", **reference.QWEN3_06B)
-        model = reference.load(folder, rt.device("nvidia"), CACHE)
+        return reference.load(folder, rt.device("nvidia"), CACHE, slots), theirs
+
+
+def prefills(generator):
+    """A prompt of `TOKENS` tokens up to the first new one, in chunks and as one eager step for each token."""
+    model, stream = generator.model, generator.stream
+    prompt, slot = (
+        np.random.default_rng(1).integers(0, 151936, TOKENS).tolist(),
+        model.device.zeros(1, "int32"),
+    )
+
+    def in_chunks():
+        generator.prefiller.start(stream, 0, prompt)
+        model.step(stream, slot)
+        return model.logits.numpy(stream)
+
+    def in_steps():
+        model.start(stream, 0, prompt)
+        for _ in prompt:
+            model.step(stream, slot)
+        return model.logits.numpy(stream)
+
+    assert reference.relative_errors(in_chunks(), in_steps()).max() < 1e-3
+    return {"chunks": in_chunks, "steps": in_steps}
+
+
+def batch_of_one():
+    model, theirs = load(1)
     check_logits(model, theirs)
     generators = {"graph": Generator(model), "optimize=False": Generator(model, optimize=False)}
     generators["eager"] = Generator(model, graph=False)
 
-    def generate(generator):
-        return list(generator.generate(PROMPT, TOKENS))
+    def generate(generator, **options):
+        return list(generator.generate(PROMPT, TOKENS, **options))
 
     first, *others = map(generate, generators.values())
     assert all(tokens == first for tokens in others)
-    print(generators["graph"].executable.explain(), flush=True)
     contenders = {name: partial(generate, generator) for name, generator in generators.items()}
+    contenders["top-p"] = partial(generate, generators["graph"], sampling=Sampling(0.8, 0.9))
+    contenders |= prefills(generators["graph"])
     with ExitStack() as stack:
-
-        def inductor(graph, inputs):
-            compiled = compile_fx(graph, inputs, config_patches=BEST_SETTINGS)
-            stack.enter_context(
-                alone()
-            )  # The kernels are tuned at their first run, which needs the GPU alone.
-            return compiled
-
-        times = race(contenders | {PEER: compiled_generation(theirs, inductor)}, 5, TOKENS)
+        times = race(contenders | {PEER: compiled_generation(theirs, 1, stack)}, 5, TOKENS)
     ours, plain = times["graph"], times["optimize=False"]
-    yield Result("decode, a token", ours, {PEER: times[PEER]}, 2, others={"our eager calls": times["eager"]})
+    others = {"with top-p": times["top-p"], "our eager calls": times["eager"]}
+    yield Result("decode, a token", ours, {PEER: times[PEER]}, 2.7, others=others)
     yield Result("decode, the optimiser's share", ours, {"plain graph": plain}, None)
+    yield Result("prefill, a token of 512", times["chunks"], {"our eager steps": times["steps"]}, 10)
 
 
-WORKLOADS = {"qwen3": run}
+def batch_of_eight():
+    model, theirs = load(8)
+    server, prompts = Server(model), [[PROMPT[0] + number] for number in range(8)]
+
+    def serve():
+        return list(server.serve(prompts, TOKENS))
+
+    answer = [token for number, token in serve() if number == 5]
+    assert answer == list(Generator(model).generate(prompts[5], TOKENS))
+    with ExitStack() as stack:
+        times = race({"ours": serve, PEER: compiled_generation(theirs, 8, stack)}, 3, TOKENS)
+    yield Result("decode, a step of batch 8", times["ours"], {PEER: times[PEER]}, 2)
+
+
+WORKLOADS = {"qwen3": batch_of_one, "qwen3-batch-8": batch_of_eight}

@@ -47,12 +47,14 @@ def their_logits(model, tokens, positions):
 
 
 def our_logits(model, tokens, positions):
-    stream, slot, found = model.device.stream(), model.device.zeros(1, "int32"), []
+    """The tokens between those positions go in as chunks."""
+    stream, slots, found = model.device.stream(), model.device.zeros(len(tokens), "int32"), []
     model.start(stream, 0, tokens)
-    for position in range(max(positions) + 1):
-        model.step(stream, slot, choose=position in positions)
-        if position in positions:
-            found.append(model.logits[0].numpy())
+    for last, position in zip([-1, *positions], positions, strict=False):
+        if position > last + 1:
+            model.prefill(stream, slots[: position - last - 1])
+        model.step(stream, slots[:1])
+        found.append(model.logits[0].numpy())
     return np.array(found)
 
 

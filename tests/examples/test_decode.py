@@ -10,6 +10,8 @@ import infinirt_core as rt
 from examples.decode.checkpoint import Checkpoint, CheckpointError
 from examples.decode.generate import Generator
 from examples.decode.model import Model
+from examples.decode.prefill import Prefiller
+from examples.decode.sampling import Sampling
 from examples.decode.serve import SLOTS, Server
 from examples.decode.text import Text
 from tests.examples.reference import load, our_logits, relative_errors, save_random_model, their_logits
@@ -66,21 +68,40 @@ def test_512_tokens_take_one_capture_and_511_launches(folder, device):
     tokens = list(replayed.generate([5, 6, 7], 512))
     assert tokens == list(eager.generate([5, 6, 7], 512))
     assert len(set(tokens)) > 1
-    assert replayed.counts == {"captures": 1, "instantiates": 1, "graph launches": 511, "eager steps": 3}
+    assert replayed.counts == {
+        "prompt chunks": 1, "captures": 1, "instantiates": 1, "graph launches": 511, "eager steps": 1
+    }  # fmt: skip
     assert list(replayed.generate([5, 6, 7], 512, stop=[tokens[9]])) == tokens[: tokens.index(tokens[9]) + 1]
 
 
-def test_each_prompt_of_a_changing_batch_gets_the_tokens_that_it_gets_alone(folder, device):
+def test_prompts_of_any_length_go_in_as_replayed_chunks(folder, device):
+    model, tokens = (
+        load(folder, device, 400, slots=2),
+        np.random.default_rng(0).integers(0, 301, 399).tolist(),
+    )
+    prefiller, stream, found = Prefiller(model), device.stream(), []
+    lengths = [1, 2, 9, 10, 34, 129, 130, 399]
+    for length in lengths:
+        prefiller.start(stream, 1, tokens[:length])
+        model.step(stream, device.asarray([1], "int32"))
+        found.append(model.logits[0].numpy())
+    expected = their_logits(in_float32(folder), tokens, [length - 1 for length in lengths])
+    assert relative_errors(np.array(found), expected).max() < 1e-3
+    assert (prefiller.chunk.stats().captures, prefiller.chunk.stats().eager) == (4, 0)
+
+
+@pytest.mark.parametrize("sampling", [Sampling(), Sampling(0.9, 0.8, seed=7)], ids=["greedy", "sampled"])
+def test_each_prompt_of_a_changing_batch_gets_the_tokens_that_it_gets_alone(folder, device, sampling):
     rng = np.random.default_rng(0)
-    prompts = [rng.integers(0, 301, length).tolist() for length in rng.permutation(13) * 3 + 1]
+    prompts = [rng.integers(0, 301, length).tolist() for length in rng.permutation(11) * 3 + 1]
     model = load(folder, device, 64, SLOTS)
     alone = Generator(model)
-    expected = [list(alone.generate(prompt, 12)) for prompt in prompts]
+    expected = [list(alone.generate(prompt, 12, sampling=sampling)) for prompt in prompts]
     server, answers = Server(model), [[] for _ in prompts]
-    for number, token in server.serve(prompts, 12):
+    for number, token in server.serve(prompts, 12, sampling=sampling):
         answers[number].append(token)
     assert answers == expected
-    assert (server.step.stats().captures, server.step.stats().eager) == (4, 0)
+    assert (server.step.stats().captures, server.step.stats().eager) == (2, 0)
 
 
 def test_the_checker_finds_nothing(folder, device):

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 import infinirt_core as rt
-from examples.decode.model import Model
+from examples.decode.tuning import tune
 from infinirt_core.backends.cudalike import HIPRTC, Card
 from infinirt_core.backends.cudalike.compilers import find_compiler
 from infinirt_core.backends.cudalike.elf import read_image
@@ -47,7 +47,7 @@ def our_sources():
         ]
         yield from (text for text in texts if isinstance(text, str) and "__global__" in text)
     sizes = {"hidden": 64, "inner": 128, "vocabulary": 96, "heads": 4, "kv_heads": 2, "head_dim": 16}
-    yield Model.source(SimpleNamespace(**sizes, has_head_norm=True, config={}), "cpu", "float16", 32)
+    yield tune(SimpleNamespace(**sizes, has_head_norm=True, config={}), "cpu", "float16", 32).source
     yield WARPS
     yield copy_rows_source().text
 

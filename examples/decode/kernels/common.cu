@@ -1,5 +1,5 @@
-// The model's sizes come before this as macros, and one backend's file comes after it.
-// blockIdx.x is always the row of the batch. `slots` says which sequence each row works on.
+// The model's sizes come before this as macros, and one backend's files come after it.
+// A row of the batch is one token. `slots` says which sequence each row belongs to, and is negative for padding.
 
 #if WEIGHT_FLOAT32
 using Weight = float;
@@ -23,64 +23,33 @@ __device__ inline float warp_sum(float value) {
     return value;
 }
 
+// The token that row blockIdx.x stands for. A chunk's rows are one sequence's next tokens, in order.
+struct Row {
+    int slot, position;
+
+    __device__ Row(const int* slots, const int* positions, bool is_chunk) : slot(slots[blockIdx.x]), position(0) {
+        if (slot >= 0) position = positions[slot] + (is_chunk ? blockIdx.x : 0);
+    }
+    // Where a head's keys start in a layer's cache. Its values follow them.
+    __device__ size_t cache_start(int kv_head) const {
+        return ((size_t)slot * KV_HEADS + kv_head) * 2 * CAPACITY * HEAD_DIM;
+    }
+};
+
+// Where element `column` of a line lies, when each run of `panel` lines is stored column by column.
+__device__ inline size_t in_panels(size_t line, int column, int columns, int panel) {
+    return (line / panel * columns + column) * panel + line % panel;
+}
+
 // What becomes of a product: it is stored, added to the output, or gated by its neighbour.
 enum Ending { STORE, ADD, GATE };
 
-// Multiplies a ROWS x COLUMNS matrix by each row of x, which is RMS-normalised first unless it ends in ADD.
-template <int ROWS, int COLUMNS, Ending ENDING>
-__device__ void project(const Weight* matrix, const float* gain, const float* x, float* out);
+__device__ inline float gate(float even, float odd) { return __fdividef(even, 1.0f + __expf(-even)) * odd; }
 
-// The index of the first largest logit, for thread 0.
-__device__ int best_token(const float* logits) {
-    __shared__ unsigned long long best;
-    if (threadIdx.x == 0) best = 0;
-    __syncthreads();
-    float peak = -__int_as_float(0x7f800000);
-    unsigned at = 0;
-    constexpr int IN_FLIGHT = 25;
-    for (unsigned first = threadIdx.x; first < VOCABULARY; first += IN_FLIGHT * blockDim.x) {
-        float loaded[IN_FLIGHT];
-#pragma unroll
-        for (int i = 0; i < IN_FLIGHT; ++i) loaded[i] = logits[min(first + i * blockDim.x, VOCABULARY - 1)];
-#pragma unroll
-        for (int i = 0; i < IN_FLIGHT; ++i)
-            if (loaded[i] > peak) peak = loaded[i], at = min(first + i * blockDim.x, VOCABULARY - 1);
-    }
-    // Keys that sort as the logits do, with the lower index ahead in a tie.
-    const unsigned bits = __float_as_uint(peak + 0.0f);
-    unsigned long long key = (unsigned long long)(bits >> 31 ? ~bits : bits | 1u << 31) << 32 | ~at;
-    for (int distance = 16; distance; distance /= 2) key = max(key, __shfl_xor_sync(~0u, key, distance));
-    if (threadIdx.x % 32 == 0) atomicMax(&best, key);
-    __syncthreads();
-    return ~unsigned(best);
-}
-
-template <int ROWS, Ending ENDING>
-__device__ float2 start_pair(const float* out, int pair) {
-    return ENDING == ADD && 2 * pair < ROWS ? ((const float2*)out)[blockIdx.x * (ROWS / 2) + pair] : float2{};
-}
-
-template <int ROWS, Ending ENDING>
-__device__ void finish_pair(float* out, int pair, float even, float odd) {
-    if (ENDING == GATE) {
-        out[blockIdx.x * (ROWS / 2) + pair] = even / (1.0f + expf(-even)) * odd;
-        return;
-    }
-    float* place = out + (size_t)blockIdx.x * ROWS + 2 * pair;
-    place[0] = even;
-    if (ROWS % 2 == 0 || 2 * pair + 1 < ROWS) place[1] = odd;
-}
-
-// Element d of a head after its gain and the rotary embedding. `angles` holds cosines, then sines.
-__device__ inline float rotated(const float* head, const float* gain, const float* angles, int d) {
-    const int pair = d % HALF, partner = d < HALF ? d + HALF : pair;
-    const float turned = head[partner] * gain[partner] * angles[HALF + pair];
-    return head[d] * gain[d] * angles[pair] + (d < HALF ? -turned : turned);
-}
-
-__device__ inline float head_scale(float sum_of_squares) {
-    return HEAD_NORM ? rsqrtf(sum_of_squares / HEAD_DIM + EPSILON) : 1.0f;
-}
+// Multiplies a ROWS x COLUMNS matrix by `count` rows of x, which are RMS-normalised first unless it ends in ADD.
+// A block takes BLOCK_ROWS of the matrix, and may have dynamic shared memory.
+template <int ROWS, int COLUMNS, Ending ENDING, int BLOCK_ROWS, bool HAS_SHARED>
+__device__ void project(const Weight* matrix, const float* gain, const float* x, float* out, int count);
 
 // A head, spread over a warp.
 struct Head {
@@ -98,16 +67,9 @@ struct Head {
         return head;
     }
     __device__ static Head load(const float* from) { return of([=](int d) { return from[d]; }); }
-    __device__ static Head prepare(const float* head, const float* gain, const float* angles, float factor) {
-        const Head plain = load(head);
-        Head turned = of([=](int d) { return rotated(head, gain, angles, d); });
-        factor *= head_scale(plain.dot(plain));
-        for (float& element : turned.part) element *= factor;
-        return turned;
-    }
-    __device__ void store(float* to) const {
+    __device__ void store(float* to, int stride = 1) const {
         for (int i = 0; i < EACH; ++i)
-            if (const int d = threadIdx.x % 32 + 32 * i; d < HEAD_DIM) to[d] = part[i];
+            if (const int d = threadIdx.x % 32 + 32 * i; HEAD_DIM % 32 == 0 || d < HEAD_DIM) to[d * stride] = part[i];
     }
     __device__ float dot(const Head& other) const {
         float sum = 0;
@@ -116,48 +78,60 @@ struct Head {
     }
 };
 
-// Where a head's keys start in a layer's cache. Its values follow them.
-__device__ inline size_t cache_start(int slot, int head) {
-    return ((size_t)slot * KV_HEADS + head / GROUP) * 2 * CAPACITY * HEAD_DIM;
+// A head's norm and rotary embedding at one position. `angles` holds cosines, then sines.
+struct Rotation {
+    Head own, opposite;
+
+    __device__ static int partner(int d) { return d < HALF ? d + HALF : d - HALF; }
+    __device__ Rotation(const float* gain, const float* angles)
+        : own(Head::of([=](int d) { return gain[d] * angles[d % HALF]; })),
+          opposite(Head::of([=](int d) { return gain[partner(d)] * angles[HALF + d % HALF] * (d < HALF ? -1 : 1); })) {}
+    __device__ Head apply(const float* head, float factor) const {
+        const Head plain = Head::load(head);
+        Head turned = Head::of([=](int d) { return head[partner(d)]; });
+        if (HEAD_NORM) factor *= rsqrtf(plain.dot(plain) / HEAD_DIM + EPSILON);
+        for (int i = 0; i < Head::EACH; ++i)
+            turned.part[i] = (plain.part[i] * own.part[i] + turned.part[i] * opposite.part[i]) * factor;
+        return turned;
+    }
+};
+
+extern "C" __global__ void embed(const Weight* table, const int* slots, const int* positions, const int* tokens,
+                                 float* x, int is_chunk) {
+    const Row row(slots, positions, is_chunk);
+    const int token = row.slot < 0 ? 0 : tokens[row.slot * CAPACITY + row.position];
+    for (int i = threadIdx.x; i < HIDDEN; i += blockDim.x)
+        x[blockIdx.x * HIDDEN + i] = table[in_panels(token, i, HIDDEN, PANEL)];
 }
 
-extern "C" __global__ void embed(const Weight* table, const float* rotary, const int* slots, const int* tokens,
-                                 const int* positions, float* x, float* angles, int* row_positions) {
-    const int slot = slots[blockIdx.x], position = positions[slot];
-    const Weight* row = table + (size_t)tokens[slot * CAPACITY + position] * HIDDEN;
-    for (int i = threadIdx.x; i < HIDDEN; i += blockDim.x) x[blockIdx.x * HIDDEN + i] = row[i];
-    for (int i = threadIdx.x; i < HEAD_DIM; i += blockDim.x)
-        angles[blockIdx.x * HEAD_DIM + i] = rotary[(size_t)position * HEAD_DIM + i];
-    if (threadIdx.x == 0) row_positions[blockIdx.x] = position;
+// Puts each row's keys and values in the cache. A block is one warp, and takes one head.
+extern "C" __global__ void remember(const float* gains, const float* rotary, const int* slots, const int* positions,
+                                    const float* qkv, float* cache, int is_chunk) {
+    const Row row(slots, positions, is_chunk);
+    if (row.slot < 0) return;
+    const Rotation rotation(gains + HEAD_DIM, rotary + (size_t)row.position * HEAD_DIM);
+    const float* key = qkv + (size_t)blockIdx.x * QKV + (HEADS + blockIdx.y) * HEAD_DIM;
+    cache += row.cache_start(blockIdx.y);
+    rotation.apply(key, 1.0f).store(cache + in_panels(row.position, 0, HEAD_DIM, PANEL), PANEL);
+    Head::load(key + KV_HEADS * HEAD_DIM).store(cache + ((size_t)CAPACITY + row.position) * HEAD_DIM);
 }
 
-extern "C" __global__ void project_qkv(const Weight* matrix, const float* gain, const float* x, float* qkv) {
-    project<QKV, HIDDEN, STORE>(matrix, gain, x, qkv);
+// Moves a sequence past a chunk of `count` rows. One warp runs it.
+extern "C" __global__ void pass_chunk(const int* slots, int* positions, int count) {
+    float tokens = 0;
+    for (int i = threadIdx.x; i < count; i += 32) tokens += slots[i] >= 0;
+    tokens = warp_sum(tokens);
+    if (threadIdx.x == 0 && tokens > 0) positions[slots[0]] += int(tokens);
 }
 
-extern "C" __global__ void project_attended(const Weight* matrix, const float* attended, float* x) {
-    project<HIDDEN, HEADS * HEAD_DIM, ADD>(matrix, nullptr, attended, x);
-}
+#define PROJECTION(name, NAME, ROWS, COLUMNS, ENDING)                                      \
+    extern "C" __global__ void REGISTERS(NAME##_REGISTERS)                                 \
+        name(const Weight* matrix, const float* gain, const float* x, float* out, int count) { \
+        project<ROWS, COLUMNS, ENDING, NAME##_BLOCK>(matrix, gain, x, out, count);         \
+    }
 
-extern "C" __global__ void project_gated(const Weight* matrix, const float* gain, const float* x, float* gated) {
-    project<2 * INNER, HIDDEN, GATE>(matrix, gain, x, gated);
-}
-
-extern "C" __global__ void project_down(const Weight* matrix, const float* gated, float* x) {
-    project<HIDDEN, INNER, ADD>(matrix, nullptr, gated, x);
-}
-
-extern "C" __global__ void project_logits(const Weight* matrix, const float* gain, const float* x, float* logits) {
-    project<VOCABULARY, HIDDEN, STORE>(matrix, gain, x, logits);
-}
-
-// Moves each sequence on by one position. Past its prompt, the next token is the model's, and the host sees it.
-extern "C" __global__ void advance(const float* logits, const int* prompt_lengths, const int* row_positions,
-                                   const int* slots, int* tokens, int* positions, int* emitted) {
-    const int slot = slots[blockIdx.x], next = row_positions[blockIdx.x] + 1;
-    const bool choose = next >= prompt_lengths[slot];
-    const int token = choose ? best_token(logits + (size_t)blockIdx.x * VOCABULARY) : 0;
-    if (threadIdx.x || next == CAPACITY) return;
-    positions[slot] = next;
-    if (choose) tokens[slot * CAPACITY + next] = emitted[slot * CAPACITY + next] = token;
-}
+PROJECTION(project_qkv, QKV, QKV, HIDDEN, STORE)
+PROJECTION(project_attended, ATTENDED, HIDDEN, HEADS * HEAD_DIM, ADD)
+PROJECTION(project_gated, GATED, 2 * INNER, HIDDEN, GATE)
+PROJECTION(project_down, DOWN, HIDDEN, INNER, ADD)
+PROJECTION(project_logits, LOGITS, VOCABULARY, HIDDEN, STORE)

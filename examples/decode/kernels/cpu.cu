@@ -1,9 +1,13 @@
-// A block is one warp, which the CPU runs as one vector. So neighbouring lanes read neighbouring elements.
+// A block is one warp, which the CPU runs as one vector. Weights and keys lie in panels of 32, a line for
+// each lane, so a product needs no sum across lanes and memory is read in one stream.
+
+static_assert(PANEL == 32 && THREADS == 32);
+constexpr int TOKENS_AT_ONCE = 8;
 
 // Visits a lane's share of a row. All lanes go round the loop together, but for the end of the row.
 template <int COUNT, class Visit>
 __device__ void each_column(Visit visit) {
-#pragma unroll 6
+#pragma unroll 1
     for (int start = 0; start + 32 <= COUNT; start += 32) visit(start + threadIdx.x);
     if (threadIdx.x < COUNT % 32) visit(COUNT - COUNT % 32 + threadIdx.x);
 }
@@ -11,58 +15,100 @@ __device__ void each_column(Visit visit) {
 // What is computed from this is computed once, and not in each lane.
 __device__ inline float first_lanes(float value) { return __shfl_sync(~0u, value, 0); }
 
-// One row at a time, since the processor fetches ahead best in one stream of addresses.
-template <int COUNT>
-__device__ float dot(const Weight* row, const float* x) {
-    float sum = 0;
-    each_column<COUNT>([&](int i) { sum += float(row[i]) * x[i]; });
-    return first_lanes(warp_sum(sum));
+// One panel's products with up to TOKENS rows of x, of which `count` are left.
+template <int ROWS, int COLUMNS, Ending ENDING, int TOKENS>
+__device__ void project_panel(const Weight* panel, const float* gain, const float* x, float* out, int count,
+                              float* inputs) {
+    float scales[TOKENS], sums[TOKENS] = {};
+    const float* rows[TOKENS];
+#pragma unroll
+    for (int token = 0; token < TOKENS; ++token) {
+        const float* given = rows[token] = x + (size_t)min(token, count - 1) * COLUMNS;
+        scales[token] = 1;
+        if (ENDING == ADD) continue;
+        float square = 0, *gained = inputs + token * COLUMNS;
+        each_column<COLUMNS>([&](int i) { square += given[i] * given[i], gained[i] = given[i] * gain[i]; });
+        scales[token] = rsqrtf(first_lanes(warp_sum(square)) / COLUMNS + EPSILON);
+        rows[token] = gained;
+    }
+    __syncwarp();
+#pragma unroll 4
+    for (int i = 0; i < COLUMNS; ++i) {
+        const float weight = panel[i * 32 + threadIdx.x];
+#pragma unroll
+        for (int token = 0; token < TOKENS; ++token) sums[token] += weight * rows[token][i];
+    }
+    __syncwarp();
+    const int row = blockIdx.x * 32 + threadIdx.x;
+#pragma unroll
+    for (int token = 0; token < TOKENS; ++token) {
+        const float sum = sums[token] * scales[token], neighbour = __shfl_xor_sync(~0u, sum, 1);
+        if (token >= count || (ROWS % 32 && row >= ROWS)) continue;
+        if (ENDING == STORE) out[(size_t)token * ROWS + row] = sum;
+        if (ENDING == ADD) out[(size_t)token * ROWS + row] += sum;
+        if (ENDING == GATE && row % 2 == 0) out[(size_t)token * (ROWS / 2) + row / 2] = gate(sum, neighbour);
+    }
 }
 
-template <int ROWS, int COLUMNS, Ending ENDING>
-__device__ void project(const Weight* matrix, const float* gain, const float* x, float* out) {
-    __shared__ float inputs[COLUMNS];
-    x += blockIdx.x * COLUMNS;
-    float scale = 1;
-    if (ENDING != ADD) {
-        float square = 0;
-        each_column<COLUMNS>([&](int i) { square += x[i] * x[i], inputs[i] = x[i] * gain[i]; });
-        scale = rsqrtf(first_lanes(warp_sum(square)) / COLUMNS + EPSILON);
-        x = inputs;
-    }
-    const int first = blockIdx.y * PAIRS_PER_BLOCK, end = min(first + PAIRS_PER_BLOCK, (ROWS + 1) / 2);
-    for (int pair = first; pair < end; ++pair) {
-        const float even = scale * dot<COLUMNS>(matrix + (size_t)2 * pair * COLUMNS, x);
-        const float odd = scale * dot<COLUMNS>(matrix + (size_t)min(2 * pair + 1, ROWS - 1) * COLUMNS, x);
-        const float2 start = start_pair<ROWS, ENDING>(out, pair);
-        if (threadIdx.x == 0) finish_pair<ROWS, ENDING>(out, pair, start.x + even, start.y + odd);
-    }
+template <int ROWS, int COLUMNS, Ending ENDING, int BLOCK_ROWS, bool HAS_SHARED>
+__device__ void project(const Weight* matrix, const float* gain, const float* x, float* out, int count) {
+    static_assert(BLOCK_ROWS == PANEL && HAS_SHARED);
+    extern __shared__ float inputs[];
+    matrix += (size_t)blockIdx.x * 32 * COLUMNS;
+    if (count == 1) return project_panel<ROWS, COLUMNS, ENDING, 1>(matrix, gain, x, out, 1, inputs);
+    for (size_t first = 0; first < size_t(count); first += TOKENS_AT_ONCE)
+        project_panel<ROWS, COLUMNS, ENDING, TOKENS_AT_ONCE>(
+            matrix, gain, x + first * COLUMNS, out + first * (ENDING == GATE ? ROWS / 2 : ROWS), count - first, inputs);
 }
 
-extern "C" __global__ void attend(const float* gains, const int* slots, const int* row_positions,
-                                  const float* angles, const float* qkv, float* cache, float*, float* attended) {
-    const int head = blockIdx.y, position = row_positions[blockIdx.x];
-    qkv += blockIdx.x * QKV;
-    angles += blockIdx.x * HEAD_DIM;
-    const Head query = Head::prepare(qkv + head * HEAD_DIM, gains, angles, rsqrtf(float(HEAD_DIM)));
-    const Head new_key = Head::prepare(qkv + (HEADS + head / GROUP) * HEAD_DIM, gains + HEAD_DIM, angles, 1.0f);
-    Head sum = Head::load(qkv + (HEADS + KV_HEADS + head / GROUP) * HEAD_DIM);
-    float* keys = cache + cache_start(slots[blockIdx.x], head);
-    float* values = keys + (size_t)CAPACITY * HEAD_DIM;
-    if (head % GROUP == 0) {
-        new_key.store(keys + (size_t)position * HEAD_DIM);
-        sum.store(values + (size_t)position * HEAD_DIM);
+// A block takes one head of one row, whose own key and value `remember` has stored.
+extern "C" __global__ void attend_cached(const float* gains, const float* rotary, const int* slots,
+                                         const int* positions, const float* qkv, const float* cache, float* attended,
+                                         int is_chunk) {
+    // Several sums at once, since each addition must wait for the one before it.
+    constexpr int SUMS = 4;
+    __shared__ float query[HEAD_DIM], weights[32];
+    const Row row(slots, positions, is_chunk);
+    attended += ((size_t)blockIdx.x * HEADS + blockIdx.y) * HEAD_DIM;
+    if (row.slot < 0) return Head().store(attended);
+    const Rotation rotation(gains, rotary + (size_t)row.position * HEAD_DIM);
+    rotation.apply(qkv + (size_t)blockIdx.x * QKV + blockIdx.y * HEAD_DIM, rsqrtf(float(HEAD_DIM))).store(query);
+    __syncwarp();
+
+    const float* keys = cache + row.cache_start(blockIdx.y / GROUP);
+    const float* values = keys + (size_t)CAPACITY * HEAD_DIM;
+    Head sums[SUMS / 2] = {};
+    float peak = LOWEST, total = 0;
+    for (int first = 0; first <= row.position; first += 32, keys += 32 * HEAD_DIM, values += 32 * HEAD_DIM) {
+        float parts[SUMS] = {}, score = 0;
+#pragma unroll 2
+        for (int d = 0; d < HEAD_DIM; d += SUMS)
+            for (int i = 0; i < SUMS; ++i) parts[i] += query[d + i] * keys[(d + i) * 32 + threadIdx.x];
+        for (const float part : parts) score += part;
+        score = first + threadIdx.x <= row.position ? score : LOWEST;
+        if (__any_sync(~0u, score > peak)) {
+            float highest = score;
+            for (int distance = 16; distance; distance /= 2)
+                highest = fmaxf(highest, __shfl_xor_sync(~0u, highest, distance));
+            const float fade = __expf(peak - first_lanes(highest));
+            peak = first_lanes(highest), total *= fade;
+            for (Head& sum : sums)
+                for (float& element : sum.part) element *= fade;
+        }
+        total += weights[threadIdx.x] = __expf(score - peak);
+        __syncwarp();
+        // A later position's value may be stale, and even a NaN.
+        const int count = min(32, row.position + 1 - first);
+        auto add = [&](Head& sum, int t) {
+            const Head value = Head::load(values + t * HEAD_DIM);
+            for (int i = 0; i < Head::EACH; ++i) sum.part[i] += weights[t] * value.part[i];
+        };
+#pragma unroll 2
+        for (int t = 0; t + 1 < count; t += 2) add(sums[0], t), add(sums[1], t + 1);
+        if (count % 2) add(sums[0], count - 1);
+        __syncwarp();
     }
-    float peak = first_lanes(query.dot(new_key)), total = 1;
-    for (size_t t = 0; t < size_t(position); ++t) {
-        const float score = first_lanes(query.dot(Head::load(keys + t * HEAD_DIM)));
-        const float fade = score > peak ? __expf(peak - score) : 1.0f;
-        peak = fmaxf(peak, score);
-        const float weight = __expf(score - peak);
-        const Head value = Head::load(values + t * HEAD_DIM);
-        total = total * fade + weight;
-        for (int i = 0; i < Head::EACH; ++i) sum.part[i] = sum.part[i] * fade + weight * value.part[i];
-    }
-    for (float& element : sum.part) element /= total;
-    sum.store(attended + (blockIdx.x * HEADS + head) * HEAD_DIM);
+    total = warp_sum(total);
+    for (int i = 0; i < Head::EACH; ++i) sums[0].part[i] = (sums[0].part[i] + sums[1].part[i]) / total;
+    sums[0].store(attended);
 }

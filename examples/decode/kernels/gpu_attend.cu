@@ -1,174 +1,239 @@
-// Each kernel fetches its weights before INFINIRT_WAIT(), so in a graph that overlaps the kernels before it.
+// A block takes the query heads that share one key and value head, and a window of positions at a time.
+// For the scores, eight lanes share a position. For the sum of values, a warp takes 16 of each value's elements.
 
-constexpr int WARPS = THREADS / 32;
-static_assert(PAIRS_PER_BLOCK == WARPS, "a warp takes one pair of rows");
-
-// Eight weights, as they were loaded.
-struct Pack {
-    static constexpr int WORDS = sizeof(Weight) / 2;
-    uint4 words[WORDS];
-
-    __device__ void load(const Weight* from) {
-        for (int i = 0; i < WORDS; ++i) words[i] = __ldcs((const uint4*)from + i);
-    }
-    __device__ float dot(float4 a, float4 b) const {
-        Weight w[8];
-        memcpy(w, words, sizeof w);
-        return float(w[0]) * a.x + float(w[1]) * a.y + float(w[2]) * a.z + float(w[3]) * a.w +
-               (float(w[4]) * b.x + float(w[5]) * b.y + float(w[6]) * b.z + float(w[7]) * b.w);
-    }
-};
-
-template <int ROWS, int COLUMNS, Ending ENDING>
-__device__ void project(const Weight* matrix, const float* gain, const float* x, float* out) {
-    constexpr int PACKS = COLUMNS / 8, ROUNDS = (PACKS + 31) / 32, STAGES = (2 * PACKS + THREADS - 1) / THREADS;
-    constexpr int EARLY = ROUNDS < 12 / Pack::WORDS ? ROUNDS : 12 / Pack::WORDS;
-    // Each pack's first four inputs, then each pack's last four, so that a warp's reads never share a bank.
-    extern __shared__ float4 staged[];
-    __shared__ float squares[WARPS];
-    const int lane = threadIdx.x % 32, pair = blockIdx.y * WARPS + threadIdx.x / 32;
-    const Weight* rows[2] = {matrix + (size_t)min(2 * pair, ROWS - 1) * COLUMNS,
-                             matrix + (size_t)min(2 * pair + 1, ROWS - 1) * COLUMNS};
-    Pack early[EARLY][2];
-    float4 gains[STAGES];
-#pragma unroll
-    for (int round = 0; round < EARLY; ++round)
-        for (int row = 0; row < 2; ++row) early[round][row].load(rows[row] + 8 * min(lane + 32 * round, PACKS - 1));
-#pragma unroll
-    for (int stage = 0; stage < STAGES; ++stage)
-        if (ENDING != ADD) gains[stage] = __ldcg((const float4*)gain + min(threadIdx.x + stage * THREADS, 2 * PACKS - 1));
-    INFINIRT_WAIT();
-
-    const float2 start = start_pair<ROWS, ENDING>(out, pair);
-    float square = 0;
-#pragma unroll
-    for (int stage = 0; stage < STAGES; ++stage)
-        if (const int i = threadIdx.x + stage * THREADS; (stage + 1) * THREADS <= 2 * PACKS || i < 2 * PACKS) {
-            float4 v = ((const float4*)x)[blockIdx.x * 2 * PACKS + i];
-            if (ENDING != ADD) {
-                square += v.x * v.x + v.y * v.y + v.z * v.z + v.w * v.w;
-                v = {v.x * gains[stage].x, v.y * gains[stage].y, v.z * gains[stage].z, v.w * gains[stage].w};
-            }
-            staged[i % 2 * PACKS + i / 2] = v;
-        }
-    if (ENDING != ADD && (square = warp_sum(square), lane == 0)) squares[threadIdx.x / 32] = square;
-    __syncthreads();
-
-    float sums[2] = {};
-#pragma unroll
-    for (int round = 0; round < EARLY; ++round)
-        if (const int i = lane + 32 * round; 32 * (round + 1) <= PACKS || i < PACKS)
-            for (int row = 0; row < 2; ++row) sums[row] += early[round][row].dot(staged[i], staged[PACKS + i]);
-#pragma unroll 4
-    for (int i = lane + 32 * EARLY; i < PACKS; i += 32)
-        for (int row = 0; row < 2; ++row) {
-            Pack late;
-            late.load(rows[row] + 8 * i);
-            sums[row] += late.dot(staged[i], staged[PACKS + i]);
-        }
-    float scale = 1;
-    if (ENDING != ADD) {
-        square = 0;
-        for (int warp = 0; warp < WARPS; ++warp) square += squares[warp];
-        scale = rsqrtf(square / COLUMNS + EPSILON);
-    }
-    const float even = warp_sum(sums[0]) * scale, odd = warp_sum(sums[1]) * scale;
-    if (lane == 0 && 2 * pair < ROWS) finish_pair<ROWS, ENDING>(out, pair, start.x + even, start.y + odd);
-}
+static_assert(PANEL == 1 && THREADS == 256);
+constexpr int WINDOW = 32, QUADS = HEAD_DIM / 4;
+constexpr int KEY_QUADS = (QUADS + 7) / 8, VALUE_QUADS = (QUADS + 31) / 32;
 
 // Attention over some positions: the weighted sum of their values, the highest score, and the total weight.
 struct Partial {
-    float sum[HEAD_DIM], peak, total;
+    float4 sum[QUADS];
+    float peak, total;
 };
 
+// The row's own heads, after their norm and rotation.
+struct alignas(16) Own {
+    float queries[GROUP][HEAD_DIM], key[HEAD_DIM], value[HEAD_DIM];
+};
+
+__device__ inline float4 quad(const float* head, int number) { return ((const float4*)head)[number]; }
+
+// A thread's share of the keys and values at positions `first`, `first` + STRIDE, and so on.
+template <int STRIDE>
+struct Window {
+    float4 keys[KEY_QUADS], values[WINDOW / 8][VALUE_QUADS];
+
+    __device__ static int key_place() { return threadIdx.x / 8; }
+    __device__ static int key_quad(int j) { return 8 * j + threadIdx.x % 8; }
+    __device__ static int value_place(int i) { return 8 * i + threadIdx.x % 32 / 4; }
+    __device__ static int value_quad(int j) { return 32 * j + threadIdx.x / 32 * 4 + threadIdx.x % 4; }
+
+    // Calls `visit` with each quad, its position, its number in the head, and whether it is a value's.
+    template <class Visit>
+    __device__ void each(int first, Visit visit) {
+#pragma unroll
+        for (int j = 0; j < KEY_QUADS; ++j) visit(keys[j], first + key_place() * STRIDE, key_quad(j), false);
+#pragma unroll
+        for (int i = 0; i < WINDOW / 8; ++i)
+            for (int j = 0; j < VALUE_QUADS; ++j) visit(values[i][j], first + value_place(i) * STRIDE, value_quad(j), true);
+    }
+    __device__ void load(const float* cache, int first, int end) {
+        each(first, [&](float4& to, int position, int number, bool is_value) {
+            const float* head = cache + ((size_t)is_value * CAPACITY + position) * HEAD_DIM;
+            to = position < end && (QUADS % 32 == 0 || number < QUADS) ? quad(head, number) : float4{};
+        });
+    }
+    __device__ void insert(const Own& own, int first, int own_position) {
+        each(first, [&](float4& to, int position, int number, bool is_value) {
+            if (position == own_position && number < QUADS) to = quad(is_value ? own.value : own.key, number);
+        });
+    }
+};
+
+// Combines a value from the lanes that are NEAREST, 2 * NEAREST and 4 * NEAREST apart.
+template <int NEAREST, class Combine>
+__device__ float across_eight(float value, Combine combine) {
+    for (int distance = NEAREST; distance < 8 * NEAREST; distance *= 2)
+        value = combine(value, __shfl_xor_sync(~0u, value, distance));
+    return value;
+}
+
+template <int NEAREST>
+__device__ float sum_of_eight(float value) {
+    return across_eight<NEAREST>(value, [](float a, float b) { return a + b; });
+}
+
+// A thread's share of the group's attention so far.
+template <int STRIDE>
+struct Attention {
+    using Held = Window<STRIDE>;
+    float4 sums[GROUP][VALUE_QUADS] = {};
+    float peaks[GROUP], totals[GROUP] = {};
+    int turn = 0;
+
+    __device__ Attention() {
+        for (float& peak : peaks) peak = LOWEST;
+    }
+    // The whole block calls this, for a window that ends before position `end`.
+    __device__ void add(const Held& window, const Own& own, int first, int end) {
+        // Two sets take turns, so that one barrier serves for each window.
+        __shared__ float both[2][GROUP][WINDOW];
+        auto& scores = both[turn ^= 1];
+#pragma unroll
+        for (int head = 0; head < GROUP; ++head) {
+            float even = 0, odd = 0;
+            for (int j = 0; j < KEY_QUADS; ++j) {
+                const float4 q = quad(own.queries[head], min(Held::key_quad(j), QUADS - 1)), k = window.keys[j];
+                even += q.x * k.x, odd += q.y * k.y, even += q.z * k.z, odd += q.w * k.w;
+            }
+            const float score = sum_of_eight<1>(even + odd);
+            const int place = Held::key_place();
+            if (threadIdx.x % 8 == 0) scores[head][place] = first + place * STRIDE < end ? score : 2 * LOWEST;
+        }
+        __syncthreads();
+#pragma unroll
+        for (int head = 0; head < GROUP; ++head) {
+            float peak = peaks[head];
+            for (int i = 0; i < WINDOW / 8; ++i) peak = fmaxf(peak, scores[head][Held::value_place(i)]);
+            peak = across_eight<4>(peak, [](float a, float b) { return fmaxf(a, b); });
+            const float fade = __expf(peaks[head] - peak);
+            peaks[head] = peak, totals[head] *= fade;
+            for (float4& sum : sums[head]) sum = {sum.x * fade, sum.y * fade, sum.z * fade, sum.w * fade};
+#pragma unroll
+            for (int i = 0; i < WINDOW / 8; ++i) {
+                const float weight = __expf(scores[head][Held::value_place(i)] - peak);
+                totals[head] += weight;
+                for (int j = 0; j < VALUE_QUADS; ++j) {
+                    const float4 v = window.values[i][j];
+                    float4& sum = sums[head][j];
+                    sum.x += weight * v.x, sum.y += weight * v.y, sum.z += weight * v.z, sum.w += weight * v.w;
+                }
+            }
+        }
+    }
+    template <int SHARES>
+    __device__ void store(Partial (&partials)[GROUP][SHARES], int share) const {
+#pragma unroll
+        for (int head = 0; head < GROUP; ++head) {
+            Partial& partial = partials[head][share];
+            const float total = sum_of_eight<4>(totals[head]);
+            for (int j = 0; j < VALUE_QUADS; ++j) {
+                const float4 s = sums[head][j];
+                const float4 sum{sum_of_eight<4>(s.x), sum_of_eight<4>(s.y), sum_of_eight<4>(s.z), sum_of_eight<4>(s.w)};
+                if (threadIdx.x % 32 < 4 && Held::value_quad(j) < QUADS) partial.sum[Held::value_quad(j)] = sum;
+            }
+            if (threadIdx.x == 0) partial.peak = peaks[head], partial.total = total;
+        }
+    }
+};
+
+// The first warp prepares the key, and the others the queries.
+__device__ inline Rotation rotation_for_warp(const float* gains, const float* rotary, int position) {
+    return Rotation(gains + (threadIdx.x < 32 ? HEAD_DIM : 0), rotary + (size_t)position * HEAD_DIM);
+}
+
+__device__ inline void prepare(Own& own, const Rotation& rotation, const float* qkv, bool with_key) {
+    qkv += (size_t)blockIdx.x * QKV;
+    if (threadIdx.x >= 32) {
+        for (int head = threadIdx.x / 32 - 1; head < GROUP; head += THREADS / 32 - 1)
+            rotation.apply(qkv + (blockIdx.y * GROUP + head) * HEAD_DIM, rsqrtf(float(HEAD_DIM))).store(own.queries[head]);
+    } else if (with_key) {
+        const Head value = Head::load(qkv + (HEADS + KV_HEADS + blockIdx.y) * HEAD_DIM);
+        rotation.apply(qkv + (HEADS + blockIdx.y) * HEAD_DIM, 1.0f).store(own.key);
+        value.store(own.value);
+    }
+    __syncthreads();
+}
+
+template <class Element>
+__device__ void write_group(float* attended, Element element) {
+    attended += (size_t)blockIdx.x * HEADS * HEAD_DIM;
+    for (int i = threadIdx.x; i < GROUP * HEAD_DIM; i += THREADS)
+        Inputs::store(attended, blockIdx.y * GROUP * HEAD_DIM + i, element(i / HEAD_DIM, i % HEAD_DIM));
+}
+
+template <int SHARES>
+__device__ void combine(const Partial (&partials)[GROUP][SHARES], float* attended) {
+    write_group(attended, [&](int head, int d) {
+        float peak = LOWEST, sum = 0, total = 0;
+#pragma unroll
+        for (const Partial& partial : partials[head]) peak = fmaxf(peak, partial.peak);
+#pragma unroll
+        for (const Partial& partial : partials[head]) {
+            const float fade = __expf(partial.peak - peak);
+            sum += fade * ((const float*)partial.sum)[d], total += fade * partial.total;
+        }
+        return __fdividef(sum, total);
+    });
+}
+
+// For rows whose own keys and values `remember` has stored.
+extern "C" __global__ void __launch_bounds__(THREADS)
+    attend_cached(const float* gains, const float* rotary, const int* slots, const int* positions, const float* qkv,
+                  const float* cache, float* attended, int is_chunk) {
+    __shared__ Own own;
+    __shared__ Partial whole[GROUP][1];
+    const Row row(slots, positions, is_chunk);
+    if (row.slot < 0) return write_group(attended, [](int, int) { return 0.0f; });
+    prepare(own, rotation_for_warp(gains, rotary, row.position), qkv, false);
+    Attention<1> attention;
+    for (int first = 0; first <= row.position; first += WINDOW) {
+        Window<1> window;
+        window.load(cache + row.cache_start(blockIdx.y), first, row.position + 1);
+        attention.add(window, own, first, row.position + 1);
+    }
+    attention.store(whole, 0);
+    __syncthreads();
+    combine(whole, attended);
+}
+
 struct Scratch {
-    Partial splits[SPLITS];
+    Partial partials[GROUP][SPLITS];
     unsigned finished;
 };
 
-// Element d of several partials' sum, with their peak and total.
-template <int COUNT>
-__device__ float3 combine(const Partial* partials, int d) {
-    float peak = LOWEST, sum = 0, total = 0;
-#pragma unroll
-    for (int i = 0; i < COUNT; ++i) peak = fmaxf(peak, partials[i].peak);
-#pragma unroll
-    for (int i = 0; i < COUNT; ++i) {
-        const float fade = __expf(partials[i].peak - peak);
-        sum += fade * partials[i].sum[d], total += fade * partials[i].total;
+// For rows of different sequences: it stores the new key and value too. SPLITS blocks take a group's positions in
+// turn, and the last to end combines their shares. The first window is fetched while earlier kernels run.
+extern "C" __global__ void REGISTERS(GROUP * HEAD_DIM <= 256 ? 64 : 128)
+    attend_new(const float* gains, const float* rotary, const int* slots, const int* positions, const float* qkv,
+               float* cache, float* attended, Scratch* scratch) {
+    __shared__ Own own;
+    const Row row(slots, positions, false);
+    if (row.slot < 0) {
+        INFINIRT_WAIT();
+        if (blockIdx.z == 0) write_group(attended, [](int, int) { return 0.0f; });
+        return;
     }
-    return {sum, peak, total};
-}
-
-// The warps of a head's SPLITS blocks take the positions in turn, and the last block to end combines them.
-extern "C" __global__ void attend(const float* gains, const int* slots, const int* row_positions,
-                                  const float* angles, const float* qkv, float* cache, Scratch* scratch,
-                                  float* attended) {
-    constexpr int STRIDE = SPLITS * WARPS, IN_FLIGHT = 5;
-    const int head = blockIdx.y, lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-    const int first = blockIdx.z * WARPS + warp;
-    float* keys = cache + cache_start(slots[blockIdx.x], head);
-    float* values = keys + (size_t)CAPACITY * HEAD_DIM;
-    if (head % GROUP == 0 && lane * 8 < 2 * HEAD_DIM)
-        for (int t = first; t < min(CAPACITY, PREFETCHED); t += STRIDE)
-            asm volatile("prefetch.global.L2 [%0];" ::"l"((lane % 2 ? keys : values) + t * HEAD_DIM + lane / 2 * 8));
-    if (threadIdx.x * 8 < 2 * HEAD_DIM) asm volatile("prefetch.global.L2 [%0];" ::"l"(gains + threadIdx.x * 8));
+    const Rotation rotation = rotation_for_warp(gains, rotary, row.position);
+    cache += row.cache_start(blockIdx.y);
+    Window<SPLITS> window;
+    window.load(cache, blockIdx.z, row.position);
+#if ON_GPU && __CUDA_ARCH__ >= 900
+    if (const int later = blockIdx.z + (WINDOW + threadIdx.x / 2) * SPLITS; later < row.position) {
+        const float* head = cache + ((size_t)(threadIdx.x % 2) * CAPACITY + later) * HEAD_DIM;
+        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(head), "n"(HEAD_DIM * 4));
+    }
+#endif
     INFINIRT_WAIT();
 
-    const int position = row_positions[blockIdx.x];
-    qkv += blockIdx.x * QKV;
-    angles += blockIdx.x * HEAD_DIM;
-    const Head query = Head::prepare(qkv + head * HEAD_DIM, gains, angles, rsqrtf(float(HEAD_DIM)));
-    const Head new_key = Head::prepare(qkv + (HEADS + head / GROUP) * HEAD_DIM, gains + HEAD_DIM, angles, 1.0f);
-    const Head new_value = Head::load(qkv + (HEADS + KV_HEADS + head / GROUP) * HEAD_DIM);
-    Head sum = {};
-    float peak = LOWEST, total = 0;
-    if (position % STRIDE == first) {
-        sum = new_value, peak = query.dot(new_key), total = 1;
-        if (head % GROUP == 0) {
-            new_key.store(keys + (size_t)position * HEAD_DIM);
-            new_value.store(values + (size_t)position * HEAD_DIM);
-        }
+    const bool is_owner = row.position % SPLITS == blockIdx.z;
+    prepare(own, rotation, qkv, is_owner);
+    Attention<SPLITS> attention;
+    for (int first = blockIdx.z; first <= row.position; first += WINDOW * SPLITS) {
+        if (first != blockIdx.z) window.load(cache, first, row.position);
+        if (is_owner) window.insert(own, first, row.position);
+        attention.add(window, own, first, row.position + 1);
     }
-    for (int start = first; start < position; start += IN_FLIGHT * STRIDE) {
-        Head key[IN_FLIGHT], value[IN_FLIGHT];
-        float scores[IN_FLIGHT], new_peak = peak;
-#pragma unroll
-        for (int i = 0; i < IN_FLIGHT; ++i) {
-            const size_t t = start + i * STRIDE < position ? start + i * STRIDE : start;
-            key[i] = Head::load(keys + t * HEAD_DIM), value[i] = Head::load(values + t * HEAD_DIM);
-        }
-#pragma unroll
-        for (int i = 0; i < IN_FLIGHT; ++i) new_peak = fmaxf(new_peak, scores[i] = query.dot(key[i]));
-        const float fade = __expf(peak - new_peak);
-        peak = new_peak, total *= fade;
-        for (float& element : sum.part) element *= fade;
-#pragma unroll
-        for (int i = 0; i < IN_FLIGHT; ++i) {
-            const float weight = start + i * STRIDE < position ? __expf(scores[i] - peak) : 0.0f;
-            total += weight;
-            for (int j = 0; j < Head::EACH; ++j) sum.part[j] += weight * value[i].part[j];
-        }
-    }
-
-    __shared__ Partial partials[WARPS];
-    sum.store(partials[warp].sum);
-    if (lane == 0) partials[warp].peak = peak, partials[warp].total = total;
-    __syncthreads();
-    scratch += blockIdx.x * HEADS + head;
-    for (int d = threadIdx.x; d < HEAD_DIM; d += THREADS) {
-        const float3 block = combine<WARPS>(partials, d);
-        scratch->splits[blockIdx.z].sum[d] = block.x;
-        if (d == 0) scratch->splits[blockIdx.z].peak = block.y, scratch->splits[blockIdx.z].total = block.z;
+    scratch += blockIdx.x * KV_HEADS + blockIdx.y;
+    attention.store(scratch->partials, blockIdx.z);
+    if (is_owner && threadIdx.x < 32) {
+        Head::load(own.key).store(cache + (size_t)row.position * HEAD_DIM);
+        Head::load(own.value).store(cache + ((size_t)CAPACITY + row.position) * HEAD_DIM);
     }
     __syncthreads();
     unsigned before = 0;
     if (threadIdx.x == 0)
         asm volatile("atom.acq_rel.gpu.inc.u32 %0, [%1], %2;"
                      : "=r"(before) : "l"(&scratch->finished), "r"(SPLITS - 1) : "memory");
-    if (!__syncthreads_or(threadIdx.x == 0 && before == SPLITS - 1)) return;
-    for (int d = threadIdx.x; d < HEAD_DIM; d += THREADS) {
-        const float3 whole = combine<SPLITS>(scratch->splits, d);
-        attended[(blockIdx.x * HEADS + head) * HEAD_DIM + d] = whole.x / whole.z;
-    }
+    if (__syncthreads_or(threadIdx.x == 0 && before == SPLITS - 1)) combine(scratch->partials, attended);
 }
