@@ -106,9 +106,10 @@ def prefills(generator):
     return {"chunks": in_chunks, "steps": in_steps}
 
 
-def batch_of_one():
+def batch_of_one(stack):
     model, theirs = load(1)
     check_logits(model, theirs)
+    peer = compiled_generation(theirs, 1, stack)
     generators = {"graph": Generator(model), "optimize=False": Generator(model, optimize=False)}
     generators["eager"] = Generator(model, graph=False)
 
@@ -119,9 +120,7 @@ def batch_of_one():
     assert all(tokens == first for tokens in others)
     contenders = {name: partial(generate, generator) for name, generator in generators.items()}
     contenders["top-p"] = partial(generate, generators["graph"], sampling=Sampling(0.8, 0.9))
-    contenders |= prefills(generators["graph"])
-    with ExitStack() as stack:
-        times = race(contenders | {PEER: compiled_generation(theirs, 1, stack)}, 5, TOKENS)
+    times = race(contenders | prefills(generators["graph"]) | {PEER: peer}, 5, TOKENS)
     ours, plain = times["graph"], times["optimize=False"]
     others = {"with top-p": times["top-p"], "our eager calls": times["eager"]}
     yield Result("decode, a token", ours, {PEER: times[PEER]}, 2.7, others=others)
@@ -129,8 +128,9 @@ def batch_of_one():
     yield Result("prefill, a token of 512", times["chunks"], {"our eager steps": times["steps"]}, 10)
 
 
-def batch_of_eight():
+def batch_of_eight(stack):
     model, theirs = load(8)
+    peer = compiled_generation(theirs, 8, stack)
     server, prompts = Server(model), [[PROMPT[0] + number] for number in range(8)]
 
     def serve():
@@ -138,9 +138,13 @@ def batch_of_eight():
 
     answer = [token for number, token in serve() if number == 5]
     assert answer == list(Generator(model).generate(prompts[5], TOKENS))
-    with ExitStack() as stack:
-        times = race({"ours": serve, PEER: compiled_generation(theirs, 8, stack)}, 3, TOKENS)
+    times = race({"ours": serve, PEER: peer}, 3, TOKENS)
     yield Result("decode, a step of batch 8", times["ours"], {PEER: times[PEER]}, 2)
 
 
-WORKLOADS = {"qwen3": batch_of_one, "qwen3-batch-8": batch_of_eight}
+def run(workload):
+    with ExitStack() as stack:
+        yield from workload(stack)
+
+
+WORKLOADS = {"qwen3": partial(run, batch_of_one), "qwen3-batch-8": partial(run, batch_of_eight)}
