@@ -120,6 +120,15 @@ def test_a_module_is_replayed(mode):
     assert "not verified" in graphed.explain() and graphed.stats().nbytes > 4 * 16 * 4
 
 
+def test_the_compile_backend_replays(monkeypatch):
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", lambda module, inputs, **_: module.forward)
+    replays, replay = [], torch.npu.NPUGraph.replay
+    monkeypatch.setattr(torch.npu.NPUGraph, "replay", lambda graph: replays.append(replay(graph)))
+    model = network()
+    agree(torch.compile(model, backend="infinirt"), model)
+    assert len(replays) == 3
+
+
 def test_buckets_share_a_pool_that_outlives_its_first_graph():
     model = lambda x: (x * 2 + 1).relu()
     graphed = rt.graphed(model, buckets=[2, 4, 8], max_graphs=2)
