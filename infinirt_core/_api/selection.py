@@ -12,6 +12,7 @@ from typing import TypeAlias
 from infinirt_core._api.device import Device
 from infinirt_core._engine.checks import wrong_type
 from infinirt_core._engine.queue import active_captures
+from infinirt_core._interop.libraries import loaded_libraries
 from infinirt_core.plugin.capabilities import FEATURES, Level, is_plugins_own, unsupported
 from infinirt_core.plugin.discovery import PluginInfo, load_plugin, plugin_names
 from infinirt_core.plugin.errors import (
@@ -27,6 +28,7 @@ from infinirt_core.plugin.errors import (
 Needs: TypeAlias = str | Iterable[str] | Mapping[str, Level | str]
 
 FALLBACK = "cpu"
+_DLPACK_EXTENSION = 12
 # Set by torchrun, Open MPI, MVAPICH, MPICH and Intel MPI, and Slurm.
 _LOCAL_RANK_VARIABLES = (
     "LOCAL_RANK",
@@ -117,6 +119,8 @@ def open_device(plugin: PluginInfo, index: int) -> Device:
                 raise
             except Exception as error:
                 raise PluginError(f"{plugin.name}:{index} did not open: {error!r}") from error
+            if plugin.devices[index].dlpack_type == _DLPACK_EXTENSION:
+                loaded_libraries()  # Loading PyTorch's puts our wait at exit before torch_npu's reset.
         return _opened[plugin.name, index]
 
 

@@ -10,7 +10,7 @@ from time import monotonic, sleep
 
 from infinirt_core._engine.context import Context, contexts
 from infinirt_core._engine.host_call import skip_later_calls
-from infinirt_core.plugin.errors import Error, WaitTimeoutError
+from infinirt_core.plugin.errors import DeviceLostError, Error, WaitTimeoutError
 
 _LOOK_SECONDS = 0.25
 _NOTICE_SECONDS = 10
@@ -35,25 +35,46 @@ def finish_work_at_exit() -> None:
     atexit.register(_LastHandler())
 
 
+def finish_before_earlier_handlers(dlpack_type: int) -> None:
+    """For devices that another library resets in an exit handler, which it has registered already."""
+    atexit.register(_give_up, dlpack_type)
+
+
+def _give_up(dlpack_type: int) -> None:
+    theirs = [context for context in _usable() if context.dlpack_type == dlpack_type]
+    _finish_all(theirs)
+    for context in theirs:
+        context.driver.lost = DeviceLostError("another library resets it at exit")
+
+
+def _usable() -> list[Context]:
+    return [context for context in contexts.values() if context.driver.lost is None]
+
+
 def _shut_down() -> None:
-    usable = [context for context in contexts.values() if context.driver.lost is None]
+    usable = _usable()
+    try:
+        _finish_all(usable)
+    finally:
+        skip_later_calls()
+    # A host function that takes the GIL while Python goes down would take the backend's thread with it.
+    deadline = monotonic() + _LOOK_SECONDS
+    while any(context.driver.host_threads for context in usable) and monotonic() < deadline:
+        sleep(0.001)
+
+
+def _finish_all(usable: list[Context]) -> None:
     try:
         for context in usable:
             if reason := _finish(context):
                 _say(f"work that was queued on {context.driver.name} was abandoned at exit: {reason}")
     except KeyboardInterrupt:
         _say("queued work was abandoned at exit: the wait was interrupted")
-    finally:
-        skip_later_calls()
     for context in usable:
         for queue in context.queues:
             if queue.failure is not None and not queue.failure.is_reported:
                 _say("queued work failed, and the program never waited for it:")
                 sys.excepthook(type(error := queue.failure.error()), error, None)
-    # A host function that takes the GIL while Python goes down would take the backend's thread with it.
-    deadline = monotonic() + _LOOK_SECONDS
-    while any(context.driver.host_threads for context in usable) and monotonic() < deadline:
-        sleep(0.001)
 
 
 def _finish(context: Context) -> str:

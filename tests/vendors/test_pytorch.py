@@ -2,14 +2,27 @@
 
 import pytest
 
-from tests.support import ROOT, run_python
+from tests.support import ROOT, run_python, run_script
 from tests.vendors.standins import HERE, INSTALLS, build
 from tests.vendors.support import NO_GPU
 
 
-def test_torch_npu(tmp_path):
+@pytest.fixture
+def env(tmp_path):
     pytest.importorskip("torch", "2.11")
-    env = build(INSTALLS["ascend"], tmp_path) | NO_GPU
+    return build(INSTALLS["ascend"], tmp_path) | NO_GPU
+
+
+def test_our_work_ends_before_torch_npu_resets_the_device(env):
+    script = """
+    import time, torch, torch_npu
+    stream = rt.device("ascend").wrap_stream(torch.npu.current_stream())
+    stream.call(lambda: (time.sleep(0.1), print("done")))
+    """
+    assert run_script(script, env=env, path=[HERE / "python"]) == "done"
+
+
+def test_torch_npu(env):
     checks = ROOT / "tests/vendors/torch_npu_checks.py"
     done = run_python(
         "-m",

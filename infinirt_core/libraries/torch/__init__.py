@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from infinirt_core._engine.shutdown import finish_before_earlier_handlers
+from infinirt_core.libraries.torch.accelerator import accelerator
 from infinirt_core.libraries.torch.cuda_graphs import native_graph
 from infinirt_core.libraries.torch.models import (
     CALLED_METHOD,
@@ -25,6 +27,9 @@ from infinirt_core.libraries.torch.tensors import (
 from infinirt_core.libraries.torch.watch.recorder import Recorder as watch
 
 NAME = "torch"
+
+if accelerator().resets_devices_at_exit:
+    finish_before_earlier_handlers(accelerator().dlpack_type)
 
 
 def graphed_calls(options: Any, cache: Any, lock: Any) -> Any:

@@ -23,6 +23,7 @@ class Cuda:
     joins_captures = True
     # Whether `layout_obstacle` is worth asking.
     has_private_formats = False
+    resets_devices_at_exit = False
 
     @property
     def module(self) -> Any:
@@ -74,6 +75,7 @@ class Npu(Cuda):
     # Only its own graph keeps the pinned memory that operations upload their scalars from.
     joins_captures = False
     has_private_formats = True
+    resets_devices_at_exit = True
     _EXTERNAL_BIT = 1 << 30
     _PLAIN_FORMATS = (0, 1, 2, 30)  # NCHW, NHWC, ND and NCDHW.
 

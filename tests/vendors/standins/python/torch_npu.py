@@ -1,9 +1,11 @@
 """torch_npu, over the stand-in AscendCL: real tensors on `npu:0`, whose operations are host functions.
 
 It keeps torch_npu's rules. Operations wait in a task queue, here until something empties it. DLPack orders nothing.
-External streams have no events and cannot be captured. A pool lasts only while a graph uses it.
+External streams have no events and cannot be captured. A pool lasts only while a graph uses it. An exit
+handler destroys its streams.
 """
 
+import atexit
 import contextlib
 import ctypes
 import itertools
@@ -198,6 +200,12 @@ def _copy(source, target, non_blocking=False):
 def _record_stream(tensor, chosen):
     if chosen.stream_id & _EXTERNAL:
         raise RuntimeError("External NPU stream is not supported in record_stream")
+
+
+@atexit.register
+def _shut_down():
+    synchronize()
+    _call("aclrtDestroyStream", _default_stream._handle)
 
 
 npu = ModuleType("torch_npu.npu")
