@@ -32,6 +32,7 @@ def for_any_place(without=()):
     """The tests of graphed models that take the `place` fixture, but for those that use one of these words."""
     from tests.pytorch import test_buckets, test_graphed_models
 
+    without += ("refuses_padding",)  # That check needs a graph whose nodes can be listed.
     found = vars(test_graphed_models) | vars(test_buckets)
     return {
         name: test
