@@ -63,10 +63,10 @@ class Dimensions(NamedTuple):
 class Fit:
     """A call's `lengths` and its tensors' `shapes`, and what they are rounded up to: `bucket` and `padded`.
 
-    `obstacle` says which is above its largest bucket, if one is.
+    `obstacle` says which is above its largest bucket, if one is. `key` stands for the padded shapes.
     """
 
-    __slots__ = "bucket", "dimensions", "is_short", "lengths", "obstacle", "padded", "shapes"
+    __slots__ = "bucket", "dimensions", "is_short", "key", "lengths", "obstacle", "padded", "shapes"
 
     def __init__(self, dimensions: Dimensions, lengths: Lengths, shapes: tuple[Shape, ...]) -> None:
         self.dimensions, self.lengths, self.shapes, self.obstacle = dimensions, lengths, shapes, ""
@@ -78,6 +78,7 @@ class Fit:
         self.bucket = tuple(bucket)
         self.is_short = self.bucket != lengths
         self.padded = dimensions.shapes_at(self.bucket, shapes) if self.is_short else shapes
+        self.key = repr(self.padded)  # Unlike a tuple, text keeps its hash.
 
     @property
     def is_largest(self) -> bool:
@@ -142,20 +143,31 @@ class Buckets:
             raise ArgumentError(f"{fixed} are used in place or as Params, so dims cannot pad them")
         self.is_nested = any(len(path) > 1 for path in self._paths)
         self.fits: dict[Any, Fit] = {}
+        # What `Call.make_key` has worked out for recent calls, by their keys with their real shapes.
+        self.calls: dict[Any, Any] = {}
         # By structure and ranks: the dimensions, and each tensor's path and axes.
         self._known: dict[Any, tuple[Dimensions, list[tuple[str, Axes]]]] = {}
 
-    def fit(self, structure: object, shapes: tuple[Shape, ...], call: Any) -> Fit:
+    def forget(self) -> None:
+        for table in (self.fits, self.calls, self._known):
+            table.clear()
+
+    def remember(self, key: object, found: object) -> None:
+        if len(self.calls) >= _MOST_FITS:
+            self.calls.clear()
+        self.calls[key] = found
+
+    def fit(self, key: tuple[Any, ...], call: Any) -> Fit:
+        """`key` is for `fits`: all that decides which tensors the paths lead to, and last their shapes."""
         if len(self.fits) >= _MOST_FITS:
-            self.fits.clear()
-            self._known.clear()
-        shapes, ranks = tuple(map(tuple, shapes)), tuple(map(len, shapes))
+            self.forget()
+        structure, shapes, ranks = key[:-1], tuple(map(tuple, key[-1])), tuple(map(len, key[-1]))
         if (known := self._known.get((structure, ranks))) is None:
             known = self._known[structure, ranks] = self._match(call.parts(), ranks)
         dimensions, tensors = known
         lengths = self._lengths(tensors, shapes)
         fit = Fit(dimensions, tuple([lengths[name] for name in dimensions.names]), shapes)
-        self.fits[structure, shapes] = fit
+        self.fits[key] = fit
         return fit
 
     def _match(self, parts: dict[Path, Any], ranks: Lengths) -> tuple[Dimensions, list[tuple[str, Axes]]]:

@@ -20,8 +20,7 @@ cdef class Call:
     cdef readonly list tensors, ends
     # The values of the `Param`s, if there are any.
     cdef readonly dict values
-    # Its tensors' shapes, its `Fit` if the function has buckets, and that one's lengths.
-    cdef tuple shapes
+    # Its `Fit`, if the function has buckets, and that one's lengths.
     cdef object _fit
     cdef readonly tuple lengths
     # What tells its graphs from others, short of their guards. None if its tensors are not for a graph.
@@ -34,6 +33,7 @@ cdef class Call:
     cdef int take_apart(self) except -1
     cdef int choose_stream(self) except -1
     cpdef fit_to(self, buckets, tuple shapes)
+    cdef tuple exact_key(self)
     cdef int make_key(self, buckets) except -1
 
 

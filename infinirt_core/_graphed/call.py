@@ -38,7 +38,6 @@ class Call:
         tensors: list[Any]
         ends: list[int]
         values: dict[str, Any] | None
-        shapes: tuple[Any, ...]
         _fit: Fit | None
         lengths: tuple[int, ...]
         key: tuple[Any, ...] | None
@@ -48,7 +47,7 @@ class Call:
     @property
     def fit(self) -> Fit:
         if self._fit is None:
-            self._fit = exact_fit(self.shapes)
+            self._fit = exact_fit([each.shape for each in self.tensors])
         return self._fit
 
     def at(self, fit: Any) -> Call:
@@ -56,7 +55,7 @@ class Call:
         call: Call = new_call(self.args, self.names, self.roles, self.keywords)
         call.leaves, call.stream, call.tensors = self.leaves, self.stream, self.tensors
         call._fit, call.lengths, call.strides = fit, fit.lengths, self.strides
-        call.key = (*(self.key or ())[:-1], fit.padded)
+        call.key = self.key if fit.bucket == self.fit.bucket else (*(self.key or ())[:-1], fit.key)
         return call
 
     def parts(self) -> dict[Any, Any]:
@@ -111,39 +110,52 @@ class Call:
 
     def fit_to(self, buckets: Any, shapes: tuple[Any, ...]) -> Any:
         """The `Fit` of the shapes of its leaves' tensors."""
-        structure = tuple(self.leaves.key if buckets.is_nested else self.ends), self.keywords
-        fit = cython.cast(dict, buckets.fits).get((structure, shapes))
-        return buckets.fit(structure, shapes, self) if fit is None else fit
+        structure: list[Any] = self.leaves.key if buckets.is_nested else self.ends
+        key = tuple(structure), self.keywords, shapes
+        fit = cython.cast(dict, buckets.fits).get(key)
+        return buckets.fit(key, self) if fit is None else fit
 
     def make_key(self, buckets: Any) -> cython.int:
-        tensor: TensorView
         self.tensors = self.leaves.tensors
         self.obstacle = "an argument is a host array, or a tensor that no graph on this device can take"
         if self.leaves.has_host_arrays or (self.leaves.has_foreign_tensors and not self._import_tensors()):
             return 0
-        key: list[Any] = self.leaves.key[:]
-        shapes: list[Any] = []
-        for tensor in self.tensors:
+        if (key := self.exact_key()) is None:
+            return 0
+        if buckets is None:
+            self.key, self.lengths, self.obstacle = key, (), ""
+            return 0
+        found: tuple[Any, ...] | None = cython.cast(dict, buckets.calls).get(key)
+        if found is None:
+            fit = self.fit_to(buckets, tuple([each.shape for each in self.tensors]))
+            found = (*key[: len(key) - len(self.tensors)], fit.key), fit, fit.lengths, fit.obstacle
+            buckets.remember(key, found)
+        self.key, self._fit, self.lengths, self.obstacle = found
+        return 0
+
+    def exact_key(self) -> tuple[Any, ...] | None:
+        """The leaves' own key, the tensors' types, and last their shapes. None if one is on another device."""
+        tensor: TensorView
+        place: cython.Py_ssize_t
+        key: list[Any] = self.leaves.key
+        count: cython.Py_ssize_t = len(key)
+        for place in range(len(self.tensors)):
+            tensor = self.tensors[place]
             if tensor._allocation.context is not self.stream._transfers.context:
-                return 0
+                del key[count:]
+                return None
             key.append(tensor._dtype)
             if tensor._allocation.is_host:
                 key.append(True)
             if not tensor.is_contiguous:
-                self.strides = (*(self.strides or ()), len(shapes), tensor.strides)
-            shapes.append(tensor.shape if tensor._shape is None else tensor._shape)
+                self.strides = (*(self.strides or ()), place, tensor.strides)
         key.append(self.keywords)
         key.append(self.stream._transfers)
-        self.shapes = tuple(shapes)
-        if buckets is None:
-            self.lengths, self.obstacle = (), ""
-            key.append(self.shapes)
-        else:
-            self._fit = fit = self.fit_to(buckets, self.shapes)
-            self.lengths, self.obstacle = fit.lengths, fit.obstacle
-            key.append(fit.padded)
-        self.key = tuple(key)
-        return 0
+        for tensor in self.tensors:
+            key.append(tensor.shape if tensor._shape is None else tensor._shape)
+        exact = tuple(key)
+        del key[count:]
+        return exact
 
     def _import_tensors(self) -> bool:
         """View other libraries' arrays as ours, and say whether a graph can take them all."""

@@ -25,7 +25,7 @@ cdef class Entry:
     cdef bint has_bare_result
     # Whether it is only for arguments with the strides that it was captured with.
     cdef bint keeps_strides
-    # By a call's lengths: the four lists of its `Copies`, and then the outputs as they are cut.
+    # By a call's lengths: the four lists of its `Copies`, the outputs as they are cut, and whether that left gaps.
     cdef readonly dict views
 
     cpdef bint is_aliased(self, list tensors) except -1

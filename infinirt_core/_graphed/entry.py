@@ -66,16 +66,15 @@ class Entry:
                 before.append(tensor)
                 if self.written[place] and not tensor._allocation.is_readonly:
                     after += (tensor, targets[place])
-        results: list[Any] = []
-        for tensor in outputs:
-            if reuse_outputs and (tensor.is_contiguous or not self.trace.outputs[len(results)].is_contiguous):
-                results.append(tensor)
-                continue
-            tensor._admit(queue.driver, False)
-            results.append(fresh := _empty_like(transfers, tensor))
-            if tensor.nbytes:
-                after.append(fresh)
-                after.append(tensor)
+        results: list[Any] = outputs
+        if not reuse_outputs or views[5]:
+            results = []
+            for tensor in outputs:
+                tensor._admit(queue.driver, False)
+                results.append(fresh := _empty_like(transfers, tensor))
+                if tensor.nbytes:
+                    after.append(fresh)
+                    after.append(tensor)
         enter_locks(self.locks, queue, 0)
         try:
             if underlay:

@@ -27,5 +27,5 @@ cdef class Graphed:
     cdef object _call_library(self, tuple args, dict kwargs)
     cdef object _call(self, Call call)
     cdef Call _bound(self, tuple args, dict kwargs)
-    cpdef Variant _find(self, Call call)
+    cdef Variant _find(self, Call call)
     cdef Variant _match(self, key, Call call)

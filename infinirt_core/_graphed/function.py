@@ -176,7 +176,7 @@ class Graphed:
                 call.choose_stream()
                 call.make_key(self._buckets)
                 self._calls += 1
-                self._misses.prepare(call, self._find, self._calls)
+                self._misses.prepare(call, self._variant_for, self._calls)
 
     def freeze(self) -> None:
         """Forbid calls to capture. One that finds no graph then runs eagerly, and `stats` counts it."""
@@ -245,6 +245,8 @@ class Graphed:
         """Drop every graph, as is needed when something in `frozen` has changed."""
         with self._lock:
             self._cache.clear()
+            if self._buckets is not None:
+                self._buckets.forget()
             if self._library_calls is not None:
                 self._library_calls.clear()
 
@@ -306,6 +308,9 @@ class Graphed:
                 self._release()
         return self._misses.call_plainly(call, why)
 
+    def _variant_for(self, call: Call) -> Variant | None:
+        return self._find(call)
+
     def _find(self, call: Call) -> Variant | None:
         """A graph that keeps a view's strides is filed under those. Any other serves all strides."""
         self._calls += 1
@@ -319,7 +324,9 @@ class Graphed:
     def _match(self, key: object, call: Call) -> Variant | None:
         variant: Variant
         variants: list[Variant] | None = self._variants.get(key)
-        for variant in variants or ():
+        if variants is None:
+            return None
+        for variant in variants:
             guard: Guard | None = variant.guard
             if guard is not None and guard.holds(self._function, call.leaves.roots):
                 variant.last_use = self._calls

@@ -187,7 +187,10 @@ class Misses:
                 shapes = self._cut(trace, call, state_now)
         if len(entry.views) >= _MOST_KEYS:
             entry.views.clear()
-        views = (*trace.stand_ins.copies_for(call.fit), list(map(leading, trace.outputs, shapes)))
+        outputs = list(map(leading, trace.outputs, shapes))
+        pairs = zip(trace.outputs, outputs, strict=True)
+        has_gaps = any(whole.is_contiguous and not part.is_contiguous for whole, part in pairs)
+        views = (*trace.stand_ins.copies_for(call.fit), outputs, has_gaps)
         entry.views[call.lengths] = views
         return views
 

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from math import prod
 from time import monotonic
 from types import FunctionType, ModuleType
 from typing import Any
@@ -29,11 +30,11 @@ def prepare_each(
     function: object, example: Fit, cache: GraphCache, prepare: Callable[[Fit], list[Variant]]
 ) -> None:
     """`prepare` gives the variants that serve a bucket, capturing those that the cache lacks."""
-    fits, variants = example.every_bucket(), []
-    if len(fits) > cache.limit:
+    if (count := prod(map(len, example.dimensions.sizes))) > cache.limit:
         raise ResourceLimitError(
-            f"{name_of(function)} has {len(fits)} buckets, and keeps {cache.limit} graphs; raise max_graphs"
+            f"{name_of(function)} has {count} buckets, and keeps {cache.limit} graphs; raise max_graphs"
         )
+    fits, variants = example.every_bucket(), []
     with _progress(name_of(function), len(fits)) as show:
         for number, fit in enumerate(fits):
             show(number, fit)

@@ -1,6 +1,7 @@
 """Random graphed functions, whose calls are compared with plain ones while their arguments and state change."""
 
 import random
+from contextlib import suppress
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -88,6 +89,8 @@ def history(bench, blend, seed, is_graphed):
     plan = [(kind, rng.randrange(9), rng.randrange(9)) for kind in kinds]
     engine = (CountingEngine if "count" in kinds else Engine)(device, blend, plan, unpack)
     options = {"buckets": rng.choice(((), (4, 8))), "max_graphs": rng.choice((2, 256))}
+    if options["buckets"] and rng.randrange(2):
+        options |= {"dims": {"batch": ("B", WIDTH)}, "pad": rng.choice((0, "edge"))}
     step = rt.graphed(engine.step, **options) if is_graphed else engine.step
     store = device.asarray(noise(3 * MOST_ROWS * 2 * WIDTH, seed).reshape(3, MOST_ROWS, 2 * WIDTH))
     stores, pinned = (
@@ -122,6 +125,9 @@ def history(bench, blend, seed, is_graphed):
         elif change == "layers":
             engine.layers = [SimpleNamespace(weight=device.asarray(noise(WIDTH, number)), salt=2)]
         batch = make_batch(random.Random(rng.randrange(2)))
+        if not rng.randrange(4) and is_graphed:
+            with suppress(rt.StateError):  # Whether it succeeds or not, it must change nothing.
+                step.prepare(bench.streams[0], batch)
         result = bench.threads.submit(step, stream := rng.choice(bench.streams), batch).result()
         stream.synchronize()
         results.append((result["last"].numpy().tolist(), result["salt"], engine.layers[0].salt))

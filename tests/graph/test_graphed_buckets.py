@@ -322,6 +322,23 @@ def test_prepared_buckets_hold_little_more_than_the_largest(device, stream):
         assert np.array_equal(halved.numpy(), table.numpy()[-rows:, ::2])
 
 
+def test_torch_tensors_are_padded_for_a_function_with_a_stream(device, stream):
+    torch = pytest.importorskip("torch")
+    place = {"cpu": "cpu", "nvidia": "cuda"}.get(device.type) or pytest.skip("PyTorch has no such device")
+
+    def step(stream, x):
+        stream.copy(out := torch.empty_like(x), x)
+        return out
+
+    step = rt.graphed(step, dims={"x": ("B", "T")}, buckets={"B": [2, 4], "T": [8]})
+    step.prepare(stream, torch.zeros(1, 1, device=place))
+    for shape in [(3, 5), (1, 8), (2, 2)]:
+        out = step(stream, x := torch.rand(shape, device=place))
+        stream.synchronize()
+        assert torch.equal(out, x) and out.is_contiguous()
+    assert counts(step) == (2, 0)
+
+
 def test_one_call_is_profiled_or_searched_for_nans(device, stream):
     done = device.event()
     step = rt.graphed(lambda stream, x: (copy_of(stream, x), stream.record(done))[0], buckets=[4])
