@@ -136,7 +136,7 @@ class _Chooser:
             for access in works[index].accesses:
                 if access.param in variant.early_params:
                     if self.is_written_before(index, works[index].kernel._reach(access)):
-                        return f"it reads argument {access.param} before its wait, and an earlier node writes that"
+                        return f"it reads argument {access.param} before its wait, after a node writes that"
                     if getattr(access.owner, "is_watched", False):
                         return f"it reads argument {access.param} before its wait, and others may write that"
         return ""
