@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from cython.cimports.infinirt_core.plugin._calloc import zeroed
-from cython.cimports.libc.stdlib import free
+from cython.cimports.libc.stdlib import free, qsort
 
 from infinirt_core._engine.work import ByteAccess
 from infinirt_core._memory.region import Region
@@ -24,13 +24,18 @@ if not cython.compiled:  # The .pxd provides these.
 
 
 class _Ranges:
-    def __init__(self, ranges: set[tuple[int, int]]) -> None:
-        self.spans = cython.cast(cython.pointer[Span], zeroed(len(ranges), cython.sizeof(Span)))
-        self.count = highest = 0
-        for low, high in sorted(ranges):
-            highest = max(highest, high)
-            self.spans[self.count].low, self.spans[self.count].high = low, highest
-            self.count += 1
+    def __init__(self, accesses: list[Any], only_writes: cython.bint) -> None:
+        access: ByteAccess
+        place: cython.Py_ssize_t
+        self.spans = cython.cast(cython.pointer[Span], zeroed(len(accesses), cython.sizeof(Span)))
+        self.count = 0
+        for access in accesses:
+            if touches_memory(access) and (access.mode & WRITE or not only_writes):
+                self.spans[self.count] = Span(access_low(access), access_high(access))
+                self.count += 1
+        qsort(self.spans, self.count, cython.sizeof(Span), _compare_starts)
+        for place in range(1, self.count):
+            self.spans[place].high = max(self.spans[place].high, self.spans[place - 1].high)
 
     def __dealloc__(self) -> None:
         free(self.spans)
@@ -50,16 +55,12 @@ class _Ranges:
 class Footprint:
     def __init__(self, accesses: Iterable[ByteAccess]) -> None:
         access: ByteAccess
-        touched, written = set(), set()
+        listed: list[Any] = list(accesses)
         self.written_symbols: set[object] = set()
-        for access in accesses:
-            if touches_memory(access):
-                touched.add(span := (access_low(access), access_high(access)))
-                if access.mode & WRITE:
-                    written.add(span)
-            elif access.symbol is not None and access.mode & WRITE:
+        for access in listed:
+            if access.symbol is not None and access.mode & WRITE and not touches_memory(access):
                 self.written_symbols.add(access.symbol)
-        self.touched, self.written = _Ranges(touched), _Ranges(written)
+        self.touched, self.written = _Ranges(listed, False), _Ranges(listed, True)
 
     def is_written(self, access: ByteAccess) -> cython.bint:
         if access.symbol is not None:
@@ -79,6 +80,15 @@ class Footprint:
                 if other != place and rival.low < span.high and span.low < rival.high:
                     return True
         return False
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def _compare_starts(first: cython.p_const_void, second: cython.p_const_void) -> cython.int:
+    start: cython.size_t = cython.cast(cython.pointer[Span], first).low
+    other: cython.size_t = cython.cast(cython.pointer[Span], second).low
+    return (start > other) - (start < other)
 
 
 @cython.cfunc

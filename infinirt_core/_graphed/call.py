@@ -134,7 +134,7 @@ class Call:
         return 0
 
     def exact_key(self) -> tuple[Any, ...] | None:
-        """The leaves' own key, the tensors' types, and last their shapes. None if one is on another device."""
+        """The leaves' own key, the tensors' types, and last their shapes. None if one is elsewhere."""
         tensor: TensorView
         place: cython.Py_ssize_t
         key: list[Any] = self.leaves.key
