@@ -11,7 +11,7 @@ from tests.vendors.support import NO_GPU, assert_passes, capabilities
 PROGRAM = """
     import pickle, pytest
     from infinirt_core.conformance.fixtures import AXPY_PARAMS, AXPY_SOURCE
-    device = rt.device(require={require!r})
+    device = rt.device({name!r}, require={require!r})
     stream, x, y = device.stream(), device.asarray([1, 2, 3, 4], "float32"), device.zeros(4)
 """
 
@@ -20,7 +20,10 @@ def run_with_compiler(backend, root, script, require="compile"):
     install = with_compiler(backend)
     if backend == "mars":  # Its module calls are not known, and are assumed to be MetaX's.
         install = replace(install, defines=f"{install.defines} MODULES")
-    return run_script(PROGRAM.format(require=require) + script, env=build(install, root) | NO_GPU)
+    name = (
+        backend if backend == "thead" else None
+    )  # Probing a real NVIDIA driver first would take libcuda's name.
+    return run_script(PROGRAM.format(name=name, require=require) + script, env=build(install, root) | NO_GPU)
 
 
 @pytest.mark.parametrize("backend", ["amd", "hygon", "mars", "metax", "moore", "thead"])

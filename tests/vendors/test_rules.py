@@ -11,7 +11,7 @@ from tests.vendors.support import NO_GPU, statuses
 
 AXPY = """
     import ctypes, os, pytest, time
-    device = rt.device()
+    device = rt.device(os.environ["INFINIRT_TRUST_GRAPHS"])
     axpy = device.load(b"axpy").kernel("axpy", rt.In, rt.InOut, "float32", "int32")
     x, y, stream = device.asarray([1, 2, 3, 4, 5, 6, 7, 8], "float32"), device.zeros(8), device.stream()
 """
