@@ -236,8 +236,9 @@ def _is_users_function(work: Any) -> bool:
 
 
 def _made_in(recording: Recording) -> list[Allocation]:
-    owners = recording.owners if recording.scope is not None else ()
-    return [each for each in owners if isinstance(each, Allocation) and _is_made_in(each, recording)]
+    scope = recording.scope
+    owners = () if scope is None else recording.owners
+    return [each for each in owners if type(each) is Allocation and each.scope is scope]
 
 
 def _is_made_in(allocation: Allocation, recording: Recording) -> bool:

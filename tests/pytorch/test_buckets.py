@@ -190,13 +190,19 @@ def test_prepared_buckets_hold_little_more_than_the_largest(cuda):
 
 def test_a_compiled_module_is_prepared(cuda):
     model = nn.Sequential(nn.Linear(64, 64), nn.LayerNorm(64), nn.GELU(), nn.Linear(64, 8)).to(cuda)
-    graphed = rt.graphed(torch.compile(model), dims={"input": ("B", "T")}, buckets={"B": [4, 8], "T": [16]})
+    steps = torch.zeros(1, device=cuda)
+
+    def step(x):
+        steps.add_(1)
+        return model(x)
+
+    graphed = rt.graphed(torch.compile(step), dims={"x": ("B", "T")}, buckets={"B": [4, 8], "T": [16]})
     graphed.prepare(torch.randn(3, 5, 64, device=cuda))
     graphed.freeze()
     for shape in [(3, 5), (8, 16), (1, 1), (6, 9)]:
         x = torch.randn(*shape, 64, device=cuda)
         torch.testing.assert_close(graphed(x), model(x), atol=1e-3, rtol=1e-3)
-    assert counts(graphed) == (2, 4, 0), reasons(graphed)
+    assert counts(graphed) == (2, 4, 0) and steps.item() == 4, reasons(graphed)
 
 
 @pytest.mark.parametrize("function", [lambda x: x[:, -1] * 1, lambda x: x.mean(1), lambda x: x.softmax(1)])

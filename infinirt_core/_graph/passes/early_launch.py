@@ -95,6 +95,7 @@ class _Chooser:
     # The handle of the variant that waits at its entry, for kernels whose authors placed no wait.
     variants: dict[object, Any]
     footprints: dict[int, Footprint]
+    whole: Footprint | None
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
@@ -146,6 +147,10 @@ class _Chooser:
         """Each footprint covers a run of nodes, as in a Fenwick tree, so that few runs make up any prefix."""
         work: Work
         footprint: Footprint | None
+        if self.whole is None:
+            self.whole = Footprint([each for work in self.plan.works for each in work.accesses])
+        if not self.whole.is_written(access):  # As weights are not.
+            return False
         while end:
             start: cython.Py_ssize_t = end & (end - 1)
             if (footprint := self.footprints.get(end)) is None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -35,12 +36,28 @@ class DryRun(Rehearsal):
         on_device = {"devices": [self.device], "device_type": self.device.type}
         with torch.random.fork_rng(**{"devices": []} if self.device.type == "cpu" else on_device):
             try:
-                return super().watch(call)
+                return super().watch(partial(self._call, call))
             finally:
                 for storage, spans in list(self._saved.items()):
                     _restore([(storage, *span, old) for span, old in reversed(spans.items())])
                 for generator, before in reversed(self._generators):
                     generator.set_state(before)
+
+    def _call(self, call: Callable[[], Any]) -> Any:
+        """Compiled code allocates unseen. Only the allocator's log tells its new tensors from old ones."""
+        if self._log is None:
+            return call()
+        self._log.tag("early")
+        try:
+            return call()
+        finally:
+            if unsure := [each for each in self._saved if each not in self._state]:
+                new = {
+                    address for blocks in (self._log.read().by_tag or {}).values() for address, _ in blocks
+                }
+                for storage in unsure:
+                    if storage.data_ptr() in new:
+                        del self._saved[storage]
 
     def decline(self, what: str, run: Callable[[], Any]) -> Any:
         raise UncapturedWork(f"{locate()[0]}: {what}")
