@@ -30,6 +30,11 @@ class Server:
         self.stream = model.device.stream()
         self.step = rt.graphed(model.step, buckets=BUCKETS, pad=PADDING) if graph else model.step
         self.prefiller = Prefiller(model, graph)
+        # Every graph is captured now, so that no request waits for one.
+        for function in (self.step, self.prefiller.chunk):
+            if isinstance(function, rt.Graphed):
+                function.prepare(self.stream, model.device.zeros(1, "int32"))
+                function.freeze()
 
     def serve(
         self,

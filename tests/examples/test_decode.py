@@ -101,7 +101,8 @@ def test_each_prompt_of_a_changing_batch_gets_the_tokens_that_it_gets_alone(fold
     for number, token in server.serve(prompts, 12, sampling=sampling):
         answers[number].append(token)
     assert answers == expected
-    assert (server.step.stats().captures, server.step.stats().eager) == (2, 0)
+    assert (server.step.stats().captures, server.step.stats().eager) == (4, 0)
+    assert server.prefiller.chunk.stats().eager == 0
 
 
 def test_the_checker_finds_nothing(folder, device):
