@@ -67,6 +67,7 @@ class Module:
         self.image = loaded.image
         self._allocators = transfers.allocator, transfers.pinned_allocator
         self._handle = loaded.handle
+        self._variables: dict[str, tuple[int, int]] = {}
         unloading = transfers.context.handles.own_until_idle("module_unload", loaded.handle)
         self._owner = Owner(unloading, f"the module {name}")
 
@@ -98,8 +99,10 @@ class Module:
         An unknown name raises `ArgumentError`. Work that uses the buffer keeps its place in a graph.
         """
         name, context = self._name(name), self.device._context
-        context.need("module_variables")
-        address, nbytes = context.driver.call("module_variable", self._handle, name)
+        if name not in self._variables:
+            context.need("module_variables")
+            self._variables[name] = context.driver.call("module_variable", self._handle, name)
+        address, nbytes = self._variables[name]
         allocation = borrow(context, self._owner.use(), address, nbytes, False, False)
         allocation.is_watched = True  # Kernels reach it without being given it.
         return buffer_on(allocation, 0, nbytes)

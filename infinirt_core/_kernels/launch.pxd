@@ -86,6 +86,7 @@ cdef class Launcher:
     cdef int _submit(self, Queue queue, Launch* launch, tuple args, tuple grid_params) except -1
     cdef int _pack(self, Py_ssize_t index, value, unsigned long long* bits) except -1
     cdef int _pack_other(self, Py_ssize_t index, value, unsigned long long* bits) except -1
+    cdef object _foreign(self, Py_ssize_t index, value, Queue queue)
     cdef int _check_region(self, Py_ssize_t index, Region region, bint may_be_strided) except -1
     cdef ByteAccess _describe(self, Py_ssize_t index, value, Queue queue, unsigned long long* bits)
     cdef str _gather(self, Py_ssize_t index, value, Queue queue, Launch* launch, list accesses)

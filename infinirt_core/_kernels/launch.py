@@ -74,7 +74,11 @@ def strided(view: object) -> Any:
     """
     if type(view) is _Param:
         raise ArgumentTypeError(f"pass {view} as it is, and give the graph `strided(view)` as its value")
-    return view if type(view) is Strided else Strided(view)
+    if type(view) is Strided:
+        return view
+    marked: Strided = Strided.__new__(Strided)  # Its constructor would be half the cost.
+    marked.view = view
+    return marked
 
 
 @cython.no_gc
@@ -200,8 +204,15 @@ class Launcher:
         try:
             for index in range(len(args)):
                 value = args[index]
-                if self._pack(index, value, launch.slots + self._slots[index].start):
-                    break
+                bits: cython.p_ulonglong = launch.slots + self._slots[index].start
+                if self._pack(index, value, bits):
+                    if _region_of(value) is None:
+                        if type(value) is _Param or type(value) is int:
+                            break
+                        value = self._foreign(index, value, queue)
+                        args = (*args[:index], value, *args[index + 1 :])
+                    if self._pack(index, value, bits) and not _is_at_home(value, queue):
+                        break
                 if self._slots[index].kind <= Kind.ANYWHERE and value is not None:
                     queue.hold(cython.cast(Region, _region_of(value))._allocation.resource)
             else:
@@ -443,7 +454,7 @@ class Launcher:
         if not _is_empty(cython.address(launch)):
             queue.submit(work)
 
-    def _foreign(self, index: int, value: Any, queue: Queue) -> Any:
+    def _foreign(self, index: cython.Py_ssize_t, value: Any, queue: Queue) -> Any:
         array = value.view if type(value) is Strided else value
         region = device_array(self._context, array, queue)
         if region is None:
@@ -513,6 +524,13 @@ def _region_of(value: Any) -> Region | None:
     if type(value) is Strided:
         value = cython.cast(Strided, value).view
     return cython.cast(Region, value) if isinstance(value, Region) else None
+
+
+@cython.cfunc
+def _is_at_home(value: object, queue: Queue) -> cython.bint:
+    """Whether it was imported from this very stream, so that a write to it needs no ordering."""
+    home: cython.size_t = cython.cast(Region, _region_of(value))._allocation.home_stream
+    return home != 0 and home == queue.handle
 
 
 @cython.cfunc

@@ -354,7 +354,10 @@ def await_other_libraries(context: Context, allocators: tuple[Any, ...]) -> cyth
     if not context.driver.can_synchronize() or context.is_capturing():
         return False
     allocator: Allocator
-    waiting = [(allocator, allocator.quarantine[:]) for allocator in allocators if allocator.quarantine]
+    waiting: tuple[Any, ...] = ()
+    for allocator in allocators:
+        if allocator.quarantine:
+            waiting += ((allocator, allocator.quarantine[:]),)
     context.driver.synchronize()
     for allocator, blocks in waiting:
         allocator.end_quarantine(blocks)

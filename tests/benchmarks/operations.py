@@ -14,7 +14,7 @@ import numpy as np
 import infinirt_core as rt
 from infinirt_core import runtime
 from infinirt_core.conformance.fixtures import AXPY_PARAMS, AXPY_SOURCE
-from tests.benchmarks.harness import Result, race, repeated
+from tests.benchmarks.harness import Result, event_loop, race, repeated
 from tests.benchmarks.launches import launches
 from tests.support import run_python
 
@@ -196,7 +196,7 @@ def compare(device, label, statements, spaces, count):
     times = timed(peers, 1)
     cutoff = max(SLOW_TURN_MICROSECONDS / count, 3 * min(times.values(), default=0))
     close = {name: peers[name] for name in times if times[name] < cutoff}
-    times |= timed(ways | close, 11 if count == FEW else 31)
+    times |= timed(ways | close, 9 if count == FEW else 31)
     return [
         Result(f"{device.type} {label}{way}", times[way], {name: times[name] for name in peers})
         for way in ways
@@ -226,10 +226,12 @@ def tensor_operations(device):
         size: {"ours": ours(device, n)} | {name: peer(name, device, n) for name in peer_names(device)}
         for size, n in SIZES.items()
     }
-    for size, spaces in by_size.items():
-        for label, statements in SIZED.items():
+    for label, statements in SIZED.items():
+        for size, spaces in by_size.items():
             count = MANY if SIZES[size] < 1 << 20 or label == "empty" else FEW
             yield from compare(device, f"{label}, {size}", statements, spaces, count)
+    # The peers' awaited reads leave a thread behind, and the rows below are for a program with one.
+    event_loop().run_until_complete(event_loop().shutdown_default_executor())
     spaces = by_size["4 KiB"]
     foreign = np.zeros(8) if device.type == "cpu" else spaces["cupy"]["x"]
     for names in spaces.values():

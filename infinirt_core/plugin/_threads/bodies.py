@@ -23,9 +23,10 @@ if TYPE_CHECKING:
 else:
     import cython
 
-CHUNK = cython.declare(cython.size_t, 128 << 10)
+CHUNK = cython.declare(cython.size_t, 32 << 10)
 RANK = cython.declare(cython.size_t, MAX_RANK)
-# How many blocks of a strided kernel are worth a thread.
+# How many chunks, and how many blocks of a strided kernel, are worth a thread.
+CHUNK_GRAIN = cython.declare(cython.size_t, 4)
 STRIDED_GRAIN = cython.declare(cython.size_t, 64)
 EACH_BYTE = cython.declare(cython.ulonglong, 0x0101010101010101)
 # A pattern is stored so far, and then copied on from its start, in runs that the nearest cache holds.
@@ -49,7 +50,7 @@ def describe_bytes(
     """A copy from the address `source`, or a fill with that byte."""
     describe(task, function, (nbytes + CHUNK - 1) // CHUNK)
     task.slots[0], task.slots[1], task.slots[2] = dst, source, nbytes
-    task.grain = 1
+    task.grain = CHUNK_GRAIN
 
 
 def describe_launch(

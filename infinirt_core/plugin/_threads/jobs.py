@@ -49,6 +49,8 @@ else:
 # Work that takes less than this is not worth handing to other cores.
 WORTH_SHARING_PS = cython.declare(cython.size_t, 6_000_000)
 PIECES_PER_THREAD = cython.declare(cython.size_t, 4)
+# When a helper is late, the others split its share, and so end up to a step apart.
+STEPS_PER_SHARE = cython.declare(cython.size_t, 8)
 
 
 def new_crew(size: cython.size_t) -> cython.size_t:
@@ -150,6 +152,12 @@ def _run_in_pieces(crew: cython.pointer[Crew], task: cython.pointer[Task]) -> cy
     return run_shared(crew, cython.address(job))
 
 
+def wake_crew(crew: cython.pointer[Crew]) -> None:
+    """Get the helpers that sleep ready for a job that is about to come."""
+    if atomic_load(cython.address(crew.offers.wake_at), IN_ORDER) != FOREVER:
+        counter_advance(cython.address(crew.offers))
+
+
 def run_shared(crew: cython.pointer[Crew], job: cython.pointer[Job]) -> cython.int:
     """Run a job of pieces."""
     job.move = cython.NULL
@@ -190,6 +198,8 @@ def _help(argument: cython.p_void) -> cython.p_void:
     while True:
         counter_await(cython.address(crew.offers), seen + 1, FOREVER)
         seen = counter_value(cython.address(crew.offers))
+        if atomic_load(cython.address(crew.job), IN_ORDER) <= CLOSING:
+            continue
         atomic_add(cython.address(crew.visitors), 1, IN_ORDER)
         job: cython.size_t = atomic_load(cython.address(crew.job), IN_ORDER)
         share: cython.size_t = 0
@@ -211,7 +221,7 @@ def _run_next(
     task: cython.pointer[Task] = job.move
     if task == cython.NULL:
         return _run_next_piece(job)
-    step: cython.size_t = task.units // job.share_count // PIECES_PER_THREAD or 1
+    step: cython.size_t = task.units // job.share_count // STEPS_PER_SHARE or 1
     while thread < job.share_count and passed[0] < job.share_count:
         share: cython.pointer[Share] = job.shares + (thread + passed[0]) % job.share_count
         # Reading first leaves the cache line of an empty share with every core.

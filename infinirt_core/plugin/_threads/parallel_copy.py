@@ -12,9 +12,8 @@ from cython.cimports.infinirt_core.plugin._threads.bodies import (
     describe,
     describe_bytes,
 )
-from cython.cimports.infinirt_core.plugin._threads.jobs import new_crew, run_alone, run_task
+from cython.cimports.infinirt_core.plugin._threads.jobs import new_crew, run_alone, run_task, wake_crew
 from cython.cimports.infinirt_core.plugin._threads.structs import Crew, Function, Task
-from cython.cimports.infinirt_core.plugin._threads.threads import counter_advance
 
 if TYPE_CHECKING:
     from infinirt_core import cython_types as cython
@@ -48,7 +47,7 @@ def copy_bytes(
 def expect_copy(nbytes: cython.size_t) -> cython.int:
     """Wake the threads that a copy of so many bytes will need, for a caller that has to wait first."""
     if nbytes >= ALONE_BYTES:
-        counter_advance(cython.address(_crew_for(nbytes).offers))
+        wake_crew(_crew_for(nbytes))
     return 0
 
 

@@ -60,8 +60,10 @@ cdef struct Crew:
     # How many helpers have taken a number.
     size_t numbered
     size_t job
-    size_t visitors
     Counter offers
+    # Each helper writes `visitors` twice a job, while the others read the fields above.
+    char apart[64]
+    size_t visitors
 
 cdef enum:
     MAX_PIECES = 512

@@ -20,7 +20,7 @@ from cython.cimports.infinirt_core.plugin._threads.bodies import (
     describe_bytes,
     describe_launch,
 )
-from cython.cimports.infinirt_core.plugin._threads.jobs import count_shares, run_alone, run_task
+from cython.cimports.infinirt_core.plugin._threads.jobs import count_shares, run_alone, run_task, wake_crew
 from cython.cimports.infinirt_core.plugin._threads.posix import (
     FOREVER,
     IN_ORDER,
@@ -142,8 +142,7 @@ def _append_move(
     command.task.slots = slots
     _append(stream, command)
     if is_idle and count_shares(stream.crew, task) > 1:
-        # The helpers wake while the stream's thread does, and not after it.
-        counter_advance(cython.address(stream.crew.offers))
+        wake_crew(stream.crew)  # While the stream's thread wakes, and not after it.
     return 0
 
 
