@@ -27,6 +27,7 @@ cdef class Event:
     cdef object __weakref__
 
     cpdef bint query(self) except -1
+    cdef int _await_record(self, double deadline) except -1
     cdef int _recorded(self, Queue queue) except -1
     cdef Handle _use(self, Driver driver)
     cdef int _record_on(self, Queue queue) except -1

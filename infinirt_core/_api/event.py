@@ -76,13 +76,9 @@ class Event:
         It raises `WaitTimeoutError` after that, and any failure of the work. It raises `CaptureError` in a
         capture, and for a captured event that no replay has recorded.
         """
-        deadline = deadline_after(timeout)
-        native = self._admit_wait("waiting for an event")
-        queue = self._queue
-        if queue is not None:
-            if not queue.has_reached(native):
-                queue.await_fence(native, deadline)
-            queue.is_idle()
+        self._await_record(deadline_after(timeout))
+        if self._queue is not None:
+            self._queue.is_idle()
         self._reached()
 
     def __await__(self) -> Generator[Any, None, None]:
@@ -108,14 +104,17 @@ class Event:
         if not isinstance(end, Event):
             wrong_type(end, "end", "an Event")
         later = cython.cast(Event, end)
-        handles = self._use(self._context.driver), later._use(self._context.driver)
+        start: Handle = self._use(self._context.driver)
+        stop: Handle = later._use(self._context.driver)
         if not (self.timing and later.timing):
             raise StateError("both events must be made with `Device.event(timing=True)`")
-        self.synchronize()
-        later.synchronize()
+        self._await_record(deadline_after(None))
+        self._reached()
+        later._await_record(deadline_after(None))
+        later._reached()
         if self._queue is None or later._queue is None:
             raise StateError("both events must be recorded before they are timed")
-        return float(self._context.driver.call("event_elapsed", handles[0].value, handles[1].value))
+        return self._context.driver.elapsed(start.value, stop.value)
 
     def close(self) -> None:
         """Give the event up. Work that is already queued, and graphs that record it, go on working."""
@@ -200,6 +199,13 @@ class Event:
             queue.depend_on(self._queue, self._point)
             if queue.is_diverted():
                 current_observers().event_followed(queue=queue, event=self)
+        return 0
+
+    def _await_record(self, deadline: cython.double) -> cython.int:
+        native: Handle = self._admit_wait("waiting for an event")
+        queue: Queue | None = self._queue
+        if queue is not None and not queue.has_reached(native):
+            queue.await_fence(native, deadline)
         return 0
 
     def _reached(self) -> cython.int:

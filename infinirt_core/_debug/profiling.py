@@ -49,7 +49,7 @@ def profile(replay: Replay, runs: int) -> Profile:
         replay.launch()
         queue.mark(end)
         queue.wait(inf)
-        replay_times.append(queue.driver.call("event_elapsed", start.value, end.value) * 1e3)
+        replay_times.append(queue.driver.elapsed(start.value, end.value) * 1e3)
     return Profile(
         recording, list(map(median, zip(*node_times, strict=True))), runs, median(replay_times), ""
     )

@@ -164,12 +164,11 @@ class Tracer:
                     queue.await_fence(end, inf)
                 origin, host_time = self._origins[driver]
                 offset, length = (
-                    driver.call("event_elapsed", a.value, b.value) / 1e3
-                    for a, b in ((origin, start), (start, end))
+                    driver.elapsed(a.value, b.value) / 1e3 for a, b in ((origin, start), (start, end))
                 )
                 self._add(driver.name, queue, queue.name, name, host_time + offset, length, details)
                 for replay in timed:
-                    delay = driver.call("event_elapsed", start.value, replay.first.value) / 1e3
+                    delay = driver.elapsed(start.value, replay.first.value) / 1e3
                     self._add_nodes(queue, replay.recording, host_time + offset + delay, replay.spans())
                 self._idle += timed
                 self._spans.popleft()

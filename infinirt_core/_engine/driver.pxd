@@ -29,7 +29,7 @@ cdef class Driver:
     cdef WordFn fill_fn, record_fn, event_query_fn, event_wait_fn, wait_event_fn
     cdef WordFn stream_query_fn, graph_launch_fn, host_call_fn, is_capturing_fn
     cdef WordFn capture_begin_fn, capture_end_fn, instantiate_fn, launch_ex_fn
-    cdef WordFn synchronize_fn, mem_info_fn
+    cdef WordFn synchronize_fn, mem_info_fn, elapsed_fn
 
     cdef size_t enter(self) noexcept nogil
     cdef void leave(self, size_t previous) noexcept nogil
@@ -37,7 +37,7 @@ cdef class Driver:
     cdef int call_in_context(self, WordFn function, size_t a, size_t b, size_t c, size_t d, size_t e) noexcept
     cdef int call_then_retry_in_context(
         self, WordFn function, size_t a, size_t b, size_t c, size_t d, size_t e) noexcept
-    cdef int call_relaxed(self, WordFn function, size_t a, size_t b, str call) except -1
+    cdef int call_relaxed(self, WordFn function, str call, size_t a, size_t b, size_t c) except -1
     cdef bint keeps_gil(self) noexcept
     cdef int spin(self, WordFn query, size_t handle, double seconds) noexcept nogil
     cdef bint is_done(self, WordFn query, size_t handle) except -1
@@ -64,6 +64,7 @@ cdef class Driver:
     cdef bint can_synchronize(self) except -1
     cpdef int synchronize(self) except -1
     cpdef tuple mem_info(self)
+    cpdef double elapsed(self, size_t start, size_t end) except? -1
 
 
 cdef object pack(Launch* launch)

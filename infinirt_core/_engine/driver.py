@@ -104,6 +104,7 @@ class Driver:
         self.instantiate_fn = _function(calls.graph_instantiate)
         self.synchronize_fn = _function(calls.device_synchronize)
         self.mem_info_fn = _function(calls.mem_info)
+        self.elapsed_fn = _function(calls.event_elapsed)
         self.destroyers = {
             "graph_destroy": calls.graph_destroy,
             "graph_exec_destroy": calls.graph_exec_destroy,
@@ -191,11 +192,13 @@ class Driver:
                 return status
         return self.call_in_context(function, a, b, c, d, e)
 
-    def call_relaxed(self, function: WordFn, a: cython.size_t, b: cython.size_t, call: str) -> cython.int:
+    def call_relaxed(
+        self, function: WordFn, call: str, a: cython.size_t, b: cython.size_t, c: cython.size_t
+    ) -> cython.int:
         """Call a C function as `call` does a hook."""
         self.usable()
         mode: cython.int = self.swap_capture_mode(RELAXED_CAPTURE)
-        status: cython.int = self.call_in_context(function, a, b, 0, 0, 0)
+        status: cython.int = self.call_in_context(function, a, b, c, 0, 0)
         self.swap_capture_mode(mode)
         return self.check(status, call)
 
@@ -512,7 +515,7 @@ class Driver:
         if self.synchronize_fn == cython.NULL:
             self.call("device_synchronize")
             return 0
-        return self.call_relaxed(self.synchronize_fn, 0, 0, "device_synchronize")
+        return self.call_relaxed(self.synchronize_fn, "device_synchronize", 0, 0, 0)
 
     def mem_info(self) -> tuple[Any, ...]:
         """The free and total bytes."""
@@ -522,11 +525,21 @@ class Driver:
             return tuple(self.call("mem_info"))
         self.call_relaxed(
             self.mem_info_fn,
+            "mem_info",
             cython.cast(cython.size_t, cython.address(free)),
             cython.cast(cython.size_t, cython.address(total)),
-            "mem_info",
+            0,
         )
         return free, total
+
+    def elapsed(self, start: cython.size_t, end: cython.size_t) -> cython.double:
+        """The milliseconds between two timing events that were reached."""
+        milliseconds: cython.float = 0
+        if self.elapsed_fn == cython.NULL:
+            return float(self.call("event_elapsed", start, end))
+        answer: cython.size_t = cython.cast(cython.size_t, cython.address(milliseconds))
+        self.call_relaxed(self.elapsed_fn, "event_elapsed", answer, start, end)
+        return milliseconds
 
     def issue(self, op: Op, stream: cython.size_t) -> cython.int:
         """Queue an operation that was described as an object."""

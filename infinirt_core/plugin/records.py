@@ -83,6 +83,7 @@ class NativeCalls:
         graph_exec_destroy(executable)
         device_synchronize()
         mem_info(size_t* free, size_t* total)
+        event_elapsed(float* milliseconds, start, end)
 
     With `never_blocks`, only `event_wait` can take long, so the others keep the GIL. With `free_waits`,
     `mem_free` returns only when all work on the device, other libraries' too, is done.
@@ -120,6 +121,7 @@ class NativeCalls:
     default_stream: int | None = 1
     device_synchronize: int = 0
     mem_info: int = 0
+    event_elapsed: int = 0
 
 
 @dataclass(frozen=True)

@@ -64,7 +64,7 @@ class TimedReplay:
         return list(self._stamps.items())[_IDLE_STAMPS - 1 :]
 
     def _microseconds(self, start: Handle, end: Handle) -> float:
-        return float(self._context.driver.call("event_elapsed", start.value, end.value)) * 1e3
+        return self._context.driver.elapsed(start.value, end.value) * 1e3
 
     def _join(self, stamps: list[int]) -> int:
         return stamps[0] if len(stamps) == 1 else self._stamp(tuple(stamps))

@@ -70,5 +70,5 @@ class Trial:
 
     def _microseconds(self, run: _Run) -> float:
         """Launches back to back go at the pace of the device or of the host, whichever is slower."""
-        on_device: float = run.queue.driver.call("event_elapsed", run.start.value, run.end.value) * 1e3
+        on_device: float = run.queue.driver.elapsed(run.start.value, run.end.value) * 1e3
         return max(on_device, run.host_microseconds)

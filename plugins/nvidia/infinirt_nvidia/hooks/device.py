@@ -100,6 +100,7 @@ def native_calls(device: Gpu) -> NativeCalls:
         graph_exec_destroy=address("cuGraphExecDestroy"),
         device_synchronize=address("cuCtxSynchronize"),
         mem_info=address("cuMemGetInfo_v2"),
+        event_elapsed=address("cuEventElapsedTime"),
         free_waits=True,
     )
 
@@ -129,8 +130,3 @@ def event_create(device: Gpu, timing: bool) -> int:
 @hookimpl
 def event_destroy(device: Gpu, event: int) -> None:
     device.cuda.call("cuEventDestroy_v2", event)
-
-
-@hookimpl
-def event_elapsed(device: Gpu, start: int, end: int) -> float:
-    return device.cuda.get_float("cuEventElapsedTime", start, end)
