@@ -13,6 +13,8 @@ _Rule: TypeAlias = tuple[int, int]
 # For each tensor that is cut, by its place, and each of its axes: the rules that it has always kept.
 _Rules: TypeAlias = dict[int, list[set[_Rule]]]
 
+_MOST_SHAPES = 1024
+
 
 class Uncuttable(ArgumentError):
     """A result does not follow the padded axes."""
@@ -59,9 +61,12 @@ class Cuts:
         It raises `Uncuttable` if the result does not follow them.
         """
         if (shapes := self._shapes.get(lengths)) is None and (shapes := self._deduce(lengths)) is not None:
-            self._shapes = self._shapes if len(self._shapes) < 1024 else {}
+            self._shapes = self._shapes if len(self._shapes) < _MOST_SHAPES else {}
             self._shapes[lengths] = shapes
         return shapes
+
+    def has_evidence_for(self, lengths: Lengths) -> bool:
+        return lengths in self._seen or self.shapes_for(lengths) is not None
 
     def check(self) -> None:
         """Raise `Uncuttable` unless one way of cutting gives all the results that were seen."""

@@ -301,9 +301,12 @@ class Graphed:
                     entry, is_single_use, why = self._misses.entry_for(call, self._calls)
                 if entry is not None and (is_single_use or not entry.is_aliased(call.tensors)):
                     views = entry.views.get(call.lengths) or self._misses.views_for(entry, call)
-                    self._replays += 1
-                    return entry.replay(call, views, self._reuse_outputs or is_single_use)
-                why = why if entry is None else ALIASED
+                    if type(views) is tuple:
+                        self._replays += 1
+                        return entry.replay(call, views, self._reuse_outputs or is_single_use)
+                    why = views
+                elif entry is not None:
+                    why = ALIASED
             finally:
                 self._release()
         return self._misses.call_plainly(call, why)

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import suppress
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 from infinirt_core._api.tensor import TensorView
 from infinirt_core._engine.host_call import name_of
 from infinirt_core._graph.record.pool import GraphPool
 from infinirt_core._graph.record.watchers import UncapturedWork
-from infinirt_core._graphed.buckets import Fit, Shape
+from infinirt_core._graphed.buckets import Fit
 from infinirt_core._graphed.cache import GraphCache
 from infinirt_core._graphed.call import Call
-from infinirt_core._graphed.cuts import Uncuttable
 from infinirt_core._graphed.entry import Entry, Variant
 from infinirt_core._graphed.following import State
 from infinirt_core._graphed.inputs import (
@@ -142,7 +140,6 @@ class Misses:
         if example.key is None:
             raise cannot_prepare(function, None, example.obstacle)
         state = self._state_of(example)
-        checkpoint = Checkpoint(state, example, partial(self._changed_nothing, example, state))
         keeps_strides = _needs_strides(example, state)
         largest: Trace | None = None
 
@@ -168,23 +165,26 @@ class Misses:
             call = example.at(fit)
             variant = find(call) or capture(call)
             for short in fit.shortest() if variant.entry else ():
-                self._cut(variant.entry.trace, call.at(short), lambda: state)
+                if obstacle := self._probe(variant.entry.trace, call.at(short), state):
+                    raise cannot_prepare(function, short, obstacle)
                 variant.entry.trace.cuts.check()
             return [variant]
 
-        with self.tally.timing(), checkpoint.restored_on_error():
+        is_as_it_was = partial(self._changed_nothing, example, state)
+        with self.tally.timing(), Checkpoint(state, example).restored_on_error(is_as_it_was):
             prepare_each(function, example.fit, self._cache, prepare_bucket)
 
-    def views_for(self, entry: Entry, call: Call) -> tuple[Any, ...]:
-        """Work out what a replay for the call's lengths copies, and note that in the entry."""
+    def views_for(self, entry: Entry, call: Call) -> tuple[Any, ...] | str:
+        """Work out what a replay for the call's lengths copies, or why the call is to be a plain one."""
         trace: Trace = entry.trace
-        if (shapes := trace.cuts.shapes_for(call.lengths)) is None:
+        if trace.cuts.shapes_for(call.lengths) is None:
             with self.tally.timing():
-                state_now = cache(partial(self._state_of, call))
+                state = self._state_of(call)
                 for short in call.fit.shortest():
-                    with suppress(Exception, UncapturedWork):  # The program may never pass these lengths.
-                        self._cut(trace, call.at(short), state_now)
-                shapes = self._cut(trace, call, state_now)
+                    self._probe(trace, call.at(short), state)
+                if obstacle := self._probe(trace, call, state):
+                    return obstacle
+        shapes = trace.cuts.known_shapes(call.fit)
         if len(entry.views) >= _MOST_KEYS:
             entry.views.clear()
         outputs = list(map(leading, trace.outputs, shapes))
@@ -194,15 +194,27 @@ class Misses:
         entry.views[call.lengths] = views
         return views
 
-    def _cut(self, trace: Trace, call: Call, state: Callable[[], State]) -> list[Shape]:
-        """The results' shapes for a call. If need be, its real lengths are captured, running nothing."""
-        while (shapes := trace.cuts.shapes_for(call.lengths)) is None:
-            try:
-                short = self._trace(call, state(), trace.stand_ins.within(call.fit.shapes))
-            except UncapturedWork as refused:
-                raise Uncuttable(f"its results cannot be foreseen for {call.fit}: {refused}") from None
+    def _probe(self, trace: Trace, call: Call, state: State) -> str:
+        """Learn the results' shapes for a call's real lengths, running nothing. Return what prevents that."""
+        if trace.cuts.has_evidence_for(call.lengths):
+            return ""
+        checkpoint = Checkpoint(state, call)
+        try:
+            short, obstacle = self._trace(call, state, trace.stand_ins.within(call.fit.shapes)), ""
+        except (UncapturedWork, Exception) as error:  # A plain call raises it again, if it is the user's.
+            short, obstacle = None, f"its capture for {call.fit} raised {error!r}"
+        state.take_back_tensors()
+        if not self._changed_nothing(call, state):
+            checkpoint.restore()
+            return CHANGES_STATE
+        if short is not None and short.survivors():
+            raise StateError(
+                f"{name_of(self._options.function)} kept a tensor where its state cannot be followed, in a "
+                f"capture for {call.fit} that does not run, so that tensor has no values"
+            )
+        if short is not None:
             trace.cuts.learn(call.lengths, short.outline)
-        return shapes
+        return obstacle
 
     def _instantiate(self, call: Call, trace: Trace, state: State) -> Entry:
         trace.cuts.check()

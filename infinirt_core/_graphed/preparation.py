@@ -82,22 +82,24 @@ def _progress(name: str, total: int) -> Iterator[Callable[[int, Fit], None]]:
 class Checkpoint:
     """Shallow copies of the containers, objects and variables that a function can reach."""
 
-    def __init__(self, state: State, call: Call, is_unchanged: Callable[[], bool]) -> None:
-        self._is_unchanged = is_unchanged
+    def __init__(self, state: State, call: Call) -> None:
         self._steps: list[Callable[[], object]] = []
         arguments = [each for _, each in (call.leaves.containers or {}).values()]
         for value in (*arguments, *state.containers()):
             self._save(value)
 
+    def restore(self) -> None:
+        for step in self._steps:
+            step()
+
     @contextmanager
-    def restored_on_error(self) -> Iterator[None]:
+    def restored_on_error(self, is_unchanged: Callable[[], bool]) -> Iterator[None]:
         """What the function stored would hold the example's values, or none, since its work has not run."""
         try:
             yield
         except BaseException:
-            if not self._is_unchanged():
-                for step in self._steps:
-                    step()
+            if not is_unchanged():
+                self.restore()
             raise
 
     def _save(self, value: Any) -> None:

@@ -296,6 +296,36 @@ def test_a_change_of_state_in_prepare_is_undone(device, stream):
     assert (x.numpy().tolist(), counts(step)) == ([1, 0, 0], (2, 1))
 
 
+def test_a_table_for_each_length_gets_no_entry_from_a_capture_that_does_not_run(device, stream):
+    tables = {}
+
+    def step(stream, x):
+        if len(x) not in tables:
+            tables[len(x)] = copy_of(stream, ramp[: len(x)])
+        return copy_of(stream, tables[len(x)])
+
+    ramp, graphed = grid(device, 4), rt.graphed(step, buckets=[4])
+    for rows in (4, 4, 4, 4, 3, 3, 1, 3):
+        assert graphed(stream, device.zeros(rows)).numpy().tolist() == [1, 2, 3, 4][:rows]
+        assert all(table.numpy().tolist() == [1, 2, 3, 4][:length] for length, table in tables.items())
+    assert graphed.stats().captures and tables.keys() <= {1, 3, 4}
+
+
+def test_lengths_that_the_function_refuses_do_not_keep_it_from_others(device, stream):
+    def step(stream, x):
+        if len(x) < 3:
+            raise ValueError("too short")
+        return copy_of(stream, x)
+
+    graphed = rt.graphed(step, buckets=[8])
+    assert [len(graphed(stream, grid(device, rows))) for rows in (5, 3, 7)] == [5, 3, 7]
+    assert counts(graphed) == (1, 0)
+    with pytest.raises(ValueError, match="too short"):
+        graphed(stream, grid(device, 2))
+    with pytest.raises(rt.StateError, match=r"for a batch of 1: .*too short"):
+        graphed.prepare(stream, grid(device, 8))
+
+
 @pytest.mark.parametrize("budget", [{"max_graphs": 3}, {"max_bytes": 1 << 10}])
 def test_buckets_that_do_not_fit_the_budget_are_refused(device, stream, budget):
     with pytest.raises(rt.ResourceLimitError, match="4 buckets"):

@@ -54,9 +54,9 @@ class Preparation:
 
     def run(self, cache: GraphCache) -> None:
         call, place = self._example.call, self._gpu.place
-        checkpoint = Checkpoint(self._state, call, partial(self._runs.changed_nothing, call, self._state))
+        is_unchanged = partial(self._runs.changed_nothing, call, self._state)
         try:
-            with checkpoint.restored_on_error():
+            with Checkpoint(self._state, call).restored_on_error(is_unchanged):
                 prepare_each(self._runs.function[0], self._example.fit, cache, partial(self._prepare, cache))
         finally:
             torch.get_device_module(place).synchronize(place)  # The next call may come on another stream.
