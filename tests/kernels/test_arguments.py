@@ -184,6 +184,15 @@ def test_values_of_a_kind_that_fitted_before_are_still_read_and_checked(device, 
             stream.launch(big, 1, 1, before, struct, out, bytes(16), 0)
 
 
+def test_another_librarys_view_goes_beside_a_raw_address_and_outlives_its_name(device, stream, kernel):
+    place, out = "cpu" if device.type == "cpu" else "cuda", device.zeros(4)
+    for target in (out, out.ptr):
+        stream.fill(out, 0)
+        stream.launch(kernel("column"), 1, 4, rt.strided(torch.arange(8.0, device=place)[::2]), 2, target)
+        torch.zeros(8, device=place)
+        assert out.numpy().tolist() == [0, 2, 4, 6]
+
+
 def test_a_graph_keeps_memory_that_a_struct_points_to(device, stream, kernel):
     out, extra = device.zeros(1, "float64"), device.asarray([0.5], "float32")
     with stream.capture() as graph:
