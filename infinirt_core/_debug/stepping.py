@@ -38,7 +38,10 @@ def _in_place_of_replay(call: Callable[[], object], run: Callable[[Replay], _Res
     with observing(interceptor := _Interceptor(run)):
         call()
     if not interceptor.results:
-        raise StateError("the call replayed no graph: it ran eagerly, or became part of a capture")
+        raise StateError(
+            "the call replayed no graph: it became part of a capture, or ran eagerly for one of the "
+            "function's `stats().reasons`"
+        )
     return interceptor.results[0]
 
 

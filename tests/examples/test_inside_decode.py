@@ -39,11 +39,13 @@ def test_a_graphed_transformer(gpu, layers):
     config = transformers.LlamaConfig(**SMALL | {"num_hidden_layers": layers, "use_cache": False})
     model = transformers.LlamaForCausalLM(config).to("cuda", torch.bfloat16).eval()
     graphed, tokens = rt.graphed(model), torch.arange(16, device="cuda")[None]
+    given = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
     with torch.no_grad():
-        graphed(tokens), graphed(tokens)
-        profile, clean = graphed.profile(tokens), graphed.find_nan(tokens)
-        assert len(profile.critical_path) < len(profile.nodes) and not clean
+        graphed(**given), graphed(**given)
+        assert graphed.stats().replays == 1, graphed.stats()
+        profile, clean = graphed.profile(**given), graphed.find_nan(**given)
+        assert len(profile.critical_path) < len(profile.nodes) and not clean, clean
         model.model.layers[-1].mlp.up_proj.weight[3, 3] = torch.nan
-        graphed(tokens)
-        report = graphed.find_nan(tokens)
+        graphed(**given)
+        report = graphed.find_nan(**given)
     assert report.node.label.endswith(f"layers.{layers - 1}.mlp.up_proj"), report
