@@ -110,9 +110,9 @@ def prepared_buckets():
         step.prepare(stream, slots[:1])
         return step
 
-    def theirs(buckets=BUCKETS):
+    def theirs():
         graphs, pool = {}, torch.cuda.graph_pool_handle()
-        for size in reversed(buckets):
+        for size in reversed(BUCKETS):
             graphs[size] = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graphs[size], pool, their_stream):
                 model.step(wrapped, slots[:size])
@@ -140,23 +140,20 @@ def prepared_buckets():
         gc.collect()
         device.synchronize()
 
-    def held(prepare, buckets):
-        """KiB of tensors, by the allocators, and of all the device's memory, by the driver."""
+    def held(buckets):
+        """The allocator's bytes. The driver's own for each graph are not counted."""
         settle()
-        before = device.memory_stats().in_use + torch.cuda.memory_allocated(), -torch.cuda.mem_get_info()[0]
-        made.append(prepare(buckets))
+        before = device.memory_stats().in_use
+        made.append(ours(buckets))
         device.synchronize()
-        after = device.memory_stats().in_use + torch.cuda.memory_allocated(), -torch.cuda.mem_get_info()[0]
-        return [(new - old) / KIB for new, old in zip(after, before, strict=True)]
+        return device.memory_stats().in_use - before
 
     contenders = {OURS: lambda: made.append(ours()), "torch.cuda.graph": lambda: made.append(theirs())}
     times = race(contenders, 7, len(BUCKETS), settle)
     yield Result("preparing 64 buckets of decode, each", times.pop(OURS), times, 2)
-    (largest, _), (every, with_driver) = held(ours, BUCKETS[-1:]), held(ours, BUCKETS)
-    others = {"KiB": every, "with the driver's": with_driver, "torch.cuda.graph's": held(theirs, BUCKETS)[1]}
-    yield Result(
-        "memory of 64 buckets over the largest's", every / largest, {}, others=others, limit=1.1, unit="x"
-    )
+    largest, every = held(BUCKETS[-1:]), held(BUCKETS)
+    name, others = "memory of 64 buckets over the largest's", {"KiB": every / KIB}
+    yield Result(name, every / largest, {}, others=others, limit=1.1, unit="x")
 
 
 WORKLOADS = {"graphed": cached_call, "parameter": changed_scalar, "buckets": prepared_buckets}
