@@ -1,6 +1,7 @@
 cimport cython
 from infinirt_core._engine.abi cimport Launch
-from infinirt_core._engine.checks cimport as_int, as_lengths, wrong_type
+from infinirt_core._engine.checks cimport as_lengths, wrong_type
+from infinirt_core._engine.inline_checks cimport as_int
 from infinirt_core._engine.context cimport Context
 from infinirt_core._engine.driver cimport Driver
 from infinirt_core._engine.lifetimes cimport Owner
@@ -85,6 +86,7 @@ cdef class Launcher:
     cdef unsigned int _grid_length(self, KernelWork work, int axis, value) except? 0
     cdef int _submit(self, Queue queue, Launch* launch, tuple args, tuple grid_params) except -1
     cdef int _pack(self, Py_ssize_t index, value, unsigned long long* bits) except -1
+    cdef int _pack_region(self, Py_ssize_t index, Region region, bint may_be_strided, unsigned long long* bits) except -1
     cdef int _pack_other(self, Py_ssize_t index, value, unsigned long long* bits) except -1
     cdef object _foreign(self, Py_ssize_t index, value, Queue queue)
     cdef int _check_region(self, Py_ssize_t index, Region region, bint may_be_strided) except -1

@@ -205,16 +205,22 @@ class Launcher:
             for index in range(len(args)):
                 value = args[index]
                 bits: cython.p_ulonglong = launch.slots + self._slots[index].start
-                if self._pack(index, value, bits):
-                    if _region_of(value) is None:
-                        if type(value) is _Param or type(value) is int:
-                            break
-                        value = self._foreign(index, value, queue)
-                        args = (*args[:index], value, *args[index + 1 :])
-                    if self._pack(index, value, bits) and not _is_at_home(value, queue):
+                if self._slots[index].kind > Kind.ANYWHERE or value is None:
+                    if self._pack(index, value, bits):
                         break
-                if self._slots[index].kind <= Kind.ANYWHERE and value is not None:
-                    queue.hold(cython.cast(Region, _region_of(value))._allocation.resource)
+                    continue
+                region: Region | None = _region_of(value)
+                if region is None:
+                    if type(value) is _Param or type(value) is int:
+                        break
+                    value = self._foreign(index, value, queue)
+                    args = (*args[:index], value, *args[index + 1 :])
+                    region = cython.cast(Region, _region_of(value))
+                if self._pack_region(index, region, region is not value, bits) and not _is_at_home(
+                    region, queue
+                ):
+                    break
+                queue.hold(region._allocation.resource)
             else:
                 return self._driver.launch(cython.address(launch), queue.handle)
         finally:
@@ -276,18 +282,8 @@ class Launcher:
             region: Region | None = _region_of(value)
             if region is None:
                 return value is not None
-            region._admit(self._driver, slot.kind & Kind.WRITES)
-            bits[0] = address_of(region)
-            is_typed: cython.bint = slot.pointee != cython.NULL
-            if (
-                (is_typed and slot.pointee != cython.cast(cython.p_void, region._dtype))
-                or bits[0] & slot.misalignment
-                or not region.is_contiguous
-            ):
-                self._check_region(index, region, region is not value)
-            if region._allocation.needs_care:
-                return slot.kind != Kind.READS or region._allocation.is_provisional
-        elif slot.kind == Kind.INTEGER and type(value) is int:
+            return self._pack_region(index, region, region is not value, bits)
+        if slot.kind == Kind.INTEGER and type(value) is int:
             bits[0] = as_int(value, self._labels[index], slot.lowest, slot.highest)
         elif slot.kind == Kind.UNSIGNED64 and type(value) is int and value >= 0 and not value >> 64:
             bits[0] = value
@@ -302,12 +298,33 @@ class Launcher:
             self._pack_other(index, value, bits)
         return 0
 
+    def _pack_region(
+        self, index: cython.Py_ssize_t, region: Region, may_be_strided: cython.bint, bits: cython.p_ulonglong
+    ) -> cython.int:
+        """Return 1 if its memory needs care before or after the launch."""
+        slot: cython.pointer[Slot] = self._slots + index
+        region._admit(self._driver, slot.kind & Kind.WRITES)
+        bits[0] = address_of(region)
+        is_typed: cython.bint = slot.pointee != cython.NULL
+        if (
+            (is_typed and slot.pointee != cython.cast(cython.p_void, region._dtype))
+            or bits[0] & slot.misalignment
+            or not region.is_contiguous
+        ):
+            self._check_region(index, region, may_be_strided)
+        if region._allocation.needs_care:
+            return slot.kind != Kind.READS or region._allocation.is_provisional
+        return 0
+
     def _pack_other(self, index: cython.Py_ssize_t, value: Any, bits: cython.p_ulonglong) -> cython.int:
         """The values that are less common, with short cuts for kinds that `pack_value` has passed before."""
         kind: Kind = self._slots[index].kind
         view = cython.declare(Py_buffer)
         if type(value) is int and kind in (Kind.FLOAT32, Kind.FLOAT64) and value.bit_length() < 64:
             return self._pack(index, float(value), bits)
+        if type(value) is bool and kind == Kind.INTEGER:
+            bits[0] = value is True
+            return 0
         if (plain := _PLAIN_NUMBERS.get(type(value))) is not None:
             return self._pack(index, plain(value), bits)
         known: Any = self._fitting_structs.get(index) if kind == Kind.OTHER_VALUE else None
@@ -509,7 +526,7 @@ def _classify(parameter: Parameter, slot: cython.pointer[Slot]) -> cython.int:
         slot.kind = Kind.FLOAT32
     elif declared is DataType.FLOAT64:
         slot.kind = Kind.FLOAT64
-    elif isinstance(declared, DataType) and "int" in declared:
+    elif isinstance(declared, DataType) and ("int" in declared or declared is DataType.BOOL):
         lowest, highest = integer_range(parameter)
         if not highest >> 63:
             slot.kind, slot.lowest, slot.highest = Kind.INTEGER, lowest, highest
@@ -527,9 +544,9 @@ def _region_of(value: Any) -> Region | None:
 
 
 @cython.cfunc
-def _is_at_home(value: object, queue: Queue) -> cython.bint:
+def _is_at_home(region: Region, queue: Queue) -> cython.bint:
     """Whether it was imported from this very stream, so that a write to it needs no ordering."""
-    home: cython.size_t = cython.cast(Region, _region_of(value))._allocation.home_stream
+    home: cython.size_t = region._allocation.home_stream
     return home != 0 and home == queue.handle
 
 

@@ -36,7 +36,9 @@ def pack_value(value: Any, parameter: Parameter) -> bytes:
         return _struct_bytes(value, parameter)
     if getattr(value, "shape", None) == () and hasattr(value, "item"):
         scalar, value = value, value.item()
-        if type(scalar).__module__ == "numpy" and type(scalar).__name__.startswith(("int", "uint", "float")):
+        if type(scalar).__module__ == "numpy" and type(scalar).__name__.startswith(
+            ("bool", "int", "uint", "float")
+        ):
             PLAIN_NUMBERS[type(scalar)] = type(value)
     kinds: tuple[type, ...] = (int,)
     if isinstance(dtype, DataType) and ("float" in dtype or "complex" in dtype):

@@ -19,7 +19,7 @@ from tests.benchmarks.launches import launches
 from tests.support import run_python
 
 HITS = 15
-MANY, FEW = 50, 8
+MANY, FEW = 200, 8
 SIZES = {"4 KiB": 1 << 10, "4 MiB": 1 << 20, "40 MiB": 10 << 20}
 # A peer is timed only once if its turn is this long, and three times another's.
 SLOW_TURN_MICROSECONDS = 30_000
@@ -196,7 +196,7 @@ def compare(device, label, statements, spaces, count):
     times = timed(peers, 1)
     cutoff = max(SLOW_TURN_MICROSECONDS / count, 3 * min(times.values(), default=0))
     close = {name: peers[name] for name in times if times[name] < cutoff}
-    times |= timed(ways | close, 9 if count == FEW else 31)
+    times |= timed(ways | close, 9 if count == FEW else 15)
     return [
         Result(f"{device.type} {label}{way}", times[way], {name: times[name] for name in peers})
         for way in ways

@@ -193,6 +193,17 @@ def test_another_librarys_view_goes_beside_a_raw_address_and_outlives_its_name(d
         assert out.numpy().tolist() == [0, 2, 4, 6]
 
 
+def test_a_bool_parameter_takes_only_truth_values(device, stream):
+    put = device.compile("__global__ void put(bool on, int n, int* out) { *out = on + 2 * n; }").kernel("put")
+    out = device.zeros(1, "int32")
+    for value in (True, False, np.True_, np.False_, 1):
+        stream.launch(put, 1, 1, value, value, out)
+        assert out.numpy() == 3 * value
+    for value, error in ((2, rt.ArgumentError), (-1, rt.ArgumentError), (1.0, rt.ArgumentTypeError)):
+        with pytest.raises(error):
+            stream.launch(put, 1, 1, value, 0, out)
+
+
 def test_a_graph_keeps_memory_that_a_struct_points_to(device, stream, kernel):
     out, extra = device.zeros(1, "float64"), device.asarray([0.5], "float32")
     with stream.capture() as graph:

@@ -183,15 +183,20 @@ def _walk(
         src += position[axis] * src_steps[axis]
         rest //= shape[axis]
     column: cython.longlong = position[last]
+    # These are read once, since the compiler must assume that each store changes the slots.
+    width: cython.longlong = shape[last]
+    dst_step: cython.longlong = dst_steps[last]
+    src_step: cython.longlong = src_steps[last]
+    has_source: cython.bint = slots[1] != 0
     while left > 0:
-        count: cython.longlong = min(shape[last] - column, left)
-        if slots[1]:
-            _row(dst, dst_steps[last], src, src_steps[last], count, itemsize)
-        elif dst_steps[last] == itemsize:
+        count: cython.longlong = min(width - column, left)
+        if has_source:
+            _row(dst, dst_step, src, src_step, count, itemsize)
+        elif dst_step == itemsize:
             repeat_word(dst, word, count * itemsize)
         else:
-            _row(dst, dst_steps[last], cython.cast(cython.p_char, cython.address(word)), 0, count, itemsize)
-        dst, src = dst - column * dst_steps[last], src - column * src_steps[last]
+            _row(dst, dst_step, cython.cast(cython.p_char, cython.address(word)), 0, count, itemsize)
+        dst, src = dst - column * dst_step, src - column * src_step
         left, column = left - count, 0
         for axis in range(last - 1, -1, -1):
             has_wrapped: cython.bint = position[axis] + 1 == shape[axis]
