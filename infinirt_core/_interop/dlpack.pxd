@@ -8,6 +8,9 @@ from infinirt_core._memory.allocator cimport Block
 from infinirt_core._memory.layout cimport TensorRegion
 from infinirt_core._memory.region cimport address_of
 
+# Each `DataType` by its DLPack code, with its bits in the low byte.
+cdef dict _DECODED
+
 cpdef tuple device_for(array)
 cpdef lend_address(TensorRegion view)
 cpdef TensorRegion import_tensor(Context context, array, Queue queue, TensorRegion blank)

@@ -83,7 +83,7 @@ _CODES |= {"complex": kDLComplex, "float8_e4m3fn": kDLFloat8_e4m3fn, "float8_e5m
 _ENCODED = cython.declare(
     dict, {each: _CODES[each.rstrip("0123456789")] << 8 | 8 * each.itemsize for each in DataType}
 )
-_DECODED = cython.declare(dict, {encoded: dtype for dtype, encoded in _ENCODED.items()})
+_DECODED = {encoded: dtype for dtype, encoded in _ENCODED.items()}
 _VERSIONED = cython.declare(cython.p_const_char, b"dltensor_versioned")
 _LEGACY = cython.declare(cython.p_const_char, b"dltensor")
 _last_dtype = cython.declare(object, None)

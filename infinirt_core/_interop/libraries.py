@@ -20,9 +20,17 @@ class Library(Protocol):
     # The attributes of a model that hold its parts by name, and those that no call of it depends on.
     PART_TABLES: Collection[str]
     INERT_ATTRIBUTES: Collection[str]
+    # The exact types that `plain_holder` takes.
+    PLAIN_ARRAYS: Collection[type]
 
     def lend(self, array: Any) -> tuple[Any, object, int]:
         """Prepare an import: the array to take by DLPack, what holds its memory, and its stream or zero."""
+
+    def plain_holder(self, array: Any, index: int | None, stream: int) -> object:
+        """What holds the memory of an array of real numbers, or None if using it needs `lend`.
+
+        It does if the library's work on the CUDA device `index` goes to another stream. None is the host.
+        """
 
     def check_reversed_export(self) -> None:
         """Raise `BufferError` if it is the library that asks for a reversed view, and it cannot take one."""

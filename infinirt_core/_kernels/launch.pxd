@@ -9,6 +9,7 @@ from infinirt_core._engine.queue cimport Queue
 from infinirt_core._engine.work cimport (
     GRID_X, NO_PARAM, READ, WRITE, ByteAccess, KernelWork, kernel_work, symbolic_access)
 from infinirt_core._interop.foreign cimport device_array
+from infinirt_core._interop.plain cimport hold_plain_array
 from infinirt_core._memory.allocation cimport Allocation
 from infinirt_core._memory.allocator cimport Allocator
 from infinirt_core._memory.region cimport Region, address_of
@@ -87,6 +88,7 @@ cdef class Launcher:
     cdef int _submit(self, Queue queue, Launch* launch, tuple args, tuple grid_params) except -1
     cdef int _pack(self, Py_ssize_t index, value, unsigned long long* bits) except -1
     cdef int _pack_region(self, Py_ssize_t index, Region region, bint may_be_strided, unsigned long long* bits) except -1
+    cdef bint _pack_plain(self, Py_ssize_t index, value, Queue queue, unsigned long long* bits) except -1
     cdef int _pack_other(self, Py_ssize_t index, value, unsigned long long* bits) except -1
     cdef object _foreign(self, Py_ssize_t index, value, Queue queue)
     cdef int _check_region(self, Py_ssize_t index, Region region, bint may_be_strided) except -1

@@ -17,7 +17,7 @@ from infinirt_core._engine.driver import Driver
 from infinirt_core._engine.dtype import DataType
 from infinirt_core._engine.lifetimes import Owner
 from infinirt_core._engine.param import Param, outside_a_capture, params_in
-from infinirt_core._engine.queue import Queue
+from infinirt_core._engine.queue import LEGACY_STREAM, Queue
 from infinirt_core._engine.work import ByteAccess, KernelWork
 from infinirt_core._kernels.declarations import Access, Declared, Parameter, as_info, settle, tensor_types
 from infinirt_core._kernels.values import PLAIN_NUMBERS, integer_range, pack_value
@@ -46,6 +46,7 @@ if not cython.compiled:  # The .pxd provides these.
     from infinirt_core._engine.checks import as_int, as_lengths, wrong_type
     from infinirt_core._engine.work import GRID_X, NO_PARAM, READ, WRITE, kernel_work, symbolic_access
     from infinirt_core._interop.foreign import device_array
+    from infinirt_core._interop.plain import hold_plain_array
     from infinirt_core._memory.region import address_of
 
 _Param = cython.declare(object, Param)
@@ -213,12 +214,13 @@ class Launcher:
                 if region is None:
                     if type(value) is _Param or type(value) is int:
                         break
+                    if self._pack_plain(index, value, queue, bits):
+                        continue
                     value = self._foreign(index, value, queue)
                     args = (*args[:index], value, *args[index + 1 :])
                     region = cython.cast(Region, _region_of(value))
-                if self._pack_region(index, region, region is not value, bits) and not _is_at_home(
-                    region, queue
-                ):
+                needs_care: cython.int = self._pack_region(index, region, region is not value, bits)
+                if needs_care and not _is_at_home(region, queue):
                     break
                 queue.hold(region._allocation.resource)
             else:
@@ -315,6 +317,16 @@ class Launcher:
         if region._allocation.needs_care:
             return slot.kind != Kind.READS or region._allocation.is_provisional
         return 0
+
+    def _pack_plain(
+        self, index: cython.Py_ssize_t, value: Any, queue: Queue, bits: cython.p_ulonglong
+    ) -> cython.bint:
+        """Take another library's array with no import, and say whether it could be."""
+        slot: cython.pointer[Slot] = self._slots + index
+        pointee = None if slot.pointee == cython.NULL else cython.cast(object, slot.pointee)
+        array = cython.cast(Strided, value).view if type(value) is Strided else value
+        bits[0] = hold_plain_array(self._context, queue, array, pointee, array is not value)
+        return bits[0] != 0 and not bits[0] & slot.misalignment
 
     def _pack_other(self, index: cython.Py_ssize_t, value: Any, bits: cython.p_ulonglong) -> cython.int:
         """The values that are less common, with short cuts for kinds that `pack_value` has passed before."""
@@ -547,7 +559,8 @@ def _region_of(value: Any) -> Region | None:
 def _is_at_home(region: Region, queue: Queue) -> cython.bint:
     """Whether it was imported from this very stream, so that a write to it needs no ordering."""
     home: cython.size_t = region._allocation.home_stream
-    return home != 0 and home == queue.handle
+    is_default: cython.bint = queue.handle == 0 and region._allocation.context.is_cuda
+    return home != 0 and home == (LEGACY_STREAM if is_default else queue.handle)
 
 
 @cython.cfunc

@@ -2,7 +2,9 @@
 
 import gc
 import resource
+import threading
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -59,6 +61,66 @@ def test_a_lazily_negated_view_is_refused(place):
     negated = torch.ones(2, dtype=torch.complex64, device=place).conj().imag
     with pytest.raises(rt.ArgumentError, match="resolve_neg"):
         rt.from_dlpack(negated)
+
+
+@pytest.fixture(params=["default", "side"])
+def their_stream(request, device):
+    """The stream that PyTorch's work goes to, on which a launch takes its tensors by address alone."""
+    if device.type == "cpu":
+        yield device.stream()
+        return
+    with torch.cuda.stream(torch.cuda.Stream() if request.param == "side" else torch.cuda.default_stream()):
+        yield device.wrap_stream(torch.cuda.current_stream())
+
+
+def test_a_launch_follows_a_tensor_as_it_changes(place, their_stream, axpy):
+    x, y = torch.nn.Parameter(torch.ones(4, device=place)), torch.zeros((2, 4), device=place)
+    view = rt.from_dlpack(y[0])
+    for values in ([1.0, 2, 3, 4], [10.0, 20, 30, 40]):
+        x.data = torch.tensor(values, device=place)
+        their_stream.launch(axpy, 1, 4, x, y[1], 1.0, 4)
+        their_stream.launch(axpy, 1, 4, x, view, 2.0, 4)
+        their_stream.synchronize()
+    assert y.tolist() == [[22, 44, 66, 88], [11, 22, 33, 44]]
+
+
+def test_a_launch_holds_the_storage_of_a_tensor_until_it_has_run(cpu):
+    copy = cpu.compile("__global__ void copy(const float* x, float* y) { *y = *x; }").kernel("copy")
+    stream, gate, y = cpu.stream(), threading.Event(), torch.zeros(1)
+    x = torch.from_numpy(array := np.full(1, 7, "float32"))
+    memory = weakref.ref(array)
+    stream.call(gate.wait, 30)
+    stream.launch(copy, 1, 1, x, y)
+    x.data = torch.zeros(1)
+    del array
+    was_held = memory() is not None
+    gate.set()
+    stream.synchronize()
+    assert was_held and y.item() == 7 and memory() is None
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda x: x.double(), "holds float64"),
+        (lambda x: x[::2], "not contiguous"),
+        (lambda x: x[:1].expand(4), "not contiguous"),
+        (lambda x: x.requires_grad_(), "autograd"),
+        (lambda x: torch.complex(x, x).conj().imag[:1], "resolve_neg"),
+        (lambda x: x.to_sparse(), "cannot be used"),
+        (lambda x: x.to("meta"), "cannot be used|is on"),
+    ],
+)
+def test_a_launch_refuses_a_tensor_that_it_would_misread(place, their_stream, axpy, spoil, cause):
+    x, y = torch.ones(8, device=place), torch.zeros(8, device=place)
+    with pytest.raises(rt.Error, match=cause):
+        their_stream.launch(axpy, 1, 1, spoil(x), y, 1.0, 1)
+
+
+def test_a_launch_on_a_gpu_refuses_a_tensor_on_the_host(gpu):
+    stream = gpu.wrap_stream(torch.cuda.current_stream())
+    with pytest.raises(rt.DeviceMismatchError, match="the host"):
+        stream.launch(gpu.compile("__global__ void k(float*) {}").kernel("k"), 1, 1, torch.ones(1))
 
 
 def test_managed_memory_is_accepted(gpu):

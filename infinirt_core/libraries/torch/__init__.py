@@ -17,12 +17,14 @@ from infinirt_core.libraries.torch.models import (
 )
 from infinirt_core.libraries.torch.tensors import (
     IS_RECENT,
+    PLAIN_ARRAYS,
     check_reversed_export,
     current_stream,
     fingerprint_of,
     handle_of,
     layout_of,
     lend,
+    plain_holder,
 )
 from infinirt_core.libraries.torch.watch.recorder import Recorder as watch
 
@@ -46,6 +48,7 @@ __all__ = [
     "INERT_ATTRIBUTES",
     "NAME",
     "PART_TABLES",
+    "PLAIN_ARRAYS",
     "check_reversed_export",
     "current_stream",
     "fingerprint_of",
@@ -57,5 +60,6 @@ __all__ = [
     "layout_of",
     "lend",
     "native_graph",
+    "plain_holder",
     "watch",
 ]

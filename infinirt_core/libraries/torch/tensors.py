@@ -21,6 +21,7 @@ Copy: TypeAlias = Callable[[list[tuple[int, int, int]]], None]
 
 # Since this release the allocator's log can say which operation asked for a block.
 IS_RECENT = bool(torch.__version__ >= "2.11")
+PLAIN_ARRAYS = (torch.Tensor, torch.nn.Parameter)
 _MOST_COMPARED_BYTES = 64 << 10
 
 
@@ -40,7 +41,7 @@ def lend(tensor: Tensor) -> tuple[Tensor, object, int]:
             "call resolve_neg() or resolve_conj() first"
         )
     is_tracked = tensor.requires_grad
-    if is_tracked and torch.is_grad_enabled() and not isinstance(tensor, torch.nn.Parameter):
+    if is_tracked and _hides_from_autograd(tensor):
         raise ArgumentError(
             "this Tensor cannot be used in place: autograd would not see that; call detach() first"
         )
@@ -57,6 +58,18 @@ def lend(tensor: Tensor) -> tuple[Tensor, object, int]:
             raise ArgumentError(f"this Tensor cannot be used in place: {obstacle}")
         stream = theirs.stream_behind(tensor)
     return tensor.detach() if is_tracked else tensor, storage, stream
+
+
+def plain_holder(tensor: Tensor, index: int | None, stream: int) -> object:
+    if index is not None and torch._C._cuda_getCurrentRawStream(index) != stream:
+        return None
+    if tensor.is_neg() or watches.active or (tensor.requires_grad and _hides_from_autograd(tensor)):
+        return None
+    return tensor.untyped_storage()
+
+
+def _hides_from_autograd(tracked: Tensor) -> bool:
+    return torch.is_grad_enabled() and not isinstance(tracked, torch.nn.Parameter)
 
 
 def check_reversed_export() -> None:

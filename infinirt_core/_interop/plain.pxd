@@ -1,0 +1,17 @@
+cimport cython
+from infinirt_core._engine.context cimport Context
+from infinirt_core._engine.lifetimes cimport Keep
+from infinirt_core._engine.queue cimport Queue
+from infinirt_core._interop.dlpack cimport _DECODED
+from infinirt_core._interop.dlpack_abi cimport DLTensor
+from infinirt_core._interop.exchange cimport DLPackExchangeAPI, exchange_of
+
+
+@cython.final
+cdef class PlainType:
+    cdef DLPackExchangeAPI* exchange
+    # Its library's `Library.plain_holder`.
+    cdef object holder_of
+
+
+cdef size_t hold_plain_array(Context context, Queue queue, array, dtype, bint may_be_strided) except? 0
