@@ -156,11 +156,19 @@ class Event:
 
     def _join_graph(self) -> Handle:
         """Become a node, and return the handle that it records."""
-        self._why_stale = "and its graph has not been launched since"
+        self._why_stale = "and no launch of its graph has recorded it since"
         return self._native or self._context.handles.event(self.timing)
 
     def _stay_out_of_graph(self, reason: str) -> None:
         self._why_stale = f"and no replay can record it: {reason}"
+
+    def _resume(self) -> None:
+        """Stand again for its latest record before a capture. The time of one that was timed may be lost."""
+        if self._queue is not None:
+            if self.timing:
+                return
+            self._extension = self._queue.fence_after(self._point)
+        self._mark = None
 
     def _record_if_open(self, queue: Queue) -> None:
         if self._native is not None:
@@ -191,9 +199,10 @@ class Event:
             if not self._mark.recorder.is_active():
                 raise CaptureError(f"{_STALE}, {self._why_stale}")
             self._mark.recorder.follow(queue, self._mark)
+        elif queue.recorder is not None:
+            capture: Any = queue.recorder
+            capture.wait_outside(self, self._queue is not None)
         elif self._queue is not None:
-            if queue.recorder is not None:
-                queue.recorder.forbid("waiting for an event that was recorded outside the capture")
             self._context.driver.usable()
             queue.follow(native if self._extension is None else self._extension)
             queue.depend_on(self._queue, self._point)

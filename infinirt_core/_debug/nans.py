@@ -3,6 +3,9 @@
 Memory often holds NaNs already: from the launch that went wrong, or because nothing has written it yet. So
 before each call, those in its outputs are swapped for a signalling NaN that no arithmetic gives. Any other
 NaN there afterwards is the call's, and the ones that it left alone get their own bits back.
+
+A call may also keep integers among its floats, and -1 looks like a NaN. So if it can read its outputs, only
+the NaNs that it could make again are swapped: those that arithmetic gives, unless another input has some too.
 """
 
 from __future__ import annotations
@@ -158,11 +161,16 @@ class _Search:
             # Another library's results count as read too, and what it truly reads has accesses of its own.
             inputs = [view for view in views if view.access.mode & READ]
             inputs = [view for view in inputs if work.kind != "foreign" or view not in outputs]
-            for view in views:
-                if any(map(view.overlaps, outputs)):
-                    view.keep_contents()
+            updated = [view for view in inputs if any(map(view.overlaps, outputs))]
+            for view in (*outputs, *updated):
+                view.keep_contents()
+            spares_payloads = (
+                bool(updated)
+                and any(view.has_payloads() for view in outputs)
+                and not any(view.has_nans() for view in inputs if view not in updated)
+            )
             for view in outputs:
-                view.mark_nans()
+                view.mark_nans(spares_payloads)
             try:
                 yield
                 written = [text for view in outputs if (text := view.new_nans())]
@@ -232,16 +240,24 @@ class _View:
     def keep_contents(self) -> None:
         self._before = self._read()[1]
 
-    def mark_nans(self) -> None:
-        self._old_nans = self._is_nan(self._before)
-        self._replace(lambda bits: self._old_nans, self._format.marker)
+    def has_nans(self) -> bool:
+        return bool(self._is_nan(self._before).any())
+
+    def has_payloads(self) -> bool:
+        """Whether it holds a NaN that no arithmetic gives."""
+        return bool((self._is_nan(self._before) & ~self._is_default_nan(self._before)).any())
+
+    def mark_nans(self, spares_payloads: bool) -> None:
+        self._marked = (self._is_default_nan if spares_payloads else self._is_nan)(self._before)
+        self._replace(lambda bits: self._marked, self._format.marker)
 
     def unmark_nans(self) -> None:
-        self._replace(self._is_left_alone, self._before)
+        self._replace(lambda bits: self._marked & (bits == self._format.marker), self._before)
 
     def new_nans(self) -> str:
         bits = self._read()[1]
-        return self._count(self._is_nan(bits) & ~self._is_left_alone(bits), "NaN", "to")
+        is_left_alone = np.where(self._marked, bits == self._format.marker, bits == self._before)
+        return self._count(self._is_nan(bits) & ~is_left_alone, "NaN", "to")
 
     def odd_inputs(self) -> str:
         """What it held before the call, if that was not all finite."""
@@ -255,11 +271,8 @@ class _View:
     def _before(self) -> Any:
         return self._read()[1]
 
-    def _is_left_alone(self, bits: Any) -> Any:
-        return self._old_nans & (bits == self._format.marker)
-
     def _replace(self, where: Any, values: Any) -> None:
-        if self._old_nans.any():
+        if self._marked.any():
             span, bits = self._read()
             np.copyto(bits, np.asarray(values, bits.dtype), where=where(bits))
             self._transfers.write_now(self._span, span)
@@ -278,6 +291,14 @@ class _View:
 
     def _is_nan(self, bits: Any) -> Any:
         return self._magnitude(bits) > self._format.largest
+
+    def _is_default_nan(self, bits: Any) -> Any:
+        """Processors set the fraction's top bit alone, and NVIDIA's GPUs every bit but the sign."""
+        largest = self._format.largest
+        is_quiet = self._magnitude(bits) == largest + (largest & -largest) // 2
+        if self._transfers.context.has_host_access:
+            return is_quiet
+        return is_quiet | (bits == np.iinfo(bits.dtype).max >> 1)
 
     def _count(self, found: Any, what: str, preposition: str) -> str:
         if not found.any():

@@ -44,12 +44,14 @@ def source_of(work: Work) -> Source | None:
 
 
 def printable(text: str) -> str:
+    if text.isprintable():
+        return text
     return "".join(character if character.isprintable() else "?" for character in text)
 
 
 def describe_work(index: int, work: Work, labels: tuple[str, ...] = ()) -> str:
     within = f"{' / '.join(labels)}: " if labels else ""
-    return f"node {index} ({within}{work.label}{f', {source_of(work)}' if work.file else ''})"
+    return printable(f"node {index} ({within}{work.label}{f', {source_of(work)}' if work.file else ''})")
 
 
 def describe(recording: Recording, index: int) -> str:

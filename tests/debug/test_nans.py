@@ -8,6 +8,7 @@ __global__ void shift(const float* x, float* y, float by) { y[threadIdx.x] = x[t
 __global__ void root(const float* x, float* y) { y[threadIdx.x] = sqrtf(x[threadIdx.x]); }
 __global__ void twice(float* x) { x[threadIdx.x] *= 2; }
 __global__ void cancel(const float* x, float* y) { y[threadIdx.x] = x[threadIdx.x] - x[0]; }
+__global__ void first_free(float* slots) { if (*(int*)slots == -1) *(int*)slots = 7; }
 __global__ void untyped(void* x) { *(int*)x = -1; }"""
 
 
@@ -45,6 +46,21 @@ def test_nans_that_a_node_leaves_alone_keep_their_bits(device, stream, launch):
         launch(stream, "twice", 1, cache)
         stream.fill(device.zeros(2, "int32"), 255)
     assert not graph.find_nan() and (cache.numpy().view("uint32") == bits).all()
+
+
+def test_integers_among_the_floats_reach_the_kernel_as_they_are(device, stream, launch):
+    slots = device.full(2, -1, "int32")
+    with stream.capture() as graph:
+        launch(stream, "first_free", 1, slots.view("float32"))
+    assert not graph.find_nan() and slots.numpy().tolist() == [7, -1]
+
+
+def test_a_nan_from_unwritten_memory_is_found_again_after_a_launch(device, stream, launch):
+    garbage, y = device.full(2, -1, "int32").view("float32"), device.zeros(2)
+    with stream.capture() as graph:
+        launch(stream, "shift", 2, garbage, y, 1.0)
+    graph.launch(stream)
+    assert "already NaN in 2 of the 2 elements of argument 0" in str(graph.find_nan())
 
 
 @pytest.mark.parametrize(

@@ -122,7 +122,7 @@ def test_an_event_on_a_branch_follows_that_branch(device, stream, other):
 def test_an_event_is_refused_until_its_graph_is_launched(device, stream, other):
     with stream.capture() as graph:
         point = stream.record()
-    with pytest.raises(rt.CaptureError, match="not been launched"):
+    with pytest.raises(rt.CaptureError, match="no launch of its graph"):
         point.synchronize()
     graph.launch(other)
     point.synchronize()
@@ -407,3 +407,86 @@ def test_a_graphed_functions_event_covers_the_arguments_that_it_wrote(device, st
     assert step.stats().replays == 3
     if timing:
         assert start.elapsed_time(written) < step.profile(stream, x).microseconds[-1] / 1e3 / 2
+
+
+@pytest.mark.parametrize("is_recorded_first", [False, True])
+def test_a_graphed_function_waits_for_the_programs_event(device, stream, other, is_recorded_first):
+    uploaded, weights = device.event(), device.zeros(4, "uint8")
+
+    @rt.graphed
+    def step(stream, x):
+        stream.wait(uploaded)
+        stream.copy(x, weights)
+
+    if is_recorded_first:
+        other.record(uploaded)
+    step(stream, x := device.zeros(4, "uint8"))
+    for value in (1, 2, 3):
+        stream.synchronize()
+        other.call(time.sleep, 0.02)
+        other.fill(weights, value)
+        other.record(uploaded)
+        step(stream, x)
+        assert (x.numpy() == value).all()
+    (reason,) = step.stats().reasons
+    assert reason.startswith(__file__) and reason.endswith("an event that it has not recorded itself")
+
+
+@pytest.mark.parametrize("is_held", [False, True])
+def test_a_graphed_function_may_wait_for_an_event_before_its_first_record(device, stream, is_held):
+    held = device.event()
+
+    @rt.graphed
+    def step(stream, x):
+        event = held if is_held else device.event()
+        stream.wait(event)
+        stream.fill(x, 4)
+        stream.record(event)
+
+    for _ in range(3):
+        step(stream, x := device.zeros(4, "uint8"))
+        assert (x.numpy() == 4).all()
+    assert step.stats().replays == (0 if is_held else 3)
+
+
+def test_a_graphed_function_records_the_event_that_joins_its_streams(device, stream, other):
+    joined, side = device.event(), device.stream()
+
+    @rt.graphed
+    def step(stream, x):
+        side.wait(stream.record())
+        side.call(time.sleep, 0.02)
+        side.fill(x, 4)
+        side.record(joined)
+        stream.wait(joined)
+
+    for _ in range(3):
+        step(stream, x := device.zeros(4, "uint8"))
+        joined.synchronize()
+        assert (x.numpy(other) == 4).all()
+    assert step.stats().replays == 3
+
+
+def test_preparing_leaves_an_event_at_its_latest_record(device, stream, other):
+    fresh, pending, y = device.event(timing=True), device.event(), device.zeros(4, "uint8")
+
+    @rt.graphed(buckets=[2, 4])
+    def step(stream, x):
+        stream.fill(x, 4)
+        stream.record(fresh)
+        stream.record(pending)
+
+    other.call(time.sleep, 0.1)
+    other.fill(y, 1)
+    other.record(pending)
+    step.prepare(stream, y)
+    assert fresh.query()
+    pending.synchronize()
+    assert (y.numpy(stream) == 1).all()
+
+
+def test_a_label_cannot_break_a_message_into_lines(device, stream):
+    x = device.zeros(4)
+    with stream.capture() as graph, rt.label("é\n\x1b[2J"):
+        stream.fill(x, 0)
+    assert graph.nodes[0].labels == ("é\n\x1b[2J",) and "(é??[2J: fill" in repr(graph.nodes[0])

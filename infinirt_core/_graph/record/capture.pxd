@@ -80,6 +80,8 @@ cdef class Capture(WorkSink):
     cdef list _orderings
     # The fields of each `Record` of an event, with a weak reference for the event. None until there is one.
     cdef list _records
+    # If it is graphed, each event that it waited for before any record, weakly, and the words for that wait.
+    cdef list _empty_waits
     # The labels that are open in it, and each change of them, as `labels_of_nodes` takes those.
     cdef readonly tuple labels
     cdef list _label_changes

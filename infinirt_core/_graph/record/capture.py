@@ -104,6 +104,7 @@ class Capture(WorkSink):
         self._queues: list[Queue] = []
         self._orderings: list[Any] = []
         self._records: list[Any] | None = None
+        self._empty_waits: list[Any] | None = None
         self.labels: tuple[str, ...] = ()
         self._label_changes: list[Any] | None = None
         self._resources: dict[Owner, Any] = {}
@@ -171,7 +172,7 @@ class Capture(WorkSink):
         pool = None if pool_lock in self._turns else self._pool
         if self._native is not None:
             self._native.end(recording)
-        if self._records is not None or self._label_changes is not None:
+        if self._records is not None or self._label_changes is not None or self._empty_waits is not None:
             self._annotate(recording)
         if self._temporaries is not None:
             recording.scope = self._temporaries.scope
@@ -200,12 +201,17 @@ class Capture(WorkSink):
 
             recording.labels = labels_of_nodes(self._label_changes, len(recording.works), indices_at)
         kept = [(event, *each[1:]) for each in self._records or () if (event := each[0]()) is not None]
+        for event, reason in self._empty_waits or ():
+            if event() is not None:  # The program may record it before a later call.
+                for each in kept:
+                    each[0]._resume()
+                self.refuse(reason)
         if not kept:
             return 0
         from infinirt_core._graph.record.events import Record, add_event_nodes, visible_records
 
         followed = {mark for _, _, mark, is_record, _ in self._orderings if not is_record}
-        records = visible_records([Record(*each) for each in kept], self._works, followed)
+        records = visible_records([Record(*each) for each in kept], self._works, followed, self.is_graphed)
         if self._native is not None and (obstacle := self._native.obstacle_to_events(recording)):
             for record in records:
                 record.event._stay_out_of_graph(obstacle)
@@ -214,6 +220,8 @@ class Capture(WorkSink):
             for record in records if self._native is not None else ():
                 # A library refuses to use an event whose latest record went into a capture.
                 self._transfers.context.transfer_queue.mark(record.event._join_graph())
+            for record in records if self.is_graphed else ():  # `prepare` replays nothing.
+                record.event._resume()
         return 0
 
     def _check_joined(self) -> None:
@@ -262,7 +270,7 @@ class Capture(WorkSink):
             self._streams, self._resources, self._turns = {}, {}, {}
             self._works, self._after, self._queues, self._orderings, self._kept = [], [], [], [], []
             self._stream = self._pool = self._common = self._failure = self._records = None
-            self._label_changes = None
+            self._label_changes = self._empty_waits = None
             self._temporaries = self._native = self._uploads = self.watchers = None
         return 0
 
@@ -408,6 +416,19 @@ class Capture(WorkSink):
         number = len(self._orderings)
         self._records.append((ref(event), number, len(self._works), place, self.labels, (file, line)))
         return self.mark(queue, native)
+
+    def wait_outside(self, event: object, is_recorded: bool) -> None:
+        """A wait for an event that it has not recorded, which no replay can repeat."""
+        capture: Capture
+        for capture in tuple(_captures):  # type: ignore[assignment]
+            # A conditional's body has a capture of its own.
+            if capture.is_graphed and (capture is self or capture._thread == self._thread):
+                reason = f"{calling_line()}: it waits for an event that it has not recorded itself"
+                if is_recorded:
+                    capture.refuse(reason)
+                capture._empty_waits = [*(capture._empty_waits or ()), (ref(event), reason)]
+        if is_recorded:
+            self.forbid("waiting for an event that was recorded outside the capture")
 
     def set_labels(self, labels: tuple[str, ...]) -> None:
         """Give these to the nodes that it gains from now on."""

@@ -16,18 +16,26 @@ from infinirt_core._graph.recording import Recording
 
 
 class Record(NamedTuple):
-    """One record of an event. `mark` is its number among the orderings, and `count` the nodes before it."""
+    """One record of an event. `mark` is its number among the orderings, and `count` the nodes before it.
+
+    With no `place`, it comes after all the nodes.
+    """
 
     event: Any
     mark: int
     count: int  # type: ignore[assignment]
-    place: Place
+    place: Place | None
     labels: tuple[str, ...]
     source: tuple[str, int]
 
 
-def visible_records(records: Sequence[Record], works: Sequence[Work], followed: set[int]) -> list[Record]:
-    """The records that the program can tell of after a replay, or in one of its eager segments."""
+def visible_records(
+    records: Sequence[Record], works: Sequence[Work], followed: set[int], keeps_joins: bool
+) -> list[Record]:
+    """The records that the program can tell of after a replay, or in one of its eager segments.
+
+    With `keeps_joins`, an event that only joined streams is recorded at the end, where it holds no node back.
+    """
     visible, next_count = [], dict[Any, int]()
     for record in reversed(records):
         end = next_count.get(record.event)
@@ -35,6 +43,8 @@ def visible_records(records: Sequence[Record], works: Sequence[Work], followed: 
         is_seen = end is None or any(work.kind == "eager" for work in works[record.count : end])
         if is_seen and (record.event.timing or record.mark not in followed):
             visible.append(record)
+        elif keeps_joins and end is None:
+            visible.append(record._replace(place=None))
     return visible[::-1]
 
 
@@ -44,7 +54,7 @@ def add_event_nodes(
     """Put each event right after the nodes that it waits for, and before all that follow those."""
     waiting: dict[int, list[tuple[frozenset[int], Record]]] = {}
     for record in records:
-        earlier = frozenset(indices_at(record.place))
+        earlier = _last_nodes(recording) if record.place is None else frozenset(indices_at(record.place))
         waiting.setdefault(max(earlier, default=-1), []).append((earlier, record))
     nodes = _Nodes()
     for index in range(-1, len(recording.works)):
@@ -58,6 +68,10 @@ def add_event_nodes(
     recording.labels = nodes.labels if recording.labels else None
     recording.fixed = recording.fixed and {nodes.moved[index] for index in recording.fixed}
     recording.can_replay_native = False
+
+
+def _last_nodes(recording: Recording) -> frozenset[int]:
+    return frozenset(range(len(recording.works))).difference(*recording.after)
 
 
 class _Nodes:
