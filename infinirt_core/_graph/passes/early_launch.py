@@ -14,6 +14,7 @@ from cython.cimports.infinirt_core._engine.abi import has_attributes
 from infinirt_core._engine.work import ByteAccess, KernelWork, Work
 from infinirt_core._graph.footprint import Footprint
 from infinirt_core._graph.passes.plan import Plan, PlannedStep
+from infinirt_core._memory.allocation import Allocation
 from infinirt_core.plugin.ops import Wait
 
 if TYPE_CHECKING:
@@ -22,7 +23,7 @@ else:
     import cython
 
 if not cython.compiled:  # The .pxd provides these.
-    from infinirt_core._engine.work import GRID_X, block_threads, grid_blocks
+    from infinirt_core._engine.work import GRID_X, WRITE, block_threads, grid_blocks
 
 NAME = "early launch"
 CAPABILITY = "early_launch"
@@ -131,37 +132,49 @@ class _Chooser:
         plan.blocked(NAME, step.first, f"cannot start early: {reason}")
         return 0
 
+    @cython.cfunc
     def race(self, step: PlannedStep, variant: Any) -> str:
-        works = self.plan.works
+        access: ByteAccess
+        index: cython.Py_ssize_t
+        early_params = variant.early_params
         for index in step.node_indices():
-            for access in works[index].accesses:
-                if access.param in variant.early_params:
-                    if self.is_written_before(index, works[index].kernel._reach(access)):
+            work: KernelWork = self.plan.works[index]
+            for access in work.accesses:
+                if access.param in early_params:
+                    if self.is_written_before(index, work.kernel._reach(access)):
                         return f"it reads argument {access.param} before its wait, after a node writes that"
-                    if getattr(access.owner, "is_watched", False):
+                    if type(access.owner) is Allocation and cython.cast(Allocation, access.owner).is_watched:
                         return f"it reads argument {access.param} before its wait, and others may write that"
         return ""
 
     @cython.cfunc
     def is_written_before(self, end: cython.Py_ssize_t, access: ByteAccess) -> cython.bint:
         """Each footprint covers a run of nodes, as in a Fenwick tree, so that few runs make up any prefix."""
-        work: Work
         footprint: Footprint | None
         if self.whole is None:
-            self.whole = Footprint([each for work in self.plan.works for each in work.accesses])
+            self.whole = _writes_of(self.plan.works)
         if not self.whole.is_written(access):  # As weights are not.
             return False
         while end:
             start: cython.Py_ssize_t = end & (end - 1)
             if (footprint := self.footprints.get(end)) is None:
-                accesses: list[ByteAccess] = []
-                for work in self.plan.works[start:end]:
-                    accesses += work.accesses
-                footprint = self.footprints[end] = Footprint(accesses)
+                footprint = self.footprints[end] = _writes_of(self.plan.works[start:end])
             if footprint.is_written(access):
                 return True
             end = start
         return False
+
+
+@cython.cfunc
+def _writes_of(works: list[Any]) -> Footprint:
+    work: Work
+    access: ByteAccess
+    writes: list[ByteAccess] = []
+    for work in works:
+        for access in work.accesses:
+            if access.mode & WRITE:
+                writes.append(access)
+    return Footprint(writes)
 
 
 @cython.cfunc
