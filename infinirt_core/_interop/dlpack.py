@@ -353,6 +353,8 @@ def _consume(
     for axis in range(0 if tensor.strides == cython.NULL else tensor.ndim):
         view._at.strides[axis] = tensor.strides[axis]
     address: cython.size_t = cython.cast(cython.size_t, tensor.data) + tensor.byte_offset
+    if nbytes and not address:
+        raise ArgumentError("this array has elements but no memory, as after its storage was resized to zero")
     if must_align and address % view._at.itemsize:
         raise ArgumentError(f"the address {address:#x} is not aligned for {dtype}")
     allocation: Allocation = borrow(context, (loan, kept), address, nbytes, False, is_readonly)

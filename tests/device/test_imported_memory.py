@@ -57,6 +57,13 @@ def test_a_producers_copy_is_an_input_and_never_an_output(cpu):
             stream.fill(target, 0)
 
 
+def test_a_tensor_whose_storage_was_freed_is_refused(place):
+    offloaded = torch.zeros(4, device=place)
+    offloaded.untyped_storage().resize_(0)
+    with pytest.raises(rt.ArgumentError):
+        rt.from_dlpack(offloaded)
+
+
 def test_a_lazily_negated_view_is_refused(place):
     negated = torch.ones(2, dtype=torch.complex64, device=place).conj().imag
     with pytest.raises(rt.ArgumentError, match="resolve_neg"):
