@@ -5,7 +5,7 @@ from infinirt_core._memory.region cimport Region, address_of
 from infinirt_core._transfer.regions cimport is_direct
 from infinirt_core._transfer.route cimport Transfers
 
-cdef bytes element_of(value, dtype)
+cpdef bytes element_of(value, dtype)
 cpdef int assign(Transfers transfers, Queue queue, dst, value) except -1
 cdef int assign_now(Transfers transfers, TensorRegion dst, bytes element) except -1
 cpdef int repeat_element(Transfers transfers, Queue queue, TensorRegion dst, bytes element) except -1

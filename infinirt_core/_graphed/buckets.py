@@ -242,13 +242,17 @@ def _sizes_by_name(buckets: Any, all_axes: Iterable[Axes]) -> dict[str, tuple[in
     if not isinstance(buckets, Mapping):
         if len(names) > 1:
             raise ArgumentError(f"dims names {' and '.join(names)}, so buckets must map each to its lengths")
+        if not names and read_sizes(buckets):
+            raise ArgumentError(
+                'dims names no axis to pad, as {"ids": ("B", None)} would; a number there is a fixed length'
+            )
         buckets = dict.fromkeys(names, buckets)
     sizes = {str(name).strip(): read_sizes(each) for name, each in buckets.items()}
     for name in names:
         if not sizes.get(name):
-            raise ArgumentError(
-                f"dims names {name!r}, but only {sorted(sizes)} have buckets; write None for a fixed axis"
-            )
+            others = [each for each in sorted(sizes) if sizes[each]]
+            fault = f"only {others} have buckets" if others else "`buckets` has no lengths for it"
+            raise ArgumentError(f"dims names {name!r}, but {fault}; write None for a fixed axis")
     if unused := sorted(sizes.keys() - set(names)):
         raise ArgumentError(f"buckets has {unused}, and dims gives no axis such a name")
     return sizes

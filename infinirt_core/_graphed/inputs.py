@@ -6,7 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
+from infinirt_core._api.assigning import element_of
 from infinirt_core._api.tensor import TensorView
+from infinirt_core._engine.dtype import DataType
 from infinirt_core._graphed.buckets import Fit, Padding, Shape
 from infinirt_core._graphed.call import Call, Role
 from infinirt_core._graphed.dims import EDGE
@@ -14,6 +16,7 @@ from infinirt_core._graphed.libraries import as_array_of
 from infinirt_core._graphed.pytree import leaves_of, rebuilt
 from infinirt_core._interop.producers import package_of
 from infinirt_core._memory.region import Region, new_region
+from infinirt_core.plugin.errors import ArgumentError, ArgumentTypeError
 
 # A stand-in with a strided view's strides may span this many times its bytes, or this many bytes.
 _MOST_SPREAD, _SMALL_SPAN = 16, 4 << 20
@@ -140,11 +143,26 @@ def _over(tensor: TensorView, shape: Shape, strides: Sequence[int] | None) -> Te
 
 
 def _run_of(value: Any, like: TensorView) -> TensorView:
-    import numpy as np
+    return like.device.full(like.size, pad_for(value, like.dtype), like.dtype)
+
+
+def pad_for(value: Any, dtype: str) -> Any:
+    """The number to pad a tensor with. It must fit, if `dtype` names a type that we know."""
 
     # An empty tensor has no edge to repeat.
-    element = np.array(0 if value is EDGE else value, like.dtype.dtype)
-    return like.device.asarray(np.broadcast_to(element, like.size))
+    number = 0 if value is EDGE else value.item() if hasattr(value, "item") else value
+    if dtype == "bool":
+        number = bool(number)
+    elif "int" in dtype and isinstance(number, float) and number.is_integer():
+        number = int(number)
+    try:
+        if dtype in list(DataType):
+            element_of(number, DataType(dtype))
+    except (ArgumentError, ArgumentTypeError):
+        raise ArgumentError(
+            f"a pad of {number} does not fit a tensor of {dtype}; map each argument to its own pad"
+        ) from None
+    return number
 
 
 def package_name(array: object) -> str:

@@ -15,6 +15,9 @@ class GraphedMethod:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.__func__(self.__self__, *args, **kwargs)
 
+    def __getattribute__(self, name: str) -> Any:
+        return self.__func__.__doc__ if name == "__doc__" else object.__getattribute__(self, name)
+
     def __getattr__(self, name: str) -> Any:
         if name == "__wrapped__":
             return MethodType(self.__func__.__wrapped__, self.__self__)

@@ -80,13 +80,15 @@ def _progress(name: str, total: int) -> Iterator[Callable[[int, Fit], None]]:
 
 
 class Checkpoint:
-    """Shallow copies of the containers, objects and variables that a function can reach."""
+    """Shallow copies of the containers, objects, variables and host arrays that a function can reach."""
 
     def __init__(self, state: State, call: Call) -> None:
         self._steps: list[Callable[[], object]] = []
         arguments = [each for _, each in (call.leaves.containers or {}).values()]
         for value in (*arguments, *state.containers()):
             self._save(value)
+        for array in state.host_arrays:
+            self._steps.append(partial(_restore_array, array, _numpy_view(array).copy()))
 
     def restore(self) -> None:
         for step in self._steps:
@@ -120,6 +122,18 @@ class Checkpoint:
                 self._steps.append(partial(_restore_attributes, value, dict(vars(value))))
         elif type(value) not in (dict, list):
             self._steps.append(partial(_restore_attributes, value, dict(attributes(value))))
+
+
+def _numpy_view(host_array: Any) -> Any:
+    import numpy as np
+
+    return np.asarray(host_array)
+
+
+def _restore_array(host_array: Any, saved: Any) -> None:
+    view = _numpy_view(host_array)
+    if view.flags.writeable and view.shape == saved.shape and view.tobytes() != saved.tobytes():
+        view[...] = saved
 
 
 def _restore_globals(table: dict[str, Any], names: set[str], saved: dict[str, Any]) -> None:

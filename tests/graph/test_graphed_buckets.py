@@ -204,6 +204,10 @@ def test_paths_lead_into_arguments(device, stream, dims, wrap, unwrap):
             {"dims": {"x": "B"}, "buckets": [4]},
             r"x.starts has shape \(3,\), so B is 3, but in x.lengths it is 2",
         ),
+        ({"dims": {"x.lengths": 0}, "buckets": [4]}, "no axis to pad"),
+        ({"dims": {"x.lengths": "B"}}, "no lengths for it"),
+        ({"dims": {"x.lengths": "B"}, "buckets": [4], "pad": 0.5}, "0.5 does not fit a tensor of int32"),
+        ({"dims": {"x.lengths": "B"}, "buckets": [4], "pad": np.int64(1 << 40)}, "does not fit"),
         ({"dims": {"x.lengths": "B+3"}, "buckets": [4]}, r"too short for B\+3"),
     ],
 )
@@ -283,13 +287,14 @@ def test_a_change_of_state_in_prepare_is_undone(device, stream):
                 self.first, CALLS, steps = copy_of(stream, x[:1]), CALLS + 1, steps + 1
                 self.table["rows"].insert(0, len(x))
                 Lazy.made += 1
+                tally[0] += 1
             stream.copy(x[:1], self.first)
 
-    lazy, steps, calls = Lazy(), 0, CALLS
+    lazy, steps, calls, tally = Lazy(), 0, CALLS, np.zeros(1)
     step = rt.graphed(lazy.step, buckets=[2, 4])
     with pytest.raises(rt.StateError, match=r"for a batch of 4: it changes Python state.* before `prepare`"):
         step.prepare(stream, grid(device, 3))
-    assert (vars(lazy), Lazy.made, steps, CALLS) == ({"table": {"rows": [1]}}, 0, 0, calls)
+    assert (vars(lazy), Lazy.made, steps, CALLS, tally[0]) == ({"table": {"rows": [1]}}, 0, 0, calls, 0)
     step(stream, grid(device, 3))
     step.prepare(stream, x := device.zeros(3, "int32"))
     step(stream, x)
@@ -376,6 +381,15 @@ def test_one_call_is_profiled_or_searched_for_nans(device, stream):
     assert not step.find_nan(stream, device.zeros(3))
     with pytest.raises(rt.StateError, match="replayed no graph"):
         step.profile(stream, device.zeros(5))
+
+
+def test_a_bound_method_has_its_functions_docstring():
+    class Engine:
+        @rt.graphed
+        def step(self, stream):
+            """One token."""
+
+    assert (Engine().step.__doc__, Engine().step.__name__) == ("One token.", "step")
 
 
 def test_threads_share_prepared_buckets(device):

@@ -210,3 +210,10 @@ def test_prepare_refuses_padding_that_takes_part(place, function):
     graphed = rt.graphed(function, dims={"x": ("B", "T")}, buckets={"B": [4], "T": [4, 8]})
     with pytest.raises(rt.ArgumentError, match="from B=2, T=4 to B=4, T=8 changes output 0"):
         graphed.prepare(torch.rand(2, 4, device=place))
+
+
+@pytest.mark.parametrize(("pad", "dtype"), [(0.5, torch.int32), (-1, torch.uint8), (-torch.inf, torch.int64)])
+def test_a_pad_that_does_not_fit_is_refused(place, pad, dtype):
+    graphed = rt.graphed(lambda x: torch.clone(x), buckets=[4], pad=pad)
+    with pytest.raises(rt.ArgumentError, match="does not fit"):
+        graphed.prepare(torch.zeros(3, dtype=dtype, device=place))

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from infinirt_core._graphed.buckets import Lengths, Shape
+from infinirt_core._graphed.buckets import Lengths, Padding, Shape
 from infinirt_core._graphed.dims import EDGE
-from infinirt_core._graphed.inputs import SPREAD, edges_of, span_with_strides
+from infinirt_core._graphed.inputs import SPREAD, edges_of, pad_for, span_with_strides
 from infinirt_core.libraries.torch.graphed.arguments import ALIGNMENT, Arguments, Uncapturable
 from infinirt_core.libraries.torch.tensors import Copy, Tensor, span_of
 
@@ -66,7 +66,7 @@ class StandIns:
                 if padding is None:
                     target.copy_(_without_repeats(tensor))
                 elif is_all_padding and padding.value is not EDGE:
-                    target.fill_(padding.value)
+                    target.fill_(_pad_of(padding, target))
                 else:
                     target.fill_(tensor[(0,) * tensor.ndim] if tensor.numel() else 0)
 
@@ -94,7 +94,7 @@ class StandIns:
                 for added, last in edges_of(shape, padding):
                     plan.edges.append((_without_repeats(whole[added]), _without_repeats(whole[last])))
                 continue
-            value = 0 if padding.value is EDGE else padding.value
+            value = _pad_of(padding, whole)
             added_parts = [whole] if has_gaps else [whole[added] for added, _ in edges_of(shape, padding)]
             plan.fills.extend((_without_repeats(each), value) for each in added_parts if each.numel())
         self._plans[arguments.fit.lengths] = plan
@@ -121,6 +121,10 @@ def _stand_in(arguments: Arguments, place: int, shape: Shape, larger: Tensor | N
         return twin.set_(memory.untyped_storage(), offset, shape, strides).requires_grad_(
             tensor.requires_grad
         )
+
+
+def _pad_of(padding: Padding, tensor: Tensor) -> Any:
+    return pad_for(padding.value, str(tensor.dtype).removeprefix("torch."))
 
 
 def _without_repeats(tensor: Tensor) -> Tensor:
