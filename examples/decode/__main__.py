@@ -39,6 +39,13 @@ def parse_arguments() -> argparse.Namespace:
     options = parser.parse_args()
     if options.tokens < 1:
         parser.error("--tokens must be at least 1")
+    if not options.temperature and (options.top_p != 1 or options.seed):
+        parser.error("--top-p and --seed need a --temperature above 0")
+    for prompt in options.prompts:
+        try:
+            prompt.encode()
+        except UnicodeEncodeError:
+            parser.error(f"the prompt {prompt!r} is not valid {sys.getfilesystemencoding()}")
     return options
 
 

@@ -83,12 +83,12 @@ class Model:
 
     def start(self, stream: rt.Stream, slot: int, prompt: Sequence[int], sampling: Sampling = GREEDY) -> None:
         """Put a prompt in a slot, at position zero."""
-        if not 0 < len(prompt) < self.capacity or not all(
-            0 <= t < self.checkpoint.vocabulary for t in prompt
-        ):
+        if not 0 < len(prompt) < self.capacity:
             raise rt.ArgumentError(
-                f"a prompt takes 1 to {self.capacity - 1} tokens of the model's vocabulary"
+                f"a prompt takes 1 to {self.capacity - 1} tokens, and this has {len(prompt)}"
             )
+        if not 0 <= min(prompt) <= max(prompt) < self.checkpoint.vocabulary:
+            raise rt.ArgumentError("the prompt has a token that is not in the model's vocabulary")
         stream.copy(self._tokens[slot, : len(prompt)], np.array(prompt, "int32"))
         stream.copy(self._samplings[slot], sampling.record())
         stream.assign(self._prompt_lengths[slot], len(prompt))

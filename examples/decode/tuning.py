@@ -12,6 +12,8 @@ import numpy as np
 import infinirt_core as rt
 from examples.decode.checkpoint import Array, Checkpoint
 
+_Shapes = Mapping[str, tuple[int, int]]
+
 _SOURCES = Path(__file__).with_name("kernels")
 _WEIGHT_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 _NORMALISED = ("qkv", "gated", "logits")
@@ -27,6 +29,7 @@ class Geometry(NamedTuple):
     blocks: int
     rows: int
     shared: int
+    registers: int = 128
 
 
 @dataclass(frozen=True)
@@ -87,29 +90,40 @@ def tune(model: Checkpoint, backend: str, dtype: str, capacity: int, gpu: rt.Dev
         files, panel, threads, row_threads, attend_blocks, splits = ["cpu.cu"], 32, 32, 32, model.heads, 0
         macros["REGISTERS(count)"] = ""
     else:
-        projections = {name: _on_gpu(name, *shape, dtype, gpu) for name, shape in shapes.items()}
+        projections = _staged(shapes, dtype, gpu) or _streamed(shapes)
         files = ["gpu_project.cu", "gpu_attend.cu"]
         panel, threads, row_threads, attend_blocks, splits = 1, 256, 1024, model.kv_heads, 8
         macros |= {"REGISTERS(count)": "__maxnreg__(count)", "ON_GPU": int(gpu is not None), "SPLITS": splits}
     macros |= {"PANEL": panel, "THREADS": threads, "ROW_THREADS": row_threads}
     for name, geometry in projections.items():
         macros[f"{name.upper()}_BLOCK"] = f"{geometry.rows}, {int(geometry.shared > 0)}"
-        macros[f"{name.upper()}_REGISTERS"] = 128 if geometry.rows > 32 else 80 if name == "down" else 96
+        macros[f"{name.upper()}_REGISTERS"] = geometry.registers
     lines = [f"#define {name} {value}" for name, value in macros.items()]
     for name in ("common.cu", "sample.cu", *files):
         lines += [f'#line 1 "{name}"', (_SOURCES / name).read_text()]
     return Tuning("\n".join(lines), projections, panel, threads, row_threads, attend_blocks, splits)
 
 
-def _on_gpu(name: str, rows: int, columns: int, dtype: str, gpu: rt.Device | None) -> Geometry:
-    """One block for each multiprocessor if that is enough, with its tiles of eight rows in shared memory if
-    they fit."""
-    limits = gpu.capabilities["kernels"].limits if gpu else {"multiprocessors": 8}
-    tiles = min(-(-rows // (8 * limits["multiprocessors"])), _MOST_TILES)
-    if gpu and gpu.capabilities["early_launch"] and limits["shared_bytes"] > 2 * _SLAB_BYTES:
+def _staged(shapes: _Shapes, dtype: str, gpu: rt.Device | None) -> dict[str, Geometry] | None:
+    """If a layer's matrices each fit the GPU's shared memory: a block for each multiprocessor, with tiles of
+    eight rows."""
+    if gpu is None or not gpu.capabilities["early_launch"]:
+        return None
+    limits, projections = gpu.capabilities["kernels"].limits, {}
+    for name, (rows, columns) in shapes.items():
+        tiles = min(-(-rows // (8 * limits["multiprocessors"])), _MOST_TILES)
         pitch = -(-columns * _WEIGHT_BYTES[dtype] // 128) * 128
-        gain_bytes = 4 * columns if name in _NORMALISED else 0
-        if (tiles_that_fit := (_SLAB_BYTES - 128 - gain_bytes) // (8 * pitch)) > 0:
-            block_rows = 8 * min(tiles, tiles_that_fit)
-            return Geometry(max(-(-rows // block_rows), limits["multiprocessors"]), block_rows, _SLAB_BYTES)
-    return Geometry(-(-rows // (8 * tiles)), 8 * tiles, 0)
+        needed = 8 * tiles * pitch + 128 + (4 * columns if name in _NORMALISED else 0)
+        if needed > _SLAB_BYTES or 2 * _SLAB_BYTES > limits["shared_bytes"]:
+            return None
+        # Neighbours in the chain share a multiprocessor's registers.
+        registers = 128 if tiles > 4 else 80 if name == "down" else 96
+        blocks = max(-(-rows // (8 * tiles)), limits["multiprocessors"])
+        projections[name] = Geometry(blocks, 8 * tiles, _SLAB_BYTES, registers)
+    return projections
+
+
+def _streamed(shapes: _Shapes) -> dict[str, Geometry]:
+    """Many small blocks, which read their weights where they lie."""
+    block_rows = {name: 16 if name in _NORMALISED else 8 for name in shapes}
+    return {name: Geometry(-(-shapes[name][0] // rows), rows, 0) for name, rows in block_rows.items()}

@@ -32,6 +32,8 @@ MODELS = {
     "llama3": {"model_type": "llama", "dtype": "float16", "head_dim": 48, "rope_parameters": LLAMA3_ROPE},
     "sharded": {"model_type": "llama", "dtype": "float32", "head_dim": 64, "shard": "2MB"},
 }
+# Rows this long do not fit a GPU's shared memory.
+MODELS["llama3"]["intermediate_size"] = 6600
 
 needs_the_hub = pytest.mark.skipif(os.environ.get("HF_HUB_OFFLINE") == "1", reason="it downloads a model")
 
@@ -39,7 +41,7 @@ needs_the_hub = pytest.mark.skipif(os.environ.get("HF_HUB_OFFLINE") == "1", reas
 @pytest.fixture(scope="module", params=MODELS)
 def folder(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("modèle ")
-    save_random_model(folder, **SMALL, **MODELS[request.param])
+    save_random_model(folder, **SMALL | MODELS[request.param])
     return folder
 
 
@@ -153,3 +155,11 @@ def test_a_model_that_cannot_be_run_is_refused(tmp_path, config, cause):
         (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(CheckpointError, match=cause):
         Checkpoint(str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"), [(["caf\udce9"], "not valid"), (["--top-p", "0.5"], "need a --temperature")]
+)
+def test_the_command_refuses_bad_arguments(arguments, cause):
+    done = run_python("-m", "examples.decode", *arguments)
+    assert done.returncode == 2 and cause in done.stderr

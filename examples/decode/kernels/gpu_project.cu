@@ -81,6 +81,14 @@ struct Slab {
         return (const Pack*)(matrix + (size_t)min(int(blockIdx.x) * BLOCK_ROWS + number, ROWS - 1) * COLUMNS);
     }
     __device__ const float* gains() const { return gain; }
+    // Weights are read once a token, so they should not push anything out of the cache.
+    __device__ Pack pack(int number, int place) const {
+        uint4 quads[sizeof(Pack) / sizeof(uint4)];
+        for (int i = 0; i < sizeof(Pack) / sizeof(uint4); ++i) quads[i] = __ldcs((const uint4*)(row(number) + place) + i);
+        Pack loaded;
+        memcpy(&loaded, quads, sizeof loaded);
+        return loaded;
+    }
 };
 
 // A slab that the copy engine has brought to shared memory, while earlier kernels ran.
@@ -97,6 +105,7 @@ struct StagedSlab {
         return (const Pack*)(start() + number / 2 * PITCH + number % 2 * (BLOCK_ROWS / 2 * PITCH + 64));
     }
     __device__ const float* gains() const { return (const float*)(start() + BLOCK_ROWS * PITCH + 128); }
+    __device__ Pack pack(int number, int place) const { return row(number)[place]; }
 
     // A few threads each fetch a piece at a time. With all of it asked for at once, the running kernel's own
     // loads would wait behind it.
@@ -120,7 +129,6 @@ struct StagedSlab {
         __syncthreads();
     }
     __device__ static void copy(const char* to, const char* from, int size, unsigned barrier, int phase) {
-        // Weights are read once a token, so they should not push anything out of the cache.
         unsigned long long policy;
         asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
         asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%3], %2;"
@@ -146,11 +154,11 @@ __device__ inline Inputs normalised(const Inputs& loaded, const float* gain, flo
     return inputs;
 }
 
-template <int ROWS, int COLUMNS, Ending ENDING, int BLOCK_ROWS, class Rows>
+template <int ROWS, int COLUMNS, Ending ENDING, int BLOCK_ROWS, bool IS_STAGED, class Rows>
 __device__ void multiply(const Rows& slab, const float* x, float* out, int count) {
     // A warp takes 32 columns in a round, and loads the inputs of several rounds in a sweep.
     constexpr int TILES = BLOCK_ROWS / 8, PACKS = COLUMNS / 8, ROUNDS = (PACKS + 4 * WARPS - 1) / (4 * WARPS);
-    constexpr int ROUNDS_IN_FLIGHT = ENDING == ADD && TILES == 1 ? 8 : 4;
+    constexpr int ROUNDS_IN_FLIGHT = (ENDING == ADD && TILES == 1 ? 8 : 4) / (IS_STAGED ? 1 : sizeof(Weight) / 2);
     constexpr int SWEEPS = (ROUNDS + ROUNDS_IN_FLIGHT - 1) / ROUNDS_IN_FLIGHT, IN_FLIGHT = (ROUNDS + SWEEPS - 1) / SWEEPS;
     constexpr bool IS_EVEN = SWEEPS * IN_FLIGHT * 4 * WARPS == PACKS;
     // Each product must wait for the last one of its chain.
@@ -175,18 +183,29 @@ __device__ void multiply(const Rows& slab, const float* x, float* out, int count
         float square = 0;
 #pragma unroll 1
         for (int sweep = 0; sweep < SWEEPS; ++sweep) {
-            auto pack_of = [=](int round) { return ((sweep * IN_FLIGHT + round) * WARPS + warp) * 4 + lane % 4; };
+            // From global memory, a warp's rounds lie side by side.
+            auto pack_of = [=](int round) {
+                return 4 * (sweep * IN_FLIGHT * WARPS + (IS_STAGED ? round * WARPS + warp : warp * IN_FLIGHT + round)) + lane % 4;
+            };
+            auto place_of = [=](int round) { return IS_EVEN ? pack_of(round) : min(pack_of(round), PACKS - 1); };
+            Pack packs[IN_FLIGHT][TILES];
+            auto load = [&](int round) {
+#pragma unroll
+                for (int tile = 0; tile < TILES; ++tile) packs[round][tile] = slab.pack(8 * tile + lane / 4, place_of(round));
+            };
+#pragma unroll
+            for (int round = 0; round < IN_FLIGHT * !IS_STAGED; ++round) load(round);
             Inputs given[IN_FLIGHT] = {};
 #pragma unroll
             for (int round = 0; round < IN_FLIGHT; ++round)
                 if (is_token && (IS_EVEN || pack_of(round) < PACKS)) given[round] = own[pack_of(round)];
 #pragma unroll
             for (int round = 0; round < IN_FLIGHT; ++round) {
-                const int pack = IS_EVEN ? pack_of(round) : min(pack_of(round), PACKS - 1);
-                const Inputs inputs = ENDING == ADD ? given[round] : normalised(given[round], slab.gains() + 8 * pack, square);
+                const float* gain = slab.gains() + 8 * place_of(round);
+                const Inputs inputs = ENDING == ADD ? given[round] : normalised(given[round], gain, square);
+                if (IS_STAGED) load(round);
 #pragma unroll
-                for (int tile = 0; tile < TILES; ++tile)
-                    inputs.multiply(Pack(slab.row(8 * tile + lane / 4)[pack]), sums[tile][round % CHAINS]);
+                for (int tile = 0; tile < TILES; ++tile) inputs.multiply(packs[round][tile], sums[tile][round % CHAINS]);
             }
         }
         if (first) __syncthreads();
@@ -234,8 +253,14 @@ __device__ void project(const Weight* matrix, const float* gain, const float* x,
         constexpr int LOADERS = WARPS * (ROWS > 256 * BLOCK_ROWS ? 3 : (BLOCK_ROWS + 15) / 16);
         const StagedSlab<COLUMNS, BLOCK_ROWS, LOADERS> staged(slab, ENDING != ADD);
         INFINIRT_WAIT();
-        multiply<ROWS, COLUMNS, ENDING, BLOCK_ROWS>(staged, x, out, count);
+        multiply<ROWS, COLUMNS, ENDING, BLOCK_ROWS, true>(staged, x, out, count);
     } else {
-        multiply<ROWS, COLUMNS, ENDING, BLOCK_ROWS>(slab, x, out, count);
+        // The start of each row is on its way while earlier kernels run.
+        if (threadIdx.x < 16 * BLOCK_ROWS) {
+            const Pack* early = slab.row(threadIdx.x / 16) + min(threadIdx.x % 16 * 4, COLUMNS / 8 - 1);
+            asm volatile("prefetch.global.L2 [%0];" ::"l"(early));
+        }
+        INFINIRT_WAIT();
+        multiply<ROWS, COLUMNS, ENDING, BLOCK_ROWS, false>(slab, x, out, count);
     }
 }
