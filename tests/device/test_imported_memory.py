@@ -57,11 +57,14 @@ def test_a_producers_copy_is_an_input_and_never_an_output(cpu):
             stream.fill(target, 0)
 
 
-def test_a_tensor_whose_storage_was_freed_is_refused(place):
-    offloaded = torch.zeros(4, device=place)
+@pytest.mark.parametrize("start", [0, 4])
+def test_a_tensor_whose_storage_was_freed_is_refused(device, stream, axpy, place, start):
+    offloaded = torch.zeros(8, device=place)[start:]
     offloaded.untyped_storage().resize_(0)
-    with pytest.raises(rt.ArgumentError):
+    with pytest.raises(rt.ArgumentError, match="no memory"):
         rt.from_dlpack(offloaded)
+    with pytest.raises(rt.ArgumentError, match="no memory"):
+        stream.launch(axpy, 1, 4, offloaded, device.zeros(4), 1.0, 4)
 
 
 def test_a_lazily_negated_view_is_refused(place):

@@ -20,7 +20,8 @@ HEADLINES = {
         "1024 MiB up, copy": "Upload of a 1 GiB NumPy array",
         "512 tiny kernels in 1 chain(s)": "Replay of 512 kernels on the CPU, against Warp",
         "chains-small": "Replay of 512 small kernels in 16 chains",
-        "decode, a token": "Decode example, against torch.compile",
+        "decode, a step of batch 8": "Decode example at batch 8, against torch.compile",
+        "decode, a token": "Decode example at batch 1, against torch.compile",
     },
     ("Typical cases", "#c05621"): {
         "geometric mean, all cores": "CUDA kernels on the CPU, mean of 12, against PoCL",
@@ -37,6 +38,7 @@ SITUATIONS = {
     ", with a second thread": "With a second thread",
     ", after stream.handle": "After `handle`",
 }
+DEVICES, SIZES = {"nvidia": "GPU", "cpu": "CPU"}, ("4 KiB", "4 MiB", "40 MiB")
 TRANSFERS = ["up, asarray", "up, copy", "up, memcpy", "down, numpy()", "down, copy", "down, memcpy"]
 
 
@@ -44,14 +46,12 @@ def number(value):
     return f"{value:,.0f}" if value >= 1000 else f"{value:.3g}"
 
 
-def marked(text, result):
-    return f"**{text}**" if result["missed"] else text
-
-
 def ratio(result):
+    """In bold if the peer is faster."""
     if result is None or result["ratio"] is None:
         return ""
-    return marked(f"{result['ratio']:.{1 if result['ratio'] >= 10 else 2}f}", result)
+    text = f"{result['ratio']:.{1 if result['ratio'] >= 10 else 2}f}"
+    return f"**{text}**" if float(text) < 1 else text
 
 
 def against(result):
@@ -64,33 +64,21 @@ def beside(result):
 
 
 def listed(results):
-    """Times against peers, and then the figures that have a limit."""
+    """Times, against any peers, and then the figures in other units."""
     timed = [
-        [
-            name,
-            number(each["ours"]),
-            against(each),
-            ratio(each),
-            f"{each['target']:g}" if each["peers"] and each["target"] else "",
-            beside(each),
-        ]
+        [name, number(each["ours"]), against(each), ratio(each), beside(each)]
         for name, each in results.items()
-        if each["limit"] is None
+        if each["unit"] == "µs"
     ]
-    limited = [
-        [
-            name,
-            marked(f"{number(each['ours'])} {each['unit']}".strip(), each),
-            f"{each['limit']:,}",
-            beside(each),
-        ]
+    others = [
+        [name, f"{number(each['ours'])} {each['unit']}".strip(), beside(each)]
         for name, each in results.items()
-        if each["limit"] is not None
+        if each["unit"] != "µs"
     ]
     tables = []
     for heading, rows in (
-        (["", "Ours, µs", "Against", "Ratio", "Target", "Also"], timed),
-        (["", "Ours", "Limit", "Also"], limited),
+        (["", "Ours, µs", "Against", "Ratio", "Also"], timed),
+        (["", "Ours", "Also"], others),
     ):
         columns = len(heading) - (not any(row[-1] for row in rows))
         if rows:
@@ -135,15 +123,25 @@ def transfers(results):
 
 
 def operations(results):
-    def cell(name):
-        if name not in results:
-            return ["", ""]
-        ratios = filter(None, (ratio(results.get(name + way)) for way in ("", ", flat")))
-        return [number(results[name]["ours"]), " / ".join(ratios)]
+    def ratios(name):
+        return " / ".join(filter(None, (ratio(results.get(name + way)) for way in ("", ", flat"))))
+
+    def timed(name):
+        return [number(results[name]["ours"]), ratios(name)] if name in results else ["", ""]
 
     names = dict.fromkeys(name.partition(" ")[2] for name in results if not name.endswith(", flat"))
-    rows = [[name, *cell(f"nvidia {name}"), *cell(f"cpu {name}")] for name in names]
-    return table(["", "GPU, µs", "Ratio / flat", "CPU, µs", "Ratio / flat"], rows)
+    sized = dict.fromkeys(name.rpartition(", ")[0] for name in names if name.endswith(SIZES))
+    by_size = table(
+        ["", *(f"{label}, {size}" for label in DEVICES.values() for size in SIZES)],
+        [
+            [name, *(ratios(f"{device} {name}, {size}") for device in DEVICES for size in SIZES)]
+            for name in sized
+        ],
+    )
+    rows = [
+        [name, *timed(f"nvidia {name}"), *timed(f"cpu {name}")] for name in names if not name.endswith(SIZES)
+    ]
+    return f"{by_size}\n\n{table(['', 'GPU, µs', 'Ratio', 'CPU, µs', 'Ratio'], rows)}"
 
 
 def models(results):
@@ -154,14 +152,10 @@ def models(results):
 
         def memory(kind):
             result = results.get(f"{name}: {kind}")
-            return (
-                marked(f"{result['ours']:.0f} / {min(result['peers'].values()):.0f}", result)
-                if result
-                else ""
-            )
+            return f"{result['ours']:.0f} / {min(result['peers'].values()):.0f}" if result else ""
 
         calls = [results.get(f"{name}: {kind} call") for kind in ("first", "capturing")]
-        costs = " / ".join(marked(f"{each['ours']:.1f}", each) for each in filter(None, calls))
+        costs = " / ".join(f"{each['ours']:.1f}" for each in filter(None, calls))
         return [
             name,
             *timed("replay"),
@@ -174,12 +168,12 @@ def models(results):
     names = sorted(name.removesuffix(": replay") for name in results if name.endswith(": replay"))
     heading = ["", "Replay, µs", "Ratio", "Whole call, µs", "Ratio", "MiB, ours / PyTorch's", "At batch 64"]
     overall = [
-        [name.removeprefix("models: "), ratio(each), f"{each['target']:g}"]
+        [name.removeprefix("models: "), ratio(each)]
         for name, each in results.items()
         if name.startswith("models: ")
     ]
     each_model = table([*heading, "First / second call"], map(row, names))
-    return f"{table(['', 'Ratio', 'Target'], overall)}\n\n{each_model}"
+    return f"{table(['', 'Ratio'], overall)}\n\n{each_model}"
 
 
 def cpu_kernels(results):
@@ -217,12 +211,14 @@ def main(reports):
     text = page.read_text()
     for suites, layout in {
         "models": models,
-        "decode replay": listed,
+        "decode cpu-decode": listed,
+        "replay": listed,
         "cpu-kernels": cpu_kernels,
         "capture": capture,
         "growth": listed,
         "calls": calls,
         "serving emulated": listed,
+        "inside": listed,
         "transfers": transfers,
         "startup cpu": listed,
         "operations": operations,

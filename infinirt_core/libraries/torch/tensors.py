@@ -49,6 +49,10 @@ def lend(tensor: Tensor) -> tuple[Tensor, object, int]:
         return tensor, None, 0
     # The capsule holds the tensor, whose storage `tensor.data = ...` swaps for another.
     storage = tensor.untyped_storage()
+    if not storage.nbytes() and tensor.numel():
+        raise ArgumentError(
+            "this Tensor has elements but no memory, as after its storage was resized to zero"
+        )
     for watch in watches.active:
         watch.note_lent(storage)
     stream = 0
@@ -65,7 +69,8 @@ def plain_holder(tensor: Tensor, index: int | None, stream: int) -> object:
         return None
     if tensor.is_neg() or watches.active or (tensor.requires_grad and _hides_from_autograd(tensor)):
         return None
-    return tensor.untyped_storage()
+    storage = tensor.untyped_storage()
+    return storage if storage.nbytes() else None
 
 
 def _hides_from_autograd(tracked: Tensor) -> bool:
