@@ -129,7 +129,7 @@ class Model:
                 )
             else:
                 stream.launch(kernels["remember"], (rows, kv_heads), 32, *attention, is_chunk)
-                grid = rows, tuning.attend_blocks
+                grid = rows, kv_heads if is_chunk else heads
                 stream.launch(kernels["attend_cached"], grid, tuning.threads, *attention, attended, is_chunk)
             self._project(stream, "attended", layer.output, None, attended, x)
             self._project(stream, "gated", layer.gated, layer.mlp_gain, x, gated)

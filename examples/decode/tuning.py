@@ -42,7 +42,6 @@ class Tuning:
     panel: int
     threads: int
     row_threads: int
-    attend_blocks: int
     splits: int
 
     @property
@@ -87,12 +86,12 @@ def tune(model: Checkpoint, backend: str, dtype: str, capacity: int, gpu: rt.Dev
     if backend == "cpu":
         inputs_bytes = 8 * 4 * model.hidden
         projections = {name: Geometry(-(-rows // 32), 32, inputs_bytes) for name, (rows, _) in shapes.items()}
-        files, panel, threads, row_threads, attend_blocks, splits = ["cpu.cu"], 32, 32, 32, model.heads, 0
+        files, panel, threads, row_threads, splits = ["cpu.cu"], 32, 32, 32, 0
         macros["REGISTERS(count)"] = ""
     else:
         projections = _staged(shapes, dtype, gpu) or _streamed(shapes)
         files = ["gpu_project.cu", "gpu_attend.cu"]
-        panel, threads, row_threads, attend_blocks, splits = 1, 256, 1024, model.kv_heads, 8
+        panel, threads, row_threads, splits = 1, 256, 1024, 8
         macros |= {"REGISTERS(count)": "__maxnreg__(count)", "ON_GPU": int(gpu is not None), "SPLITS": splits}
     macros |= {"PANEL": panel, "THREADS": threads, "ROW_THREADS": row_threads}
     for name, geometry in projections.items():
@@ -101,7 +100,7 @@ def tune(model: Checkpoint, backend: str, dtype: str, capacity: int, gpu: rt.Dev
     lines = [f"#define {name} {value}" for name, value in macros.items()]
     for name in ("common.cu", "sample.cu", *files):
         lines += [f'#line 1 "{name}"', (_SOURCES / name).read_text()]
-    return Tuning("\n".join(lines), projections, panel, threads, row_threads, attend_blocks, splits)
+    return Tuning("\n".join(lines), projections, panel, threads, row_threads, splits)
 
 
 def _staged(shapes: _Shapes, dtype: str, gpu: rt.Device | None) -> dict[str, Geometry] | None:

@@ -1,6 +1,7 @@
 """The decode example on the CPU, against llama.cpp on the same weights and cores.
 
-It needs llama.cpp's programs on the path: `micromamba install --channel conda-forge "llama.cpp=*=cpu*"`.
+It uses the llama-bench and llama-completion that are on the path. conda-forge's use no vectors beyond SSE3, so a
+build for this processor is the stronger peer.
 """
 
 import json

@@ -7,7 +7,7 @@ constexpr int TOKENS_AT_ONCE = 8;
 // Visits a lane's share of a row. All lanes go round the loop together, but for the end of the row.
 template <int COUNT, class Visit>
 __device__ void each_column(Visit visit) {
-#pragma unroll 1
+#pragma unroll 6
     for (int start = 0; start + 32 <= COUNT; start += 32) visit(start + threadIdx.x);
     if (threadIdx.x < COUNT % 32) visit(COUNT - COUNT % 32 + threadIdx.x);
 }
@@ -61,54 +61,82 @@ __device__ void project(const Weight* matrix, const float* gain, const float* x,
             matrix, gain, x + first * COLUMNS, out + first * (ENDING == GATE ? ROWS / 2 : ROWS), count - first, inputs);
 }
 
-// A block takes one head of one row, whose own key and value `remember` has stored.
-extern "C" __global__ void attend_cached(const float* gains, const float* rotary, const int* slots,
-                                         const int* positions, const float* qkv, const float* cache, float* attended,
-                                         int is_chunk) {
-    // Several sums at once, since each addition must wait for the one before it.
-    constexpr int SUMS = 4;
-    __shared__ float query[HEAD_DIM], weights[32];
-    const Row row(slots, positions, is_chunk);
-    attended += ((size_t)blockIdx.x * HEADS + blockIdx.y) * HEAD_DIM;
-    if (row.slot < 0) return Head().store(attended);
-    const Rotation rotation(gains, rotary + (size_t)row.position * HEAD_DIM);
-    rotation.apply(qkv + (size_t)blockIdx.x * QKV + blockIdx.y * HEAD_DIM, rsqrtf(float(HEAD_DIM))).store(query);
+// A block takes COUNT heads of one row, which share keys and values. `remember` has stored the row's own.
+template <int COUNT>
+__device__ void attend(const Row& row, const Rotation& rotation, const float* qkv, const float* cache, float* attended) {
+    // Each addition must wait for the one before it, so a single head keeps two sums.
+    constexpr int CHAINS = COUNT == 1 ? 2 : 1;
+    __shared__ float queries[COUNT][HEAD_DIM], weights[COUNT][32];
+    Head sums[COUNT][CHAINS] = {};
+    float peaks[COUNT], totals[COUNT] = {};
+    for (int head = 0; head < COUNT; ++head) {
+        rotation.apply(qkv + head * HEAD_DIM, rsqrtf(float(HEAD_DIM))).store(queries[head]);
+        peaks[head] = LOWEST;
+    }
     __syncwarp();
 
-    const float* keys = cache + row.cache_start(blockIdx.y / GROUP);
+    const float* keys = cache + row.cache_start(blockIdx.y * COUNT / GROUP);
     const float* values = keys + (size_t)CAPACITY * HEAD_DIM;
-    Head sums[SUMS / 2] = {};
-    float peak = LOWEST, total = 0;
     for (int first = 0; first <= row.position; first += 32, keys += 32 * HEAD_DIM, values += 32 * HEAD_DIM) {
-        float parts[SUMS] = {}, score = 0;
+        float parts[COUNT][2 * CHAINS] = {};
 #pragma unroll 2
-        for (int d = 0; d < HEAD_DIM; d += SUMS)
-            for (int i = 0; i < SUMS; ++i) parts[i] += query[d + i] * keys[(d + i) * 32 + threadIdx.x];
-        for (const float part : parts) score += part;
-        score = first + threadIdx.x <= row.position ? score : LOWEST;
-        if (__any_sync(~0u, score > peak)) {
-            float highest = score;
-            for (int distance = 16; distance; distance /= 2)
-                highest = fmaxf(highest, __shfl_xor_sync(~0u, highest, distance));
-            const float fade = __expf(peak - first_lanes(highest));
-            peak = first_lanes(highest), total *= fade;
-            for (Head& sum : sums)
-                for (float& element : sum.part) element *= fade;
+        for (int d = 0; d < HEAD_DIM; d += 2 * CHAINS)
+            for (int i = 0; i < 2 * CHAINS; ++i)
+                for (int head = 0; head < COUNT; ++head)
+                    parts[head][i] += queries[head][d + i] * keys[(d + i) * 32 + threadIdx.x];
+#pragma unroll
+        for (int head = 0; head < COUNT; ++head) {
+            float score = 0;
+            for (const float part : parts[head]) score += part;
+            score = first + threadIdx.x <= row.position ? score : LOWEST;
+            if (__any_sync(~0u, score > peaks[head])) {
+                float highest = score;
+                for (int distance = 16; distance; distance /= 2)
+                    highest = fmaxf(highest, __shfl_xor_sync(~0u, highest, distance));
+                const float fade = __expf(peaks[head] - first_lanes(highest));
+                peaks[head] = first_lanes(highest), totals[head] *= fade;
+                for (Head& sum : sums[head])
+                    for (float& element : sum.part) element *= fade;
+            }
+            totals[head] += weights[head][threadIdx.x] = __expf(score - peaks[head]);
         }
-        total += weights[threadIdx.x] = __expf(score - peak);
         __syncwarp();
         // A later position's value may be stale, and even a NaN.
         const int count = min(32, row.position + 1 - first);
-        auto add = [&](Head& sum, int t) {
+        auto add = [&](int chain, int t) {
             const Head value = Head::load(values + t * HEAD_DIM);
-            for (int i = 0; i < Head::EACH; ++i) sum.part[i] += weights[t] * value.part[i];
+            for (int head = 0; head < COUNT; ++head)
+                for (int i = 0; i < Head::EACH; ++i) sums[head][chain].part[i] += weights[head][t] * value.part[i];
         };
 #pragma unroll 2
-        for (int t = 0; t + 1 < count; t += 2) add(sums[0], t), add(sums[1], t + 1);
-        if (count % 2) add(sums[0], count - 1);
+        for (int t = 0; t + 1 < count; t += 2) add(0, t), add(CHAINS - 1, t + 1);
+        if (count % 2) add(0, count - 1);
         __syncwarp();
     }
-    total = warp_sum(total);
-    for (int i = 0; i < Head::EACH; ++i) sums[0].part[i] = (sums[0].part[i] + sums[1].part[i]) / total;
-    sums[0].store(attended);
+#pragma unroll
+    for (int head = 0; head < COUNT; ++head) {
+        const float total = warp_sum(totals[head]);
+        Head whole = {};
+        for (const Head& sum : sums[head])
+            for (int i = 0; i < Head::EACH; ++i) whole.part[i] += sum.part[i] / total;
+        whole.store(attended + head * HEAD_DIM);
+    }
+}
+
+// A chunk has a block for each group of heads. A step has too few rows to keep the cores busy so, and has one
+// for each head.
+extern "C" __global__ void attend_cached(const float* gains, const float* rotary, const int* slots,
+                                         const int* positions, const float* qkv, const float* cache, float* attended,
+                                         int is_chunk) {
+    const int count = is_chunk ? GROUP : 1;
+    const Row row(slots, positions, is_chunk);
+    qkv += (size_t)blockIdx.x * QKV + blockIdx.y * count * HEAD_DIM;
+    attended += ((size_t)blockIdx.x * HEADS + blockIdx.y * count) * HEAD_DIM;
+    if (row.slot < 0) {
+        for (int head = 0; head < count; ++head) Head().store(attended + head * HEAD_DIM);
+        return;
+    }
+    const Rotation rotation(gains, rotary + (size_t)row.position * HEAD_DIM);
+    if (is_chunk) return attend<GROUP>(row, rotation, qkv, cache, attended);
+    attend<1>(row, rotation, qkv, cache, attended);
 }
