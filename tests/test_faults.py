@@ -96,6 +96,7 @@ def python_bodies(driver):
         "graph_instantiate": twin.instantiate,
         **{hook: partial(twin.destroy, hook) for hook in ("graph_destroy", "graph_exec_destroy")},
         "mem_info": twin.mem_info,
+        "event_elapsed": twin.elapsed,
         **({"device_synchronize": twin.synchronize} if driver.calls.device_synchronize else {}),
     }
 

@@ -1,9 +1,13 @@
-"""The decode example on Qwen3-0.6B's shape, with random bf16 weights, against transformers."""
+"""The decode example on Qwen3-0.6B's shape, with random bf16 weights, against transformers.
 
-import copy
+Each side has a process of its own, since the driver slows every graph of a process that has used three streams.
+"""
+
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from functools import partial
+from multiprocessing import get_context
 
 import numpy as np
 import torch
@@ -18,23 +22,21 @@ from tests.benchmarks.harness import Result, alone, race
 from tests.examples import reference
 
 CACHE, TOKENS, PROMPT = 576, 512, [9707]
-PEER = "torch.compile"
-# A batch of one is all reductions, which the first setting tunes. The second chooses among matrix products.
-BEST_SETTINGS = {1: {"coordinate_descent_tuning": True}}
-BEST_SETTINGS[8] = BEST_SETTINGS[1] | {"max_autotune_gemm": True}
+TEXT, POSITIONS = np.random.default_rng(0).integers(0, 151936, 560).tolist(), [0, 3, 64, 300, 550]
+# A batch of one is all reductions, where tuning always wins.
+TUNED = {"torch.compile, tuned": {"coordinate_descent_tuning": True}}
+SETTINGS = {1: TUNED, 8: TUNED | {"torch.compile": {}}}
+
+# In each side's process: what it has set up, by name.
+held = {}
 
 
-def compiled_generation(model, batch, stack):
-    """A function that generates `TOKENS` tokens by one graph of the compiled step, with no host round trip."""
-
-    def inductor(graph, inputs):
-        compiled = compile_fx(graph, inputs, config_patches=BEST_SETTINGS[batch])
-        stack.enter_context(alone())  # The kernels are tuned at their first run, which needs the GPU alone.
-        return compiled
-
+def set_up_theirs(folder, batch, name):
+    """Generation by one graph of the compiled step, with no host round trip."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).cuda()
     cache = transformers.StaticCache(model.config, max_cache_len=CACHE)
     token = torch.tensor([PROMPT] * batch, device=model.device)
-    position = torch.zeros_like(token)
+    position, stack = torch.zeros_like(token), ExitStack()
 
     @torch.no_grad()
     def step():
@@ -42,109 +44,130 @@ def compiled_generation(model, batch, stack):
         token.copy_(logits.argmax(-1))
         position.add_(1)
 
-    step()
-    replay = torch.compile(step, fullgraph=True, backend=inductor)
-    for _ in range(3):
-        replay()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        replay()
-    eager, replay = step, graph.replay
+    def inductor(graph, inputs):
+        compiled = compile_fx(graph, inputs, config_patches=SETTINGS[batch][name])
+        stack.enter_context(alone())  # The kernels are tuned at their first run, which needs the GPU alone.
+        return compiled
 
-    def generate(replay=replay, count=TOKENS):
+    def generate(advance, count):
         cache.reset()
         position.zero_()
         token.fill_(PROMPT[0])
         for _ in range(count):
-            replay()
+            advance()
         return token[0].item()
 
-    assert generate(count=1) == generate(eager, 1)
-    return generate
+    step()
+    with stack:
+        compiled_step = torch.compile(step, fullgraph=True, backend=inductor)
+        for _ in range(3):
+            compiled_step()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            compiled_step()
+        assert generate(graph.replay, 1) == generate(step, 1)
+    held["compiled step"], held[name] = compiled_step, partial(generate, graph.replay, TOKENS)
 
 
-def check_logits(ours, theirs):
-    """Ours must be as near to float32 arithmetic on these weights as transformers in bf16 is."""
-    tokens, positions = np.random.default_rng(0).integers(0, 151936, 560).tolist(), [0, 3, 64, 300, 550]
-    found, in_bf16 = (
-        reference.our_logits(ours, tokens, positions),
-        reference.their_logits(theirs, tokens, positions),
-    )
-    exact = reference.their_logits(copy.deepcopy(theirs).float(), tokens, positions)
-    errors = reference.relative_errors(found, exact), reference.relative_errors(in_bf16, exact)
-    print(
-        f"logits against float32 at positions {positions}: ours {errors[0]}, transformers in bf16 {errors[1]}"
-    )
-    assert (errors[0] < errors[1]).all() and reference.relative_errors(found, in_bf16).max() < 0.05
+def load_ours(folder, batch):
+    held["model"] = reference.load(folder, rt.device("nvidia"), CACHE, batch)
+    return reference.our_logits(held["model"], TEXT, POSITIONS)
 
 
-def load(slots):
-    with tempfile.TemporaryDirectory() as folder:
-        theirs = reference.save_random_model(folder, "bfloat16", "cuda", **reference.QWEN3_06B)
-        return reference.load(folder, rt.device("nvidia"), CACHE, slots), theirs
+def set_up_ours():
+    model = held.pop("model")
+    stream, slot = model.device.default_stream, model.device.zeros(1, "int32")
 
+    def generate(generator, prompt=PROMPT, **options):
+        generator.stream = stream
+        return list(generator.generate(prompt, TOKENS, **options))
 
-def prefills(generator):
-    """A prompt of `TOKENS` tokens up to the first new one, in chunks and as one eager step for each token."""
-    model, stream = generator.model, generator.stream
-    prompt, slot = (
-        np.random.default_rng(1).integers(0, 151936, TOKENS).tolist(),
-        model.device.zeros(1, "int32"),
-    )
+    if model.slots > 1:
+        server, prompts = Server(model), [[PROMPT[0] + number] for number in range(model.slots)]
+        server.stream = stream
+        held["ours"] = lambda: list(server.serve(prompts, TOKENS))
+        answer = [token for number, token in held["ours"]() if number == 5]
+        assert answer == generate(Generator(model), prompts[5])
+        return list(held)
 
     def in_chunks():
-        generator.prefiller.start(stream, 0, prompt)
+        generator.prefiller.start(stream, 0, TEXT[:TOKENS])
         model.step(stream, slot)
         return model.logits.numpy(stream)
 
     def in_steps():
-        model.start(stream, 0, prompt)
-        for _ in prompt:
+        model.start(stream, 0, TEXT[:TOKENS])
+        for _ in range(TOKENS):
             model.step(stream, slot)
         return model.logits.numpy(stream)
 
-    assert reference.relative_errors(in_chunks(), in_steps()).max() < 1e-3
-    return {"chunks": in_chunks, "steps": in_steps}
-
-
-def batch_of_one(stack):
-    model, theirs = load(1)
-    check_logits(model, theirs)
-    peer = compiled_generation(theirs, 1, stack)
-    generators = {"graph": Generator(model), "optimize=False": Generator(model, optimize=False)}
-    generators["eager"] = Generator(model, graph=False)
-
-    def generate(generator, **options):
-        return list(generator.generate(PROMPT, TOKENS, **options))
-
-    first, *others = map(generate, generators.values())
+    held["ours"] = partial(generate, generator := Generator(model))
+    held["plain graph"] = partial(generate, Generator(model, optimize=False))
+    held["our eager calls"] = partial(generate, Generator(model, graph=False))
+    first, *others = (each() for each in held.values())
     assert all(tokens == first for tokens in others)
-    contenders = {name: partial(generate, generator) for name, generator in generators.items()}
-    contenders["top-p"] = partial(generate, generators["graph"], sampling=Sampling(0.8, 0.9))
-    times = race(contenders | prefills(generators["graph"]) | {PEER: peer}, 5, TOKENS)
-    ours, plain = times["graph"], times["optimize=False"]
-    others = {"with top-p": times["top-p"], "our eager calls": times["eager"]}
-    yield Result("decode, a token", ours, {PEER: times[PEER]}, 2.7, others=others)
-    yield Result("decode, the optimiser's share", ours, {"plain graph": plain}, None)
-    yield Result("prefill, a token of 512", times["chunks"], {"our eager steps": times["steps"]}, 10)
+    assert reference.relative_errors(in_chunks(), in_steps()).max() < 1e-3
+    held["with top-p"] = partial(generate, generator, sampling=Sampling(0.8, 0.9))
+    held["chunks"], held["our eager steps"] = in_chunks, in_steps
+    return list(held)
 
 
-def batch_of_eight(stack):
-    model, theirs = load(8)
-    peer = compiled_generation(theirs, 8, stack)
-    server, prompts = Server(model), [[PROMPT[0] + number] for number in range(8)]
-
-    def serve():
-        return list(server.serve(prompts, TOKENS))
-
-    answer = [token for number, token in serve() if number == 5]
-    assert answer == list(Generator(model).generate(prompts[5], TOKENS))
-    times = race({"ours": serve, PEER: peer}, 3, TOKENS)
-    yield Result("decode, a step of batch 8", times["ours"], {PEER: times[PEER]}, 2)
+def take_turn(name):
+    held[name]()
 
 
-def run(workload):
-    with ExitStack() as stack:
-        yield from workload(stack)
+def check_logits(found, theirs):
+    """Ours must be as near to float32 arithmetic on these weights as transformers in bf16 is."""
+    in_bf16 = reference.their_logits(theirs, TEXT, POSITIONS)
+    exact = reference.their_logits(theirs.float(), TEXT, POSITIONS)
+    errors = reference.relative_errors(found, exact), reference.relative_errors(in_bf16, exact)
+    print(f"logits against float32 at {POSITIONS}: ours {errors[0]}, transformers in bf16 {errors[1]}")
+    assert (errors[0] < errors[1]).all() and reference.relative_errors(found, in_bf16).max() < 0.05
 
 
-WORKLOADS = {"qwen3": partial(run, batch_of_one), "qwen3-batch-8": partial(run, batch_of_eight)}
+def times_at(batch):
+    """Our times, and the peers'."""
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        ours, *theirs = (
+            stack.enter_context(ProcessPoolExecutor(1, get_context("spawn")))
+            for _ in range(1 + len(SETTINGS[batch]))
+        )
+        sides = dict(zip(SETTINGS[batch], theirs, strict=True))
+        for side in (ours, *theirs):
+            side.submit(load_module)
+        model = reference.save_random_model(folder, "bfloat16", "cuda", **reference.QWEN3_06B)
+        compiling = [side.submit(set_up_theirs, folder, batch, name) for name, side in sides.items()]
+        check_logits(ours.submit(load_ours, folder, batch).result(), model)
+        for each in compiling:
+            each.result()
+        with alone():
+            sides |= dict.fromkeys(ours.submit(set_up_ours).result(), ours)
+            turns = {name: partial(wait_for_turn, side, name) for name, side in sides.items()}
+            times = race(turns, 3, TOKENS)
+    peers = {name: times.pop(name) for name in SETTINGS[batch]}
+    return times, peers
+
+
+def load_module():
+    """A process imports this module to call it, which takes seconds."""
+
+
+def wait_for_turn(side, name):
+    side.submit(take_turn, name).result()
+
+
+def batch_of_one():
+    times, peers = times_at(1)
+    others = {name: times[name] for name in ("with top-p", "our eager calls")}
+    yield Result("decode, a token", times["ours"], peers, 2.7, others=others)
+    yield Result("decode, the optimiser's share", times["ours"], {"plain graph": times["plain graph"]}, None)
+    yield Result(
+        "prefill, a token of 512", times["chunks"], {"our eager steps": times["our eager steps"]}, 10
+    )
+
+
+def batch_of_eight():
+    times, peers = times_at(8)
+    yield Result("decode, a step of batch 8", times["ours"], peers, 2)
+
+
+WORKLOADS = {"qwen3": batch_of_one, "qwen3-batch-8": batch_of_eight}

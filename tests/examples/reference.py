@@ -48,7 +48,7 @@ def their_logits(model, tokens, positions):
 
 def our_logits(model, tokens, positions):
     """The tokens between those positions go in as chunks."""
-    stream, slots, found = model.device.stream(), model.device.zeros(len(tokens), "int32"), []
+    stream, slots, found = model.device.default_stream, model.device.zeros(len(tokens), "int32"), []
     model.start(stream, 0, tokens)
     for last, position in zip([-1, *positions], positions, strict=False):
         if position > last + 1:

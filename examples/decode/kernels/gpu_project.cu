@@ -114,9 +114,12 @@ struct StagedSlab {
         constexpr int PIECE = 2048, PIECES = (ROW_BYTES + PIECE - 1) / PIECE, GAIN_BYTES = COLUMNS * sizeof(float);
         constexpr int OF_ROWS = BLOCK_ROWS * PIECES;
         __shared__ unsigned long long arrivals[32];
-        if (const int loader = threadIdx.x % 32 * WARPS + threadIdx.x / 32; loader < LOADERS) {
-            const unsigned barrier = __cvta_generic_to_shared(arrivals + loader);
+        const int loader = threadIdx.x % 32 * WARPS + threadIdx.x / 32;
+        const unsigned barrier = __cvta_generic_to_shared(arrivals + loader % 32);
+        if (loader < LOADERS)
             asm volatile("mbarrier.init.shared.b64 [%0], 1; fence.proxy.async.shared::cta;" ::"r"(barrier) : "memory");
+        __syncwarp();
+        if (loader < LOADERS) {
             const int end = OF_ROWS + has_gain * ((GAIN_BYTES + PIECE - 1) / PIECE);
             for (int piece = loader, phase = 0; piece < end; piece += LOADERS, phase ^= 1) {
                 const bool is_gain = piece >= OF_ROWS;
