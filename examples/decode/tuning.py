@@ -89,7 +89,9 @@ def tune(model: Checkpoint, backend: str, dtype: str, capacity: int, gpu: rt.Dev
         files, panel, threads, row_threads, splits = ["cpu.cu"], 32, 32, 32, 0
         macros["REGISTERS(count)"] = ""
     else:
-        projections = _staged(shapes, dtype, gpu) or _streamed(shapes)
+        projections = (staged := _staged(shapes, dtype, gpu)) or _streamed(shapes)
+        # A cluster's shares of attention take shared memory, of which little is left beside the weights.
+        macros["CLUSTERS"] = int(bool(staged) and model.heads // model.kv_heads * model.head_dim <= 256)
         files = ["gpu_project.cu", "gpu_attend.cu"]
         panel, threads, row_threads, splits = 1, 256, 1024, 8
         macros |= {"REGISTERS(count)": "__maxnreg__(count)", "ON_GPU": int(gpu is not None), "SPLITS": splits}

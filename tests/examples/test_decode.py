@@ -32,6 +32,8 @@ MODELS = {
     "llama3": {"model_type": "llama", "dtype": "float16", "head_dim": 48, "rope_parameters": LLAMA3_ROPE},
     "sharded": {"model_type": "llama", "dtype": "float32", "head_dim": 64, "shard": "2MB"},
 }
+# Two heads to a group let a cluster share their attention.
+MODELS["qwen3"]["num_attention_heads"] = 4
 # Rows this long do not fit a GPU's shared memory.
 MODELS["llama3"]["intermediate_size"] = 6600
 
