@@ -48,6 +48,6 @@ for job in "${jobs[@]}"; do
     tail -n 30 "$results/${job% *}.log"
 done
 if [[ $steps == *" bench "* ]]; then
-    python3 -m tests.benchmarks --except cpu cpu-kernels growth decode --json "$results/gpu.json" 2>&1 | tee "$results/gpu.log" || status=1
+    python3 -m tests.benchmarks --except cpu cpu-kernels cpu-decode growth decode --json "$results/gpu.json" 2>&1 | tee "$results/gpu.log" || status=1
 fi
 exit $status

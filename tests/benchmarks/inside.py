@@ -78,7 +78,7 @@ def events(name):
                 contenders[way] = lambda run=run, wait=wait: (run(), wait())
             times = race(contenders, 15, LAUNCHES)
             yield Result(
-                f"{name}: {nodes} nodes between two events, {what}",
+                f"{name}: a chain of {nodes} between two events, {what}",
                 times["ours"],
                 {peer: times[peer] for peer in peers},
                 others={"with no events": times["with no events"]},

@@ -162,7 +162,7 @@ def random_graphs():
         next(run)
     found = sorted(map(next, runs), key=lambda result: result.ratio)
     yield Result(
-        "random graphs below their target, of 50",
+        "random graphs more than 3% behind, of 50",
         sum(result.missed for result in found),
         {},
         limit=0,

@@ -12,7 +12,7 @@ from tests.examples.test_decode import MODELS, SMALL
 
 @pytest.mark.parametrize("layers", [2, 20])
 def test_the_decode_step(device, stream, tmp_path, layers):
-    save_random_model(tmp_path, **SMALL | {"num_hidden_layers": layers}, **MODELS["qwen3"])
+    save_random_model(tmp_path, **SMALL | MODELS["qwen3"] | {"num_hidden_layers": layers})
     model, slots = load(tmp_path, device, 512), device.zeros(1, "int32")
     with stream.capture() as graph:
         model.step(stream, slots)
