@@ -56,7 +56,8 @@ def test_amd_agrees_with_hips_header_and_library(tmp_path):
     absent = calls_of(tmp_path / INSTALLS["amd"].library, "hip") - exported(
         fetched("hip/usr/lib/*/libamdhip64.so.5")
     )
-    assert absent == {"hipLaunchHostFunc"}, "HIP 5.2 declares that one without exporting it"
+    # Both are optional. HIP 5.2 declares the first without exporting it, and the second came with ROCm 7.2.
+    assert absent == {"hipLaunchHostFunc", "hipKernelGetParamInfo"}
 
 
 @pytest.mark.parametrize("version", CUDARTS)
