@@ -18,4 +18,4 @@ import os, sys, pytest
 del os.environ["LD_PRELOAD"]
 sys.exit(pytest.main(sys.argv[1:]))' -q -s -rfE -p no:cacheprovider -k "not (nvidia or gibi or bounded or in_the_kit or torch or any_library or workers_need or stays_flat or only_when_asked or no_system_compiler or first_format or descriptors or at_exit or swapped or negated)" \
     tests/test_{conformance,model,faults,runtime,soak}.py tests/graph tests/debug tests/backends \
-    tests/device/test_{allocator,bad_input,failures,kernel,other_libraries,tensor,transfers}.py
+    tests/device/test_{allocator,bad_input,failures,kernel,other_libraries,tensor,threads,transfers,values}.py

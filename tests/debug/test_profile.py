@@ -107,10 +107,12 @@ def test_pinned_memory_may_be_written_again_but_is_never_put_back(device, stream
 
 
 def test_it_runs_once_where_there_is_no_room_for_a_copy(device, stream, count):
-    x = device.zeros(8 << 20, "int32")
+    device.trim()
+    x = device.zeros(
+        (8 << 20) + device.memory_stats().cached // 4, "int32"
+    )  # More than the cache could give.
     with stream.capture() as graph:
         stream.launch(count, 1, 1, x)
-    device.trim()
     device.set_memory_limit(device.memory_stats().in_use + device.memory_stats().cached + (8 << 20))
     try:
         assert "no room" in str(graph.profile())

@@ -19,7 +19,6 @@ from cython.cimports.infinirt_core.plugin._threads.posix import (
     atomic_load,
     atomic_replace,
     atomic_swap,
-    sched_yield,
 )
 from cython.cimports.infinirt_core.plugin._threads.structs import (
     CLOSING,
@@ -51,6 +50,8 @@ WORTH_SHARING_PS = cython.declare(cython.size_t, 6_000_000)
 PIECES_PER_THREAD = cython.declare(cython.size_t, 4)
 # When a helper is late, the others split its share, and so end up to a step apart.
 STEPS_PER_SHARE = cython.declare(cython.size_t, 8)
+# A sleep ends up to a tenth of this late.
+PIECE_SPIN_NANOSECONDS = cython.declare(cython.size_t, 1_000_000)
 
 
 def new_crew(size: cython.size_t) -> cython.size_t:
@@ -277,10 +278,8 @@ def _run_timed(piece: cython.pointer[Piece]) -> cython.int:
 @cython.nogil
 @cython.exceptval(check=False)
 def _await_zero(count: cython.pointer[cython.size_t]) -> cython.void:
-    rounds: cython.size_t = 0
+    """Wait for pieces that other threads are running. A yield would cost a whole time slice."""
+    start: cython.size_t = now() if atomic_load(count, IN_ORDER) else 0
     while atomic_load(count, IN_ORDER):
-        rounds += 1
-        if rounds > 20_000:
+        if now() - start > PIECE_SPIN_NANOSECONDS:
             usleep(50)
-        elif rounds > 2_000:
-            sched_yield()
