@@ -67,7 +67,3 @@ class DeclaredBlock:
             self.queue.end_call()
         elif kind is None:
             capture.end_span(self.queue, self.span)
-
-
-def declared_block(queue: Queue, accesses: tuple[Any, ...]) -> DeclaredBlock:
-    return DeclaredBlock(queue, accesses)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from infinirt_core._api import control
 from infinirt_core._api.assigning import assign
-from infinirt_core._api.declaring import declared_accesses, declared_block
+from infinirt_core._api.declaring import DeclaredBlock, declared_accesses
 from infinirt_core._api.event import Event
 from infinirt_core._api.graph import CaptureBlock
 from infinirt_core._api.lookup import device_of
@@ -204,7 +204,7 @@ class Stream(QueueOwner):
         Name the library's own scratch memory too, if other blocks share it. A read-only array in `writes`
         raises `ArgumentError`.
         """
-        return declared_block(self._use(), self._declared(reads, writes))
+        return DeclaredBlock(self._use(), self._declared(reads, writes))
 
     def eager(self, function: Callable[..., object], *args: object) -> None:
         """Call `function(stream, *args)`: now, or in a capture, at each replay with the launching stream.

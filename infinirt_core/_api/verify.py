@@ -85,7 +85,7 @@ def _facts(work: Any) -> Iterator[tuple[str, object]]:
         yield from zip(("dst", "src"), work.accesses, strict=False)
     if work.kind == "fill":
         yield "its byte", work.byte
-    if work.kind == "host" and not (work.accesses and work.opaque):
+    if work.kind == "host" and work.is_users:
         yield "its arguments", [each for each in work.args if isinstance(each, (int, float, str))]
 
 

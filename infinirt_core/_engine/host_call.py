@@ -45,6 +45,11 @@ class HostWork(Work):
         if self.unfinished:  # A failed kernel stopped its graph before it.
             cython.cast(Driver, self.driver).host_functions -= self.unfinished
 
+    @property
+    def is_users(self) -> bool:
+        """Our own host functions, which move bytes, say what they touch, and yet keep their place."""
+        return not (self.accesses and self.opaque)
+
     def op(self) -> Any:
         return HostOp(cython.cast(cython.size_t, _trampoline), id(self), not self.opaque)
 

@@ -57,9 +57,10 @@ class GraphCache:
         self.sweep()
         return len(self._all)
 
-    def add(self, key: object, entry: Cached, state: State) -> Variant:
+    def add(self, key: object, entry: Cached, state: State, use: int) -> Variant:
         self.sweep()
         variant = Variant()
+        variant.last_use = use
         variant.key, variant.guard, variant.entry, variant.blocks = key, state.guard, entry, entry.blocks()
         variant.has_foreign_state = bool(state.foreign_arrays)
         variant.roots, variant.addresses = state.root_ids, state.addresses

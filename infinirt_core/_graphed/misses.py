@@ -26,7 +26,7 @@ from infinirt_core._graphed.inputs import (
 )
 from infinirt_core._graphed.pauses import CHANGES_STATE, Pauses
 from infinirt_core._graphed.preparation import Checkpoint, cannot_prepare, prepare_each
-from infinirt_core._graphed.trace import Options, Trace, is_unchanged, state_of
+from infinirt_core._graphed.trace import Options, Trace, changed_nothing, state_of
 from infinirt_core._kernels.launch import Strided
 from infinirt_core._memory.allocation import Allocation
 from infinirt_core.plugin.errors import ResourceLimitError, StateError
@@ -54,7 +54,6 @@ class Misses:
         self.tally, self.pauses = cache.tally, Pauses()
         self._options, self._cache = options, cache
         self._pools: dict[object, GraphPool] = {}
-        self._function = (options.function,)
         # The keys whose last plain call changed nothing.
         self._pure: set[object] = set()
 
@@ -101,7 +100,7 @@ class Misses:
             trace = self._trace(call, state, stand_ins)
         except UncapturedWork as refused:
             trace, obstacle = None, str(refused)
-        is_same = self._changed_nothing(call, state)
+        is_same = changed_nothing(self._options, call, state)
         has_logged_tensors = state.take_back_tensors()
         survivors = [] if trace is None else trace.survivors()
         is_unusable = (
@@ -129,8 +128,7 @@ class Misses:
         self._pure.discard(call.key)
         if trace.has_python_work:
             state.require_identity()
-        variant = self._cache.add(_key_of(call, trace.stand_ins), entry, state)
-        variant.last_use = use
+        variant = self._cache.add(_key_of(call, trace.stand_ins), entry, state, use)
         self._cache.keep_to_budget()
         return entry, variant
 
@@ -170,7 +168,7 @@ class Misses:
                 variant.entry.trace.cuts.check()
             return [variant]
 
-        is_as_it_was = partial(self._changed_nothing, example, state)
+        is_as_it_was = partial(changed_nothing, self._options, example, state)
         with self.tally.timing(), Checkpoint(state, example).restored_on_error(is_as_it_was):
             prepare_each(function, example.fit, self._cache, prepare_bucket)
 
@@ -204,7 +202,7 @@ class Misses:
         except (UncapturedWork, Exception) as error:  # A plain call raises it again, if it is the user's.
             short, obstacle = None, f"its capture for {call.fit} raised {error!r}"
         state.take_back_tensors()
-        if not self._changed_nothing(call, state):
+        if not changed_nothing(self._options, call, state):
             checkpoint.restore()
             return CHANGES_STATE
         if short is not None and short.survivors():
@@ -246,7 +244,7 @@ class Misses:
 
     def _judge(self, call: Call, watched: State) -> None:
         keeps_inputs = any(each is region for each in call.tensors for region in watched.regions)
-        if self._changed_nothing(call, watched) and not keeps_inputs:
+        if changed_nothing(self._options, call, watched) and not keeps_inputs:
             if len(self._pure) >= _MOST_KEYS:
                 self._pure.clear()
             self._pure.add(call.key)
@@ -254,11 +252,6 @@ class Misses:
         else:
             self._pause(call, CHANGES_STATE, has_run=True)
             self.pauses.count(CHANGES_STATE)
-
-    def _changed_nothing(self, call: Call, state: State) -> bool:
-        """Whether the function has left its state and its arguments as they were."""
-        is_same = state.guard.holds(self._function, call.leaves.roots)
-        return is_same and is_unchanged(call, call.args, call.leaves)
 
     def _dense_tensors(self, call: Call) -> list[Any]:
         """A function that never asks for strides gets dense tensors in a graph, and so it does here."""

@@ -78,7 +78,7 @@ class Trace:
         )
         self.views_pinned_memory = capture.has_host_views
         self.keeps_containers = self.has_python_work and _reference_counts(before) != counts
-        self.changed_copies = not is_unchanged(call, tuple(args), before)
+        self.changed_copies = not _is_unchanged(call, tuple(args), before)
         self.cuts = Cuts(call.fit, options.whole)
         self.cuts.learn(call.fit.bucket, self.outline)
 
@@ -199,7 +199,13 @@ class Trace:
         return rebuilt(self.result, map(as_array_of, self.output_packages, tensors), self._shared, {})
 
 
-def is_unchanged(call: Call, args: tuple[Any, ...], before: Leaves) -> bool:
+def changed_nothing(options: Options, call: Call, state: State) -> bool:
+    """Whether the function has left its state and its arguments as they were."""
+    is_same = state.guard.holds((options.function,), call.leaves.roots)
+    return is_same and _is_unchanged(call, call.args, call.leaves)
+
+
+def _is_unchanged(call: Call, args: tuple[Any, ...], before: Leaves) -> bool:
     """Whether the arguments still have the leaves that they had."""
     try:
         after = call.with_args(args).leaves
@@ -231,8 +237,7 @@ def _works_of(recording: Recording) -> list[Any]:
 
 
 def _is_users_function(work: Any) -> bool:
-    """Our own host functions, which move bytes, say what they touch, and yet keep their place."""
-    return isinstance(work, EagerWork) or (work.kind == "host" and not (work.accesses and work.opaque))
+    return isinstance(work, EagerWork) or (work.kind == "host" and work.is_users)
 
 
 def _made_in(recording: Recording) -> list[Allocation]:
@@ -247,8 +252,7 @@ def _is_made_in(allocation: Allocation, recording: Recording) -> bool:
 
 def _is_only_in_graph(allocation: Allocation) -> bool:
     """Whether nothing but one capture's nodes has its address or has written it."""
-    is_seen = allocation.is_host or allocation.has_escaped or allocation.is_host_written
-    return allocation.captures == 1 and not is_seen and not allocation.use().epoch
+    return allocation.is_only_in_one_capture and not allocation.use().epoch
 
 
 def _all_of(allocation: Allocation) -> ByteAccess:

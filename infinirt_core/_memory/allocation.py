@@ -104,6 +104,11 @@ class Allocation(Owner):
         """For a capture's dead temporary, which gets its place when the capture ends."""
         self.resource = None
 
+    @property
+    def is_only_in_one_capture(self) -> bool:
+        """Whether one capture has its address, and neither the host nor another library has seen it."""
+        return self.captures == 1 and not (self.is_host or self.has_escaped or self.is_host_written)
+
     def move_into(self, other: Allocation) -> None:
         """Share another's block. Both were made in captures, whose graphs never run at the same time."""
         self.resource, self.address = other.use(), other.address

@@ -60,11 +60,10 @@ class Temporaries:
 
     def _can_move(self, allocation: Allocation) -> bool:
         is_dead = allocation.views == 0 if allocation.resource is not None else allocation in self.disowned
-        is_seen = allocation.is_host or allocation.has_escaped or allocation.is_host_written
-        is_only_ours = allocation.scope is self.scope and allocation.captures == 1
+        is_only_ours = allocation.scope is self.scope and allocation.is_only_in_one_capture
         # Work outside the capture that has used a block has left its mark in `epoch`.
         is_unused = allocation in self._resources and not self._resources[allocation].epoch
-        return is_dead and is_only_ours and is_unused and not is_seen
+        return is_dead and is_only_ours and is_unused
 
     def place(self, works: list[Work], after: list[Any], pool: GraphPool | None, kept: list[Any]) -> bool:
         """Give addresses to the released ones, add their arenas to `kept`, and say if there were any."""

@@ -26,7 +26,7 @@ from infinirt_core._graphed.entry import Variant
 from infinirt_core._graphed.following import State
 from infinirt_core._graphed.pauses import ALIASED, CHANGES_STATE, Pauses
 from infinirt_core._graphed.preparation import cannot_prepare
-from infinirt_core._graphed.trace import Options, state_of
+from infinirt_core._graphed.trace import Options, changed_nothing, state_of
 from infinirt_core.libraries.torch.graphed.arguments import Arguments, Uncapturable, stays_in_place
 from infinirt_core.libraries.torch.graphed.gpu import Gpu, gpu_for
 from infinirt_core.libraries.torch.graphed.preparation import Preparation
@@ -96,8 +96,10 @@ class Calls:
     def prepare(self, call: Call) -> None:
         """The caller holds the lock. Where no call is ever captured, as on the CPU, it does nothing."""
         try:
-            if reason := context_obstacle() or "it is called in a capture or a trace" * is_being_traced():
+            if reason := context_obstacle():
                 raise Uncapturable(reason)
+            if is_being_traced():
+                raise Uncapturable("it is called in a capture or a trace")
             example = Arguments(call, self._options)
             state = self._state_of(example)
             try:
@@ -204,7 +206,7 @@ class Calls:
             return result
         rehearsed = _Rehearsed(rehearsal.script, not fit.is_short, cuts, rehearsal.wrote_arguments)
         self._rehearsals.keep_below_limit()
-        self._rehearsals.add(arguments.key, rehearsed, state).last_use = self._uses
+        self._rehearsals.add(arguments.key, rehearsed, state, self._uses)
         self.pauses.count(FIRST_CALL)
         return result
 
@@ -245,10 +247,10 @@ class Calls:
             with self._tally.timing():
                 replay = runs.capture(gpu, arguments, stand_ins, state, rehearsed.script, rehearsed.cuts)
         except Uncapturable as obstacle:
-            if not runs.changed_nothing(call, state):
+            if not changed_nothing(self._options, call, state):
                 raise self._lost_call(arguments) from obstacle.__cause__
             raise
-        if runs.changed_nothing(call, state) and not state.logged_tensors():
+        if changed_nothing(self._options, call, state) and not state.logged_tensors():
             self._keep(arguments, replay, state)
         elif is_short or self._options.pool or replay.is_aliased(arguments):
             raise self._lost_call(arguments)
@@ -269,8 +271,7 @@ class Calls:
     def _keep(self, arguments: Arguments, replay: Replay, state: State) -> Variant:
         self._tally.captures, self._fruitless = self._tally.captures + 1, 0
         self._cache.keep_below_limit()
-        variant = self._cache.add(arguments.key, replay, state)
-        variant.last_use = self._uses
+        variant = self._cache.add(arguments.key, replay, state, self._uses)
         self._cache.keep_to_budget()
         return variant
 

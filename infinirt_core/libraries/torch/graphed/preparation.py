@@ -21,6 +21,7 @@ from infinirt_core._graphed.entry import Variant
 from infinirt_core._graphed.following import State
 from infinirt_core._graphed.pauses import CHANGES_STATE
 from infinirt_core._graphed.preparation import Checkpoint, cannot_prepare, prepare_each
+from infinirt_core._graphed.trace import changed_nothing
 from infinirt_core.libraries.torch.graphed.arguments import Arguments, Uncapturable
 from infinirt_core.libraries.torch.graphed.dry_run import DryRun
 from infinirt_core.libraries.torch.graphed.gpu import Gpu
@@ -54,10 +55,12 @@ class Preparation:
 
     def run(self, cache: GraphCache) -> None:
         call, place = self._example.call, self._gpu.place
-        is_unchanged = partial(self._runs.changed_nothing, call, self._state)
+        is_unchanged = partial(changed_nothing, self._runs.options, call, self._state)
         try:
             with Checkpoint(self._state, call).restored_on_error(is_unchanged):
-                prepare_each(self._runs.function[0], self._example.fit, cache, partial(self._prepare, cache))
+                prepare_each(
+                    self._runs.options.function, self._example.fit, cache, partial(self._prepare, cache)
+                )
         finally:
             torch.get_device_module(place).synchronize(place)  # The next call may come on another stream.
 
@@ -78,7 +81,7 @@ class Preparation:
                 self._check_padding(fit)
         except (Uncapturable, UncapturedWork) as obstacle:
             self._state.take_back_tensors()
-            raise cannot_prepare(self._runs.function[0], fit, str(obstacle)) from obstacle.__cause__
+            raise cannot_prepare(self._runs.options.function, fit, str(obstacle)) from obstacle.__cause__
         return variants
 
     def _blank(self, fit: Fit) -> tuple[Arguments, StandIns]:
@@ -114,7 +117,7 @@ class Preparation:
         replay = runs.capture(
             self._gpu, arguments, stand_ins, self._state, script, Cuts(arguments.fit, runs.options.whole)
         )
-        if not runs.changed_nothing(arguments.call, self._state) or self._state.logged_tensors():
+        if not changed_nothing(runs.options, arguments.call, self._state) or self._state.logged_tensors():
             raise Uncapturable(CHANGES_STATE)
         return replay
 

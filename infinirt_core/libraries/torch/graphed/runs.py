@@ -19,7 +19,7 @@ from infinirt_core._graphed.call import Call
 from infinirt_core._graphed.cuts import Cuts, Outline
 from infinirt_core._graphed.following import State
 from infinirt_core._graphed.pauses import CHANGES_STATE
-from infinirt_core._graphed.trace import Options, is_unchanged
+from infinirt_core._graphed.trace import Options, changed_nothing
 from infinirt_core.libraries.torch.graphed.arguments import Arguments, Uncapturable
 from infinirt_core.libraries.torch.graphed.gpu import Gpu
 from infinirt_core.libraries.torch.graphed.replay import Replay
@@ -35,7 +35,7 @@ class Runs:
     """`pools` has the function's own pool on each device."""
 
     def __init__(self, options: Options) -> None:
-        self.options, self.function = options, (options.function,)
+        self.options = options
         self.pools: dict[Gpu, GraphPool] = {}
 
     def rehearse(self, rehearsal: Rehearsal, arguments: Arguments, state: State) -> tuple[Any, Outline | str]:
@@ -46,7 +46,7 @@ class Runs:
         if rehearsal.obstacle:
             return result, rehearsal.obstacle
         is_same = layouts == list(map(layout_of, arguments.tensors)) and seed == _host_generators()
-        if not (is_same and self.changed_nothing(call, state)) or state.logged_tensors():
+        if not (is_same and changed_nothing(self.options, call, state)) or state.logged_tensors():
             return result, CHANGES_STATE
         try:
             _, tensors, outline = take_apart(result, shared_ids(arguments, state))
@@ -78,10 +78,6 @@ class Runs:
             is_refusal = isinstance(error, (UncapturedWork, Uncapturable))
             reason = str(error) if is_refusal else f"its capture raised {error!r}".partition("\\n")[0]
             raise Uncapturable(reason) from error
-
-    def changed_nothing(self, call: Call, state: State) -> bool:
-        is_same = state.guard.holds(self.function, call.leaves.roots)
-        return is_same and is_unchanged(call, call.args, call.leaves)
 
 
 def shared_ids(arguments: Arguments, state: State) -> set[int]:
