@@ -55,15 +55,13 @@ if TYPE_CHECKING:
     from infinirt_core._debug.nans import NanReport
     from infinirt_core._graph.drawing import Drawing
     from infinirt_core._graph.profile import Profile
-    from infinirt_core._graphed.decorator import graphed
-    from infinirt_core._graphed.function import Graphed, GraphedStats
+    from infinirt_core._graphed.function import Graphed, GraphedStats, graphed
     from infinirt_core._interop.ipc import SharedBuffer
     from infinirt_core.plugin.survey import plugins
 
 # These are imported at their first use, which keeps `import infinirt_core` short.
 _LAZY = {
-    **dict.fromkeys(("Graphed", "GraphedStats"), "._graphed.function"),
-    "graphed": "._graphed.decorator",
+    **dict.fromkeys(("Graphed", "GraphedStats", "graphed"), "._graphed.function"),
     **dict.fromkeys(("checking", "label", "trace"), "._api.debugging"),
     "Drawing": "._graph.drawing",
     "NanReport": "._debug.nans",

@@ -24,6 +24,7 @@ pp_void: TypeAlias = Any
 p_char: TypeAlias = Any
 p_const_char: TypeAlias = Any
 p_uint: TypeAlias = Any
+p_uchar: TypeAlias = Any
 p_const_void: TypeAlias = Any
 p_long: TypeAlias = Any
 p_int: TypeAlias = Any

@@ -25,7 +25,16 @@ def run_script(source, *arguments, **options):
 
 
 def install_plugin(
-    folder, name, source, distribution=None, attribute=None, *, version=1, requires="", module=None
+    folder,
+    name,
+    source,
+    distribution=None,
+    attribute=None,
+    *,
+    version=1,
+    requires="",
+    module=None,
+    group="infinirt",
 ):
     """Lay a plugin out in `folder` as pip would."""
     module = module or f"plugin_{distribution or name}"
@@ -36,7 +45,7 @@ def install_plugin(
     metadata = f"Metadata-Version: 2.1\nName: {distribution or name}\nVersion: {version}\n"
     (record / "METADATA").write_text(metadata + (f"Requires-Dist: {requires}\n" if requires else ""))
     (record / "entry_points.txt").write_text(
-        f"[infinirt]\n{name} = {':'.join(filter(None, [module, attribute]))}\n"
+        f"[{group}]\n{name} = {':'.join(filter(None, [module, attribute]))}\n"
     )
 
 

@@ -11,6 +11,7 @@ from infinirt_core._engine.param import Param, outside_a_capture
 from infinirt_core._engine.queue import Queue
 from infinirt_core._graph.control import ConditionalWork, EagerWork, run_while_set
 from infinirt_core._memory.region import Region
+from infinirt_core.plugin.callbacks import call_back
 from infinirt_core.plugin.errors import ArgumentError
 
 if TYPE_CHECKING:
@@ -43,13 +44,13 @@ def conditional(stream: Stream, flag: Region, body: Callable[[Stream], object], 
         raise ArgumentError(f"flag must be a tensor of one integer or bool, not {flag!r}")
     capture: Any = queue.recorder
     if capture is None:
-        run_while_set(stream._transfers, queue, flag, loops, partial(body, stream))
+        run_while_set(stream._transfers, queue, flag, loops, partial(call_back, body, stream))
         return
     inner = stream.device.stream(name="body")
     capture.is_in_a_body = True
     try:
         with inner.capture(capture.mode, foreign_work=capture.expects_foreign_work) as graph:
-            body(inner)
+            call_back(body, inner)
     finally:
         capture.is_in_a_body = False
     recording = graph._use()

@@ -14,6 +14,7 @@ from infinirt_core._engine.context import Context
 from infinirt_core._graph.lock import ReplayLock
 from infinirt_core._graph.nodes import calling_line
 from infinirt_core._graph.record.read_native import read_native_graph
+from infinirt_core._graph.record.site import OpenBackend
 from infinirt_core._graph.recording import Recording
 from infinirt_core._interop.dlpack import HOST, import_for, order_before
 from infinirt_core._interop.libraries import loaded_libraries
@@ -102,10 +103,11 @@ def optimize(
     """
     if isinstance(foreign_graph, Graph):
         return foreign_graph
-    transfers = selection.device(device, require="foreign_graphs")._transfers
+    chosen = selection.device(device, require="foreign_graphs")
+    transfers = chosen._transfers
     context = transfers.context
     recording = Recording(transfers, f"the graph imported at {calling_line()}")
-    unwrapped = (library.native_graph(foreign_graph, context) for library in loaded_libraries())
+    unwrapped = (library.native_graph(foreign_graph, OpenBackend(chosen)) for library in loaded_libraries())
     copied = context.driver.call("graph_import", next(filter(None, unwrapped), foreign_graph))
     recording.native = context.handles.own("graph_destroy", copied)
     recording.keep_alive, recording.locks = (foreign_graph, tuple(keep)), (ReplayLock(),)

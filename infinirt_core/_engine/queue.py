@@ -25,6 +25,7 @@ from infinirt_core.plugin.errors import (
     Error,
     WaitTimeoutError,
 )
+from infinirt_core.plugin.records import LEGACY_STREAM
 
 if TYPE_CHECKING:
     from cython.cimports.infinirt_core._engine.lifetimes import SEVERAL_QUEUES
@@ -40,8 +41,6 @@ if not cython.compiled:  # The .pxd provides these.
 BATCH_SIZE = cython.declare(cython.Py_ssize_t, 256)
 FENCES_BETWEEN_POLLS = cython.declare(cython.Py_ssize_t, 64)
 MOST_UPSTREAM = cython.declare(cython.Py_ssize_t, 64)
-# What other libraries' default stream is noted as, since zero means no stream.
-LEGACY_STREAM = 1
 
 _last_epoch = cython.declare(cython.ulonglong, 0)
 _captures: list[Recorder] = []

@@ -27,6 +27,8 @@ cdef class ByteAccess:
     cdef bint is_whole
     # Whether it is the whole allocation of an argument, which a kernel with no declarations may reach.
     cdef readonly bint is_reach
+    # Whether it is such a kernel's argument.
+    cdef readonly bint may_overrun
     # A strided view's item size, shape and strides. It touches only some of the bytes that it spans.
     cdef readonly tuple layout
     # The type of its elements, as ours or another library's, or None if that is not known.

@@ -56,6 +56,7 @@ class ByteAccess:
         param: int
         is_whole: bool
         is_reach: bool
+        may_overrun: bool
         layout: tuple[int, tuple[int, ...], tuple[int, ...]] | None
         dtype: object
 

@@ -12,11 +12,13 @@ import pluggy
 
 from infinirt_core._engine.work import READ, WRITE, Work
 from infinirt_core._graph.recording import Recording
+from infinirt_core.plugin.callbacks import call_back
 
 # The package's private modules, and what they call the user's code through.
 OWN_CODE = (
     os.path.join(os.path.dirname(os.path.dirname(__file__)), "_"),
     os.path.join(os.path.dirname(os.path.dirname(__file__)), "libraries", ""),
+    call_back.__code__.co_filename,
     os.path.dirname(pluggy.__file__) + os.sep,
     contextlib.__file__,
 )

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter
-from contextlib import suppress
 from functools import partial
 from operator import attrgetter, itemgetter
 from typing import Any, Protocol
-from weakref import WeakKeyDictionary, ref
+from weakref import ref
 
-from infinirt_core._graphed.entry import Variant
-from infinirt_core._graphed.following import State
-from infinirt_core._graphed.tally import Tally
+from infinirt_core._graphed.replay import Variant
+from infinirt_core._graphed.state.guards import Guard
+from infinirt_core._memory.allocation import Allocation
+from infinirt_core._memory.region import Region
 
 
 class Cached(Protocol):
@@ -23,26 +23,12 @@ class _Lease:
     pass
 
 
-class _Watches:
-    """Releases the variants that were captured in a state, as soon as a part of that is dropped or closed."""
-
-    def __init__(self, state: State, released: list[ref[Variant]]) -> None:
-        self.variants: list[ref[Variant]] = []
-        self._references: list[ref[Any]] = []
-        release = partial(_release, self.variants, released)
-        for region in state.regions:
-            region._allocation.lease = region._allocation.lease or _Lease()
-        for each in (*state.objects, *(region._allocation.lease for region in state.regions)):
-            with suppress(TypeError):  # An object with slots may take no weak reference.
-                self._references.append(ref(each, release))
-
-
 class GraphCache:
     """`variants` has those of each key, newest first. The caller holds a lock."""
 
     def __init__(self, limit: int, max_bytes: int | None) -> None:
         self.variants: dict[Any, list[Variant]] = {}
-        self.limit, self.tally = limit, Tally()
+        self.limit = limit
         self.evictions = self.nbytes = 0
         self._max_bytes = max_bytes
         self._all: dict[Variant, None] = {}
@@ -51,23 +37,19 @@ class GraphCache:
         self._by_age: list[tuple[int, Variant]] = []
         # Destructors add to this, on any thread and without the lock.
         self._released: list[ref[Variant]] = []
-        self._watches: WeakKeyDictionary[State, _Watches] = WeakKeyDictionary()
 
     def __len__(self) -> int:
         self.sweep()
         return len(self._all)
 
-    def add(self, key: object, entry: Cached, state: State, use: int) -> Variant:
+    def add(self, key: object, entry: Cached, guard: Guard | None, use: int) -> Variant:
+        """The variant is released as soon as something that its guard needs is dropped or closed."""
         self.sweep()
         variant = Variant()
         variant.last_use = use
-        variant.key, variant.guard, variant.entry, variant.blocks = key, state.guard, entry, entry.blocks()
-        variant.has_foreign_state = bool(state.foreign_arrays)
-        variant.roots, variant.addresses = state.root_ids, state.addresses
-        if state not in self._watches:
-            self._watches[state] = _Watches(state, self._released)
-        variant.watches = self._watches[state]
-        variant.watches.variants.append(ref(variant))
+        variant.key, variant.guard, variant.entry, variant.blocks = key, guard, entry, entry.blocks()
+        release = partial(_release, ref(variant), self._released)
+        variant.watches = [ref(_watchable(each), release) for each in (guard.watched() if guard else ())]
         self.variants.setdefault(key, []).insert(0, variant)
         self._all[variant] = None
         for block, size in variant.blocks.items():
@@ -75,17 +57,10 @@ class GraphCache:
             self._users[block] += 1
         return variant
 
-    def make_room(self, key: object) -> None:
-        """Prepare for a new graph. One that holds another library's arrays cannot see them dropped."""
-        for variant in list(self.variants.get(key, ())):
-            if variant.has_foreign_state:
-                self.remove(variant)
-        self.keep_below_limit()
-
-    def drop_stale(self, state: State) -> None:
-        """Drop the graphs that use arrays which the same function and arguments no longer lead to."""
+    def drop_outdated(self) -> None:
+        """Drop the graphs of arrays that have moved to other memory, as a model's do when it is converted."""
         for variant in list(self._all):
-            if variant.roots == state.root_ids and not variant.addresses <= state.addresses:
+            if variant.guard is not None and variant.guard.has_lost_an_array():
                 self.remove(variant)
 
     def keep_below_limit(self) -> None:
@@ -135,8 +110,16 @@ class GraphCache:
         variant.guard = variant.entry = variant.watches = variant.key = None
 
 
-def _release(variants: list[ref[Variant]], released: list[ref[Variant]], dead: object) -> None:
-    while variants:
-        if (variant := (reference := variants.pop())()) is not None:
-            released.append(reference)
-            variant.guard = variant.entry = None
+def _watchable(value: Any) -> object:
+    """Our own tensors take no weak references, so their allocation holds something that does."""
+    allocation = value._allocation if isinstance(value, Region) else value
+    if not isinstance(allocation, Allocation):
+        return value
+    allocation.lease = allocation.lease or _Lease()
+    return allocation.lease
+
+
+def _release(reference: ref[Variant], released: list[ref[Variant]], dead: object) -> None:
+    if (variant := reference()) is not None and variant.entry is not None:
+        released.append(reference)
+        variant.guard = variant.entry = None

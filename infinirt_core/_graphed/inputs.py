@@ -1,188 +1,218 @@
-"""The tensors that stand in for a call's own in its graph."""
+"""The static inputs of a graph, into which each call's arrays are copied."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
 from infinirt_core._api.assigning import element_of
 from infinirt_core._api.tensor import TensorView
-from infinirt_core._engine.dtype import DataType
-from infinirt_core._graphed.buckets import Fit, Padding, Shape
-from infinirt_core._graphed.call import Call, Role
-from infinirt_core._graphed.dims import EDGE
-from infinirt_core._graphed.libraries import as_array_of
-from infinirt_core._graphed.pytree import leaves_of, rebuilt
-from infinirt_core._interop.producers import package_of
-from infinirt_core._memory.region import Region, new_region
-from infinirt_core.plugin.errors import ArgumentError, ArgumentTypeError
+from infinirt_core._graphed.arguments.call import Call
+from infinirt_core._graphed.arrays import span_of, view_over
+from infinirt_core._graphed.buckets.dims import EDGE
+from infinirt_core._graphed.buckets.fit import Padding, Shape
+from infinirt_core.plugin.errors import ArgumentError, ArgumentTypeError, Uncapturable
 
-# A stand-in with a strided view's strides may span this many times its bytes, or this many bytes.
+# A static input with a strided view's strides may span this many times its bytes, or this many bytes.
 _MOST_SPREAD, _SMALL_SPAN = 16, 4 << 20
-SPREAD = "an argument's strides cannot be kept"
+_CHANNELS_LAST = 0, 2, 3, 1
+
+
+class Layout(NamedTuple):
+    """That of a static input. `offset` is how far its address lies past a multiple of the alignment."""
+
+    shape: Shape
+    strides: Shape
+    offset: int
 
 
 class Copies(NamedTuple):
-    """How a call's tensors get into their stand-ins. All but `targets` hold each copy's dst and then its src.
+    """How a call's tensors get into the static inputs, whose real parts are `targets`.
 
-    The `underlay` is copied first, the `pads` together with the tensors, and the `edges` in turn after them.
+    `as_spans` says which go as their spans of bytes. The other lists hold each copy's dst and then its src:
+    `underlay` is copied first, `pads` together with the tensors, and `edges` in turn after them.
     """
 
     targets: list[TensorView]
-    underlay: list[TensorView]
-    pads: list[TensorView]
-    edges: list[TensorView]
+    as_spans: list[bool]
+    underlay: list[Any]
+    pads: list[Any]
+    edges: list[Any]
 
 
-class StandIns:
-    """`tensors` have a bucket's shapes. `constants` has a run of each padded one's pad, by its place."""
+def layouts_for(call: Call, shapes: Sequence[Shape]) -> list[Layout]:
+    """They keep the arguments' strides and alignment, which choose the kernels, where padding allows."""
+    layouts = []
+    for tensor, shape, padding in zip(call.tensors, shapes, call.fit.dimensions.paddings, strict=True):
+        order: Sequence[int] = range(len(shape))
+        if padding is not None and not tensor.is_contiguous and len(shape) == len(_CHANNELS_LAST):
+            order = _CHANNELS_LAST if tensor.permute(*_CHANNELS_LAST).is_contiguous else order
+        if call.makes_dense:
+            layouts.append(Layout(shape, dense_strides(shape, range(len(shape))), 0))
+        elif padding is not None and (tensor.is_contiguous or order is _CHANNELS_LAST or padding.axes[-1][0]):
+            layouts.append(Layout(shape, dense_strides(shape, order), 0))
+        else:
+            layouts.append(Layout(shape, tensor.strides, tensor._address % call.family.alignment))
+    return layouts
+
+
+def dense_strides(shape: Shape, order: Sequence[int]) -> Shape:
+    """`order` has the axes from the outermost."""
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(order):
+        strides[axis], step = step, step * max(shape[axis], 1)
+    return tuple(strides)
+
+
+class StaticInputs:
+    """`tensors` are our views of them, and `margins` the bytes that each has spare on either side.
+
+    They have a call's kinds and these shapes, and lie in the memory of `larger` ones if there are any.
+    `constants` has a run of each padded one's pad, by its place.
+    """
 
     def __init__(
-        self, tensors: list[TensorView], constants: dict[int, TensorView], keeps_strides: bool
+        self,
+        call: Call,
+        device: Any,
+        shapes: Sequence[Shape],
+        margins: Mapping[int, int],
+        larger: StaticInputs | None,
     ) -> None:
-        self.tensors, self.constants, self.keeps_strides = tensors, constants, keeps_strides
+        self._family, self._device, self._paddings = call.family, device, call.fit.dimensions.paddings
+        self._kinds = call.kinds or list(map(call.family.kind_of, call.arrays))
+        self.margins: Mapping[int, int] = dict(margins) if larger is None else larger.margins
+        self.blocks: list[Any] = [] if larger is None else larger.blocks
+        self.constants: dict[int, TensorView] = {} if larger is None else larger.constants
+        self.tensors: list[TensorView] = []
+        for place, (tensor, layout) in enumerate(zip(call.tensors, layouts_for(call, shapes), strict=True)):
+            like = view_over(tensor._allocation, 0, tensor, layout.shape, layout.strides)
+            start = self.margins.get(place, 0) + layout.offset + like._below
+            if larger is None:
+                _check_spread(like, padding := self._paddings[place])
+                count = (start + like._above + self.margins.get(place, 0)) // tensor.dtype.itemsize
+                flat = view_over(tensor._allocation, 0, tensor, (count,), None)
+                self.blocks.append(call.family.empty(call.stream, self._kinds[place], flat))
+                if padding is not None:
+                    self.constants[place] = device.device.full(like.size, _pad_for(padding, like), like.dtype)
+            block = self.blocks[place][1]
+            self.tensors.append(view_over(block._allocation, block._offset + start, like, None, None))
 
-    def within(self, shapes: Sequence[Shape]) -> StandIns:
-        """Those for smaller shapes, in the same memory."""
-        return StandIns(list(map(_within, self.tensors, shapes)), self.constants, self.keeps_strides)
+    def arrays(self) -> list[Any]:
+        """New views for the function, so that it can be seen to keep one."""
+        family, made = self._family, []
+        for (base, block), kind, tensor in zip(self.blocks, self._kinds, self.tensors, strict=True):
+            made.append(
+                family.publish(kind, family.alias(base, block, kind, tensor._offset - block._offset, tensor))
+            )
+        return made
 
-    def copies_for(self, fit: Fit) -> Copies:
-        copies = Copies(list(map(leading, self.tensors, fit.shapes)), [], [], [])
-        for place, padding in enumerate(fit.dimensions.paddings):
-            whole, shape = self.tensors[place], fit.shapes[place]
+    def copies_for(self, call: Call) -> Copies:
+        copies = Copies([], [], [], [], [])
+        for place, (whole, tensor) in enumerate(zip(self.tensors, call.tensors, strict=True)):
+            shape, padding = tensor.shape, self._paddings[place]
+            copies.targets.append(target := leading(whole, shape))
+            # The gaps in one of our own tensors may be other streams' to write.
+            is_dense = target._below + target._above == target.nbytes
+            is_spanned = is_dense or (self._family.library is not None and shape[1:] == whole.shape[1:])
+            copies.as_spans.append(is_spanned and have_same_strides(target, tensor))
             if padding is None or shape == whole.shape or not whole.nbytes:
                 continue
             if padding.value is EDGE and all(shape):
-                for added, last in edges_of(shape, padding):
-                    copies.edges.extend((whole[added], _repeated(whole[last], whole[added].shape)))
+                for axis, _, _ in padding.axes:
+                    before, after = (slice(None),) * axis, tuple(map(slice, shape[axis + 1 :]))
+                    added = whole[(*before, slice(shape[axis], None), *after)]
+                    last = whole[(*before, slice(shape[axis] - 1, shape[axis]), *after)]
+                    copies.edges.extend((added, _repeated(last, added.shape)) if added.nbytes else ())
             elif shape[1:] == whole.shape[1:]:
-                added_rows = whole[shape[0] :]
-                copies.pads.extend((added_rows, _within(self.constants[place], added_rows.shape)))
+                copies.pads.extend(self._padding_copy(place, whole[shape[0] :]))
             else:  # One dense copy costs less than a strided one for each axis.
-                copies.underlay.extend((whole, _within(self.constants[place], whole.shape)))
+                copies.underlay.extend(self._padding_copy(place, whole))
         return copies
 
+    def fill(self, stream: Any, call: Call, copies: Copies, others: Sequence[Any] = ()) -> None:
+        """Queue the copies in, together with some `others`."""
+        pairs = [*copies.pads, *others]
+        for target, tensor, is_span in zip(copies.targets, call.tensors, copies.as_spans, strict=True):
+            pairs += (
+                ((span_of(target), span_of(tensor)) if is_span else (target, tensor)) if tensor.nbytes else ()
+            )
+        edges = [copies.edges[place : place + 2] for place in range(0, len(copies.edges), 2)]
+        for each in (copies.underlay, pairs, *edges):
+            self._family.copy(stream, each)
 
-def stand_ins_for(call: Call, keeps_strides: bool) -> StandIns | None:
-    """None if an argument's strides cannot be kept."""
-    tensors: list[TensorView] = []
-    constants, fit = {}, call.fit
-    for tensor, shape, padding in zip(call.tensors, fit.padded, fit.dimensions.paddings, strict=True):
-        is_dense = tensor.is_contiguous or not keeps_strides
-        if (twin := dense_like(tensor, shape) if is_dense else _strided_like(tensor, shape, padding)) is None:
-            return None
-        if padding is not None:
-            constants[len(tensors)] = _run_of(padding.value, twin)
-        tensors.append(twin)
-    return StandIns(tensors, constants, keeps_strides)
+    def fill_from(self, call: Call) -> None:
+        self._device.on_current_stream(lambda stream: self.fill(stream, call, self.copies_for(call)))
 
+    def fill_like(self, example: Call, is_all_padding: bool) -> None:
+        """Fixed tensors get the example's values. Padded ones are all padding, or all its first element."""
+        pairs: list[Any] = []
+        for place, (target, tensor) in enumerate(zip(self.tensors, example.tensors, strict=True)):
+            if not target.nbytes:
+                continue
+            if (padding := self._paddings[place]) is None:
+                pairs += span_of(target), span_of(tensor)
+            elif (is_all_padding and padding.value is not EDGE) or not tensor.nbytes:
+                pairs += self._padding_copy(place, target)
+            else:
+                pairs += target, _repeated(leading(tensor, (1,) * len(tensor.shape)), target.shape)
+        self._device.on_current_stream(lambda stream: self._family.copy(stream, pairs))
 
-def dense_like(tensor: TensorView, shape: Shape) -> TensorView:
-    twin = TensorView.__new__(TensorView)
-    twin._allocate(_allocator_of(tensor), shape, tensor.dtype)
-    return twin
-
-
-def _strided_like(tensor: TensorView, shape: Shape, padding: Padding | None) -> TensorView | None:
-    strides, itemsize = tensor.strides, tensor.dtype.itemsize
-    if (span := span_with_strides(shape, strides, itemsize, padding)) is None:
-        return None
-    below = -sum(min(stride, 0) * (length - 1) for stride, length in zip(strides, shape, strict=True))
-    twin, memory = TensorView.__new__(TensorView), new_region(_allocator_of(tensor), span)
-    twin._lay_over(memory._allocation, below * itemsize, tensor.dtype, shape, strides)
-    return twin
-
-
-def _allocator_of(tensor: TensorView) -> Any:
-    return tensor.device._pinned_allocator if tensor.is_host else tensor.device._allocator
-
-
-def span_with_strides(shape: Shape, strides: Shape, itemsize: int, padding: Padding | None) -> int | None:
-    """The bytes that a view spans. None if its padding could lie on real elements, or it is too spread."""
-    if not prod(shape):
-        return 0
-    padded, span, has_padding = [axis for axis, _, _ in padding.axes] if padding else [], 1, False
-    for stride, length, axis in sorted(zip(map(abs, strides), shape, range(len(shape)), strict=True)):
-        has_padding = has_padding or (axis in padded and length > 1)
-        if has_padding and length > 1 and stride < span:
-            return None
-        span += stride * (length - 1)
-    return span * itemsize if span <= max(_SMALL_SPAN // itemsize, _MOST_SPREAD * prod(shape)) else None
-
-
-def edges_of(shape: Shape, padding: Padding) -> Iterator[tuple[tuple[slice, ...], tuple[slice, ...]]]:
-    """For each padded axis in turn: the index of what is added on it, and of the last real slice."""
-    for axis, _, _ in padding.axes:
-        before, after = (slice(None),) * axis, tuple(map(slice, shape[axis + 1 :]))
-        length = shape[axis]
-        yield (*before, slice(length, None), *after), (*before, slice(length - 1, length), *after)
+    def _padding_copy(self, place: int, part: TensorView) -> tuple[Any, Any]:
+        constants, is_dense = self.constants[place], part._below + part._above == part.nbytes
+        return span_of(part) if is_dense else part, view_over(
+            constants._allocation, 0, part, part.shape, None
+        )
 
 
 def leading(tensor: TensorView, shape: Shape) -> TensorView:
     """The view of its first elements on each axis."""
-    return tensor if shape == tensor.shape else tensor[tuple(map(slice, shape))]
+    return (
+        tensor
+        if shape == tensor.shape
+        else view_over(tensor._allocation, tensor._offset, tensor, shape, tensor.strides)
+    )
 
 
-def _within(tensor: TensorView, shape: Shape) -> TensorView:
-    """A smaller tensor in its memory, which is dense if it is."""
-    return _over(tensor, shape, None if tensor.is_contiguous else tensor.strides)
+def have_same_strides(first: TensorView, second: TensorView) -> bool:
+    axes = zip(first.shape, first.strides, second.strides, strict=True)
+    return all(length == 1 or stride == other for length, stride, other in axes)
 
 
 def _repeated(tensor: TensorView, shape: Shape) -> TensorView:
     strides = [
         0 if length == 1 else stride for length, stride in zip(tensor.shape, tensor.strides, strict=True)
     ]
-    return _over(tensor, shape, strides)
+    return view_over(tensor._allocation, tensor._offset, tensor, shape, strides)
 
 
-def _over(tensor: TensorView, shape: Shape, strides: Sequence[int] | None) -> TensorView:
-    view = TensorView.__new__(TensorView)
-    view._lay_over(tensor._allocation, tensor._offset, tensor.dtype, shape, strides)
-    return view
+def _check_spread(like: TensorView, padding: Padding | None) -> None:
+    """Refuse strides with which its padding could lie on real elements, or which spread it too far."""
+    padded, span, has_padding = [axis for axis, _, _ in padding.axes] if padding else [], 1, False
+    for stride, length, axis in sorted(
+        zip(map(abs, like.strides), like.shape, range(len(like.shape)), strict=True)
+    ):
+        has_padding = has_padding or (axis in padded and length > 1)
+        if has_padding and length > 1 and stride < span:
+            raise Uncapturable("an argument's strides leave no room for its padding")
+        span += stride * (length - 1)
+    if like.nbytes and span > max(_SMALL_SPAN // like.dtype.itemsize, _MOST_SPREAD * prod(like.shape)):
+        raise Uncapturable("an argument is a thin view of a large tensor; pass a dense copy")
 
 
-def _run_of(value: Any, like: TensorView) -> TensorView:
-    return like.device.full(like.size, pad_for(value, like.dtype), like.dtype)
-
-
-def pad_for(value: Any, dtype: str) -> Any:
-    """The number to pad a tensor with. It must fit, if `dtype` names a type that we know."""
-
-    # An empty tensor has no edge to repeat.
+def _pad_for(padding: Padding, tensor: TensorView) -> Any:
+    """The number to pad a tensor with, which must fit its type. An empty tensor has no edge to repeat."""
+    value, dtype = padding.value, tensor.dtype
     number = 0 if value is EDGE else value.item() if hasattr(value, "item") else value
     if dtype == "bool":
         number = bool(number)
     elif "int" in dtype and isinstance(number, float) and number.is_integer():
         number = int(number)
     try:
-        if dtype in list(DataType):
-            element_of(number, DataType(dtype))
+        element_of(number, dtype)
     except (ArgumentError, ArgumentTypeError):
         raise ArgumentError(
             f"a pad of {number} does not fit a tensor of {dtype}; map each argument to its own pad"
         ) from None
     return number
-
-
-def package_name(array: object) -> str:
-    """The library of an array, or nothing for our own."""
-    return "" if isinstance(array, TensorView) else package_of(type(array))
-
-
-def args_with(call: Call, tensors: Sequence[Any]) -> list[Any]:
-    """The call's arguments with other tensors. Only the containers that lead to one are copied."""
-    shared = {key for key, (_, each) in (call.leaves.containers or {}).items() if not leaves_of(each).tensors}
-    given = iter([
-        tensor if tensor is own else as_array_of(package_name(own), tensor)
-        for tensor, own in zip(tensors, call.leaves.tensors, strict=True)
-    ])  # fmt: skip
-    made: dict[int, Any] = {}
-    return [
-        rebuilt(value, given, shared, made) if role == Role.COPIED else value
-        for value, role in zip(call.args, call.roles, strict=True)
-    ]
-
-
-def overlaps_any(region: Region, others: Iterable[Region]) -> bool:
-    return any(region._low < other._high and other._low < region._high for other in others)

@@ -5,3 +5,7 @@ cimport cython
 cdef class GraphedMethod:
     cdef readonly object __func__, __self__
     cdef object __weakref__
+
+
+cdef class Bindable:
+    pass

@@ -6,6 +6,13 @@ from types import MethodType
 from typing import Any
 
 
+class Bindable:
+    """Compiled, since PyTorch 2.11's Dynamo calls a Python `__get__` even for an instance's attribute."""
+
+    def __get__(self, instance: object, owner: object) -> Any:
+        return self if instance is None else GraphedMethod(self, instance)
+
+
 class GraphedMethod:
     """As a bound method, but the methods that take a call's arguments get the instance too."""
 

@@ -19,9 +19,8 @@ def export_interface(view: TensorRegion) -> dict[str, Any]:
     context, itemsize = view._allocation.context, view.dtype.itemsize
     if not context.is_cuda or not view.dtype.is_numpys_own:
         raise AttributeError(f"{view!r} has no __cuda_array_interface__; use DLPack")
-    if min(view.strides, default=0) < 0 and loaded_libraries():
-        # PyTorch would abort the process, and nothing tells whether it is PyTorch that asks.
-        raise BufferError("while PyTorch is loaded, a view with a negative stride is exported only by DLPack")
+    for library in loaded_libraries() if min(view.strides, default=0) < 0 else ():
+        library.check_reversed_export("")  # Nothing tells which library asks.
     view._allocation.export()
     if (capture := capture_on_this_thread(context.driver)) is None:
         context.drain_all(inf)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from contextlib import suppress
 from math import inf
 from typing import TYPE_CHECKING, Any
@@ -42,9 +43,8 @@ from cython.cimports.libc.stdlib import free, malloc
 from infinirt_core._engine.context import Context
 from infinirt_core._engine.driver import Driver
 from infinirt_core._engine.dtype import DataType, as_dtype
-from infinirt_core._engine.queue import LEGACY_STREAM, Queue
-from infinirt_core._interop.libraries import loaded_libraries
-from infinirt_core._interop.producers import lender_of
+from infinirt_core._engine.queue import Queue
+from infinirt_core._interop.libraries import library_of, loaded_libraries
 from infinirt_core._interop.streams import follow_stream
 from infinirt_core._memory.allocation import Allocation
 from infinirt_core._memory.allocator import Block
@@ -55,6 +55,7 @@ from infinirt_core.plugin.errors import (
     DeviceMismatchError,
     UnsupportedError,
 )
+from infinirt_core.plugin.records import LEGACY_STREAM
 
 if TYPE_CHECKING:
     from infinirt_core import cython_types as cython
@@ -113,7 +114,7 @@ class _Producer:
     """How the arrays of one type are taken."""
 
     kind: object
-    # Its library's `Library.lend`, or None.
+    # Its library's `lend` hook, or None.
     lend: Any
     exchange: cython.pointer[DLPackExchangeAPI]
     # NumPy's arrays are described soonest by the buffer protocol.
@@ -134,7 +135,8 @@ def _producer_of(kind: Any) -> _Producer:
         return producer
     if (producer := _producers.get(kind)) is None:
         producer = _producers[kind] = _Producer()
-        producer.kind, producer.lend = kind, lender_of(kind)
+        library = library_of(kind)
+        producer.kind, producer.lend = kind, None if library is None else library.lend
         producer.is_numpy = (kind.__module__, kind.__name__) == ("numpy", "ndarray")
         # Only a library with a plugin tells its stream, and a subclass may mean something else by its memory.
         if producer.lend is not None and not hasattr(kind, "__tensor_flatten__"):
@@ -384,7 +386,7 @@ def export(view: TensorRegion, stream: object, max_version: Any, is_copy: cython
     if allocation.is_readonly and not is_versioned:
         raise BufferError("a read-only tensor needs a consumer of DLPack 1.0 or newer")
     for library in loaded_libraries() if view._below else ():
-        library.check_reversed_export()
+        library.check_reversed_export(sys._getframe().f_globals.get("__name__") or "?")
     resource = _lend(allocation)
     if not _is_quiet(context):
         order_before(context, kind == kDLCPU, stream)
@@ -441,7 +443,7 @@ def lend_address(view: TensorRegion) -> int:
     if context.has_host_access:
         order_before(context, True, None)
     for library in loaded_libraries():
-        if stream := library.current_stream(context):
+        if stream := library.current_stream(context.dlpack_type, context.index):
             order_before(context, False, stream)
     return address_of(view)
 

@@ -1,77 +1,81 @@
-"""The built-in plugins for array libraries. Each is loaded only once the program has imported its library."""
+"""Array libraries' plugins. Each is loaded only once the program has imported its library."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Collection
-from importlib import import_module
-from typing import Any, Protocol
+import threading
+import warnings
+from typing import Any
 
-_PLUGINS = {"torch": "infinirt_core.libraries.torch"}
-_loaded: dict[str, Library] = {}
+from infinirt_core._engine.shutdown import finish_before_earlier_handlers
+from infinirt_core.plugin.binding import bind_hooks
+from infinirt_core.plugin.distributions import LIBRARIES, check_core_version, choose_claim, claims
+from infinirt_core.plugin.errors import PluginError
 
 
-class Library(Protocol):
-    """What the core asks of such a plugin, which is a module."""
+class Library:
+    """A plugin's hooks, as attributes. An optional one that it lacks gives None."""
 
-    NAME: str
-    # The method that a call of a model runs.
-    CALLED_METHOD: str
-    # The attributes of a model that hold its parts by name, and those that no call of it depends on.
-    PART_TABLES: Collection[str]
-    INERT_ATTRIBUTES: Collection[str]
-    # The exact types that `plain_holder` takes.
-    PLAIN_ARRAYS: Collection[type]
+    def __init__(self, name: str) -> None:
+        from infinirt_core.plugin.arrays import Following
+        from infinirt_core.plugin.library_hooks import LIBRARY_HOOK_GROUPS, ArrayHooks, GraphHooks
 
-    def lend(self, array: Any) -> tuple[Any, object, int]:
-        """Prepare an import: the array to take by DLPack, what holds its memory, and its stream or zero."""
+        claim = choose_claim(name, LIBRARIES)
+        check_core_version(claim)
+        hooks = bind_hooks(claim.entry.load(), name, LIBRARY_HOOK_GROUPS)
+        names = {group: {each for each in vars(group) if each[0] != "_"} for group in LIBRARY_HOOK_GROUPS}
+        self.name, self.captures = name, not names[GraphHooks].isdisjoint(hooks)
+        required = names[ArrayHooks] | names[GraphHooks] if self.captures else names[ArrayHooks]
+        if missing := sorted(required - hooks.keys()):
+            raise PluginError(f"required hooks are missing: {', '.join(missing)}")
+        vars(self).update(dict.fromkeys(set().union(*names.values()), _nothing), **hooks)
+        self.base: type = self.array_type()
+        self.rules = self.following() or Following()
+        if (dlpack_type := self.resets_at_exit()) is not None:
+            finish_before_earlier_handlers(dlpack_type)
 
-    def plain_holder(self, array: Any, index: int | None, stream: int) -> object:
-        """What holds the memory of an array of real numbers, or None if using it needs `lend`.
+    def __getattr__(self, hook: str) -> Any:
+        raise AttributeError(hook)
 
-        It does if the library's work on the CUDA device `index` goes to another stream. None is the host.
-        """
 
-    def check_reversed_export(self) -> None:
-        """Raise `BufferError` if it is the library that asks for a reversed view, and it cannot take one."""
+def _nothing(*arguments: object) -> None:
+    pass
 
-    def current_stream(self, context: Any) -> int:
-        """The stream that the library's kernels for a device go to now, or zero if it does not use that."""
 
-    def handle_of(self, stream: object, context: Any) -> int | None:
-        """The handle of one of the library's streams, or None if it is none of those for such a device."""
-
-    def fingerprint_of(self, array: Any, host_is_device: bool) -> Callable[[Any], object] | None:
-        """The function that tells when a graph's use of an array is stale, if its layout does not."""
-
-    def layout_of(self, array: Any) -> object:
-        """An array's address, shape, strides and type."""
-
-    def is_model(self, value: object) -> bool:
-        """Whether it is a tree of parts that hold arrays."""
-
-    def forward_of(self, model: Any) -> Callable[..., Any]:
-        """The method that has a model's signature."""
-
-    def is_handle(self, value: object) -> bool:
-        """Whether it is told by its identity alone, whatever it holds."""
-
-    def watch(self, capture: Any) -> Any:
-        """Give the `Watcher` for a capture that begins on this thread."""
-
-    def native_graph(self, foreign: object, context: Any) -> Any:
-        """The `NativeGraph` behind one of the library's graphs, or None if it is no such."""
-
-    def graphed_calls(self, options: Any, cache: Any, lock: Any) -> Any:
-        """Give the object that takes the calls of a graphed function which computes with the library."""
+# The libraries that have a plugin and are still to be imported, and the plugins in the order of loading.
+_waiting: list[str] | None = None
+_loaded: list[Library] = []
+_loading = threading.RLock()
 
 
 def loaded_libraries() -> list[Library]:
-    return [library for name in _PLUGINS if (library := library_named(name)) is not None]
+    """The result only grows, and must not be changed."""
+    global _waiting
+    if _waiting is None:
+        _waiting = list(claims(LIBRARIES))
+    for name in _waiting:
+        if name in sys.modules:
+            _load(name)
+    return _loaded
 
 
-def library_named(package: str) -> Library | None:
-    if package not in _loaded and package in _PLUGINS and sys.modules.get(package) is not None:
-        plugin: Any = import_module(_PLUGINS[package])
-        _loaded[package] = plugin
-    return _loaded.get(package)
+def _load(name: str) -> None:
+    global _waiting
+    module = sys.modules.get(name)
+    if module is None or getattr(getattr(module, "__spec__", None), "_initializing", False):
+        return
+    with _loading:
+        if _waiting is None or name not in _waiting:
+            return
+        try:
+            _loaded.append(Library(name))
+        except Exception as error:
+            warnings.warn(f"infinirt's plugin for {name} cannot be used: {error!r}", RuntimeWarning, 2)
+        _waiting = [each for each in _waiting if each != name]
+
+
+def library_of(array_type: type) -> Library | None:
+    for library in loaded_libraries():
+        if issubclass(array_type, library.base):
+            return library
+    return None

@@ -10,8 +10,7 @@ from cython.cimports.infinirt_core._memory.layout import RANKS
 from infinirt_core._engine.context import Context
 from infinirt_core._engine.lifetimes import Keep
 from infinirt_core._engine.queue import Queue
-from infinirt_core._interop.libraries import library_named
-from infinirt_core._interop.producers import package_of
+from infinirt_core._interop.libraries import library_of
 
 if TYPE_CHECKING:
     from infinirt_core import cython_types as cython
@@ -71,10 +70,10 @@ def hold_plain_array(
 @cython.cfunc
 def _plain_type(kind: Any) -> PlainType | None:
     if kind not in _types:
-        library = library_named(package_of(kind))
+        library = library_of(kind)
         plain: PlainType = PlainType()
-        if library is not None and kind in library.PLAIN_ARRAYS:
-            plain.exchange, plain.holder_of = exchange_of(kind), library.plain_holder
+        if library is not None and (holder_of := library.plain_holder(kind)) is not None:
+            plain.exchange, plain.holder_of = exchange_of(kind), holder_of
         _types[kind] = None if plain.exchange == cython.NULL else plain
     return cython.cast(PlainType, _types[kind])
 

@@ -13,8 +13,8 @@ from infinirt_core._interop.libraries import loaded_libraries
 def handle_of(context: Context, stream: Any) -> int:
     """The handle of what `Device.wrap_stream` is given."""
     for library in loaded_libraries():
-        if (handle := library.handle_of(stream, context)) is not None:
-            return handle
+        if (handle := library.stream_handle(stream, context.dlpack_type, context.index)) is not None:
+            return int(handle)
     if hasattr(stream, "__cuda_stream__"):
         context.need_cuda()
         return int(stream.__cuda_stream__()[1])

@@ -17,7 +17,7 @@ from infinirt_core._engine.driver import Driver
 from infinirt_core._engine.dtype import DataType
 from infinirt_core._engine.lifetimes import Owner
 from infinirt_core._engine.param import Param, outside_a_capture, params_in
-from infinirt_core._engine.queue import LEGACY_STREAM, Queue
+from infinirt_core._engine.queue import Queue
 from infinirt_core._engine.work import ByteAccess, KernelWork
 from infinirt_core._kernels.declarations import Access, Declared, Parameter, as_info, settle, tensor_types
 from infinirt_core._kernels.values import PLAIN_NUMBERS, integer_range, pack_value
@@ -33,7 +33,7 @@ from infinirt_core.plugin.errors import (
     DeviceMismatchError,
     ResourceLimitError,
 )
-from infinirt_core.plugin.records import KernelInfo
+from infinirt_core.plugin.records import LEGACY_STREAM, KernelInfo
 
 if TYPE_CHECKING:
     from cython.cimports.infinirt_core._kernels.launch import Kind, Slot
@@ -425,6 +425,7 @@ class Launcher:
         word: cython.Py_ssize_t
         if access is not None:
             accesses.append(access)
+            access.may_overrun = self._slots[index].reaches_allocation or not access.mode
             reach: ByteAccess = self._reach(access)
             if reach is not access:
                 accesses.append(reach)

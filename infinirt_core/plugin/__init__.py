@@ -1,4 +1,4 @@
-"""What a plugin imports. `library` and `cache` are beside it, for those that need them."""
+"""What a plugin imports. `library`, `cache`, `arrays` and `callbacks` are beside it."""
 
 from infinirt_core.plugin.capabilities import Capability, Level, unsupported
 from infinirt_core.plugin.hookspecs import INTERFACE_VERSION, hookimpl
@@ -22,6 +22,7 @@ from infinirt_core.plugin.ops import (
     Wait,
 )
 from infinirt_core.plugin.records import (
+    LEGACY_STREAM,
     Activation,
     DeviceInfo,
     KernelInfo,
@@ -37,6 +38,7 @@ __all__ = [
     "ALIGNMENT",
     "GATHER_ROWS",
     "INTERFACE_VERSION",
+    "LEGACY_STREAM",
     "MAX_RANK",
     "SLOT_BYTES",
     "Activation",

@@ -17,24 +17,29 @@ REQUIRED_HOOKS = tuple(name for name in vars(RequiredHooks) if not name.startswi
 
 
 def bind_plugin(plugin: object, name: str) -> dict[str, Hook]:
+    """Return a backend's hooks."""
+    hooks = bind_hooks(plugin, name, HOOK_GROUPS)
+    if "native_calls" not in hooks:
+        check_required(hooks)
+    return hooks
+
+
+def bind_hooks(plugin: object, name: str, groups: Iterable[type]) -> dict[str, Hook]:
     """Return the plugin's hooks, each taking all of its spec's arguments by position."""
     _check_version(plugin)
     manager = pluggy.PluginManager(PROJECT)
-    for group in HOOK_GROUPS:
+    for group in groups:
         manager.add_hookspecs(group)
     try:
         manager.register(plugin, name)
         manager.check_pending()
     except pluggy.PluginValidationError as error:
         raise PluginError(str(error)) from error
-    hooks = {
+    return {
         caller.name: _adapt(caller.name, caller.spec.argnames, caller.get_hookimpls()[0])
         for caller in manager.get_hookcallers(plugin) or ()
         if caller.spec is not None
     }
-    if "native_calls" not in hooks:
-        check_required(hooks)
-    return hooks
 
 
 def bind_device(hooks: dict[str, Hook], index: int) -> dict[str, Hook]:

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from importlib_metadata import EntryPoint, IDistribution
 
 _CORE = "infinirt-core"
+LIBRARIES = f"{PROJECT}.libraries"
 
 
 @dataclass(frozen=True)
@@ -50,27 +51,33 @@ class Claim:
         return f"{self.distribution} {self.version}".strip()
 
 
+def claims(group: str = PROJECT) -> dict[str, list[Claim]]:
+    """The claims to each backend's name, or each library's, in the order of `sys.path`."""
+    return _all_claims()[group]
+
+
 @cache
-def claims() -> dict[str, list[Claim]]:
-    """The claims to each backend's name, in the order of `sys.path`."""
+def _all_claims() -> dict[str, dict[str, list[Claim]]]:
     from importlib_metadata import distributions  # It is slow to import.
 
-    found: dict[str, list[Claim]] = {}
+    found: dict[str, dict[str, list[Claim]]] = {PROJECT: {}, LIBRARIES: {}}
     # A folder that is missing would be tried as a zip file, which takes longer than the whole scan.
     for source in distributions(path=[folder for folder in sys.path if os.path.exists(folder or ".")]):
-        for entry in source.entry_points.select(group=PROJECT):
-            found.setdefault(entry.name.lower(), []).append(Claim(entry, source))
+        for entry in source.entry_points:
+            if entry.group in found:
+                name = entry.name.lower() if entry.group == PROJECT else entry.name
+                found[entry.group].setdefault(name, []).append(Claim(entry, source))
     return found
 
 
-def choose_claim(name: str) -> Claim:
+def choose_claim(name: str, group: str = PROJECT) -> Claim:
     """The claim to load. Raise `PluginError` if several distributions make one and the user chose none."""
     # A distribution that is on the path twice counts once, as it is first found.
     rivals: dict[str, Claim] = {}
-    for claim in claims()[name]:
+    for claim in claims(group)[name]:
         rivals.setdefault(claim.distribution, claim)
     if len(rivals) == 1:
-        return claims()[name][0]
+        return claims(group)[name][0]
     variable = f"INFINIRT_PLUGIN_{name.upper().replace('-', '_')}"
     chosen = rivals.get(_canonical(os.environ.get(variable, "").strip()))
     if chosen is None:

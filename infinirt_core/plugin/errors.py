@@ -90,3 +90,7 @@ class DeviceNotFoundError(Error, LookupError):
 
 class LibraryNotFoundError(DeviceNotFoundError):
     """A vendor's library is missing, unusable or too old."""
+
+
+class Uncapturable(BaseException):
+    """Says why a graphed call must run eagerly. It never leaves that call."""

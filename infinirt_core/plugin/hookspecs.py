@@ -28,7 +28,7 @@ from infinirt_core.plugin.records import (
 )
 
 PROJECT = "infinirt"
-INTERFACE_VERSION = (1, 1)
+INTERFACE_VERSION = (1, 2)
 
 hookimpl = pluggy.HookimplMarker(PROJECT)
 hookspec = pluggy.HookspecMarker(PROJECT)(firstresult=True)

@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Literal
 
+# The handle of other libraries' default stream, since zero means no stream.
+LEGACY_STREAM = 1
+
 
 class MemcpyKind(IntEnum):
     """The direction of a copy, numbered as in CUDA."""

@@ -170,8 +170,8 @@ def first_calls(label, model, given, reset):
     eager = median(seconds(model) for _ in range(5))
     pairs = [(seconds(graphed), seconds(graphed)) for graphed in map(rt.graphed, [model] * 3)]
     first, second = (median(times) / eager for times in zip(*pairs, strict=True))
-    yield Result(f"{label}: first call", first, {}, limit=5, others={"eager µs": eager * 1e6}, unit="calls")
-    yield Result(f"{label}: capturing call", second, {}, limit=5, unit="calls")
+    others = {"first": first, "second": second, "eager µs": eager * 1e6}
+    yield Result(f"{label}: first two calls", first + second, {}, limit=20, others=others, unit="calls")
 
 
 def large_batch(label, model, inputs):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import infinirt_core as rt
 from infinirt_core import plugin
-from infinirt_core.plugin import hookspecs
+from infinirt_core.plugin import arrays, hookspecs, library_hooks
 from infinirt_core.plugin.capabilities import FEATURES
 from tests.docs.graph_sample import DRAWING, drawing, explanation
 from tests.docs.pages import table, with_section
@@ -55,16 +55,36 @@ def hook_row(name, spec):
     ]
 
 
+def hook_tables(groups):
+    for group in groups:
+        rows = [hook_row(name, spec) for name, spec in vars(group).items() if not name.startswith("_")]
+        yield f"## {group.__name__.removesuffix('Hooks')} hooks"
+        yield prose(group)
+        yield table(["Hook", "Returns", "Does"], rows)
+
+
+def library_reference():
+    parts = [*hook_tables(library_hooks.LIBRARY_HOOK_GROUPS), "## Records and protocols"]
+    for name, cls in vars(arrays).items():
+        if isinstance(cls, type) and cls.__module__ == arrays.__name__:
+            methods = [
+                pair for pair in vars(cls).items() if pair[0][0] != "_" and inspect.isfunction(pair[1])
+            ]
+            rows = [hook_row(*pair) for pair in methods if pair[1].__doc__]
+            fields = ", ".join(f"`{field}`" for field in inspect.get_annotations(cls))
+            parts += [
+                f"### {name}",
+                fields,
+                inspect.getdoc(cls),
+                rows and table(["Method", "Returns", "Does"], rows),
+            ]
+    return "\n\n".join(filter(None, parts))
+
+
 def hook_reference():
     version = ".".join(map(str, plugin.INTERFACE_VERSION))
     parts = [f"This is interface {version}. {inspect.getdoc(hookspecs).split(chr(10) * 2)[1]}"]
-    for group in hookspecs.HOOK_GROUPS:
-        rows = [hook_row(name, spec) for name, spec in vars(group).items() if not name.startswith("_")]
-        parts += [
-            f"## {group.__name__.removesuffix('Hooks')} hooks",
-            prose(group),
-            table(["Hook", "Returns", "Does"], rows),
-        ]
+    parts += hook_tables(hookspecs.HOOK_GROUPS)
     rows = [
         [
             f"`{name}`",
@@ -95,6 +115,7 @@ SECTIONS = {
     "api": ("api.md", api_reference),
     "support": ("backends.md", support_table),
     "hooks": ("hooks.md", hook_reference),
+    "library-hooks": ("libraries.md", library_reference),
     "explain": ("graphs.md", explanation),
 }
 

@@ -34,8 +34,10 @@ def test_aliasing_arguments_run_eagerly(device, stream, add_to):
 
     step, y = rt.graphed(twice), floats(device, 1)
     step(stream, y, floats(device, 1))
-    step(stream, y, y)
+    step(stream, y, y[:])
     assert (y.numpy(), step.stats().eager) == (12, 1)
+    step(stream, y, y)  # One tensor is one input.
+    assert (y.numpy(), step.stats().eager) == (48, 1)
 
 
 def test_scalars_that_compare_equal_are_told_apart(cpu):
@@ -80,13 +82,13 @@ def test_results_keep_their_structure(device, stream, add_to):
         return Pair(total, {"x": [x], "n": 3})
 
     with pytest.raises(rt.ArgumentError, match=r"output 0 .* pass whole=\[0\]"):
-        rt.graphed(step, buckets=[4])(stream, floats(device, 5, 6))
+        rt.graphed(step, buckets=[4]).prepare(stream, floats(device, 5, 6))
     result = rt.graphed(step, buckets=[4], whole=[0])(stream, floats(device, 5, 6))
     assert (result.sum.numpy(), result.parts["x"][0].numpy().tolist(), result.parts["n"]) == (5, [5, 6], 3)
 
 
 def test_results_are_reused_only_when_asked(device, stream):
-    step = rt.graphed(lambda stream, x: x, reuse_outputs=True)
+    step = rt.graphed(lambda stream, x: (stream.copy(y := device.empty(1), x), y)[1], reuse_outputs=True)
     first, second = step(stream, floats(device, 1)), step(stream, floats(device, 2))
     assert first.numpy() == second.numpy() == 2
 

@@ -263,7 +263,7 @@ def test_buckets_are_prepared_largest_first_with_progress_on_a_terminal_only(dev
     for screen in (io.StringIO(), Screen()):
         monkeypatch.setattr(sys, "stderr", screen)
         shapes.clear()
-        options = {"dims": {"x": ("B", "T")}, "buckets": {"B": [1, 4], "T": [2, 3]}}
+        options = {"dims": {"x": ("B", "T")}, "buckets": {"B": [1, 4], "T": [2, 3]}, "frozen": ["shapes"]}
         rt.graphed(lambda stream, x: shapes.append(x.shape), **options).prepare(stream, grid(device, 2, 2))
         assert shapes == [(4, 3), (4, 2), (1, 3), (1, 2)]
         assert ("1/4 B=4, T=3" in screen.getvalue() and "4/4" in screen.getvalue()) == screen.isatty()

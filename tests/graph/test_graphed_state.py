@@ -17,6 +17,7 @@ import pytest
 
 import infinirt_core as rt
 from infinirt_core.conformance.fixtures import gated
+from tests.graph.bytes_support import copy_of, counts, filled, first, of_byte
 
 MIB = 1 << 20
 BYTE = 1
@@ -31,28 +32,6 @@ class Frozen:
 class Plain:
     def __init__(self, x):
         self.x, self.itself = x, self
-
-
-def filled(device, byte, shape=4):
-    return device.asarray(np.full(shape, byte, "uint8"))
-
-
-def copy_of(stream, x):
-    stream.copy(out := stream.device.empty(x.shape, x.dtype), x)
-    return out
-
-
-def of_byte(stream, byte):
-    stream.fill(out := stream.device.empty(1, "uint8"), byte)
-    return out
-
-
-def first(tensor):
-    return int(tensor.numpy().ravel()[0])
-
-
-def counts(step):
-    return step.stats().captures, step.stats().eager
 
 
 @pytest.mark.parametrize(
@@ -152,24 +131,21 @@ def test_a_function_among_the_arguments_is_followed(stream):
 
 
 @pytest.mark.parametrize("value", [iter([]), threading.Lock(), random.Random()])
-def test_what_cannot_be_followed_in_an_argument_is_refused_by_its_path(stream, value):
-    batch = SimpleNamespace(meta=SimpleNamespace(table=[value]))
-    with pytest.raises(rt.ArgumentTypeError, match=r"batch\.meta\.table\[0\]"):
-        rt.graphed(lambda stream, batch: None)(stream, batch)
-    assert first(rt.graphed(lambda stream, batch: of_byte(stream, 1), static="batch")(stream, batch)) == 1
+def test_what_the_call_does_not_use_counts_for_nothing(stream, value):
+    batch, step = SimpleNamespace(meta=[value]), rt.graphed(lambda stream, batch: of_byte(stream, 1))
+    assert ([first(step(stream, batch)) for _ in range(2)], counts(step)) == ([1, 1], (1, 0))
 
 
-def test_hidden_state_is_refused_by_its_path_unless_it_is_frozen(stream):
-    state = SimpleNamespace(rng=np.random.default_rng(0))
+def test_hidden_state_runs_eagerly_unless_it_is_frozen(stream):
+    state = SimpleNamespace(numbers=iter(range(99)))
 
     def step(stream):
-        return of_byte(stream, state.rng.integers(1, 2))
+        return of_byte(stream, next(state.numbers))
 
-    with pytest.raises(rt.ArgumentTypeError, match=r"state\.rng"):
-        rt.graphed(step)(stream)
-    with pytest.raises(rt.ArgumentTypeError, match=r"random\.randrange"):
-        rt.graphed(lambda stream: of_byte(stream, random.randrange(9)))(stream)
-    assert first(rt.graphed(step, frozen=["state.rng"])(stream)) == 1
+    followed, frozen = rt.graphed(step), rt.graphed(step, frozen=["state.numbers"])
+    assert [first(followed(stream)) for _ in range(4)] == [0, 1, 2, 3]
+    assert all("state.numbers" in reason and __file__ in reason for reason in followed.stats().reasons)
+    assert [first(frozen(stream)) for _ in range(2)] == [4, 4]
 
 
 def test_indirect_reads_are_followed(device, stream, monkeypatch):
@@ -188,14 +164,17 @@ def test_indirect_reads_are_followed(device, stream, monkeypatch):
         assert [first(step(stream)) for step in steps] == [byte] * len(steps)
 
 
-def test_state_that_other_threads_own_is_refused(stream):
-    local, event = threading.local(), threading.Event()
-    for step, path in (
-        (lambda on: of_byte(on, local.byte), "local"),
-        (lambda on: of_byte(on, event.is_set()), "event"),
-    ):
-        with pytest.raises(rt.ArgumentTypeError, match=f"follow {path}:"):
-            rt.graphed(step)(stream)
+def test_each_thread_reads_its_own_locals(stream):
+    local = threading.local()
+    step = rt.graphed(lambda stream: of_byte(stream, local.byte))
+
+    def work(byte):
+        local.byte = byte
+        return first(step(stream))
+
+    with ThreadPoolExecutor(1) as other:
+        assert [work(1), other.submit(work, 2).result(), first(step(stream))] == [1, 2, 1]
+    assert counts(step) == (2, 0)
 
 
 def test_tensors_that_a_function_appends_are_each_calls_own(device, stream):
@@ -209,13 +188,19 @@ def test_tensors_that_a_function_appends_are_each_calls_own(device, stream):
         for byte in range(6):
             step(stream, filled(device, byte, 1))
     assert [each.numpy().tolist() for each in inputs + outputs] == [[byte] for byte in range(6)] * 2
-    assert marks == [1], "a log of plain values is a side effect, which happens at the capture"
+    assert marks == [1] * 6
 
 
-def test_too_much_state_is_refused_quickly(stream):
-    table = list(range(1_000_000))
-    with pytest.raises(rt.ArgumentTypeError, match="more than 100,000 values"):
-        rt.graphed(lambda stream: of_byte(stream, table[1]))(stream)
+def test_a_large_container_costs_only_what_is_read_of_it(stream):
+    table = [1] * 1_000_000
+    one, whole = (
+        rt.graphed(lambda stream: of_byte(stream, table[1])),
+        rt.graphed(lambda stream: of_byte(stream, max(table))),
+    )
+    for table[1] in (1, 1, 2):
+        assert first(one(stream)) == first(whole(stream)) == table[1]
+    assert (counts(one), counts(whole)) == ((2, 0), (0, 3))
+    assert all("100,000 items" in reason for reason in whole.stats().reasons)
 
 
 @pytest.mark.parametrize("way", ["store", "alias", "cache"])
@@ -346,7 +331,10 @@ def test_a_result_that_does_not_follow_the_batch_is_never_cut(device, stream):
         (lambda stream, x: len(x), "length"),
     ):
         with pytest.raises(rt.ArgumentError, match=cause):
-            rt.graphed(step, buckets=[8])(stream, x)
+            rt.graphed(step, buckets=[8]).prepare(stream, x)
+        result = (graphed := rt.graphed(step, buckets=[8]))(stream, x)
+        assert result == 5 if cause == "length" else result.shape == (8,)
+        assert any(cause in reason for reason in graphed.stats().reasons)
     assert rt.graphed(lambda stream, x: copy_of(stream, x[0]), buckets=[8], whole=[0])(stream, x).shape == (
         8,
     )

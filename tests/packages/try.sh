@@ -53,7 +53,7 @@ from_git=("git+file://$root")
 for plugin in "$root"/plugins/*; do from_git+=("git+file://$root#subdirectory=plugins/${plugin##*/}"); done
 while read -r python; do
     try "$python" sdists "$root"/dist/*.tar.gz < /dev/null
-    # rt.graphed reads bytecode, which differs between Python versions.
-    env/bin/python -m pytest --quiet --no-header -k "not torch" tests/graph/test_graphed_state.py < /dev/null | tail -n 1
+    # rt.graphed follows instructions, which differ between Python versions.
+    env/bin/python -m pytest --quiet --no-header -k "not torch" tests/graph/test_{graphed_state,graphed_effects,python_programs}.py < /dev/null | tail -n 1
     try "$python" "the git URL" "${from_git[@]}" < /dev/null
 done < <(sed -n '1p;$p' <<< "$pythons" | uniq)

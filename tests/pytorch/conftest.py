@@ -22,11 +22,7 @@ def place(request, monkeypatch):
     """Where tensors go. The CPU stands in for a GPU."""
     if request.param == "cuda":
         return request.getfixturevalue("cuda")
-    from infinirt_core._graphed.trace import state_of
-    from infinirt_core.libraries.torch.graphed import calls
-    from tests.pytorch.emulation import EmulatedGpu
+    from tests.pytorch import emulation
 
-    gpu = EmulatedGpu()
-    monkeypatch.setattr(calls, "gpu_for", lambda tensors: gpu)
-    monkeypatch.setattr(calls, "state_of", lambda options, call, _: state_of(options, call, True))
+    emulation.install(monkeypatch)
     return "cpu"

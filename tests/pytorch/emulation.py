@@ -1,29 +1,42 @@
 """Stands in for a GPU, so that all of `graphed` but the native capture runs on the CPU."""
 
+from functools import partial
+from weakref import WeakKeyDictionary
+
+import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 
 import infinirt_core as rt
-from infinirt_core._graph.record.watchers import UncapturedWork
-from infinirt_core.libraries.torch.graphed.gpu import Captured
-from infinirt_core.libraries.torch.tensors import copy_on_host, tensors_in
-from infinirt_core.libraries.torch.watch.base import Watch, locate
-from infinirt_core.libraries.torch.watch.questions import Questions
+from infinirt_core.libraries.torch.arrays import tensor_count, tensors_in
+from infinirt_core.libraries.torch.capture import gpu
+from infinirt_core.libraries.torch.capture.captured import FunctionWatch, TorchCaptured
+from infinirt_core.libraries.torch.capture.watch import Watch, locate
+from infinirt_core.plugin.errors import Uncapturable
 
 CPU = torch.device("cpu")
 
 
-class Tape(Watch):
-    """Records operations on the CPU, then undoes their writes, as if they had been captured."""
+def install(patch=None):
+    """From now on, or until `patch` is undone, PyTorch's CPU tensors are captured and replayed."""
+    emulated = EmulatedGpu()
+    (patch or pytest.MonkeyPatch()).setattr(gpu, "gpu_for", lambda tensors, open_backend: emulated)
 
-    def __init__(self, arguments=()):
+
+class Tape(Watch):
+    """Records operations on the CPU, then undoes their writes, as if they had been captured.
+
+    It keeps only tensors of its own, which `aliases` counts for each storage.
+    """
+
+    def __init__(self):
         super().__init__(CPU)
-        self.questions = Questions(arguments)
-        self.steps, self.made, self._saved = [], set(), {}
-        self._seeds = {}
+        self.steps, self.made, self.aliases = [], set(), WeakKeyDictionary()
+        self._saved, self._seeds = {}, {}
 
     def record(self, function):
         seed = torch.get_rng_state()
-        self.begin()
+        self.start()
         try:
             return function()
         finally:
@@ -46,55 +59,96 @@ class Tape(Watch):
                 self._saved[storage] = storage.clone()
         if operation.generator is not None:
             self._seeds.setdefault(operation.generator, operation.generator.get_state())
+        function, args, kwargs = operation.run.func, operation.run.args, operation.run.keywords
+        args, kwargs = tree_map_only(torch.Tensor, self._alias, (args, kwargs))
         result = operation.run()
         uses = operation.uses(result)
-        new = {storage for storage, _, _, _, is_new, *_ in uses if is_new}
-        self.made |= new
-
-        def again():
-            with torch.inference_mode():
-                for old, fresh in zip(tensors_in([result]), tensors_in([operation.run()]), strict=True):
-                    if old.untyped_storage() in new:
-                        old.untyped_storage().copy_(fresh.untyped_storage())
-
-        self.steps.append((again, operation, uses))
+        self.made |= {use.storage for use in uses if use.is_new}
+        targets = [each.untyped_storage() for each in tensors_in([result])]
+        new = [
+            storage if any(use.is_new and use.storage is storage for use in uses) else None
+            for storage in targets
+        ]
+        self.steps.append((partial(_run_again, partial(function, *args, **kwargs), new), uses))
         return result
 
-    def answer(self, questions, question, run):
-        return questions.ask(question)
+    def _alias(self, tensor):
+        storage = tensor.untyped_storage()
+        self.aliases[storage] = self.aliases.get(storage, 0) + 1
+        with torch.inference_mode():
+            blank = torch.empty(0, dtype=tensor.dtype)
+            alias = blank.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+        torch._C._set_conj(alias, tensor.is_conj()), torch._C._set_neg(alias, tensor.is_neg())
+        return alias
 
     def decline(self, what, run):
-        raise UncapturedWork(f"{locate()[0]}: {what}")
+        raise Uncapturable(f"{locate()[0]}: {what}")
 
 
-class EmulatedGpu:
-    place = CPU
-    copy = staticmethod(copy_on_host)
+def _run_again(run, storages):
+    with torch.inference_mode(), torch.autocast("cpu", enabled=False):
+        for storage, fresh in zip(storages, tensors_in([run()]), strict=True):
+            if storage is not None:
+                storage.copy_(fresh.untyped_storage())
 
-    def __init__(self):
-        self._stream = rt.device("cpu").stream()
 
-    def capture(self, call, pool, script, state, stand_ins):
-        tape = Tape(stand_ins)
-        result = tape.record(call)
-        with self._stream.capture(pool=pool) as graph:
-            self._stream.eager(lambda stream: ([again() for again, _, _ in tape.steps], stream.record()))
-        external = {}
-        for storage, _, _, mode, *_ in (use for _, _, uses in tape.steps for use in uses):
-            if storage not in tape.made:
-                external[storage] = external.get(storage, 0) | mode
-        return Captured(
-            graph,
-            result,
-            list(external.items()),
-            False,
-            lambda each: each.untyped_storage() in tape.made,
-            tape.questions,
-            tape,
-        )
+class _FunctionTape(FunctionWatch, Tape):
+    def outside(self, run):
+        return run()
 
-    def current_stream(self):
-        return self._stream
 
+class _Captured(TorchCaptured):
     def note_use(self, tensors):
         pass
+
+    def data_guards_hold(self):
+        self.stream.synchronize()
+        return super().data_guards_hold()
+
+    def survivors(self):
+        counts = self._counts | dict.fromkeys(self._made, 1)
+        return [
+            each.data_ptr()
+            for each, count in counts.items()
+            if tensor_count(each) - self.aliases.get(each, 0) >= count
+        ]
+
+    def is_stale(self):
+        return any(tensor_count(each) <= self.aliases.get(each, 0) for each in self._unfollowed)
+
+    def evacuate(self):
+        """Each graph has memory of its own."""
+
+
+class EmulatedGpu(gpu.Gpu):
+    def __init__(self):
+        self.place, self.device = CPU, rt.device("cpu")
+        self._stream = self.device.stream()
+
+    def synchronize(self):
+        self._stream.synchronize()
+
+    def on_current_stream(self, queue_work):
+        try:
+            return queue_work(self._stream)
+        finally:
+            self._stream.synchronize()
+
+    def capture(self, run, warm_up):
+        tape = _FunctionTape()
+        tape.prepare(run)
+        with gpu.fit_for_capture():
+            result = tape.record(run.call)
+        steps = [again for again, _ in tape.steps]
+        with run.capture(self._stream, []) as graph:
+            self._stream.eager(lambda stream: (stream.synchronize(), [again() for again in steps]))
+        external = {}
+        for use in (use for _, uses in tape.steps for use in uses if use.storage not in tape.made):
+            external[use.storage] = external.get(use.storage, 0) | use.mode
+        made = {each.data_ptr() for each in tape.made}
+        captured = _Captured(graph, run, tape, external.items(), made.__contains__, False)
+        captured.stream, captured.aliases = self._stream, tape.aliases
+        captured._unfollowed = [
+            each for each in captured._unfollowed if tensor_count(each) > tape.aliases.get(each, 0)
+        ]
+        return result, captured

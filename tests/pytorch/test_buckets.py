@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import infinirt_core as rt
-from infinirt_core.libraries.torch.graphed import dry_run
+from infinirt_core.libraries.torch.capture import dry_run
 from tests.pytorch.support import counts, have_same_bits, reasons, small_bert
 
 TEXT = {

@@ -12,11 +12,13 @@ from infinirt_core._engine.work import READ, WRITE, fill_work, foreign_access
 from infinirt_core._graph.control import ForeignWork
 from infinirt_core._graph.nodes import Source
 from infinirt_core._graph.passes.pipeline import make_plan
+from infinirt_core._graph.record.operations import OperationNodes
 from infinirt_core._graph.recording import Recording
-from infinirt_core.libraries.torch.watch.reuse import Foreseen, HeldBlocks
-from infinirt_core.libraries.torch.watch.schemas import schema_of
-from infinirt_core.libraries.torch.watch.spans import OperationSpan, Surroundings
+from infinirt_core.libraries.torch.capture.recorder import is_atens, is_elementwise, with_temporaries
+from infinirt_core.libraries.torch.capture.reuse import Foreseen, HeldBlocks
+from infinirt_core.libraries.torch.capture.schemas import schema_of
 from infinirt_core.plugin import ForeignOp
+from infinirt_core.plugin.arrays import LibraryWork, OperationSpan
 from tests.pytorch.emulation import Tape
 from tests.pytorch.support import have_same_bits, small_bert, small_llama
 
@@ -78,8 +80,10 @@ PROGRAMS = {"decoder": decoder, "encoder": encoder, "statistics": shared_statist
 PROGRAMS |= {f"random {seed}": random_program(seed) for seed in range(8)}
 
 
-def span(index, ranges, surroundings, may_use_workspace=False):
-    return OperationSpan(0, 0, index, "op", Source("", 0), ranges, "", may_use_workspace, surroundings)
+def span(ranges, temporaries=(), arguments_of=None, workspaces=()):
+    described = OperationSpan(0, 0, "op", Source("", 0), [(*each, None)[:4] for each in ranges], "", True)
+    work = LibraryWork([], workspaces, is_atens, is_elementwise)
+    return OperationNodes(with_temporaries(described, temporaries), work, arguments_of)
 
 
 def kernel(node, name="library"):
@@ -93,10 +97,10 @@ def planned_steps(cpu, works):
 
 
 def works_of(tape):
-    works, surroundings = [], Surroundings(None, {})
-    for index, (_, _, uses) in enumerate(tape.steps):
-        ranges = [(start, length, mode, dtype) for _, _, _, mode, _, start, length, dtype in uses]
-        works += span(index, ranges, surroundings).describe(kernel(index))
+    works = []
+    for index, (_, uses) in enumerate(tape.steps):
+        ranges = [(use.start, use.length, use.mode, use.dtype) for use in uses]
+        works += span(ranges).describe(kernel(index))
     return works
 
 
@@ -123,7 +127,7 @@ def test_every_allowed_order_gives_the_same_bits(cpu, name, mode):
             order = random_order(steps, choose)
             assert order != sorted(order)
             tape.undo()
-            for storage in {each[0] for _, _, uses in tape.steps for each in uses if each[4]}:
+            for storage in {use.storage for _, uses in tape.steps for use in uses if use.is_new}:
                 storage.fill_(0)
             for index in order:
                 tape.steps[index][0]()
@@ -135,37 +139,32 @@ def predecessors(steps):
 
 
 def test_hidden_temporaries_and_workspaces_are_conflicts(cpu):
-    size, workspace = 1 << 20, foreign_access(1 << 40, 4096, READ | WRITE)
+    size, workspaces = 1 << 20, [(1 << 40, 4096)]
     arguments = {2: array("Q", [(1 << 40) + 256]).tobytes(), 3: None}
-    temporaries = {"0": [(1 << 30, 512)], "1": [(1 << 30, 256)]}
-    surroundings = Surroundings(lambda node: arguments.get(node, bytes(8)), temporaries, [workspace])
-    works = [
-        work
-        for index in range(5)
-        for work in span(index, [((index + 1) * size, size, WRITE)], surroundings, True).describe(
-            kernel(index)
-        )
-    ]
+    temporaries, works = {0: [(1 << 30, 512)], 1: [(1 << 30, 256)]}, []
+    for index in range(5):
+        ranges, arguments_of = [((index + 1) * size, size, WRITE)], lambda node: arguments.get(node, bytes(8))
+        works += span(ranges, temporaries.get(index, ()), arguments_of, workspaces).describe(kernel(index))
     assert predecessors(planned_steps(cpu, works)) == {0: [], 1: [0], 2: [], 3: [2], 4: []}
 
 
 def test_an_operation_is_opaque_if_its_temporaries_or_fills_are_unexplained():
     ranges, stray = [(4096, 64, READ | WRITE)], {1: fill_work(foreign_access(8192, 4, WRITE), 0)}
-    assert span(0, ranges, Surroundings(None, None)).describe(kernel(0))[0].opaque
-    assert all(work.opaque for work in span(0, ranges, Surroundings(None, {})).describe(stray | kernel(2)))
-    explained = span(0, ranges, Surroundings(None, {"0": [(8192, 4)]})).describe(stray | kernel(2))
+    assert span(ranges, None).describe(kernel(0))[0].opaque
+    assert all(work.opaque for work in span(ranges).describe(stray | kernel(2)))
+    explained = span(ranges, [(8192, 4)]).describe(stray | kernel(2))
     assert [(work.kind, work.opaque) for work in explained] == [("fill", ""), ("foreign", "")]
 
 
 def test_an_elementwise_kernel_in_an_operation_needs_only_what_it_is_passed(cpu):
     size = 1 << 20
     x, statistics, mean, out = (size * place for place in range(1, 5))
-    surroundings = Surroundings(lambda node: array("Q", [statistics, mean]).tobytes(), {})
+    arguments_of = lambda node: array("Q", [statistics, mean]).tobytes()
     ranges = [(x, size, READ), (statistics, 64, READ), (mean, 64, WRITE), (out, size, WRITE)]
     nodes = kernel(1, "_ZN2at6native29vectorized_elementwise_kernel") | kernel(2, "_ZN2at6native9transform")
     works = [
-        *span(0, [(x, size, WRITE)], surroundings).describe(kernel(0)),
-        *span(1, ranges, surroundings).describe(nodes),
+        *span([(x, size, WRITE)]).describe(kernel(0)),
+        *span(ranges, (), arguments_of).describe(nodes),
     ]
     assert predecessors(planned_steps(cpu, works)) == {0: [], 1: [], 2: [0, 1]}
 

@@ -303,7 +303,7 @@ def test_buckets_pad_and_cut(place):
         ours = torch.randn(rows, 2, device=place)
         theirs = ours.clone()
         assert have_same_bits((graphed(ours), ours), (step(theirs), theirs))
-    assert counts(graphed) == (2, 5, 7) and "largest bucket" in reasons(graphed)
+    assert counts(graphed) == (2, 6, 6) and "largest bucket" in reasons(graphed)
 
 
 @pytest.mark.parametrize("function", [lambda x: x.sum(0), lambda x: (x * 2, len(x))])

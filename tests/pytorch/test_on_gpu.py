@@ -62,7 +62,7 @@ def test_independent_operations_become_branches_with_their_modules_names():
     model = Branches().to("cuda", torch.bfloat16)
     graphed = rt.graphed(model)
     agree(graphed, model, (2, 16384), 200, torch.bfloat16)
-    steps = graphed._latest()._prepared()._plan.steps
+    steps = graphed.graphed._latest()._prepared()._plan.steps
     assert max(step.depth for step in steps) < len(steps) / 2, graphed.explain()
     assert "aten.addmm in heads.3" in graphed.draw().dot() and "test_on_gpu.py" in graphed.explain()
 
@@ -250,7 +250,7 @@ def test_a_compiled_model_decodes_with_the_same_bits():
         outcomes.append(logits)
         if call is graphed:
             assert graphed.stats().replays >= 18, reasons(graphed)
-            assert not any(node.opaque for node in graphed._latest().nodes), graphed.explain()
+            assert not any(node.opaque for node in graphed.graphed._latest().nodes), graphed.explain()
     assert have_same_bits(*outcomes)
 
 
@@ -446,7 +446,7 @@ def test_a_replaced_tensor_in_a_librarys_globals_is_seen(monkeypatch):
     for value in (1, 2, 3):
         torch.nn.functional.scale = torch.full((1,), value, device="cuda")
         assert [graphed(torch.ones(1, device="cuda")).item() for _ in range(4)] == [value] * 4
-    assert graphed.stats().replays >= 4 and "replaced" in reasons(graphed)
+    assert counts(graphed) == (3, 9, 3), reasons(graphed)
 
 
 def test_a_graph_of_twenty_thousand_operations():

@@ -61,6 +61,8 @@ cdef class Capture(WorkSink):
     cdef public bint has_host_views
     # Set for a graphed function's, whose results are copied out, and which can run as a plain call instead.
     cdef public bint is_graphed
+    # How many libraries' plugins were loaded when it began.
+    cdef Py_ssize_t _library_count
     # Other libraries' `Watcher`s. Unless they are given beforehand, each loaded library has its usual one.
     cdef public list watchers
     cdef readonly Transfers _transfers

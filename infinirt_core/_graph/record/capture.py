@@ -24,13 +24,13 @@ from infinirt_core._graph.nodes import OWN_CODE, calling_line, describe_work
 from infinirt_core._graph.record.declared import DeclaredSpan
 from infinirt_core._graph.record.native import NativeCapture, Place
 from infinirt_core._graph.record.pool import GraphPool
+from infinirt_core._graph.record.site import Site
 from infinirt_core._graph.record.temporaries import Temporaries
 from infinirt_core._graph.record.uploads import Uploads
-from infinirt_core._graph.record.watchers import UncapturedWork, Watcher
 from infinirt_core._graph.recording import Recording
 from infinirt_core._interop.libraries import loaded_libraries
 from infinirt_core._transfer.route import Transfers
-from infinirt_core.plugin.errors import ArgumentError, CaptureError, Error, ResourceLimitError
+from infinirt_core.plugin.errors import ArgumentError, CaptureError, Error, ResourceLimitError, Uncapturable
 
 if TYPE_CHECKING:
     from cython.cimports.infinirt_core._graph.record.capture import (
@@ -43,6 +43,7 @@ if TYPE_CHECKING:
     )
 
     from infinirt_core import cython_types as cython
+    from infinirt_core.plugin.arrays import Watcher
 else:
     import cython
 
@@ -86,7 +87,7 @@ class Capture(WorkSink):
     """It is a queue's `Recorder`. The backend captures too only once another library could add work."""
 
     def __init__(
-        self, stream: object, queue: Queue, transfers: Transfers, mode: Any, pool: Any, foreign_work: Any
+        self, stream: Any, queue: Queue, transfers: Transfers, mode: Any, pool: Any, foreign_work: Any
     ) -> None:
         if pool is not None and not isinstance(pool, GraphPool):
             wrong_type(pool, "pool", "a GraphPool")
@@ -132,10 +133,12 @@ class Capture(WorkSink):
         self._was_begun = self._is_active = True
         try:
             _captures.append(self)
+            libraries = loaded_libraries()
+            self._library_count = len(libraries)
             if self.watchers is None:
-                self.watchers = [library.watch(self) for library in loaded_libraries()]
+                self.watchers = [each for library in libraries if (each := library.watch_capture())]
             for watcher in self.watchers:
-                watcher.begin()
+                watcher.begin(Site(self, self._stream.device, self._pool))
             self._admit(self.origin)
         except BaseException:
             self._abort()
@@ -241,10 +244,10 @@ class Capture(WorkSink):
         return "its work"
 
     def _check_watched(self) -> None:
-        for library in loaded_libraries()[len(self.watchers or ()) :]:
-            if library.current_stream(self._transfers.context):
+        for library in loaded_libraries()[self._library_count :]:
+            if library.current_stream(self._transfers.context.dlpack_type, self._transfers.context.index):
                 raise CaptureError(
-                    f"{library.NAME} was imported inside the capture, so its memory could not be kept for "
+                    f"{library.name} was imported inside the capture, so its memory could not be kept for "
                     "the graph; import it beforehand"
                 )
 
@@ -511,7 +514,7 @@ class Capture(WorkSink):
     def refuse(self, reason: str) -> NoReturn:
         """Stop another library from doing what no replay would repeat."""
         if self.is_graphed:
-            raise UncapturedWork(reason)
+            raise Uncapturable(reason)
         self._spoil(CaptureError(f"{reason}, which no replay of the capture begun at {self._began} would do"))
 
     def before_allocation(self) -> Any:

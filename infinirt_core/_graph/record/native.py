@@ -4,18 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
-from typing import Any, TypeAlias
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from infinirt_core._engine.lifetimes import Handle
 from infinirt_core._engine.queue import Queue
 from infinirt_core._engine.work import Work
 from infinirt_core._graph.record.declared import Span
+from infinirt_core._graph.record.operations import OperationNodes, adopt
 from infinirt_core._graph.record.read_native import read_native_graph
-from infinirt_core._graph.record.watchers import Watcher
 from infinirt_core._graph.recording import Recording
 from infinirt_core._transfer.route import Transfers
 from infinirt_core.plugin.errors import Error, ResourceLimitError, UnsupportedError
 from infinirt_core.plugin.ops import FillOp
+
+if TYPE_CHECKING:
+    from infinirt_core.plugin.arrays import LibraryWork, Watcher
 
 _PLACEHOLDER_KINDS = {"eager", "conditional", "event"}
 
@@ -128,8 +132,7 @@ class NativeCapture:
         if self._is_exposed:
             self._guard.close()
             recording.keep_alive = self._kept
-            spans = [*self._end_watchers(recording), *self.declared]
-            self._indices = read_native_graph(recording, self._ours, spans)
+            self._read_back(recording)
         if recording.unreadable_reason and not recording.can_replay_native:
             raise UnsupportedError(
                 f"{recording.name} cannot have parameters, conditionals or eager segments: "
@@ -146,15 +149,26 @@ class NativeCapture:
             with suppress(Error):
                 self._context.handles.own("graph_destroy", self._driver.end_capture(self._origin.handle))
             self._is_open = False
-        self._end_watchers(None)
+        self._end_watchers(False)
         with suppress(Error):
             self._guard.close()
 
-    def _end_watchers(self, recording: Recording | None) -> list[Span]:
-        spans: list[Span] = []
+    def _read_back(self, recording: Recording) -> None:
+        works, arguments_of = self._end_watchers(True), partial(self._driver.call, "node_arguments")
+        spans = [[OperationNodes(span, work, arguments_of) for span in work.spans] for work in works]
+        every_span = [*(span for each in spans for span in each), *self.declared]
+        self._indices = read_native_graph(recording, self._ours, every_span)
+        for work, own in zip(works, spans, strict=True):
+            adopt(recording, work)
+            is_described = sum(span.count for span in own) >= len(recording.works)
+            work.is_whole = is_described and not recording.unreadable_reason
+
+    def _end_watchers(self, has_succeeded: bool) -> list[LibraryWork]:
+        works = []
         while self._watchers:
-            spans += self._watchers.pop().end_native(recording)
-        return spans
+            if (work := self._watchers.pop().end_native(has_succeeded)) is not None:
+                works.append(work)
+        return works
 
 
 def _can_replay(recording: Recording) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from infinirt_core._engine.queue import LEGACY_STREAM
+from infinirt_core.plugin import LEGACY_STREAM
 
 _DLPACK_CUDA, _DLPACK_ROCM, _DLPACK_EXTENSION = 2, 10, 12
 

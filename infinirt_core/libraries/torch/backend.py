@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 
-from infinirt_core._graph.record.pool import GraphPool
-from infinirt_core._graphed.function import Graphed
+from infinirt_core import Graphed, GraphPool
 
 # Results are copied out at once, so every compiled graph of a device can share its temporaries' memory.
 _pools: dict[object, GraphPool] = {}
@@ -30,17 +29,16 @@ def compile_graph(
     count = is_static.count(False)
     arrange, restore = _picker(order), _picker(sorted(range(len(order)), key=order.__getitem__))
 
-    def step(given: tuple[Any, ...], state: tuple[Any, ...], owner: object) -> Any:
+    def step(given: tuple[Any, ...], state: tuple[Any, ...]) -> Any:
         return compiled(*restore(given + state))
 
     device = next((each.device for each in inputs if torch.is_tensor(each) and not each.is_cpu), None)
     pool = _pools.setdefault(device, GraphPool())
-    graphed = Graphed(step, static=["state", "owner"], frozen=["compiled", "restore"], pool=pool)
+    graphed = Graphed(step, static=["state"], frozen=["compiled"], pool=pool)
 
     def call(*args: Any) -> Any:
         args = arrange(args)
-        # Instances of one class share compiled code. The first weight tells whose call this is.
-        return graphed(args[:count], args[count:], args[count] if len(args) > count else None)
+        return graphed(args[:count], args[count:])
 
     return call
 

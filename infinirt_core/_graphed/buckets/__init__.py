@@ -1,0 +1,1 @@
+"""Rounding lengths up to buckets, and cutting results back."""

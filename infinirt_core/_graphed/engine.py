@@ -1,0 +1,418 @@
+"""What happens to a call that finds no graph: it is a warm-up, a capture, or after a failure a plain call.
+
+A library's first call with a key is a warm-up: a plain call under watch, in which it compiles and tunes what
+it must. The next is captured, and its result comes from the first replay. Our own work needs no warm-up
+unless the function writes Python state. Nothing runs on the device that the program did not ask for.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from inspect import Signature
+from typing import Any
+
+from infinirt_core._graph.nodes import calling_line
+from infinirt_core._graph.record.pool import GraphPool
+from infinirt_core._graphed.arguments.call import Call
+from infinirt_core._graphed.arguments.pytree import end_trial, tensors_in
+from infinirt_core._graphed.arrays import LibraryArrays, memory_of
+from infinirt_core._graphed.attempt import Attempt, Options, settled
+from infinirt_core._graphed.backoff import Backoff
+from infinirt_core._graphed.buckets.fit import Buckets, Fit
+from infinirt_core._graphed.buckets.shapes import Outline, ResultShapes, Uncuttable
+from infinirt_core._graphed.cache import GraphCache
+from infinirt_core._graphed.inputs import StaticInputs
+from infinirt_core._graphed.lookup import Lookup
+from infinirt_core._graphed.own_capture import OwnDevice
+from infinirt_core._graphed.replay import Entry, Variant
+from infinirt_core._graphed.state.guards import Guard
+from infinirt_core._graphed.state.observe import CollectorPaused, Mode
+from infinirt_core._interop.libraries import library_of, loaded_libraries
+from infinirt_core.plugin.arrays import GraphDevice, WarmUp
+from infinirt_core.plugin.errors import ArgumentError, ResourceLimitError, Uncapturable
+
+FIRST_CALL = "it is the first call with these arguments and this state"
+KEEPS_TENSOR = "it keeps a tensor that it made or was given"
+_SHORTER_CALL = "it is the shortest call so far in its bucket, and shows how the results are cut"
+SETS_UP = "it warns, or fills a cache"
+_LOCATED = re.compile(r".+:\d+: ")
+_MOST_WARM_UPS = 64
+# After so many warm-ups with no capture, keys and states seem not to come back, and a new one is only noted.
+_PATIENCE = 32
+# What lies round an argument is copied in with it for a kernel that may reach there.
+LEAST_MARGIN, _MOST_MARGIN = 64 << 10, 4 << 20
+
+
+@dataclass
+class _Warm:
+    """A key whose plain call went well. It `is_full` if that had the bucket's own shapes."""
+
+    warm_up: WarmUp
+    is_full: bool
+    shapes: ResultShapes
+
+    def blocks(self) -> dict[int, int]:
+        return {}
+
+
+class Engine(Lookup):
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        signature: Signature,
+        static: frozenset[str],
+        params: frozenset[str],
+        buckets: Buckets | None,
+        cache: GraphCache,
+        options: Options,
+        pool: GraphPool | None,
+    ) -> None:
+        super().__init__(function, signature, static, params, buckets, cache)
+        self.options, self.is_frozen = options, False
+        self.margins: dict[int, int] = {}
+        self._pool = pool
+        self._pools: dict[object, GraphPool] = {}
+        self._backoff, self._warm_ups, self._fruitless = Backoff(), GraphCache(_MOST_WARM_UPS, None), 0
+        # Whether the function was seen to use our streams. None until a plain call has been watched.
+        self._uses_runtime: bool | None = None
+
+    def clear(self) -> None:
+        self.cache.clear()
+        self._warm_ups.clear()
+        if self.buckets is not None:
+            self.buckets.forget()
+
+    def call_plainly(self, args: Sequence[Any], kwargs: dict[str, Any], reason: str) -> Any:
+        self._count(reason)
+        return self.function(*args, **kwargs)
+
+    def _count(self, reason: str) -> None:
+        """A reason that names no line gets the call's."""
+        is_general = (
+            reason in (FIRST_CALL, _SHORTER_CALL) or "largest bucket" in reason or _LOCATED.match(reason)
+        )
+        with self.lock:
+            self.tally.count(reason if is_general else f"{calling_line()}: {reason}")
+
+    def learn_strides(self, call: Call) -> bool:
+        """Kernels refuse strided views that are not marked. Say whether such a call needs dense copies."""
+        if (
+            self.makes_dense is not None
+            or call.family.library
+            or all(each.is_contiguous for each in call.tensors)
+        ):
+            return False
+        self.makes_dense = False
+        device = call.family.device_for(call)
+        try:
+            Attempt(self.options, call, device, Mode.FIRST_CAPTURE, call.arrays).try_capture(
+                self.pool_for(device)
+            )
+        except Uncapturable as obstacle:
+            self.makes_dense = isinstance(obstacle.__cause__, ArgumentError)
+        if self.buckets is not None:
+            self.buckets.forget()
+        return self.makes_dense
+
+    def miss(self, call: Call) -> Any:
+        if self.learn_strides(call) and self.admit(call):
+            return self.serve(call)
+        if call.fit.obstacle and not (
+            call.makes_dense and not all(each.is_contiguous for each in call.tensors)
+        ):
+            raise Uncapturable(call.fit.obstacle)
+        if self.is_frozen:
+            bucket = (
+                f" in the bucket for {call.fit.dimensions.describe(call.fit.bucket)}"
+                if call.fit.bucket
+                else ""
+            )
+            raise Uncapturable(f"it is frozen, and no graph{bucket} is for these arguments and this state")
+        variants = self.matching(self._warm_ups.variants, call)
+        warm: _Warm | None = variants[0].entry if variants else None
+        if warm is None and (reason := self._backoff.take_turn(call.key)):
+            raise Uncapturable(reason)
+        has_failed_before = bool(self._backoff.last_reason(call.key))
+        try:
+            with CollectorPaused():
+                return self._warm_up_or_capture(call, variants, warm, has_failed_before)
+        except OtherRoute:
+            is_rerouted = True
+        except Uncapturable as obstacle:
+            self._fail(call, str(obstacle))
+            if warm is not None or call.family.library or has_failed_before:
+                raise
+            is_rerouted = False
+        if not is_rerouted:
+            return self._warm_up(call, is_retry=True)
+        args, kwargs = call.split(call.args)
+        return self.serve(call) if self.admit(call) else self.function(*args, **kwargs)
+
+    def _warm_up_or_capture(
+        self, call: Call, variants: list[Variant], warm: _Warm | None, has_failed: bool
+    ) -> Any:
+        if warm is None and (call.family.library or has_failed):
+            return self._warm_up(call)
+        if warm is not None and call.family.library and not self._knows_shapes(warm.shapes, call):
+            return self._warm_up(call, [warm.shapes])
+        for variant in variants:
+            self._warm_ups.remove(variant)
+        return self._capture(call, warm)
+
+    def _fail(self, call: Call, reason: str) -> None:
+        """A function that uses both a library and our streams gets each kind of capture in turn."""
+        self._backoff.begin(call.key, reason)
+        is_open = (
+            call.leaves.stream is None and not call.leaves.has_own_tensors and self.library_arrays is not None
+        )
+        if is_open and self._uses_runtime and not len(self.cache):
+            self.prefers_own = not self.prefers_own
+
+    # Plain calls under watch.
+
+    def learn_shapes(self, call: Call) -> Any:
+        return self._warm_up(
+            call, [each.entry.shapes for each in self.matching(self.cache.variants, call) if each.entry]
+        )
+
+    def _warm_up(self, call: Call, learners: Sequence[ResultShapes] = (), is_retry: bool = False) -> Any:
+        """With `learners`, it only shows those the shapes of the results for its lengths."""
+        earlier = self._backoff.last_reason(call.key)
+        if self._fruitless >= _PATIENCE and not (earlier or learners):
+            raise Uncapturable(FIRST_CALL)
+        try:
+            device, obstacle = call.family.device_for(call), ""
+        except Uncapturable as error:
+            if self._uses_runtime is not None:
+                raise
+            device, obstacle = OwnDevice(None), str(error)
+        self.cache.drop_outdated()
+        attempt = Attempt(self.options, call, device, Mode.PLAIN)
+        self._watch(attempt, device)
+        result, warm_up = attempt.result, attempt.findings
+        self._uses_runtime = self._uses_runtime or attempt.observation.uses_runtime
+        shapes, outline = ResultShapes(call.fit, self.options.whole), Outline([], [])
+        try:
+            outline = attempt.outline()
+            shapes.learn(call.fit.lengths, outline)
+            self._knows_shapes(shapes, call)
+        except Uncapturable as error:  # The empty outline matches no other.
+            obstacle = obstacle or warm_up.obstacle or str(error)
+        obstacle = (
+            obstacle
+            or warm_up.obstacle
+            or ("" if attempt.has_only_set_flags and not earlier else attempt.change)
+        )
+        for each in learners:
+            each.learn(call.fit.lengths, outline)
+        if call.leaves.on_trial:
+            self.end_trials(call, warm_up, bool(attempt.change))
+            with suppress(Uncapturable):
+                self.admit(call)
+                shapes = ResultShapes(call.fit, self.options.whole)
+                shapes.learn(call.fit.lengths, outline)
+        if not (obstacle or learners):
+            self._keep_warm_up(call, attempt, _Warm(warm_up, not call.fit.is_short, shapes))
+        elif obstacle and not is_retry:
+            self._fail(call, obstacle)
+        self._count(obstacle or (_SHORTER_CALL if learners else earlier or FIRST_CALL))
+        return result
+
+    def _watch(self, attempt: Attempt, device: GraphDevice) -> None:
+        """Other threads wait for a warm-up, up to a step at which it could be waiting for them."""
+        is_released = False
+
+        def release() -> None:
+            nonlocal is_released
+            if not is_released:
+                is_released = True
+                self.lock.release()
+
+        attempt.observation.on_obstacle = release
+        try:
+            attempt.warm_up(self.pool_for(device))
+        finally:
+            if is_released:
+                self.lock.acquire()
+
+    def _keep_warm_up(self, call: Call, attempt: Attempt, warm: _Warm) -> None:
+        self._fruitless += 1
+        if self._fruitless > _PATIENCE:
+            self._backoff.begin(call.key, FIRST_CALL)
+        # After a trial, the call has other roots than those that were followed.
+        guard = attempt.observation.seal(call.leaves.roots)
+        if guard is not None:
+            self._warm_ups.keep_below_limit()
+            self._warm_ups.add(call.key, warm, guard, self.calls)
+
+    def end_trials(self, call: Call, warm_up: WarmUp, has_changed: bool) -> None:
+        """An object whose tensors the function writes is its state, as a cache is. Any other is an input."""
+        for value in call.leaves.on_trial or ():
+            is_written = any(memory_of(each)[0] in warm_up.written for each in tensors_in(value))
+            if is_written or has_changed or not warm_up.obstacle:
+                end_trial(self.uses, value, is_written or has_changed)
+
+    # Captures.
+
+    def _capture(self, call: Call, warm: _Warm | None) -> Any:
+        device, fit = call.family.device_for(call), call.fit
+        shapes = ResultShapes(fit, self.options.whole) if warm is None else warm.shapes
+        warm_up, mode = (None, Mode.FIRST_CAPTURE) if warm is None else (warm.warm_up, Mode.CAPTURE)
+        self.make_room(call, device)
+        with self.tally.timing():
+            while True:
+                inputs = StaticInputs(call, device, fit.padded, self.margins, None)
+                if (
+                    call.family.library
+                    and warm is not None
+                    and not warm.is_full
+                    and warm.warm_up.can_be_undone
+                ):
+                    inputs.fill_from(call)
+                    warm_up = settled(partial(self.dry_run, call, device, inputs), None).findings
+                if call.family.library:
+                    inputs.fill_from(call)
+                attempt = self.record(call, device, inputs, warm_up, mode)
+                shapes.learn(fit.bucket, attempt.results.outline)
+                entry = self.instantiate(attempt, call, shapes)
+                if attempt.change or not (margins := entry.margins_needed(call)):
+                    break
+                attempt.observation.undo()
+                self.widen_margins(margins)
+            keeps_tensors, keeps_inputs = attempt.survivors()
+            guard = None
+            if not (attempt.change or keeps_tensors or attempt.observation.has_set_up):
+                guard = attempt.seal(call, entry)
+        if guard is None:
+            return self._run_once(call, attempt, entry, keeps_inputs)
+        if fit.is_short and call.family.library is None:
+            self.can_cut(entry, call)
+        self._knows_shapes(shapes, call)
+        self.keep(call, entry, guard)
+        return self.replay(entry, call) if self._knows_shapes(shapes, call) else self.learn_shapes(call)
+
+    def _run_once(self, call: Call, attempt: Attempt, entry: Entry, keeps_inputs: bool) -> Any:
+        """The capture had effects that no plain call had shown. Its graph serves this call if it can."""
+        reason = attempt.change or (SETS_UP if attempt.observation.has_set_up else KEEPS_TENSOR)
+        is_wrong = (
+            attempt.has_changed_arguments or (keeps_inputs and attempt.change) or entry.margins_needed(call)
+        )
+        is_state = any(attempt.observation.knows(each) for _, each in (call.leaves.containers or {}).values())
+        if is_wrong or is_state or call.fit.is_short or entry.is_aliased(call):
+            attempt.observation.undo()
+            raise Uncapturable(reason)
+        self._backoff.begin(call.key, reason)
+        self.tally.captures += 1
+        result = self.replay(entry, call)
+        entry.captured.evacuate()
+        return result
+
+    def record(
+        self, call: Call, device: GraphDevice, inputs: StaticInputs, warm_up: Any, mode: int
+    ) -> Attempt:
+        attempt = Attempt(self.options, call, device, mode, inputs)
+        capturing = [each for each in loaded_libraries() if each.captures]
+        is_open = not (
+            call.arrays or call.leaves.stream or call.values or self.library_arrays or len(self.cache)
+        )
+        attempt.observation.stops_at_libraries = bool(capturing) and is_open
+        try:
+            attempt.capture(self.pool_for(device), warm_up)
+        except Uncapturable:
+            if not attempt.observation.has_met_library:
+                raise
+            met = [
+                each for array in attempt.observation.arrays if (each := library_of(type(array))) in capturing
+            ]
+            self.library_arrays = LibraryArrays([*met, *capturing][0])
+            raise OtherRoute from None
+        return attempt
+
+    def dry_run(self, call: Call, device: GraphDevice, inputs: StaticInputs) -> Attempt:
+        """Run the function so that its library compiles and tunes. Its writes to tensors are undone."""
+        attempt = Attempt(self.options, call, device, Mode.AHEAD, inputs)
+        attempt.warm_up(self.pool_for(device), is_dry=True)
+        return attempt
+
+    def instantiate(self, attempt: Attempt, call: Call, shapes: ResultShapes) -> Entry:
+        while True:
+            try:
+                return Entry(attempt, call.family, shapes)
+            except ResourceLimitError:
+                if not len(self.cache):
+                    attempt.observation.undo()
+                    raise
+                self.cache.limit = len(self.cache)
+                self.cache.evict()
+
+    def keep(self, call: Call, entry: Entry, guard: Guard) -> Variant:
+        self.tally.captures, self._fruitless = self.tally.captures + 1, 0
+        self._backoff.forget(call.key)
+        self.cache.keep_below_limit()
+        variant: Variant = self.cache.add(call.key, entry, guard, self.calls)
+        self.cache.keep_to_budget()
+        return variant
+
+    def make_room(self, call: Call, device: GraphDevice) -> None:
+        cache = self.cache
+        cache.limit = min(cache.limit, device.device.capabilities["graph"].limits.get("graphs", cache.limit))
+        cache.drop_outdated()
+        for variant in list(cache.variants.get(call.key, ())) if call.family.library is None else ():
+            # Our graph holds the other libraries' arrays that it uses, and so cannot see them dropped.
+            if variant.guard is not None and any(map(library_of, map(type, variant.guard.watched()))):
+                cache.remove(variant)
+        cache.keep_below_limit()
+
+    def pool_for(self, device: GraphDevice) -> GraphPool:
+        return self._pool or self._pools.setdefault(device.device, GraphPool())
+
+    def widen_margins(self, needed: Mapping[int, int]) -> None:
+        if max(needed.values()) > _MOST_MARGIN:
+            raise Uncapturable(
+                "an argument is a small view of a large allocation, all of which a kernel with no "
+                "declarations may reach; declare the kernel's parameters, or pass a tensor of its own"
+            )
+        for place, spare in needed.items():
+            self.margins[place] = max(LEAST_MARGIN, 1 << (spare - 1).bit_length(), self.margins.get(place, 0))
+
+    def retire(self, variant: Variant) -> None:
+        if not self.is_frozen:
+            self.cache.remove(variant)
+
+    # The shapes of a padded call's results.
+
+    def can_cut(self, entry: Entry, call: Call) -> bool:
+        """Whether those are known for a call's lengths. Our own captures run nothing, and so can be asked."""
+        if call.family.library is None and not self._knows_shapes(entry.shapes, call):
+            with self.tally.timing():
+                for short in call.fit.shortest():
+                    with suppress(Uncapturable):
+                        self.probe(entry, call, short, Mode.CAPTURE)
+                self.probe(entry, call, call.fit, Mode.CAPTURE)
+        return self._knows_shapes(entry.shapes, call)
+
+    def probe(self, entry: Entry, call: Call, fit: Fit, mode: int) -> None:
+        if entry.shapes.has_evidence_for(fit.lengths):
+            return
+        device = call.family.device_for(call)
+        attempt = self.record(
+            call, device, StaticInputs(call, device, fit.shapes, {}, entry.inputs), None, mode
+        )
+        attempt.observation.undo()
+        if attempt.change:
+            raise Uncapturable(attempt.change)
+        entry.shapes.learn(fit.lengths, attempt.results.outline)
+
+    def _knows_shapes(self, shapes: ResultShapes, call: Call) -> bool:
+        try:
+            return not call.fit.is_short or shapes.shapes_for(call.fit.lengths) is not None
+        except Uncuttable as obstacle:
+            raise Uncapturable(str(obstacle)) from None
+
+
+class OtherRoute(Exception):
+    """A function that takes no arrays has turned out to compute with a library."""

@@ -1,0 +1,35 @@
+cimport cython
+from infinirt_core._api.tensor cimport TensorView
+from infinirt_core._graphed.arguments.call cimport Call, Role, new_call
+from infinirt_core._graphed.arguments.pytree cimport Leaves
+from infinirt_core._graphed.arrays cimport Arrays, LibraryArrays
+from infinirt_core._graphed.replay cimport Entry, Transfer, Variant
+from infinirt_core._graphed.state.guards cimport Guard, Verdict
+from infinirt_core._graphed.state.observe cimport Observation, observation_here
+
+
+cdef class Lookup:
+    cdef readonly object function, cache, tally, lock, buckets
+    cdef object _signature, _static, _params, _acquire, _release
+    # The names and roles of the positional parameters.
+    cdef tuple _names, _roles
+    # Whether the function cannot tell how its arguments were passed.
+    cdef bint _is_indifferent
+    # The cache's own table.
+    cdef dict _variants
+    # What is done with the objects of each class among the arguments.
+    cdef readonly dict uses
+    # The library that the function computes with, once that is known, and whether our own capture serves it better.
+    cdef public LibraryArrays library_arrays
+    cdef public bint prefers_own
+    # Whether its kernels need dense copies of strided arguments. None until a call has had one.
+    cdef public object makes_dense
+    cdef readonly unsigned long long calls, replays
+
+    cpdef Call bind(self, tuple args, dict kwargs)
+    cpdef bint admit(self, Call call) except -1
+    cdef Arrays _family_of(self, Call call)
+    cpdef list matching(self, dict variants, Call call)
+    cdef list _matching(self, dict variants, Call call)
+    cpdef object serve(self, Call call)
+    cpdef object replay(self, Entry entry, Call call)

@@ -1,0 +1,230 @@
+"""The path of every graphed call: bind its arguments, make its key, and replay the graph that it finds."""
+
+from __future__ import annotations
+
+import inspect
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from infinirt_core._api.tensor import TensorView
+from infinirt_core._graphed.arguments.call import Call
+from infinirt_core._graphed.arguments.pytree import Leaves, end_trial, tensors_in
+from infinirt_core._graphed.arrays import Arrays, LibraryArrays
+from infinirt_core._graphed.backoff import Tally
+from infinirt_core._graphed.inputs import layouts_for
+from infinirt_core._graphed.replay import ANOTHER_PATH, Entry, Transfer, Variant
+from infinirt_core._graphed.state.guards import Guard
+from infinirt_core._graphed.state.observe import Observation
+from infinirt_core._interop.libraries import library_of, loaded_libraries
+from infinirt_core.plugin.callbacks import call_back
+from infinirt_core.plugin.errors import Uncapturable
+
+if TYPE_CHECKING:
+    from cython.cimports.infinirt_core._graphed.arguments.call import Role
+    from cython.cimports.infinirt_core._graphed.state.guards import Verdict
+
+    from infinirt_core import cython_types as cython
+else:
+    import cython
+
+if not cython.compiled:  # The .pxd provides these.
+    from infinirt_core._graphed.arguments.call import new_call
+    from infinirt_core._graphed.state.observe import observation_here
+
+ALIASED = "something that it writes overlaps an argument"
+_OWN_ARRAYS = cython.declare(Arrays, Arrays())
+_ANOTHER_PATH = cython.declare(object, ANOTHER_PATH)
+
+
+class Lookup:
+    """The `Engine` adds what happens to the calls that find no graph."""
+
+    @cython.annotation_typing(False)
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        signature: inspect.Signature,
+        static: frozenset[str],
+        params: frozenset[str],
+        buckets: Any,
+        cache: Any,
+    ) -> None:
+        self.function, self._signature, self._static, self._params = function, signature, static, params
+        self.buckets, self.cache, self._variants, self.tally = buckets, cache, cache.variants, Tally()
+        self.uses: dict[type, int] = {}
+        self.library_arrays: LibraryArrays | None = None
+        self.prefers_own, self.calls, self.replays = False, 0, 0
+        self.makes_dense: bool | None = None
+        declared = signature.parameters.values()
+        self._names: tuple[Any, ...] = tuple(
+            [each.name for each in declared if each.kind <= each.POSITIONAL_OR_KEYWORD]
+        )
+        self._roles: tuple[Any, ...] = tuple(map(self._role_of, self._names))
+        plain = getattr(function, "__func__", function)
+        self._is_indifferent = inspect.isfunction(plain) and not hasattr(plain, "__wrapped__")
+        self.lock = threading.RLock()
+        self._acquire, self._release = self.lock.acquire, self.lock.release  # Half the cost of `with`.
+
+    def make_method(self) -> None:
+        """Whatever a method calls its instance, that is used in place."""
+        if self._names:
+            self._roles = (int(Role.STATIC), *self._roles[1:])
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        observation: Observation | None = observation_here()
+        if observation is not None:  # It is a part of another graphed function.
+            observation.include(self.function)
+            return call_back(self.function, *args, **kwargs)
+        try:
+            call: Call = self.bind(args, kwargs)
+            if self.admit(call):
+                return self.serve(call)
+            reason = None
+        except Uncapturable as obstacle:
+            reason = str(obstacle)
+        return self.function(*args, **kwargs) if reason is None else self.call_plainly(args, kwargs, reason)  # type: ignore[attr-defined]
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        """Keyword arguments stay such where hooks and decorators could tell."""
+        count: cython.Py_ssize_t = len(args)
+        if (kwargs and self._is_indifferent) or (
+            self._params and (kwargs or count != len(self._signature.parameters))
+        ):
+            bound = self._signature.bind(*args, **kwargs)
+            if self._params:
+                bound.apply_defaults()
+            args, kwargs, count = bound.args, bound.kwargs, len(bound.args)
+        names, roles = self._names[:count], self._roles[:count]
+        if not kwargs and count == len(names):
+            return new_call(args, names, roles, ())
+        others = (*[f"argument {place}" for place in range(len(names), count)], *kwargs)
+        roles += tuple([self._role_of(name) for name in others])
+        return new_call((*args, *kwargs.values()), names + others, roles, tuple(kwargs))
+
+    def _role_of(self, name: str) -> int:
+        if name in self._params or name in self._static or name == "self":
+            return int(Role.PARAM if name in self._params else Role.STATIC)
+        return int(Role.PADDED if self.buckets is not None and name in self.buckets.named else Role.INPUT)
+
+    def admit(self, call: Call) -> cython.bint:
+        """Take a call apart and make its key. False if a capture or a trace must see its work."""
+        tensor: TensorView
+        call.take_apart(self.function, self.uses)
+        family: Arrays = self._family_of(call)
+        leaves: Leaves = call.leaves
+        if leaves.on_trial is not None and family.library is None and self._is_our_capture(call):
+            for value in leaves.on_trial:
+                end_trial(self.uses, value, False)
+            return self.admit(call)
+        key: list[Any] = leaves.key[:]
+        call.family, call.makes_dense = family, self.makes_dense is True
+        if not family.admit(call, key):
+            return False
+        if leaves.has_other_arrays:
+            raise Uncapturable("an argument is a host array, or an array of a library that has no plugin")
+        key.append(call.keywords)
+        key.append(call.context)
+        count: cython.Py_ssize_t = len(key)
+        for tensor in call.tensors:
+            key.append(tensor.shape if tensor._shape is None else tensor._shape)
+            if family.library is not None or not tensor.is_contiguous:
+                key.append((tensor.strides, tensor._offset % family.alignment))
+        call.key = tuple(key)
+        if self.buckets is None:
+            return True
+        found: tuple[Any, ...] | None = cython.cast(dict, self.buckets.calls).get(call.key)
+        if found is None:
+            call._fit = fit = self.buckets.fit(call)
+            # Unlike a tuple, text keeps its hash.
+            found = (*key[:count], repr(layouts_for(call, fit.padded))), fit, repr(key[count:])
+            self.buckets.remember(call.key, found)
+        call.key, call._fit, call.plan_key = found
+        return True
+
+    def _is_our_capture(self, call: Call) -> bool:
+        """Whether a call stays ours, whatever becomes of its objects that are on trial."""
+        held = [each for value in call.leaves.on_trial or () for each in tensors_in(value)]
+        is_settled = bool(call.arrays or call.leaves.stream or self.prefers_own)
+        return is_settled or all([type(each) is TensorView for each in held])
+
+    def _family_of(self, call: Call) -> Arrays:
+        """Our stream or tensor makes it our own capture, and a library's arrays make it that library's."""
+        leaves: Leaves = call.leaves
+        if leaves.stream is not None or leaves.has_own_tensors or call.values or self.prefers_own:
+            return _OWN_ARRAYS
+        for array in call.arrays:
+            if self.library_arrays is None or not isinstance(array, self.library_arrays.library.base):
+                library: Any = library_of(type(array))
+                if array is not call.arrays[0] or not library.captures:
+                    return _OWN_ARRAYS
+                self.library_arrays = LibraryArrays(library)
+        if self.library_arrays is not None:
+            return self.library_arrays
+        for library in loaded_libraries():
+            if library.captures and library.settings() is None:
+                return LibraryArrays(library)
+        return _OWN_ARRAYS
+
+    def matching(self, variants: dict[Any, Any], call: Call) -> list[Any]:
+        """Those whose guards hold, up to the first that serves any values."""
+        if call.family.library is None:
+            return self._matching(variants, call)
+        with call.family.library.rules.unhooked():
+            return self._matching(variants, call)
+
+    def _matching(self, variants: dict[Any, Any], call: Call) -> list[Any]:
+        variant: Variant
+        guard: Guard | None
+        found: list[Any] = []
+        moved: list[Any] | None = None
+        self.calls += 1
+        for variant in variants.get(call.key, ()):
+            guard = variant.guard
+            verdict: Verdict = Verdict.FAILS if guard is None else guard.recheck(call.leaves.roots)
+            if verdict == Verdict.MOVED:
+                moved = [*(moved or ()), variant]
+            elif verdict == Verdict.HOLDS:
+                variant.last_use = self.calls
+                found.append(variant)
+                if type(variant.entry) is not Entry or not cython.cast(Entry, variant.entry).has_data_guards:
+                    return found
+        for variant in moved or ():
+            if (guard := variant.guard) is not None and guard.match(call.leaves.roots):
+                variant.last_use = self.calls
+                found.append(variant)
+        return found
+
+    def serve(self, call: Call) -> Any:
+        """It raises `Uncapturable` only if nothing of the call has happened."""
+        variant: Variant
+        self._acquire()
+        try:
+            for variant in self.matching(self._variants, call):
+                entry: Entry | None = variant.entry
+                if entry is None:
+                    continue
+                if entry.device is not None and entry.captured.is_stale():
+                    self.cache.remove(variant)
+                elif entry.overrun and (margins := entry.margins_needed(call)):
+                    self.widen_margins(margins)  # type: ignore[attr-defined]
+                    self.retire(variant)  # type: ignore[attr-defined]
+                elif call.plan_key not in entry.transfers and not self.can_cut(entry, call):  # type: ignore[attr-defined]
+                    return self.learn_shapes(call)  # type: ignore[attr-defined]
+                elif (result := self.replay(entry, call)) is not _ANOTHER_PATH:
+                    return result
+            return self.miss(call)  # type: ignore[attr-defined]
+        finally:
+            self._release()
+
+    def replay(self, entry: Entry, call: Call) -> Any:
+        transfer: Transfer | None = entry.transfers.get(call.plan_key)
+        if transfer is None:
+            transfer = entry.transfer_for(
+                call, entry.shapes.shapes_for(call.fit.lengths) if call.fit.is_short else None
+            )
+        if entry.is_aliased(call):
+            raise Uncapturable(ALIASED)
+        result = entry.run(call, transfer)
+        self.replays += result is not _ANOTHER_PATH
+        return result

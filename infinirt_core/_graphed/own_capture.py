@@ -1,0 +1,163 @@
+"""Captures a function that queues its work on one of our streams."""
+
+from __future__ import annotations
+
+import gc
+from collections import Counter
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from types import FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from infinirt_core._engine.work import READ, WRITE
+from infinirt_core._graph.control import ConditionalWork, EagerWork
+from infinirt_core._graph.record.pool import Arena
+from infinirt_core._graph.recording import Recording
+from infinirt_core._interop.libraries import loaded_libraries
+from infinirt_core._memory.allocation import Allocation
+from infinirt_core._memory.allocator import Block
+from infinirt_core._memory.region import Region
+from infinirt_core.plugin.arrays import Captured, Run, WarmUp
+from infinirt_core.plugin.errors import Uncapturable
+
+_MOST_REACHED = 10_000
+
+
+class OwnDevice:
+    """A `GraphDevice`. With no stream, it only makes plain calls."""
+
+    def __init__(self, stream: Any) -> None:
+        self.device, self._stream = stream and stream.device, stream
+
+    def holds(self, array: Any) -> bool:
+        return True
+
+    def on_current_stream(self, queue_work: Callable[[Any], Any]) -> Any:
+        return queue_work(self._stream)
+
+    def warm_up(self, run: Run, is_dry: bool) -> tuple[Any, WarmUp]:
+        return run.call(), WarmUp()
+
+    def capture(self, run: Run, warm_up: WarmUp | None) -> tuple[Any, Captured]:
+        block: Any = run.capture(self._stream, None)  # type: ignore[arg-type]
+        with block as graph, ExitStack() as stack:
+            for library in loaded_libraries():
+                # Another library's work would otherwise run once, and be missed by every replay.
+                is_used = any(isinstance(each, library.base) for each in (*run.inputs, *run.state))
+                if is_used and (redirection := library.use_stream(self._stream)) is not None:
+                    stack.enter_context(redirection)
+            result = run.call()
+        if block.has_host_views:
+            raise Uncapturable("it views pinned memory on the host")
+        return result, OwnCaptured(graph, run.state)
+
+    def synchronize(self) -> None:
+        """Nothing has run."""
+
+
+class OwnCaptured(Captured):
+    """`accesses` has what its nodes declare, and `kept` the allocations that its opaque ones are given."""
+
+    def __init__(self, graph: Any, state: Iterable[Any]) -> None:
+        super().__init__(graph)
+        self._recording = recording = graph._use()
+        self.works = works = works_of(recording)
+        self.accesses = [access for work in works for access in work.accesses]
+        functions = [work for work in works if is_users_function(work)]
+        self.has_unseen_work = recording.has_foreign_work or bool(functions)
+        self.has_functions = bool(functions)
+        self.kept = [each.owner for work in works if work.opaque for each in work.accesses if not each.mode]
+        if self.has_unseen_work or any(work.opaque for work in works):
+            regions = [each for each in (*state, *_reachable_from(functions)) if isinstance(each, Region)]
+            allocations = [each._allocation for each in regions]
+            self.kept += [each for each in allocations if self.has_unseen_work or each.has_escaped]
+        self.memory = {
+            (each.address, each.nbytes): READ | WRITE for each in self.kept if type(each) is Allocation
+        }
+        self.overrun = {each.owner.address for each in self.accesses if each.may_overrun and each.owner}
+
+    def may_write(self, allocation: Allocation) -> bool:
+        """Whether work that declares nothing could."""
+        is_opaque = any(work.opaque for work in self.works)
+        return is_opaque and (allocation.has_escaped or allocation in self.kept)
+
+    def kept_among(self, allocations: Counter[Allocation]) -> list[int]:
+        """The addresses of those and of the capture's own that have more views than these counts."""
+        if self.has_functions:
+            return []  # Their closures hold views too.
+        flags = Counter(work.flag._allocation for work in self.works if type(work) is ConditionalWork)
+        return [
+            each.address
+            for each in {*self.made(), *allocations}
+            if each.views > allocations[each] + flags[each]
+        ]
+
+    def made(self) -> list[Allocation]:
+        scope = self._recording.scope
+        owners = () if scope is None else self._recording.owners
+        return [each for each in owners if type(each) is Allocation and each.scope is scope]
+
+    def blocks(self, others: Iterable[Allocation]) -> dict[int, int]:
+        """The size of each block that dropping it would free, by its id. A pool's is shared with others."""
+        arenas = [each.block for each in self._recording.resources if isinstance(each, Arena)]
+        found = [*arenas, *(each.resource for each in (*self.made(), *others))]
+        return {id(each): each.size for each in found if isinstance(each, Block)}
+
+    def check_transfers(self, arrays: list[Any]) -> None:
+        """Refuse to move these host arrays' bytes, which a graph would do later than the call."""
+        if not arrays:
+            return
+        lenders = [getattr(each.owner.resource, "payload", None) for each in self.accesses if each.owner]
+        pieces = [each for work in self.works if work.kind == "host" and work.accesses for each in work.args]
+        moved = [each for each in lenders + pieces if isinstance(each, np.ndarray)]
+        if any(np.may_share_memory(each, array) for each in moved for array in arrays):
+            raise Uncapturable("it moves the bytes of a host array that it did not make")
+
+    def move_results(self, own: Iterable[Allocation], larger: Iterable[Allocation]) -> None:
+        """Put its results in the memory of a larger bucket's. Each call copies its own out at once."""
+        recording = self._recording
+        if recording.native is not None or not recording.kinds.isdisjoint(("eager", "host", "conditional")):
+            return  # Their addresses have been handed out.
+        moved = {}
+        for mine, other in zip(own, larger, strict=False):
+            if mine.nbytes <= other.nbytes and _is_only_in_graph(mine) and _is_only_in_graph(other):
+                moved[mine.use()] = other.use()
+                mine.move_into(other)
+        recording.set_resources(
+            [moved.get(each, each) if type(each) is Block else each for each in recording.resources]
+        )
+
+
+def works_of(recording: Recording) -> list[Any]:
+    """Its nodes, and those of its conditionals' bodies."""
+    bodies = [work.body for work in recording.works if isinstance(work, ConditionalWork)]
+    return recording.works + [work for body in bodies for work in works_of(body)]
+
+
+def is_users_function(work: Any) -> bool:
+    return isinstance(work, EagerWork) or (work.kind == "host" and work.is_users)
+
+
+def _reachable_from(works: list[Any]) -> list[Any]:
+    """What host functions and eager segments may use. They run at replays, where nothing watches them."""
+    found = {id(each): each for work in works for each in (getattr(work, "function", None), work.args)}
+    pending = list(found.values())
+    while pending and len(found) < _MOST_REACHED:
+        value = pending.pop()
+        if isinstance(value, FunctionType):
+            inner = [
+                value.__closure__,
+                value.__defaults__,
+                *map(value.__globals__.get, value.__code__.co_names),
+            ]
+        else:
+            inner = [] if isinstance(value, (type, ModuleType)) else gc.get_referents(value)
+        pending += [found.setdefault(id(each), each) for each in inner if id(each) not in found]
+    return list(found.values())
+
+
+def _is_only_in_graph(allocation: Allocation) -> bool:
+    """Whether nothing but one capture's nodes has its address or has written it."""
+    return allocation.scope is not None and allocation.is_only_in_one_capture and not allocation.use().epoch

@@ -1,0 +1,57 @@
+cimport cython
+from infinirt_core._api.stream cimport Stream
+from infinirt_core._api.tensor cimport TensorView
+from infinirt_core._engine.queue cimport Queue
+from infinirt_core._graph.footprint cimport Footprint
+from infinirt_core._graph.lock cimport enter_locks, leave_locks
+from infinirt_core._graph.replay.executable cimport Executable
+from infinirt_core._graphed.arguments.call cimport Call
+from infinirt_core._graphed.arguments.pytree cimport rebuilt
+from infinirt_core._graphed.arrays cimport Arrays, span_of
+from infinirt_core._graphed.state.guards cimport Guard
+from infinirt_core._graphed.state.kinds cimport id_of
+from infinirt_core._memory.region cimport Region, byte_view, high_of, low_of
+
+
+@cython.final
+cdef class Transfer:
+    # The fields of a `Copies` and of a `Recipe`.
+    cdef list targets, as_spans, underlay, pads, edges, copies, bases, picks
+
+
+@cython.final
+cdef class Entry:
+    cdef readonly object captured, graph, inputs, results, shapes
+    cdef object device
+    cdef Arrays family
+    cdef Executable executable
+    # The locks of all that it shares memory with, which are held from the copies in to the copies out.
+    cdef tuple locks
+    cdef Footprint footprint
+    # Its guard, if the function writes to containers, and so could tell an argument's copy from its state.
+    cdef public Guard exclusive
+    # For each input, whether the graph may write it, and whether it is known to.
+    cdef list written, surely_written
+    # The places of the inputs that a kernel may reach past.
+    cdef readonly list overrun
+    cdef readonly bint has_data_guards
+    cdef bint has_bare_result
+    # Each `Transfer` so far, by a call's `plan_key`.
+    cdef dict transfers
+
+    cpdef bint is_aliased(self, Call call) except -1
+    cdef object run(self, Call call, Transfer transfer)
+    cpdef object run_on(self, Call call, Transfer transfer, Stream stream)
+    cdef object result_of(self, Call call, Transfer transfer, list arrays, list views)
+
+
+@cython.final
+cdef class Variant:
+    # Both are None once it is released.
+    cdef public Guard guard
+    cdef public object entry
+    # The count of calls at its last use.
+    cdef public unsigned long long last_use
+    # Its key, the sizes of the blocks that releasing it frees, by their ids, and its weak references.
+    cdef public object key, blocks, watches
+    cdef object __weakref__

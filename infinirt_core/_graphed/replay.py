@@ -1,0 +1,253 @@
+"""One graph of a graphed function, replayed between copies in and out."""
+
+from __future__ import annotations
+
+from functools import partial
+from itertools import compress
+from typing import TYPE_CHECKING, Any
+
+from infinirt_core._api.stream import Stream
+from infinirt_core._api.tensor import TensorView
+from infinirt_core._engine.queue import Queue
+from infinirt_core._engine.work import READ, WRITE, foreign_access
+from infinirt_core._graph.footprint import Footprint
+from infinirt_core._graph.replay.executable import Executable
+from infinirt_core._graphed.arguments.call import Call
+from infinirt_core._graphed.arrays import Arrays, memory_of
+from infinirt_core._graphed.own_capture import OwnCaptured
+from infinirt_core._graphed.state.guards import Guard
+from infinirt_core._memory.region import Region
+
+if TYPE_CHECKING:
+    from cython.cimports.infinirt_core._graphed.state.kinds import id_of
+
+    from infinirt_core import cython_types as cython
+    from infinirt_core._graphed.attempt import Attempt
+    from infinirt_core._graphed.buckets.shapes import ResultShapes
+else:
+    import cython
+
+if not cython.compiled:  # The .pxd provides these.
+    from infinirt_core._graph.lock import enter_locks, leave_locks
+    from infinirt_core._graphed.arguments.pytree import rebuilt
+    from infinirt_core._graphed.arrays import span_of
+    from infinirt_core._memory.region import byte_view, high_of, low_of
+
+_MOST_TRANSFERS = 1024
+# What a replay gives if the call's values lead down another path.
+ANOTHER_PATH = object()
+
+
+class Transfer:
+    """The copies in and out for the calls of one length and layout."""
+
+    def __init__(self, copies: Any, recipe: Any) -> None:
+        self.targets, self.as_spans, self.underlay, self.pads, self.edges = copies
+        self.copies, self.bases, self.picks = [[tuple(each) for each in part] for part in recipe]
+
+
+class Entry:
+    """`shapes` knows those of its results for a call that is shorter than the bucket."""
+
+    def __init__(self, attempt: Attempt, family: Arrays, shapes: ResultShapes) -> None:
+        self.captured = captured = attempt.captured
+        self.inputs, self.results, self.shapes = attempt.inputs, attempt.results, shapes
+        self.graph, self.family, self.device = (
+            captured.graph,
+            family,
+            attempt.device if family.library else None,
+        )
+        self.executable: Executable = self.graph._prepared()
+        recording = self.graph._use()
+        self.locks = tuple([lock for lock in recording.locks if lock is not recording.own_lock])
+        self.has_data_guards, self.has_bare_result = captured.has_data_guards, self.results.is_bare
+        self.exclusive: Guard | None = None
+        self.transfers: dict[Any, Transfer] = {}
+        blocks = [block for _, block in self.inputs.blocks]
+        self.overrun = [place for place, block in enumerate(blocks) if block._low in captured.overrun]
+        may_write = [captured.has_unseen_work] * len(blocks)
+        if isinstance(captured, OwnCaptured):
+            accesses, unseen = list(captured.accesses), list(captured.memory)
+            may_write = [captured.has_unseen_work or captured.may_write(each._allocation) for each in blocks]
+        else:
+            accesses = [foreign_access(*each, mode) for each, mode in captured.memory.items()]
+            unseen = list(map(memory_of, attempt.state)) if captured.has_unseen_work else []
+        declared: Footprint = Footprint(accesses)
+        self.surely_written = [declared.is_written(block._access(0, 0)) for block in blocks]
+        self.written = [any(pair) for pair in zip(self.surely_written, may_write, strict=True)]
+        accesses += [foreign_access(*each, READ | WRITE) for each in unseen]
+        self.footprint = Footprint(
+            accesses + [each.view._access(READ, 0) for each in self.results.outputs if each.base]
+        )
+
+    def blocks(self) -> dict[int, int]:
+        """The size of each block that dropping it would free, by a number that all its users give."""
+        inputs = self.inputs
+        found = dict(self.graph._use().foreign_blocks or {})
+        if not isinstance(self.captured, OwnCaptured):
+            return found | {
+                each._address: each.nbytes
+                for each in (*[pair[1] for pair in inputs.blocks], *inputs.constants.values())
+            }
+        views = [
+            *inputs.tensors,
+            *inputs.constants.values(),
+            *[each.view for each in self.results.temporaries()],
+        ]
+        return found | self.captured.blocks([each._allocation for each in views])
+
+    def transfer_for(self, call: Call, shapes: Any) -> Transfer:
+        if len(self.transfers) >= _MOST_TRANSFERS:
+            self.transfers.clear()
+        transfer = self.transfers[call.plan_key] = Transfer(
+            self.inputs.copies_for(call), self.results.recipe_for(call, shapes)
+        )
+        return transfer
+
+    def margins_needed(self, call: Call) -> dict[int, int]:
+        """By its place, the bytes round each argument that a kernel may reach, where the graph has fewer."""
+        place: cython.Py_ssize_t
+        needed = {}
+        for place in self.overrun:
+            tensor: TensorView = call.tensors[place]
+            if tensor.nbytes and not (
+                self.family.library is None and tensor.nbytes == tensor._allocation.nbytes
+            ):
+                spare = (
+                    self.family.block_of(call.arrays[place], tensor).nbytes - tensor._below - tensor._above
+                )
+                if spare > self.inputs.margins.get(place, 0):
+                    needed[place] = spare
+        return needed
+
+    def is_aliased(self, call: Call) -> cython.bint:
+        """Whether working on copies of the arguments could give another result than working on them."""
+        if self.exclusive is not None and not self.exclusive.taken.isdisjoint(call.leaves.containers or ()):
+            return True
+        reached: list[Any] = call.tensors[:] if self.overrun else call.tensors
+        for place in self.overrun:
+            reached[place] = self.family.block_of(call.arrays[place], reached[place])
+        return self.footprint.conflicts(reached, self.written)
+
+    def run(self, call: Call, transfer: Transfer) -> object:
+        if self.device is None:
+            return self.run_on(call, transfer, call.stream)
+        return self.device.on_current_stream(partial(self.run_on, call, transfer))
+
+    def run_on(self, call: Call, transfer: Transfer, stream: Stream) -> object:
+        """Return the call's result, or `ANOTHER_PATH`."""
+        queue: Queue = stream._use()
+        family: Arrays = self.family
+        tensor: TensorView
+        target: TensorView
+        place: cython.Py_ssize_t
+        queue.admit("a graphed call")
+        before: list[Any] = transfer.pads[:]
+        after: list[Any] = []
+        for place in range(len(call.tensors)):
+            tensor, target = call.tensors[place], transfer.targets[place]
+            if self.device is None:
+                tensor._admit(queue.driver, self.surely_written[place])
+            if not tensor.nbytes:
+                continue
+            is_span: cython.bint = transfer.as_spans[place]
+            before.append(span_of(target) if is_span else target)
+            before.append(span_of(tensor) if is_span else tensor)
+            first: cython.Py_ssize_t = len(before)
+            if self.overrun and place in self.overrun:
+                before += _margins(
+                    family.block_of(call.arrays[place], tensor), tensor, self.inputs.tensors[place]
+                )
+            if self.written[place] and not tensor._allocation.is_readonly:
+                is_span = is_span and tensor._below + tensor._above <= tensor.nbytes
+                after += (span_of(tensor), span_of(target)) if is_span else (tensor, target)
+                after += before[first:][::-1]
+        arrays: list[Any] = call.arrays[:]
+        views: list[Any] = call.tensors[:]
+        for kind, like, source, is_span in transfer.copies:
+            array, tensor = family.empty(stream, kind, like)
+            arrays.append(array)
+            views.append(tensor)
+            if tensor.nbytes:
+                after.append(span_of(tensor) if is_span else tensor)
+                after.append(source)
+        enter_locks(self.locks, queue, 0)
+        try:
+            family.copy(stream, transfer.underlay)
+            family.copy(stream, before)
+            for place in range(0, len(transfer.edges), 2):
+                family.copy(stream, transfer.edges[place : place + 2])
+            if self.has_data_guards and not self.captured.data_guards_hold():
+                return ANOTHER_PATH
+            self.executable._launch(stream, queue, self._values_for(call.values) if call.values else None)
+            if after:
+                family.copy(stream, after)
+                self.executable._extend_events(queue)
+        finally:
+            leave_locks(self.locks, len(self.locks), queue)
+        if self.device is not None:
+            self.captured.replayed(stream, list(compress(call.arrays, self.surely_written)))
+        return self.result_of(call, transfer, arrays, views)
+
+    def result_of(self, call: Call, transfer: Transfer, arrays: list[Any], views: list[Any]) -> object:
+        """`arrays` has the call's and the new ones, and `views` ours of them."""
+        slot: cython.Py_ssize_t
+        first_base: cython.Py_ssize_t = len(arrays)
+        for base, view in transfer.bases:
+            arrays.append(base())
+            views.append(view)
+        outputs: list[Any] = []
+        for slot, kind, offset, like in transfer.picks:
+            array = (
+                arrays[slot]
+                if like is None
+                else self.family.alias(arrays[slot], views[slot], kind, offset, like)
+            )
+            is_new: cython.bint = like is not None or len(call.arrays) <= slot < first_base
+            outputs.append(self.family.publish(kind, array) if is_new else array)
+        if self.has_bare_result:
+            return outputs[0]
+        results = self.results
+        if results.others:
+            containers = list((call.leaves.containers or {}).values())
+            outputs += [containers[each][1] if type(each) is int else each() for each in results.others]
+        return rebuilt(
+            results.template,
+            {id_of(marker): value for marker, value in zip(results.markers, outputs, strict=True)},
+        )
+
+    def _values_for(self, values: dict[str, Any]) -> dict[str, Any]:
+        """Those of the `Param`s' values that the graph uses."""
+        names = self.graph._use().param_names
+        return values if len(names) == len(values) else {name: values[name] for name in names & values.keys()}
+
+
+@cython.cfunc
+def _margins(block: Region, tensor: Region, static: Region) -> list[Any]:
+    """The copies of what lies round a tensor in its block, to the same places round a static input."""
+    below: cython.size_t = low_of(tensor) - low_of(block)
+    above: cython.size_t = high_of(block) - high_of(tensor)
+    pairs: list[Any] = []
+    if below:
+        pairs += (
+            byte_view(static._allocation, static._offset - static._below - below, below),
+            block._part(0, below),
+        )
+    if above:
+        pairs += (
+            byte_view(static._allocation, static._offset + static._above, above),
+            block._part(block.nbytes - above, above),
+        )
+    return pairs
+
+
+class Variant:
+    """An entry in the cache, and the guard that says when it may be used."""
+
+    if not cython.compiled:
+        guard: Guard | None
+        entry: Any
+        last_use: int
+        key: Any
+        blocks: dict[int, int]
+        watches: Any

@@ -1,0 +1,1 @@
+"""Follows the Python state that a call reads and writes."""

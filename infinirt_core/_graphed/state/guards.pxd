@@ -1,0 +1,176 @@
+cimport cython
+from cpython.object cimport PyObject
+from infinirt_core._graph.collector cimport pause_collector, resume_collector
+from infinirt_core._graphed.state.kinds cimport Kind, id_of, is_same, kind_of
+from infinirt_core._interop.dlpack_abi cimport DLTensor
+from infinirt_core._interop.exchange cimport DLPackExchangeAPI, exchange_of
+from infinirt_core._memory.layout cimport TensorRegion
+from infinirt_core._memory.region cimport Region
+
+cdef extern from "Python.h":
+    PyObject* cell_contents "PyCell_GET"(object)
+    PyObject* defaults_of "PyFunction_GET_DEFAULTS"(object)
+    PyObject* keyword_defaults_of "PyFunction_GET_KW_DEFAULTS"(object)
+    PyObject* code_of "PyFunction_GET_CODE"(object)
+    PyObject* look_up "PyDict_GetItemWithError"(object, object) except? NULL
+    PyObject** items_of "PySequence_Fast_ITEMS"(object)
+    Py_ssize_t size_of "Py_SIZE"(object)
+    Py_ssize_t dict_size "PyDict_GET_SIZE"(object)
+    void* type_of "Py_TYPE"(void*)
+    object attributes_of "PyObject_GenericGetDict"(object, void*)
+
+cdef extern from *:
+    """
+    #define infinirt_class_dict(cls) (((PyTypeObject*)(cls))->tp_dict)
+    #define infinirt_mro_of(cls) (((PyTypeObject*)(cls))->tp_mro)
+    #define infinirt_is_descriptor(value) (Py_TYPE(value)->tp_descr_get != NULL)
+    #define infinirt_get(descriptor, owner) (Py_TYPE(descriptor)->tp_descr_get(descriptor, owner, NULL))
+    #define infinirt_describe(api, array, tensor) ((api)->dltensor_from_py_object_no_sync(array, tensor) && (PyErr_Clear(), 1))
+    static inline int infinirt_gives(void* descriptor, void* owner, void* expected) {
+        PyObject* found = infinirt_get((PyObject*)descriptor, (PyObject*)owner);
+        found ? Py_DecRef(found) : PyErr_Clear();
+        return found == expected;
+    }
+    #if PY_VERSION_HEX >= 0x030C0000
+    #define infinirt_add_dict_watcher(callback) PyDict_AddWatcher((PyDict_WatchCallback)(callback))
+    #define infinirt_dict_version(dict) 0
+    #else
+    #define infinirt_add_dict_watcher(callback) ((void)(callback), -1)
+    #define PyDict_Watch(watcher, dict) (-1)
+    #define infinirt_dict_version(dict) (((PyDictObject*)(dict))->ma_version_tag)
+    #endif
+    """
+    PyObject* class_dict "infinirt_class_dict"(object)
+    PyObject* mro_of "infinirt_mro_of"(object)
+    bint is_descriptor "infinirt_is_descriptor"(object)
+    object get_through "infinirt_get"(object, object)
+    # These two spare the quick check a `try`, which costs as much as they do.
+    bint describe_or_clear "infinirt_describe"(DLPackExchangeAPI*, object, DLTensor*)
+    bint gives "infinirt_gives"(void*, void*, void*)
+    int add_dict_watcher "infinirt_add_dict_watcher"(void*) except *
+    int watch_dict "PyDict_Watch"(int, object) except -1
+    unsigned long long dict_version "infinirt_dict_version"(void*)
+
+cdef enum:
+    COUNTERS = 16384
+    # The words that describe an array of the highest rank.
+    LAYOUT_WORDS = 36
+
+# How a value is got from its owner.
+cpdef enum Via:
+    KEY
+    INDEX
+    LENGTH
+    KEYS
+    # A class's members that native code could call.
+    CALLABLES
+    ATTRIBUTES
+    MRO
+    MEMBER
+    CONTENT
+    CODE
+    DEFAULTS
+    KEYWORD_DEFAULTS
+    # The rest may run Python code, so a guard makes them last, and needs the very same objects of them.
+    GETTER
+    CALL
+    # All of a container's items, with a mapping's keys and values in turn.
+    ITEMS
+    # As a call, whose results are compared with `==`.
+    FINGERPRINT
+
+cpdef enum Verdict:
+    RAISES = -1
+    FAILS
+    HOLDS
+    # Some object is another than it was, and may be as good.
+    MOVED
+
+
+@cython.final
+cdef class Read:
+    cdef Via via
+    # `expected` is a constant or a `Node`, or for ITEMS a list of those.
+    cdef object key, expected
+    # The value that it last gave, and while the call is observed, a reference to that.
+    cdef void* last
+    cdef object found
+    cdef bint is_written
+
+
+@cython.final
+cdef class Node:
+    # Its object, while the call is observed, and that one's contents before the call wrote to it.
+    cdef object value, original
+    cdef object cls
+    cdef Kind kind
+    cdef list reads
+    # Those reads by their keys, and the others by their labels, while the call is observed.
+    cdef dict keyed, labelled
+    # The node of its `__dict__`, and for a class, the names that were looked up in it.
+    cdef Node own
+    cdef set resolved
+    # Whether only the very same object will do, which `holder` then keeps or refers to.
+    cdef bint is_pinned, is_weak
+    cdef object holder
+    # An array's description.
+    cdef bytes layout
+    cdef DLPackExchangeAPI* exchange
+    # How it was reached: from which node, and by what words.
+    cdef Node parent
+    cdef object step
+    cdef bint is_frozen, is_read_whole, is_consumed
+    # The object that it stands for in the match with the number `visit`.
+    cdef unsigned long long visit
+    cdef void* bound
+
+    cdef object held(self)
+    cdef bint describe(self) except -1
+    cdef bint has_layout(self, value) except -1
+    cdef Verdict recheck(self, value, list late) except Verdict.RAISES
+
+
+# The quick check's copy of a read and of a node. They lie in arrays, since it is bound by cache misses.
+cdef struct Step:
+    Via via
+    void* key
+    void* last
+
+cdef struct Check:
+    void* value
+    # For a dict that has passed, its stamp then.
+    unsigned long long stamp
+    void* cls
+    void* node
+    # Its steps, or NULL if only its node can check it.
+    Step* steps
+    int count
+    # The next check that is not a dict's.
+    int next_other
+    bint is_dict, has_layout
+
+
+@cython.final
+cdef class Guard:
+    # The nodes of the function and of the arguments that are used in place, and those found elsewhere.
+    cdef list roots, anchors
+    # Every node that those lead to, parents first, and a check for each. `count` is -1 after a failed match.
+    cdef list nodes
+    cdef Check* checks
+    cdef Step* steps
+    # The count of changes to all watched dicts when it last held, and the first check that is not a dict's.
+    cdef unsigned long long checked_at
+    cdef Py_ssize_t first_other
+    cdef Py_ssize_t count
+    cdef unsigned long long visit
+    # The ids of the objects of the last match.
+    cdef readonly set taken
+
+    cdef Verdict recheck(self, list roots) except Verdict.RAISES
+    cpdef bint match(self, list roots) except -1
+    cdef int lay_out(self) except -1
+    cdef bint bind(self, expected, value, list pending, set taken) except -1
+
+
+cdef Verdict _recheck(Check* check, list late) except Verdict.RAISES
+cdef object fetch(owner, Via via, key)

@@ -1,0 +1,1 @@
+"""Watches PyTorch's operations, in a plain call and in a capture."""

@@ -1,0 +1,142 @@
+"""What the capture of a graphed function adds to a watch, and what its replays need."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+from weakref import WeakSet, ref
+
+import torch
+
+from infinirt_core.libraries.torch.accelerator import accelerator
+from infinirt_core.libraries.torch.arrays import (
+    AUTOGRAD,
+    Storage,
+    Storages,
+    Tensor,
+    is_dense,
+    tensor_count,
+    tensors_in,
+    watches,
+)
+from infinirt_core.libraries.torch.capture.data_guards import DataGuards, have_same_answers
+from infinirt_core.libraries.torch.capture.kernels import replacing
+from infinirt_core.libraries.torch.capture.watch import Operation, Watch
+from infinirt_core.plugin.arrays import WRITE, Captured, Run
+
+
+class FunctionWatch(Watch):
+    """`existing` has addresses from before the capture, and `seen` the storages that operations gave."""
+
+    _callers_stream: Any
+
+    def prepare(self, run: Run) -> None:
+        self.data_guards = self.asked = DataGuards(run.inputs)
+        self.counts = {each.untyped_storage(): tensor_count(each.untyped_storage()) for each in run.inputs}
+        self.inputs = {each.data_ptr() for each in self.counts if each.nbytes()}
+        self.state = Storages(run.state)
+        self.existing: Container[int] = _Either(self.inputs, self.state)
+        self.seen: WeakSet[Storage] = WeakSet()
+        self.overrun: set[int] = set()
+
+    def outside(self, run: Callable[[], Any]) -> Any:
+        with accelerator().module.stream(self._callers_stream):
+            return run()
+
+    def answer(self, data_guards: DataGuards, question: Any, run: Callable[[], Any]) -> Any:
+        return self.outside(lambda: data_guards.ask(question))
+
+    def transfer(self, operation: Operation, what: str) -> Any:
+        return self.decline(what, operation.run)
+
+    def allocated(self, tensor: Tensor) -> None:
+        self.seen.add(tensor.untyped_storage())
+        super().allocated(tensor)
+
+    def perform(self, operation: Operation) -> Any:
+        if operation.is_differentiated():
+            return self.decline(AUTOGRAD, operation.run)
+        result = super().perform(operation)
+        for tensor in [result] if type(result) is torch.Tensor else tensors_in([result, operation.written]):
+            if tensor.layout is torch.strided:
+                self.seen.add(tensor.untyped_storage())
+        if operation.may_overrun:
+            self.overrun.update(each.untyped_storage().data_ptr() for each in operation.tensors)
+        return result
+
+
+class _Either:
+    def __init__(self, first: Container[int], second: Container[int]) -> None:
+        self._first, self._second = first, second
+
+    def __contains__(self, address: object) -> bool:
+        return address in self._first or address in self._second
+
+
+def hiding_capture() -> AbstractContextManager[None]:
+    """Libraries ask, and then choose other kernels. A graphed call must take the plain call's path."""
+
+    def wrap(is_capturing: Callable[[], bool]) -> Callable[[], bool]:
+        return lambda: is_capturing() and not any(isinstance(each, FunctionWatch) for each in watches.active)
+
+    return replacing(accelerator().module, "is_current_stream_capturing", wrap)
+
+
+class TorchCaptured(Captured):
+    """`external` has each storage from before the capture, with its mode. It keeps those and `kept` alive."""
+
+    def __init__(
+        self,
+        graph: Any,
+        run: Run,
+        watch: FunctionWatch,
+        external: Iterable[tuple[Storage, int]],
+        is_temporary: Callable[[int], bool],
+        has_unseen_work: bool,
+    ) -> None:
+        super().__init__(graph)
+        modes = {storage: mode for storage, mode in external if storage.device == watch.device}
+        followed = watch.state.by_address()
+        self.memory = {(each.data_ptr(), each.nbytes()): mode for each, mode in modes.items()}
+        self.has_unseen_work, self.overrun = has_unseen_work, watch.overrun
+        self._asked, self.has_data_guards = watch.asked.asked, bool(watch.asked.asked)
+        # Work that no watch saw, such as an extension's, finds its tensors in the state.
+        self._held = list(modes), list(followed.values()) if has_unseen_work else []
+        self._unfollowed = [
+            each for each in modes if each.data_ptr() not in watch.existing and tensor_count(each)
+        ]
+        state = [each for each in run.state if is_dense(each) and not torch.nn.parameter.is_lazy(each)]
+        self._written = [ref(each) for each in state if modes.get(each.untyped_storage(), 0) & WRITE]
+        self._inputs, self._counts, self._stream = run.inputs, watch.counts, None
+        self._made = WeakSet(each for each in watch.seen if each.nbytes() and is_temporary(each.data_ptr()))
+        self.kept: object = None
+
+    def replayed(self, stream: Any, written: Sequence[Tensor]) -> None:
+        if stream is not self._stream:
+            self._stream = stream
+            self.note_use(self._inputs)
+        if written or self._written:
+            alive = [tensor for each in self._written if (tensor := each()) is not None]
+            torch.autograd.graph.increment_version([*alive, *written])
+
+    def note_use(self, tensors: Sequence[Tensor]) -> None:
+        """Keep their memory from reuse, once they are dropped, until the current stream has done with it."""
+        for tensor in tensors:
+            tensor.record_stream(accelerator().module.current_stream(tensor.device))
+
+    def data_guards_hold(self) -> bool:
+        return have_same_answers(self._asked)
+
+    def is_stale(self) -> bool:
+        return not all(map(tensor_count, self._unfollowed))
+
+    def survivors(self) -> list[int]:
+        # The counts include the view of each input that the function was given.
+        kept = [each for each, count in self._counts.items() if tensor_count(each) >= count]
+        return [each.data_ptr() for each in (*kept, *self._made)]
+
+    def evacuate(self) -> None:
+        for storage in self._made:
+            if storage.resizable():
+                storage.resize_(storage.nbytes())  # This copies it to a new block.

@@ -1,0 +1,107 @@
+"""Yes-or-no questions that Python asks of a call's integer arguments, such as whether a mask is all ones.
+
+Such a read cannot be captured, and yet need not stop a capture. The few operations that lead to it run again
+before each replay, and the graph serves only the calls that give the answers which it was captured with.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+
+from infinirt_core.libraries.torch.arrays import Storage, Tensor, replaced
+from infinirt_core.libraries.torch.capture.schemas import Schema
+
+_MOST_STEPS = 16
+_SCALAR_READS = {"_local_scalar_dense", "item", "is_nonzero"}
+# Beside pointwise operations, these are cheap, and safe on any values.
+_SAFE = {
+    "_to_copy", "to", "all", "any", "sum", "cumsum", "cat", "diff", "arange", "ones", "zeros", "full", "pad",
+    "constant_pad_nd", "reshape", "contiguous", "amax", "amin", "max", "min",
+}  # fmt: skip
+
+
+@dataclass(eq=False)
+class _Step:
+    """An operation whose tensors are `_View`s, or with no `op`, one of the call's arguments."""
+
+    op: Any
+    args: Any
+    kwargs: dict[str, Any]
+    dtype: Any
+    # How many operations lead to it, at most.
+    cost: int
+
+    def value(self) -> Tensor:
+        return self.args if self.op is None else self.op(*_evaluated(self.args), **self.kwargs)
+
+
+@dataclass
+class _View:
+    step: _Step
+    layout: tuple[Any, ...]
+
+    def value(self) -> Tensor:
+        return self.step.value().as_strided(*self.layout)
+
+
+def _evaluated(values: Iterable[Any]) -> list[Any]:
+    return [
+        each.value() if type(each) is _View else _evaluated(each) if type(each) is list else each
+        for each in values
+    ]
+
+
+class DataGuards:
+    """`asked` has each question so far, with its answer. `arguments` must outlive it."""
+
+    def __init__(self, arguments: Iterable[Tensor]) -> None:
+        self.asked: list[tuple[_View, bool]] = []
+        self._steps: WeakKeyDictionary[Storage, _Step] = WeakKeyDictionary()
+        for tensor in arguments:
+            if not (tensor.is_floating_point() or tensor.is_complex()):
+                self._steps[tensor.untyped_storage()] = _Step(None, tensor, {}, tensor.dtype, 0)
+
+    def note(self, op: Any, operation: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        """Learn of an operation that has run."""
+        if operation.written:
+            self.forget(operation.written)
+            return
+        schema = operation.schema
+        if not (schema.is_pointwise or schema.name in _SAFE) or type(result) is not torch.Tensor:
+            return
+        if operation.draws:
+            return
+        views = {id(each): self._view_of(each) for each in operation.tensors}
+        cost = 1 + sum(_MOST_STEPS if each is None else each.step.cost for each in views.values())
+        if cost <= _MOST_STEPS and not any(id(each) in views for each in kwargs.values()):
+            step = _Step(op, replaced(args, views), kwargs, result.dtype, cost)
+            self._steps.setdefault(result.untyped_storage(), step)
+
+    def forget(self, written: Iterable[Tensor]) -> None:
+        for tensor in written:
+            self._steps.pop(tensor.untyped_storage(), None)
+
+    def about(self, schema: Schema, tensors: list[Tensor]) -> _View | None:
+        """The question that a read asks, if it is one."""
+        is_question = schema.name in _SCALAR_READS and tensors[0].dtype is torch.bool
+        return self._view_of(tensors[0]) if is_question else None
+
+    def ask(self, question: _View) -> bool:
+        self.asked.append((question, bool(question.value())))
+        return self.asked[-1][1]
+
+    def _view_of(self, tensor: Tensor) -> _View | None:
+        step = self._steps.get(tensor.untyped_storage())
+        if step is None or step.dtype is not tensor.dtype:
+            return None
+        return _View(step, (tensor.shape, tensor.stride(), tensor.storage_offset()))
+
+
+def have_same_answers(asked: list[tuple[_View, bool]]) -> bool:
+    """For the values that the arguments have now. Each is asked only if the call would reach it."""
+    return all(bool(question.value()) is answer for question, answer in asked)

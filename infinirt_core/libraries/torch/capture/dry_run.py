@@ -1,0 +1,110 @@
+"""A watched call that leaves nothing behind: its writes to the program's tensors and its draws are undone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
+
+import torch
+
+from infinirt_core.libraries.torch.accelerator import accelerator
+from infinirt_core.libraries.torch.arrays import Storage, Storages, Tensor, is_dense, span_of, tensors_in
+from infinirt_core.libraries.torch.capture.warm_up import WarmUpWatch
+from infinirt_core.libraries.torch.capture.watch import Operation, locate
+from infinirt_core.plugin.errors import Uncapturable
+
+# Past this many saved bytes, a write to a large tensor of the state is undone at once. So a cache that fills
+# the device needs room for one layer's copy, and the operations that follow read its old values.
+_MOST_SAVED_BYTES, _LARGE_BYTES = 256 << 20, 1 << 20
+
+
+class DryRun(WarmUpWatch):
+    """`arguments` are scratch. It stops at what could not be captured, since the rest would go unwatched."""
+
+    def __init__(self, device: Any, arguments: Sequence[Tensor], state: Sequence[Any]) -> None:
+        super().__init__(device, arguments)
+        self._scratch: WeakSet[Storage] = WeakSet(each.untyped_storage() for each in arguments)
+        self._state = Storages(state)
+        # For each storage, the old bytes by their offset and count, in the order of saving.
+        self._saved: WeakKeyDictionary[Storage, dict[tuple[int, int], Tensor]] = WeakKeyDictionary()
+        self._room = _MOST_SAVED_BYTES
+        self._generators: list[tuple[Any, Tensor]] = []
+
+    def watch(self, call: Callable[[], Any]) -> Any:
+        on_device = {"devices": [self.device], "device_type": self.device.type}
+        with torch.random.fork_rng(**{"devices": []} if self.device.type == "cpu" else on_device):
+            try:
+                return super().watch(partial(self._call, call))
+            finally:
+                for storage, spans in list(self._saved.items()):
+                    _restore([(storage, *span, old) for span, old in reversed(spans.items())])
+                for generator, before in reversed(self._generators):
+                    generator.set_state(before)
+
+    def _call(self, call: Callable[[], Any]) -> Any:
+        """Compiled code allocates unseen. Only the allocator's log tells its new tensors from old ones."""
+        if self._log is None:
+            return call()
+        self._log.tag("early")
+        try:
+            return call()
+        finally:
+            if unsure := [each for each in self._saved if each.data_ptr() not in self._state]:
+                new = {
+                    address for blocks in (self._log.read().by_tag or {}).values() for address, _ in blocks
+                }
+                for storage in unsure:
+                    if storage.data_ptr() in new:
+                        del self._saved[storage]
+
+    def decline(self, what: str, run: Callable[[], Any]) -> Any:
+        raise Uncapturable(f"{locate()[0]}: {what}")
+
+    def allocated(self, tensor: Tensor) -> None:
+        self._scratch.add(tensor.untyped_storage())
+
+    def perform(self, operation: Operation) -> Any:
+        if operation.generator is not None:
+            self._generators.append((operation.generator, operation.generator.get_state()))
+        undone_at_once = self._save(operation.written)
+        try:
+            result = super().perform(operation)
+        finally:
+            _restore(undone_at_once)
+        if not operation.opaque:  # Such an operation may return a tensor that it keeps.
+            given = {each.untyped_storage() for each in operation.tensors}
+            self._scratch.update(
+                {each.untyped_storage() for each in tensors_in([result]) if is_dense(each)} - given
+            )
+        return result
+
+    def _save(self, written: list[Tensor]) -> list[tuple[Storage, int, int, Tensor]]:
+        """Copy the bytes that are about to be written, and return those that cannot be kept until the end."""
+        urgent = []
+        for tensor in written:
+            storage, span = tensor.untyped_storage(), span_of(tensor)
+            offset = tensor.storage_offset() * tensor.element_size()
+            if storage in self._scratch or (offset, span) in self._saved.get(storage, ()):
+                continue
+            if obstacle := accelerator().layout_obstacle(tensor):
+                raise Uncapturable(f"{locate()[0]}: a write to a tensor cannot be undone: {obstacle}")
+            if self._log is not None:
+                self._log.untag()  # The copy is none of the function's allocations.
+            old = _bytes_of(storage, offset, span).clone()
+            if storage.data_ptr() in self._state and span > max(self._room, _LARGE_BYTES):
+                urgent.append((storage, offset, span, old))
+            else:
+                self._saved.setdefault(storage, {})[offset, span] = old
+                self._room -= span if storage.data_ptr() in self._state else 0
+        return urgent
+
+
+def _restore(saved: list[tuple[Storage, int, int, Tensor]]) -> None:
+    for storage, offset, span, old in saved:
+        _bytes_of(storage, offset, span).copy_(old)
+
+
+def _bytes_of(storage: Storage, offset: int, span: int) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage, offset, (span,))

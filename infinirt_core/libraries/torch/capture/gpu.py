@@ -1,0 +1,244 @@
+"""Captures a function of PyTorch's on a GPU, and finds the stream to replay it on."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from importlib import import_module
+from typing import Any
+from weakref import WeakKeyDictionary, finalize
+
+import torch
+
+from infinirt_core import Error, Stream
+from infinirt_core.libraries.torch.accelerator import accelerator
+from infinirt_core.libraries.torch.arrays import IS_RECENT, Tensor, tensors_in
+from infinirt_core.libraries.torch.capture.allocator import Pool
+from infinirt_core.libraries.torch.capture.captured import FunctionWatch, TorchCaptured, hiding_capture
+from infinirt_core.libraries.torch.capture.cuda_graphs import capturing_generators, on_stream
+from infinirt_core.libraries.torch.capture.dry_run import DryRun
+from infinirt_core.libraries.torch.capture.kernels import INDUCTOR_LAUNCHER, launchers, replacing
+from infinirt_core.libraries.torch.capture.own_graphs import Keeper, OwnGraph
+from infinirt_core.libraries.torch.capture.recorder import Recorder
+from infinirt_core.libraries.torch.capture.warm_up import OpLog, WarmUpWatch
+from infinirt_core.plugin.arrays import Backend, Captured, LibraryWork, Run, WarmUp
+from infinirt_core.plugin.errors import Uncapturable
+
+
+class _Lane:
+    """A stream to capture on, with cuBLAS's workspaces for it. Graphs that use one must never overlap.
+
+    PyTorch keeps a stream's workspaces for good, so lanes are reused. Theirs lie in a pool that is never
+    released, which keeps graphs safe from whoever tells PyTorch to drop all workspaces.
+    """
+
+    def __init__(self, backend: Backend, place: Any) -> None:
+        self.stream = backend.device.stream(name="PyTorch's capture")
+        self.lock = threading.RLock()
+        self._backend, self._place, self._workspaces = backend, place, Pool(place.index)
+
+    def make_workspaces(self, may_run: bool = False) -> None:
+        """cuBLASLt's is made by its first call, so one is run, or else captured and thrown away."""
+        backend, handle = self._backend, self.stream.handle
+        with on_stream(handle, self._place), self._workspaces.in_use():
+            torch.cuda.current_blas_handle()
+            matrix = torch.empty(16, 16, dtype=torch.float16, device=self._place)
+            if may_run:
+                torch.addmm(matrix[0], matrix, matrix)
+                return
+            backend.begin_capture(handle)
+            try:
+                torch.addmm(matrix[0], matrix, matrix)
+            finally:
+                backend.discard_capture(handle)
+
+
+class Gpu:
+    """A `GraphDevice`: one device, as PyTorch and as we know it."""
+
+    def __init__(self, place: Any, backend: Backend) -> None:
+        self._theirs = accelerator()
+        self._module = self._theirs.module
+        self.place, self._backend, self.device = place, backend, backend.device
+        self._lanes: WeakKeyDictionary[object, _Lane] = WeakKeyDictionary()
+        self._spare_lanes: list[_Lane] = []
+        self._lock = threading.Lock()
+        # Ours for PyTorch's own streams, which live for ever, by their handles.
+        self._streams: dict[int, Stream] = {}
+        self._relay: Any = None
+
+    def holds(self, array: Tensor) -> bool:
+        return bool(array.device == self.place)
+
+    def synchronize(self) -> None:
+        self._module.synchronize(self.place)
+
+    def on_current_stream(self, queue_work: Callable[[Stream], Any]) -> Any:
+        handle = self._theirs.current_handle(self.place.index)
+        if handle in self._streams:
+            return queue_work(self._streams[handle])
+        current = self._module.current_stream(self.place)
+        if not self._theirs.is_external(current):
+            return queue_work(self._streams.setdefault(handle, self.device.wrap_stream(handle)))
+        # Another library's stream may be destroyed at any time, so the work goes to one of PyTorch's own.
+        self._relay = self._relay or self._module.Stream(self.place)
+        self._relay.wait_stream(current)
+        try:
+            with self._module.stream(self._relay):
+                return self.on_current_stream(queue_work)
+        finally:
+            current.wait_stream(self._relay)
+
+    def warm_up(self, run: Run, is_dry: bool) -> tuple[Any, WarmUp]:
+        watch = DryRun(self.place, run.inputs, run.state) if is_dry else WarmUpWatch(self.place, run.inputs)
+        with fit_for_capture():
+            return watch.watch(run.call), watch.findings()
+
+    def capture(self, run: Run, warm_up: WarmUp) -> tuple[Any, Captured]:
+        lane = self._lane_for(run.pool)
+        with lane.lock, fit_for_capture():
+            lane.make_workspaces()
+            recorder = _FunctionRecorder(warm_up.notes, run)
+            stream = torch.cuda.ExternalStream(lane.stream.handle, self.place)
+            with hiding_capture(), run.capture(lane.stream, [recorder]) as graph, torch.cuda.stream(stream):
+                recorder.prepare(run)
+                result = run.call()
+        external = {key: use for key, use in recorder.external.items() if not recorder.is_in_pool(key)}
+        captured = TorchCaptured(
+            graph, run, recorder, external.values(), recorder.is_in_pool, not recorder.work.is_whole
+        )
+        captured.kept = recorder.kept
+        return result, captured
+
+    def _lane_for(self, pool: object) -> _Lane:
+        with self._lock:
+            if pool not in self._lanes:
+                if self._spare_lanes:
+                    self._backend.wait_until_idle()  # Its last graphs may still be running.
+                lane = self._spare_lanes.pop() if self._spare_lanes else _Lane(self._backend, self.place)
+                self._lanes[pool] = lane
+                finalize(pool, self._spare_lanes.append, lane)
+            return self._lanes[pool]
+
+
+class OwnGraphsGpu(Gpu):
+    """One whose work PyTorch's own graph captures and replays."""
+
+    def __init__(self, place: Any, backend: Backend) -> None:
+        super().__init__(place, backend)
+        self._wrapping = self.device.stream(name="PyTorch's capture")
+
+    def capture(self, run: Run, warm_up: WarmUp) -> tuple[Any, Captured]:
+        with capturing_generators, fit_for_capture():
+            # A capture begins by writing the generator's state, which a running replay may be reading.
+            self._backend.wait_until_idle()
+            own, stream = OwnGraph(self.place, run.pool), self._capture_stream(run.pool)
+            keeper = _FunctionKeeper(self.place, own)
+            begin_again = partial(self._backend.begin_capture, self._theirs.handle_of(stream))
+            # Our own capture holds the replay, and refuses work of ours that PyTorch's graph would miss.
+            with run.capture(self._wrapping, []) as graph:
+                with self._module.stream(stream), own.capturing(warm_up.notes.generators, begin_again):
+                    result = keeper.watch(run)
+                own.queue_on(
+                    self._wrapping, self._backend.keep_until_idle((own, keeper.uploads, keeper.kernels))
+                )
+        external = [use for use in keeper.external.values() if use[0] not in keeper.uploads]
+        # Nothing tells whether an extension has added work that no watch saw.
+        captured = TorchCaptured(graph, run, keeper, external, own.holds, True)
+        captured.work = LibraryWork(blocks=own.segments, draws=keeper.may_draw)
+        return result, captured
+
+    def _capture_stream(self, pool: object) -> Any:
+        if not self._theirs.joins_captures:
+            # Streams come from a pool for each priority, and programs seldom use this one.
+            return self._module.Stream(self.place, priority=-1)
+        lane = self._lane_for(pool)
+        lane.make_workspaces(may_run=True)  # hipBLASLt cannot make its handle in a capture.
+        lane.stream.synchronize()
+        return torch.cuda.ExternalStream(lane.stream.handle, self.place)
+
+
+_gpus: dict[tuple[Any, bool], Gpu] = {}
+
+
+def gpu_for(tensors: Collection[Tensor], open_backend: Callable[[int, int], Backend]) -> Gpu:
+    """The device of all of them, or with no tensors at all, the current one."""
+    theirs = accelerator()
+    place = next((each.device for each in tensors if each.device.type == theirs.type), None)
+    if place is None and not tensors and theirs.module.is_initialized():
+        place = torch.device(theirs.type, theirs.module.current_device())
+    if place is None:
+        raise Uncapturable("it runs on the CPU, or on a device that is not NVIDIA's, AMD's or Ascend's")
+    if any(each.device != place for each in tensors):
+        raise Uncapturable("an argument is on the CPU, or on another device")
+    if not IS_RECENT:
+        raise Uncapturable("it needs PyTorch 2.11 or newer")
+    if theirs.module.get_allocator_backend() != "native":
+        raise Uncapturable("PyTorch does not use its own caching allocator")
+    if (key := (place, theirs.has_readable_graphs)) not in _gpus:
+        try:
+            backend = open_backend(theirs.dlpack_type, place.index)
+        except Error as error:
+            raise Uncapturable(str(error)) from None
+        if theirs.has_readable_graphs and not (capability := backend.device.capabilities["foreign_capture"]):
+            raise Uncapturable(capability.reason)
+        _gpus.setdefault(key, (Gpu if theirs.has_readable_graphs else OwnGraphsGpu)(place, backend))
+    return _gpus[key]
+
+
+@contextmanager
+def fit_for_capture() -> Iterator[None]:
+    """Settings that change no result, and that compiled code does not check."""
+    with ExitStack() as stack:
+        # `torch.tensor(..., device=...)` then uploads through an operation that a watch can see.
+        stack.callback(torch._C._set_only_lift_cpu_tensors, torch._C._only_lift_cpu_tensors())
+        torch._C._set_only_lift_cpu_tensors(True)
+        if "torch._inductor.compile_fx" in sys.modules:  # The program has called `torch.compile`.
+            import_module(INDUCTOR_LAUNCHER)
+            # Inductor would pass one buffer from kernel to kernel, which puts them all in one order.
+            stack.enter_context(import_module("torch._inductor.config").patch(allow_buffer_reuse=False))
+        yield
+
+
+class _FunctionRecorder(FunctionWatch, Recorder):
+    def __init__(self, op_log: OpLog, run: Run) -> None:
+        Recorder.__init__(self, op_log, run.path_of)
+        self._callers_stream = None
+
+    def begin(self, site: Any) -> None:
+        self._callers_stream = torch.cuda.current_stream(site.backend.index)
+        super().begin(site)
+
+    def end_native(self, has_succeeded: bool) -> LibraryWork | None:
+        """The entry holds what the graph uses, so that this goes at once, as a plain call's tensors do."""
+        work = super().end_native(has_succeeded)
+        if work is not None:
+            self.work, work.kept = work, None
+        return work
+
+
+class _FunctionKeeper(FunctionWatch, Keeper):
+    def __init__(self, place: Any, graph: OwnGraph) -> None:
+        Keeper.__init__(self, place, graph)
+        self._callers_stream = accelerator().module.current_stream(place)
+
+    def watch(self, run: Run) -> Any:
+        self.prepare(run)
+        with ExitStack() as stack:
+            stack.enter_context(hiding_capture())
+            for launcher in launchers():
+                stack.enter_context(replacing(*launcher))
+            # A weight's cast from before would go stale, and one from the capture holds no values yet.
+            torch.clear_autocast_cache()
+            stack.callback(torch.clear_autocast_cache)
+            stack.callback(self.end)
+            self.start()
+            return run.call()
+
+    def outside(self, run: Callable[[], Any]) -> Any:
+        result = super().outside(run)
+        self.uploads.update(each.untyped_storage() for each in tensors_in([result]))
+        return result

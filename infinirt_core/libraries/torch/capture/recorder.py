@@ -1,0 +1,291 @@
+"""PyTorch's part in one of our captures."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Container
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+from weakref import ref
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from infinirt_core.libraries.torch.accelerator import accelerator
+from infinirt_core.libraries.torch.arrays import IS_RECENT, Storage, Tensor, tensors_in
+from infinirt_core.libraries.torch.capture.allocator import AllocationLog, Pool, pool_beside, pools
+from infinirt_core.libraries.torch.capture.cuda_graphs import RandomState
+from infinirt_core.libraries.torch.capture.kernels import launchers, replacing
+from infinirt_core.libraries.torch.capture.reuse import HeldBlocks, bit_of
+from infinirt_core.libraries.torch.capture.warm_up import OpLog
+from infinirt_core.libraries.torch.capture.watch import Operation, Watch, locate
+from infinirt_core.plugin.arrays import READ, WRITE, CaptureSite, LibraryWork, OperationSpan
+from infinirt_core.plugin.errors import CaptureError
+
+_HOST_READS = {"tolist", "numpy", "__array__", "__repr__", "__format__"}
+# A smaller block that no tensor shows is no workspace: a generator keeps its seed in one.
+_SMALLEST_WORKSPACE = 4096
+_ANY_OPS = OpLog(draws=True)
+_UNLOGGED = "the allocator's log, which tells its temporaries, is not available"
+# How `path_of` spells a step into a submodule.
+_SUBMODULE = re.compile(r"\._modules\['([^']*)'\]")
+
+
+class Recorder(Watch):
+    """A `Watcher`. It keeps alive what PyTorch's work uses, and learns what each node of that touches.
+
+    `external` has each storage that was made before the capture, and how it is used, by its address.
+    """
+
+    def __init__(
+        self, op_log: OpLog = _ANY_OPS, path_of: Callable[[object], str] = lambda module: ""
+    ) -> None:
+        super().__init__(None)
+        self._op_log, self._path_of = op_log, path_of
+        self._site: Any = None
+        self.external: dict[int, tuple[Storage, int]] = {}
+        # Addresses that are known beforehand to be of such storages.
+        self.existing: Container[int] = ()
+        self.segments: dict[int, int] = {}
+        self.kept: list[object] = []
+        self._watching, self._native = ExitStack(), ExitStack()
+        self._pool: Pool | None = None
+        self._log: AllocationLog | None = None
+        self._random: RandomState | None = None
+
+    def begin(self, site: CaptureSite) -> None:
+        self._site, backend, theirs = site, site.backend, accelerator()
+        if backend.dlpack_type == theirs.dlpack_type:
+            if theirs.joins_captures:
+                self.watch_device(torch.device(theirs.type, backend.index))
+            else:
+                self.elsewhere = "can be captured only by rt.graphed on this device"
+        self.start()
+        if backend.has_host_access and site.is_graphed:
+            self._watching.enter_context(_HostReads(self))
+        for launcher in launchers() if self.device is not None else ():
+            self._watching.enter_context(replacing(*launcher))
+
+    def end(self) -> None:
+        super().end()
+        self._watching.close()
+        self._site = self._path_of = None  # type: ignore[assignment]
+
+    def begin_native(self) -> bool:
+        if self.device is None or not torch.cuda.is_initialized():
+            return False
+        site, backend = self._site, self._site.backend
+        # Each span, with the number of its operation.
+        self._spans: list[tuple[int, OperationSpan]] = []
+        self._streams: set[int] = set()
+        # A backend that cannot list its nodes replays them as captured, so none is described.
+        can_describe = backend.has_hook("capture_tail")
+        self._tail: Callable[[int], int] = partial(backend.call, "capture_tail") if can_describe else _no_tail
+        self._held, self._count = HeldBlocks(self.device), 0
+        self._foreseen = self._op_log.operations
+        # The addresses of what was allocated in the capture, and of what may have been, with its storage.
+        self._made: set[int] = set()
+        self._unsure: dict[int, ref[Storage]] = {}
+        with ExitStack() as stack:
+            if can_describe and IS_RECENT and torch.cuda.get_allocator_backend() == "native":
+                self._log = stack.enter_context(AllocationLog(self.device).open())
+            torch.cuda.current_blas_handle()  # cuBLAS cannot make a thread's handle in a capture.
+            pool = pool_beside(site.pool, self.device.index)
+            if self._op_log.draws:
+                random = RandomState(backend, site.stream, self.device, self._op_log.generators)
+                if random.begin_capture():
+                    self._random = random
+                    stack.callback(random.end_capture)
+            stack.enter_context(pool.in_use())
+            # A weight's cast from before would go stale, and one from the capture holds no values yet.
+            torch.clear_autocast_cache()
+            stack.callback(torch.clear_autocast_cache)
+            self._pool, self._native = pool, stack.pop_all()
+        return self._random is not None
+
+    def end_native(self, has_succeeded: bool) -> LibraryWork | None:
+        if self._pool is None:
+            return None
+        pool, self._pool, self._held = self._pool, None, HeldBlocks(self.device)
+        with self._native:
+            if not has_succeeded:
+                return None
+            work = self._survey(pool)
+        self.kept += pool, self._random, self.external
+        if self._random is not None and self._random.was_drawn_from():
+            work.before_replay, work.draws = self._random.prepare_replay, True
+        return work
+
+    def is_in_pool(self, address: int) -> bool:
+        return any(start <= address < start + size for start, size in self.segments.items())
+
+    def _survey(self, pool: Pool) -> LibraryWork:
+        if self._log is None:
+            segments = torch.cuda.memory_snapshot() if torch.cuda.get_allocator_backend() == "native" else []
+            by_tag = None
+        else:
+            allocations = self._log.read()
+            segments, by_tag = allocations.segments, allocations.by_tag
+        spans = [
+            with_temporaries(span, None if by_tag is None else by_tag.get(str(index), []))
+            for index, span in self._spans
+        ]
+        self._spans, workspaces = [], []
+        self.segments = {
+            each["address"]: each["total_size"] for each in segments if each["segment_pool_id"] == pool.id
+        }
+        for address, reference in self._unsure.items():
+            if self.is_in_pool(address):
+                continue
+            if (storage := reference()) is None:
+                raise CaptureError("a tensor that was made before the capture was written and dropped in it")
+            self.external[address] = storage, READ | WRITE
+        known = self._made | self._unsure.keys() | self.external.keys()
+        for segment in segments:
+            address = segment["address"]
+            for block in segment["blocks"] if segment["stream"] in self._streams else ():
+                is_hidden = block["state"] != "inactive" and address not in known
+                if is_hidden and block["size"] >= _SMALLEST_WORKSPACE:
+                    workspaces.append((address, block["size"]))
+                    self.kept.append(pools.get(segment["segment_pool_id"]))  # It may be an earlier graph's.
+                address += block["size"]
+        return LibraryWork(spans, workspaces, is_atens, is_elementwise, self.segments, self.kept)
+
+    def decline(self, what: str, run: Callable[[], Any]) -> Any:
+        if self._site.is_relaxed:
+            return run()
+        self._site.refuse(f"{locate()[0]}: {what}")
+
+    def outside(self, run: Callable[[], Any]) -> Any:
+        with torch.cuda.stream(torch.cuda.default_stream(self.device)):
+            result = run()
+            torch.cuda.current_stream().synchronize()
+        return result
+
+    def transfer(self, operation: Operation, what: str) -> Any:
+        """A copy to or from pinned memory is captured. PyTorch refuses any other."""
+        is_copy = operation.schema is None or operation.schema.may_upload
+        if not is_copy or not all(each.is_cuda or each.is_pinned() for each in operation.tensors):
+            return self.decline(what, operation.run)
+        operation.opaque = "it uses host memory, which another party may be watching"
+        return self.perform(operation)
+
+    def allocated(self, tensor: Tensor) -> None:
+        if self._pool is not None:
+            self._made.add(tensor.untyped_storage().data_ptr())
+
+    def perform(self, operation: Operation) -> Any:
+        if self._pool is None or not torch._C._cuda_isCurrentStreamCapturing():
+            return self._decline_outside(operation)
+        if operation.draws and self._random is None:
+            self._site.refuse(f"{locate()[0]}: {operation.label} draws from a generator that is not ready")
+        index, log, stream = self._count, self._log, torch._C._cuda_getCurrentRawStream(self.device.index)
+        self._count += 1
+        if operation.schema is None:
+            self.kept.append(operation.kind)  # It holds the kernel's code.
+        if index >= len(self._foreseen) or self._foreseen[index].kind is not operation.kind:
+            self._foreseen = []
+        before = self._tail(stream)
+        if log is not None:
+            log.tag(index)
+        try:
+            result = operation.run()
+        except RuntimeError as error:
+            if "captur" in str(error):
+                what = f"{operation.label} cannot be captured ({str(error).splitlines()[0]})"
+                self._site.refuse(f"{locate()[0]}: {what}")
+            raise
+        finally:
+            if log is not None:
+                log.untag()
+        ranges = self._note_uses(operation, result, index)
+        if (last := self._tail(stream)) != before:
+            self._add_span(operation, before, last, index, ranges)
+        self._streams.add(stream)
+        if self._foreseen:
+            self._steer_reuse(index)
+        return result
+
+    def _decline_outside(self, operation: Operation) -> Any:
+        if operation.schema is not None and operation.schema.may_be_view:
+            result = operation.run()
+            if all(torch._C._is_alias_of(each, operation.tensors[0]) for each in tensors_in([result])):
+                return result
+        if torch._C._cuda_isCurrentStreamCapturing():
+            what = "comes with foreign_work=False, or is PyTorch's first use of the GPU"
+        else:
+            what = "runs on a stream outside the capture"
+        return self.decline(f"{operation.label} {what}", operation.run)
+
+    def _note_uses(self, operation: Operation, result: Any, index: int) -> list[tuple[int, int, int, Any]]:
+        """Keep its storages, or hold them back from reuse, and return the ranges that it touches."""
+        ranges = []
+        for storage, address, nbytes, mode, is_new, start, length, dtype in operation.uses(result):
+            is_unsure = mode & WRITE and (operation.only_writes or is_new)
+            if address in self._made or (is_new and not operation.opaque):
+                self._made.add(address)
+                self._held.hold(storage, address, nbytes, bit_of(index))
+            elif address in self._unsure or (
+                is_unsure and not (address in self.external or address in self.existing)
+            ):
+                self._unsure[address] = ref(storage)
+                self._held.hold(storage, address, nbytes, bit_of(index))
+            else:
+                self.external[address] = storage, mode | self.external.get(address, (None, 0))[1]
+            ranges.append((start, length, mode, dtype))
+        return ranges
+
+    def _add_span(self, operation: Operation, before: int, last: int, index: int, ranges: Any) -> None:
+        source, module = locate()
+        label, schema = operation.label, operation.schema
+        if schema is not None and module is not None:
+            path = _SUBMODULE.sub(r".\1", self._path_of(module)).replace("._orig_mod", "")
+            label += f" in {path.removeprefix('self').lstrip('.') or type(module).__name__}"
+        may_use_workspace = schema is not None and not schema.is_pointwise
+        span = OperationSpan(before, last, label, source, ranges, operation.opaque, may_use_workspace)
+        self._spans.append((index, span))
+
+    def _steer_reuse(self, index: int) -> None:
+        # Asking for the sizes of an operation's own temporaries gets their blocks, which it has just freed.
+        for size in self._foreseen[index].temporaries:
+            storage = torch.UntypedStorage(size, device=self.device)
+            self._held.hold(storage, storage.data_ptr(), size, bit_of(index))
+        if index + 1 < len(self._foreseen):
+            self._held.release_for(self._foreseen[index + 1], index + 1)
+
+
+def with_temporaries(span: OperationSpan, allocated: list[tuple[int, int]] | None) -> OperationSpan:
+    """Add the blocks that the allocator gave an operation. With no log, its reach is unknown."""
+    ranges = {each[:3]: each for each in span.ranges}
+    for address, size in allocated or ():
+        ranges.setdefault((address, size, READ | WRITE), (address, size, READ | WRITE, None))
+    span.ranges, span.opaque = list(ranges.values()), span.opaque or (_UNLOGGED if allocated is None else "")
+    return span
+
+
+def is_atens(kernel: str) -> bool:
+    """Whether a kernel is ATen's own, and no vendor library's, by its mangled name."""
+    return kernel.startswith("_ZN2at6native")
+
+
+def is_elementwise(kernel: str) -> bool:
+    """ATen's elementwise kernels take their tensors' addresses as arguments, and follow no other."""
+    return is_atens(kernel) and "elementwise_kernel" in kernel[:80]
+
+
+def _no_tail(stream: int) -> int:
+    return 0
+
+
+class _HostReads(TorchFunctionMode):  # type: ignore[misc]
+    """Python reads a host tensor with no operation."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+
+    def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        run = partial(function, *args, **(kwargs or {}))
+        if getattr(function, "__name__", "") in _HOST_READS and self._recorder.is_watching:
+            return self._recorder.decline(f"Tensor.{function.__name__} reads values on the host", run)
+        return run()

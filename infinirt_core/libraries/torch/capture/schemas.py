@@ -1,0 +1,104 @@
+"""What an operation's schema and tags say that it does."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+import torch
+
+from infinirt_core.libraries.torch.arrays import Tensor, tensors_in
+
+_ALLOCATIONS = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
+_METADATA = {"_unsafe_view", "is_pinned", "record_stream", "is_same_size", "is_contiguous", "_reshape_alias"}
+_METADATA_NAMESPACES = {"prim", "profiler"}
+# These use a library's handle that has memory of its own, or reach past the tensors that they are given.
+_HIDDEN_STATE = (
+    "linalg",
+    "fft",
+    "rnn",
+    "lstm",
+    "gru",
+    "sparse",
+    "ctc",
+    "cholesky",
+    "solve",
+    "geqrf",
+    "ormqr",
+)
+_UPLOADS = {"_to_copy", "to", "type_as", "copy_", "index", "index_put", "index_put_", "_index_put_impl_"}
+# Normalisations and rrelu write these in training, and their schemas do not all say so.
+_WRITTEN_IN_TRAINING = {"running_mean", "running_var", "noise"}
+# An operation that is tagged as random draws nothing if one of these is false or zero.
+_RANDOM_SWITCHES = {"dropout_p", "dropout", "train", "training"}
+
+
+class Schema:
+    """`opaque` says why the operation may touch more than its tensors and what it allocates."""
+
+    def __init__(self, op: Any) -> None:
+        is_overload = isinstance(op, torch._ops.OpOverload)
+        namespace, _, name = (op._schema.name if is_overload else f"higher_order::{op.name()}").partition(
+            "::"
+        )
+        tags = set(op.tags) if is_overload else set()
+        arguments = op._schema.arguments if is_overload else []
+        self.is_aten = namespace == "aten"
+        self.label = f"{namespace}.{name}"
+        self.name = name if self.is_aten else self.label
+        self._places = {each.name: (place, each.default_value) for place, each in enumerate(arguments)}
+        self._written = [each.name for each in arguments if each.alias_info and each.alias_info.is_write]
+        self._written_in_training = _WRITTEN_IN_TRAINING & self._places.keys()
+        self.only_writes = any(each.is_out for each in arguments)
+        # In inference mode, an operation such as `reshape` arrives whole, and gives a view or a copy.
+        self.may_be_view = self.is_aten and op.is_view
+        self.is_lift = self.name == "lift_fresh"
+        is_view = self.may_be_view and not (self.is_lift or op._can_decompose())
+        is_metadata = (
+            self.name in _METADATA or self.name.startswith("sym_") or namespace in _METADATA_NAMESPACES
+        )
+        is_reshaping = torch.Tag.inplace_view in tags and not name.startswith("resize")
+        self.touches_nothing = is_view or is_metadata or is_reshaping
+        self.is_allocation = self.name in _ALLOCATIONS or self.is_lift
+        self.is_pointwise = torch.Tag.pointwise in tags
+        self.may_upload = self.name in _UPLOADS
+        self.reaches_whole_storage = self.name.startswith(("as_strided", "resize"))
+        self.reads_back = torch.Tag.data_dependent_output in tags or self.name == "is_nonzero"
+        self._may_size_by_data = torch.Tag.dynamic_output_shape in tags
+        self._may_draw = torch.Tag.nondeterministic_seeded in tags
+        self.opaque = ""
+        if not self.is_aten:
+            self.opaque = "it is not one of ATen's operations, so its schema may not tell all"
+        elif any(word in name for word in _HIDDEN_STATE) and not name.endswith("norm"):
+            self.opaque = "its library keeps state of its own"
+
+    def argument(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], absent: Any = None) -> Any:
+        if name not in self._places:
+            return absent
+        place, default = self._places[name]
+        return args[place] if place < len(args) else kwargs.get(name, default)
+
+    def written(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+        """The arguments that it writes."""
+        names = self._written
+        if self._written_in_training and self.argument("training", args, kwargs, True):
+            names = [*names, *self._written_in_training]
+        return tensors_in([self.argument(name, args, kwargs) for name in names]) if names else []
+
+    def draws(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Whether it draws random numbers."""
+        return self._may_draw and all(self.argument(name, args, kwargs, True) for name in _RANDOM_SWITCHES)
+
+    def sizes_by_data(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Whether the shape of its result depends on values, for which the host must wait."""
+        if not self._may_size_by_data:
+            return False
+        if self.name == "index":
+            return any(each.dtype in (torch.bool, torch.uint8) for each in tensors_in(args[1]))
+        is_sized = self.argument("output_size", args, kwargs) is not None
+        return not is_sized and self.argument("num_classes", args, kwargs, -1) < 0
+
+
+@cache
+def schema_of(op: Any) -> Schema:
+    return Schema(op)

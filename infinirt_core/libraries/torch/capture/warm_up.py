@@ -1,0 +1,125 @@
+"""Watches the plain call that comes before a capture."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from infinirt_core.libraries.torch.accelerator import accelerator
+from infinirt_core.libraries.torch.arrays import AUTOGRAD, Tensor, is_dense, tensors_in
+from infinirt_core.libraries.torch.capture.allocator import AllocationLog
+from infinirt_core.libraries.torch.capture.data_guards import DataGuards
+from infinirt_core.libraries.torch.capture.kernels import launchers, replacing
+from infinirt_core.libraries.torch.capture.reuse import Foreseen, bit_of, is_worth_holding
+from infinirt_core.libraries.torch.capture.watch import Operation, Watch, locate
+from infinirt_core.plugin.arrays import WarmUp
+
+# An operation that tunes itself at its first run allocates far more than it will later.
+_MOST_TEMPORARIES = 8
+
+
+@dataclass
+class OpLog:
+    """What a capture may expect. Nothing that it proves rests on this."""
+
+    operations: list[Foreseen] = field(default_factory=list)
+    draws: bool = False
+    # The generators that it draws from, beside the device's default one.
+    generators: list[Any] = field(default_factory=list)
+
+
+class WarmUpWatch(Watch):
+    """It changes nothing of the call. `obstacle` says why that cannot be captured, if it cannot."""
+
+    def __init__(self, device: Any, arguments: Sequence[Tensor]) -> None:
+        super().__init__(device)
+        self.data_guards = DataGuards(arguments)
+        self.inputs = {each.untyped_storage().data_ptr() for each in arguments if each.numel()}
+        self._has_half_precision, self._sees_all = False, True
+        self.op_log, self.obstacle = OpLog(), ""
+        # For each storage that was written, by its address: a bit for its writer and for each ancestor.
+        self._writers: dict[int, int] = {}
+        self._results: list[list[int]] = []
+        self._log = (
+            AllocationLog(device) if device.type == "cuda" and accelerator().has_readable_graphs else None
+        )
+
+    def findings(self) -> WarmUp:
+        op_log = self.op_log
+        return WarmUp(
+            self.obstacle, set(self._writers), op_log.draws, self._has_half_precision, self._sees_all, op_log
+        )
+
+    def watch(self, call: Callable[[], Any]) -> Any:
+        with ExitStack() as stack:
+            for launcher in launchers():
+                stack.enter_context(replacing(*launcher))
+            if self._log is not None:
+                stack.enter_context(self._log.open())
+            torch.clear_autocast_cache()  # As a capture does, which is to have the same operations.
+            stack.callback(self.end)
+            self.start()
+            result = call()
+            if self._log is not None and not self.obstacle:
+                self._learn_sizes(self._log.read().by_tag or {})
+            return result
+
+    def decline(self, what: str, run: Callable[[], Any]) -> Any:
+        self.obstacle, self.is_watching = f"{locate()[0]}: {what}", False
+        return run()
+
+    def perform(self, operation: Operation) -> Any:
+        if operation.is_differentiated():
+            return self.decline(AUTOGRAD, operation.run)
+        index, log, writers = len(self._results), self._log, self._writers
+        if log is not None:
+            log.tag("tuning" if operation.schema is None else index)
+        result = self._run(operation)
+        if log is not None:
+            log.tag(f"before {index + 1}")
+        outputs = [each for each in tensors_in([result]) if is_dense(each)]
+        self._has_half_precision |= any(
+            each.is_floating_point() and each.element_size() < 4 for each in outputs
+        )
+        self._sees_all &= not operation.opaque or (operation.schema is not None and operation.schema.is_aten)
+        given = [each.untyped_storage().data_ptr() for each in operation.tensors]
+        written = [each.untyped_storage().data_ptr() for each in operation.written]
+        results = [each.untyped_storage().data_ptr() for each in outputs]
+        ancestors = 0
+        for address in given:
+            if not operation.only_writes or given.count(address) > written.count(address):
+                ancestors |= writers.get(address, 0)
+        for address in written + [each for each in results if each not in given]:
+            writers[address] = ancestors | bit_of(index)
+        self._results.append(results)
+        self.op_log.operations.append(Foreseen(operation.kind, ancestors, [], []))
+        return result
+
+    def _run(self, operation: Operation) -> Any:
+        op_log = self.op_log
+        op_log.draws |= operation.draws
+        if operation.generator is not None and not any(map(_is_same(operation.generator), op_log.generators)):
+            op_log.generators.append(operation.generator)
+        if not operation.opaque or self._log is None:
+            return operation.run()
+        generator = torch.cuda.default_generators[self.device.index]
+        offset, result = generator.get_offset(), operation.run()
+        op_log.draws |= generator.get_offset() != offset
+        return result
+
+    def _learn_sizes(self, by_tag: dict[str, list[tuple[int, int]]]) -> None:
+        for index, (foreseen, results) in enumerate(zip(self.op_log.operations, self._results, strict=True)):
+            inside = by_tag.get(str(index), ())[-_MOST_TEMPORARIES:]
+            foreseen.sizes = [size for _, size in (*by_tag.get(f"before {index}", ()), *inside)]
+            latest = dict(inside)  # A temporary's block may have gone to a result.
+            foreseen.temporaries = [
+                size for address, size in latest.items() if address not in results and is_worth_holding(size)
+            ]
+
+
+def _is_same(generator: Any) -> Callable[[Any], bool]:
+    return lambda other: bool(other._cdata == generator._cdata)

@@ -1,0 +1,332 @@
+"""Sees each operation of a thread, and sorts what a replay can repeat from what it cannot."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Container
+from dataclasses import dataclass
+from functools import partial
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+from weakref import WeakSet
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from infinirt_core import Source
+from infinirt_core.libraries.torch.accelerator import accelerator
+from infinirt_core.libraries.torch.arrays import (
+    IS_RECENT,
+    Storage,
+    Tensor,
+    replaced,
+    span_of,
+    tensors_in,
+    watches,
+)
+from infinirt_core.libraries.torch.capture.data_guards import DataGuards
+from infinirt_core.libraries.torch.capture.schemas import Schema, schema_of
+from infinirt_core.plugin.arrays import READ, WRITE
+from infinirt_core.plugin.callbacks import call_back
+
+_CPU, _META = torch.device("cpu"), torch.device("meta")
+_CONVERSIONS = {"_to_copy", "to", "type_as"}
+# The modules that a node's line is never in.
+_MACHINERY = ("torch.", "triton.", "infinirt_core.", "contextlib")
+_MODULE_CALL = torch.nn.Module._call_impl.__code__
+
+
+class Use(NamedTuple):
+    """A use of `length` bytes from `start` in a storage, which `is_new` if it is a result's."""
+
+    storage: Storage
+    address: int
+    nbytes: int
+    mode: int
+    is_new: bool
+    start: int
+    length: int
+    dtype: Any
+
+
+@dataclass(slots=True)
+class Operation:
+    """An operation or a kernel that is about to run on the device. `kind` is the same for each run of it.
+
+    It may read all of `tensors`, and writes those in `written` and its new results. With `only_writes`, those
+    in `written` may have been allocated for it, unseen, and are not read unless `tensors` has them twice.
+    """
+
+    kind: object
+    label: str
+    run: Callable[[], Any]
+    tensors: list[Tensor]
+    written: list[Tensor]
+    only_writes: bool
+    opaque: str
+    # None for a Triton kernel.
+    schema: Schema | None = None
+    draws: bool = False
+    generator: Any = None
+    # Whether it is a kernel of the program's, which may index outside the views that it is given.
+    may_overrun: bool = False
+
+    def is_differentiated(self) -> bool:
+        """Autocast turns gradients on for a weight's cast, even under `no_grad`, so a cast does not count."""
+        if not torch.is_grad_enabled() or (self.schema is not None and self.schema.name in _CONVERSIONS):
+            return False
+        return any(each.requires_grad for each in self.tensors)
+
+    def uses(self, result: Any) -> list[Use]:
+        tensors = [(each, READ | WRITE, False) for each in self.written]
+        tensors += [(each, READ, False) for each in self.tensors]
+        tensors += [
+            (each, READ | WRITE, True) for each in tensors_in([result]) if each.layout is torch.strided
+        ]
+        # A kernel is given an address, and may index outside the view that it came from.
+        is_exact = self.schema is not None and not self.schema.reaches_whole_storage
+        found, given = [], set()
+        for tensor, mode, is_result in tensors:
+            storage = tensor.untyped_storage()
+            address, nbytes = storage.data_ptr(), storage.nbytes()
+            if nbytes and not (is_result and address in given):
+                is_part = is_exact and not is_result and tensor.nbytes < nbytes and tensor.is_contiguous()
+                touched = (tensor.data_ptr(), tensor.nbytes) if is_part else (address, nbytes)
+                found.append(Use(storage, address, nbytes, mode, is_result, *touched, tensor.dtype))
+            if not is_result:
+                given.add(address)
+        return found
+
+
+class Watch(TorchDispatchMode):  # type: ignore[misc]
+    """A subclass says what is done with work on `device`, and with work that no replay would repeat.
+
+    Host tensors that are computed from nothing but Python's values count as such values.
+    """
+
+    supports_higher_order_operators = True
+    # What is said of an operation that is on neither the host nor `device`.
+    elsewhere = "runs on another device"
+
+    def __init__(self, device: Any) -> None:
+        self.watch_device(device)
+        self.data_guards: DataGuards | None = None
+        self.is_watching = False
+        # The addresses of the storages of a graphed function's inputs.
+        self.inputs: Container[int] = ()
+
+    def watch_device(self, device: Any) -> None:
+        self.device, self._only_device = device, {device}
+        self._constants: WeakSet[Storage] | None = None if device is None else WeakSet()
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Otherwise the class imports the compiler, which takes seconds.
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # Otherwise compiled code would run uncompiled.
+
+    def start(self) -> None:
+        # A `with` block would also set flags that every thread shares.
+        self.is_watching = True
+        watches.active.append(self)
+        torch._C._push_on_torch_dispatch_stack(self)
+
+    def end(self) -> None:
+        """Captures can end in any order. One that another thread ends leaves this one's stack later."""
+        self.is_watching = False
+        watches.active[:] = [each for each in watches.active if each.is_watching]
+        modes = [torch._C._pop_torch_dispatch_stack(None) for _ in range(_own_modes_reach())]
+        for mode in reversed(modes):
+            if not isinstance(mode, Watch) or mode.is_watching:
+                torch._C._push_on_torch_dispatch_stack(mode)
+
+    def note_lent(self, storage: Storage) -> None:
+        """Our own work may now write it."""
+        if self._constants is not None:
+            self._constants.discard(storage)
+
+    # What a subclass gives.
+
+    def perform(self, operation: Operation) -> Any:
+        raise NotImplementedError
+
+    def allocated(self, tensor: Tensor) -> None:
+        """Note a new, empty tensor on the device."""
+
+    def decline(self, what: str, run: Callable[[], Any]) -> Any:
+        raise NotImplementedError
+
+    def outside(self, run: Callable[[], Any]) -> Any:
+        """Do something at once, and only this time."""
+        return run()
+
+    def answer(self, data_guards: DataGuards, question: Any, run: Callable[[], Any]) -> Any:
+        return run()
+
+    def transfer(self, operation: Operation, what: str) -> Any:
+        """A copy between the device and a host tensor that is no constant."""
+        return self.decline(what, operation.run)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        schema = schema_of(op)
+        if schema.touches_nothing or not self.is_watching:
+            if (
+                self.is_watching
+                and schema.reaches_whole_storage
+                and self._reaches_past_input(schema, args, kwargs)
+            ):
+                return self.decline(
+                    f"{schema.label} views memory outside an argument", partial(op, *args, **kwargs)
+                )
+            return op(*args, **kwargs)
+        if types and any(each.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for each in types):
+            return NotImplemented  # The subclass turns it into plain operations, which come back here.
+        run = partial(op, *args, **kwargs)
+        if schema.is_allocation:
+            return self._note_allocation(run())
+        tensors = tensors_in((*args, *kwargs.values()) if kwargs else args)
+        devices = {each.device for each in tensors}
+        target = schema.argument("device", args, kwargs)
+        if target is not None:
+            is_bare = target.index is None and target.type == accelerator().type
+            devices.add(
+                torch.device(target.type, accelerator().module.current_device()) if is_bare else target
+            )
+        if devices == self._only_device:
+            return self._on_device(op, schema, args, kwargs, tensors)
+        if _META in devices or not (devices or schema.is_aten):
+            return call_back(run)
+        if not devices <= {self.device, _CPU}:
+            return self.decline(f"{schema.label} {self.elsewhere}", run)
+        if self.device not in devices:
+            return self._on_host(schema, run, args, kwargs, tensors)
+        return self._between(op, schema, args, kwargs, tensors, target)
+
+    def _reaches_past_input(self, schema: Schema, args: Any, kwargs: Any) -> bool:
+        """A static input has only the argument's own elements, at another offset."""
+        if args[0].untyped_storage().data_ptr() not in self.inputs:
+            return False
+        sizes, strides = schema.argument("size", args, kwargs), schema.argument("stride", args, kwargs)
+        reach = 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=False))
+        is_placed = schema.argument("storage_offset", args, kwargs) is not None
+        return is_placed or reach * args[0].element_size() > span_of(args[0])
+
+    def _note_allocation(self, tensor: Tensor) -> Tensor:
+        if tensor.layout is not torch.strided:
+            return tensor
+        if tensor.device == self.device:
+            self.allocated(tensor)
+        elif self._constants is not None and tensor.is_cpu and tensor.untyped_storage().resizable():
+            self._constants.add(tensor.untyped_storage())  # One over NumPy's memory is not resizable.
+        return tensor
+
+    def are_constants(self, tensors: list[Tensor]) -> bool:
+        constants = self._constants
+        return constants is not None and all(
+            each.layout is torch.strided and each.untyped_storage() in constants for each in tensors
+        )
+
+    def _on_host(self, schema: Schema, run: Callable[[], Any], args: Any, kwargs: Any, tensors: Any) -> Any:
+        if self.are_constants(tensors) and schema.is_aten and not schema.draws(args, kwargs):
+            result = run()
+            for tensor in tensors_in([result]):
+                self._note_allocation(tensor)
+            return result
+        if schema.may_be_view:
+            result = run()
+            if all(torch._C._is_alias_of(each, args[0]) for each in tensors_in([result])):
+                return result
+        return self.decline(f"{schema.label} runs on the CPU", run)
+
+    def _between(self, op: Any, schema: Schema, args: Any, kwargs: Any, tensors: Any, target: Any) -> Any:
+        on_host = [each for each in tensors if each.is_cpu]
+        is_download = target == _CPU or any(each.is_cpu for each in schema.written(args, kwargs))
+        is_download = not args[0].is_cpu if schema.name in _CONVERSIONS else is_download
+        if is_download or not self.are_constants(on_host):
+            what = "copies values to the host" if is_download else "reads a tensor on the CPU"
+            return self.transfer(_operation(op, schema, args, kwargs, tensors), f"{schema.label} {what}")
+        if schema.name == "index" and args[0].is_cpu:
+            return self.decline("aten.index copies values to the host", partial(op, *args, **kwargs))
+        if not schema.may_upload or schema.sizes_by_data(args, kwargs):
+            return self._on_device(op, schema, args, kwargs, tensors)
+        # A copy from pageable memory cannot be captured, and a constant needs only one.
+        if schema.name in _CONVERSIONS:
+            uploaded = self.outside(partial(op, *args, **kwargs))
+            op = torch.ops.aten.clone.default
+            return self._on_device(op, schema_of(op), (uploaded,), {}, [uploaded])
+        # A store through a mask needs no wait only while its value is a scalar on the host.
+        is_masked = schema.name != "copy_" and any(each.dtype is torch.bool for each in tensors_in(args[1]))
+        moved = [each for each in on_host if each.ndim or not is_masked]
+        uploads = {id(each): self.outside(partial(each.to, self.device)) for each in moved}
+        args = tuple(replaced(args, uploads))
+        return self._on_device(op, schema, args, kwargs, tensors_in(args))
+
+    def _on_device(self, op: Any, schema: Schema, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
+        operation = _operation(op, schema, args, kwargs, tensors)
+        if schema.reads_back:
+            if self.data_guards is not None and (question := self.data_guards.about(schema, tensors)):
+                return self.answer(self.data_guards, question, operation.run)
+            return self.decline(f"{schema.label} reads a value back to the host", operation.run)
+        if schema.sizes_by_data(args, kwargs):
+            return self.decline(f"the shape of {schema.label}'s result depends on the data", operation.run)
+        if any(each.layout is not torch.strided or each.is_nested for each in tensors):
+            return self.decline(f"{schema.label} takes a sparse or nested tensor", operation.run)
+        result = self.perform(operation)
+        if self.data_guards is not None:
+            self.data_guards.note(op, operation, args, kwargs, result)
+        return result
+
+
+def _operation(op: Any, schema: Schema, args: Any, kwargs: Any, tensors: list[Tensor]) -> Operation:
+    draws = schema.draws(args, kwargs)
+    return Operation(
+        op,
+        schema.label,
+        # A custom operation's body is the program's code.
+        partial(op, *args, **kwargs) if schema.is_aten else partial(call_back, op, *args, **kwargs),
+        tensors,
+        tensors if not schema.is_aten else schema.written(args, kwargs),
+        schema.only_writes,
+        schema.opaque,
+        schema,
+        draws,
+        schema.argument("generator", args, kwargs) if draws else None,
+    )
+
+
+def _own_modes_reach() -> int:
+    """How many modes lie above and at the lowest watch that has ended."""
+    count = torch._C._len_torch_dispatch_stack()
+    for place in range(count):
+        mode = torch._C._get_dispatch_stack_at(place)
+        if isinstance(mode, Watch) and not mode.is_watching:
+            return int(count - place)
+    return 0
+
+
+def locate() -> tuple[Source, Any]:
+    """The innermost line that is not PyTorch's or ours, and the innermost module that is being called."""
+    frame: FrameType | None = sys._getframe(1)
+    source = module = None
+    while frame is not None and (source is None or module is None):
+        code = frame.f_code
+        if code is _MODULE_CALL:
+            module = frame.f_locals["self"] if module is None else module
+        elif source is None and not f"{frame.f_globals.get('__name__')}.".startswith(_MACHINERY):
+            source = Source(code.co_filename, frame.f_lineno)
+        frame = frame.f_back
+    return source or Source("<unknown>", 0), module
+
+
+def hide_from_compiler(code: CodeType) -> None:
+    """Keep `torch.compile` from tracing a function of ours, and all that it calls."""
+    if IS_RECENT:
+        frames = torch._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
+
+
+hide_from_compiler(Watch.__torch_dispatch__.__code__)

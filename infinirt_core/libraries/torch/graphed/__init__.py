@@ -1,1 +1,0 @@
-"""`graphed` for modules and functions that take and return PyTorch's tensors."""

@@ -1,0 +1,92 @@
+"""What `rt.graphed` gives for a module: another of its class, which shares its attributes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from copy import deepcopy
+from itertools import chain, islice
+from typing import Any
+from weakref import WeakKeyDictionary, ref
+
+import torch
+
+from infinirt_core import Graphed
+from infinirt_core.libraries.torch.settings import is_traced
+
+_MEMBERS = frozenset({name for name in vars(Graphed) if not name.startswith("_")} | {"__wrapped__"})
+# The graphed class for each module's class. It refers to that, so its instances alone keep it.
+_classes: WeakKeyDictionary[type, ref[type]] = WeakKeyDictionary()
+
+
+class GraphedModule:
+    """Stands before the module's own class. `graphed` is the `Graphed` that takes its calls."""
+
+    __slots__ = ()
+    graphed: Graphed
+
+    def __init_subclass__(cls, **options: object) -> None:
+        """The module's class may keep a registry of its subclasses, and this is none of the program's."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        # A parametrisation gives this object a class of its own, which the plain module then lacks.
+        if is_traced() or "graphed" not in vars(type(self)):
+            return super().__call__(*args, **kwargs)  # type: ignore[misc]
+        return self.graphed(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)  # type: ignore[misc]
+        except AttributeError:
+            if name not in _MEMBERS:
+                raise
+        return getattr(self.graphed, name)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return wrap_graphed(deepcopy(self.graphed, memo))
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return wrap_graphed, (self.graphed,)
+
+    def _replicate_for_data_parallel(self) -> Any:
+        return self.graphed.__wrapped__._replicate_for_data_parallel()
+
+
+Graphed.register(GraphedModule)
+
+
+def _call_plainly(graphed: Graphed, /, *args: Any, **kwargs: Any) -> Any:
+    return graphed.__wrapped__(*args, **kwargs)
+
+
+# Dynamo traces this in the place of the engine.
+Graphed.__call__._torchdynamo_inline = _call_plainly  # type: ignore[attr-defined]
+
+
+def wrap_graphed(graphed: Any) -> Any:
+    module = graphed.__wrapped__
+    if isinstance(module, GraphedModule):
+        module = module.graphed.__wrapped__
+    if not isinstance(module, torch.nn.Module):
+        return None
+    own = type(module)
+    if (cls := _classes[own]() if own in _classes else None) is None:
+        members = {"__slots__": ("graphed",), "__module__": own.__module__, "__qualname__": own.__qualname__}
+        cls = type(own)(own.__name__, (GraphedModule, own), members)  # type: ignore[misc]
+        _classes[own] = ref(cls)
+    twin = object.__new__(cls)
+    object.__setattr__(twin, "__dict__", module.__dict__)
+    object.__setattr__(twin, "graphed", graphed)
+    return twin
+
+
+def forward_of(function: Any) -> Callable[..., Any] | None:
+    if not isinstance(function, torch.nn.Module):
+        return function if isinstance(getattr(function, "__self__", None), torch.nn.Module) else None
+    return getattr(getattr(function, "_orig_mod", function), "forward", function)  # type: ignore[no-any-return]
+
+
+def first_weight(function: object) -> list[Any]:
+    """That of a module or of its method, or none."""
+    module = getattr(function, "__self__", function)
+    is_module = isinstance(module, torch.nn.Module)
+    return list(islice(chain(module.parameters(), module.buffers()), 1)) if is_module else []  # type: ignore[attr-defined]

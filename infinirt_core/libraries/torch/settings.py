@@ -1,0 +1,63 @@
+"""PyTorch's settings that choose which kernels a call runs, and the contexts that no graph can serve."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+from torch.fx import _symbolic_trace as fx_tracing
+from torch.utils._device import DeviceContext
+
+from infinirt_core.libraries.torch.accelerator import accelerator
+from infinirt_core.libraries.torch.arrays import IS_RECENT
+from infinirt_core.plugin.errors import Uncapturable
+
+_C = torch._C
+_GETTERS = (
+    torch.is_grad_enabled,
+    torch.is_inference_mode_enabled,
+    partial(torch.is_autocast_enabled, "cuda"),
+    partial(torch.get_autocast_dtype, "cuda"),
+    torch.get_default_dtype,
+    _C._get_default_device,
+    _C._get_deterministic_algorithms,
+    partial(_C._get_fp32_precision_getter, "cuda", "matmul"),
+    partial(_C._get_fp32_precision_getter, "cuda", "conv"),
+    partial(_C._get_fp32_precision_getter, "cuda", "rnn"),
+    _C._get_cublas_allow_bf16_reduced_precision_reduction,
+    _C._get_cublas_allow_fp16_reduced_precision_reduction,
+    _C._get_cublas_allow_fp16_accumulation,
+    _C._get_blas_preferred_backend,
+    _C._get_cudnn_enabled,
+    _C._get_cudnn_benchmark,
+    _C._get_cudnn_deterministic,
+    _C._get_cudnn_sdp_enabled,
+    _C._get_flash_sdp_enabled,
+    _C._get_math_sdp_enabled,
+    _C._get_mem_efficient_sdp_enabled,
+    _C._get_math_sdp_allow_fp16_bf16_reduction,
+    torch.backends.mha.get_fastpath_enabled,
+)
+
+
+def is_traced() -> bool:
+    """Whether Dynamo, `torch.export` or FX is tracing the caller."""
+    return bool(torch.compiler.is_compiling() or (IS_RECENT and fx_tracing.is_fx_symbolic_tracing()))
+
+
+def settings() -> tuple[Any, ...] | None:
+    theirs = accelerator()
+    if _C._len_torch_dispatch_stack() or _C._is_tracing() or theirs.is_capturing():
+        return None
+    if _C._functorch.peek_interpreter_stack() is not None or forward_ad._current_level >= 0:
+        raise Uncapturable("it is called under a function transform")
+    if obstacle := theirs.stream_obstacle():
+        raise Uncapturable(obstacle)
+    found = [get() for get in _GETTERS]
+    for mode in torch.overrides._get_current_function_mode_stack() if _C._len_torch_function_stack() else ():
+        if type(mode) is not DeviceContext:
+            raise Uncapturable("it is called under a function mode")
+        found.append(mode.device)
+    return (*found, *theirs.settings())

@@ -1,0 +1,241 @@
+"""The records and protocols that an array library's plugin and the core exchange."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, NoReturn, Protocol, TypeAlias
+
+# The bits of a mode, which says how memory is used.
+READ, WRITE = 1, 2
+
+Memory: TypeAlias = tuple[int, int]
+"""An address and a size in bytes."""
+
+
+class ArrayInfo(NamedTuple):
+    """A strided array. `strides` count elements, and `dtype` is NumPy's name for them, if it has one.
+
+    `kind` stands for all else that a function could tell of it, such as its device.
+    """
+
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    itemsize: int
+    dtype: str
+    kind: Hashable
+
+
+@dataclass(frozen=True)
+class Following:
+    """How a library's objects are followed in a graphed call.
+
+    Instances of `values` never change, and are equal if `==` says so. Arrays of the `weights` types are used
+    in place, even as arguments. An array's `layout` attributes follow from its memory and its `guarded` ones,
+    which run no Python code within the block that `unhooked` gives.
+    The native callables in `impure` read or change state that their arguments do not show. The Python
+    functions in `unwatched`, each a module and a name, are its own machinery, whose caches change no result.
+    """
+
+    values: tuple[type, ...] = ()
+    weights: tuple[type, ...] = ()
+    layout: Collection[str] = ()
+    guarded: Collection[str] = ()
+    impure: Collection[object] = ()
+    unhooked: Callable[[], AbstractContextManager[object]] = nullcontext
+    unwatched: Collection[tuple[str, str]] = ()
+
+
+class Backend(Protocol):
+    """A device as the core has opened it. `device` is the public `Device`."""
+
+    device: Any
+    dlpack_type: int | None
+    index: int
+    has_host_access: bool
+
+    def has_hook(self, name: str) -> bool:
+        """Whether the device's plugin has a hook."""
+
+    def call(self, hook: str, *arguments: object) -> Any:
+        """Call one of that plugin's hooks."""
+
+    def begin_capture(self, stream: int) -> None:
+        """Begin the backend's own capture on a stream."""
+
+    def discard_capture(self, stream: int) -> None:
+        """End that capture, and drop its graph."""
+
+    def wait_until_idle(self) -> None:
+        """Wait for the work on every stream of the core's, and raise none of its failures."""
+
+    def keep_until_idle(self, value: object) -> object:
+        """Return a holder that keeps `value` alive until it is dropped and the device is idle."""
+
+
+class CaptureSite(Protocol):
+    """One of the core's captures. `stream` is the handle of its first stream.
+
+    `pool` is the `GraphPool` whose graphs may share their temporaries with it, or None.
+    """
+
+    backend: Backend
+    stream: int
+    pool: object
+    is_graphed: bool
+    is_relaxed: bool
+
+    def refuse(self, reason: str) -> NoReturn:
+        """Stop the library from doing what no replay would repeat."""
+
+
+@dataclass(slots=True)
+class OperationSpan:
+    """One operation's native nodes: those after `before`, up to `last`, as `capture_tail` gives them.
+
+    `ranges` has the address, size, mode and dtype of all the memory that it touches, unless `opaque` says why
+    that is not known. `source` is a file and a line.
+    """
+
+    before: int
+    last: int
+    label: str
+    source: tuple[str, int]
+    ranges: list[tuple[int, int, int, object]]
+    opaque: str
+    may_use_workspace: bool
+
+
+@dataclass
+class LibraryWork:
+    """A library's work in a finished capture.
+
+    `workspaces` are touched by the kernels that get an address in them, though never by those whose names
+    satisfy `is_own_kernel`. One that satisfies `is_elementwise` touches only the ranges that it is given.
+
+    `blocks` has the size of each block that the graph holds, by its address, and `kept` must outlive the
+    graph's work. `before_replay` gets the stream's handle. Graphs that `draw` from generators take turns.
+    The core sets `is_whole` if the spans account for every node.
+    """
+
+    spans: Sequence[OperationSpan] = ()
+    workspaces: Sequence[Memory] = ()
+    is_own_kernel: Callable[[str], bool] = lambda name: False
+    is_elementwise: Callable[[str], bool] = lambda name: False
+    blocks: dict[int, int] = field(default_factory=dict)
+    kept: object = None
+    before_replay: Callable[[int], None] | None = None
+    draws: bool = False
+    is_whole: bool = False
+
+
+class Watcher(Protocol):
+    """A library's part in one capture. It refuses the library's work that no replay would repeat."""
+
+    def begin(self, site: CaptureSite) -> None:
+        """Begin to watch the capturing thread."""
+
+    def begin_native(self) -> bool:
+        """The library may now queue work on the capture. Say whether this began the backend's capture."""
+
+    def end_native(self, has_succeeded: bool) -> LibraryWork | None:
+        """The backend's capture is over. Describe the library's work in it."""
+
+    def end(self) -> None:
+        """Stop watching. It may be called again, or from another thread."""
+
+
+@dataclass
+class Run:
+    """One run of a graphed function, which `call` makes. `inputs` are the arrays that it gets.
+
+    `state` has the other arrays that it has reached, and grows while it runs. `path_of` says how it reached
+    an object. `capture(stream, watchers)` gives the `with` block in which to capture it, which yields the
+    `Graph`.
+    """
+
+    call: Callable[[], Any]
+    inputs: Sequence[Any]
+    state: Sequence[Any]
+    path_of: Callable[[object], str]
+    pool: object
+    capture: Callable[[Any, Sequence[Watcher]], AbstractContextManager[Any]]
+
+
+@dataclass
+class WarmUp:
+    """What a plain call has shown. `obstacle` says why it cannot be captured, if it cannot.
+
+    `written` has the address of each block of memory that it wrote. It `can_be_undone` if the library saw all
+    its work. `notes` are the library's own, for the capture.
+    """
+
+    obstacle: str = ""
+    written: Collection[int] = ()
+    draws: bool = False
+    has_half_precision: bool = False
+    can_be_undone: bool = False
+    notes: Any = None
+
+
+class Captured:
+    """A function's `graph`, and what its replays need. A library overrides the methods that it has a use for.
+
+    `memory` has the mode of each block that existed before the capture. With `has_unseen_work`, the graph may
+    also touch the inputs and any of the state. Its kernels may reach past the inputs in the `overrun` blocks.
+    With `has_data_guards`, the function tested its inputs' values.
+    """
+
+    memory: dict[Memory, int]
+    has_unseen_work: bool
+    overrun: Collection[int] = ()
+    has_data_guards = False
+    # The work that no watcher has reported.
+    work: LibraryWork | None = None
+
+    def __init__(self, graph: Any) -> None:
+        self.graph = graph
+
+    def replayed(self, stream: Any, written: Sequence[Any]) -> None:
+        """A replay has been queued on a `Stream`, and has written these arguments."""
+
+    def data_guards_hold(self) -> bool:
+        """Whether the values that the inputs hold now lead down the path that was captured."""
+        return True
+
+    def is_stale(self) -> bool:
+        """Whether the graph uses an array that no guard follows, and that the program has dropped."""
+        return False
+
+    def survivors(self) -> Collection[int]:
+        """The addresses of the inputs' and the capture's blocks on which the program still has an array."""
+        return ()
+
+    def evacuate(self) -> None:
+        """After the graph's only replay, move the survivors out of the memory that it shares with others."""
+
+
+class GraphDevice(Protocol):
+    """A device on which a library's functions are captured. `device` is the core's `Device`."""
+
+    device: Any
+
+    def holds(self, array: Any) -> bool:
+        """Whether an array lies on it."""
+
+    def on_current_stream(self, queue_work: Callable[[Any], Any]) -> Any:
+        """Return `queue_work(stream)`, for a `Stream` that is ordered with the library's current one."""
+
+    def warm_up(self, run: Run, is_dry: bool) -> tuple[Any, WarmUp]:
+        """Make a plain call, and return its result. A dry one undoes its writes to the state and its draws.
+
+        Only a dry one raises `Uncapturable`, at the obstacle.
+        """
+
+    def capture(self, run: Run, warm_up: WarmUp) -> tuple[Any, Captured]:
+        """Capture the call without running its work, and return its result. It may raise `Uncapturable`."""
+
+    def synchronize(self) -> None:
+        """Wait for all the library's work on it."""

@@ -1,0 +1,195 @@
+"""A tensor is more than its values, and a graphed call sees all of it."""
+
+import gc
+import random
+import weakref
+from collections import deque
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+
+import infinirt_core as rt
+from tests.pytorch.support import counts, have_same_bits, reasons
+from tests.pytorch.test_graphed_models import agree, network
+
+
+@pytest.mark.parametrize("make", [torch.Tensor.requires_grad_, nn.Parameter])
+def test_an_arguments_gradient_is_seen(place, make):
+    def descend(weights):
+        for weight in weights:
+            if weight.grad is not None:
+                weight -= weight.grad
+
+    graphed, weight = rt.graphed(descend), make(torch.zeros(1, device=place))
+    for value in (None, None, None, 1, 2, 3, 4):
+        weight.grad = value and torch.full_like(weight, value)
+        graphed([weight])
+    assert weight.item() == -10
+
+
+def test_a_layer_that_is_unfrozen_later_is_updated(place):
+    weights = [nn.Parameter(torch.zeros(1, device=place)) for _ in range(2)]
+    step = rt.graphed(lambda: [each.sub_(1) for each in weights if each.requires_grad] and None)
+    for number in range(8):
+        weights[0].requires_grad_(number >= 5)
+        step()
+    assert [each.item() for each in weights] == [-3, -8] and counts(step) == (2, 6, 2), reasons(step)
+
+
+def test_a_cache_that_is_keyed_by_version_is_rebuilt(place):
+    weight, cache = torch.ones(2, device=place), SimpleNamespace(version=None)
+
+    def step(x):
+        if cache.version != weight._version:
+            cache.version, cache.doubled = weight._version, weight * 2
+        return x * cache.doubled
+
+    graphed = rt.graphed(step)
+    for value in (1, 2, 3):
+        weight.fill_(value)
+        assert [graphed(torch.ones(2, device=place))[0].item() for _ in range(6)] == [2 * value] * 6
+    assert graphed.stats().replays, reasons(graphed)
+
+
+def test_a_replay_raises_the_version_of_what_it_writes(place):
+    total = torch.zeros(1, device=place)
+    graphed = rt.graphed(lambda x: (total.add_(1), x.add_(1)))
+    for _ in range(4):
+        x, before = torch.ones(1, device=place), total._version
+        graphed(x)
+        assert x._version > 0 and total._version > before
+    assert counts(graphed) == (1, 3, 1)
+
+
+def test_attributes_of_weights_and_results_count(place):
+    weight = nn.Parameter(torch.ones(1, device=place))
+
+    def step(x):
+        out = x * weight * getattr(weight, "scale", 1)
+        out.origin = "step"
+        return out
+
+    graphed = rt.graphed(step)
+    for scale in (1, 2, 3):
+        results = [graphed(torch.ones(1, device=place)) for _ in range(3)]
+        assert [(each.item(), each.origin) for each in results] == [(scale, "step")] * 3
+        weight.scale = scale + 1
+    assert graphed.stats().captures == 3, reasons(graphed)
+
+
+def test_an_attribute_that_is_set_on_an_argument_reaches_the_caller(place):
+    graphed = rt.graphed(lambda x: setattr(x, "seen", True))
+    for _ in range(4):
+        graphed(x := torch.ones(1, device=place))
+        assert x.seen
+
+
+@pytest.mark.parametrize("holder", ["deque", "slot", "attribute", "set", "closure", "exception"])
+def test_kept_tensors_are_never_overwritten(place, holder):
+    recent, slots, weight, members = deque(maxlen=1), [None], torch.ones(1, device=place), set()
+    cell = None
+
+    def in_closure(value):
+        nonlocal cell
+        cell = value
+
+    error = ValueError()
+    keep, kept = {
+        "deque": (recent.append, lambda: recent[0]),
+        "slot": (lambda value: slots.__setitem__(0, value), lambda: slots[0]),
+        "attribute": (lambda value: setattr(weight, "last", value), lambda: weight.last),
+        "set": (lambda value: (members.clear(), members.add(value)), lambda: next(iter(members))),
+        "closure": (in_closure, lambda: cell),
+        "exception": (lambda value: setattr(error, "args", (value,)), lambda: error.args[0]),
+    }[holder]
+    graphed, history = rt.graphed(lambda x: (keep(x * 2), x + 1)[1]), []
+    for value in range(10):
+        graphed(torch.full((1,), value, device=place))
+        history.append(kept())
+    assert [each.item() for each in history] == list(range(0, 20, 2))
+
+
+def test_each_requests_generator_is_its_own(place):
+    step = lambda x, generator: x + torch.rand(4, device=place, generator=generator)
+
+    def request(call, seed):
+        generator, x = torch.Generator(place).manual_seed(seed), torch.zeros(4, device=place)
+        return [call(x, generator) for _ in range(3)]
+
+    graphed = rt.graphed(step)
+    assert all(have_same_bits(request(graphed, seed), request(step, seed)) for seed in range(12))
+
+
+def test_seeding_through_a_helper_happens_at_each_call(place):
+    def seed_everything(seed):
+        random.seed(seed)
+        torch.manual_seed(seed)
+
+    step = lambda x: (seed_everything(0), x + torch.rand_like(x))[1]
+    graphed, x = rt.graphed(step), torch.zeros(4, device=place)
+    assert all(have_same_bits(graphed(x), step(x)) for _ in range(6))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_scripted_modules_mode_is_followed(place):
+    model = torch.jit.script(nn.Sequential(nn.Linear(8, 8), nn.Dropout()).to(place))
+    graphed = rt.graphed(model)
+    for _ in range(4):
+        graphed(torch.ones(4, 8, device=place))
+    model.eval()
+    agree(graphed, model, place, times=4)
+    assert graphed.stats().captures == 2, reasons(graphed)
+
+
+def test_a_hook_for_all_modules_is_followed(place):
+    model = network(place)
+    graphed = rt.graphed(model)
+    agree(graphed, model, place)
+    with nn.modules.module.register_module_forward_hook(lambda module, args, out: out + 1):
+        agree(graphed, model, place)
+    agree(graphed, model, place)
+    assert counts(graphed) == (2, 7, 2), reasons(graphed)
+
+
+def test_what_compiled_code_read_is_followed(place):
+    model, scale = network(place), {"factor": 2.0}
+    function = lambda x: model(x) * scale["factor"]
+    graphed = rt.graphed(torch.compile(function, backend="eager", dynamic=False))
+    for change in (lambda: None, lambda: setattr(model[1], "eps", 0.5), lambda: scale.update(factor=3.0)):
+        change()
+        agree(graphed, function, place, times=4)
+    assert graphed.stats().captures == 3, reasons(graphed)
+
+
+def test_prepare_leaves_gradients_as_they_were(place):
+    weight = nn.Parameter(torch.zeros(2, device=place))
+    optimiser, weight.grad = torch.optim.SGD([weight], 1.0), torch.ones(2, device=place)
+    update = rt.graphed(lambda: (optimiser.step(), optimiser.zero_grad()))
+    update.prepare()
+    assert (weight.tolist(), weight.grad.tolist()) == ([0, 0], [1, 1])
+    update()
+    assert (weight.tolist(), weight.grad) == ([-1, -1], None)
+
+
+def test_prepare_refuses_padding_that_changes_token_ids(place):
+    table = torch.eye(16, device=place)
+    graphed = rt.graphed(
+        lambda ids: table[ids][:, -1].argmax(-1), dims={"ids": ("B", "T")}, buckets={"B": [4], "T": [8]}
+    )
+    with pytest.raises(rt.ArgumentError, match="padding"):
+        graphed.prepare(torch.randint(1, 16, (3, 5), device=place))
+
+
+def test_a_dropped_model_goes_with_no_collection(place):
+    model = network(place)
+    graphed = rt.graphed(lambda x, model: model(x))
+    agree(lambda x, model=model: graphed(x, model), model, place)
+    weight = weakref.ref(model[0].weight)
+    gc.disable()
+    try:
+        del model
+        assert weight() is None and graphed.stats().graphs == 0
+    finally:
+        gc.enable()
