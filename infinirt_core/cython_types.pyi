@@ -12,6 +12,7 @@ int: TypeAlias = builtins.int
 uint: TypeAlias = builtins.int
 char: TypeAlias = builtins.int
 longlong: TypeAlias = builtins.int
+ulong: TypeAlias = builtins.int
 ulonglong: TypeAlias = builtins.int
 size_t: TypeAlias = builtins.int
 Py_ssize_t: TypeAlias = builtins.int

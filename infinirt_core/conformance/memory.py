@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 
 import numpy as np
@@ -111,6 +112,7 @@ def test_running_out_of_memory_raises_and_the_device_goes_on(device: rt.Device) 
 
 
 def test_trim_gives_the_cache_back(device: rt.Device) -> None:
+    gc.collect()  # A dropped graph of an earlier test may hold a part of a block.
     device.alloc(1 << 20).close()
     assert device.memory_stats().cached >= 1 << 20
     device.trim()

@@ -1,6 +1,8 @@
 """A graphed call depends on what its code really does, and not on its names or where it is installed."""
 
 import cProfile
+import ctypes
+import gc
 import importlib
 import logging
 import os
@@ -8,6 +10,7 @@ import pstats
 import queue
 import random
 import secrets
+import signal
 import sys
 import threading
 import time
@@ -190,6 +193,25 @@ def test_a_change_by_another_thread_during_the_capture_is_not_lost(stream):
     assert first(step(stream)) in (1, 2)
     thread.join()
     assert [first(step(stream)) for _ in range(3)] == [2] * 3
+
+
+def test_signal_handlers_and_collections_are_no_part_of_the_call(stream):
+    """An extension causes them here, so that they come in the capture."""
+    send, collect, enable = (
+        ctypes.CDLL(None)["raise"],
+        ctypes.pythonapi.PyGC_Collect,
+        ctypes.pythonapi.PyGC_Enable,
+    )
+    seen, number = [], int(signal.SIGUSR1)
+    step = rt.graphed(lambda stream: (send(number), enable(), collect(), of_byte(stream, 1))[-1])
+    before = signal.signal(number, lambda *_: seen.append("signal"))
+    gc.callbacks.append(note := lambda phase, info: seen.append(phase))
+    try:
+        assert first(step(stream)) == 1
+    finally:
+        signal.signal(number, before)
+        gc.callbacks.remove(note)
+    assert (seen.count("signal"), "stop" in seen, counts(step)) == (1, True, (1, 0)), step.stats()
 
 
 def test_an_exception_leaves_what_the_plain_call_leaves(stream):

@@ -124,9 +124,9 @@ def test_a_rocm_array_on_the_default_stream_is_ordered_through_handle_zero(tmp_p
     script = """
     import sys, types
     null = types.SimpleNamespace(get_current_stream=lambda index: types.SimpleNamespace(ptr=0))
-    sys.modules["cupy"] = types.SimpleNamespace(cuda=null)
     protocol = {"__dlpack__": staticmethod(y.__dlpack__), "__dlpack_device__": staticmethod(y.__dlpack_device__)}
     array = type("ndarray", (), {"__module__": "cupy", "device": types.SimpleNamespace(id=0), **protocol})()
+    sys.modules["cupy"] = types.SimpleNamespace(cuda=null, ndarray=type(array))
     stream.launch(axpy, 8, 1, x, array, 1.0, 8)
     print(y.numpy()[-1], array.__dlpack_device__())
     """

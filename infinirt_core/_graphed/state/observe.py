@@ -6,6 +6,7 @@ import gc
 import sys
 import types
 import warnings
+from inspect import CO_VARARGS
 from typing import TYPE_CHECKING, Any
 from weakref import ReferenceType
 
@@ -61,6 +62,8 @@ _watching = cython.declare(list, [])
 _instrumented = cython.declare(dict, {})
 _tool = cython.declare(cython.int, -1)
 _owes_collector = cython.declare(cython.bint, False)
+# The collector's callbacks and the finalisers that it runs are no part of a call.
+_collecting_thread = cython.declare(cython.ulong, 0)
 
 
 class Observation(Instructions):
@@ -194,7 +197,7 @@ class Observation(Instructions):
         is_known: cython.bint = record.is_made_here or any(
             [self.node_of(each) is not None for each in functions]
         )
-        if not is_known and is_start and _is_finaliser(frame, code):
+        if not is_known and is_start and _is_interruption(frame, code):
             self.paused_in, self.is_paused_for_one = frame, False
             return False
         if not is_known and not functions:
@@ -289,6 +292,10 @@ class Observation(Instructions):
         if _monitoring is None and current_tracer() == cython.cast(cython.p_void, _trace):
             outer: cython.pointer[PyObject] = cython.cast(cython.pointer[PyObject], self.outer_argument)
             set_tracer(self.outer_tracer, cython.NULL if self.outer_argument is None else outer)
+        if not _watching:
+            gc.callbacks[:] = [
+                each for each in gc.callbacks if each not in (_before_collection, _after_collection)
+            ]
         if not _watching and _monitoring is not None:
             _monitoring.set_events(_tool, 0)
             while _instrumented:
@@ -298,10 +305,7 @@ class Observation(Instructions):
 
 
 class CollectorPaused:
-    """A block for an observation, of whose many objects collections would take longer than the call does.
-
-    Finalisers that they ran would also seem a part of the call.
-    """
+    """A block for an observation, of whose many objects collections would take longer than the call."""
 
     def __enter__(self) -> None:
         global _owes_collector
@@ -326,7 +330,7 @@ def observation_here() -> Observation | None:
 
 @cython.cfunc
 def _start_watching(observation: Observation) -> cython.bint:
-    global _tool
+    global _tool, _collecting_thread
     if _monitoring is None:
         argument: cython.pointer[PyObject] = current_tracer_argument()
         observation.outer_tracer = current_tracer()
@@ -349,6 +353,11 @@ def _start_watching(observation: Observation) -> cython.bint:
                 wanted |= getattr(events, name)
         _monitoring.register_callback(_tool, events.INSTRUCTION, _on_instruction)
         _monitoring.set_events(_tool, wanted)
+    if _collecting_thread == observation.thread:  # A finaliser makes this call.
+        _collecting_thread = 0
+    if not _watching:
+        gc.callbacks.insert(0, _before_collection)
+        gc.callbacks.append(_after_collection)
     _watching.append(observation)
     observation.is_watching = True
     return True
@@ -357,10 +366,23 @@ def _start_watching(observation: Observation) -> cython.bint:
 @cython.cfunc
 def _watcher_here() -> Observation | None:
     observation: Observation
+    if _collecting_thread == PyThread_get_thread_ident():
+        return None
     for observation in _watching:
         if observation.thread == PyThread_get_thread_ident():
             return cython.cast(Observation, observation)
     return None
+
+
+def _before_collection(phase: str, info: object) -> None:
+    global _collecting_thread
+    _collecting_thread = PyThread_get_thread_ident()
+
+
+def _after_collection(phase: str, info: object) -> None:
+    global _collecting_thread
+    if phase == "stop":
+        _collecting_thread = 0
 
 
 @cython.cfunc
@@ -413,13 +435,18 @@ def _trace(
 
 
 @cython.cfunc
-def _is_finaliser(frame: cython.p_void, code: Any) -> cython.bint:
-    """Whether a frame is a weak reference's callback, which runs wherever its object happens to go."""
+def _is_interruption(frame: cython.p_void, code: Any) -> cython.bint:
+    """Whether a frame is a signal's handler or a weak reference's callback, which may run anywhere."""
     place: cython.int
-    for place in range(min(code.co_argcount, 2)):
+    arguments: list[Any] = []
+    for place in range(code.co_argcount + code.co_kwonlyargcount + bool(code.co_flags & CO_VARARGS)):
         found: cython.pointer[PyObject] = slot_of(frame, place)
         argument = None if found == cython.NULL else cython.cast(object, found)
-        if isinstance(argument, ReferenceType) and ReferenceType.__call__(argument) is None:
+        arguments += argument if place >= code.co_argcount and type(argument) is tuple else [argument]
+    for place, argument in enumerate(arguments):
+        if place < 2 and isinstance(argument, ReferenceType) and ReferenceType.__call__(argument) is None:
+            return True
+        if type(argument) is types.FrameType and argument is sys._getframe().f_back:
             return True
     return False
 

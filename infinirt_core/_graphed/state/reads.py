@@ -512,7 +512,7 @@ def _step_into(value: Any, step: str) -> Any:
 
 
 def host_view(value: Any) -> Any:
-    return np.asarray(value if isinstance(value, np.ndarray) else memoryview(value))
+    return np.asarray(value) if isinstance(value, np.ndarray) else np.frombuffer(value, np.uint8)
 
 
 def contents_of(value: Any) -> tuple[Any, ...]:
