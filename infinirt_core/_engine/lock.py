@@ -72,3 +72,9 @@ class Lock:
         self.depth -= 1
         if self.depth == 0 and self.waiters:
             PyThread_release_lock(self.handover)
+
+    def __enter__(self) -> None:
+        self.acquire()
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.release()

@@ -18,7 +18,7 @@ from typing import Any
 from infinirt_core._graph.nodes import calling_line
 from infinirt_core._graph.record.pool import GraphPool
 from infinirt_core._graphed.arguments.call import Call
-from infinirt_core._graphed.arguments.pytree import end_trial, tensors_in
+from infinirt_core._graphed.arguments.pytree import end_trial, leaves_of, tensors_in
 from infinirt_core._graphed.arrays import LibraryArrays, memory_of
 from infinirt_core._graphed.attempt import Attempt, Options, settled
 from infinirt_core._graphed.backoff import Backoff
@@ -79,6 +79,7 @@ class Engine(Lookup):
         self._backoff, self._warm_ups, self._fruitless = Backoff(), GraphCache(_MOST_WARM_UPS, None), 0
         # Whether the function was seen to use our streams. None until a plain call has been watched.
         self._uses_runtime: bool | None = None
+        self._is_new, self._is_in_first_call = True, False
 
     def clear(self) -> None:
         self.cache.clear()
@@ -121,17 +122,15 @@ class Engine(Lookup):
     def miss(self, call: Call) -> Any:
         if self.learn_strides(call) and self.admit(call):
             return self.serve(call)
-        if call.fit.obstacle and not (
-            call.makes_dense and not all(each.is_contiguous for each in call.tensors)
-        ):
+        is_made_dense = call.makes_dense and not all(each.is_contiguous for each in call.tensors)
+        if call.fit.obstacle and not is_made_dense:
             raise Uncapturable(call.fit.obstacle)
         if self.is_frozen:
-            bucket = (
-                f" in the bucket for {call.fit.dimensions.describe(call.fit.bucket)}"
-                if call.fit.bucket
-                else ""
-            )
+            lengths = call.fit.dimensions.describe(call.fit.bucket) if call.fit.bucket else ""
+            bucket = lengths and f" in the bucket for {lengths}"
             raise Uncapturable(f"it is frozen, and no graph{bucket} is for these arguments and this state")
+        if self._is_in_first_call:
+            raise Uncapturable(FIRST_CALL)
         variants = self.matching(self._warm_ups.variants, call)
         warm: _Warm | None = variants[0].entry if variants else None
         if warm is None and (reason := self._backoff.take_turn(call.key)):
@@ -190,6 +189,9 @@ class Engine(Lookup):
             if self._uses_runtime is not None:
                 raise
             device, obstacle = OwnDevice(None), str(error)
+        is_new, self._is_new = self._is_new, False
+        if is_new and call.family.library and not (obstacle or self.buckets or len(self.cache)):
+            return self._first_call(call, device)
         self.cache.drop_outdated()
         attempt = Attempt(self.options, call, device, Mode.PLAIN)
         self._watch(attempt, device)
@@ -202,11 +204,8 @@ class Engine(Lookup):
             self._knows_shapes(shapes, call)
         except Uncapturable as error:  # The empty outline matches no other.
             obstacle = obstacle or warm_up.obstacle or str(error)
-        obstacle = (
-            obstacle
-            or warm_up.obstacle
-            or ("" if attempt.has_only_set_flags and not earlier else attempt.change)
-        )
+        change = "" if attempt.has_only_set_flags and not earlier else attempt.change
+        obstacle = obstacle or warm_up.obstacle or change
         for each in learners:
             each.learn(call.fit.lengths, outline)
         if call.leaves.on_trial:
@@ -222,6 +221,30 @@ class Engine(Lookup):
         self._count(obstacle or (_SHORTER_CALL if learners else earlier or FIRST_CALL))
         return result
 
+    def _first_call(self, call: Call, device: GraphDevice) -> Any:
+        """Only its library watches it. Most set-up happens here, and the capture is observed anyway."""
+        attempt, before = Attempt(self.options, call, device, Mode.OFF), _outline_trials(call)
+        self._is_in_first_call = True
+        self.unlock()  # It may wait for another thread's call.
+        try:
+            attempt.warm_up(self.pool_for(device))
+        finally:
+            self.relock()
+            self._is_in_first_call = False
+        warm_up = attempt.findings
+        if call.leaves.on_trial:
+            self.end_trials(call, warm_up, bool(attempt.change) or _outline_trials(call) != before)
+            with suppress(Uncapturable):
+                self.admit(call)
+        if obstacle := warm_up.obstacle or attempt.change:
+            self._fail(call, obstacle)
+        else:
+            self._keep_warm_up(
+                call, attempt, _Warm(warm_up, True, ResultShapes(call.fit, self.options.whole))
+            )
+        self._count(obstacle or FIRST_CALL)
+        return attempt.result
+
     def _watch(self, attempt: Attempt, device: GraphDevice) -> None:
         """Other threads wait for a warm-up, up to a step at which it could be waiting for them."""
         is_released = False
@@ -230,14 +253,14 @@ class Engine(Lookup):
             nonlocal is_released
             if not is_released:
                 is_released = True
-                self.lock.release()
+                self.unlock()
 
         attempt.observation.on_obstacle = release
         try:
             attempt.warm_up(self.pool_for(device))
         finally:
             if is_released:
-                self.lock.acquire()
+                self.relock()
 
     def _keep_warm_up(self, call: Call, attempt: Attempt, warm: _Warm) -> None:
         self._fruitless += 1
@@ -412,6 +435,15 @@ class Engine(Lookup):
             return not call.fit.is_short or shapes.shapes_for(call.fit.lengths) is not None
         except Uncuttable as obstacle:
             raise Uncapturable(str(obstacle)) from None
+
+
+def _outline_trials(call: Call) -> list[Any]:
+    """What shows whether a call has changed the objects that are on trial."""
+    try:
+        found = map(leaves_of, call.leaves.on_trial or ())
+        return [(each.key, list(map(memory_of, each.tensors))) for each in found]
+    except Uncapturable:
+        return []
 
 
 class OtherRoute(Exception):

@@ -1,5 +1,6 @@
 cimport cython
 from infinirt_core._api.tensor cimport TensorView
+from infinirt_core._engine.lock cimport Lock
 from infinirt_core._graphed.arguments.call cimport Call, Role, new_call
 from infinirt_core._graphed.arguments.pytree cimport Leaves
 from infinirt_core._graphed.arrays cimport Arrays, LibraryArrays
@@ -9,8 +10,9 @@ from infinirt_core._graphed.state.observe cimport Observation, observation_here
 
 
 cdef class Lookup:
-    cdef readonly object function, cache, tally, lock, buckets
-    cdef object _signature, _static, _params, _acquire, _release
+    cdef readonly object function, cache, tally, buckets
+    cdef readonly Lock lock
+    cdef object _signature, _static, _params
     # The names and roles of the positional parameters.
     cdef tuple _names, _roles
     # Whether the function cannot tell how its arguments were passed.

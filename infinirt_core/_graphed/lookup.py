@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import inspect
-import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from infinirt_core._api.tensor import TensorView
+from infinirt_core._engine.lock import Lock
 from infinirt_core._graphed.arguments.call import Call
 from infinirt_core._graphed.arguments.pytree import Leaves, end_trial, tensors_in
 from infinirt_core._graphed.arrays import Arrays, LibraryArrays
@@ -38,7 +38,10 @@ _ANOTHER_PATH = cython.declare(object, ANOTHER_PATH)
 
 
 class Lookup:
-    """The `Engine` adds what happens to the calls that find no graph."""
+    """The `Engine` adds what happens to the calls that find no graph.
+
+    A method that is called through this class skips Cython's search for an override, which takes 40 ns.
+    """
 
     @cython.annotation_typing(False)
     def __init__(
@@ -63,8 +66,13 @@ class Lookup:
         self._roles: tuple[Any, ...] = tuple(map(self._role_of, self._names))
         plain = getattr(function, "__func__", function)
         self._is_indifferent = inspect.isfunction(plain) and not hasattr(plain, "__wrapped__")
-        self.lock = threading.RLock()
-        self._acquire, self._release = self.lock.acquire, self.lock.release  # Half the cost of `with`.
+        self.lock = Lock()
+
+    def unlock(self) -> None:
+        self.lock.release()
+
+    def relock(self) -> None:
+        self.lock.acquire()
 
     def make_method(self) -> None:
         """Whatever a method calls its instance, that is used in place."""
@@ -77,9 +85,9 @@ class Lookup:
             observation.include(self.function)
             return call_back(self.function, *args, **kwargs)
         try:
-            call: Call = self.bind(args, kwargs)
-            if self.admit(call):
-                return self.serve(call)
+            call: Call = Lookup.bind(self, args, kwargs)
+            if Lookup.admit(self, call):
+                return Lookup.serve(self, call)
             reason = None
         except Uncapturable as obstacle:
             reason = str(obstacle)
@@ -117,7 +125,7 @@ class Lookup:
             for value in leaves.on_trial:
                 end_trial(self.uses, value, False)
             return self.admit(call)
-        key: list[Any] = leaves.key[:]
+        key: list[Any] = leaves.key
         call.family, call.makes_dense = family, self.makes_dense is True
         if not family.admit(call, key):
             return False
@@ -198,9 +206,9 @@ class Lookup:
     def serve(self, call: Call) -> Any:
         """It raises `Uncapturable` only if nothing of the call has happened."""
         variant: Variant
-        self._acquire()
+        self.lock.acquire()
         try:
-            for variant in self.matching(self._variants, call):
+            for variant in Lookup.matching(self, self._variants, call):
                 entry: Entry | None = variant.entry
                 if entry is None:
                     continue
@@ -211,11 +219,11 @@ class Lookup:
                     self.retire(variant)  # type: ignore[attr-defined]
                 elif call.plan_key not in entry.transfers and not self.can_cut(entry, call):  # type: ignore[attr-defined]
                     return self.learn_shapes(call)  # type: ignore[attr-defined]
-                elif (result := self.replay(entry, call)) is not _ANOTHER_PATH:
+                elif (result := Lookup.replay(self, entry, call)) is not _ANOTHER_PATH:
                     return result
             return self.miss(call)  # type: ignore[attr-defined]
         finally:
-            self._release()
+            self.lock.release()
 
     def replay(self, entry: Entry, call: Call) -> Any:
         transfer: Transfer | None = entry.transfers.get(call.plan_key)

@@ -16,7 +16,9 @@ from infinirt_core._memory.region cimport Region, byte_view, high_of, low_of
 @cython.final
 cdef class Transfer:
     # The fields of a `Copies` and of a `Recipe`.
-    cdef list targets, as_spans, underlay, pads, edges, copies, bases, picks
+    cdef list targets, as_spans, underlay, edges, copies, bases, picks
+    # The dst and the src of each copy in, with None for the call's tensors.
+    cdef list before
 
 
 @cython.final
@@ -42,7 +44,7 @@ cdef class Entry:
     cpdef bint is_aliased(self, Call call) except -1
     cdef object run(self, Call call, Transfer transfer)
     cpdef object run_on(self, Call call, Transfer transfer, Stream stream)
-    cdef object result_of(self, Call call, Transfer transfer, list arrays, list views)
+    cdef object result_of(self, Call call, Transfer transfer, list made)
 
 
 @cython.final

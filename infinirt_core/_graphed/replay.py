@@ -42,7 +42,11 @@ class Transfer:
     """The copies in and out for the calls of one length and layout."""
 
     def __init__(self, copies: Any, recipe: Any) -> None:
-        self.targets, self.as_spans, self.underlay, self.pads, self.edges = copies
+        self.targets, self.as_spans, self.underlay, pads, self.edges = copies
+        self.before: list[Any] = []
+        for target, is_span in zip(self.targets, self.as_spans, strict=True):
+            self.before += (span_of(target) if is_span else target, None) if target.nbytes else ()
+        self.before += pads
         self.copies, self.bases, self.picks = [[tuple(each) for each in part] for part in recipe]
 
 
@@ -141,8 +145,9 @@ class Entry:
         tensor: TensorView
         target: TensorView
         place: cython.Py_ssize_t
+        source_place: cython.Py_ssize_t = 1
         queue.admit("a graphed call")
-        before: list[Any] = transfer.pads[:]
+        before: list[Any] = transfer.before[:]
         after: list[Any] = []
         for place in range(len(call.tensors)):
             tensor, target = call.tensors[place], transfer.targets[place]
@@ -151,8 +156,8 @@ class Entry:
             if not tensor.nbytes:
                 continue
             is_span: cython.bint = transfer.as_spans[place]
-            before.append(span_of(target) if is_span else target)
-            before.append(span_of(tensor) if is_span else tensor)
+            before[source_place] = span_of(tensor) if is_span else tensor
+            source_place += 2
             first: cython.Py_ssize_t = len(before)
             if self.overrun and place in self.overrun:
                 before += _margins(
@@ -162,12 +167,10 @@ class Entry:
                 is_span = is_span and tensor._below + tensor._above <= tensor.nbytes
                 after += (span_of(tensor), span_of(target)) if is_span else (tensor, target)
                 after += before[first:][::-1]
-        arrays: list[Any] = call.arrays[:]
-        views: list[Any] = call.tensors[:]
+        made: list[Any] = []
         for kind, like, source, is_span in transfer.copies:
-            array, tensor = family.empty(stream, kind, like)
-            arrays.append(array)
-            views.append(tensor)
+            made.append(pair := family.empty(stream, kind, like))
+            tensor = pair[1]
             if tensor.nbytes:
                 after.append(span_of(tensor) if is_span else tensor)
                 after.append(source)
@@ -187,26 +190,25 @@ class Entry:
             leave_locks(self.locks, len(self.locks), queue)
         if self.device is not None:
             self.captured.replayed(stream, list(compress(call.arrays, self.surely_written)))
-        return self.result_of(call, transfer, arrays, views)
+        return self.result_of(call, transfer, made)
 
-    def result_of(self, call: Call, transfer: Transfer, arrays: list[Any], views: list[Any]) -> object:
-        """`arrays` has the call's and the new ones, and `views` ours of them."""
+    def result_of(self, call: Call, transfer: Transfer, made: list[Any]) -> object:
+        """`made` has each new array, with our view of it."""
         slot: cython.Py_ssize_t
-        first_base: cython.Py_ssize_t = len(arrays)
+        given: cython.Py_ssize_t = len(call.arrays)
+        copied: cython.Py_ssize_t = len(made)
         for base, view in transfer.bases:
-            arrays.append(base())
-            views.append(view)
-        outputs: list[Any] = []
+            made.append((base(), view))
+        outputs: list[Any] = None if self.has_bare_result else []  # type: ignore[assignment]
         for slot, kind, offset, like in transfer.picks:
-            array = (
-                arrays[slot]
-                if like is None
-                else self.family.alias(arrays[slot], views[slot], kind, offset, like)
-            )
-            is_new: cython.bint = like is not None or len(call.arrays) <= slot < first_base
-            outputs.append(self.family.publish(kind, array) if is_new else array)
-        if self.has_bare_result:
-            return outputs[0]
+            array, view = (call.arrays[slot], call.tensors[slot]) if slot < given else made[slot - given]
+            if like is not None:
+                array = self.family.alias(array, view, kind, offset, like)
+            if like is not None or given <= slot < given + copied:
+                array = self.family.publish(kind, array)
+            if self.has_bare_result:
+                return array
+            outputs.append(array)
         results = self.results
         if results.others:
             containers = list((call.leaves.containers or {}).values())

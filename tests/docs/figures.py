@@ -154,8 +154,8 @@ def models(results):
             result = results.get(f"{name}: {kind}")
             return f"{result['ours']:.0f} / {min(result['peers'].values()):.0f}" if result else ""
 
-        calls = [results.get(f"{name}: {kind} call") for kind in ("first", "capturing")]
-        costs = " / ".join(f"{each['ours']:.1f}" for each in filter(None, calls))
+        calls = results.get(f"{name}: first two calls")
+        costs = "{first:.1f} / {second:.1f}".format(**calls["others"]) if calls else ""
         return [
             name,
             *timed("replay"),

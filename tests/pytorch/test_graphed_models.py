@@ -138,7 +138,7 @@ def test_python_state_changes_once_a_call(place):
 
     graphed = rt.graphed(Counting())
     assert [graphed(torch.ones(1, device=place)).item() for _ in range(6)] == [1, 2, 3, 4, 5, 6]
-    assert graphed.stats().captures == 0 and "changes Python state" in reasons(graphed)
+    assert graphed.stats().graphs == 0 and "changes Python state" in reasons(graphed)
 
 
 def test_state_that_is_made_at_the_first_call_is_kept(place):
@@ -152,7 +152,7 @@ def test_state_that_is_made_at_the_first_call_is_kept(place):
 
     graphed = rt.graphed(Lazy())
     assert [graphed(torch.ones(1, device=place)).item() for _ in range(5)] == [1, 2, 3, 4, 5]
-    assert counts(graphed) == (1, 3, 2)
+    assert counts(graphed) == (1, 4, 1)
 
 
 def test_a_hook_that_keeps_activations_sees_every_call(place):
@@ -377,9 +377,10 @@ def test_threads_share_one_function(place):
             return all(have_same_bits(graphed(x), model(x)) for x in inputs)
 
     inputs = torch.randn(4, 25, 4, 8).to(place)
+    graphed(inputs[0, 0])  # During a first call, other threads' calls are plain ones.
     with ThreadPoolExecutor(4) as threads:
         assert all(threads.map(work, inputs))
-    assert counts(graphed) == (1, 99, 1), reasons(graphed)
+    assert counts(graphed) == (1, 100, 1), reasons(graphed)
 
 
 def test_a_graphed_module_inside_another_is_part_of_it(place):

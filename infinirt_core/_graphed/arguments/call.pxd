@@ -12,7 +12,10 @@ cpdef enum Role:
 
 
 @cython.final
+@cython.freelist(4)
 cdef class Call:
+    # How much of its leaves' key describes the arguments. `admit` adds the rest.
+    cdef Py_ssize_t key_length
     # The arguments, with keyword ones last; each one's name and role; and the keywords.
     cdef readonly tuple args, names, roles, keywords
     cdef readonly Leaves leaves

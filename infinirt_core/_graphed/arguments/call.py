@@ -43,6 +43,7 @@ class Call:
         kinds: list[Any]
         context: object
         key: tuple[Any, ...]
+        key_length: int
         plan_key: object
         _fit: Fit | None
 
@@ -83,6 +84,7 @@ class Call:
             numbers = {key: number for number, key in enumerate(unique)}
             self.arrays, self.places = list(unique.values()), [numbers[id_of(each)] for each in arrays]
             leaves.key += self.places
+        self.key_length = len(leaves.key)
         return 0
 
     def with_args(self, args: Sequence[Any], parts: dict[Any, Any] | None = None) -> Call:
@@ -116,7 +118,7 @@ class Call:
         before: Leaves = self.leaves
         after: Leaves = self.with_args(self.args).leaves
         held = [list(map(id, each.tensors + each.roots)) for each in (before, after)]
-        return after.key == before.key and held[0] == held[1]
+        return after.key == before.key[: self.key_length] and held[0] == held[1]
 
     def split(self, args: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any]]:
         """The positional ones of such arguments, and those with keywords."""

@@ -12,6 +12,7 @@ cpdef enum Use:
 
 
 @cython.final
+@cython.freelist(4)
 cdef class Leaves:
     # All that was found, apart from the tensors and the roots.
     cdef readonly list key

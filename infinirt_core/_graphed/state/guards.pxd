@@ -23,6 +23,7 @@ cdef extern from *:
     """
     #define infinirt_class_dict(cls) (((PyTypeObject*)(cls))->tp_dict)
     #define infinirt_mro_of(cls) (((PyTypeObject*)(cls))->tp_mro)
+    #define infinirt_is_dead(reference) (((PyWeakReference*)(reference))->wr_object == Py_None)
     #define infinirt_is_descriptor(value) (Py_TYPE(value)->tp_descr_get != NULL)
     #define infinirt_get(descriptor, owner) (Py_TYPE(descriptor)->tp_descr_get(descriptor, owner, NULL))
     #define infinirt_describe(api, array, tensor) ((api)->dltensor_from_py_object_no_sync(array, tensor) && (PyErr_Clear(), 1))
@@ -42,6 +43,7 @@ cdef extern from *:
     """
     PyObject* class_dict "infinirt_class_dict"(object)
     PyObject* mro_of "infinirt_mro_of"(object)
+    bint is_dead "infinirt_is_dead"(void*)
     bint is_descriptor "infinirt_is_descriptor"(object)
     object get_through "infinirt_get"(object, object)
     # These two spare the quick check a `try`, which costs as much as they do.
@@ -142,12 +144,18 @@ cdef struct Check:
     unsigned long long stamp
     void* cls
     void* node
+    # The weak reference to a pinned object, or NULL.
+    void* reference
+    # An array's description, as its node has it, or NULL.
+    long long* layout
+    DLPackExchangeAPI* exchange
+    int layout_words
     # Its steps, or NULL if only its node can check it.
     Step* steps
     int count
     # The next check that is not a dict's.
     int next_other
-    bint is_dict, has_layout
+    bint is_dict
 
 
 @cython.final

@@ -18,6 +18,7 @@ from cython.cimports.libc.string import memcmp
 from infinirt_core._graphed.state.kinds import native_base
 from infinirt_core._memory.layout import TensorRegion
 from infinirt_core._memory.region import Region
+from infinirt_core.plugin.callbacks import originals
 
 if TYPE_CHECKING:
     from cython.cimports.infinirt_core._graph.collector import pause_collector, resume_collector
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
         dict_version,
         get_through,
         gives,
+        is_dead,
         is_descriptor,
         items_of,
         keyword_defaults_of,
@@ -143,7 +145,10 @@ def fetch(owner: Any, via: Via, key: Any) -> Any:
     elif via == Via.KEYS:
         return tuple(dict.keys(owner))
     elif via == Via.CALLABLES:
-        return tuple([pair for pair in dict.items(owner) if callable(pair[1]) or is_descriptor(pair[1])])
+        members = [pair for pair in dict.items(owner) if callable(pair[1]) or is_descriptor(pair[1])]
+        if originals:
+            members = [(name, originals.get(id_of(member), member)) for name, member in members]
+        return tuple(members)
     elif via == Via.ITEMS:
         if not isinstance(owner, dict):
             return list(native_base(type(owner)).__iter__(owner))
@@ -386,16 +391,21 @@ class Guard:
         for place, node in enumerate(self.nodes):
             check: cython.pointer[Check] = self.checks + place
             check.value, check.node = node.bound, cython.cast(cython.p_void, node)
-            check.cls, check.has_layout = cython.cast(cython.p_void, node.cls), node.layout is not None
+            check.cls, check.exchange = cython.cast(cython.p_void, node.cls), node.exchange
+            if node.layout is not None:
+                check.layout = cython.cast(cython.p_longlong, cython.cast(cython.p_char, node.layout))
+                check.layout_words = len(node.layout) // 8
+            if node.is_pinned and node.is_weak:
+                check.reference = cython.cast(cython.p_void, node.holder)
             check.is_dict = node.cls is dict or node.cls is OrderedDict
-            check.steps = cython.NULL if node.is_pinned and node.is_weak else step
+            check.steps = step
             for read in node.reads:
                 step.via, step.key, step.last = read.via, cython.cast(cython.p_void, read.key), read.last
                 step, check.count = step + 1, check.count + 1
                 check.is_dict &= read.via <= Via.CALLABLES
                 if read.via >= Via.GETTER:
                     check.steps = cython.NULL
-            check.is_dict &= check.steps != cython.NULL
+            check.is_dict &= check.steps != cython.NULL and check.reference == cython.NULL
         self.count = self.first_other = len(self.nodes)
         for place in range(self.count - 1, -1, -1):
             self.checks[place].next_other = self.first_other
@@ -443,9 +453,16 @@ class Guard:
 def _recheck(check: cython.pointer[Check], late: list[Any]) -> Verdict:
     """Check one node. Only what is not the very same as before needs the node itself."""
     place: cython.int
+    words = cython.declare(cython.longlong[LAYOUT_WORDS])  # type: ignore[misc]
+    if check.reference != cython.NULL and is_dead(check.reference):
+        return Verdict.FAILS
     is_as_before: cython.bint = check.steps != cython.NULL and type_of(check.value) == check.cls
-    if is_as_before and check.has_layout:
-        is_as_before = cython.cast(Node, check.node).has_layout(cython.cast(object, check.value))
+    if is_as_before and check.layout != cython.NULL:
+        is_as_before = (
+            _describe(cython.cast(object, check.value), check.exchange, words) == check.layout_words
+        )
+        for place in range(check.layout_words if is_as_before else 0):
+            is_as_before &= words[place] == check.layout[place]
     for place in range(check.count if is_as_before else 0):
         step: cython.pointer[Step] = check.steps + place
         if step.via == Via.MEMBER:
@@ -457,8 +474,6 @@ def _recheck(check: cython.pointer[Check], late: list[Any]) -> Verdict:
             break
     if not is_as_before:
         node: Node = cython.cast(Node, check.node)
-        if node.is_pinned and node.is_weak and node.held() is _ABSENT:
-            return Verdict.FAILS
         verdict: Verdict = node.recheck(cython.cast(object, check.value), late)
         if verdict != Verdict.HOLDS:
             return verdict

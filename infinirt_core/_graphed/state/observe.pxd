@@ -13,6 +13,8 @@ from infinirt_core._graphed.state.reads cimport Depth
 
 # What is done about a step that no replay would repeat. Each stops the call at more than the one before.
 cpdef enum Mode:
+    # Nothing is watched.
+    OFF
     # The call is a plain one, and goes on unwatched.
     PLAIN
     # It is stopped, unless that is set-up.

@@ -97,7 +97,7 @@ class Observation(Instructions):
                 self.before_extension()
             if self.obstacle or sys.version_info[1] > NEWEST_MINOR:
                 self.refuse("this Python is newer than infinirt")
-            elif not _start_watching(self):
+            elif self.mode != Mode.OFF and not _start_watching(self):
                 self.refuse("other tools have all of sys.monitoring's ids")
             result = call_back(function, *args, **kwargs)
             if (
@@ -111,14 +111,14 @@ class Observation(Instructions):
             self.is_running, self.on_obstacle = False, None
             del _running[thread]
             self.find_change()
-        if self.obstacle and self.mode != Mode.PLAIN:
+        if self.obstacle and self.mode > Mode.PLAIN:
             raise Uncapturable(self.obstacle)
         return result
 
     def refuse(self, reason: str) -> cython.int:
         if not self.obstacle:
             self.obstacle = f"{_users_line()}: {reason}" if self.is_watching else reason
-        if self.mode == Mode.PLAIN:
+        if self.mode <= Mode.PLAIN:
             self.stop_watching()
             _let_collector_run()
             if self.is_running and self.on_obstacle is not None:

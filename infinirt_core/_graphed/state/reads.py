@@ -458,7 +458,8 @@ class Reads:
         path = ""
         while node is not None:
             if type(node.step) is tuple:
-                path = f"[{node.step[0]!r}]{path}"
+                is_attribute = node.parent is not None and node.parent.step is None
+                path = f".{node.step[0]}{path}" if is_attribute else f"[{node.step[0]!r}]{path}"
             elif node.step:
                 path = f".{node.step}{path}"
                 if node.parent is not None and node.parent.kind == Kind.CELL:

@@ -44,6 +44,8 @@ def following() -> Following:
             ("torch._library.simple_registry", "find_torch_dispatch_rule"),
             ("torch.fx._lazy_graph_module", "real_recompile"),
             ("torch._ops", "__getattr__"),
+            ("torch._dynamo.metrics_context", "finish"),
+            ("torch._inductor.runtime.autotune_cache", "end_compile"),
             ("torch._dynamo.mutation_guard", "install_generation_tagging_init"),
         ],
     )

@@ -21,9 +21,9 @@ from infinirt_core.libraries.torch.arrays import (
     watches,
 )
 from infinirt_core.libraries.torch.capture.data_guards import DataGuards, have_same_answers
-from infinirt_core.libraries.torch.capture.kernels import replacing
 from infinirt_core.libraries.torch.capture.watch import Operation, Watch
 from infinirt_core.plugin.arrays import WRITE, Captured, Run
+from infinirt_core.plugin.callbacks import replacing
 
 
 class FunctionWatch(Watch):

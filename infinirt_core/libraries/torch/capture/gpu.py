@@ -20,11 +20,12 @@ from infinirt_core.libraries.torch.capture.allocator import Pool
 from infinirt_core.libraries.torch.capture.captured import FunctionWatch, TorchCaptured, hiding_capture
 from infinirt_core.libraries.torch.capture.cuda_graphs import capturing_generators, on_stream
 from infinirt_core.libraries.torch.capture.dry_run import DryRun
-from infinirt_core.libraries.torch.capture.kernels import INDUCTOR_LAUNCHER, launchers, replacing
+from infinirt_core.libraries.torch.capture.kernels import INDUCTOR_LAUNCHER, launchers
 from infinirt_core.libraries.torch.capture.own_graphs import Keeper, OwnGraph
 from infinirt_core.libraries.torch.capture.recorder import Recorder
 from infinirt_core.libraries.torch.capture.warm_up import OpLog, WarmUpWatch
 from infinirt_core.plugin.arrays import Backend, Captured, LibraryWork, Run, WarmUp
+from infinirt_core.plugin.callbacks import replacing
 from infinirt_core.plugin.errors import Uncapturable
 
 

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import sys
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -20,28 +18,6 @@ INDUCTOR_LAUNCHER = "torch._inductor.runtime.triton_heuristics"
 _UNKNOWN_REACH = "it is a Triton kernel that may reach past its arguments"
 
 _analysed: WeakKeyDictionary[Any, dict[str, bool] | None] = WeakKeyDictionary()
-_lock = threading.Lock()
-# For each attribute that is replaced: its original, and how many need the replacement.
-_originals: dict[tuple[Any, str], tuple[Any, int]] = {}
-
-
-@contextmanager
-def replacing(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
-    """Replace an attribute by `wrap(original)` until the last thread that wants that has finished."""
-    with _lock:
-        original, users = _originals.get((owner, name), (getattr(owner, name), 0))
-        _originals[owner, name] = original, users + 1
-        if not users:
-            setattr(owner, name, wrap(original))
-    try:
-        yield
-    finally:
-        with _lock:
-            original, users = _originals.pop((owner, name))
-            if users > 1:
-                _originals[owner, name] = original, users - 1
-            else:
-                setattr(owner, name, original)
 
 
 def launchers() -> list[tuple[Any, str, Callable[[Any], Any]]]:

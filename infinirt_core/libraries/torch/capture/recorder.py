@@ -16,11 +16,12 @@ from infinirt_core.libraries.torch.accelerator import accelerator
 from infinirt_core.libraries.torch.arrays import IS_RECENT, Storage, Tensor, tensors_in
 from infinirt_core.libraries.torch.capture.allocator import AllocationLog, Pool, pool_beside, pools
 from infinirt_core.libraries.torch.capture.cuda_graphs import RandomState
-from infinirt_core.libraries.torch.capture.kernels import launchers, replacing
+from infinirt_core.libraries.torch.capture.kernels import launchers
 from infinirt_core.libraries.torch.capture.reuse import HeldBlocks, bit_of
 from infinirt_core.libraries.torch.capture.warm_up import OpLog
 from infinirt_core.libraries.torch.capture.watch import Operation, Watch, locate
 from infinirt_core.plugin.arrays import READ, WRITE, CaptureSite, LibraryWork, OperationSpan
+from infinirt_core.plugin.callbacks import replacing
 from infinirt_core.plugin.errors import CaptureError
 
 _HOST_READS = {"tolist", "numpy", "__array__", "__repr__", "__format__"}

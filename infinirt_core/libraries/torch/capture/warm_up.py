@@ -13,10 +13,11 @@ from infinirt_core.libraries.torch.accelerator import accelerator
 from infinirt_core.libraries.torch.arrays import AUTOGRAD, Tensor, is_dense, tensors_in
 from infinirt_core.libraries.torch.capture.allocator import AllocationLog
 from infinirt_core.libraries.torch.capture.data_guards import DataGuards
-from infinirt_core.libraries.torch.capture.kernels import launchers, replacing
+from infinirt_core.libraries.torch.capture.kernels import launchers
 from infinirt_core.libraries.torch.capture.reuse import Foreseen, bit_of, is_worth_holding
 from infinirt_core.libraries.torch.capture.watch import Operation, Watch, locate
 from infinirt_core.plugin.arrays import WarmUp
+from infinirt_core.plugin.callbacks import replacing
 
 # An operation that tunes itself at its first run allocates far more than it will later.
 _MOST_TEMPORARIES = 8
