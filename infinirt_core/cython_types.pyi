@@ -32,6 +32,7 @@ p_int: TypeAlias = Any
 p_float: TypeAlias = Any
 p_double: TypeAlias = Any
 p_ulonglong: TypeAlias = Any
+p_size_t: TypeAlias = Any
 p_longlong: TypeAlias = Any
 NULL: Any
 compiled: builtins.bool

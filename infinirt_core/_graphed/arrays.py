@@ -167,7 +167,8 @@ class LibraryArrays(Arrays):
         return self.describe_array(array).kind
 
     def block_of(self, array: Any, view: TensorView) -> Region:
-        return byte_view(_EVERYWHERE, *self.library.memory_of(array))
+        address, nbytes = self.library.memory_of(array)
+        return byte_view(_EVERYWHERE, address, nbytes)
 
     def device_for(self, call: Call) -> GraphDevice:
         return self.library.graph_device(call.function, call.arrays, _open_backend)  # type: ignore[no-any-return]

@@ -103,9 +103,9 @@ class Lookup:
             if self._params:
                 bound.apply_defaults()
             args, kwargs, count = bound.args, bound.kwargs, len(bound.args)
+        if not kwargs and count == len(self._names):
+            return new_call(args, self._names, self._roles, ())
         names, roles = self._names[:count], self._roles[:count]
-        if not kwargs and count == len(names):
-            return new_call(args, names, roles, ())
         others = (*[f"argument {place}" for place in range(len(names), count)], *kwargs)
         roles += tuple([self._role_of(name) for name in others])
         return new_call((*args, *kwargs.values()), names + others, roles, tuple(kwargs))
@@ -131,7 +131,8 @@ class Lookup:
             return False
         if leaves.has_other_arrays:
             raise Uncapturable("an argument is a host array, or an array of a library that has no plugin")
-        key.append(call.keywords)
+        if call.keywords:
+            key.append(call.keywords)
         key.append(call.context)
         count: cython.Py_ssize_t = len(key)
         for tensor in call.tensors:
@@ -176,7 +177,7 @@ class Lookup:
 
     def matching(self, variants: dict[Any, Any], call: Call) -> list[Any]:
         """Those whose guards hold, up to the first that serves any values."""
-        if call.family.library is None:
+        if cython.cast(Arrays, call.family).library is None:
             return self._matching(variants, call)
         with call.family.library.rules.unhooked():
             return self._matching(variants, call)

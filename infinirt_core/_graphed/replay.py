@@ -168,12 +168,6 @@ class Entry:
                 after += (span_of(tensor), span_of(target)) if is_span else (tensor, target)
                 after += before[first:][::-1]
         made: list[Any] = []
-        for kind, like, source, is_span in transfer.copies:
-            made.append(pair := family.empty(stream, kind, like))
-            tensor = pair[1]
-            if tensor.nbytes:
-                after.append(span_of(tensor) if is_span else tensor)
-                after.append(source)
         enter_locks(self.locks, queue, 0)
         try:
             family.copy(stream, transfer.underlay)
@@ -183,6 +177,12 @@ class Entry:
             if self.has_data_guards and not self.captured.data_guards_hold():
                 return ANOTHER_PATH
             self.executable._launch(stream, queue, self._values_for(call.values) if call.values else None)
+            for kind, like, source, is_span in transfer.copies:
+                made.append(pair := family.empty(stream, kind, like))
+                tensor = pair[1]
+                if tensor.nbytes:
+                    after.append(span_of(tensor) if is_span else tensor)
+                    after.append(source)
             if after:
                 family.copy(stream, after)
                 self.executable._extend_events(queue)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn, Protocol, TypeAlias
@@ -34,7 +34,9 @@ class Following:
 
     Instances of `values` never change, and are equal if `==` says so. Arrays of the `weights` types are used
     in place, even as arguments. An array's `layout` attributes follow from its memory and its `guarded` ones,
-    which run no Python code within the block that `unhooked` gives.
+    which run no Python code within the block that `unhooked` gives. `setters` has the native methods that set
+    such an attribute, with its name.
+
     The native callables in `impure` read or change state that their arguments do not show. The Python
     functions in `unwatched`, each a module and a name, are its own machinery, whose caches change no result.
     """
@@ -43,6 +45,7 @@ class Following:
     weights: tuple[type, ...] = ()
     layout: Collection[str] = ()
     guarded: Collection[str] = ()
+    setters: Mapping[object, str] = field(default_factory=dict)
     impure: Collection[object] = ()
     unhooked: Callable[[], AbstractContextManager[object]] = nullcontext
     unwatched: Collection[tuple[str, str]] = ()
@@ -206,7 +209,7 @@ class Captured:
         return True
 
     def is_stale(self) -> bool:
-        """Whether the graph uses an array that no guard follows, and that the program has dropped."""
+        """Whether something that no guard follows has changed, as when a hidden array is dropped."""
         return False
 
     def survivors(self) -> Collection[int]:

@@ -8,10 +8,10 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import infinirt_core as rt
-from infinirt_core.libraries.torch.arrays import tensor_count, tensors_in
 from infinirt_core.libraries.torch.capture import gpu
 from infinirt_core.libraries.torch.capture.captured import FunctionWatch, TorchCaptured
 from infinirt_core.libraries.torch.capture.watch import Watch, locate
+from infinirt_core.libraries.torch.storages import tensor_count, tensors_in
 from infinirt_core.plugin.errors import Uncapturable
 
 CPU = torch.device("cpu")
@@ -114,7 +114,8 @@ class _Captured(TorchCaptured):
         ]
 
     def is_stale(self):
-        return any(tensor_count(each) <= self.aliases.get(each, 0) for each in self._unfollowed)
+        is_dropped = any(tensor_count(each) <= self.aliases.get(each, 0) for each in self._unfollowed)
+        return is_dropped or super().is_stale()
 
     def evacuate(self):
         """Each graph has memory of its own."""

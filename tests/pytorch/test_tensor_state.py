@@ -163,6 +163,16 @@ def test_what_compiled_code_read_is_followed(place):
     assert graphed.stats().captures == 3, reasons(graphed)
 
 
+def test_a_function_that_is_first_compiled_in_prepare_finds_its_graphs(place):
+    model = network(place)
+    graphed = rt.graphed(torch.compile(lambda x: model(x), backend="aot_eager"), buckets=[4, 8])
+    graphed.prepare(torch.ones(3, 8, device=place))
+    graphed.freeze()
+    for rows in (4, 8, 4):
+        agree(graphed, model, place, (rows, 8), 1)
+    assert counts(graphed) == (2, 3, 0), reasons(graphed)
+
+
 def test_prepare_leaves_gradients_as_they_were(place):
     weight = nn.Parameter(torch.zeros(2, device=place))
     optimiser, weight.grad = torch.optim.SGD([weight], 1.0), torch.ones(2, device=place)

@@ -1,3 +1,4 @@
+# cython: annotation_typing=False, binding=True
 """Gives each node that a library's operation has added to a native capture the bytes that it touches."""
 
 from __future__ import annotations

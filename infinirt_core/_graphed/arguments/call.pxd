@@ -12,7 +12,6 @@ cpdef enum Role:
 
 
 @cython.final
-@cython.freelist(4)
 cdef class Call:
     # How much of its leaves' key describes the arguments. `admit` adds the rest.
     cdef Py_ssize_t key_length

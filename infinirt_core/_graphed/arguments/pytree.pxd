@@ -12,7 +12,6 @@ cpdef enum Use:
 
 
 @cython.final
-@cython.freelist(4)
 cdef class Leaves:
     # All that was found, apart from the tensors and the roots.
     cdef readonly list key

@@ -22,3 +22,6 @@ cdef class Calls(Effects):
     cdef int consume_all(self, list args, Depth depth) except -1
     cdef int call_cache(self, cache, list args, tuple keywords) except -1
     cdef int call_context(self, name, variable) except -1
+
+
+cdef bint fills_on_lookup(container, key) except -1

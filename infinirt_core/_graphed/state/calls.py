@@ -21,7 +21,7 @@ from infinirt_core._api.stream import Stream
 from infinirt_core._graphed.state.effects import Effects
 from infinirt_core._graphed.state.guards import ABSENT, Node
 from infinirt_core._graphed.state.natives import RULES
-from infinirt_core._interop.libraries import loaded_libraries
+from infinirt_core._interop.libraries import library_of, loaded_libraries
 from infinirt_core.plugin.callbacks import call_back
 
 if TYPE_CHECKING:
@@ -140,6 +140,8 @@ class Calls(Effects):
             self.uses_extensions |= rule == Rule.EXTENSION
             self.before_extension()
             self.consume_all(args, Depth.OBJECTS)
+        elif rule == Rule.SETTER and is_seen:
+            self.write_attribute(first, library_of(type(first)).rules.setters[function])  # type: ignore[union-attr]
         elif rule == Rule.OWN or (rule == Rule.SHALLOW and kind_of(first) == Kind.HANDLE):
             self.uses_runtime |= Stream in map(type, args)
             if callable(first) and kind_of(first) == Kind.OBJECT:
@@ -284,9 +286,9 @@ class Calls(Effects):
         return 0
 
 
-def fills_on_lookup(container: Any, key: object) -> bool:
+def fills_on_lookup(container: Any, key: object) -> cython.bint:
     """Whether reading an item will store one."""
-    if not isinstance(container, defaultdict):
+    if type(container) is dict or not isinstance(container, defaultdict):
         return False
     try:
         return not dict.__contains__(container, key)
@@ -359,6 +361,8 @@ def _look_up(home: Any, name: Any) -> Any:
     ):
         member = getattr(home if is_class else sys.modules.get(module), name, None)
         is_impure = any([each is member for library in loaded_libraries() for each in library.rules.impure])
+        if any([each is member for library in loaded_libraries() for each in library.rules.setters]):
+            return Rule.SETTER
         is_librarys = any([library.name == module.partition(".")[0] for library in loaded_libraries()])
         return Rule.IMPURE if is_impure else Rule.LIBRARY if is_librarys else Rule.EXTENSION
     if is_class:

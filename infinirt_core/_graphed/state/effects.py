@@ -16,7 +16,7 @@ from weakref import ReferenceType
 from cython.cimports.libc.string import memset
 
 from infinirt_core._graphed.state.guards import ABSENT, Guard, Node, Read
-from infinirt_core._graphed.state.reads import LocalAttribute, Reads, contents_of, host_view
+from infinirt_core._graphed.state.reads import LocalAttribute, Reads, contents_of, host_view, slots_of
 from infinirt_core._interop.libraries import library_of
 
 if TYPE_CHECKING:
@@ -31,6 +31,8 @@ else:
 if not cython.compiled:  # The .pxd provides these.
     from infinirt_core._graphed.state.guards import fetch
     from infinirt_core._graphed.state.kinds import is_constant, is_same, kind_of, native_base
+
+_DEEPEST_SEARCH = 3
 
 
 class Effects(Reads):
@@ -142,10 +144,12 @@ class Effects(Reads):
     def find_change(self) -> cython.int:
         """Compare all that was read with what is there now.
 
-        A new entry is set-up, unless it may be an array or a count.
+        A new entry is set-up, unless it may be an array or a count. So is what a compiler has changed unseen.
         """
         node: Node
         read: Read
+        was_set_up: cython.bint = self.has_set_up
+        self.change = "" if was_set_up else self.change
         self.has_changed_values = bool(self.change)
         for node in list(self.nodes.values()):
             if type(node.value) is not node.cls or (
@@ -161,12 +165,13 @@ class Effects(Reads):
                 elif now == read.found if read.via == Via.FINGERPRINT else is_same(now, read.found):
                     continue
                 node.reads.remove(read)  # A warm-up's guard is for the state that it has left.
-                if (
-                    read.found is ABSENT
-                    and read.via == Via.KEY
-                    and not _may_hold_arrays(now)
-                    and type(now) not in (int, float)
-                ):
+                if read.key is contents_of:
+                    self.undoing.append(partial(_restore_bytes, node.value, read.found))
+                is_new = read.found is ABSENT and (read.via == Via.KEY or type(read.key) is LocalAttribute)
+                is_unseen = (
+                    was_set_up and not read.is_written and node.original is None and read.via < Via.ITEMS
+                )
+                if is_unseen or (is_new and not _holds_arrays(now, 0) and type(now) not in (int, float)):
                     self.has_set_up = True
                 else:
                     self.has_changed_values |= type(now) is not bool and read.via != Via.CALLABLES
@@ -183,14 +188,8 @@ class Effects(Reads):
 
     def undo(self) -> None:
         """Take back the call's writes."""
-        node: Node
-        read: Read
         while self.undoing:
             self.undoing.pop()()
-        for node in self.nodes.values():
-            for read in node.labelled.values() if node.kind == Kind.HOST_ARRAY and node.labelled else ():
-                if read.key is contents_of:
-                    _restore_bytes(node.value, read.found)
 
     def reference(self, value: object) -> Any:
         """Make the guard need an object, and return a function that gives it. None if it is not known."""
@@ -237,10 +236,10 @@ class Effects(Reads):
         read: Read
         for node in self.nodes.values():
             for read in node.reads:
-                read.found = None
-            node.value = node.original = node.keyed = node.labelled = node.step = node.parent = node.own = (
-                node.resolved
-            ) = None
+                read.found = read.label = None
+            node.value = node.original = node.table = node.step = node.parent = node.own = node.resolved = (
+                None
+            )
         memset(self.present, 0, cython.sizeof(self.present))
         self.nodes, self.frozen, self.undoing, self.arrays = {}, {}, [], []
 
@@ -266,6 +265,17 @@ def _copy_of(node: Node) -> Any:
 def _may_hold_arrays(value: object) -> cython.bint:
     kind: Kind = kind_of(value)
     return not (is_constant(value, 0) or callable(value) or kind == Kind.MODULE or kind == Kind.NATIVE)
+
+
+@cython.cfunc
+def _holds_arrays(value: Any, depth: cython.int) -> cython.bint:
+    """Whether it may do so now."""
+    kind: Kind = kind_of(value)
+    if not _may_hold_arrays(value) or depth == _DEEPEST_SEARCH or kind > Kind.OBJECT or slots_of(type(value)):
+        return _may_hold_arrays(value)
+    parts = fetch(value, Via.ITEMS, None) if kind < Kind.OBJECT else []
+    parts += fetch(value, Via.ATTRIBUTES, None).values() if has_attributes(type(value)) else []
+    return any([_holds_arrays(each, depth + 1) for each in parts])
 
 
 def _restore_bytes(value: object, before: tuple[Any, ...]) -> None:

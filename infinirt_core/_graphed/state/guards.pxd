@@ -16,42 +16,30 @@ cdef extern from "Python.h":
     PyObject** items_of "PySequence_Fast_ITEMS"(object)
     Py_ssize_t size_of "Py_SIZE"(object)
     Py_ssize_t dict_size "PyDict_GET_SIZE"(object)
-    void* type_of "Py_TYPE"(void*)
     object attributes_of "PyObject_GenericGetDict"(object, void*)
 
 cdef extern from *:
     """
     #define infinirt_class_dict(cls) (((PyTypeObject*)(cls))->tp_dict)
     #define infinirt_mro_of(cls) (((PyTypeObject*)(cls))->tp_mro)
-    #define infinirt_is_dead(reference) (((PyWeakReference*)(reference))->wr_object == Py_None)
     #define infinirt_is_descriptor(value) (Py_TYPE(value)->tp_descr_get != NULL)
     #define infinirt_get(descriptor, owner) (Py_TYPE(descriptor)->tp_descr_get(descriptor, owner, NULL))
     #define infinirt_describe(api, array, tensor) ((api)->dltensor_from_py_object_no_sync(array, tensor) && (PyErr_Clear(), 1))
-    static inline int infinirt_gives(void* descriptor, void* owner, void* expected) {
-        PyObject* found = infinirt_get((PyObject*)descriptor, (PyObject*)owner);
-        found ? Py_DecRef(found) : PyErr_Clear();
-        return found == expected;
-    }
     #if PY_VERSION_HEX >= 0x030C0000
     #define infinirt_add_dict_watcher(callback) PyDict_AddWatcher((PyDict_WatchCallback)(callback))
-    #define infinirt_dict_version(dict) 0
     #else
     #define infinirt_add_dict_watcher(callback) ((void)(callback), -1)
     #define PyDict_Watch(watcher, dict) (-1)
-    #define infinirt_dict_version(dict) (((PyDictObject*)(dict))->ma_version_tag)
     #endif
     """
     PyObject* class_dict "infinirt_class_dict"(object)
     PyObject* mro_of "infinirt_mro_of"(object)
-    bint is_dead "infinirt_is_dead"(void*)
     bint is_descriptor "infinirt_is_descriptor"(object)
     object get_through "infinirt_get"(object, object)
-    # These two spare the quick check a `try`, which costs as much as they do.
+    # It spares the quick check a `try`, which costs as much as it does.
     bint describe_or_clear "infinirt_describe"(DLPackExchangeAPI*, object, DLTensor*)
-    bint gives "infinirt_gives"(void*, void*, void*)
     int add_dict_watcher "infinirt_add_dict_watcher"(void*) except *
     int watch_dict "PyDict_Watch"(int, object) except -1
-    unsigned long long dict_version "infinirt_dict_version"(void*)
 
 cdef enum:
     COUNTERS = 16384
@@ -97,6 +85,8 @@ cdef class Read:
     # The value that it last gave, and while the call is observed, a reference to that.
     cdef void* last
     cdef object found
+    # What tells it from its node's other reads of that `via`.
+    cdef object label
     cdef bint is_written
 
 
@@ -107,8 +97,8 @@ cdef class Node:
     cdef object cls
     cdef Kind kind
     cdef list reads
-    # Those reads by their keys, and the others by their labels, while the call is observed.
-    cdef dict keyed, labelled
+    # Those reads by their labels, if there are many, while the call is observed.
+    cdef dict table
     # The node of its `__dict__`, and for a class, the names that were looked up in it.
     cdef Node own
     cdef set resolved
@@ -125,51 +115,40 @@ cdef class Node:
     # The object that it stands for in the match with the number `visit`.
     cdef unsigned long long visit
     cdef void* bound
+    # Where its words begin in its guard.
+    cdef Py_ssize_t first_word
 
     cdef object held(self)
     cdef bint describe(self) except -1
     cdef bint has_layout(self, value) except -1
+    cdef Py_ssize_t note_words(self, Word* words) except -1
     cdef Verdict recheck(self, value, list late) except Verdict.RAISES
 
 
-# The quick check's copy of a read and of a node. They lie in arrays, since it is bound by cache misses.
-cdef struct Step:
-    Via via
-    void* key
-    void* last
+# A word of memory, and what it held when its node last passed.
+cdef struct Word:
+    size_t* place
+    size_t content
 
-cdef struct Check:
-    void* value
-    # For a dict that has passed, its stamp then.
-    unsigned long long stamp
-    void* cls
-    void* node
-    # The weak reference to a pinned object, or NULL.
-    void* reference
-    # An array's description, as its node has it, or NULL.
-    long long* layout
+cdef struct ArrayCheck:
+    void* array
     DLPackExchangeAPI* exchange
-    int layout_words
-    # Its steps, or NULL if only its node can check it.
-    Step* steps
-    int count
-    # The next check that is not a dict's.
-    int next_other
-    bint is_dict
+    long long* layout
+    int length
 
 
 @cython.final
 cdef class Guard:
     # The nodes of the function and of the arguments that are used in place, and those found elsewhere.
     cdef list roots, anchors
-    # Every node that those lead to, parents first, and a check for each. `count` is -1 after a failed match.
+    # Every node that those lead to, parents first.
     cdef list nodes
-    cdef Check* checks
-    cdef Step* steps
-    # The count of changes to all watched dicts when it last held, and the first check that is not a dict's.
-    cdef unsigned long long checked_at
-    cdef Py_ssize_t first_other
-    cdef Py_ssize_t count
+    # The quick check is bound by cache misses, so it has flat arrays. `owners` has each word's node.
+    cdef Word* words
+    cdef void** owners
+    cdef ArrayCheck* arrays
+    # `word_count` is -1 after a failed match.
+    cdef Py_ssize_t word_count, array_count
     cdef unsigned long long visit
     # The ids of the objects of the last match.
     cdef readonly set taken
@@ -180,5 +159,4 @@ cdef class Guard:
     cdef bint bind(self, expected, value, list pending, set taken) except -1
 
 
-cdef Verdict _recheck(Check* check, list late) except Verdict.RAISES
 cdef object fetch(owner, Via via, key)

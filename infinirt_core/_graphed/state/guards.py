@@ -9,8 +9,21 @@ from __future__ import annotations
 from collections import OrderedDict
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
-from weakref import ReferenceType
 
+from cython.cimports.infinirt_core._graphed.state.places import (
+    attributes_place,
+    class_place,
+    code_place,
+    content_place,
+    defaults_place,
+    items_place,
+    keyword_defaults_place,
+    mro_place,
+    referent_place,
+    size_place,
+    slot_place,
+    version_place,
+)
 from cython.cimports.infinirt_core.plugin._calloc import zeroed
 from cython.cimports.libc.stdlib import free
 from cython.cimports.libc.string import memcmp
@@ -25,11 +38,11 @@ if TYPE_CHECKING:
     from cython.cimports.infinirt_core._graphed.state.guards import (
         COUNTERS,
         LAYOUT_WORDS,
-        Check,
+        ArrayCheck,
         DLPackExchangeAPI,
         DLTensor,
         PyObject,
-        Step,
+        Word,
         add_dict_watcher,
         attributes_of,
         cell_contents,
@@ -38,17 +51,13 @@ if TYPE_CHECKING:
         defaults_of,
         describe_or_clear,
         dict_size,
-        dict_version,
         get_through,
-        gives,
-        is_dead,
         is_descriptor,
         items_of,
         keyword_defaults_of,
         look_up,
         mro_of,
         size_of,
-        type_of,
         watch_dict,
     )
     from cython.cimports.infinirt_core._graphed.state.guards import Verdict as Verdict
@@ -65,10 +74,18 @@ if not cython.compiled:  # The .pxd provides these.
 
 ABSENT = object()
 _ABSENT = cython.declare(object, ABSENT)
-_Reference = cython.declare(object, ReferenceType)
+_OrderedDict = cython.declare(object, OrderedDict)
 # From Python 3.12 the interpreter tells of each change to a watched dict. Dicts that collide share a counter.
-_changes = cython.declare(cython.p_ulonglong, cython.cast(cython.p_ulonglong, zeroed(COUNTERS, 8)))
-_all_changes = cython.declare(cython.ulonglong, 1)
+_changes = cython.declare(cython.p_size_t, cython.cast(cython.p_size_t, zeroed(COUNTERS, 8)))
+# The place of a word that never holds.
+_zero = cython.declare(cython.size_t, 0)
+
+
+@cython.cfunc
+@cython.inline
+@cython.exceptval(check=False)
+def _counter_of(table: cython.p_void) -> cython.p_size_t:
+    return _changes + (cython.cast(cython.size_t, table) >> 4 & COUNTERS - 1)
 
 
 @cython.cfunc
@@ -76,9 +93,7 @@ _all_changes = cython.declare(cython.ulonglong, 1)
 def _count_change(
     event: cython.int, owner: cython.p_void, key: cython.p_void, new: cython.p_void
 ) -> cython.int:
-    global _all_changes
-    _all_changes += 1
-    _changes[cython.cast(cython.size_t, owner) >> 4 & COUNTERS - 1] += 1
+    _counter_of(owner)[0] += 1
     return 0
 
 
@@ -87,25 +102,15 @@ with suppress(RuntimeError):  # There are only a few watchers, and other librari
     _watcher = add_dict_watcher(cython.cast(cython.p_void, _count_change))
 
 
-@cython.cfunc
-@cython.inline
-@cython.exceptval(check=False)
-def _stamp_of(table: cython.p_void) -> cython.ulonglong:
-    """A number that changes whenever a dict does, or zero if there is none."""
-    if _watcher < 0:
-        return dict_version(table)  # type: ignore[no-any-return]
-    return _changes[cython.cast(cython.size_t, table) >> 4 & COUNTERS - 1] + 1  # type: ignore[no-any-return]
-
-
 def _watchers_see_attributes() -> bool:
     """In Python 3.13.0 they miss every change to an object's attributes."""
     probe = type("Probe", (), {})()
     table = vars(probe)
     watch_dict(_watcher, table)
     for change, *args in ((setattr, "name", 0), (setattr, "name", 1), (delattr, "name")):
-        before: cython.ulonglong = _stamp_of(cython.cast(cython.p_void, table))
+        before: cython.size_t = _counter_of(cython.cast(cython.p_void, table))[0]
         change(probe, *args)
-        if _stamp_of(cython.cast(cython.p_void, table)) == before:
+        if _counter_of(cython.cast(cython.p_void, table))[0] == before:
             return False
     return True
 
@@ -166,6 +171,7 @@ class Read:
         expected: Any
         last: Any
         found: Any
+        label: Any
         is_written: bool
 
 
@@ -176,8 +182,7 @@ class Node:
         cls: Any
         kind: Any
         reads: list[Read]
-        keyed: Any
-        labelled: Any
+        table: Any
         own: Node | None
         resolved: Any
         is_pinned: bool
@@ -192,6 +197,7 @@ class Node:
         is_consumed: bool
         visit: int
         bound: Any
+        first_word: int
 
     def held(self) -> Any:
         if not self.is_weak:
@@ -211,10 +217,8 @@ class Node:
         return count > 0
 
     def has_layout(self, value: Any) -> cython.bint:
-        words = cython.declare(cython.longlong[LAYOUT_WORDS])  # type: ignore[misc]
-        size: cython.Py_ssize_t = 8 * _describe(value, self.exchange, words)
-        known: bytes = cython.cast(bytes, self.layout)
-        return size == len(known) and memcmp(words, cython.cast(cython.p_char, known), size) == 0
+        check: ArrayCheck = _check_for(self, cython.cast(cython.p_void, value))
+        return _has_layout(cython.address(check))
 
     def recheck(self, value: Any, late: list[Any]) -> Verdict:
         """Whether its reads still give what they last did. Those that may run Python are added to `late`."""
@@ -230,7 +234,62 @@ class Node:
                     return Verdict.FAILS if cython.cast(Node, read.expected).is_pinned else Verdict.MOVED
                 if not is_same(found, read.expected):
                     return Verdict.FAILS
+                # A word may hold this constant's address, which no other may then get.
+                read.expected, read.last = found, cython.cast(cython.p_void, found)
         return Verdict.HOLDS
+
+    def note_words(self, words: cython.pointer[Word]) -> cython.Py_ssize_t:
+        """Note the words that stay as they are while its reads hold, and count them. NULL only counts.
+
+        Each lies in memory that is valid if those before it have held.
+        """
+        read: Read
+        value = cython.cast(object, self.bound)
+        count: cython.Py_ssize_t = 0
+        is_dict: cython.bint = isinstance(value, dict)
+        if self.is_pinned and self.is_weak:
+            count = _note(words, count, referent_place(self.holder))
+        if _watcher < 0 or not (self.cls is dict or self.cls is _OrderedDict):  # A watcher sees these go.
+            count = _note(words, count, class_place(value))
+        if is_dict and _watcher >= 0:
+            watch_dict(_watcher, value)
+            count = _note(words, count, _counter_of(self.bound))
+        elif is_dict:
+            count = _note(words, count, version_place(value))
+        elif isinstance(value, (list, tuple)):
+            count = _note(words, count, size_place(value))
+            if isinstance(value, list):
+                count = _note(words, count, items_place(value))
+        for read in self.reads:
+            if not (is_dict and read.via <= Via.CALLABLES):
+                count = _note(words, count, _place_of(value, read))
+        return count
+
+
+@cython.cfunc
+@cython.exceptval(check=False)
+def _note(words: cython.pointer[Word], count: cython.Py_ssize_t, place: cython.p_size_t) -> cython.Py_ssize_t:
+    if words != cython.NULL:
+        words[count].place = cython.address(_zero) if place == cython.NULL else place
+        words[count].content = 1 if place == cython.NULL else place[0]
+    return count + 1
+
+
+@cython.cfunc
+@cython.exceptval(check=True)
+def _place_of(owner: Any, read: Read) -> cython.p_size_t:
+    via: Via = read.via
+    if via == Via.INDEX and cython.cast(cython.Py_ssize_t, read.key) < size_of(owner):
+        return cython.cast(cython.p_size_t, items_of(owner) + cython.cast(cython.Py_ssize_t, read.key))
+    if via == Via.INDEX or via == Via.LENGTH:
+        return size_place(owner)
+    if via == Via.ATTRIBUTES or via == Via.MRO:
+        return mro_place(owner) if via == Via.MRO else attributes_place(owner)
+    if via == Via.CODE or via == Via.CONTENT:
+        return code_place(owner) if via == Via.CODE else content_place(owner)
+    if via == Via.DEFAULTS or via == Via.KEYWORD_DEFAULTS:
+        return defaults_place(owner) if via == Via.DEFAULTS else keyword_defaults_place(owner)
+    return slot_place(owner, read.key) if via == Via.MEMBER else cython.NULL
 
 
 @cython.cfunc
@@ -267,6 +326,27 @@ def _describe(
 
 
 @cython.cfunc
+def _check_for(node: Node, array: cython.p_void) -> ArrayCheck:
+    known: bytes = cython.cast(bytes, node.layout)
+    check = cython.declare(ArrayCheck)
+    check.array, check.exchange, check.length = array, node.exchange, len(known) // 8
+    check.layout = cython.cast(cython.p_longlong, cython.cast(cython.p_char, known))
+    return check
+
+
+@cython.cfunc
+def _has_layout(check: cython.pointer[ArrayCheck]) -> cython.bint:
+    words = cython.declare(cython.longlong[LAYOUT_WORDS])  # type: ignore[misc]
+    place: cython.int
+    if _describe(cython.cast(object, check.array), check.exchange, words) != check.length:
+        return False
+    for place in range(check.length):  # noqa: SIM110
+        if words[place] != check.layout[place]:
+            return False
+    return True
+
+
+@cython.cfunc
 def _gives_the_same(read: Read, owner: object) -> cython.bint:
     found = fetch(owner, read.via, read.key)
     if read.via == Via.FINGERPRINT:
@@ -289,11 +369,13 @@ class Guard:
     """Only one thread at a time may use it."""
 
     def __init__(self, roots: list[Any], anchors: list[Any]) -> None:
-        self.roots, self.anchors, self.count = roots, anchors, -1
+        self.roots, self.anchors = roots, anchors
         self.nodes: list[Any] = []
-        self.checks: Any = cython.NULL
-        self.steps: Any = cython.NULL
-        self.visit = self.checked_at = self.first_other = 0
+        self.words: Any = cython.NULL
+        self.owners: Any = cython.NULL
+        self.arrays: Any = cython.NULL
+        self.visit = self.array_count = 0
+        self.word_count = -1
 
     def __del__(self) -> None:
         """Nodes form cycles, which would keep what they hold until the collector ran."""
@@ -302,8 +384,7 @@ class Guard:
             node.reads, node.holder = [], None
 
     def __dealloc__(self) -> None:
-        free(self.checks)
-        free(self.steps)
+        free(self.words)
 
     def recheck(self, roots: list[Any]) -> Verdict:
         """The quick check, for the objects of the last match.
@@ -312,10 +393,11 @@ class Guard:
         runs.
         """
         place: cython.Py_ssize_t
-        verdict: Verdict = Verdict.HOLDS
+        node: Node
+        words: cython.pointer[Word] = self.words
         if len(roots) != len(self.roots):
             return Verdict.FAILS
-        if self.count < 0:
+        if self.word_count < 0:
             return Verdict.MOVED
         for place in range(len(roots)):
             if cython.cast(Node, self.roots[place]).bound != cython.cast(cython.p_void, roots[place]):
@@ -323,16 +405,21 @@ class Guard:
         late: list[Any] = []
         was_collecting: cython.bint = pause_collector()
         try:
-            skips_dicts: cython.bint = _watcher >= 0 and self.checked_at == _all_changes
-            place = self.first_other if skips_dicts else 0
-            while place < self.count:
-                check: cython.pointer[Check] = self.checks + place
-                if not check.stamp or check.stamp != _stamp_of(check.value):
-                    verdict = _recheck(check, late)
-                    if verdict != Verdict.HOLDS:
-                        return verdict
-                place = check.next_other if skips_dicts else place + 1
-            self.checked_at = _all_changes
+            place = 0
+            while place < self.word_count:
+                if words[place].place[0] == words[place].content:
+                    place += 1
+                    continue
+                node = cython.cast(Node, self.owners[place])
+                if node.is_pinned and node.held() is _ABSENT:
+                    return Verdict.FAILS
+                verdict: Verdict = node.recheck(cython.cast(object, node.bound), late)
+                if verdict != Verdict.HOLDS:
+                    return verdict
+                place = node.first_word + node.note_words(words + node.first_word)
+            for place in range(self.array_count):
+                if not _has_layout(self.arrays + place):
+                    return Verdict.FAILS
         finally:
             if was_collecting:
                 resume_collector()
@@ -348,7 +435,7 @@ class Guard:
         place: cython.Py_ssize_t = 0
         pending: list[Any] = []
         taken: set[Any] = set()
-        self.count, self.visit = -1, self.visit + 1
+        self.word_count, self.visit = -1, self.visit + 1
         if len(roots) != len(self.roots):
             return False
         for node, value in zip(self.roots + self.anchors, roots + [None] * len(self.anchors), strict=True):
@@ -378,39 +465,29 @@ class Guard:
         return True
 
     def lay_out(self) -> cython.int:
+        """Make room for the nodes' words, none of which holds until its node has been checked again."""
         node: Node
-        read: Read
         place: cython.Py_ssize_t
-        free(self.checks)
-        free(self.steps)
-        self.checks, self.steps = cython.NULL, cython.NULL
-        total: cython.Py_ssize_t = sum([len(node.reads) for node in self.nodes])
-        self.checks = cython.cast(cython.pointer[Check], zeroed(len(self.nodes), cython.sizeof(Check)))
-        self.steps = cython.cast(cython.pointer[Step], zeroed(total + 1, cython.sizeof(Step)))
-        step: cython.pointer[Step] = self.steps
-        for place, node in enumerate(self.nodes):
-            check: cython.pointer[Check] = self.checks + place
-            check.value, check.node = node.bound, cython.cast(cython.p_void, node)
-            check.cls, check.exchange = cython.cast(cython.p_void, node.cls), node.exchange
+        total: cython.Py_ssize_t = sum([4 + len(node.reads) for node in self.nodes])
+        each: cython.size_t = (
+            cython.sizeof(Word) + cython.sizeof(cython.p_void) + cython.sizeof(ArrayCheck) // 4
+        )
+        free(self.words)
+        self.words = cython.NULL
+        self.words = cython.cast(cython.pointer[Word], zeroed(total, each))
+        self.owners = cython.cast(cython.pp_void, self.words + total)
+        self.arrays = cython.cast(cython.pointer[ArrayCheck], self.owners + total)
+        total = self.array_count = 0
+        for node in self.nodes:
+            node.first_word = total
+            total += node.note_words(cython.NULL)
+            for place in range(node.first_word, total):
+                _note(self.words, place, cython.NULL)
+                self.owners[place] = cython.cast(cython.p_void, node)
             if node.layout is not None:
-                check.layout = cython.cast(cython.p_longlong, cython.cast(cython.p_char, node.layout))
-                check.layout_words = len(node.layout) // 8
-            if node.is_pinned and node.is_weak:
-                check.reference = cython.cast(cython.p_void, node.holder)
-            check.is_dict = node.cls is dict or node.cls is OrderedDict
-            check.steps = step
-            for read in node.reads:
-                step.via, step.key, step.last = read.via, cython.cast(cython.p_void, read.key), read.last
-                step, check.count = step + 1, check.count + 1
-                check.is_dict &= read.via <= Via.CALLABLES
-                if read.via >= Via.GETTER:
-                    check.steps = cython.NULL
-            check.is_dict &= check.steps != cython.NULL and check.reference == cython.NULL
-        self.count = self.first_other = len(self.nodes)
-        for place in range(self.count - 1, -1, -1):
-            self.checks[place].next_other = self.first_other
-            self.first_other = self.first_other if self.checks[place].is_dict else place
-        self.checked_at = 0
+                self.arrays[self.array_count] = _check_for(node, node.bound)
+                self.array_count += 1
+        self.word_count = total
         return 0
 
     def bind(self, expected: Any, value: Any, pending: list[Any], taken: set[Any]) -> cython.bint:
@@ -448,37 +525,3 @@ class Guard:
             if is_described and memcmp(words, cython.cast(cython.p_char, node.layout), 8):
                 return True
         return False
-
-
-def _recheck(check: cython.pointer[Check], late: list[Any]) -> Verdict:
-    """Check one node. Only what is not the very same as before needs the node itself."""
-    place: cython.int
-    words = cython.declare(cython.longlong[LAYOUT_WORDS])  # type: ignore[misc]
-    if check.reference != cython.NULL and is_dead(check.reference):
-        return Verdict.FAILS
-    is_as_before: cython.bint = check.steps != cython.NULL and type_of(check.value) == check.cls
-    if is_as_before and check.layout != cython.NULL:
-        is_as_before = (
-            _describe(cython.cast(object, check.value), check.exchange, words) == check.layout_words
-        )
-        for place in range(check.layout_words if is_as_before else 0):
-            is_as_before &= words[place] == check.layout[place]
-    for place in range(check.count if is_as_before else 0):
-        step: cython.pointer[Step] = check.steps + place
-        if step.via == Via.MEMBER:
-            is_as_before = gives(step.key, check.value, step.last)
-        else:
-            found = fetch(cython.cast(object, check.value), step.via, cython.cast(object, step.key))
-            is_as_before = cython.cast(cython.p_void, found) == step.last
-        if not is_as_before:
-            break
-    if not is_as_before:
-        node: Node = cython.cast(Node, check.node)
-        verdict: Verdict = node.recheck(cython.cast(object, check.value), late)
-        if verdict != Verdict.HOLDS:
-            return verdict
-    if check.is_dict:
-        if _watcher >= 0:
-            watch_dict(_watcher, cython.cast(object, check.value))
-        check.stamp = _stamp_of(check.value)
-    return Verdict.HOLDS

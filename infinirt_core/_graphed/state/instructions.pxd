@@ -1,6 +1,6 @@
 cimport cython
 from cpython.object cimport PyObject
-from infinirt_core._graphed.state.calls cimport Calls
+from infinirt_core._graphed.state.calls cimport Calls, fills_on_lookup
 from infinirt_core._graphed.state.frames cimport height_of, running_builtins, running_globals, slot_of
 from infinirt_core._graphed.state.guards cimport Node, Via, fetch
 from infinirt_core._graphed.state.kinds cimport Kind, id_of, is_constant, is_same, kind_of
@@ -12,6 +12,8 @@ cdef extern from "Python.h":
 cpdef enum Action:
     # A later Python's, or one that only modules and classes' bodies have.
     UNKNOWN
+    # It only moves values, and so runs no other code.
+    MOVE
     NOTHING
     CONSUME
     CONSUME_MANY
@@ -55,6 +57,9 @@ cdef class Code:
     cdef bint is_made_here
     # Whether its frames are passed over, and whether it has been given to `sys.monitoring`.
     cdef bint is_unwatched, is_instrumented
+
+
+cdef bint only_moves(Code code, int offset) except -1
 
 
 cdef class Instructions(Calls):

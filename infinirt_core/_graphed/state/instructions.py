@@ -6,7 +6,7 @@ import dis
 import sys
 from typing import TYPE_CHECKING, Any
 
-from infinirt_core._graphed.state.calls import UNSEEN, Calls, fills_on_lookup
+from infinirt_core._graphed.state.calls import UNSEEN, Calls
 from infinirt_core._graphed.state.guards import ABSENT, Node
 
 if TYPE_CHECKING:
@@ -27,6 +27,7 @@ else:
     import cython
 
 if not cython.compiled:  # The .pxd provides these.
+    from infinirt_core._graphed.state.calls import fills_on_lookup
     from infinirt_core._graphed.state.guards import fetch
     from infinirt_core._graphed.state.kinds import is_constant, is_same, kind_of
 
@@ -36,14 +37,19 @@ NEWEST_MINOR = 15
 # The count is of the operands, of the slots beside a call's arguments, or of the flag bits in a name's index.
 _TABLE = (
     (
-        Action.NOTHING,
+        Action.MOVE,
         0,
-        "CACHE NOP RESUME NOT_TAKEN EXTENDED_ARG POP_* PUSH_* ROT_* DUP_* COPY COPY_FREE_VARS SWAP",
+        "LOAD_FAST LOAD_FAST_BORROW LOAD_CONST LOAD_SMALL_INT PUSH_NULL COPY SWAP NOP NOT_TAKEN",
     ),
     (
         Action.NOTHING,
         0,
-        "LOAD_FAST* STORE_FAST* DELETE_FAST LOAD_CONST LOAD_SMALL_INT LOAD_COMMON_CONSTANT PRECALL",
+        "CACHE RESUME EXTENDED_ARG POP_* PUSH_* ROT_* DUP_* COPY_FREE_VARS",
+    ),
+    (
+        Action.NOTHING,
+        0,
+        "LOAD_FAST* STORE_FAST* DELETE_FAST LOAD_COMMON_CONSTANT PRECALL",
     ),
     (
         Action.NOTHING,
@@ -174,6 +180,13 @@ def _heights(code: Any) -> list[Any]:
     return heights
 
 
+def only_moves(code: Code, offset: cython.int) -> cython.bint:
+    return bool(
+        cython.cast(cython.p_uchar, _actions)[cython.cast(cython.p_uchar, code.instructions)[offset]]
+        == Action.MOVE
+    )
+
+
 class Instructions(Calls):
     if not cython.compiled:
         codes: dict[int, Code]
@@ -209,7 +222,7 @@ class Instructions(Calls):
             offset += 2
         opcode: cython.int = instructions[offset]
         action: Action = cython.cast(Action, cython.cast(cython.p_uchar, _actions)[opcode])
-        if action == Action.NOTHING:
+        if action == Action.NOTHING or action == Action.MOVE:
             return 0
         argument: cython.int = instructions[offset + 1]
         shift: cython.int = 8

@@ -15,6 +15,7 @@ cpdef enum Rule:
     GET_ATTRIBUTE
     GET_ATTRIBUTES
     SET_ATTRIBUTE
+    SETTER
     FORMAT
     IMPORT
     ATTRIBUTES

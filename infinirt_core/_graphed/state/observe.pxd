@@ -7,7 +7,7 @@ from infinirt_core._graphed.state.frames cimport (
     offset_in, running_frame, running_globals, set_tracer, slot_of,
 )
 from infinirt_core._graphed.state.guards cimport Node, Via
-from infinirt_core._graphed.state.instructions cimport Code, Instructions
+from infinirt_core._graphed.state.instructions cimport Code, Instructions, only_moves
 from infinirt_core._graphed.state.kinds cimport Kind, id_of, is_own_module, is_pythons, kind_of
 from infinirt_core._graphed.state.reads cimport Depth
 

@@ -45,6 +45,7 @@ else:
     import cython
 
 if not cython.compiled:  # The .pxd provides these.
+    from infinirt_core._graphed.state.instructions import only_moves
     from infinirt_core._graphed.state.kinds import is_own_module, is_pythons
 
 # A function that catches everything in a loop would otherwise never end.
@@ -182,7 +183,10 @@ class Observation(Instructions):
         record: Code = self.last_code
         if not record.is_instrumented and not record.is_unwatched:
             module = cython.cast(dict, running_globals()).get("__name__")
-            record.is_unwatched = is_own_module(module) or (module, code.co_name) in self.unwatched
+            names = [code.co_name, *[each.__qualname__ for each in self.functions.get(id_of(code), ())[:1]]]
+            record.is_unwatched = is_own_module(module) or any(
+                [(module, each) in self.unwatched for each in names]
+            )
         if record.is_unwatched or code is _SHOW_WARNING:
             self.has_set_up |= code is _SHOW_WARNING  # By default, a warning is shown only the first time.
             self.paused_in, self.is_paused_for_one = frame, False
@@ -408,10 +412,16 @@ def _on_leave(code: object, offset: object, value: object, /) -> None:
         observation.leave()
 
 
-def _on_instruction(code: object, offset: object, /) -> None:
+def _on_instruction(code: object, offset: object, /) -> object:
     observation: Observation | None = _watcher_here()
-    if observation is not None:
-        observation.before_instruction(code, cython.cast(cython.int, offset))
+    if observation is None:
+        return None
+    observation.before_instruction(code, cython.cast(cython.int, offset))
+    record: Code | None = observation.last_code
+    is_needless = (
+        record is not None and record.code is code and only_moves(record, cython.cast(cython.int, offset))
+    )
+    return _monitoring.DISABLE if is_needless else None
 
 
 @cython.cfunc

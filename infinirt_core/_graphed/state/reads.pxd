@@ -9,7 +9,11 @@ from infinirt_core._graphed.state.kinds cimport (
 cdef extern from *:
     """
     #define infinirt_find_in_class(cls, name) _PyType_Lookup((PyTypeObject*)(cls), name)
+    #define infinirt_is_interned(value) (PyUnicode_CheckExact(value) && PyUnicode_CHECK_INTERNED(value))
+    #define infinirt_may_be_equal(first, second) (!(infinirt_is_interned(first) && infinirt_is_interned(second)))
     """
+    # Of two objects that are not one.
+    bint may_be_equal "infinirt_may_be_equal"(object, object)
     PyObject* find_in_class "infinirt_find_in_class"(object, object)
 
 # How far a use of a value reaches into it.

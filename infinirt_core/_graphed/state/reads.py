@@ -29,7 +29,7 @@ if TYPE_CHECKING:
         is_mutable_class,
         slot_for,
     )
-    from cython.cimports.infinirt_core._graphed.state.reads import Depth, find_in_class
+    from cython.cimports.infinirt_core._graphed.state.reads import Depth, find_in_class, may_be_equal
 
     from infinirt_core import cython_types as cython
 else:
@@ -54,7 +54,10 @@ _Getter = cython.declare(object, types.GetSetDescriptorType)
 _Function = cython.declare(object, types.FunctionType)
 _Method = cython.declare(object, types.MethodType)
 _Local = cython.declare(object, threading.local)
+_CLASS_OF = cython.declare(object, vars(object)["__class__"])
 _DEEPEST_KEY = 8
+_FEW_READS = cython.declare(cython.Py_ssize_t, 8)
+_NOT_A_KEY = cython.declare(object, object())
 
 
 class Reads:
@@ -122,9 +125,6 @@ class Reads:
                 self.read(node, Via.FINGERPRINT, fingerprint, None, "")
             elif not node.describe():
                 node.is_pinned = True
-            for name in library.rules.guarded:
-                descriptor = self.read_class_attribute(node.cls, name)
-                self.read(node, Via.MEMBER, descriptor, descriptor, name)
             self.meet(node)
         elif node.kind == Kind.WRAPPER:
             for name in PARTS[native_base(node.cls)]:
@@ -165,10 +165,8 @@ class Reads:
 
     def read(self, node: Node, via: Via, key: Any, label: object, step: object) -> Read:
         """Note one read. Keys and indices are told apart by themselves, and other reads by their `label`."""
-        is_keyed: cython.bint = via <= Via.INDEX
-        table: dict[Any, Any] | None = node.keyed if is_keyed else node.labelled
-        label = key if is_keyed else via if label is None else label
-        read: Read | None = None if table is None else cython.cast(Read, table.get(label))
+        label = key if via <= Via.INDEX else label
+        read: Read | None = _earlier_read(node, via, label)
         if read is not None:
             is_steady: cython.bint = via < Via.GETTER and not read.is_written and node.original is None
             if (
@@ -183,10 +181,9 @@ class Reads:
         is_copied: cython.bint = node.original is not None and (via <= Via.KEYS or via == Via.ITEMS)
         read.found = found = fetch(node.original if is_copied else node.value, via, key)
         if not node.is_frozen:
-            if table is None:
-                table = {}
-                node.keyed, node.labelled = (table, node.labelled) if is_keyed else (node.keyed, table)
-            table[label] = read
+            read.label = label
+            if node.table is not None:
+                node.table[label if via == Via.KEY else (_NOT_A_KEY, via, label)] = read
             node.reads.append(read)
         if via == Via.ITEMS:
             read.expected = [self.know(each, node, "") for each in found]
@@ -250,6 +247,8 @@ class Reads:
         node: Node | None = self.know_class(value) if kind == Kind.CLASS else self.node_of(value)
         if descriptor is not _ABSENT and type(descriptor) is not _Function:
             self.read_descriptor(value, node, descriptor, name)
+            if kind == Kind.OBJECT and (type(descriptor) is _Getter or type(descriptor) is _Member):
+                return 0  # An instance's own attribute cannot hide these.
         if kind == Kind.CLASS:
             self.read_class_attribute(value, name)
         elif cls is _Method and descriptor is _ABSENT:
@@ -277,19 +276,21 @@ class Reads:
             if node is not None:
                 self.read(node, Via.MEMBER, descriptor, descriptor, name)
             return 0
-        elif type(descriptor) is not _Getter or name == "__class__":
+        elif type(descriptor) is not _Getter or descriptor is _CLASS_OF:
             return 0
         kind: Kind = kind_of(value)
-        if name == "__dict__" and node is not None and kind != Kind.NATIVE:
+        if cython.cast(str, name) == "__dict__" and node is not None and kind != Kind.NATIVE:
             own: Node = self.attributes_node(node)
             return self.consume(own.value, Depth.CONTAINERS) if kind == Kind.CLASS else 0
         if kind == Kind.ARRAY or kind == Kind.WEIGHT:
             library: Any = library_of(type(value))
+            if name in library.rules.guarded and node is not None:
+                self.read(node, Via.MEMBER, descriptor, descriptor, name)
             if name in library.rules.layout or name in library.rules.guarded or name == "__dict__":
                 return 0
             if node is None:
                 self.refuse(f"it reads `{name}` of a tensor that the graph replaces; name that in `static`")
-        if node is None or (node.labelled is not None and descriptor in node.labelled):
+        if node is None or _has_read_through(node, descriptor):
             return 0
         if is_same(fetch(value, Via.GETTER, descriptor), fetch(value, Via.GETTER, descriptor)):
             self.read(node, Via.GETTER, descriptor, descriptor, name)
@@ -309,6 +310,8 @@ class Reads:
 
     def is_key(self, key: Any, depth: cython.int) -> cython.bint:
         """Whether a guard may keep it, and look it up with no Python code."""
+        if type(key) is str or type(key) is int:
+            return True
         if type(key) is tuple and depth < _DEEPEST_KEY:
             return all([self.is_key(each, depth + 1) for each in key])
         if type(key) is types.FunctionType or (isinstance(key, type) and type(key).__hash__ is type.__hash__):
@@ -474,6 +477,31 @@ def _bit_for(value: object) -> cython.ulonglong:
     return cython.cast(cython.ulonglong, 1) << (
         cython.cast(cython.size_t, cython.cast(cython.p_void, value)) >> 16 & 63
     )
+
+
+@cython.cfunc
+def _earlier_read(node: Node, via: Via, label: object) -> Read | None:
+    """Most nodes have a few reads, and need no table."""
+    read: Read
+    if node.table is None and len(node.reads) > _FEW_READS:
+        node.table = {
+            read.label if read.via == Via.KEY else (_NOT_A_KEY, read.via, read.label): read
+            for read in node.reads
+        }
+    if node.table is not None:
+        return cython.cast(Read, node.table.get(label if via == Via.KEY else (_NOT_A_KEY, via, label)))
+    for read in node.reads:
+        if read.via == via and (
+            read.label is label or (may_be_equal(read.label, label) and read.label == label)
+        ):
+            return read
+    return None
+
+
+@cython.cfunc
+def _has_read_through(node: Node, descriptor: object) -> cython.bint:
+    is_read = _earlier_read(node, Via.GETTER, descriptor) is not None
+    return is_read or _earlier_read(node, Via.FINGERPRINT, descriptor) is not None
 
 
 @cython.cfunc

@@ -12,8 +12,8 @@ from infinirt_core.libraries.torch import arrays, module, state
 from infinirt_core.libraries.torch import settings as torch_settings
 from infinirt_core.libraries.torch.accelerator import accelerator
 from infinirt_core.libraries.torch.capture import cuda_graphs, gpu
+from infinirt_core.libraries.torch.capture.mode import hide_from_compiler
 from infinirt_core.libraries.torch.capture.recorder import Recorder
-from infinirt_core.libraries.torch.capture.watch import hide_from_compiler
 from infinirt_core.plugin import hookimpl
 from infinirt_core.plugin.arrays import Backend, GraphDevice, Watcher
 

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from infinirt_core.libraries.torch.arrays import Tensor, is_dense, span_of
+from infinirt_core.libraries.torch.storages import Tensor, is_dense, span_of
 from infinirt_core.plugin.arrays import Following
 
 Read: TypeAlias = tuple[str, Any, Any]
@@ -34,6 +34,7 @@ def following() -> Following:
         weights=(torch.nn.Parameter,),
         layout=frozenset(_LAYOUT.split()),
         guarded=("requires_grad",),
+        setters={torch.Tensor.requires_grad_: "requires_grad"},
         impure=[
             *generators,
             torch._C._ImperativeEngine.run_backward,
@@ -45,6 +46,7 @@ def following() -> Following:
             ("torch.fx._lazy_graph_module", "real_recompile"),
             ("torch._ops", "__getattr__"),
             ("torch._dynamo.metrics_context", "finish"),
+            ("torch._functorch._aot_autograd.runtime_wrappers", "_FirstInvocationContext.__call__"),
             ("torch._inductor.runtime.autotune_cache", "end_compile"),
             ("torch._dynamo.mutation_guard", "install_generation_tagging_init"),
         ],

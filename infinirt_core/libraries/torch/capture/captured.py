@@ -1,29 +1,27 @@
+# cython: annotation_typing=False, binding=True
 """What the capture of a graphed function adds to a watch, and what its replays need."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 from weakref import WeakSet, ref
 
 import torch
 
 from infinirt_core.libraries.torch.accelerator import accelerator
-from infinirt_core.libraries.torch.arrays import (
-    AUTOGRAD,
+from infinirt_core.libraries.torch.arrays import AUTOGRAD
+from infinirt_core.libraries.torch.capture.data_guards import DataGuards, have_same_answers
+from infinirt_core.libraries.torch.capture.watch import Operation, Watch
+from infinirt_core.libraries.torch.storages import (
     Storage,
     Storages,
     Tensor,
     is_dense,
     tensor_count,
     tensors_in,
-    watches,
 )
-from infinirt_core.libraries.torch.capture.data_guards import DataGuards, have_same_answers
-from infinirt_core.libraries.torch.capture.watch import Operation, Watch
 from infinirt_core.plugin.arrays import WRITE, Captured, Run
-from infinirt_core.plugin.callbacks import replacing
 
 
 class FunctionWatch(Watch):
@@ -32,6 +30,7 @@ class FunctionWatch(Watch):
     _callers_stream: Any
 
     def prepare(self, run: Run) -> None:
+        self.lent: WeakSet[Storage] = WeakSet()
         self.data_guards = self.asked = DataGuards(run.inputs)
         self.counts = {each.untyped_storage(): tensor_count(each.untyped_storage()) for each in run.inputs}
         self.inputs = {each.data_ptr() for each in self.counts if each.nbytes()}
@@ -39,6 +38,11 @@ class FunctionWatch(Watch):
         self.existing: Container[int] = _Either(self.inputs, self.state)
         self.seen: WeakSet[Storage] = WeakSet()
         self.overrun: set[int] = set()
+        self.had_gradients_on = torch.is_grad_enabled()
+
+    def note_lent(self, storage: Storage) -> None:
+        self.lent.add(storage)
+        super().note_lent(storage)
 
     def outside(self, run: Callable[[], Any]) -> Any:
         with accelerator().module.stream(self._callers_stream):
@@ -55,6 +59,7 @@ class FunctionWatch(Watch):
         super().allocated(tensor)
 
     def perform(self, operation: Operation) -> Any:
+        self.had_gradients_on |= torch.is_grad_enabled()
         if operation.is_differentiated():
             return self.decline(AUTOGRAD, operation.run)
         result = super().perform(operation)
@@ -72,15 +77,6 @@ class _Either:
 
     def __contains__(self, address: object) -> bool:
         return address in self._first or address in self._second
-
-
-def hiding_capture() -> AbstractContextManager[None]:
-    """Libraries ask, and then choose other kernels. A graphed call must take the plain call's path."""
-
-    def wrap(is_capturing: Callable[[], bool]) -> Callable[[], bool]:
-        return lambda: is_capturing() and not any(isinstance(each, FunctionWatch) for each in watches.active)
-
-    return replacing(accelerator().module, "is_current_stream_capturing", wrap)
 
 
 class TorchCaptured(Captured):
@@ -108,9 +104,12 @@ class TorchCaptured(Captured):
         ]
         state = [each for each in run.state if is_dense(each) and not torch.nn.parameter.is_lazy(each)]
         self._written = [ref(each) for each in state if modes.get(each.untyped_storage(), 0) & WRITE]
+        # Autograd would record the call if one of these were unfrozen.
+        self._frozen = [ref(each) for each in state if watch.had_gradients_on and not each.requires_grad]
         self._inputs, self._counts, self._stream = run.inputs, watch.counts, None
         self._made = WeakSet(each for each in watch.seen if each.nbytes() and is_temporary(each.data_ptr()))
         self.kept: object = None
+        self._lent = watch.lent
 
     def replayed(self, stream: Any, written: Sequence[Tensor]) -> None:
         if stream is not self._stream:
@@ -129,12 +128,15 @@ class TorchCaptured(Captured):
         return have_same_answers(self._asked)
 
     def is_stale(self) -> bool:
+        if self._frozen and any([getattr(each(), "requires_grad", False) for each in self._frozen]):
+            return True
         return not all(map(tensor_count, self._unfollowed))
 
     def survivors(self) -> list[int]:
         # The counts include the view of each input that the function was given.
         kept = [each for each, count in self._counts.items() if tensor_count(each) >= count]
-        return [each.data_ptr() for each in (*kept, *self._made)]
+        # The graph itself holds what was lent to our kernels.
+        return [each.data_ptr() for each in (*kept, *self._made) if each not in self._lent]
 
     def evacuate(self) -> None:
         for storage in self._made:

@@ -1,3 +1,4 @@
+# cython: annotation_typing=False, binding=True
 """Yes-or-no questions that Python asks of a call's integer arguments, such as whether a mask is all ones.
 
 Such a read cannot be captured, and yet need not stop a capture. The few operations that lead to it run again
@@ -13,8 +14,8 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from infinirt_core.libraries.torch.arrays import Storage, Tensor, replaced
 from infinirt_core.libraries.torch.capture.schemas import Schema
+from infinirt_core.libraries.torch.storages import Storage, Tensor, replaced
 
 _MOST_STEPS = 16
 _SCALAR_READS = {"_local_scalar_dense", "item", "is_nonzero"}

@@ -10,9 +10,9 @@ from weakref import WeakKeyDictionary, WeakSet
 import torch
 
 from infinirt_core.libraries.torch.accelerator import accelerator
-from infinirt_core.libraries.torch.arrays import Storage, Storages, Tensor, is_dense, span_of, tensors_in
 from infinirt_core.libraries.torch.capture.warm_up import WarmUpWatch
 from infinirt_core.libraries.torch.capture.watch import Operation, locate
+from infinirt_core.libraries.torch.storages import Storage, Storages, Tensor, is_dense, span_of, tensors_in
 from infinirt_core.plugin.errors import Uncapturable
 
 # Past this many saved bytes, a write to a large tensor of the state is undone at once. So a cache that fills

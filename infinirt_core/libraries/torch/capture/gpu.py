@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -15,15 +15,16 @@ import torch
 
 from infinirt_core import Error, Stream
 from infinirt_core.libraries.torch.accelerator import accelerator
-from infinirt_core.libraries.torch.arrays import IS_RECENT, Tensor, tensors_in
+from infinirt_core.libraries.torch.arrays import IS_RECENT, watches
 from infinirt_core.libraries.torch.capture.allocator import Pool
-from infinirt_core.libraries.torch.capture.captured import FunctionWatch, TorchCaptured, hiding_capture
+from infinirt_core.libraries.torch.capture.captured import FunctionWatch, TorchCaptured
 from infinirt_core.libraries.torch.capture.cuda_graphs import capturing_generators, on_stream
 from infinirt_core.libraries.torch.capture.dry_run import DryRun
 from infinirt_core.libraries.torch.capture.kernels import INDUCTOR_LAUNCHER, launchers
 from infinirt_core.libraries.torch.capture.own_graphs import Keeper, OwnGraph
 from infinirt_core.libraries.torch.capture.recorder import Recorder
 from infinirt_core.libraries.torch.capture.warm_up import OpLog, WarmUpWatch
+from infinirt_core.libraries.torch.storages import Tensor, tensors_in
 from infinirt_core.plugin.arrays import Backend, Captured, LibraryWork, Run, WarmUp
 from infinirt_core.plugin.callbacks import replacing
 from infinirt_core.plugin.errors import Uncapturable
@@ -202,6 +203,15 @@ def fit_for_capture() -> Iterator[None]:
             # Inductor would pass one buffer from kernel to kernel, which puts them all in one order.
             stack.enter_context(import_module("torch._inductor.config").patch(allow_buffer_reuse=False))
         yield
+
+
+def hiding_capture() -> AbstractContextManager[None]:
+    """Libraries ask, and then choose other kernels. A graphed call must take the plain call's path."""
+
+    def wrap(is_capturing: Callable[[], bool]) -> Callable[[], bool]:
+        return lambda: is_capturing() and not any(isinstance(each, FunctionWatch) for each in watches.active)
+
+    return replacing(accelerator().module, "is_current_stream_capturing", wrap)
 
 
 class _FunctionRecorder(FunctionWatch, Recorder):

@@ -10,8 +10,10 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from infinirt_core.libraries.torch.arrays import tensors_in, watches
-from infinirt_core.libraries.torch.capture.watch import Operation, hide_from_compiler
+from infinirt_core.libraries.torch.arrays import watches
+from infinirt_core.libraries.torch.capture.mode import hide_from_compiler
+from infinirt_core.libraries.torch.capture.watch import Operation
+from infinirt_core.libraries.torch.storages import tensors_in
 from infinirt_core.plugin.callbacks import call_back
 
 INDUCTOR_LAUNCHER = "torch._inductor.runtime.triton_heuristics"

@@ -11,8 +11,8 @@ import torch
 
 from infinirt_core import Stream
 from infinirt_core.libraries.torch.accelerator import accelerator
-from infinirt_core.libraries.torch.arrays import Storage
 from infinirt_core.libraries.torch.capture.watch import Operation, Watch, locate
+from infinirt_core.libraries.torch.storages import Storage
 from infinirt_core.plugin.errors import Uncapturable
 
 _NAME = "PyTorch's own graph (not verified on this vendor's hardware)"

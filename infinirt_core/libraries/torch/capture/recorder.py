@@ -1,3 +1,4 @@
+# cython: annotation_typing=False, binding=True
 """PyTorch's part in one of our captures."""
 
 from __future__ import annotations
@@ -10,21 +11,21 @@ from typing import Any
 from weakref import ref
 
 import torch
-from torch.overrides import TorchFunctionMode
 
 from infinirt_core.libraries.torch.accelerator import accelerator
-from infinirt_core.libraries.torch.arrays import IS_RECENT, Storage, Tensor, tensors_in
+from infinirt_core.libraries.torch.arrays import IS_RECENT
 from infinirt_core.libraries.torch.capture.allocator import AllocationLog, Pool, pool_beside, pools
 from infinirt_core.libraries.torch.capture.cuda_graphs import RandomState
 from infinirt_core.libraries.torch.capture.kernels import launchers
+from infinirt_core.libraries.torch.capture.mode import HostReads
 from infinirt_core.libraries.torch.capture.reuse import HeldBlocks, bit_of
 from infinirt_core.libraries.torch.capture.warm_up import OpLog
 from infinirt_core.libraries.torch.capture.watch import Operation, Watch, locate
+from infinirt_core.libraries.torch.storages import Storage, Tensor, tensors_in
 from infinirt_core.plugin.arrays import READ, WRITE, CaptureSite, LibraryWork, OperationSpan
 from infinirt_core.plugin.callbacks import replacing
 from infinirt_core.plugin.errors import CaptureError
 
-_HOST_READS = {"tolist", "numpy", "__array__", "__repr__", "__format__"}
 # A smaller block that no tensor shows is no workspace: a generator keeps its seed in one.
 _SMALLEST_WORKSPACE = 4096
 _ANY_OPS = OpLog(draws=True)
@@ -64,7 +65,7 @@ class Recorder(Watch):
                 self.elsewhere = "can be captured only by rt.graphed on this device"
         self.start()
         if backend.has_host_access and site.is_graphed:
-            self._watching.enter_context(_HostReads(self))
+            self._watching.enter_context(HostReads(self))
         for launcher in launchers() if self.device is not None else ():
             self._watching.enter_context(replacing(*launcher))
 
@@ -277,16 +278,3 @@ def is_elementwise(kernel: str) -> bool:
 
 def _no_tail(stream: int) -> int:
     return 0
-
-
-class _HostReads(TorchFunctionMode):  # type: ignore[misc]
-    """Python reads a host tensor with no operation."""
-
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
-
-    def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
-        run = partial(function, *args, **(kwargs or {}))
-        if getattr(function, "__name__", "") in _HOST_READS and self._recorder.is_watching:
-            return self._recorder.decline(f"Tensor.{function.__name__} reads values on the host", run)
-        return run()

@@ -1,3 +1,4 @@
+# cython: annotation_typing=False, binding=True
 """Steers which blocks the allocator reuses in a capture.
 
 Two operations that get one block must run in order. Left alone, the allocator hands out the block that was
@@ -14,7 +15,7 @@ from typing import Any
 
 import torch
 
-from infinirt_core.libraries.torch.arrays import Storage, tensor_count
+from infinirt_core.libraries.torch.storages import Storage, tensor_count
 
 _ROUNDING = 512
 # The allocator takes blocks of up to 1 MiB from segments of 2 MiB, and larger ones from segments of 20 MiB.

@@ -1,3 +1,4 @@
+# cython: annotation_typing=False, binding=True
 """What an operation's schema and tags say that it does."""
 
 from __future__ import annotations
@@ -7,7 +8,7 @@ from typing import Any
 
 import torch
 
-from infinirt_core.libraries.torch.arrays import Tensor, tensors_in
+from infinirt_core.libraries.torch.storages import Tensor, tensors_in
 
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 _METADATA = {"_unsafe_view", "is_pinned", "record_stream", "is_same_size", "is_contiguous", "_reshape_alias"}

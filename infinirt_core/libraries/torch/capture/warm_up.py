@@ -1,3 +1,4 @@
+# cython: annotation_typing=False, binding=True
 """Watches the plain call that comes before a capture."""
 
 from __future__ import annotations
@@ -10,12 +11,13 @@ from typing import Any
 import torch
 
 from infinirt_core.libraries.torch.accelerator import accelerator
-from infinirt_core.libraries.torch.arrays import AUTOGRAD, Tensor, is_dense, tensors_in
+from infinirt_core.libraries.torch.arrays import AUTOGRAD
 from infinirt_core.libraries.torch.capture.allocator import AllocationLog
 from infinirt_core.libraries.torch.capture.data_guards import DataGuards
 from infinirt_core.libraries.torch.capture.kernels import launchers
 from infinirt_core.libraries.torch.capture.reuse import Foreseen, bit_of, is_worth_holding
 from infinirt_core.libraries.torch.capture.watch import Operation, Watch, locate
+from infinirt_core.libraries.torch.storages import Tensor, is_dense, tensors_in
 from infinirt_core.plugin.arrays import WarmUp
 from infinirt_core.plugin.callbacks import replacing
 

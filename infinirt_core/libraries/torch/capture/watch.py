@@ -1,3 +1,4 @@
+# cython: annotation_typing=False, binding=True
 """Sees each operation of a thread, and sorts what a replay can repeat from what it cannot."""
 
 from __future__ import annotations
@@ -6,26 +7,19 @@ import sys
 from collections.abc import Callable, Container
 from dataclasses import dataclass
 from functools import partial
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from infinirt_core import Source
 from infinirt_core.libraries.torch.accelerator import accelerator
-from infinirt_core.libraries.torch.arrays import (
-    IS_RECENT,
-    Storage,
-    Tensor,
-    replaced,
-    span_of,
-    tensors_in,
-    watches,
-)
+from infinirt_core.libraries.torch.arrays import watches
 from infinirt_core.libraries.torch.capture.data_guards import DataGuards
+from infinirt_core.libraries.torch.capture.mode import DispatchMode
 from infinirt_core.libraries.torch.capture.schemas import Schema, schema_of
+from infinirt_core.libraries.torch.storages import Storage, Tensor, replaced, span_of, tensors_in
 from infinirt_core.plugin.arrays import READ, WRITE
 from infinirt_core.plugin.callbacks import call_back
 
@@ -98,13 +92,12 @@ class Operation:
         return found
 
 
-class Watch(TorchDispatchMode):  # type: ignore[misc]
+class Watch(DispatchMode):
     """A subclass says what is done with work on `device`, and with work that no replay would repeat.
 
     Host tensors that are computed from nothing but Python's values count as such values.
     """
 
-    supports_higher_order_operators = True
     # What is said of an operation that is on neither the host nor `device`.
     elsewhere = "runs on another device"
 
@@ -118,14 +111,6 @@ class Watch(TorchDispatchMode):  # type: ignore[misc]
     def watch_device(self, device: Any) -> None:
         self.device, self._only_device = device, {device}
         self._constants: WeakSet[Storage] | None = None if device is None else WeakSet()
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Otherwise the class imports the compiler, which takes seconds.
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True  # Otherwise compiled code would run uncompiled.
 
     def start(self) -> None:
         # A `with` block would also set flags that every thread shares.
@@ -169,8 +154,7 @@ class Watch(TorchDispatchMode):  # type: ignore[misc]
         """A copy between the device and a host tensor that is no constant."""
         return self.decline(what, operation.run)
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+    def dispatch(self, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
         schema = schema_of(op)
         if schema.touches_nothing or not self.is_watching:
             if (
@@ -309,7 +293,7 @@ def _own_modes_reach() -> int:
 
 def locate() -> tuple[Source, Any]:
     """The innermost line that is not PyTorch's or ours, and the innermost module that is being called."""
-    frame: FrameType | None = sys._getframe(1)
+    frame: FrameType | None = sys._getframe()
     source = module = None
     while frame is not None and (source is None or module is None):
         code = frame.f_code
@@ -319,14 +303,3 @@ def locate() -> tuple[Source, Any]:
             source = Source(code.co_filename, frame.f_lineno)
         frame = frame.f_back
     return source or Source("<unknown>", 0), module
-
-
-def hide_from_compiler(code: CodeType) -> None:
-    """Keep `torch.compile` from tracing a function of ours, and all that it calls."""
-    if IS_RECENT:
-        frames = torch._C._dynamo.eval_frame
-        skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
-
-
-hide_from_compiler(Watch.__torch_dispatch__.__code__)

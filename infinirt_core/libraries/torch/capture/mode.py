@@ -1,0 +1,57 @@
+"""The Python frames by which PyTorch enters compiled code. Dynamo and a graphed call skip all below them."""
+
+from __future__ import annotations
+
+from functools import partial
+from types import CodeType
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from infinirt_core.libraries.torch.arrays import IS_RECENT
+
+_HOST_READS = {"tolist", "numpy", "__array__", "__repr__", "__format__"}
+
+
+class DispatchMode(TorchDispatchMode):  # type: ignore[misc]
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Otherwise the class imports the compiler, which takes seconds.
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # Otherwise compiled code would run uncompiled.
+
+    def dispatch(self, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        raise NotImplementedError
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.dispatch(op, types, args, kwargs or {})
+
+
+class HostReads(TorchFunctionMode):  # type: ignore[misc]
+    """Python reads a host tensor with no operation."""
+
+    def __init__(self, recorder: Any) -> None:
+        self._recorder = recorder
+
+    def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        run = partial(function, *args, **(kwargs or {}))
+        if getattr(function, "__name__", "") in _HOST_READS and self._recorder.is_watching:
+            return self._recorder.decline(f"Tensor.{function.__name__} reads values on the host", run)
+        return run()
+
+
+def hide_from_compiler(code: CodeType) -> None:
+    """Keep `torch.compile` from tracing a function of ours, and all that it calls."""
+    if IS_RECENT:
+        frames = torch._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
+
+
+hide_from_compiler(DispatchMode.__torch_dispatch__.__code__)

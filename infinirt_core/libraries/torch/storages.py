@@ -1,0 +1,66 @@
+# cython: annotation_typing=False, binding=True
+"""Finds an operation's tensors, and what they cover of their storages."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+
+Tensor: TypeAlias = Any
+Storage: TypeAlias = Any
+
+
+class Storages:
+    """Those of a list of arrays that keeps growing."""
+
+    def __init__(self, arrays: Sequence[Any]) -> None:
+        self._arrays, self._count = arrays, 0
+        self._by_address: dict[int, Storage] = {}
+
+    def by_address(self) -> dict[int, Storage]:
+        for array in self._arrays[self._count :]:
+            if is_dense(array) and not torch.nn.parameter.is_lazy(array):
+                self._by_address[array.untyped_storage().data_ptr()] = array.untyped_storage()
+        self._count = len(self._arrays)
+        return self._by_address
+
+    def __contains__(self, address: object) -> bool:
+        return address in (self._by_address if self._count == len(self._arrays) else self.by_address())
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether it is a strided view of one storage."""
+    is_strided = torch.is_tensor(tensor) and tensor.layout is torch.strided and not tensor.is_nested
+    return bool(is_strided and not hasattr(tensor, "__tensor_flatten__"))
+
+
+def tensor_count(storage: Storage) -> int:
+    """How many tensors are on it."""
+    return int(torch._C._storage_Use_Count(storage._cdata) - 1)
+
+
+def span_of(tensor: Tensor) -> int:
+    """The bytes from its first element to the end of its last."""
+    if tensor.is_contiguous():
+        return int(tensor.nbytes)
+    reach = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return int(tensor.numel() and (reach + 1) * tensor.element_size())
+
+
+def tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    """The tensors among an operation's arguments or results."""
+    found = []
+    for value in values:
+        if type(value) is list or type(value) is tuple:
+            if value and type(value[0]) is not int:
+                found += tensors_in(value)
+        elif isinstance(value, torch.Tensor):
+            found.append(value)
+    return found
+
+
+def replaced(values: Iterable[Any], others: dict[int, Any]) -> list[Any]:
+    """An operation's arguments, with others for the tensors whose ids are given."""
+    return [replaced(each, others) if type(each) is list else others.get(id(each), each) for each in values]
