@@ -21,7 +21,7 @@ from infinirt_core._graphed.buckets.dims import Path, read_path
 from infinirt_core._graphed.buckets.fit import Buckets
 from infinirt_core._graphed.cache import GraphCache
 from infinirt_core._graphed.engine import Engine
-from infinirt_core._graphed.method import Bindable
+from infinirt_core._graphed.method import Bindable, call_natively
 from infinirt_core._graphed.preparation import prepare
 from infinirt_core._interop.libraries import loaded_libraries
 from infinirt_core.plugin.errors import ArgumentError, StateError
@@ -79,6 +79,7 @@ class Graphed(Bindable, metaclass=ABCMeta):
     """
 
     __wrapped__: Callable[..., Any]
+    _engine: Engine
 
     def __init__(
         self,
@@ -220,6 +221,9 @@ class Graphed(Bindable, metaclass=ABCMeta):
         """Drop every graph, as is needed when something in `frozen` has changed."""
         with self._engine.lock:
             self._engine.clear()
+
+
+call_natively(Graphed)
 
 
 @overload

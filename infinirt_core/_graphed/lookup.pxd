@@ -28,6 +28,7 @@ cdef class Lookup:
     cdef public object makes_dense
     cdef readonly unsigned long long calls, replays
 
+    cpdef object call(self, tuple args, dict kwargs)
     cpdef Call bind(self, tuple args, dict kwargs)
     cpdef bint admit(self, Call call) except -1
     cdef Arrays _family_of(self, Call call)

@@ -1,4 +1,11 @@
 cimport cython
+from infinirt_core._graphed.lookup cimport Lookup
+
+cdef extern from *:
+    """
+    #define infinirt_copy_call_slot(to, from) (((PyTypeObject*)(to))->tp_call = ((PyTypeObject*)(from))->tp_call)
+    """
+    void copy_call_slot "infinirt_copy_call_slot"(object, object)
 
 
 @cython.final
@@ -8,4 +15,4 @@ cdef class GraphedMethod:
 
 
 cdef class Bindable:
-    pass
+    cdef public Lookup _engine

@@ -1,16 +1,35 @@
-"""A graphed function that is bound to an instance."""
+"""The compiled parts of a graphed function: its call, and its binding to an instance."""
 
 from __future__ import annotations
 
 from types import MethodType
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from infinirt_core._graphed.lookup import Lookup
+
+if TYPE_CHECKING:
+    from cython.cimports.infinirt_core._graphed.method import copy_call_slot
+
+    from infinirt_core import cython_types as cython
+else:
+    import cython
 
 
 class Bindable:
-    """Compiled, since PyTorch 2.11's Dynamo calls a Python `__get__` even for an instance's attribute."""
+    if not cython.compiled:
+        _engine: Any
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return Lookup.call(self._engine, args, kwargs)
 
     def __get__(self, instance: object, owner: object) -> Any:
+        """PyTorch 2.11's Dynamo would call a Python `__get__` even for an instance's attribute."""
         return self if instance is None else GraphedMethod(self, instance)
+
+
+def call_natively(cls: Any) -> None:
+    """Leave a subclass's Python `__call__` to tracers, which need one. It would add a fifth to a call."""
+    copy_call_slot(cls, Bindable)
 
 
 class GraphedMethod:

@@ -1,3 +1,4 @@
+# cython: annotation_typing=False, binding=True
 """Opens a vendor's shared library at run time."""
 
 from __future__ import annotations

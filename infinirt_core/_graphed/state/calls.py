@@ -39,7 +39,10 @@ if not cython.compiled:  # The .pxd provides these.
 
 _Function = cython.declare(object, types.FunctionType)
 _Method = cython.declare(object, types.MethodType)
-_UNBOUND = (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
+_Builtin, _Module = types.BuiltinFunctionType, types.ModuleType
+_UNBOUND = cython.declare(
+    set, {types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType}
+)
 _BOUND = (types.BuiltinFunctionType, types.MethodWrapperType)
 # A class that stands for all its native subclasses.
 _FAMILIES = (BaseException, np.generic, np.dtype)
@@ -94,7 +97,7 @@ class Calls(Effects):
             return self.call_native(
                 function, _rule_for(function.__objclass__, function.__name__), args, keywords
             )
-        if isinstance(function, _BOUND):
+        if issubclass(cls, _BOUND):
             method = _method_behind(function)
             if method is not None:
                 return self.call(method, [function.__self__, *args], keywords)
@@ -304,7 +307,7 @@ def _call_unseen(calls: Calls, function: Any) -> cython.int:
         return 0
     if function is len or function is type or type(getattr(function, "__func__", None)) is _Function:
         return 0
-    is_bound = isinstance(function, _BOUND) and _method_behind(function) is not None
+    is_bound = issubclass(type(function), _BOUND) and _method_behind(function) is not None
     rule: Rule = (
         _rule_for(function.__objclass__, function.__name__) if type(function) in _UNBOUND else Rule.PURE
     )
@@ -321,20 +324,13 @@ def _call_unseen(calls: Calls, function: Any) -> cython.int:
 def _method_behind(bound: Any) -> Any:
     """The descriptor of a native method, or None for a function."""
     owner = bound.__self__
-    if owner is None or (
-        isinstance(owner, types.ModuleType) and isinstance(bound, types.BuiltinFunctionType)
-    ):
+    if owner is None or (issubclass(type(owner), _Module) and issubclass(type(bound), _Builtin)):
         return None
-    found = (
-        cython.cast(object, known)
-        if (known := find_in_class(type(owner), bound.__name__)) != cython.NULL
-        else None
-    )
-    if type(found) in _UNBOUND:
-        return found
+    name = bound.__name__
     for base in type(owner).__mro__ + (owner.__mro__ if isinstance(owner, type) else ()):
-        if type(found := vars(base).get(bound.__name__)) in _UNBOUND:
-            return found
+        found = find_in_class(base, name)
+        if found != cython.NULL and type(cython.cast(object, found)) in _UNBOUND:
+            return cython.cast(object, found)
     return None
 
 

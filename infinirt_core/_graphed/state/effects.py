@@ -223,7 +223,7 @@ class Effects(Reads):
         for node in self.nodes.values():
             if node.is_pinned or node.kind == Kind.ARRAY or node.kind == Kind.WEIGHT:
                 node.holder = node.value if node.is_pinned else None
-                with suppress(TypeError):
+                if node.cls.__weakrefoffset__:
                     node.holder, node.is_weak = ReferenceType(node.value), True
             elif node.kind != Kind.REGION:
                 node.holder = None

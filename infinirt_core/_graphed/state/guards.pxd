@@ -147,6 +147,11 @@ cdef class Guard:
     cdef Word* words
     cdef void** owners
     cdef ArrayCheck* arrays
+    # The places of every word, and of those that are no dict's counter. Each list ends with `word_count`.
+    cdef int* every
+    cdef int* others
+    # How many changes all watched dicts had had when every word last held.
+    cdef size_t change_count
     # `word_count` is -1 after a failed match.
     cdef Py_ssize_t word_count, array_count
     cdef unsigned long long visit

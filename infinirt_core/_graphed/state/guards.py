@@ -77,6 +77,7 @@ _ABSENT = cython.declare(object, ABSENT)
 _OrderedDict = cython.declare(object, OrderedDict)
 # From Python 3.12 the interpreter tells of each change to a watched dict. Dicts that collide share a counter.
 _changes = cython.declare(cython.p_size_t, cython.cast(cython.p_size_t, zeroed(COUNTERS, 8)))
+_change_count = cython.declare(cython.size_t, 1)
 # The place of a word that never holds.
 _zero = cython.declare(cython.size_t, 0)
 
@@ -93,7 +94,9 @@ def _counter_of(table: cython.p_void) -> cython.p_size_t:
 def _count_change(
     event: cython.int, owner: cython.p_void, key: cython.p_void, new: cython.p_void
 ) -> cython.int:
+    global _change_count
     _counter_of(owner)[0] += 1
+    _change_count += 1
     return 0
 
 
@@ -127,6 +130,18 @@ def _fetch_or_absent(owner: Any, via: Via, key: Any) -> Any:
         return _ABSENT
 
 
+@cython.cfunc
+def _callables_in(table: dict[Any, Any]) -> tuple[Any, ...]:
+    """A class's, each after its name."""
+    found: list[Any] = []
+    replaced: dict[int, Any] = originals
+    for name, member in table.items():
+        if callable(member) or is_descriptor(member):
+            found.append(name)
+            found.append(replaced.get(id_of(member), member) if replaced else member)
+    return tuple(found)
+
+
 def fetch(owner: Any, via: Via, key: Any) -> Any:
     """Make a read. What is not there gives `ABSENT`."""
     found: cython.pointer[PyObject] = cython.NULL
@@ -150,10 +165,7 @@ def fetch(owner: Any, via: Via, key: Any) -> Any:
     elif via == Via.KEYS:
         return tuple(dict.keys(owner))
     elif via == Via.CALLABLES:
-        members = [pair for pair in dict.items(owner) if callable(pair[1]) or is_descriptor(pair[1])]
-        if originals:
-            members = [(name, originals.get(id_of(member), member)) for name, member in members]
-        return tuple(members)
+        return _callables_in(cython.cast(dict, owner))  # That of a ctypes class is a subclass.
     elif via == Via.ITEMS:
         if not isinstance(owner, dict):
             return list(native_base(type(owner)).__iter__(owner))
@@ -239,7 +251,7 @@ class Node:
         return Verdict.HOLDS
 
     def note_words(self, words: cython.pointer[Word]) -> cython.Py_ssize_t:
-        """Note the words that stay as they are while its reads hold, and count them. NULL only counts.
+        """Note the words that stay as they are while its reads hold, and count them.
 
         Each lies in memory that is valid if those before it have held.
         """
@@ -269,9 +281,8 @@ class Node:
 @cython.cfunc
 @cython.exceptval(check=False)
 def _note(words: cython.pointer[Word], count: cython.Py_ssize_t, place: cython.p_size_t) -> cython.Py_ssize_t:
-    if words != cython.NULL:
-        words[count].place = cython.address(_zero) if place == cython.NULL else place
-        words[count].content = 1 if place == cython.NULL else place[0]
+    words[count].place = cython.address(_zero) if place == cython.NULL else place
+    words[count].content = 1 if place == cython.NULL else place[0]
     return count + 1
 
 
@@ -374,7 +385,9 @@ class Guard:
         self.words: Any = cython.NULL
         self.owners: Any = cython.NULL
         self.arrays: Any = cython.NULL
-        self.visit = self.array_count = 0
+        self.every: Any = cython.NULL
+        self.others: Any = cython.NULL
+        self.visit = self.array_count = self.change_count = 0
         self.word_count = -1
 
     def __del__(self) -> None:
@@ -404,11 +417,15 @@ class Guard:
                 return Verdict.MOVED
         late: list[Any] = []
         was_collecting: cython.bint = pause_collector()
+        change_count: cython.size_t = _change_count
+        # Most words are counters, and these hold if no watched dict has changed.
+        visited: cython.p_int = self.others if change_count == self.change_count else self.every
+        turn: cython.Py_ssize_t = 0
+        checked: cython.Py_ssize_t = 0
         try:
-            place = 0
-            while place < self.word_count:
-                if words[place].place[0] == words[place].content:
-                    place += 1
+            while (place := visited[turn]) < self.word_count:
+                turn += 1
+                if words[place].place[0] == words[place].content or place < checked:
                     continue
                 node = cython.cast(Node, self.owners[place])
                 if node.is_pinned and node.held() is _ABSENT:
@@ -416,7 +433,8 @@ class Guard:
                 verdict: Verdict = node.recheck(cython.cast(object, node.bound), late)
                 if verdict != Verdict.HOLDS:
                     return verdict
-                place = node.first_word + node.note_words(words + node.first_word)
+                checked = node.first_word + node.note_words(words + node.first_word)
+            self.change_count = change_count
             for place in range(self.array_count):
                 if not _has_layout(self.arrays + place):
                     return Verdict.FAILS
@@ -468,26 +486,33 @@ class Guard:
         """Make room for the nodes' words, none of which holds until its node has been checked again."""
         node: Node
         place: cython.Py_ssize_t
-        total: cython.Py_ssize_t = sum([4 + len(node.reads) for node in self.nodes])
+        others: cython.Py_ssize_t = 0
+        total: cython.Py_ssize_t = 1
+        for node in self.nodes:
+            total += 4 + len(node.reads)
         each: cython.size_t = (
-            cython.sizeof(Word) + cython.sizeof(cython.p_void) + cython.sizeof(ArrayCheck) // 4
+            cython.sizeof(Word) + cython.sizeof(cython.p_void) + 2 * cython.sizeof(cython.int)
         )
         free(self.words)
         self.words = cython.NULL
-        self.words = cython.cast(cython.pointer[Word], zeroed(total, each))
+        self.words = cython.cast(cython.pointer[Word], zeroed(total, each + cython.sizeof(ArrayCheck) // 4))
         self.owners = cython.cast(cython.pp_void, self.words + total)
-        self.arrays = cython.cast(cython.pointer[ArrayCheck], self.owners + total)
-        total = self.array_count = 0
+        self.every = cython.cast(cython.p_int, self.owners + total)
+        self.others = self.every + total
+        self.arrays = cython.cast(cython.pointer[ArrayCheck], self.others + total)
+        total = self.array_count = self.change_count = 0
         for node in self.nodes:
             node.first_word = total
-            total += node.note_words(cython.NULL)
+            total += node.note_words(self.words + total)
             for place in range(node.first_word, total):
+                self.every[place] = self.others[others] = place
+                others += not _changes <= self.words[place].place < _changes + COUNTERS
                 _note(self.words, place, cython.NULL)
                 self.owners[place] = cython.cast(cython.p_void, node)
             if node.layout is not None:
                 self.arrays[self.array_count] = _check_for(node, node.bound)
                 self.array_count += 1
-        self.word_count = total
+        self.word_count = self.every[total] = self.others[others] = total
         return 0
 
     def bind(self, expected: Any, value: Any, pending: list[Any], taken: set[Any]) -> cython.bint:

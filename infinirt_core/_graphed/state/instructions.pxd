@@ -3,7 +3,7 @@ from cpython.object cimport PyObject
 from infinirt_core._graphed.state.calls cimport Calls, fills_on_lookup
 from infinirt_core._graphed.state.frames cimport height_of, running_builtins, running_globals, slot_of
 from infinirt_core._graphed.state.guards cimport Node, Via, fetch
-from infinirt_core._graphed.state.kinds cimport Kind, id_of, is_constant, is_same, kind_of
+from infinirt_core._graphed.state.kinds cimport SLOTS, Kind, id_of, is_constant, is_same, kind_of, slot_for
 from infinirt_core._graphed.state.reads cimport Depth
 
 cdef extern from "Python.h":
@@ -65,6 +65,8 @@ cdef bint only_moves(Code code, int offset) except -1
 cdef class Instructions(Calls):
     # Each `Code` so far, by its code's id.
     cdef dict codes
+    # The one that was last found for each slot.
+    cdef void* recent_codes[SLOTS]
     cdef tuple keywords
     # The running frame, and how many of its slots are in use.
     cdef void* frame

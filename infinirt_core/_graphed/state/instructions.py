@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     )
     from cython.cimports.infinirt_core._graphed.state.guards import Via
     from cython.cimports.infinirt_core._graphed.state.instructions import Action, stack_effect
-    from cython.cimports.infinirt_core._graphed.state.kinds import Kind, id_of
+    from cython.cimports.infinirt_core._graphed.state.kinds import Kind, id_of, slot_for
     from cython.cimports.infinirt_core._graphed.state.reads import Depth
 
     from infinirt_core import cython_types as cython
@@ -36,30 +36,19 @@ NEWEST_MINOR = 15
 # An action, a count, and the instructions that take it, in any version. A name may end in a wildcard.
 # The count is of the operands, of the slots beside a call's arguments, or of the flag bits in a name's index.
 _TABLE = (
-    (
-        Action.MOVE,
-        0,
-        "LOAD_FAST LOAD_FAST_BORROW LOAD_CONST LOAD_SMALL_INT PUSH_NULL COPY SWAP NOP NOT_TAKEN",
-    ),
+    (Action.MOVE, 0, "LOAD_FAST* LOAD_CONST LOAD_SMALL_INT LOAD_CLOSURE PUSH_NULL COPY SWAP NOP NOT_TAKEN"),
+    (Action.MOVE, 0, "COPY_FREE_VARS MAKE_CELL JUMP_FORWARD"),
+    (Action.NOTHING, 0, "CACHE RESUME EXTENDED_ARG POP_* PUSH_* ROT_* DUP_* STORE_FAST* DELETE_FAST PRECALL"),
     (
         Action.NOTHING,
         0,
-        "CACHE RESUME EXTENDED_ARG POP_* PUSH_* ROT_* DUP_* COPY_FREE_VARS",
+        "LOAD_COMMON_CONSTANT LOAD_ASSERTION_ERROR LOAD_SPECIAL SET_FUNCTION_ATTRIBUTE",
     ),
+    (Action.NOTHING, 0, "RETURN_CONST RETURN_GENERATOR GEN_START FOR_ITER JUMP_* END_* SETUP_FINALLY"),
     (
         Action.NOTHING,
         0,
-        "LOAD_FAST* STORE_FAST* DELETE_FAST LOAD_COMMON_CONSTANT PRECALL",
-    ),
-    (
-        Action.NOTHING,
-        0,
-        "LOAD_CLOSURE LOAD_ASSERTION_ERROR LOAD_SPECIAL MAKE_CELL SET_FUNCTION_ATTRIBUTE JUMP_*",
-    ),
-    (
-        Action.NOTHING,
-        0,
-        "RETURN_CONST RETURN_GENERATOR GEN_START FOR_ITER END_* SETUP_FINALLY RERAISE CLEANUP_THROW",
+        "RERAISE CLEANUP_THROW",
     ),
     (Action.NOTHING, 0, "WITH_EXCEPT_START PREP_RERAISE_STAR LIST_TO_TUPLE CALL_INTRINSIC_2 BUILD_STRING"),
     (Action.CONSUME, 1, "UNARY_* RETURN_VALUE YIELD_VALUE LIST_APPEND LIST_EXTEND SET_ADD SET_UPDATE DICT_*"),
@@ -126,7 +115,9 @@ _ROWS = [_row_of(name) if name in dis.opmap else (Action.UNKNOWN, 0) for name in
 _actions = cython.declare(bytes, bytes([row[0] for row in _ROWS]))
 _counts = cython.declare(bytes, bytes([row[1] for row in _ROWS]))
 _EXTENDED = cython.declare(cython.int, dis.EXTENDED_ARG)
-_JUMPS = frozenset(dis.hasjrel)
+_RETURN_GENERATOR = cython.declare(cython.int, dis.opmap.get("RETURN_GENERATOR", -1))
+# The direction of each jump.
+_JUMPS = cython.declare(dict, {each: -1 if "BACKWARD" in dis.opname[each] else 1 for each in dis.hasjrel})
 _RETURNS = "RETURN_VALUE", "RETURN_CONST", "RERAISE", "RAISE_VARARGS"
 _ENDS = frozenset(
     map(dis.opmap.get, (*_RETURNS, "JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"))
@@ -170,12 +161,13 @@ def _heights(code: Any) -> list[Any]:
                 argument <<= 8
                 continue
             if opcode in _JUMPS:
-                target = place - argument if "BACKWARD" in dis.opname[opcode] else place + argument
-                pending.append((target, height + stack_effect(opcode, argument, 1)))
+                pending.append(
+                    (place + _JUMPS[opcode] * argument, height + stack_effect(opcode, argument, 1))
+                )
             if opcode in _ENDS:
                 break
             # A generator's first instruction is resumed with a value.
-            height += 1 if dis.opname[opcode] == "RETURN_GENERATOR" else stack_effect(opcode, argument, 0)
+            height += 1 if opcode == _RETURN_GENERATOR else stack_effect(opcode, argument, 0)
             argument = 0
     return heights
 
@@ -190,15 +182,21 @@ def only_moves(code: Code, offset: cython.int) -> cython.bint:
 class Instructions(Calls):
     if not cython.compiled:
         codes: dict[int, Code]
+        recent_codes: Any
         keywords: tuple[str, ...]
         frame: Any
         height: int
 
     def code_for(self, code: object) -> Code:
-        found: Code | None = cython.cast(Code, self.codes.get(id_of(code)))
-        if found is None:
-            found = self.codes[id_of(code)] = Code(code)
-        return found
+        slot: cython.size_t = slot_for(code)
+        if (
+            self.recent_codes[slot] == cython.NULL
+            or cython.cast(Code, self.recent_codes[slot]).code is not code
+        ):
+            if (found := self.codes.get(id_of(code))) is None:
+                found = self.codes[id_of(code)] = Code(code)
+            self.recent_codes[slot] = cython.cast(cython.p_void, found)
+        return cython.cast(Code, self.recent_codes[slot])
 
     def peek(self, depth: cython.int) -> Any:
         """A value on the stack, where 1 is the top."""
@@ -269,7 +267,7 @@ class Instructions(Calls):
             if fetch(table, Via.KEY, name) is ABSENT:
                 self.read(self.anchor(cython.cast(object, running_builtins()), ""), Via.KEY, name, None, name)
         elif action == Action.CALL or action == Action.CALL_WITH_KEYWORDS:
-            args = self.operands(argument + count)
+            args: list[Any] = self.operands(argument + count)
             keywords = args.pop() if action == Action.CALL_WITH_KEYWORDS else self.keywords
             self.keywords = ()
             self.call(args.pop(0), args, keywords)

@@ -138,7 +138,9 @@ def native_base(cls: Any) -> Any:
 
 
 def is_own_module(name: Any) -> cython.bint:
-    return type(name) is str and (name == "infinirt_core" or name.startswith(_OWN_PACKAGES))
+    if type(name) is not str or not cython.cast(str, name).startswith("infinirt_core"):
+        return False
+    return name == "infinirt_core" or name.startswith(_OWN_PACKAGES)
 
 
 def is_pythons(module: Any) -> cython.bint:
@@ -171,17 +173,20 @@ def frozen(value: Any) -> object:
 
 def is_same(first: Any, second: Any) -> cython.bint:
     """Whether two values are one object, or constants or tuples that no program tells apart."""
+    place: cython.Py_ssize_t
     if first is second:
         return True
     if type(first) is not type(second):
         return False
     kind: Kind = kind_of(first)
-    if (kind == Kind.TUPLE and not has_attributes(type(first))) or type(first) is frozenset:
-        base: Any = tuple if kind == Kind.TUPLE else frozenset
-        if base.__len__(first) != base.__len__(second):
+    if type(first) is frozenset:
+        return is_same(tuple(first), tuple(second))
+    if kind == Kind.TUPLE and not has_attributes(type(first)):
+        ones, others = cython.cast(tuple, first), cython.cast(tuple, second)
+        if len(ones) != len(others):
             return False
-        for one, other in zip(base.__iter__(first), base.__iter__(second), strict=True):
-            if not is_same(one, other):
+        for place in range(len(ones)):  # noqa: SIM110
+            if not is_same(ones[place], others[place]):
                 return False
         return True
     return bool(kind == Kind.CONSTANT and frozen(first) == frozen(second))

@@ -42,7 +42,6 @@ cdef class Observation(Instructions):
     cdef bint is_paused_for_one
     # For each open call back: its frame, and the pause that it interrupts.
     cdef list pauses
-    cdef Code last_code
     # The module and the name of each function that its library wants unwatched.
     cdef set unwatched
     # The known functions that have each code, by its id.

@@ -85,7 +85,6 @@ class Observation(Instructions):
         refusals: int
         paused_in: Any
         is_paused_for_one: bool
-        last_code: Code | None
         outer_tracer: Any
         outer_argument: Any
 
@@ -178,9 +177,7 @@ class Observation(Instructions):
         if self.paused_in != cython.NULL:
             return False
         self.frame = frame
-        if self.last_code is None or self.last_code.code is not code:
-            self.last_code = self.code_for(code)
-        record: Code = self.last_code
+        record: Code = self.code_for(code)
         if not record.is_instrumented and not record.is_unwatched:
             module = cython.cast(dict, running_globals()).get("__name__")
             names = [code.co_name, *[each.__qualname__ for each in self.functions.get(id_of(code), ())[:1]]]
@@ -266,7 +263,9 @@ class Observation(Instructions):
         frame: cython.p_void = running_frame()
         if self.paused_in == frame:
             self.paused_in = cython.NULL
-        if self.pauses and self.pauses[-1][0] == cython.cast(cython.size_t, frame):
+        if self.pauses and cython.cast(cython.size_t, self.pauses[-1][0]) == cython.cast(
+            cython.size_t, frame
+        ):
             _, outer, self.is_paused_for_one = self.pauses.pop()
             self.paused_in = cython.cast(cython.p_void, cython.cast(cython.size_t, outer))
         return 0
@@ -279,11 +278,9 @@ class Observation(Instructions):
             self.paused_in = cython.NULL
         if not self.pauses:
             return 0
-        if self.last_code is None or self.last_code.code is not code:
-            self.last_code = self.code_for(code)
         self.frame = frame
         try:
-            return self.step(self.last_code, offset)
+            return self.step(self.code_for(code), offset)
         except Exception as error:
             return self.refuse(f"{NOT_FOLLOWED} ({error!r})")
 
@@ -370,10 +367,11 @@ def _start_watching(observation: Observation) -> cython.bint:
 @cython.cfunc
 def _watcher_here() -> Observation | None:
     observation: Observation
-    if _collecting_thread == PyThread_get_thread_ident():
+    thread: cython.ulong = PyThread_get_thread_ident()
+    if _collecting_thread == thread:
         return None
     for observation in _watching:
-        if observation.thread == PyThread_get_thread_ident():
+        if observation.thread == thread:
             return cython.cast(Observation, observation)
     return None
 
@@ -417,10 +415,7 @@ def _on_instruction(code: object, offset: object, /) -> object:
     if observation is None:
         return None
     observation.before_instruction(code, cython.cast(cython.int, offset))
-    record: Code | None = observation.last_code
-    is_needless = (
-        record is not None and record.code is code and only_moves(record, cython.cast(cython.int, offset))
-    )
+    is_needless = only_moves(observation.code_for(code), cython.cast(cython.int, offset))
     return _monitoring.DISABLE if is_needless else None
 
 

@@ -55,6 +55,7 @@ _Function = cython.declare(object, types.FunctionType)
 _Method = cython.declare(object, types.MethodType)
 _Local = cython.declare(object, threading.local)
 _CLASS_OF = cython.declare(object, vars(object)["__class__"])
+_CODE_OF = cython.declare(object, vars(types.FunctionType)["__code__"])
 _DEEPEST_KEY = 8
 _FEW_READS = cython.declare(cython.Py_ssize_t, 8)
 _NOT_A_KEY = cython.declare(object, object())
@@ -213,7 +214,8 @@ class Reads:
             for base in self.read(node, Via.MRO, None, None, "").found[1:]:
                 self.know_class(base)
             own: Node = self.attributes_node(node)
-            for name, member in self.read(own, Via.CALLABLES, None, None, "").found:
+            members: tuple[Any, ...] = self.read(own, Via.CALLABLES, None, None, "").found
+            for name, member in zip(members[::2], members[1::2], strict=True):
                 # Functions become known when they run. Other descriptors could hide what they hold.
                 if kind_of(member) == Kind.OBJECT and name.startswith("__"):
                     self.read(own, Via.KEY, name, None, name)
@@ -279,6 +281,9 @@ class Reads:
         elif type(descriptor) is not _Getter or descriptor is _CLASS_OF:
             return 0
         kind: Kind = kind_of(value)
+        if descriptor is _CODE_OF and node is not None:  # Dynamo asks for many, and this read is quicker.
+            self.read(node, Via.CODE, None, None, "")
+            return 0
         if cython.cast(str, name) == "__dict__" and node is not None and kind != Kind.NATIVE:
             own: Node = self.attributes_node(node)
             return self.consume(own.value, Depth.CONTAINERS) if kind == Kind.CLASS else 0

@@ -1,3 +1,4 @@
+# cython: annotation_typing=False, binding=True
 """PyTorch's accelerator, of which a process has one. Only NVIDIA's is verified on hardware."""
 
 from __future__ import annotations

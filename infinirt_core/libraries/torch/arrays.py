@@ -1,28 +1,21 @@
-"""Lends, describes, makes and views tensors."""
+"""Lends tensors and streams to our own work."""
 
 from __future__ import annotations
 
-import io
-import pickle
 import threading
-from dataclasses import is_dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from infinirt_core.libraries.torch.accelerator import accelerator
-from infinirt_core.libraries.torch.storages import Tensor, is_dense
+from infinirt_core.libraries.torch.storages import Tensor
 from infinirt_core.plugin import LEGACY_STREAM
-from infinirt_core.plugin.arrays import ArrayInfo, Memory
-from infinirt_core.plugin.errors import ArgumentError, DeviceMismatchError, Uncapturable
+from infinirt_core.plugin.errors import ArgumentError, DeviceMismatchError
 
 # Since this release the allocator's log can say which operation asked for a block.
 IS_RECENT = bool(torch.__version__ >= "2.11")
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 AUTOGRAD = "autograd records it; call it under torch.no_grad() or torch.inference_mode()"
-_DTYPE_NAMES = {
-    each: str(each).removeprefix("torch.") for each in vars(torch).values() if type(each) is torch.dtype
-}
 
 
 class _Watches(threading.local):
@@ -101,94 +94,3 @@ def stream_handle(stream: Any, dlpack_type: int | None, index: int) -> int | Non
     if stream.device.index != index:
         raise DeviceMismatchError(f"the stream is of {stream.device}, not of device {index}")
     return theirs.handle_of(stream)
-
-
-class TensorKind(NamedTuple):
-    """All that a function can tell of a tensor, beside its layout. `attributes` is the pickle of its own."""
-
-    cls: type
-    dtype: Any
-    device: Any
-    requires_grad: bool
-    is_inference: bool
-    is_conj: bool
-    attributes: bytes
-
-
-def describe_array(array: Tensor) -> ArrayInfo:
-    cls, theirs = type(array), accelerator()
-    if (
-        cls not in PLAIN_TYPES
-        or array.layout is not torch.strided
-        or array.is_nested
-        or array.is_neg()
-        or array.is_quantized
-    ):
-        raise Uncapturable(f"it takes or returns a {cls.__name__} that is no plain, dense tensor")
-    if (requires_grad := array.requires_grad) and torch.is_grad_enabled():
-        raise Uncapturable(AUTOGRAD)
-    if theirs.has_private_formats and (obstacle := theirs.layout_obstacle(array)):
-        raise Uncapturable(f"an argument or a result cannot be copied: {obstacle}")
-    dtype, attributes = array.dtype, _pickled(array.__dict__) if array.__dict__ else b""
-    kind = TensorKind(
-        cls, dtype, array.device, requires_grad, array.is_inference(), array.is_conj(), attributes
-    )
-    return ArrayInfo(array.data_ptr(), array.shape, array.stride(), dtype.itemsize, _DTYPE_NAMES[dtype], kind)
-
-
-class _ValuePickler(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        """It is asked of all but Python's plain values and containers."""
-        is_record = is_dataclass(value) and value.__dataclass_params__.frozen  # type: ignore[union-attr]
-        if not (is_record or isinstance(value, (type, torch.dtype, torch.device, torch.Size))):
-            raise Uncapturable(
-                f"it takes or returns a tensor with a {type(value).__name__} in its attributes"
-            )
-        return NotImplemented
-
-
-def _pickled(attributes: dict[str, Any]) -> bytes:
-    try:
-        _ValuePickler(file := io.BytesIO()).dump(attributes)
-    except (AttributeError, pickle.PicklingError) as error:
-        raise Uncapturable(
-            f"it takes or returns a tensor whose attributes cannot be copied: {error}"
-        ) from None
-    return file.getvalue()
-
-
-def new_array(kind: Any, shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[Tensor, int]:
-    if kind.is_inference != torch.is_inference_mode_enabled():
-        with torch.inference_mode(kind.is_inference):
-            return new_array(kind, shape, strides)
-    array = torch.empty_strided(shape, strides, dtype=kind.dtype, device=kind.device)
-    return _finished(array, kind), array.data_ptr()
-
-
-def view_array(
-    base: Tensor, kind: Any, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]
-) -> Tensor:
-    start = (base.storage_offset() * base.element_size() + offset) // kind.dtype.itemsize
-    with torch.inference_mode(kind.is_inference):
-        if base.dtype is kind.dtype and not base.is_conj() and base.is_inference() == kind.is_inference:
-            view = base.detach().as_strided(shape, strides, start)  # It shares the base's version.
-        else:
-            blank = torch.empty(0, dtype=kind.dtype, device=kind.device)
-            view = blank.set_(base.untyped_storage(), start, shape, strides)
-        return _finished(view.detach(), kind)
-
-
-def _finished(array: Tensor, kind: TensorKind) -> Tensor:
-    array = array.conj() if kind.is_conj else array
-    if kind.requires_grad or kind.cls is not torch.Tensor:
-        array = torch.Tensor._make_subclass(kind.cls, array, kind.requires_grad)
-    if kind.attributes:
-        array.__dict__.update(pickle.loads(kind.attributes))
-    return array
-
-
-def memory_of(array: Tensor) -> Memory:
-    if not is_dense(array) or torch.nn.parameter.is_lazy(array):
-        return 0, 0
-    storage = array.untyped_storage()
-    return storage.data_ptr(), storage.nbytes()

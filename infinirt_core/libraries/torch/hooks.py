@@ -2,38 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 
 from infinirt_core import Graphed
-from infinirt_core.libraries.torch import arrays, module, state
+from infinirt_core.libraries.torch import arrays, module, state, tensors
 from infinirt_core.libraries.torch import settings as torch_settings
 from infinirt_core.libraries.torch.accelerator import accelerator
 from infinirt_core.libraries.torch.capture import cuda_graphs, gpu
 from infinirt_core.libraries.torch.capture.mode import hide_from_compiler
 from infinirt_core.libraries.torch.capture.recorder import Recorder
 from infinirt_core.plugin import hookimpl
-from infinirt_core.plugin.arrays import Backend, GraphDevice, Watcher
+from infinirt_core.plugin.arrays import ArrayInfo, Backend, GraphDevice, Memory, Watcher
 
 interface_version = (1, 2)
 
 lend = hookimpl(arrays.lend)
-memory_of = hookimpl(arrays.memory_of)
 current_stream = hookimpl(arrays.current_stream)
 stream_handle = hookimpl(arrays.stream_handle)
 check_reversed_export = hookimpl(arrays.check_reversed_export)
-describe_array = hookimpl(arrays.describe_array)
-new_array = hookimpl(arrays.new_array)
-view_array = hookimpl(arrays.view_array)
 native_graph = hookimpl(cuda_graphs.native_graph)
 following = hookimpl(state.following)
 fingerprint = hookimpl(state.fingerprint)
 hidden_reads = hookimpl(state.hidden_reads)
 forward_of = hookimpl(module.forward_of)
 wrap_graphed = hookimpl(module.wrap_graphed)
-settings = hookimpl(torch_settings.settings)
 
 
 @hookimpl
@@ -64,6 +59,34 @@ def watch_capture() -> Watcher:
 @hookimpl
 def graph_device(function: object, arrays: Any, open_backend: Callable[[int, int], Backend]) -> GraphDevice:
     return gpu.gpu_for(arrays or module.first_weight(function), open_backend)
+
+
+# pluggy takes no compiled function as a hook.
+
+
+@hookimpl
+def memory_of(array: Any) -> Memory:
+    return tensors.memory_of(array)
+
+
+@hookimpl
+def describe_array(array: Any) -> ArrayInfo:
+    return tensors.describe_array(array)
+
+
+@hookimpl
+def new_array(kind: Any, shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[Any, int]:
+    return tensors.new_array(kind, shape, strides)
+
+
+@hookimpl
+def view_array(base: Any, kind: Any, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
+    return tensors.view_array(base, kind, offset, shape, strides)
+
+
+@hookimpl
+def settings() -> Hashable:
+    return torch_settings.settings()
 
 
 # These run where Dynamo may be waiting for the program's next frame.

@@ -9,9 +9,10 @@ from typing import Any
 from weakref import WeakKeyDictionary, ref
 
 import torch
+from torch.fx import _symbolic_trace as fx_tracing
 
 from infinirt_core import Graphed
-from infinirt_core.libraries.torch.settings import is_traced
+from infinirt_core.libraries.torch.arrays import IS_RECENT
 
 _MEMBERS = frozenset({name for name in vars(Graphed) if not name.startswith("_")} | {"__wrapped__"})
 # The graphed class for each module's class. It refers to that, so its instances alone keep it.
@@ -29,7 +30,7 @@ class GraphedModule:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         # A parametrisation gives this object a class of its own, which the plain module then lacks.
-        if is_traced() or "graphed" not in vars(type(self)):
+        if _is_traced() or "graphed" not in vars(type(self)):
             return super().__call__(*args, **kwargs)  # type: ignore[misc]
         return self.graphed(*args, **kwargs)
 
@@ -52,6 +53,11 @@ class GraphedModule:
 
 
 Graphed.register(GraphedModule)
+
+
+def _is_traced() -> bool:
+    """Whether Dynamo, `torch.export` or FX is tracing the caller."""
+    return bool(torch.compiler.is_compiling() or (IS_RECENT and fx_tracing.is_fx_symbolic_tracing()))
 
 
 def _call_plainly(graphed: Graphed, /, *args: Any, **kwargs: Any) -> Any:

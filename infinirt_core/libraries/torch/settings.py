@@ -1,17 +1,17 @@
+# cython: annotation_typing=False, binding=True
 """PyTorch's settings that choose which kernels a call runs, and the contexts that no graph can serve."""
 
 from __future__ import annotations
 
 from functools import partial
+from operator import index
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
-from torch.fx import _symbolic_trace as fx_tracing
 from torch.utils._device import DeviceContext
 
 from infinirt_core.libraries.torch.accelerator import accelerator
-from infinirt_core.libraries.torch.arrays import IS_RECENT
 from infinirt_core.plugin.errors import Uncapturable
 
 _C = torch._C
@@ -29,7 +29,7 @@ _GETTERS = (
     _C._get_cublas_allow_bf16_reduced_precision_reduction,
     _C._get_cublas_allow_fp16_reduced_precision_reduction,
     _C._get_cublas_allow_fp16_accumulation,
-    _C._get_blas_preferred_backend,
+    lambda: index(_C._get_blas_preferred_backend()),
     _C._get_cudnn_enabled,
     _C._get_cudnn_benchmark,
     _C._get_cudnn_deterministic,
@@ -42,12 +42,17 @@ _GETTERS = (
 )
 
 
-def is_traced() -> bool:
-    """Whether Dynamo, `torch.export` or FX is tracing the caller."""
-    return bool(torch.compiler.is_compiling() or (IS_RECENT and fx_tracing.is_fx_symbolic_tracing()))
+class _Settings:
+    """Stands for their values, which take a microsecond to hash and compare."""
 
 
-def settings() -> tuple[Any, ...] | None:
+# The values of the last call, and what stands for each set of values so far.
+_last: tuple[list[Any], _Settings | None] = [], None
+_known: dict[tuple[Any, ...], _Settings] = {}
+
+
+def settings() -> _Settings | None:
+    global _last
     theirs = accelerator()
     if _C._len_torch_dispatch_stack() or _C._is_tracing() or theirs.is_capturing():
         return None
@@ -60,4 +65,8 @@ def settings() -> tuple[Any, ...] | None:
         if type(mode) is not DeviceContext:
             raise Uncapturable("it is called under a function mode")
         found.append(mode.device)
-    return (*found, *theirs.settings())
+    found += theirs.settings()
+    values, known = _last
+    if found != values:
+        _last = _, known = found, _known.setdefault(tuple(found), _Settings())
+    return known

@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 
 import torch
 
+from infinirt_core.libraries.torch.arrays import PLAIN_TYPES
 from infinirt_core.libraries.torch.storages import Tensor, is_dense, span_of
 from infinirt_core.plugin.arrays import Following
 
@@ -54,6 +55,8 @@ def following() -> Following:
 
 
 def fingerprint(value: Any, host_is_device: bool) -> Callable[[Any], object] | None:
+    if type(value) in PLAIN_TYPES and value.is_cuda and is_dense(value):
+        return None
     if isinstance(value, (torch._C.ScriptModule, torch._C.ScriptMethod)):
         return partial(_script_state, _script_names(getattr(value, "owner", value)))
     if not isinstance(value, torch.Tensor):

@@ -21,7 +21,7 @@ class Storages:
 
     def by_address(self) -> dict[int, Storage]:
         for array in self._arrays[self._count :]:
-            if is_dense(array) and not torch.nn.parameter.is_lazy(array):
+            if has_memory(array):
                 self._by_address[array.untyped_storage().data_ptr()] = array.untyped_storage()
         self._count = len(self._arrays)
         return self._by_address
@@ -32,8 +32,13 @@ class Storages:
 
 def is_dense(tensor: Tensor) -> bool:
     """Whether it is a strided view of one storage."""
-    is_strided = torch.is_tensor(tensor) and tensor.layout is torch.strided and not tensor.is_nested
+    is_strided = isinstance(tensor, torch.Tensor) and tensor.layout is torch.strided and not tensor.is_nested
     return bool(is_strided and not hasattr(tensor, "__tensor_flatten__"))
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """Whether it is dense, and no lazy module's placeholder."""
+    return is_dense(tensor) and not isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin)
 
 
 def tensor_count(storage: Storage) -> int:

@@ -93,6 +93,8 @@ class Gpu:
         self.has_clusters = major >= 9 and cuda.has("cuLaunchKernelEx")
         # The addresses of other processes' memory that it has mapped.
         self.opened: list[int] = []
+        # By function, since a graph was last read. An older handle may have passed to another function.
+        self.parameter_sizes: dict[int, list[int]] = {}
 
 
 @cache

@@ -1,3 +1,4 @@
+# cython: annotation_typing=False, binding=True
 """PyTorch's caching allocator: pools of it for graphs, and its log."""
 
 from __future__ import annotations

@@ -17,7 +17,7 @@ from infinirt_core.libraries.torch.storages import (
     Storage,
     Storages,
     Tensor,
-    is_dense,
+    has_memory,
     tensor_count,
     tensors_in,
 )
@@ -102,7 +102,7 @@ class TorchCaptured(Captured):
         self._unfollowed = [
             each for each in modes if each.data_ptr() not in watch.existing and tensor_count(each)
         ]
-        state = [each for each in run.state if is_dense(each) and not torch.nn.parameter.is_lazy(each)]
+        state = [each for each in run.state if has_memory(each)]
         self._written = [ref(each) for each in state if modes.get(each.untyped_storage(), 0) & WRITE]
         # Autograd would record the call if one of these were unfrozen.
         self._frozen = [ref(each) for each in state if watch.had_gradients_on and not each.requires_grad]

@@ -3,7 +3,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Container
 from contextlib import ExitStack
 from functools import partial
@@ -30,8 +29,8 @@ from infinirt_core.plugin.errors import CaptureError
 _SMALLEST_WORKSPACE = 4096
 _ANY_OPS = OpLog(draws=True)
 _UNLOGGED = "the allocator's log, which tells its temporaries, is not available"
-# How `path_of` spells a step into a submodule.
-_SUBMODULE = re.compile(r"\._modules\['([^']*)'\]")
+# How `path_of` begins a step into a submodule.
+_SUBMODULE = "._modules['"
 
 
 class Recorder(Watch):
@@ -242,7 +241,8 @@ class Recorder(Watch):
         source, module = locate()
         label, schema = operation.label, operation.schema
         if schema is not None and module is not None:
-            path = _SUBMODULE.sub(r".\1", self._path_of(module)).replace("._orig_mod", "")
+            first, *names = self._path_of(module).split(_SUBMODULE)
+            path = ".".join([first, *[each.replace("']", "", 1) for each in names]]).replace("._orig_mod", "")
             label += f" in {path.removeprefix('self').lstrip('.') or type(module).__name__}"
         may_use_workspace = schema is not None and not schema.is_pointwise
         span = OperationSpan(before, last, label, source, ranges, operation.opaque, may_use_workspace)

@@ -3,7 +3,6 @@
 
 from __future__ import annotations
 
-from functools import cache
 from typing import Any
 
 import torch
@@ -44,6 +43,8 @@ class Schema:
         )
         tags = set(op.tags) if is_overload else set()
         arguments = op._schema.arguments if is_overload else []
+        # An overload's own `__call__` is a Python function.
+        self.op, self.call = op, op._op if type(op) is torch._ops.OpOverload else op
         self.is_aten = namespace == "aten"
         self.label = f"{namespace}.{name}"
         self.name = name if self.is_aten else self.label
@@ -100,6 +101,9 @@ class Schema:
         return not is_sized and self.argument("num_classes", args, kwargs, -1) < 0
 
 
-@cache
+# By the operation's id, since its hash is a Python function.
+_schemas: dict[int, Schema] = {}
+
+
 def schema_of(op: Any) -> Schema:
-    return Schema(op)
+    return _schemas.get(id(op)) or _schemas.setdefault(id(op), Schema(op))

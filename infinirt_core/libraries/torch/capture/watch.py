@@ -6,7 +6,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Container
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from types import FrameType
 from typing import Any, NamedTuple
 from weakref import WeakSet
@@ -165,12 +165,11 @@ class Watch(DispatchMode):
                 return self.decline(
                     f"{schema.label} views memory outside an argument", partial(op, *args, **kwargs)
                 )
-            return op(*args, **kwargs)
+            return schema.call(*args, **kwargs)
         if types and any(each.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for each in types):
             return NotImplemented  # The subclass turns it into plain operations, which come back here.
-        run = partial(op, *args, **kwargs)
         if schema.is_allocation:
-            return self._note_allocation(run())
+            return self._note_allocation(schema.call(*args, **kwargs))
         tensors = tensors_in((*args, *kwargs.values()) if kwargs else args)
         devices = {each.device for each in tensors}
         target = schema.argument("device", args, kwargs)
@@ -181,6 +180,7 @@ class Watch(DispatchMode):
             )
         if devices == self._only_device:
             return self._on_device(op, schema, args, kwargs, tensors)
+        run = partial(op, *args, **kwargs)
         if _META in devices or not (devices or schema.is_aten):
             return call_back(run)
         if not devices <= {self.device, _CPU}:
@@ -270,7 +270,7 @@ def _operation(op: Any, schema: Schema, args: Any, kwargs: Any, tensors: list[Te
         op,
         schema.label,
         # A custom operation's body is the program's code.
-        partial(op, *args, **kwargs) if schema.is_aten else partial(call_back, op, *args, **kwargs),
+        partial(schema.call, *args, **kwargs) if schema.is_aten else partial(call_back, op, *args, **kwargs),
         tensors,
         tensors if not schema.is_aten else schema.written(args, kwargs),
         schema.only_writes,
@@ -291,6 +291,11 @@ def _own_modes_reach() -> int:
     return 0
 
 
+@cache
+def _is_machinery(module: object) -> bool:
+    return f"{module}.".startswith(_MACHINERY)
+
+
 def locate() -> tuple[Source, Any]:
     """The innermost line that is not PyTorch's or ours, and the innermost module that is being called."""
     frame: FrameType | None = sys._getframe()
@@ -299,7 +304,7 @@ def locate() -> tuple[Source, Any]:
         code = frame.f_code
         if code is _MODULE_CALL:
             module = frame.f_locals["self"] if module is None else module
-        elif source is None and not f"{frame.f_globals.get('__name__')}.".startswith(_MACHINERY):
+        elif source is None and not _is_machinery(frame.f_globals.get("__name__")):
             source = Source(code.co_filename, frame.f_lineno)
         frame = frame.f_back
     return source or Source("<unknown>", 0), module

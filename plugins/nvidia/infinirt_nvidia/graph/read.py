@@ -55,8 +55,8 @@ def edges_of(cuda: Cuda, graph: int) -> dict[tuple[int, int], int]:
     return dict(zip(zip(earlier, later, strict=True), data, strict=True))
 
 
-def kernel_arguments(cuda: Cuda, node: int) -> bytes | None:
-    params = abi.CUDA_KERNEL_NODE_PARAMS()
+def kernel_arguments(gpu: Gpu, node: int) -> bytes | None:
+    cuda, params = gpu.cuda, abi.CUDA_KERNEL_NODE_PARAMS()
     if not cuda.has("cuFuncGetParamInfo") or node_type(cuda, node) != KERNEL:
         return None
     cuda.call("cuGraphKernelNodeGetParams_v2", node, ctypes.byref(params))
@@ -65,7 +65,7 @@ def kernel_arguments(cuda: Cuda, node: int) -> bytes | None:
         options = {words[place]: words[place + 1] for place in takewhile(words.__getitem__, range(0, 64, 2))}
         size = ctypes.c_size_t.from_address(options[abi.CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT]).value
         pieces = [(options[abi.CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT], size)]
-    elif params.kernelParams and (sizes := _parameter_sizes(cuda, params.func)):
+    elif params.kernelParams and (sizes := _parameter_sizes(gpu, params.func)):
         addresses = (ctypes.c_size_t * len(sizes)).from_address(params.kernelParams)
         pieces = list(zip(addresses, sizes, strict=True))
     else:
@@ -73,13 +73,15 @@ def kernel_arguments(cuda: Cuda, node: int) -> bytes | None:
     return b"".join([ctypes.string_at(address, size) + bytes(-size % SLOT_BYTES) for address, size in pieces])
 
 
-def _parameter_sizes(cuda: Cuda, function: int) -> list[int]:
+def _parameter_sizes(gpu: Gpu, function: int) -> list[int]:
+    if (known := gpu.parameter_sizes.get(function)) is not None:
+        return known
     offset, size, sizes = ctypes.c_size_t(), ctypes.c_size_t(), list[int]()
-    while not cuda.status(
+    while not gpu.cuda.status(
         "cuFuncGetParamInfo", function, len(sizes), ctypes.byref(offset), ctypes.byref(size)
     ):
         sizes.append(size.value)
-    return sizes
+    return gpu.parameter_sizes.setdefault(function, sizes)
 
 
 def node_type(cuda: Cuda, node: int) -> int:
@@ -88,6 +90,7 @@ def node_type(cuda: Cuda, node: int) -> int:
 
 def read(gpu: Gpu, graph: int) -> dict[int, Step]:
     """Of the nodes that may come next, the one that was made first does."""
+    gpu.parameter_sizes = {}
     nodes = nodes_of(gpu.cuda, graph)
     places = {node: place for place, node in enumerate(nodes)}
     reader = _Reader(gpu)
@@ -115,6 +118,7 @@ class _Reader:
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
         self._cuda = gpu.cuda
+        self._names: dict[int, str] = {}
         self._copy = abi.CUDA_MEMCPY3D()
         self._attributes = (ctypes.c_int * 3)(*_ATTRIBUTES)
         self._answers = (ctypes.c_int * 3)()
@@ -133,11 +137,14 @@ class _Reader:
         )
 
     def _kernel_name(self, node: int) -> str:
-        params, name = abi.CUDA_KERNEL_NODE_PARAMS(), ctypes.c_char_p()
-        if self._cuda.has("cuFuncGetName"):
-            self._cuda.library.call("cuGraphKernelNodeGetParams_v2", node, ctypes.byref(params))
-            self._cuda.library.call("cuFuncGetName", ctypes.byref(name), params.func)
-        return (name.value or b"kernel").decode(errors="replace")
+        params, library = abi.CUDA_KERNEL_NODE_PARAMS(), self._cuda.library
+        if not library.address("cuFuncGetName"):
+            return "kernel"
+        library.call("cuGraphKernelNodeGetParams_v2", node, ctypes.byref(params))
+        if params.func not in self._names:
+            library.call("cuFuncGetName", ctypes.byref(name := ctypes.c_char_p()), params.func)
+            self._names[params.func] = (name.value or b"kernel").decode(errors="replace")
+        return self._names[params.func]
 
     def _as_copy(self, node: int) -> CopyOp | None:
         copy = self._copy

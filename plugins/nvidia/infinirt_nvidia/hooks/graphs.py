@@ -59,4 +59,4 @@ def graph_mute(device: Gpu, graph: int, executable: int) -> None:
 
 @hookimpl
 def node_arguments(device: Gpu, node: int) -> bytes | None:
-    return kernel_arguments(device.cuda, node)
+    return kernel_arguments(device, node)
