@@ -160,7 +160,7 @@ class Attempt:
             return block
 
         make: Callable[[], Any] = partial(observation.run, call.function, *call.split(call.args))
-        return Run(make, arrays, observation.arrays, observation.path_of, pool, capture)
+        return Run(make, arrays, observation.arrays, observation.path_of, observation.refer_to, pool, capture)
 
     def _judge(self, are_arrays_as_before: bool) -> None:
         call, library = self._call, self._call.family.library

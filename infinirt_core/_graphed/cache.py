@@ -60,7 +60,7 @@ class GraphCache:
     def drop_outdated(self) -> None:
         """Drop the graphs of arrays that have moved to other memory, as a model's do when it is converted."""
         for variant in list(self._all):
-            if variant.guard is not None and variant.guard.has_lost_an_array():
+            if (entry := variant.entry) is not None and entry.captured.has_lost_state():
                 self.remove(variant)
 
     def keep_below_limit(self) -> None:

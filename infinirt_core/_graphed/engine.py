@@ -386,7 +386,7 @@ class Engine(Lookup):
         cache.drop_outdated()
         for variant in list(cache.variants.get(call.key, ())) if call.family.library is None else ():
             # Our graph holds the other libraries' arrays that it uses, and so cannot see them dropped.
-            if variant.guard is not None and any(map(library_of, map(type, variant.guard.watched()))):
+            if variant.guard is not None and variant.guard.follows_library_arrays():
                 cache.remove(variant)
         cache.keep_below_limit()
 

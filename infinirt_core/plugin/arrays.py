@@ -35,10 +35,11 @@ class Following:
     Instances of `values` never change, and are equal if `==` says so. Arrays of the `weights` types are used
     in place, even as arguments. An array's `layout` attributes follow from its memory and its `guarded` ones,
     which run no Python code within the block that `unhooked` gives. `setters` has the native methods that set
-    such an attribute, with its name.
+    such an attribute, with its name. An array in an instance of `owners` gets no weak reference.
 
-    The native callables in `impure` read or change state that their arguments do not show. The Python
-    functions in `unwatched`, each a module and a name, are its own machinery, whose caches change no result.
+    The native functions in `getters` take nothing and tell a setting, so a guard asks them again. Those in
+    `impure` read or change other state that their arguments do not show. The Python functions in `unwatched`,
+    each a module and a name, are its own machinery, whose caches change no result.
     """
 
     values: tuple[type, ...] = ()
@@ -46,6 +47,8 @@ class Following:
     layout: Collection[str] = ()
     guarded: Collection[str] = ()
     setters: Mapping[object, str] = field(default_factory=dict)
+    owners: tuple[type, ...] = ()
+    getters: Collection[object] = ()
     impure: Collection[object] = ()
     unhooked: Callable[[], AbstractContextManager[object]] = nullcontext
     unwatched: Collection[tuple[str, str]] = ()
@@ -155,14 +158,15 @@ class Run:
     """One run of a graphed function, which `call` makes. `inputs` are the arrays that it gets.
 
     `state` has the other arrays that it has reached, and grows while it runs. `path_of` says how it reached
-    an object. `capture(stream, watchers)` gives the `with` block in which to capture it, which yields the
-    `Graph`.
+    an object, and `refer_to` gives what acts as a weak reference to one of those arrays.
+    `capture(stream, watchers)` gives the `with` block in which to capture it, which yields the `Graph`.
     """
 
     call: Callable[[], Any]
     inputs: Sequence[Any]
     state: Sequence[Any]
     path_of: Callable[[object], str]
+    refer_to: Callable[[Any], Callable[[], Any]]
     pool: object
     capture: Callable[[Any, Sequence[Watcher]], AbstractContextManager[Any]]
 
@@ -207,6 +211,10 @@ class Captured:
     def data_guards_hold(self) -> bool:
         """Whether the values that the inputs hold now lead down the path that was captured."""
         return True
+
+    def has_lost_state(self) -> bool:
+        """Whether the program has left memory of the state that the graph holds. Few calls ask."""
+        return False
 
     def is_stale(self) -> bool:
         """Whether something that no guard follows has changed, as when a hidden array is dropped."""

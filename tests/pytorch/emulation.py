@@ -113,9 +113,8 @@ class _Captured(TorchCaptured):
             if tensor_count(each) - self.aliases.get(each, 0) >= count
         ]
 
-    def is_stale(self):
-        is_dropped = any(tensor_count(each) <= self.aliases.get(each, 0) for each in self._unfollowed)
-        return is_dropped or super().is_stale()
+    def is_in_use(self, storage):
+        return tensor_count(storage) > self.aliases.get(storage, 0)
 
     def evacuate(self):
         """Each graph has memory of its own."""

@@ -203,3 +203,48 @@ def test_a_dropped_model_goes_with_no_collection(place):
         assert weight() is None and graphed.stats().graphs == 0
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])
+def test_a_modules_tensors_can_still_be_swapped(place, mode, monkeypatch):
+    """PyTorch converts and loads them so if asked to, and always if they are of a wrapper subclass."""
+    monkeypatch.setattr(torch.__future__, "_swap_module_params_on_conversion", True)
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)).to(place).requires_grad_(False)
+    graphed = rt.graphed(lambda x: (model(x.to(next(model.parameters()).dtype)), model[0].bias))
+    loaded = {name: each + 1 for name, each in model.state_dict().items()}
+    for change in (lambda: None, lambda: model.load_state_dict(loaded), model.double):
+        change()
+        with mode():
+            for x in torch.randn(3, 2, 4, device=place):
+                found, bias = graphed(x)
+                assert have_same_bits(found, model(x.to(found.dtype))) and bias is model[0].bias
+    assert graphed.stats().replays >= 4, reasons(graphed)
+
+
+def test_a_lazy_conjugate_is_not_its_tensor(place):
+    whole = torch.tensor([1 + 2j, 3 + 4j], device=place)
+    state = SimpleNamespace(whole=whole, part=whole.imag)
+    graphed = rt.graphed(step := lambda x: (x * state.whole).imag + x * state.part)
+    for name, value in (("whole", whole), ("whole", whole.conj()), ("part", whole.conj().imag)):
+        setattr(state, name, value)
+        for x in torch.randn(3, 2, device=place):
+            assert torch.equal(graphed(x), step(x))
+
+
+def test_a_setting_that_chooses_no_kernel_is_followed_if_it_is_read(place):
+    graphed = rt.graphed(lambda x: x * torch.backends.mkldnn.enabled)
+    for is_enabled in (True, False, True):
+        with torch.backends.mkldnn.flags(is_enabled, allow_tf32=None):
+            assert [graphed(torch.ones(1, device=place)).item() for _ in range(4)] == [is_enabled] * 4
+    assert graphed.stats().captures == 2, reasons(graphed)
+
+
+def test_weights_that_take_turns_keep_their_graphs(place):
+    model = nn.Linear(2, 2).to(place)
+    weights = [nn.Parameter(torch.randn(2, 2, device=place)) for _ in range(2)]
+    graphed = rt.graphed(model)
+    for number in range(24):
+        model.weight = weights[number // 3 % 2]
+        with torch.no_grad():
+            assert torch.equal(graphed(x := torch.randn(2, device=place)), model(x))
+    assert graphed.stats().captures == 2, reasons(graphed)

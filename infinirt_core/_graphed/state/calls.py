@@ -356,11 +356,14 @@ def _look_up(home: Any, name: Any) -> Any:
         and not issubclass(home, BaseException)
     ):
         member = getattr(home if is_class else sys.modules.get(module), name, None)
-        is_impure = any([each is member for library in loaded_libraries() for each in library.rules.impure])
-        if any([each is member for library in loaded_libraries() for each in library.rules.setters]):
-            return Rule.SETTER
+        for library in loaded_libraries():
+            rules = library.rules
+            listed = {Rule.SETTER: rules.setters, Rule.SETTING: rules.getters, Rule.IMPURE: rules.impure}
+            for rule, members in listed.items():
+                if any([each is member for each in members]):
+                    return rule
         is_librarys = any([library.name == module.partition(".")[0] for library in loaded_libraries()])
-        return Rule.IMPURE if is_impure else Rule.LIBRARY if is_librarys else Rule.EXTENSION
+        return Rule.LIBRARY if is_librarys else Rule.EXTENSION
     if is_class:
         families = [home, *[each for each in _FAMILIES if issubclass(home, each)]]
         owners = [f"{each.__module__}.{each.__name__}" for each in families] + [module] * (

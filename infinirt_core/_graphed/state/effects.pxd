@@ -1,5 +1,5 @@
 cimport cython
-from infinirt_core._graphed.state.guards cimport Guard, Node, Read, Via, fetch
+from infinirt_core._graphed.state.guards cimport Guard, Node, Owned, Read, Via, fetch
 from infinirt_core._graphed.state.kinds cimport Kind, has_attributes, id_of, is_constant, is_same, kind_of, native_base
 from infinirt_core._graphed.state.reads cimport Depth, Reads
 
@@ -22,4 +22,5 @@ cdef class Effects(Reads):
     cdef int write_variable(self, Node holder, Via via, key, name) except -1
     cdef int write_item(self, value, key) except -1
     cdef int write_whole(self, value) except -1
+    cpdef object refer_to(self, value)
     cdef int find_change(self) except -1

@@ -15,7 +15,7 @@ from weakref import ReferenceType
 
 from cython.cimports.libc.string import memset
 
-from infinirt_core._graphed.state.guards import ABSENT, Guard, Node, Read
+from infinirt_core._graphed.state.guards import ABSENT, Guard, Node, Owned, Read
 from infinirt_core._graphed.state.reads import LocalAttribute, Reads, contents_of, host_view, slots_of
 from infinirt_core._interop.libraries import library_of
 
@@ -198,10 +198,20 @@ class Effects(Reads):
             return None
         node.is_pinned = True
         self.anchors.append(node)
-        try:
-            return ReferenceType(value)
-        except TypeError:
-            return partial(_first, value)
+        return self.refer_to(value) if node.cls.__weakrefoffset__ else partial(_first, value)
+
+    def refer_to(self, value: object) -> Any:
+        """A weak reference to a known object, or for an array that has an owner, what stands for one."""
+        node: Node = cython.cast(Node, self.node_of(value))
+        is_array: cython.bint = node.kind == Kind.ARRAY or node.kind == Kind.WEIGHT
+        owners = library_of(node.cls).rules.owners if is_array else ()  # type: ignore[union-attr]
+        steps: list[Any] = []
+        while owners and node.parent is not None and node.source is not None and node.source.via < Via.GETTER:
+            steps.append((node.parent.cls, node.source.via, node.source.key))
+            node = node.parent
+            if issubclass(node.cls, owners):
+                return Owned(node.value, steps[::-1])
+        return ReferenceType(value)
 
     def pin_all(self) -> None:
         """For a graph that holds Python objects: another that is merely alike will not do."""
@@ -224,7 +234,7 @@ class Effects(Reads):
             if node.is_pinned or node.kind == Kind.ARRAY or node.kind == Kind.WEIGHT:
                 node.holder = node.value if node.is_pinned else None
                 if node.cls.__weakrefoffset__:
-                    node.holder, node.is_weak = ReferenceType(node.value), True
+                    node.holder, node.is_weak = self.refer_to(node.value), True
             elif node.kind != Kind.REGION:
                 node.holder = None
         self.let_go()
@@ -237,9 +247,8 @@ class Effects(Reads):
         for node in self.nodes.values():
             for read in node.reads:
                 read.found = read.label = None
-            node.value = node.original = node.table = node.step = node.parent = node.own = node.resolved = (
-                None
-            )
+            node.value = node.original = node.table = node.own = node.resolved = None
+            node.step = node.parent = node.source = None
         memset(self.present, 0, cython.sizeof(self.present))
         self.nodes, self.frozen, self.undoing, self.arrays = {}, {}, [], []
 

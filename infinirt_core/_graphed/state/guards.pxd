@@ -108,8 +108,9 @@ cdef class Node:
     # An array's description.
     cdef bytes layout
     cdef DLPackExchangeAPI* exchange
-    # How it was reached: from which node, and by what words.
+    # How it was reached: from which node, by which of its reads, and by what words.
     cdef Node parent
+    cdef Read source
     cdef object step
     cdef bint is_frozen, is_read_whole, is_consumed
     # The object that it stands for in the match with the number `visit`.
@@ -135,6 +136,12 @@ cdef struct ArrayCheck:
     DLPackExchangeAPI* exchange
     long long* layout
     int length
+
+
+@cython.final
+cdef class Owned:
+    cdef object owner
+    cdef list steps
 
 
 @cython.final

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import OrderedDict
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
+from weakref import ReferenceType
 
 from cython.cimports.infinirt_core._graphed.state.places import (
     attributes_place,
@@ -26,7 +27,6 @@ from cython.cimports.infinirt_core._graphed.state.places import (
 )
 from cython.cimports.infinirt_core.plugin._calloc import zeroed
 from cython.cimports.libc.stdlib import free
-from cython.cimports.libc.string import memcmp
 
 from infinirt_core._graphed.state.kinds import native_base
 from infinirt_core._memory.layout import TensorRegion
@@ -187,6 +187,24 @@ class Read:
         is_written: bool
 
 
+class Owned:
+    """Stands for a weak reference to an array, which would keep PyTorch from swapping it for another.
+
+    It gives what the reads in `steps` now lead to from the array's owner, or None.
+    """
+
+    def __init__(self, owner: object, steps: list[Any]) -> None:
+        self.owner, self.steps = ReferenceType(owner), steps
+
+    def __call__(self) -> Any:
+        value = self.owner()
+        for cls, via, key in self.steps:
+            if type(value) is not cls:
+                return None
+            value = fetch(value, via, key)
+        return None if value is _ABSENT else value
+
+
 class Node:
     if not cython.compiled:
         value: Any
@@ -203,6 +221,7 @@ class Node:
         layout: bytes | None
         exchange: Any
         parent: Node | None
+        source: Read | None
         step: Any
         is_frozen: bool
         is_read_whole: bool
@@ -260,7 +279,8 @@ class Node:
         count: cython.Py_ssize_t = 0
         is_dict: cython.bint = isinstance(value, dict)
         if self.is_pinned and self.is_weak:
-            count = _note(words, count, referent_place(self.holder))
+            is_owned: cython.bint = type(self.holder) is Owned
+            count = _note(words, count, cython.NULL if is_owned else referent_place(self.holder))
         if _watcher < 0 or not (self.cls is dict or self.cls is _OrderedDict):  # A watcher sees these go.
             count = _note(words, count, class_place(value))
         if is_dict and _watcher >= 0:
@@ -428,7 +448,7 @@ class Guard:
                 if words[place].place[0] == words[place].content or place < checked:
                     continue
                 node = cython.cast(Node, self.owners[place])
-                if node.is_pinned and node.held() is _ABSENT:
+                if node.is_pinned and id_of(node.held()) != cython.cast(cython.size_t, node.bound):
                     return Verdict.FAILS
                 verdict: Verdict = node.recheck(cython.cast(object, node.bound), late)
                 if verdict != Verdict.HOLDS:
@@ -537,16 +557,12 @@ class Guard:
     def watched(self) -> list[Any]:
         """The objects without which it can never hold again, and our own tensors or their allocations."""
         node: Node
-        return [node.held() for node in self.nodes if node.is_weak or node.kind == Kind.REGION]
+        return [
+            cython.cast(Owned, node.holder).owner() if type(node.holder) is Owned else node.held()
+            for node in self.nodes
+            if node.is_weak or node.kind == Kind.REGION
+        ]
 
-    def has_lost_an_array(self) -> bool:
-        """Whether one of other libraries' arrays that it followed has been given other memory since."""
+    def follows_library_arrays(self) -> bool:
         node: Node
-        words = cython.declare(cython.longlong[LAYOUT_WORDS])  # type: ignore[misc]
-        for node in self.nodes:
-            if node.layout is None or not node.is_weak or (array := node.held()) is _ABSENT:
-                continue
-            is_described: cython.bint = bool(_describe(array, node.exchange, words))
-            if is_described and memcmp(words, cython.cast(cython.p_char, node.layout), 8):
-                return True
-        return False
+        return any([node.kind == Kind.ARRAY or node.kind == Kind.WEIGHT for node in self.nodes])

@@ -192,6 +192,8 @@ class Reads:
             read.expected = found
         else:
             read.expected = self.know(found, node, step)
+            if type(read.expected) is Node and cython.cast(Node, read.expected).parent is node:
+                cython.cast(Node, read.expected).source = read
         if via >= Via.GETTER and via != Via.FINGERPRINT:
             for each in found if via == Via.ITEMS else (found,):
                 self.pin(each)

@@ -13,7 +13,6 @@ from typing import Any, TypeAlias
 
 import torch
 
-from infinirt_core.libraries.torch.arrays import PLAIN_TYPES
 from infinirt_core.libraries.torch.storages import Tensor, is_dense, span_of
 from infinirt_core.plugin.arrays import Following
 
@@ -21,10 +20,22 @@ Read: TypeAlias = tuple[str, Any, Any]
 
 _MOST_COMPARED_BYTES = 64 << 10
 _LAYOUT = (
-    "shape dtype device ndim layout itemsize nbytes names data T mT H mH real imag is_leaf grad_fn output_nr "
+    "shape dtype device ndim layout itemsize nbytes names data T mT H mH real imag output_nr "
     "is_cpu is_cuda is_meta is_mps is_xpu is_xla is_mtia is_maia is_ipu is_vulkan is_mkldnn is_quantized "
     "is_nested is_sparse is_sparse_csr"
 )
+# The settings that Python may ask for, beside those in every call's key.
+_GETTERS = (
+    "get_num_threads get_num_interop_threads is_anomaly_enabled is_anomaly_check_nan_enabled "
+    "is_autocast_cache_enabled _get_deterministic_algorithms_warn_only _get_warnAlways _get_qengine "
+    "_get_deterministic_fill_uninitialized_memory _get_mkldnn_enabled _get_mkldnn_deterministic "
+    "_get_nnpack_enabled _get_overrideable_sdp_enabled _get_fa3_sdp_enabled _get_graph_executor_optimize"
+)
+
+
+def _natives(names: str) -> list[Any]:
+    """Those that this build has."""
+    return [getattr(torch._C, name) for name in names.split() if hasattr(torch._C, name)]
 
 
 def following() -> Following:
@@ -34,12 +45,14 @@ def following() -> Following:
         values=(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.qscheme),
         weights=(torch.nn.Parameter,),
         layout=frozenset(_LAYOUT.split()),
-        guarded=("requires_grad",),
+        guarded=("requires_grad", "is_leaf", "grad_fn"),
         setters={torch.Tensor.requires_grad_: "requires_grad"},
+        owners=(torch.nn.Module,),
+        getters=_natives(_GETTERS),
         impure=[
             *generators,
             torch._C._ImperativeEngine.run_backward,
-            *[getattr(torch._C, name) for name in others.split() if hasattr(torch._C, name)],
+            *_natives(others),
         ],
         unhooked=torch._C.DisableTorchFunction,
         unwatched=[
@@ -55,8 +68,6 @@ def following() -> Following:
 
 
 def fingerprint(value: Any, host_is_device: bool) -> Callable[[Any], object] | None:
-    if type(value) in PLAIN_TYPES and value.is_cuda and is_dense(value):
-        return None
     if isinstance(value, (torch._C.ScriptModule, torch._C.ScriptMethod)):
         return partial(_script_state, _script_names(getattr(value, "owner", value)))
     if not isinstance(value, torch.Tensor):
@@ -67,11 +78,13 @@ def fingerprint(value: Any, host_is_device: bool) -> Callable[[Any], object] | N
         return _inner_layouts
     if value.is_cpu and not host_is_device:
         return _host_values
-    return None if value.device.type in ("cpu", "cuda") else _layout_of
+    # DLPack has no word for a lazy conjugate, whose imaginary part is a lazily negated view with gaps.
+    may_be_lazy = value.is_complex() or value.is_neg() or value.stride()[-1:] == (2,)
+    return None if (value.is_cuda or value.is_cpu) and not may_be_lazy else _layout_of
 
 
 def _layout_of(tensor: Tensor) -> object:
-    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
 
 
 def _inner_layouts(wrapper: Tensor) -> object:

@@ -5,7 +5,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
-from weakref import WeakSet, ref
+from weakref import WeakSet
 
 import torch
 
@@ -99,13 +99,15 @@ class TorchCaptured(Captured):
         self._asked, self.has_data_guards = watch.asked.asked, bool(watch.asked.asked)
         # Work that no watch saw, such as an extension's, finds its tensors in the state.
         self._held = list(modes), list(followed.values()) if has_unseen_work else []
+        self._followed = [each for each in modes if each.data_ptr() in followed]
         self._unfollowed = [
             each for each in modes if each.data_ptr() not in watch.existing and tensor_count(each)
         ]
         state = [each for each in run.state if has_memory(each)]
-        self._written = [ref(each) for each in state if modes.get(each.untyped_storage(), 0) & WRITE]
+        self._written = [run.refer_to(each) for each in state if modes.get(each.untyped_storage(), 0) & WRITE]
         # Autograd would record the call if one of these were unfrozen.
-        self._frozen = [ref(each) for each in state if watch.had_gradients_on and not each.requires_grad]
+        frozen = [each for each in state if watch.had_gradients_on and not each.requires_grad]
+        self._frozen = list(map(run.refer_to, frozen))
         self._inputs, self._counts, self._stream = run.inputs, watch.counts, None
         self._made = WeakSet(each for each in watch.seen if each.nbytes() and is_temporary(each.data_ptr()))
         self.kept: object = None
@@ -127,10 +129,16 @@ class TorchCaptured(Captured):
     def data_guards_hold(self) -> bool:
         return have_same_answers(self._asked)
 
+    def has_lost_state(self) -> bool:
+        return not all(map(self.is_in_use, self._followed))
+
+    def is_in_use(self, storage: Storage) -> bool:
+        return tensor_count(storage) > 0
+
     def is_stale(self) -> bool:
         if self._frozen and any([getattr(each(), "requires_grad", False) for each in self._frozen]):
             return True
-        return not all(map(tensor_count, self._unfollowed))
+        return not all(map(self.is_in_use, self._unfollowed))
 
     def survivors(self) -> list[int]:
         # The counts include the view of each input that the function was given.
