@@ -110,9 +110,8 @@ class Engine(Lookup):
         self.makes_dense = False
         device = call.family.device_for(call)
         try:
-            Attempt(self.options, call, device, Mode.FIRST_CAPTURE, call.arrays).try_capture(
-                self.pool_for(device)
-            )
+            attempt = Attempt(self.options, call, device, Mode.FIRST_CAPTURE, call.arrays)
+            attempt.try_capture(self.pool_for(device))
         except Uncapturable as obstacle:
             self.makes_dense = isinstance(obstacle.__cause__, ArgumentError)
         if self.buckets is not None:

@@ -161,9 +161,8 @@ class StaticInputs:
 
     def _padding_copy(self, place: int, part: TensorView) -> tuple[Any, Any]:
         constants, is_dense = self.constants[place], part._below + part._above == part.nbytes
-        return span_of(part) if is_dense else part, view_over(
-            constants._allocation, 0, part, part.shape, None
-        )
+        source = view_over(constants._allocation, 0, part, part.shape, None)
+        return span_of(part) if is_dense else part, source
 
 
 def leading(tensor: TensorView, shape: Shape) -> TensorView:

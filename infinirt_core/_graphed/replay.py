@@ -114,9 +114,8 @@ class Entry:
         needed = {}
         for place in self.overrun:
             tensor: TensorView = call.tensors[place]
-            if tensor.nbytes and not (
-                self.family.library is None and tensor.nbytes == tensor._allocation.nbytes
-            ):
+            is_whole = self.family.library is None and tensor.nbytes == tensor._allocation.nbytes
+            if tensor.nbytes and not is_whole:
                 spare = (
                     self.family.block_of(call.arrays[place], tensor).nbytes - tensor._below - tensor._above
                 )

@@ -193,9 +193,8 @@ class Results:
 
 def _cut(whole: TensorView, shape: Shape) -> TensorView:
     part = leading(whole, shape)
-    if (
-        part is not whole and part.is_contiguous and whole.is_contiguous
-    ):  # Axes of length one have other strides.
+    if part is not whole and part.is_contiguous and whole.is_contiguous:
+        # Axes of length one have other strides.
         return view_over(part._allocation, part._offset, part, shape, None)
     return part
 

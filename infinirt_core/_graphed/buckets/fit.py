@@ -133,9 +133,8 @@ class Buckets:
         )
         if (unknown := sorted(named - set(self._parameters))) and not is_variadic:
             raise ArgumentError(f"the function has no arguments {unknown}")
-        if fixed := sorted(
-            {path[0] for path, axes in self._axes.items() if axes and self._is_named} & {*kept}
-        ):
+        padded = {path[0] for path, axes in self._axes.items() if axes and self._is_named}
+        if fixed := sorted(padded & {*kept}):
             raise ArgumentError(f"{fixed} are used in place or as Params, so dims cannot pad them")
         # What `Call.make_key` has worked out for recent calls, by their keys with their real shapes.
         self.calls: dict[Any, Any] = {}

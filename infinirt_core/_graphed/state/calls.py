@@ -162,18 +162,18 @@ class Calls(Effects):
         elif rule == Rule.GET_ATTRIBUTE or rule == Rule.SET_ATTRIBUTE:
             if len(args) > 1 and isinstance(args[1], str):
                 name = str.__str__(args[1])
-                self.read_attribute(first, name) if rule == Rule.GET_ATTRIBUTE else self.write_attribute(
-                    first, name
-                )
+                if rule == Rule.GET_ATTRIBUTE:
+                    self.read_attribute(first, name)
+                else:
+                    self.write_attribute(first, name)
                 self.consume_all(args[2:], Depth.CONTAINERS)
         elif rule == Rule.GET_ATTRIBUTES:
             for path in first.__reduce__()[1]:
                 owner, (*steps, last) = args[-1], path.split(".")
                 for step in steps:
                     self.read_attribute(owner, step)
-                    if not self.knows(owner := inspect.getattr_static(owner, step, None)) or hasattr(
-                        type(owner), "__get__"
-                    ):
+                    owner = inspect.getattr_static(owner, step, None)
+                    if not self.knows(owner) or hasattr(type(owner), "__get__"):
                         return self.refuse(f"it has native code look up {path}")
                 self.read_attribute(owner, last)
         elif rule == Rule.IMPORT:
@@ -186,12 +186,11 @@ class Calls(Effects):
             self.consume(first, Depth.SHALLOW if function is vars else Depth.OBJECTS)
         elif rule == Rule.GET_ITEM or rule == Rule.SET_ITEM:
             if len(args) > 1:
-                is_filled = function.__name__ in ("getitem", "__getitem__") and fills_on_lookup(
-                    first, args[1]
-                )
-                self.write_item(first, args[1]) if rule == Rule.SET_ITEM or is_filled else self.read_item(
-                    first, args[1]
-                )
+                is_lookup = function.__name__ in ("getitem", "__getitem__")
+                if rule == Rule.SET_ITEM or (is_lookup and fills_on_lookup(first, args[1])):
+                    self.write_item(first, args[1])
+                else:
+                    self.read_item(first, args[1])
                 self.consume_all(args[2:] if rule == Rule.SET_ITEM else [], Depth.CONTAINERS)
         elif rule == Rule.LENGTH:
             self.read_length(first)
@@ -366,9 +365,8 @@ def _look_up(home: Any, name: Any) -> Any:
         return Rule.LIBRARY if is_librarys else Rule.EXTENSION
     if is_class:
         families = [home, *[each for each in _FAMILIES if issubclass(home, each)]]
-        owners = [f"{each.__module__}.{each.__name__}" for each in families] + [module] * (
-            module == "itertools"
-        )
+        owners = [f"{each.__module__}.{each.__name__}" for each in families]
+        owners += [module] if module == "itertools" else []
     else:
         owners = ["numpy" if module.startswith("numpy._core") else module]
     for key in [(owner, each) for owner in owners for each in (name, "*")]:

@@ -264,9 +264,8 @@ class Effects(Reads):
 def _copy_of(node: Node) -> Any:
     if node.kind == Kind.DICT:
         items = fetch(node.value, Via.ITEMS, None)
-        return (OrderedDict if isinstance(node.value, OrderedDict) else dict)(
-            zip(items[::2], items[1::2], strict=True)
-        )
+        base = OrderedDict if isinstance(node.value, OrderedDict) else dict
+        return base(zip(items[::2], items[1::2], strict=True))
     return fetch(node.value, Via.ITEMS, None)
 
 

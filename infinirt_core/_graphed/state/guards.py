@@ -487,9 +487,8 @@ class Guard:
                     if not _gives_the_same(read, value):
                         return False
                     for each in read.expected if read.via == Via.ITEMS else (read.expected,):
-                        if type(each) is Node and not self.bind(
-                            each, cython.cast(Node, each).held(), pending, taken
-                        ):
+                        held = cython.cast(Node, each).held() if type(each) is Node else each
+                        if not self.bind(each, held, pending, taken):
                             return False
                     continue
                 found = fetch(value, read.via, read.key)

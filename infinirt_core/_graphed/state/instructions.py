@@ -39,24 +39,13 @@ _TABLE = (
     (Action.MOVE, 0, "LOAD_FAST* LOAD_CONST LOAD_SMALL_INT LOAD_CLOSURE PUSH_NULL COPY SWAP NOP NOT_TAKEN"),
     (Action.MOVE, 0, "COPY_FREE_VARS MAKE_CELL JUMP_FORWARD"),
     (Action.NOTHING, 0, "CACHE RESUME EXTENDED_ARG POP_* PUSH_* ROT_* DUP_* STORE_FAST* DELETE_FAST PRECALL"),
-    (
-        Action.NOTHING,
-        0,
-        "LOAD_COMMON_CONSTANT LOAD_ASSERTION_ERROR LOAD_SPECIAL SET_FUNCTION_ATTRIBUTE",
-    ),
+    (Action.NOTHING, 0, "LOAD_COMMON_CONSTANT LOAD_ASSERTION_ERROR LOAD_SPECIAL SET_FUNCTION_ATTRIBUTE"),
     (Action.NOTHING, 0, "RETURN_CONST RETURN_GENERATOR GEN_START FOR_ITER JUMP_* END_* SETUP_FINALLY"),
-    (
-        Action.NOTHING,
-        0,
-        "RERAISE CLEANUP_THROW",
-    ),
+    (Action.NOTHING, 0, "RERAISE CLEANUP_THROW"),
     (Action.NOTHING, 0, "WITH_EXCEPT_START PREP_RERAISE_STAR LIST_TO_TUPLE CALL_INTRINSIC_2 BUILD_STRING"),
     (Action.CONSUME, 1, "UNARY_* RETURN_VALUE YIELD_VALUE LIST_APPEND LIST_EXTEND SET_ADD SET_UPDATE DICT_*"),
-    (
-        Action.CONSUME,
-        1,
-        "FORMAT_SIMPLE CONVERT_VALUE CALL_INTRINSIC_1 GET_AWAITABLE CHECK_* JUMP_IF_NOT_EXC_MATCH",
-    ),
+    (Action.CONSUME, 1,
+     "FORMAT_SIMPLE CONVERT_VALUE CALL_INTRINSIC_1 GET_AWAITABLE CHECK_* JUMP_IF_NOT_EXC_MATCH"),
     (Action.CONSUME, 1, "SEND YIELD_FROM MATCH_MAPPING MATCH_SEQUENCE GET_LEN"),
     (Action.CONSUME, 2, "BINARY_* COMPARE_OP MAP_ADD FORMAT_WITH_SPEC MATCH_KEYS COPY_DICT_WITHOUT_KEYS"),
     (Action.CONSUME, 3, "BINARY_SLICE"),
@@ -65,11 +54,8 @@ _TABLE = (
     (Action.CONSUME_PAIRS, 0, "BUILD_MAP"),
     (Action.CONSUME_FORMATTED, 0, "FORMAT_VALUE"),
     (Action.ITERATE, 0, "GET_ITER GET_YIELD_FROM_ITER UNPACK_*"),
-    (
-        Action.TEST,
-        0,
-        "TO_BOOL UNARY_NOT JUMP_IF_TRUE_OR_POP JUMP_IF_FALSE_OR_POP POP_JUMP_IF_TRUE POP_JUMP_IF_FALSE",
-    ),
+    (Action.TEST, 0,
+     "TO_BOOL UNARY_NOT JUMP_IF_TRUE_OR_POP JUMP_IF_FALSE_OR_POP POP_JUMP_IF_TRUE POP_JUMP_IF_FALSE"),
     (Action.TEST, 0, "POP_JUMP_FORWARD_IF_TRUE POP_JUMP_FORWARD_IF_FALSE"),
     (Action.TEST, 0, "POP_JUMP_BACKWARD_IF_TRUE POP_JUMP_BACKWARD_IF_FALSE"),
     (Action.IN_PLACE, 0, "INPLACE_*"),
@@ -99,7 +85,7 @@ _TABLE = (
     (Action.MAKE_FUNCTION, 2 if _MINOR == 10 else 1, "MAKE_FUNCTION"),
     (Action.IMPORT, 2 * (_MINOR >= 15), "IMPORT_NAME"),
     (Action.MATCH_CLASS, 0, "MATCH_CLASS"),
-)
+)  # fmt: skip
 _FIRST_IN_PLACE, _SUBSCRIPT = 13, 26
 
 
@@ -303,9 +289,8 @@ class Instructions(Calls):
                     self.refuse("it looks an argument up by its identity")
         elif action == Action.IS:
             first, second = self.peek(1), self.peek(2)
-            if type(first) is type(second) and (id_of(first) in self.inputs) != (
-                id_of(second) in self.inputs
-            ):
+            is_one_given: cython.bint = (id_of(first) in self.inputs) != (id_of(second) in self.inputs)
+            if type(first) is type(second) and is_one_given:
                 if self.node_of(first) is not None or self.node_of(second) is not None:
                     self.refuse("it asks whether an argument is an object of its state")
             elif isinstance(first, tuple) and len(first) and is_constant(first, 0) and is_same(first, second):

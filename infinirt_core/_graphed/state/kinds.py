@@ -43,22 +43,10 @@ PARTS: dict[type, tuple[str, ...]] = {
     Strided: ("view",),
 }
 _CONSTANTS = (
-    *(
-        int,
-        float,
-        complex,
-        str,
-        bytes,
-        range,
-        type(None),
-        type(...),
-        type(NotImplemented),
-        np.generic,
-        np.dtype,
-    ),
-    *(types.CodeType, types.MethodDescriptorType, types.WrapperDescriptorType, types.MemberDescriptorType),
-    *(types.GetSetDescriptorType, types.ClassMethodDescriptorType),
-)
+    int, float, complex, str, bytes, range, type(None), type(...), type(NotImplemented), np.generic, np.dtype,
+    types.CodeType, types.MethodDescriptorType, types.WrapperDescriptorType, types.MemberDescriptorType,
+    types.GetSetDescriptorType, types.ClassMethodDescriptorType,
+)  # fmt: skip
 _BY_BASE: dict[type, int] = {
     **dict.fromkeys((object, types.SimpleNamespace), Kind.OBJECT),
     **dict.fromkeys((dict, OrderedDict, defaultdict), Kind.DICT),
@@ -121,9 +109,8 @@ def _classify(value: Any) -> Kind:
         return Kind.NATIVE if has_attributes(cls) else Kind.CONSTANT
     if issubclass(cls, tuple):
         return Kind.TUPLE
-    if (hasattr(cls, "__dlpack__") or hasattr(cls, "__cuda_array_interface__")) and not issubclass(
-        cls, np.ndarray
-    ):
+    is_array = hasattr(cls, "__dlpack__") or hasattr(cls, "__cuda_array_interface__")
+    if is_array and not issubclass(cls, np.ndarray):
         return Kind.UNKNOWN_ARRAY
     if base in _BY_BASE and cls is not object:
         return cython.cast(Kind, _BY_BASE[base])

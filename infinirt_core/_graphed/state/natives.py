@@ -18,20 +18,14 @@ _CONTAINERS = (
 )
 # A rule, the modules or classes that it is for, and their members. `*` is each that no other row has.
 _TABLE = (
-    (
-        Rule.PURE,
-        "builtins",
-        "abs all any ascii bin chr divmod format hex iter max min next oct ord pow repr round",
-    ),
+    (Rule.PURE, "builtins",
+     "abs all any ascii bin chr divmod format hex iter max min next oct ord pow repr round"),
     (Rule.PURE, "builtins", "sorted sum"),
     (Rule.PURE, "math cmath _bisect _struct _string unicodedata binascii _codecs _sre _json _typing", "*"),
     (Rule.IMPURE, "_bisect", "insort insort_left insort_right"),
     (Rule.IMPURE, "_codecs", "register unregister register_error"),
-    (
-        Rule.PURE,
-        "_operator",
-        "add sub mul truediv floordiv mod pow matmul neg pos abs invert index not_ truth",
-    ),
+    (Rule.PURE, "_operator",
+     "add sub mul truediv floordiv mod pow matmul neg pos abs invert index not_ truth"),
     (Rule.PURE, "_operator", "and_ or_ xor lshift rshift eq ne lt le gt ge is_ is_not concat"),
     (Rule.PURE, "_functools", "reduce cmp_to_key"),
     (Rule.PURE, "sys", "intern getdefaultencoding getfilesystemencoding exc_info exception is_finalizing"),
@@ -50,38 +44,27 @@ _TABLE = (
     (Rule.IMPORT, "builtins", "__import__"),
     (Rule.WARN, "_warnings", "warn"),
     # Values, and what is made of them.
-    (
-        Rule.PURE,
-        "builtins.bool builtins.int builtins.float builtins.complex builtins.str builtins.bytes",
-        "*",
-    ),
-    (
-        Rule.PURE,
-        "builtins.tuple builtins.frozenset builtins.range builtins.slice builtins.BaseException",
-        "*",
-    ),
+    (Rule.PURE, "builtins.bool builtins.int builtins.float builtins.complex builtins.str builtins.bytes",
+     "*"),
+    (Rule.PURE, "builtins.tuple builtins.frozenset builtins.range builtins.slice builtins.BaseException",
+     "*"),
     (Rule.PURE, "builtins.bytearray builtins.memoryview array.array re.Pattern re.Match _struct.Struct", "*"),
     (Rule.PURE, "builtins.dict_keys builtins.dict_values builtins.dict_items builtins.mappingproxy", "*"),
     (Rule.PURE, "builtins.odict_keys builtins.odict_values builtins.odict_items types.SimpleNamespace", "*"),
     (Rule.PURE, "builtins.enumerate builtins.zip builtins.map builtins.filter builtins.reversed", "*"),
     (Rule.PURE, "builtins.generator builtins.coroutine builtins.list_iterator builtins.tuple_iterator", "*"),
     (Rule.PURE, "itertools types.GenericAlias builtins.method functools.partial operator.itemgetter", "*"),
-    (
-        Rule.PURE,
-        "builtins.property builtins.staticmethod builtins.classmethod builtins.function",
-        "__new__ __get__",
-    ),
+    (Rule.PURE, "builtins.property builtins.staticmethod builtins.classmethod builtins.function",
+     "__new__ __get__"),
     (Rule.PURE, "operator.attrgetter functools._lru_cache_wrapper weakref.ReferenceType", "__new__"),
     (Rule.PURE, "_contextvars.ContextVar _thread.lock _thread.RLock", "__new__"),
     (Rule.PURE, "_thread", "allocate_lock"),
     (Rule.PURE, "weakref.ReferenceType", "__call__ __init__ __hash__ __eq__"),
     (Rule.FORMAT, "builtins.str", "format format_map"),
     (Rule.GET_ATTRIBUTES, "operator.attrgetter", "__call__"),
-    (
-        Rule.FORWARD,
-        "functools.partial numpy._ArrayFunctionDispatcher builtins.instancemethod builtins.staticmethod",
-        "__call__",
-    ),
+    (Rule.FORWARD,
+     "functools.partial numpy._ArrayFunctionDispatcher builtins.instancemethod builtins.staticmethod",
+     "__call__"),
     (Rule.CACHE, "functools._lru_cache_wrapper", "__call__"),
     (Rule.CONTEXT, "_contextvars.ContextVar", "get set reset"),
     (Rule.LOCK, "_thread.lock _thread.RLock", "acquire __enter__"),
@@ -93,11 +76,8 @@ _TABLE = (
     (Rule.IDENTITY, "builtins.object", "__hash__ __repr__ __str__"),
     (Rule.ATTRIBUTES, "builtins.object", "__reduce_ex__ __reduce__ __getstate__"),
     (Rule.GET_ATTRIBUTE, "builtins.object builtins.type builtins.module _thread._local", "__getattribute__"),
-    (
-        Rule.SET_ATTRIBUTE,
-        "builtins.object builtins.type builtins.module _thread._local",
-        "__setattr__ __delattr__",
-    ),
+    (Rule.SET_ATTRIBUTE, "builtins.object builtins.type builtins.module _thread._local",
+     "__setattr__ __delattr__"),
     (Rule.GET_ATTRIBUTE, _CONTAINERS, "__getattribute__"),
     (Rule.CHANGING, _CONTAINERS, "*"),
     (Rule.PURE, _CONTAINERS, f"__new__ {_READERS} {_SET_READERS}"),
@@ -113,32 +93,20 @@ _TABLE = (
     (Rule.PURE, "numpy.ndarray numpy.generic numpy.dtype numpy.ufunc numpy.flatiter numpy.broadcast", "*"),
     (Rule.IMPURE, "numpy.ndarray", "tofile dump resize setflags"),
     (Rule.IMPURE, "numpy.datetime64", "__new__"),
-    (
-        Rule.PURE,
-        "numpy",
-        "array asarray asanyarray ascontiguousarray asfortranarray arange zeros empty empty_like",
-    ),
-    (
-        Rule.PURE,
-        "numpy",
-        "frombuffer fromiter concatenate where copyto putmask dot vdot inner c_einsum correlate",
-    ),
-    (
-        Rule.PURE,
-        "numpy",
-        "correlate2 interp bincount count_nonzero lexsort packbits unpackbits unravel_index",
-    ),
-    (
-        Rule.PURE,
-        "numpy",
-        "ravel_multi_index result_type promote_types can_cast min_scalar_type _monotonicity",
-    ),
+    (Rule.PURE, "numpy",
+     "array asarray asanyarray ascontiguousarray asfortranarray arange zeros empty empty_like"),
+    (Rule.PURE, "numpy",
+     "frombuffer fromiter concatenate where copyto putmask dot vdot inner c_einsum correlate"),
+    (Rule.PURE, "numpy",
+     "correlate2 interp bincount count_nonzero lexsort packbits unpackbits unravel_index"),
+    (Rule.PURE, "numpy",
+     "ravel_multi_index result_type promote_types can_cast min_scalar_type _monotonicity"),
     (Rule.PURE, "numpy", "normalize_axis_index may_share_memory shares_memory _make_extobj _get_extobj_dict"),
     (Rule.PURE, "numpy._array_converter", "*"),
     # infinirt's own calls that tell the state of the device, and those that only keep their arguments.
     (Rule.IMPURE, "infinirt", "mem_info memory_stats query elapsed_time set_memory_limit trim"),
     (Rule.SHALLOW, "infinirt", "call eager"),
-)
+)  # fmt: skip
 RULES = {
     (owner, name): int(rule)
     for rule, owners, names in _TABLE

@@ -263,9 +263,8 @@ class Observation(Instructions):
         frame: cython.p_void = running_frame()
         if self.paused_in == frame:
             self.paused_in = cython.NULL
-        if self.pauses and cython.cast(cython.size_t, self.pauses[-1][0]) == cython.cast(
-            cython.size_t, frame
-        ):
+        caller: cython.size_t = self.pauses[-1][0] if self.pauses else 0
+        if caller == cython.cast(cython.size_t, frame):
             _, outer, self.is_paused_for_one = self.pauses.pop()
             self.paused_in = cython.cast(cython.p_void, cython.cast(cython.size_t, outer))
         return 0

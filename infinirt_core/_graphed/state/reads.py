@@ -364,9 +364,8 @@ class Reads:
             count: cython.Py_ssize_t = self.read(node, Via.LENGTH, None, None, "").found
             if node.kind != Kind.DICT or not count:
                 return [self.read(node, Via.INDEX, place, None, (place,)).found for place in range(count)]
-            if not isinstance(source, OrderedDict) and all(
-                [self.is_key(each, 0) for each in dict.keys(source)]
-            ):
+            is_ordered = isinstance(source, OrderedDict)
+            if not is_ordered and all([self.is_key(each, 0) for each in dict.keys(source)]):
                 keys = self.read(node, Via.KEYS, None, None, "").found
                 is_named = node.step is None
                 return [

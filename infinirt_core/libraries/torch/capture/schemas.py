@@ -38,9 +38,8 @@ class Schema:
 
     def __init__(self, op: Any) -> None:
         is_overload = isinstance(op, torch._ops.OpOverload)
-        namespace, _, name = (op._schema.name if is_overload else f"higher_order::{op.name()}").partition(
-            "::"
-        )
+        full_name = op._schema.name if is_overload else f"higher_order::{op.name()}"
+        namespace, _, name = full_name.partition("::")
         tags = set(op.tags) if is_overload else set()
         arguments = op._schema.arguments if is_overload else []
         # An overload's own `__call__` is a Python function.
