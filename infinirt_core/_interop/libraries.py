@@ -1,3 +1,4 @@
+# cython: annotation_typing=False, binding=True
 """Array libraries' plugins. Each is loaded only once the program has imported its library."""
 
 from __future__ import annotations

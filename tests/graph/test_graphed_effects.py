@@ -25,6 +25,7 @@ import pytest
 
 import infinirt_core as rt
 from tests.graph.bytes_support import copy_of, counts, filled, first, of_byte
+from tests.support import run_script
 
 SOURCES = {
     "clock": time.perf_counter_ns,
@@ -172,6 +173,15 @@ def test_threads_observe_their_own_calls_side_by_side(device):
             assert list(threads.map(work, range(4))) == [(10, 0)] * 4
     finally:
         sys.setswitchinterval(interval)
+
+
+def test_an_audit_hook_that_lets_other_threads_run_spoils_no_observation():
+    run_script("""
+        import sys, time
+        from tests.graph.test_graphed_effects import test_threads_observe_their_own_calls_side_by_side as check
+        sys.addaudithook(lambda event, arguments: event.startswith("sys.monitoring") and time.sleep(1e-4))
+        check(rt.device("cpu"))
+    """)
 
 
 def test_a_change_by_another_thread_during_the_capture_is_not_lost(stream):

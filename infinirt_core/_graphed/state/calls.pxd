@@ -1,6 +1,6 @@
 cimport cython
 from infinirt_core._graphed.state.effects cimport Effects
-from infinirt_core._graphed.state.guards cimport Node, Read, Via, fetch
+from infinirt_core._graphed.state.guards cimport Node, Read, Via, code_of, fetch
 from infinirt_core._graphed.state.kinds cimport Kind, has_attributes, id_of, is_own_module, is_pythons, kind_of, native_base
 from infinirt_core._graphed.state.natives cimport Rule
 from infinirt_core._graphed.state.reads cimport Depth, find_in_class

@@ -25,7 +25,7 @@ from infinirt_core._interop.libraries import library_of, loaded_libraries
 from infinirt_core.plugin.callbacks import call_back
 
 if TYPE_CHECKING:
-    from cython.cimports.infinirt_core._graphed.state.guards import Via
+    from cython.cimports.infinirt_core._graphed.state.guards import Via, code_of
     from cython.cimports.infinirt_core._graphed.state.kinds import Kind, has_attributes, id_of
     from cython.cimports.infinirt_core._graphed.state.natives import Rule
     from cython.cimports.infinirt_core._graphed.state.reads import Depth, find_in_class
@@ -90,7 +90,8 @@ class Calls(Effects):
                 return self.call_native(function, _rule_for(module, function.__name__), args, keywords)
             if function is _FIND_MODULE and args:
                 return self.read_module(args[0])
-            if function.__code__.co_flags & _PACKS_ARGUMENTS:
+            code: Any = cython.cast(object, code_of(function))
+            if code.co_flags & _PACKS_ARGUMENTS:
                 self.consume_all(args, Depth.CONTAINERS)
             return 0
         if cls in _UNBOUND:

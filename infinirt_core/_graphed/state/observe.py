@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import sys
+import threading
 import types
 import warnings
 from inspect import CO_VARARGS
@@ -62,6 +63,8 @@ _running = cython.declare(dict, {})
 _watching = cython.declare(list, [])
 _instrumented = cython.declare(dict, {})
 _tool = cython.declare(cython.int, -1)
+# The interpreter runs audit hooks, and so other threads, while a tool is set up or taken down.
+_switching = threading.RLock()
 _owes_collector = cython.declare(cython.bint, False)
 # The collector's callbacks and the finalisers that it runs are no part of a call.
 _collecting_thread = cython.declare(cython.ulong, 0)
@@ -97,8 +100,11 @@ class Observation(Instructions):
                 self.before_extension()
             if self.obstacle or sys.version_info[1] > NEWEST_MINOR:
                 self.refuse("this Python is newer than infinirt")
-            elif self.mode != Mode.OFF and not _start_watching(self):
-                self.refuse("other tools have all of sys.monitoring's ids")
+            elif self.mode != Mode.OFF:
+                with _switching:
+                    is_started: cython.bint = _start_watching(self)
+                if not is_started:
+                    self.refuse("other tools have all of sys.monitoring's ids")
             result = call_back(function, *args, **kwargs)
             if (
                 self.is_watching
@@ -284,23 +290,9 @@ class Observation(Instructions):
             return self.refuse(f"{NOT_FOLLOWED} ({error!r})")
 
     def stop_watching(self) -> cython.int:
-        global _tool
-        if not self.is_watching:
-            return 0
-        self.is_watching = False
-        _watching.remove(self)
-        if _monitoring is None and current_tracer() == cython.cast(cython.p_void, _trace):
-            outer: cython.pointer[PyObject] = cython.cast(cython.pointer[PyObject], self.outer_argument)
-            set_tracer(self.outer_tracer, cython.NULL if self.outer_argument is None else outer)
-        if not _watching:
-            gc.callbacks[:] = [
-                each for each in gc.callbacks if each not in (_before_collection, _after_collection)
-            ]
-        if not _watching and _monitoring is not None:
-            _monitoring.set_events(_tool, 0)
-            while _instrumented:
-                _monitoring.set_local_events(_tool, _instrumented.popitem()[1], 0)
-            _monitoring.free_tool_id(_tool)
+        if self.is_watching:
+            with _switching:
+                _stop_watching(self)
         return 0
 
 
@@ -361,6 +353,24 @@ def _start_watching(observation: Observation) -> cython.bint:
     _watching.append(observation)
     observation.is_watching = True
     return True
+
+
+@cython.cfunc
+def _stop_watching(observation: Observation) -> cython.int:
+    observation.is_watching = False
+    _watching.remove(observation)
+    if _monitoring is None and current_tracer() == cython.cast(cython.p_void, _trace):
+        outer: cython.pointer[PyObject] = cython.cast(cython.pointer[PyObject], observation.outer_argument)
+        set_tracer(observation.outer_tracer, cython.NULL if observation.outer_argument is None else outer)
+    if _watching:
+        return 0
+    gc.callbacks[:] = [each for each in gc.callbacks if each not in (_before_collection, _after_collection)]
+    if _monitoring is not None:
+        _monitoring.set_events(_tool, 0)
+        while _instrumented:
+            _monitoring.set_local_events(_tool, _instrumented.popitem()[1], 0)
+        _monitoring.free_tool_id(_tool)
+    return 0
 
 
 @cython.cfunc

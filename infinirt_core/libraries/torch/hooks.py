@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
+from types import FrameType
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from infinirt_core.libraries.torch.capture import cuda_graphs, gpu
 from infinirt_core.libraries.torch.capture.mode import hide_from_compiler
 from infinirt_core.libraries.torch.capture.recorder import Recorder
 from infinirt_core.plugin import hookimpl
-from infinirt_core.plugin.arrays import ArrayInfo, Backend, GraphDevice, Memory, Watcher
+from infinirt_core.plugin.arrays import ArrayInfo, Backend, Following, GraphDevice, Memory, Watcher
 
 interface_version = (1, 2)
 
@@ -24,9 +25,6 @@ current_stream = hookimpl(arrays.current_stream)
 stream_handle = hookimpl(arrays.stream_handle)
 check_reversed_export = hookimpl(arrays.check_reversed_export)
 native_graph = hookimpl(cuda_graphs.native_graph)
-following = hookimpl(state.following)
-fingerprint = hookimpl(state.fingerprint)
-hidden_reads = hookimpl(state.hidden_reads)
 forward_of = hookimpl(module.forward_of)
 wrap_graphed = hookimpl(module.wrap_graphed)
 
@@ -87,6 +85,21 @@ def view_array(base: Any, kind: Any, offset: int, shape: tuple[int, ...], stride
 @hookimpl
 def settings() -> Hashable:
     return torch_settings.settings()
+
+
+@hookimpl
+def following() -> Following:
+    return state.following()
+
+
+@hookimpl
+def fingerprint(value: Any, host_is_device: bool) -> Callable[[Any], object] | None:
+    return state.fingerprint(value, host_is_device)
+
+
+@hookimpl
+def hidden_reads(frame: FrameType) -> Iterable[tuple[str, Any, Any]] | None:
+    return state.hidden_reads(frame)
 
 
 # These run where Dynamo may be waiting for the program's next frame.

@@ -1,3 +1,4 @@
+# cython: annotation_typing=False, binding=True
 """The state that PyTorch's native code reads, where no Python instruction shows it."""
 
 from __future__ import annotations
@@ -12,7 +13,9 @@ from types import CodeType, FrameType, ModuleType
 from typing import Any, TypeAlias
 
 import torch
+from torch.nn.parameter import is_lazy
 
+from infinirt_core.libraries.torch.arrays import PLAIN_TYPES
 from infinirt_core.libraries.torch.storages import Tensor, is_dense, span_of
 from infinirt_core.plugin.arrays import Following
 
@@ -68,13 +71,13 @@ def following() -> Following:
 
 
 def fingerprint(value: Any, host_is_device: bool) -> Callable[[Any], object] | None:
-    if isinstance(value, (torch._C.ScriptModule, torch._C.ScriptMethod)):
-        return partial(_script_state, _script_names(getattr(value, "owner", value)))
     if not isinstance(value, torch.Tensor):
-        return None
-    if value.layout is not torch.strided or value.is_nested or torch.nn.parameter.is_lazy(value):
+        is_script = isinstance(value, (torch._C.ScriptModule, torch._C.ScriptMethod))
+        return partial(_script_state, _script_names(getattr(value, "owner", value))) if is_script else None
+    is_plain = type(value) in PLAIN_TYPES
+    if value.layout is not torch.strided or value.is_nested or (not is_plain and is_lazy(value)):
         return id
-    if hasattr(value, "__tensor_flatten__"):
+    if not is_plain and hasattr(value, "__tensor_flatten__"):
         return _inner_layouts
     if value.is_cpu and not host_is_device:
         return _host_values

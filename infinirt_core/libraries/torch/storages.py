@@ -10,6 +10,8 @@ import torch
 
 Tensor: TypeAlias = Any
 Storage: TypeAlias = Any
+_Tensor, _STRIDED = torch.Tensor, torch.strided
+_LAZY = torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer
 
 
 class Storages:
@@ -22,7 +24,8 @@ class Storages:
     def by_address(self) -> dict[int, Storage]:
         for array in self._arrays[self._count :]:
             if has_memory(array):
-                self._by_address[array.untyped_storage().data_ptr()] = array.untyped_storage()
+                storage = array.untyped_storage()
+                self._by_address[storage.data_ptr()] = storage
         self._count = len(self._arrays)
         return self._by_address
 
@@ -32,13 +35,13 @@ class Storages:
 
 def is_dense(tensor: Tensor) -> bool:
     """Whether it is a strided view of one storage."""
-    is_strided = isinstance(tensor, torch.Tensor) and tensor.layout is torch.strided and not tensor.is_nested
+    is_strided = isinstance(tensor, _Tensor) and tensor.layout is _STRIDED and not tensor.is_nested
     return bool(is_strided and not hasattr(tensor, "__tensor_flatten__"))
 
 
 def has_memory(tensor: Tensor) -> bool:
     """Whether it is dense, and no lazy module's placeholder."""
-    return is_dense(tensor) and not isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin)
+    return is_dense(tensor) and not issubclass(type(tensor), _LAZY)
 
 
 def tensor_count(storage: Storage) -> int:
@@ -61,7 +64,7 @@ def tensors_in(values: Iterable[Any]) -> list[Tensor]:
         if type(value) is list or type(value) is tuple:
             if value and type(value[0]) is not int:
                 found += tensors_in(value)
-        elif isinstance(value, torch.Tensor):
+        elif issubclass(type(value), _Tensor):
             found.append(value)
     return found
 

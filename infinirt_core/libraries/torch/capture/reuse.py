@@ -26,6 +26,7 @@ _BUDGETS = (4 << 20, 8 << 20)
 _TINY, _TINY_REST = 16 << 10, 64
 _MOST_CANDIDATES = 24
 _MOST_BITS = 1 << 14
+_ONE = 1  # As a Python integer, which does not overflow.
 
 
 @dataclass(slots=True)
@@ -39,12 +40,11 @@ class Foreseen:
     temporaries: list[int]
 
 
-@dataclass(slots=True)
 class _Block:
-    storage: Storage
-    size: int
-    # A bit for each operation that has used it.
-    users: int = 0
+    """`users` has a bit for each operation that has used it."""
+
+    def __init__(self, storage: Storage, size: int) -> None:
+        self.storage, self.size, self.users = storage, size, 0
 
 
 class HeldBlocks:
@@ -76,20 +76,23 @@ class HeldBlocks:
 
     def release_for(self, foreseen: Foreseen, index: int) -> None:
         """Let go of a block for each that the operation with this index will ask for."""
-        sizes = list(map(_rounded, foreseen.sizes))
-        if any(users & foreseen.ancestors != users for _, users in self._untaken.values()):
+        sizes = [_rounded(each) for each in foreseen.sizes]
+        if any([users & foreseen.ancestors != users for _, users in self._untaken.values()]):
             for size in sizes:
                 self._fill_holes(size, foreseen.ancestors)
         for size in sizes:
             usable = foreseen.ancestors
             if size <= _TINY:
                 usable &= bit_of(max(index - _TINY_REST, 0)) - 1
-            for address, block in islice(self._by_size.get(size, {}).items(), _MOST_CANDIDATES):
-                if block.users & usable == block.users and not tensor_count(block.storage):
-                    self._untaken[address] = size, self._release(address, size > _LARGEST_SMALL).users
-                    break
+            self._release_one(size, usable)
         while len(self._untaken) > _MOST_CANDIDATES:
             del self._untaken[next(iter(self._untaken))]
+
+    def _release_one(self, size: int, usable: int) -> None:
+        for address, block in islice(self._by_size.get(size, {}).items(), _MOST_CANDIDATES):
+            if block.users & usable == block.users and not tensor_count(block.storage):
+                self._untaken[address] = size, self._release(address, size > _LARGEST_SMALL).users
+                return
 
     def _fill_holes(self, size: int, ancestors: int) -> None:
         """Take back what the allocator would give for a size, until that is free of unrelated users."""
@@ -112,7 +115,7 @@ class HeldBlocks:
 
 def bit_of(index: int) -> int:
     """An operation's bit. Very late ones share one, so that a huge graph's sets stay small."""
-    return 1 << min(index, _MOST_BITS)
+    return _ONE << min(index, _MOST_BITS)
 
 
 def is_worth_holding(nbytes: int) -> bool:

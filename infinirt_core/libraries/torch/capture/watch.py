@@ -27,7 +27,7 @@ _CPU, _META = torch.device("cpu"), torch.device("meta")
 _CONVERSIONS = {"_to_copy", "to", "type_as"}
 # The modules that a node's line is never in.
 _MACHINERY = ("torch.", "triton.", "infinirt_core.", "contextlib")
-_MODULE_CALL = torch.nn.Module._call_impl.__code__
+_MODULE_CALL, _MODULE_GLOBALS = torch.nn.Module._call_impl.__code__, vars(torch.nn.modules.module)
 
 
 class Use(NamedTuple):
@@ -85,8 +85,9 @@ class Operation:
             address, nbytes = storage.data_ptr(), storage.nbytes()
             if nbytes and not (is_result and address in given):
                 is_part = is_exact and not is_result and tensor.nbytes < nbytes and tensor.is_contiguous()
-                touched = (tensor.data_ptr(), tensor.nbytes) if is_part else (address, nbytes)
-                found.append(Use(storage, address, nbytes, mode, is_result, *touched, tensor.dtype))
+                start, length = (tensor.data_ptr(), tensor.nbytes) if is_part else (address, nbytes)
+                use = storage, address, nbytes, mode, is_result, start, length, tensor.dtype
+                found.append(tuple.__new__(Use, use))  # Its own constructor is a Python function.
             if not is_result:
                 given.add(address)
         return found
@@ -301,10 +302,11 @@ def locate() -> tuple[Source, Any]:
     frame: FrameType | None = sys._getframe()
     source = module = None
     while frame is not None and (source is None or module is None):
-        code = frame.f_code
-        if code is _MODULE_CALL:
-            module = frame.f_locals["self"] if module is None else module
-        elif source is None and not _is_machinery(frame.f_globals.get("__name__")):
-            source = Source(code.co_filename, frame.f_lineno)
+        variables = frame.f_globals
+        if variables is _MODULE_GLOBALS:
+            if module is None and frame.f_code is _MODULE_CALL:
+                module = frame.f_locals["self"]
+        elif source is None and not _is_machinery(variables.get("__name__")):
+            source = Source(frame.f_code.co_filename, frame.f_lineno)
         frame = frame.f_back
     return source or Source("<unknown>", 0), module

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import heapq
+import sys
 from itertools import takewhile
+from typing import Any
 
 from infinirt_core.plugin import SLOT_BYTES, CopyOp, FillOp, ForeignOp, MemcpyKind, Op, Step
 from infinirt_core.plugin.errors import UnsupportedError
@@ -28,6 +30,8 @@ _UNCLONABLE = {
     abi.CU_GRAPH_NODE_TYPE_MEM_FREE: "frees memory",
     abi.CU_GRAPH_NODE_TYPE_CONDITIONAL: "has a conditional node",
 }
+# All of the host's memory. A slice of it costs a quarter of `string_at`.
+_HOST: Any = (ctypes.c_char * sys.maxsize).from_address(0)
 _LINEAR = (abi.CU_MEMORYTYPE_DEVICE, abi.CU_MEMORYTYPE_UNIFIED)
 _ATTRIBUTES = (
     abi.CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
@@ -57,7 +61,7 @@ def edges_of(cuda: Cuda, graph: int) -> dict[tuple[int, int], int]:
 
 def kernel_arguments(gpu: Gpu, node: int) -> bytes | None:
     cuda, params = gpu.cuda, abi.CUDA_KERNEL_NODE_PARAMS()
-    if not cuda.has("cuFuncGetParamInfo") or node_type(cuda, node) != KERNEL:
+    if not cuda.address("cuFuncGetParamInfo") or node_type(cuda, node) != KERNEL:
         return None
     cuda.call("cuGraphKernelNodeGetParams_v2", node, ctypes.byref(params))
     if params.extra:
@@ -70,7 +74,7 @@ def kernel_arguments(gpu: Gpu, node: int) -> bytes | None:
         pieces = list(zip(addresses, sizes, strict=True))
     else:
         return None
-    return b"".join([ctypes.string_at(address, size) + bytes(-size % SLOT_BYTES) for address, size in pieces])
+    return b"".join([_HOST[address : address + size] + bytes(-size % SLOT_BYTES) for address, size in pieces])
 
 
 def _parameter_sizes(gpu: Gpu, function: int) -> list[int]:
