@@ -37,7 +37,7 @@ class Following:
     which run no Python code within the block that `unhooked` gives. `setters` has the native methods that set
     such an attribute, with its name. An array in an instance of `owners` gets no weak reference.
 
-    The native functions in `getters` take nothing and tell a setting, so a guard asks them again. Those in
+    `getters` has the native functions that read or write a setting, each with the one that tells it. Those in
     `impure` read or change other state that their arguments do not show. The Python functions in `unwatched`,
     each a module and a name, are its own machinery, whose caches change no result.
     """
@@ -48,7 +48,7 @@ class Following:
     guarded: Collection[str] = ()
     setters: Mapping[object, str] = field(default_factory=dict)
     owners: tuple[type, ...] = ()
-    getters: Collection[object] = ()
+    getters: Mapping[object, Callable[[], object]] = field(default_factory=dict)
     impure: Collection[object] = ()
     unhooked: Callable[[], AbstractContextManager[object]] = nullcontext
     unwatched: Collection[tuple[str, str]] = ()

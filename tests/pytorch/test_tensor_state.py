@@ -239,6 +239,23 @@ def test_a_setting_that_chooses_no_kernel_is_followed_if_it_is_read(place):
     assert graphed.stats().captures == 2, reasons(graphed)
 
 
+def test_a_setting_that_the_call_makes_is_made_at_each_call(place, monkeypatch):
+    graphed = rt.graphed(lambda x: setattr(torch.backends.mkldnn, "enabled", False) or x + 1)
+    for number in range(8):
+        monkeypatch.setattr(torch.backends.mkldnn, "enabled", number > 3)
+        graphed(torch.ones(1, device=place))
+        assert not torch.backends.mkldnn.enabled
+
+
+@pytest.mark.parametrize("reshape", [lambda x: x.resize_(len(x) + 200), lambda x: x.unsqueeze_(0)])
+def test_the_states_layout_changes_once_a_call(place, reshape):
+    state, expected = torch.ones(2, device=place), torch.ones(2, device=place)
+    graphed = rt.graphed(lambda x: x + reshape(state).flatten()[:2])
+    for _ in range(6):
+        assert graphed(torch.ones(2, device=place)).tolist() == [2, 2]
+        assert state.shape == reshape(expected).shape
+
+
 def test_weights_that_take_turns_keep_their_graphs(place):
     model = nn.Linear(2, 2).to(place)
     weights = [nn.Parameter(torch.randn(2, 2, device=place)) for _ in range(2)]

@@ -157,6 +157,8 @@ class Calls(Effects):
             for each in args:
                 self.know_class(each if isinstance(each, type) else type(each))
         elif rule == Rule.SETTING:  # A guard asks again.
+            for library in loaded_libraries():
+                function = library.rules.getters.get(function, function)
             self.read(self.anchor(function, ""), Via.CALL, methodcaller("__call__"), None, "")
         elif not is_seen or rule == Rule.IMPURE:
             self.refuse(f"it calls {_name_of(function, first)}, which no replay would do")

@@ -27,12 +27,23 @@ _LAYOUT = (
     "is_cpu is_cuda is_meta is_mps is_xpu is_xla is_mtia is_maia is_ipu is_vulkan is_mkldnn is_quantized "
     "is_nested is_sparse is_sparse_csr"
 )
-# The settings that Python may ask for, beside those in every call's key.
-_GETTERS = (
-    "get_num_threads get_num_interop_threads is_anomaly_enabled is_anomaly_check_nan_enabled "
-    "is_autocast_cache_enabled _get_deterministic_algorithms_warn_only _get_warnAlways _get_qengine "
-    "_get_deterministic_fill_uninitialized_memory _get_mkldnn_enabled _get_mkldnn_deterministic "
-    "_get_nnpack_enabled _get_overrideable_sdp_enabled _get_fa3_sdp_enabled _get_graph_executor_optimize"
+# The settings that are not in every call's key: what tells each, and what sets it.
+_SETTINGS = (
+    "get_num_threads set_num_threads",
+    "get_num_interop_threads set_num_interop_threads",
+    "is_anomaly_enabled set_anomaly_enabled",
+    "is_anomaly_check_nan_enabled",
+    "is_autocast_cache_enabled set_autocast_cache_enabled",
+    "_get_deterministic_algorithms_warn_only _set_deterministic_algorithms",
+    "_get_deterministic_fill_uninitialized_memory _set_deterministic_fill_uninitialized_memory",
+    "_get_fa3_sdp_enabled _set_sdp_use_fa3",
+    "_get_overrideable_sdp_enabled _set_sdp_use_overrideable",
+    "_get_graph_executor_optimize _set_graph_executor_optimize",
+    "_get_mkldnn_deterministic _set_mkldnn_deterministic",
+    "_get_mkldnn_enabled _set_mkldnn_enabled",
+    "_get_nnpack_enabled _set_nnpack_enabled",
+    "_get_qengine _set_qengine",
+    "_get_warnAlways _set_warnAlways",
 )
 
 
@@ -51,7 +62,7 @@ def following() -> Following:
         guarded=("requires_grad", "is_leaf", "grad_fn"),
         setters={torch.Tensor.requires_grad_: "requires_grad"},
         owners=(torch.nn.Module,),
-        getters=_natives(_GETTERS),
+        getters={each: row[0] for row in map(_natives, _SETTINGS) for each in row},
         impure=[
             *generators,
             torch._C._ImperativeEngine.run_backward,

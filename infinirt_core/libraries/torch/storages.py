@@ -18,19 +18,19 @@ class Storages:
     """Those of a list of arrays that keeps growing."""
 
     def __init__(self, arrays: Sequence[Any]) -> None:
-        self._arrays, self._count = arrays, 0
+        self.arrays, self._count = arrays, 0
         self._by_address: dict[int, Storage] = {}
 
     def by_address(self) -> dict[int, Storage]:
-        for array in self._arrays[self._count :]:
+        for array in self.arrays[self._count :]:
             if has_memory(array):
                 storage = array.untyped_storage()
                 self._by_address[storage.data_ptr()] = storage
-        self._count = len(self._arrays)
+        self._count = len(self.arrays)
         return self._by_address
 
     def __contains__(self, address: object) -> bool:
-        return address in (self._by_address if self._count == len(self._arrays) else self.by_address())
+        return address in (self._by_address if self._count == len(self.arrays) else self.by_address())
 
 
 def is_dense(tensor: Tensor) -> bool:

@@ -12,6 +12,7 @@ import torch
 from infinirt_core.libraries.torch.accelerator import accelerator
 from infinirt_core.libraries.torch.arrays import AUTOGRAD
 from infinirt_core.libraries.torch.capture.data_guards import DataGuards, have_same_answers
+from infinirt_core.libraries.torch.capture.schemas import Schema
 from infinirt_core.libraries.torch.capture.watch import Operation, Watch
 from infinirt_core.libraries.torch.storages import (
     Storage,
@@ -39,6 +40,14 @@ class FunctionWatch(Watch):
         self.seen: WeakSet[Storage] = WeakSet()
         self.overrun: set[int] = set()
         self.had_gradients_on = torch.is_grad_enabled()
+
+    def reshapes_state(self, schema: Schema, args: Any) -> bool:
+        tensor = args[0]
+        if not has_memory(tensor) or tensor.untyped_storage().data_ptr() not in self.state:
+            return False
+        if schema.name.startswith("resize"):  # Even a view's may move the storage.
+            return tuple(getattr(args[1], "shape", args[1])) != tuple(tensor.shape)
+        return any([each is tensor for each in self.state.arrays])
 
     def note_lent(self, storage: Storage) -> None:
         self.lent.add(storage)

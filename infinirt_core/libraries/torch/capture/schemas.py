@@ -58,7 +58,8 @@ class Schema:
         is_metadata = (
             self.name in _METADATA or self.name.startswith("sym_") or namespace in _METADATA_NAMESPACES
         )
-        is_reshaping = torch.Tag.inplace_view in tags and not name.startswith("resize")
+        self.changes_layout = torch.Tag.inplace_view in tags
+        is_reshaping = self.changes_layout and not name.startswith("resize")
         self.touches_nothing = is_view or is_metadata or is_reshaping
         self.is_allocation = self.name in _ALLOCATIONS or self.is_lift
         self.is_pointwise = torch.Tag.pointwise in tags

@@ -141,6 +141,10 @@ class Watch(DispatchMode):
     def allocated(self, tensor: Tensor) -> None:
         """Note a new, empty tensor on the device."""
 
+    def reshapes_state(self, schema: Schema, args: Any) -> bool:
+        """Whether an operation on a layout would do what a failed capture could not take back."""
+        return False
+
     def decline(self, what: str, run: Callable[[], Any]) -> Any:
         raise NotImplementedError
 
@@ -157,6 +161,9 @@ class Watch(DispatchMode):
 
     def dispatch(self, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
         schema = schema_of(op)
+        if schema.changes_layout and self.is_watching and self.reshapes_state(schema, args):
+            what = f"{schema.label} changes the layout of a tensor that outlives the call"
+            return self.decline(what, partial(op, *args, **kwargs))
         if schema.touches_nothing or not self.is_watching:
             if (
                 self.is_watching
