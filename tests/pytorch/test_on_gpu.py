@@ -144,6 +144,7 @@ def test_buckets_share_one_pool_which_goes_with_them():
     def function(x):
         return x + torch.ones(16 * MIB, device="cuda").mul(2)[:1]
 
+    agree(rt.graphed(torch.neg), torch.neg, 4, 2)  # A process's first capture makes cuBLAS's workspaces.
     graphed, before = rt.graphed(function, buckets=range(1, 13)), reserved()
     for rows in range(12, 0, -1):
         agree(graphed, function, (rows, 4), 2)

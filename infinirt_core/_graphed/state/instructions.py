@@ -293,8 +293,11 @@ class Instructions(Calls):
             if type(first) is type(second) and is_one_given:
                 if self.node_of(first) is not None or self.node_of(second) is not None:
                     self.refuse("it asks whether an argument is an object of its state")
-            elif isinstance(first, tuple) and len(first) and is_constant(first, 0) and is_same(first, second):
-                self.refuse("it asks whether two equal tuples are one")
+            elif type(first) is type(second) and isinstance(first, tuple) and len(first) == len(second) > 0:
+                # No key tells which tuple an argument is, and no guard which of two equal ones it read.
+                are_known: cython.bint = self.node_of(first) is not None and self.node_of(second) is not None
+                if is_same(first, second) if is_constant(first, 0) else not are_known:
+                    self.refuse("it asks whether two tuples are one")
         elif action == Action.SET_ITEM:
             self.consume(self.peek(3), Depth.CONTAINERS)
             self.write_item(self.peek(2), self.peek(1))

@@ -376,7 +376,7 @@ class Reads:
     def consume(self, value: object, depth: Depth) -> cython.int:
         """Read what native code could read of an operand."""
         kind: Kind = kind_of(value)
-        if kind == Kind.CONSTANT:
+        if kind == Kind.CONSTANT or kind == Kind.HANDLE or kind == Kind.REGION:
             return 0
         node: Node | None = self.node_of(value)
         is_array: cython.bint = kind == Kind.ARRAY or kind == Kind.WEIGHT
