@@ -175,6 +175,12 @@ def test_threads_observe_their_own_calls_side_by_side(device):
         sys.setswitchinterval(interval)
 
 
+def test_a_frozen_builtin_runs_only_with_the_python_code(stream, capsys):
+    step = rt.graphed(lambda stream: print("ran") or of_byte(stream, 1), frozen=["print"])
+    assert [first(step(stream)) for _ in range(3)] == [1] * 3
+    assert capsys.readouterr().out == "ran\n" and counts(step) == (1, 0)
+
+
 def test_an_audit_hook_that_lets_other_threads_run_spoils_no_observation():
     run_script("""
         import sys, time

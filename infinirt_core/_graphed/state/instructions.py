@@ -251,7 +251,8 @@ class Instructions(Calls):
             name, table = code.names[argument >> count], cython.cast(object, running_globals())
             self.read_variable(self.anchor(table, ""), Via.KEY, name, name)
             if fetch(table, Via.KEY, name) is ABSENT:
-                self.read(self.anchor(cython.cast(object, running_builtins()), ""), Via.KEY, name, None, name)
+                table = cython.cast(object, running_builtins())
+                self.read_variable(self.anchor(table, ""), Via.KEY, name, name)
         elif action == Action.CALL or action == Action.CALL_WITH_KEYWORDS:
             args: list[Any] = self.operands(argument + count)
             keywords = args.pop() if action == Action.CALL_WITH_KEYWORDS else self.keywords
