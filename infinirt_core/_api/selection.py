@@ -59,27 +59,31 @@ def device(name: str | Device | None = None, require: Needs = (), prefer: Needs 
     Accelerators whose plugins are verified on hardware come first, and other CPU runtimes come last.
     `require` and `prefer` take capability names, or a mapping to the lowest level accepted. Of the devices
     that have all that is required, the first with most of what is preferred wins. Under torchrun or mpirun,
-    a backend's first device is the one of the process's local rank.
+    a backend's first device is the one of the process's local rank. A `RuntimeWarning` names any accelerator
+    that is passed over for lacking what is required.
 
     A name that gives no working device raises `DeviceNotFoundError` with the reason, and a requirement that
     no device meets `UnsupportedError`. A device is opened once, and lives as long as the process.
     """
     required, preferred = _read_needs(require), _read_needs(prefer)
     refusals = []
-    best: tuple[int, Device] | None = None
+    best: tuple[int, Device, list[str]] | None = None
     for candidate in _working_devices() if name is None else _named_devices(name):
         if lacking := _shortfalls(candidate, required):
-            refusals.append(f"{candidate} lacks {', '.join(lacking)}")
+            refusals.append((candidate.type, f"{candidate} lacks {', '.join(lacking)}"))
             continue
         missed = len(_shortfalls(candidate, preferred))
-        if not missed:
-            return candidate
         if best is None or missed < best[0]:
-            best = missed, candidate
+            best = missed, candidate, [text for kind, text in refusals if kind != FALLBACK]
+        if not missed:
+            break
     if best is not None:
-        return best[1]
+        _, chosen, passed_over = best
+        if passed_over and name is None:
+            warnings.warn(f"using {chosen}, since {'; '.join(passed_over)}", RuntimeWarning, 2)
+        return chosen
     if refusals:
-        raise UnsupportedError(f"no device has what is required: {'; '.join(refusals)}")
+        raise UnsupportedError(f"no device has what is required: {'; '.join(text for _, text in refusals)}")
     raise DeviceNotFoundError("no plugin has a device; `infinirt info` gives the reasons")
 
 

@@ -62,6 +62,17 @@ def test_a_plugin_adds_a_capability_only_under_a_dotted_name(install, tmp_path):
     run_script(script, path=[tmp_path])
 
 
+def test_an_accelerator_is_not_passed_over_in_silence(install, tmp_path):
+    install("toy", KERNELS + probing("verified=True"))
+    script = """
+        import pytest
+        with pytest.warns(RuntimeWarning, match="using cpu:0, since .*toy:0 lacks"):
+            assert rt.device(require={"host_access": "native", "compile": "native"}).type == "cpu"
+        assert rt.device("cpu", require="compile").type == "cpu"
+    """
+    run_script(script, path=[tmp_path])
+
+
 def test_devices_are_listed_by_what_they_can_do(cpu):
     assert rt.devices(require="host_access") == [cpu]
     assert rt.devices(require=["host_access", "acme.tensor_cores"]) == []

@@ -256,6 +256,30 @@ def test_the_states_layout_changes_once_a_call(place, reshape):
         assert state.shape == reshape(expected).shape
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_the_parts_of_a_composite_operation_get_their_rules_of_autocast(place, mode):
+    def step(x):
+        """On a GPU the resize gives float32, and on the CPU the padding does."""
+        return nn.functional.interpolate(x, size=9, mode="linear"), nn.functional.pad(x, (1, 1), "reflect")
+
+    graphed = rt.graphed(step)
+    with mode(), torch.autocast(torch.device(place).type, torch.bfloat16):
+        for x in torch.randn(4, 1, 2, 4, device=place).bfloat16():
+            assert have_same_bits(graphed(x), step(x))
+        assert torch.float32 in [each.dtype for each in step(x)]
+    assert counts(graphed) == (1, 3, 1), reasons(graphed)
+
+
+def test_the_order_of_attentions_backends_chooses_the_graph(place):
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    graphed, backends = rt.graphed(torch.neg), [SDPBackend.MATH, SDPBackend.FLASH_ATTENTION]
+    for order in (backends, backends[::-1]):
+        with sdpa_kernel(order, set_priority=True):
+            agree(graphed, torch.neg, place)
+    assert graphed.stats().captures == 2
+
+
 def test_weights_that_take_turns_keep_their_graphs(place):
     model = nn.Linear(2, 2).to(place)
     weights = [nn.Parameter(torch.randn(2, 2, device=place)) for _ in range(2)]

@@ -33,6 +33,10 @@ class Cuda:
     def current_handle(self, index: int) -> int:
         return torch._C._cuda_getCurrentRawStream(index)  # type: ignore[no-any-return]
 
+    def current_index(self) -> int:
+        """The device that a name with no index means. Asking must not start the accelerator."""
+        return torch._C._cuda_getDevice() if torch.cuda.is_initialized() else 0
+
     def stream_behind(self, tensor: Any) -> int:
         """The stream that a tensor's next work goes to, or zero if it is on another kind of device."""
         return (
@@ -82,6 +86,9 @@ class Npu(Cuda):
 
     def current_handle(self, index: int) -> int:
         return int(sys.modules["torch_npu"]._C._npu_getCurrentRawStream(index))
+
+    def current_index(self) -> int:
+        return int(self.module.current_device()) if self.module.is_initialized() else 0
 
     def stream_behind(self, tensor: Any) -> int:
         return self.current_handle(tensor.get_device()) if tensor.device.type == self.type else 0

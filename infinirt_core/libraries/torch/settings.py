@@ -37,6 +37,8 @@ _GETTERS = (
     _C._get_flash_sdp_enabled,
     _C._get_math_sdp_enabled,
     _C._get_mem_efficient_sdp_enabled,
+    _C._get_overrideable_sdp_enabled,
+    lambda: tuple(_C._get_sdp_priority_order()),
     _C._get_math_sdp_allow_fp16_bf16_reduction,
     torch.backends.mha.get_fastpath_enabled,
 )
@@ -65,7 +67,7 @@ def settings() -> _Settings | None:
         if type(mode) is not DeviceContext:
             raise Uncapturable("it is called under a function mode")
         found.append(mode.device)
-    found += theirs.settings()
+    found += (theirs.current_index(), *theirs.settings())
     values, known = _last
     if found != values:
         _last = _, known = found, _known.setdefault(tuple(found), _Settings())

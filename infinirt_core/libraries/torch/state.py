@@ -37,7 +37,6 @@ _SETTINGS = (
     "_get_deterministic_algorithms_warn_only _set_deterministic_algorithms",
     "_get_deterministic_fill_uninitialized_memory _set_deterministic_fill_uninitialized_memory",
     "_get_fa3_sdp_enabled _set_sdp_use_fa3",
-    "_get_overrideable_sdp_enabled _set_sdp_use_overrideable",
     "_get_graph_executor_optimize _set_graph_executor_optimize",
     "_get_mkldnn_deterministic _set_mkldnn_deterministic",
     "_get_mkldnn_enabled _set_mkldnn_enabled",

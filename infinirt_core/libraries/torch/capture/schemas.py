@@ -3,6 +3,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -31,6 +32,11 @@ _UPLOADS = {"_to_copy", "to", "type_as", "copy_", "index", "index_put", "index_p
 _WRITTEN_IN_TRAINING = {"running_mean", "running_var", "noise"}
 # An operation that is tagged as random draws nothing if one of these is false or zero.
 _RANDOM_SWITCHES = {"dropout_p", "dropout", "train", "training"}
+_AUTOCAST_KEYS = {
+    "cpu": torch._C.DispatchKey.AutocastCPU,
+    "cuda": torch._C.DispatchKey.AutocastCUDA,
+    "npu": torch._C.DispatchKey.AutocastPrivateUse1,
+}
 
 
 class Schema:
@@ -62,6 +68,8 @@ class Schema:
         is_reshaping = self.changes_layout and not name.startswith("resize")
         self.touches_nothing = is_view or is_metadata or is_reshaping
         self.is_allocation = self.name in _ALLOCATIONS or self.is_lift
+        # In inference mode such an operation arrives whole, and its parts may have rules of autocast.
+        self.is_composite = self.is_aten and op._can_decompose()
         self.is_pointwise = torch.Tag.pointwise in tags
         self.may_upload = self.name in _UPLOADS
         self.reaches_whole_storage = self.name.startswith(("as_strided", "resize"))
@@ -79,6 +87,18 @@ class Schema:
             return absent
         place, default = self._places[name]
         return args[place] if place < len(args) else kwargs.get(name, default)
+
+    def call_for(self, tensors: list[Tensor]) -> Any:
+        """What runs it as a plain call would. A dispatch mode runs with autocast off."""
+        kind = tensors[0].device.type if self.is_composite and tensors else ""
+        if (key := _AUTOCAST_KEYS.get(kind)) is None:
+            return self.call
+        with torch._C._RestorePythonTLSSnapshot():
+            was_on = torch.is_autocast_enabled(kind)
+        # An operation's own rule has been applied already, and turns autocast off for its parts.
+        if not was_on or self.op.has_kernel_for_dispatch_key(key):
+            return self.call
+        return partial(_with_autocast, key, self.call)
 
     def written(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
         """The arguments that it writes."""
@@ -99,6 +119,11 @@ class Schema:
             return any(each.dtype in (torch.bool, torch.uint8) for each in tensors_in(args[1]))
         is_sized = self.argument("output_size", args, kwargs) is not None
         return not is_sized and self.argument("num_classes", args, kwargs, -1) < 0
+
+
+def _with_autocast(key: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with torch._C._SetExcludeDispatchKeyGuard(key, False):
+        return call(*args, **kwargs)
 
 
 # By the operation's id, since its hash is a Python function.

@@ -274,11 +274,12 @@ class Watch(DispatchMode):
 
 def _operation(op: Any, schema: Schema, args: Any, kwargs: Any, tensors: list[Tensor]) -> Operation:
     draws = schema.draws(args, kwargs)
+    # A custom operation's body is the program's code.
+    call = schema.call_for(tensors) if schema.is_aten else partial(call_back, op)
     return Operation(
         op,
         schema.label,
-        # A custom operation's body is the program's code.
-        partial(schema.call, *args, **kwargs) if schema.is_aten else partial(call_back, op, *args, **kwargs),
+        partial(call, *args, **kwargs),
         tensors,
         tensors if not schema.is_aten else schema.written(args, kwargs),
         schema.only_writes,
