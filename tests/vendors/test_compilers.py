@@ -65,7 +65,8 @@ def test_a_vendors_own_language(backend, language, tmp_path):
         rt.device("cpu").compile("axpy", language={language!r})
     with pytest.raises(rt.ArgumentError, match="unknown language"):
         device.compile("axpy", language="fortran")
-    print(y.numpy().tolist(), rt.device(require="compile").type != device.type)
+    with pytest.warns(RuntimeWarning, match="lacks compile"):
+        print(y.numpy().tolist(), rt.device(require="compile").type != device.type)
     """
     assert run_with_compiler(backend, tmp_path, script, f"compile_{language}") == "[2.0, 4.0, 6.0, 8.0] True"
 
