@@ -4,7 +4,11 @@ from infinirt_core._graphed.lookup cimport Lookup
 cdef extern from *:
     """
     #define infinirt_copy_call_slot(to, from) (((PyTypeObject*)(to))->tp_call = ((PyTypeObject*)(from))->tp_call)
+    #define infinirt_are_frames_intercepted() \
+        (_PyInterpreterState_GetEvalFrameFunc(PyInterpreterState_Get()) != _PyEval_EvalFrameDefault)
     """
+    # Whether a frame evaluator other than the interpreter's is installed, as Dynamo's is in a compiled call.
+    bint are_frames_intercepted "infinirt_are_frames_intercepted"()
     void copy_call_slot "infinirt_copy_call_slot"(object, object)
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from infinirt_core._graphed.lookup import Lookup
 
 if TYPE_CHECKING:
-    from cython.cimports.infinirt_core._graphed.method import copy_call_slot
+    from cython.cimports.infinirt_core._graphed.method import are_frames_intercepted, copy_call_slot
 
     from infinirt_core import cython_types as cython
 else:
@@ -20,6 +20,8 @@ class Bindable:
         _engine: Any
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if are_frames_intercepted():  # The subclass's Python frame tells a compiler to skip the engine's.
+            return type(self).__call__(self, *args, **kwargs)
         return Lookup.call(self._engine, args, kwargs)
 
     def __get__(self, instance: object, owner: object) -> Any:

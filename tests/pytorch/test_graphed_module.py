@@ -124,3 +124,22 @@ def test_a_transformers_model_is_saved_under_its_own_name(place, tmp_path):
     loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).to(place)
     assert loaded.config.architectures == ["LlamaForCausalLM"]
     assert have_same_bits(loaded.state_dict(), model.state_dict())
+
+
+def test_after_a_graph_break_the_compiler_leaves_the_engine_alone(place, monkeypatch):
+    from torch._dynamo import convert_frame
+
+    def broken(x):
+        torch._dynamo.graph_break()
+        return x * 2
+
+    def noting(code, *args, **kwargs):
+        files.add(code.co_filename)
+        return compile_frame(code, *args, **kwargs)
+
+    files, compile_frame, graphed = set(), convert_frame._compile, rt.graphed(broken)
+    monkeypatch.setattr(convert_frame, "_compile", noting)
+    compiled = torch.compile(lambda x: graphed(x + 1) + 1, backend="eager")
+    for x in torch.randn(4, 3, device=place):
+        assert torch.equal(compiled(x), (x + 1) * 2 + 1)
+    assert files == {__file__} and graphed.stats().replays == 3
