@@ -154,8 +154,7 @@ cdef class Guard:
     cdef Word* words
     cdef void** owners
     cdef ArrayCheck* arrays
-    # The places of every word, and of those that are no dict's counter. Each list ends with `word_count`.
-    cdef int* every
+    # The places of the words that are no dict's counter, and then `word_count`.
     cdef int* others
     # How many changes all watched dicts had had when every word last held.
     cdef size_t change_count

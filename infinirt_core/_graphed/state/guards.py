@@ -405,7 +405,6 @@ class Guard:
         self.words: Any = cython.NULL
         self.owners: Any = cython.NULL
         self.arrays: Any = cython.NULL
-        self.every: Any = cython.NULL
         self.others: Any = cython.NULL
         self.visit = self.array_count = self.change_count = 0
         self.word_count = -1
@@ -439,11 +438,11 @@ class Guard:
         was_collecting: cython.bint = pause_collector()
         change_count: cython.size_t = _change_count
         # Most words are counters, and these hold if no watched dict has changed.
-        visited: cython.p_int = self.others if change_count == self.change_count else self.every
+        skips_counters: cython.bint = change_count == self.change_count
         turn: cython.Py_ssize_t = 0
         checked: cython.Py_ssize_t = 0
         try:
-            while (place := visited[turn]) < self.word_count:
+            while (place := self.others[turn] if skips_counters else turn) < self.word_count:
                 turn += 1
                 if words[place].place[0] == words[place].content or place < checked:
                     continue
@@ -509,29 +508,26 @@ class Guard:
         total: cython.Py_ssize_t = 1
         for node in self.nodes:
             total += 4 + len(node.reads)
-        each: cython.size_t = (
-            cython.sizeof(Word) + cython.sizeof(cython.p_void) + 2 * cython.sizeof(cython.int)
-        )
+        each: cython.size_t = cython.sizeof(Word) + cython.sizeof(cython.p_void) + cython.sizeof(cython.int)
         free(self.words)
         self.words = cython.NULL
         self.words = cython.cast(cython.pointer[Word], zeroed(total, each + cython.sizeof(ArrayCheck) // 4))
         self.owners = cython.cast(cython.pp_void, self.words + total)
-        self.every = cython.cast(cython.p_int, self.owners + total)
-        self.others = self.every + total
-        self.arrays = cython.cast(cython.pointer[ArrayCheck], self.others + total)
+        self.arrays = cython.cast(cython.pointer[ArrayCheck], self.owners + total)
+        self.others = cython.cast(cython.p_int, self.arrays + len(self.nodes))
         total = self.array_count = self.change_count = 0
         for node in self.nodes:
             node.first_word = total
             total += node.note_words(self.words + total)
             for place in range(node.first_word, total):
-                self.every[place] = self.others[others] = place
+                self.others[others] = place
                 others += not _changes <= self.words[place].place < _changes + COUNTERS
                 _note(self.words, place, cython.NULL)
                 self.owners[place] = cython.cast(cython.p_void, node)
             if node.layout is not None:
                 self.arrays[self.array_count] = _check_for(node, node.bound)
                 self.array_count += 1
-        self.word_count = self.every[total] = self.others[others] = total
+        self.word_count = self.others[others] = total
         return 0
 
     def bind(self, expected: Any, value: Any, pending: list[Any], taken: set[Any]) -> cython.bint:

@@ -290,11 +290,12 @@ class Instructions(Calls):
                     self.refuse("it looks an argument up by its identity")
         elif action == Action.IS:
             first, second = self.peek(1), self.peek(2)
-            is_one_given: cython.bint = (id_of(first) in self.inputs) != (id_of(second) in self.inputs)
-            if type(first) is type(second) and is_one_given:
+            if type(first) is not type(second):
+                return 0
+            if (id_of(first) in self.inputs) != (id_of(second) in self.inputs):
                 if self.node_of(first) is not None or self.node_of(second) is not None:
                     self.refuse("it asks whether an argument is an object of its state")
-            elif type(first) is type(second) and isinstance(first, tuple) and len(first) == len(second) > 0:
+            elif isinstance(first, tuple) and len(first) == len(second) > 0:
                 # No key tells which tuple an argument is, and no guard which of two equal ones it read.
                 are_known: cython.bint = self.node_of(first) is not None and self.node_of(second) is not None
                 if is_same(first, second) if is_constant(first, 0) else not are_known:

@@ -13,10 +13,8 @@ from types import CodeType, FrameType, ModuleType
 from typing import Any, TypeAlias
 
 import torch
-from torch.nn.parameter import is_lazy
 
-from infinirt_core.libraries.torch.arrays import PLAIN_TYPES
-from infinirt_core.libraries.torch.storages import Tensor, is_dense, span_of
+from infinirt_core.libraries.torch.storages import Tensor, has_memory, is_dense, span_of
 from infinirt_core.plugin.arrays import Following
 
 Read: TypeAlias = tuple[str, Any, Any]
@@ -84,11 +82,9 @@ def fingerprint(value: Any, host_is_device: bool) -> Callable[[Any], object] | N
     if not isinstance(value, torch.Tensor):
         is_script = isinstance(value, (torch._C.ScriptModule, torch._C.ScriptMethod))
         return partial(_script_state, _script_names(getattr(value, "owner", value))) if is_script else None
-    is_plain = type(value) in PLAIN_TYPES
-    if value.layout is not torch.strided or value.is_nested or (not is_plain and is_lazy(value)):
-        return id
-    if not is_plain and hasattr(value, "__tensor_flatten__"):
-        return _inner_layouts
+    if not has_memory(value):
+        is_strided = value.layout is torch.strided and not value.is_nested
+        return _inner_layouts if is_strided and hasattr(value, "__tensor_flatten__") else id
     if value.is_cpu and not host_is_device:
         return _host_values
     # DLPack has no word for a lazy conjugate, whose imaginary part is a lazily negated view with gaps.

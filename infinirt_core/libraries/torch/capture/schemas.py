@@ -60,7 +60,9 @@ class Schema:
         # In inference mode, an operation such as `reshape` arrives whole, and gives a view or a copy.
         self.may_be_view = self.is_aten and op.is_view
         self.is_lift = self.name == "lift_fresh"
-        is_view = self.may_be_view and not (self.is_lift or op._can_decompose())
+        # A composite operation arrives whole there too, and its parts may have rules of autocast.
+        self.is_composite = self.is_aten and op._can_decompose()
+        is_view = self.may_be_view and not (self.is_lift or self.is_composite)
         is_metadata = (
             self.name in _METADATA or self.name.startswith("sym_") or namespace in _METADATA_NAMESPACES
         )
@@ -68,8 +70,6 @@ class Schema:
         is_reshaping = self.changes_layout and not name.startswith("resize")
         self.touches_nothing = is_view or is_metadata or is_reshaping
         self.is_allocation = self.name in _ALLOCATIONS or self.is_lift
-        # In inference mode such an operation arrives whole, and its parts may have rules of autocast.
-        self.is_composite = self.is_aten and op._can_decompose()
         self.is_pointwise = torch.Tag.pointwise in tags
         self.may_upload = self.name in _UPLOADS
         self.reaches_whole_storage = self.name.startswith(("as_strided", "resize"))
