@@ -6,7 +6,7 @@ import gc
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from inspect import isroutine
@@ -19,23 +19,32 @@ from infinirt_core._graphed.arrays import memory_of
 from infinirt_core._graphed.buckets.dims import Path
 from infinirt_core._graphed.buckets.shapes import Outline
 from infinirt_core._graphed.inputs import StaticInputs
-from infinirt_core._graphed.own_capture import OwnCaptured, is_users_function, works_of
+from infinirt_core._graphed.own_capture import OwnCaptured, is_users_function, libraries_to_lead, works_of
 from infinirt_core._graphed.results import Results, take_apart
 from infinirt_core._graphed.state.guards import Guard
-from infinirt_core._graphed.state.observe import Observation
-from infinirt_core.plugin.arrays import Captured, GraphDevice, Run, WarmUp
+from infinirt_core._graphed.state.observe import Mode, Observation
+from infinirt_core._graphed.tracing import Tracer, can_trace
+from infinirt_core.plugin.arrays import COLLECTIVE, Captured, GraphDevice, Run, WarmUp
 from infinirt_core.plugin.errors import Uncapturable
 
 CHANGES_STATE = "it changes Python state"
 
 
-@dataclass(frozen=True)
+class OtherRoute(Exception):
+    """A capture or a dry run was stopped at a library or an extension, and the call must start again."""
+
+
+@dataclass
 class Options:
-    """`frozen` has the rest of each frozen path by its first name."""
+    """`frozen` has the rest of each frozen path by its first name.
+
+    `traces` is set once the function is seen to call an extension. Its streams are then checked.
+    """
 
     whole: frozenset[int]
     frozen: dict[str, list[Path]]
     reuse_outputs: bool
+    traces: bool = False
 
 
 class Attempt:
@@ -71,6 +80,15 @@ class Attempt:
             options.frozen,
             device.device is None or device.device._context.has_host_access,
         )
+        self.is_ahead, self._tracer = mode == Mode.AHEAD, None
+        if can_trace(device.device):
+            led = [] if call.family.library else libraries_to_lead([*call.arrays, *self.observation.arrays])
+            self.observation.are_lenders_led = any(not each.captures for each in led)
+            self.observation.stops_at_extensions = not options.traces and mode > Mode.PLAIN
+            if options.traces and mode in (Mode.PLAIN, Mode.AHEAD):
+                self._tracer = Tracer(device.device, self.observation)
+                if not call.family.library:
+                    self._tracer.follow(call.stream._use().handle)
 
     def warm_up(self, pool: GraphPool, is_dry: bool = False) -> None:
         """Call it, for its `result` and the library's `findings`. Only a dry run raises `Uncapturable`."""
@@ -81,8 +99,17 @@ class Attempt:
             self.result, warm_up = self.device.warm_up(self._run(call.arrays, pool), is_dry)
         self.findings = warm_up
         warm_up.obstacle = warm_up.obstacle or self.observation.obstacle
+        if (tracer := self._tracer) is not None and not is_dry:
+            warm_up.obstacle = warm_up.obstacle or tracer.obstacle or COLLECTIVE * tracer.has_collectives
         warm_up.can_be_undone &= not self.observation.uses_extensions
         self._judge(describe() == before)
+
+    def has_unchecked_extensions(self) -> bool:
+        """Whether a plain call has met one with no tracer. The next will have one."""
+        is_unchecked = self.observation.has_met_extension and not self._options.traces
+        if is_unchecked := is_unchecked and can_trace(self.device.device):
+            self._options.traces = True
+        return is_unchecked
 
     def work_done(self) -> object:
         """What shows whether a run has queued work to set something up."""
@@ -101,20 +128,22 @@ class Attempt:
         with self._undone_on_failure(True):
             self.device.capture(self._run(self._call.arrays, pool), WarmUp())
 
-    def capture(self, pool: GraphPool, warm_up: Any) -> None:
+    def capture(self, pool: GraphPool, warm_up: Any, room: int) -> None:
         """Nothing runs. Any failure is raised as `Uncapturable`: a plain call raises the user's again."""
         observation, call = self.observation, self._call
         counts = _reference_counts(call)
         # The library gets views of its own, which it may keep.
         arrays = self.inputs.arrays() if call.family.library else call.arrays
         with self._undone_on_failure(True):
-            result, self.captured = self.device.capture(self._run(arrays, pool), warm_up)
+            result, self.captured = self.device.capture(self._run(arrays, pool, room), warm_up)
             if self.captured.work is not None:
                 adopt(self.captured.graph._use(), self.captured.work)
             self._judge(True)
             are_reused = self._options.reuse_outputs or bool(self.change)
             self.results = Results(result, call, self.inputs, observation, self.device, are_reused)
-            del result, arrays
+            self.captured.keep_results(self.results.arrays)
+            self.captured.has_collectives |= self._tracer is not None and self._tracer.has_collectives
+            del result, arrays, self.results.arrays[:]
             if isinstance(self.captured, OwnCaptured):
                 self.captured.check_transfers(observation.host_arrays())
             if observation.uses_runtime and any(map(is_users_function, works_of(self.captured.graph._use()))):
@@ -151,7 +180,7 @@ class Attempt:
         entry.exclusive = guard if self.observation.has_written else None
         return guard
 
-    def _run(self, arrays: Sequence[Any], pool: GraphPool) -> Run:
+    def _run(self, arrays: Sequence[Any], pool: GraphPool, room: int = 0) -> Run:
         observation, call = self.observation, self._call
 
         def capture(stream: Any, watchers: Any) -> Any:
@@ -160,7 +189,9 @@ class Attempt:
             return block
 
         make: Callable[[], Any] = partial(observation.run, call.function, *call.split(call.args))
-        return Run(make, arrays, observation.arrays, observation.path_of, observation.refer_to, pool, capture)
+        make = make if self._tracer is None else partial(self._tracer.run, make)
+        state = observation.arrays, observation.path_of, observation.refer_to
+        return Run(make, arrays, *state, pool, capture, self.is_ahead, room, self._tracer)
 
     def _judge(self, are_arrays_as_before: bool) -> None:
         call, library = self._call, self._call.family.library
@@ -180,15 +211,22 @@ class Attempt:
     def _undone_on_failure(self, is_trial: bool) -> Iterator[None]:
         library = self._call.family.library
         self._settings = library and library.settings()
+        observation = self.observation
         try:
-            yield
+            with nullcontext() if self._tracer is None else self._tracer.open(not is_trial):
+                yield
         except BaseException as error:
             if not is_trial:
                 raise
-            self.observation.undo()
+            observation.undo()
             if not isinstance(error, Exception):
                 raise
-            reason = self.observation.obstacle or f"its capture raised {error!r}".partition("\\n")[0]
+            is_stopped = observation.stops_at_extensions and observation.has_met_extension
+            if is_stopped and not observation.has_met_library:
+                self._options.traces = True
+                raise OtherRoute from None
+            reason = observation.obstacle or (self._tracer and self._tracer.obstacle)
+            reason = reason or f"its capture raised {error!r}".partition("\\n")[0]
             raise Uncapturable(reason) from error
 
 

@@ -1,10 +1,13 @@
-"""A graphed function's graphs, kept within a budget and let go when they can never be used again."""
+"""A graphed function's graphs, let go when they can never be used again."""
 
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Collection
 from functools import partial
 from operator import attrgetter, itemgetter
+from threading import get_ident
+from time import monotonic, sleep
 from typing import Any, Protocol
 from weakref import ref
 
@@ -13,10 +16,15 @@ from infinirt_core._graphed.state.guards import Guard
 from infinirt_core._memory.allocation import Allocation
 from infinirt_core._memory.region import Region
 
+_LONGEST_WAIT = 1.0
+
 
 class Cached(Protocol):
     def blocks(self) -> dict[int, int]:
         """The size of each block that dropping it would free, by a number that all its users give."""
+
+    def lend_state(self) -> Collection[object]:
+        """As that of `Captured`."""
 
 
 class _Lease:
@@ -26,11 +34,10 @@ class _Lease:
 class GraphCache:
     """`variants` has those of each key, newest first. The caller holds a lock."""
 
-    def __init__(self, limit: int, max_bytes: int | None) -> None:
+    def __init__(self, limit: int) -> None:
         self.variants: dict[Any, list[Variant]] = {}
         self.limit = limit
         self.evictions = self.nbytes = 0
-        self._max_bytes = max_bytes
         self._all: dict[Variant, None] = {}
         self._users: Counter[int] = Counter()
         # The variants as they were last sorted, oldest use last. One that was used since is passed over.
@@ -43,13 +50,14 @@ class GraphCache:
         return len(self._all)
 
     def add(self, key: object, entry: Cached, guard: Guard | None, use: int) -> Variant:
-        """The variant is released as soon as something that its guard needs is dropped or closed."""
+        """The variant is released as soon as its state or a part of its guard is dropped or closed."""
         self.sweep()
         variant = Variant()
         variant.last_use = use
         variant.key, variant.guard, variant.entry, variant.blocks = key, guard, entry, entry.blocks()
         release = partial(_release, ref(variant), self._released)
-        variant.watches = [ref(_watchable(each), release) for each in (guard.watched() if guard else ())]
+        watched = *(guard.watched() if guard else ()), *entry.lend_state()
+        variant.watches = [ref(_watchable(each), release) for each in watched]
         self.variants.setdefault(key, []).insert(0, variant)
         self._all[variant] = None
         for block, size in variant.blocks.items():
@@ -57,11 +65,20 @@ class GraphCache:
             self._users[block] += 1
         return variant
 
-    def drop_outdated(self) -> None:
-        """Drop the graphs of arrays that have moved to other memory, as a model's do when it is converted."""
-        for variant in list(self._all):
-            if (entry := variant.entry) is not None and entry.captured.has_lost_state():
-                self.remove(variant)
+    def holds(self, block: int) -> bool:
+        return block in self._users
+
+    def alive(self) -> list[Variant]:
+        """It needs no lock."""
+        return [each for each in list(self._all) if each.entry is not None]
+
+    def release_all(self) -> bool:
+        """Evict every graph, and say whether there were any. It needs no lock."""
+        variants = self.alive()
+        self.evictions += len(variants)
+        for variant in variants:
+            _release(ref(variant), self._released, None)
+        return bool(variants)
 
     def keep_below_limit(self) -> None:
         while len(self) >= self.limit:
@@ -71,10 +88,6 @@ class GraphCache:
         """The entry that was used last, or None."""
         self.sweep()
         return max(self._all, key=attrgetter("last_use")).entry if self._all else None
-
-    def keep_to_budget(self) -> None:
-        while self._max_bytes is not None and self.nbytes > self._max_bytes:
-            self.evict()
 
     def evict(self) -> None:
         while True:
@@ -123,3 +136,7 @@ def _release(reference: ref[Variant], released: list[ref[Variant]], dead: object
     if (variant := reference()) is not None and variant.entry is not None:
         released.append(reference)
         variant.guard = variant.entry = None
+        # The state's memory is freed once this returns, and another thread may have passed the guard.
+        deadline = monotonic() + _LONGEST_WAIT
+        while dead is not None and variant.replayer not in (0, get_ident()) and monotonic() < deadline:
+            sleep(0)

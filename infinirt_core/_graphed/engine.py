@@ -13,19 +13,22 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from inspect import Signature
+from math import inf
 from typing import Any
+from weakref import WeakValueDictionary
 
 from infinirt_core._graph.nodes import calling_line
 from infinirt_core._graph.record.pool import GraphPool
 from infinirt_core._graphed.arguments.call import Call
 from infinirt_core._graphed.arguments.pytree import end_trial, leaves_of, tensors_in
 from infinirt_core._graphed.arrays import LibraryArrays, memory_of
-from infinirt_core._graphed.attempt import Attempt, Options, settled
+from infinirt_core._graphed.attempt import Attempt, Options, OtherRoute, settled
 from infinirt_core._graphed.backoff import Backoff
 from infinirt_core._graphed.buckets.fit import Buckets, Fit
 from infinirt_core._graphed.buckets.shapes import Outline, ResultShapes, Uncuttable
+from infinirt_core._graphed.budget import Budget
 from infinirt_core._graphed.cache import GraphCache
-from infinirt_core._graphed.inputs import StaticInputs
+from infinirt_core._graphed.inputs import GROWTH, SharedBlock, StaticInputs
 from infinirt_core._graphed.lookup import Lookup
 from infinirt_core._graphed.own_capture import OwnDevice
 from infinirt_core._graphed.replay import Entry, Variant
@@ -54,9 +57,13 @@ class _Warm:
     warm_up: WarmUp
     is_full: bool
     shapes: ResultShapes
+    is_traced: bool = False
 
     def blocks(self) -> dict[int, int]:
         return {}
+
+    def lend_state(self) -> tuple[()]:
+        return ()
 
 
 class Engine(Lookup):
@@ -67,16 +74,17 @@ class Engine(Lookup):
         static: frozenset[str],
         params: frozenset[str],
         buckets: Buckets | None,
-        cache: GraphCache,
+        budget: Budget,
         options: Options,
         pool: GraphPool | None,
     ) -> None:
-        super().__init__(function, signature, static, params, buckets, cache)
-        self.options, self.is_frozen = options, False
+        super().__init__(function, signature, static, params, buckets, budget)
+        self.options = options
         self.margins: dict[int, int] = {}
         self._pool = pool
         self._pools: dict[object, GraphPool] = {}
-        self._backoff, self._warm_ups, self._fruitless = Backoff(), GraphCache(_MOST_WARM_UPS, None), 0
+        self._shared_inputs: WeakValueDictionary[object, SharedBlock] = WeakValueDictionary()
+        self._backoff, self._warm_ups, self._fruitless = Backoff(), GraphCache(_MOST_WARM_UPS), 0
         # Whether the function was seen to use our streams. None until a plain call has been watched.
         self._uses_runtime: bool | None = None
         self._is_new, self._is_in_first_call = True, False
@@ -97,6 +105,7 @@ class Engine(Lookup):
             reason in (FIRST_CALL, _SHORTER_CALL) or "largest bucket" in reason or _LOCATED.match(reason)
         )
         with self.lock:
+            self.budget.give_way()
             self.tally.count(reason if is_general else f"{calling_line()}: {reason}")
 
     def learn_strides(self, call: Call) -> bool:
@@ -114,6 +123,8 @@ class Engine(Lookup):
             attempt.try_capture(self.pool_for(device))
         except Uncapturable as obstacle:
             self.makes_dense = isinstance(obstacle.__cause__, ArgumentError)
+        except OtherRoute:
+            pass
         if self.buckets is not None:
             self.buckets.forget()
         return self.makes_dense
@@ -124,7 +135,7 @@ class Engine(Lookup):
         is_made_dense = call.makes_dense and not all(each.is_contiguous for each in call.tensors)
         if call.fit.obstacle and not is_made_dense:
             raise Uncapturable(call.fit.obstacle)
-        if self.is_frozen:
+        if self.budget.is_frozen:
             lengths = call.fit.dimensions.describe(call.fit.bucket) if call.fit.bucket else ""
             bucket = lengths and f" in the bucket for {lengths}"
             raise Uncapturable(f"it is frozen, and no graph{bucket} is for these arguments and this state")
@@ -153,7 +164,11 @@ class Engine(Lookup):
     def _warm_up_or_capture(
         self, call: Call, variants: list[Variant], warm: _Warm | None, has_failed: bool
     ) -> Any:
-        if warm is None and (call.family.library or has_failed):
+        if warm is not None and self.options.traces and not warm.is_traced:
+            for variant in variants:
+                self._warm_ups.remove(variant)
+            warm = None
+        if warm is None and (call.family.library or has_failed or self.options.traces):
             return self._warm_up(call)
         if warm is not None and call.family.library and not self._knows_shapes(warm.shapes, call):
             return self._warm_up(call, [warm.shapes])
@@ -189,9 +204,11 @@ class Engine(Lookup):
                 raise
             device, obstacle = OwnDevice(None), str(error)
         is_new, self._is_new = self._is_new, False
-        if is_new and call.family.library and not (obstacle or self.buckets or len(self.cache)):
+        is_new = is_new and not (obstacle or self.buckets or len(self.cache) or self.options.traces)
+        if is_new and call.family.library:
             return self._first_call(call, device)
-        self.cache.drop_outdated()
+        self.budget.give_way()
+        is_traced = self.options.traces
         attempt = Attempt(self.options, call, device, Mode.PLAIN)
         self._watch(attempt, device)
         result, warm_up = attempt.result, attempt.findings
@@ -213,8 +230,8 @@ class Engine(Lookup):
                 self.admit(call)
                 shapes = ResultShapes(call.fit, self.options.whole)
                 shapes.learn(call.fit.lengths, outline)
-        if not (obstacle or learners):
-            self._keep_warm_up(call, attempt, _Warm(warm_up, not call.fit.is_short, shapes))
+        if not (attempt.has_unchecked_extensions() or obstacle or learners):
+            self._keep_warm_up(call, attempt, _Warm(warm_up, not call.fit.is_short, shapes, is_traced))
         elif obstacle and not is_retry:
             self._fail(call, obstacle)
         self._count(obstacle or (_SHORTER_CALL if learners else earlier or FIRST_CALL))
@@ -283,22 +300,10 @@ class Engine(Lookup):
     def _capture(self, call: Call, warm: _Warm | None) -> Any:
         device, fit = call.family.device_for(call), call.fit
         shapes = ResultShapes(fit, self.options.whole) if warm is None else warm.shapes
-        warm_up, mode = (None, Mode.FIRST_CAPTURE) if warm is None else (warm.warm_up, Mode.CAPTURE)
         self.make_room(call, device)
         with self.tally.timing():
             while True:
-                inputs = StaticInputs(call, device, fit.padded, self.margins, None)
-                if (
-                    call.family.library
-                    and warm is not None
-                    and not warm.is_full
-                    and warm.warm_up.can_be_undone
-                ):
-                    inputs.fill_from(call)
-                    warm_up = settled(partial(self.dry_run, call, device, inputs), None).findings
-                if call.family.library:
-                    inputs.fill_from(call)
-                attempt = self.record(call, device, inputs, warm_up, mode)
+                attempt, need = self._record_call(call, device, warm)
                 shapes.learn(fit.bucket, attempt.results.outline)
                 entry = self.instantiate(attempt, call, shapes)
                 if attempt.change or not (margins := entry.margins_needed(call)):
@@ -309,13 +314,43 @@ class Engine(Lookup):
             guard = None
             if not (attempt.change or keeps_tensors or attempt.observation.has_set_up):
                 guard = attempt.seal(call, entry)
+        if keeps_inputs:  # No other graph may write what the program now has.
+            self._shared_inputs.clear()
+            self.cache.clear() if attempt.inputs.are_shared else None
         if guard is None:
             return self._run_once(call, attempt, entry, keeps_inputs)
         if fit.is_short and call.family.library is None:
             self.can_cut(entry, call)
         self._knows_shapes(shapes, call)
-        self.keep(call, entry, guard)
+        _state = entry.lend_state()  # Another thread must not free it before the replay.
+        self.keep(call, entry, guard).need = need
         return self.replay(entry, call) if self._knows_shapes(shapes, call) else self.learn_shapes(call)
+
+    def _record_call(self, call: Call, device: GraphDevice, warm: _Warm | None) -> tuple[Attempt, int]:
+        """Return its capture, and the bytes that this was expected to need."""
+        shapes = call.fit.padded
+        if warm is None or call.family.library is None:
+            inputs = StaticInputs(call, device, shapes, self.margins, None)
+            return self.record(call, device, inputs, None, Mode.CAPTURE if warm else Mode.FIRST_CAPTURE), 0
+        warm_up, may_share = warm.warm_up, not self.options.reuse_outputs
+        given = sum(each.nbytes for each in call.tensors)
+        is_renewed = self.budget.admit(given + warm_up.nbytes, may_share)
+        inputs = StaticInputs(
+            call, device, shapes, self.margins, None, self._shared_inputs if may_share else None
+        )
+        # Other graphs' replays, on any stream, may be using shared inputs before this and after it.
+        wait = partial(device.device._context.await_all, inf) if inputs.are_shared else bool
+        wait()
+        try:
+            if not warm.is_full and warm_up.can_be_undone:
+                inputs.fill_from(call)
+                warm_up = settled(partial(self.dry_run, call, device, inputs, False), None).findings
+                is_renewed |= self.budget.admit(given + warm_up.nbytes, may_share)
+            inputs.fill_from(call)
+            room = int(warm_up.nbytes * GROWTH) * is_renewed
+            return self.record(call, device, inputs, warm_up, Mode.CAPTURE, room), given + warm_up.nbytes
+        finally:
+            wait()
 
     def _run_once(self, call: Call, attempt: Attempt, entry: Entry, keeps_inputs: bool) -> Any:
         """The capture had effects that no plain call had shown. Its graph serves this call if it can."""
@@ -334,7 +369,7 @@ class Engine(Lookup):
         return result
 
     def record(
-        self, call: Call, device: GraphDevice, inputs: StaticInputs, warm_up: Any, mode: int
+        self, call: Call, device: GraphDevice, inputs: StaticInputs, warm_up: Any, mode: int, room: int = 0
     ) -> Attempt:
         attempt = Attempt(self.options, call, device, mode, inputs)
         capturing = [each for each in loaded_libraries() if each.captures]
@@ -343,7 +378,7 @@ class Engine(Lookup):
         )
         attempt.observation.stops_at_libraries = bool(capturing) and is_open
         try:
-            attempt.capture(self.pool_for(device), warm_up)
+            attempt.capture(self.pool_for(device), warm_up, room)
         except Uncapturable:
             if not attempt.observation.has_met_library:
                 raise
@@ -354,9 +389,12 @@ class Engine(Lookup):
             raise OtherRoute from None
         return attempt
 
-    def dry_run(self, call: Call, device: GraphDevice, inputs: StaticInputs) -> Attempt:
+    def dry_run(
+        self, call: Call, device: GraphDevice, inputs: StaticInputs, is_ahead: bool = True
+    ) -> Attempt:
         """Run the function so that its library compiles and tunes. Its writes to tensors are undone."""
         attempt = Attempt(self.options, call, device, Mode.AHEAD, inputs)
+        attempt.is_ahead = is_ahead
         attempt.warm_up(self.pool_for(device), is_dry=True)
         return attempt
 
@@ -373,16 +411,19 @@ class Engine(Lookup):
 
     def keep(self, call: Call, entry: Entry, guard: Guard) -> Variant:
         self.tally.captures, self._fruitless = self.tally.captures + 1, 0
-        self._backoff.forget(call.key)
         self.cache.keep_below_limit()
         variant: Variant = self.cache.add(call.key, entry, guard, self.calls)
-        self.cache.keep_to_budget()
+        self.budget.enforce()
+        if variant.entry is None:
+            self._backoff.begin(call.key, self.budget.excess(sum(variant.blocks.values())))
+        else:
+            self._backoff.forget(call.key)
         return variant
 
     def make_room(self, call: Call, device: GraphDevice) -> None:
         cache = self.cache
         cache.limit = min(cache.limit, device.device.capabilities["graph"].limits.get("graphs", cache.limit))
-        cache.drop_outdated()
+        self.budget.device, self.budget.pool = device, self.pool_for(device)
         for variant in list(cache.variants.get(call.key, ())) if call.family.library is None else ():
             # Our graph holds the other libraries' arrays that it uses, and so cannot see them dropped.
             if variant.guard is not None and variant.guard.follows_library_arrays():
@@ -402,7 +443,7 @@ class Engine(Lookup):
             self.margins[place] = max(LEAST_MARGIN, 1 << (spare - 1).bit_length(), self.margins.get(place, 0))
 
     def retire(self, variant: Variant) -> None:
-        if not self.is_frozen:
+        if not self.budget.is_frozen:
             self.cache.remove(variant)
 
     # The shapes of a padded call's results.
@@ -410,7 +451,7 @@ class Engine(Lookup):
     def can_cut(self, entry: Entry, call: Call) -> bool:
         """Whether those are known for a call's lengths. Our own captures run nothing, and so can be asked."""
         if call.family.library is None and not self._knows_shapes(entry.shapes, call):
-            with self.tally.timing():
+            with self.tally.timing(), suppress(OtherRoute):
                 for short in call.fit.shortest():
                     with suppress(Uncapturable):
                         self.probe(entry, call, short, Mode.CAPTURE)
@@ -443,7 +484,3 @@ def _outline_trials(call: Call) -> list[Any]:
         return [(each.key, list(map(memory_of, each.tensors))) for each in found]
     except Uncapturable:
         return []
-
-
-class OtherRoute(Exception):
-    """A function that takes no arrays has turned out to compute with a library."""

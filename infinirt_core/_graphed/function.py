@@ -19,6 +19,7 @@ from infinirt_core._graphed.arrays import LibraryArrays
 from infinirt_core._graphed.attempt import Options
 from infinirt_core._graphed.buckets.dims import Path, read_path
 from infinirt_core._graphed.buckets.fit import Buckets
+from infinirt_core._graphed.budget import Budget
 from infinirt_core._graphed.cache import GraphCache
 from infinirt_core._graphed.engine import Engine
 from infinirt_core._graphed.method import Bindable, call_natively
@@ -71,8 +72,9 @@ class Graphed(Bindable, metaclass=ABCMeta):
     if it is above the largest bucket, or if its results cannot be cut.
 
     It keeps up to `max_graphs` graphs and `max_bytes` of their memory, which it shares with other users of
-    `pool`. A graph is let go when the state that it uses is. A deep copy or a pickle has the same options, an
-    empty cache and a pool of its own.
+    `pool`. With no `max_bytes`, all functions' graphs together take at most a quarter of the device. A graph
+    is let go when the state that it uses is. A deep copy or a pickle has the same options, an empty cache and
+    a pool of its own.
 
     A PyTorch module or function takes no stream: it is ordered with PyTorch's current one, and takes and
     returns PyTorch's tensors. Its first call is a plain one, and the next with the same key is captured.
@@ -111,14 +113,14 @@ class Graphed(Bindable, metaclass=ABCMeta):
         read = Buckets(buckets, dims, pad, signature, static | params)
         if pool is not None and not isinstance(pool, GraphPool):
             wrong_type(pool, "pool", "a GraphPool")
-        budget = None if max_bytes is None else as_size(max_bytes, "max_bytes")
-        cache = GraphCache(as_int(max_graphs, "max_graphs", 1, 1 << 62), budget)
+        cache = GraphCache(as_int(max_graphs, "max_graphs", 1, 1 << 62))
+        budget = Budget(cache, None if max_bytes is None else as_size(max_bytes, "max_bytes"))
         paths: dict[str, list[Path]] = {}
         for first, *rest in map(read_path, frozen):
             paths.setdefault(first, []).append(tuple(rest))
         options = Options(frozenset(whole), paths, reuse_outputs)
         self._engine = Engine(
-            function, signature, static, params, read if read.sizes else None, cache, options, pool
+            function, signature, static, params, read if read.sizes else None, budget, options, pool
         )
         if models and models[0][0].captures:
             self._engine.library_arrays = LibraryArrays(models[0][0])
@@ -169,7 +171,7 @@ class Graphed(Bindable, metaclass=ABCMeta):
 
     def freeze(self) -> None:
         """Forbid calls to capture. One that finds no graph then runs eagerly, and `stats` counts it."""
-        self._engine.is_frozen = True
+        self._engine.budget.is_frozen = True
 
     def stats(self) -> GraphedStats:
         """Return the counts of its calls so far, and of what its cache holds."""

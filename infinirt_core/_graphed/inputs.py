@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
@@ -16,6 +16,9 @@ from infinirt_core.plugin.errors import ArgumentError, ArgumentTypeError, Uncapt
 
 # A static input with a strided view's strides may span this many times its bytes, or this many bytes.
 _MOST_SPREAD, _SMALL_SPAN = 16, 4 << 20
+_LEAST_SHARED = 1 << 20
+# Memory that has been outgrown is replaced by this many times what is needed now.
+GROWTH = 1.5
 _CHANNELS_LAST = 0, 2, 3, 1
 
 
@@ -65,10 +68,18 @@ def dense_strides(shape: Shape, order: Sequence[int]) -> Shape:
     return tuple(strides)
 
 
+class SharedBlock:
+    """An array and our view of it, in which the static inputs of several graphs lie."""
+
+    def __init__(self, pair: tuple[Any, ...]) -> None:
+        self.pair = pair
+
+
 class StaticInputs:
     """`tensors` are our views of them, and `margins` the bytes that each has spare on either side.
 
     They have a call's kinds and these shapes, and lie in the memory of `larger` ones if there are any.
+    Otherwise large ones take the blocks in `shared`, where those fit, and then the inputs `are_shared`.
     `constants` has a run of each padded one's pad, by its place.
     """
 
@@ -79,7 +90,9 @@ class StaticInputs:
         shapes: Sequence[Shape],
         margins: Mapping[int, int],
         larger: StaticInputs | None,
+        shared: MutableMapping[object, SharedBlock] | None = None,
     ) -> None:
+        self.are_shared, self._held = False, list[SharedBlock]()
         self._family, self._device, self._paddings = call.family, device, call.fit.dimensions.paddings
         self._kinds = call.kinds or list(map(call.family.kind_of, call.arrays))
         self.margins: Mapping[int, int] = dict(margins) if larger is None else larger.margins
@@ -92,12 +105,32 @@ class StaticInputs:
             if larger is None:
                 _check_spread(like, padding := self._paddings[place])
                 count = (start + like._above + self.margins.get(place, 0)) // tensor.dtype.itemsize
-                flat = view_over(tensor._allocation, 0, tensor, (count,), None)
-                self.blocks.append(call.family.empty(call.stream, self._kinds[place], flat))
+                self.blocks.append(self._block_for(call, place, count, shared))
                 if padding is not None:
                     self.constants[place] = device.device.full(like.size, _pad_for(padding, like), like.dtype)
             block = self.blocks[place][1]
             self.tensors.append(view_over(block._allocation, block._offset + start, like, None, None))
+
+    def _block_for(
+        self, call: Call, place: int, count: int, shared: MutableMapping[object, SharedBlock] | None
+    ) -> Any:
+        tensor, kind = call.tensors[place], self._kinds[place]
+
+        def allocate(count: int) -> Any:
+            return self._family.empty(
+                call.stream, kind, view_over(tensor._allocation, 0, tensor, (count,), None)
+            )
+
+        if shared is None or count * tensor.dtype.itemsize < _LEAST_SHARED:
+            return allocate(count)
+        if (block := shared.get((place, kind))) is not None and block.pair[1].size >= count:
+            self.are_shared = True
+        else:
+            block = shared[place, kind] = SharedBlock(
+                allocate(count if block is None else int(count * GROWTH))
+            )
+        self._held.append(block)
+        return block.pair
 
     def arrays(self) -> list[Any]:
         """New views for the function, so that it can be seen to keep one."""

@@ -1,4 +1,5 @@
 cimport cython
+from cpython.pythread cimport PyThread_get_thread_ident
 from infinirt_core._api.tensor cimport TensorView
 from infinirt_core._engine.lock cimport Lock
 from infinirt_core._graphed.arguments.call cimport Call, Role, new_call
@@ -10,7 +11,7 @@ from infinirt_core._graphed.state.observe cimport Observation, observation_here
 
 
 cdef class Lookup:
-    cdef readonly object function, cache, tally, buckets
+    cdef readonly object function, cache, budget, tally, buckets
     cdef readonly Lock lock
     cdef object _signature, _static, _params
     # The names and roles of the positional parameters.

@@ -21,6 +21,7 @@ from infinirt_core.plugin.callbacks import call_back
 from infinirt_core.plugin.errors import Uncapturable
 
 if TYPE_CHECKING:
+    from cython.cimports.cpython.pythread import PyThread_get_thread_ident
     from cython.cimports.infinirt_core._graphed.arguments.call import Role
     from cython.cimports.infinirt_core._graphed.state.guards import Verdict
 
@@ -33,6 +34,7 @@ if not cython.compiled:  # The .pxd provides these.
     from infinirt_core._graphed.state.observe import observation_here
 
 ALIASED = "something that it writes overlaps an argument"
+_UNFROZEN = "it has a collective, which is replayed only after `freeze`, so that all ranks agree"
 _OWN_ARRAYS = cython.declare(Arrays, Arrays())
 _ANOTHER_PATH = cython.declare(object, ANOTHER_PATH)
 
@@ -51,10 +53,11 @@ class Lookup:
         static: frozenset[str],
         params: frozenset[str],
         buckets: Any,
-        cache: Any,
+        budget: Any,
     ) -> None:
         self.function, self._signature, self._static, self._params = function, signature, static, params
-        self.buckets, self.cache, self._variants, self.tally = buckets, cache, cache.variants, Tally()
+        self.buckets, self.budget, self.tally = buckets, budget, Tally()
+        self.cache, self._variants = budget.cache, budget.cache.variants
         self.uses: dict[type, int] = {}
         self.library_arrays: LibraryArrays | None = None
         self.prefers_own, self.calls, self.replays = False, 0, 0
@@ -209,6 +212,8 @@ class Lookup:
         variant: Variant
         self.lock.acquire()
         try:
+            if not self.calls & 15:
+                self.budget.give_way()
             for variant in Lookup.matching(self, self._variants, call):
                 entry: Entry | None = variant.entry
                 if entry is None:
@@ -220,8 +225,16 @@ class Lookup:
                     self.retire(variant)  # type: ignore[attr-defined]
                 elif call.plan_key not in entry.transfers and not self.can_cut(entry, call):  # type: ignore[attr-defined]
                     return self.learn_shapes(call)  # type: ignore[attr-defined]
-                elif (result := Lookup.replay(self, entry, call)) is not _ANOTHER_PATH:
-                    return result
+                elif entry.has_collectives and not self.budget.is_frozen:
+                    raise Uncapturable(_UNFROZEN)
+                elif variant.entry is not None:
+                    variant.replayer = PyThread_get_thread_ident()
+                    try:
+                        result = Lookup.replay(self, entry, call)
+                    finally:
+                        variant.replayer = 0
+                    if result is not _ANOTHER_PATH:
+                        return result
             return self.miss(call)  # type: ignore[attr-defined]
         finally:
             self.lock.release()

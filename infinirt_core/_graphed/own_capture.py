@@ -40,13 +40,15 @@ class OwnDevice:
     def warm_up(self, run: Run, is_dry: bool) -> tuple[Any, WarmUp]:
         return run.call(), WarmUp()
 
+    def memory(self) -> tuple[int, int]:
+        (free, total), stats = self.device._driver.mem_info(), self.device.memory_stats()
+        return free + stats.cached + stats.graphs, total
+
     def capture(self, run: Run, warm_up: WarmUp | None) -> tuple[Any, Captured]:
         block: Any = run.capture(self._stream, None)  # type: ignore[arg-type]
         with block as graph, ExitStack() as stack:
-            for library in loaded_libraries():
-                # Another library's work would otherwise run once, and be missed by every replay.
-                is_used = any(isinstance(each, library.base) for each in (*run.inputs, *run.state))
-                if is_used and (redirection := library.use_stream(self._stream)) is not None:
+            for library in libraries_to_lead([*run.inputs, *run.state]):
+                if (redirection := library.use_stream(self._stream)) is not None:
                     stack.enter_context(redirection)
             result = run.call()
         if block.has_host_views:
@@ -128,6 +130,11 @@ class OwnCaptured(Captured):
         recording.set_resources(
             [moved.get(each, each) if type(each) is Block else each for each in recording.resources]
         )
+
+
+def libraries_to_lead(arrays: list[Any]) -> list[Any]:
+    """Those that a capture sends to its stream, since their work would otherwise run only once."""
+    return [each for each in loaded_libraries() if any(isinstance(array, each.base) for array in arrays)]
 
 
 def works_of(recording: Recording) -> list[Any]:

@@ -21,10 +21,10 @@ from infinirt_core._engine.host_call import name_of
 from infinirt_core._graphed.arguments.call import Call
 from infinirt_core._graphed.arguments.pytree import tensors_in
 from infinirt_core._graphed.arrays import span_of
-from infinirt_core._graphed.attempt import CHANGES_STATE, Attempt, settled
+from infinirt_core._graphed.attempt import CHANGES_STATE, Attempt, OtherRoute, settled
 from infinirt_core._graphed.buckets.fit import Fit
 from infinirt_core._graphed.buckets.shapes import ResultShapes
-from infinirt_core._graphed.engine import KEEPS_TENSOR, LEAST_MARGIN, SETS_UP, Engine, OtherRoute
+from infinirt_core._graphed.engine import KEEPS_TENSOR, LEAST_MARGIN, SETS_UP, Engine
 from infinirt_core._graphed.inputs import StaticInputs, leading
 from infinirt_core._graphed.own_capture import OwnCaptured
 from infinirt_core._graphed.replay import Entry, Variant
@@ -64,6 +64,7 @@ def _prepare_once(engine: Engine, example: Call) -> bool:
     except Uncapturable:
         return True
     to_undo: list[Attempt] = []
+    engine.budget.is_prepared = True
     try:
         with engine.tally.timing():
             if example.leaves.on_trial and example.family.library:

@@ -36,7 +36,7 @@ cdef class Entry:
     cdef list written, surely_written
     # The places of the inputs that a kernel may reach past.
     cdef readonly list overrun
-    cdef readonly bint has_data_guards
+    cdef readonly bint has_data_guards, has_collectives
     cdef bint has_bare_result
     # Each `Transfer` so far, by a call's `plan_key`.
     cdef dict transfers
@@ -56,4 +56,7 @@ cdef class Variant:
     cdef public unsigned long long last_use
     # Its key, the sizes of the blocks that releasing it frees, by their ids, and its weak references.
     cdef public object key, blocks, watches
+    # The bytes that its capture was expected to need, and the thread that is queuing its replay, or zero.
+    cdef public size_t need
+    cdef readonly unsigned long replayer
     cdef object __weakref__

@@ -65,6 +65,7 @@ class Entry:
         recording = self.graph._use()
         self.locks = tuple([lock for lock in recording.locks if lock is not recording.own_lock])
         self.has_data_guards, self.has_bare_result = captured.has_data_guards, self.results.is_bare
+        self.has_collectives: bool = captured.has_collectives
         self.exclusive: Guard | None = None
         self.transfers: dict[Any, Transfer] = {}
         blocks = [block for _, block in self.inputs.blocks]
@@ -99,6 +100,9 @@ class Entry:
             *[each.view for each in self.results.temporaries()],
         ]
         return found | self.captured.blocks([each._allocation for each in views])
+
+    def lend_state(self) -> Any:
+        return self.captured.lend_state()
 
     def transfer_for(self, call: Call, shapes: Any) -> Transfer:
         if len(self.transfers) >= _MOST_TRANSFERS:
@@ -252,3 +256,5 @@ class Variant:
         key: Any
         blocks: dict[int, int]
         watches: Any
+        need: int
+        replayer: int

@@ -85,7 +85,7 @@ class Results:
     """A result that is an argument, or a view of one, is the caller's. One that is state is that state.
 
     Temporaries are copied, so that no replay overwrites them, unless they `are_reused`. `call` is the
-    captured one, whose arrays are views of the static inputs.
+    captured one, whose arrays are views of the static inputs. Its owner empties `arrays`, the captured ones.
     """
 
     def __init__(
@@ -98,7 +98,7 @@ class Results:
         are_reused: bool,
     ) -> None:
         leaves, arrays, self.outline = take_apart(result, call, observation.knows)
-        self._inputs = inputs
+        self._inputs, self.arrays = inputs, arrays
         state = list(map(memory_of, observation.arrays)) if arrays else []
         given = {id(each): place for place, each in enumerate(call.arrays)}
         self.outputs: list[Output] = []

@@ -7,7 +7,9 @@ onto the shelf for its size, and from there, when another size runs out, back in
 from __future__ import annotations
 
 from bisect import bisect_right
+from collections.abc import Callable
 from contextlib import suppress
+from math import inf
 from typing import TYPE_CHECKING, Any
 
 from cython.cimports.cpython.mem import PyMem_Realloc
@@ -36,6 +38,8 @@ SPARE_BYTES = cython.declare(cython.size_t, 4 << 20)
 SMALL_CACHE_BYTES = cython.declare(cython.size_t, 16 << 20)
 QUARANTINE_BYTES = cython.declare(cython.size_t, 64 << 20)
 MOST_SEARCHED = cython.declare(cython.Py_ssize_t, 64)
+# Each drops a cache of a context that is out of memory, and says whether there was anything in it.
+last_resorts: list[Callable[[Context], bool]] = []
 
 
 class Shelf:
@@ -278,7 +282,9 @@ class Allocator:
         """Do the cheapest thing that may free memory, and say whether there was one."""
         if self.trim() or (self.draining and self.context.await_any()):
             return True
-        return bool(self.quarantined) and await_other_libraries(self.context, (self,))
+        if self.quarantined and await_other_libraries(self.context, (self,)):
+            return True
+        return not self.is_host and drop_caches(self.context)
 
     def explain(self, error: OutOfMemoryError, size: int) -> OutOfMemoryError:
         free, total = self.context.driver.mem_info()
@@ -372,3 +378,13 @@ def _size_class(nbytes: cython.size_t) -> cython.size_t:
     while step < LARGEST_STEP and step * 16 <= nbytes:
         step *= 2
     return (nbytes + step - 1) & ~(step - 1) or step
+
+
+def drop_caches(context: Context) -> bool:
+    """Call the `last_resorts`, and wait until what they have dropped is free."""
+    if not any([drop(context) for drop in last_resorts]):
+        return False
+    if not (context.is_capturing() or context.driver.host_functions):
+        context.await_all(inf)
+    context.collect()
+    return True

@@ -24,6 +24,7 @@ from infinirt_core.plugin.ops import (
 from infinirt_core.plugin.records import (
     LEGACY_STREAM,
     Activation,
+    CallRole,
     DeviceInfo,
     KernelInfo,
     KernelVariant,
@@ -32,6 +33,8 @@ from infinirt_core.plugin.records import (
     NativeCalls,
     NodePatch,
     ParamInfo,
+    TracedCall,
+    Tracing,
 )
 
 __all__ = [
@@ -42,6 +45,7 @@ __all__ = [
     "MAX_RANK",
     "SLOT_BYTES",
     "Activation",
+    "CallRole",
     "Capability",
     "ConditionalOp",
     "CopyOp",
@@ -64,6 +68,8 @@ __all__ = [
     "Op",
     "ParamInfo",
     "Step",
+    "TracedCall",
+    "Tracing",
     "Wait",
     "hookimpl",
     "unsupported",

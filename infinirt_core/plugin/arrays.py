@@ -10,6 +10,8 @@ from typing import Any, NamedTuple, NoReturn, Protocol, TypeAlias
 # The bits of a mode, which says how memory is used.
 READ, WRITE = 1, 2
 
+COLLECTIVE = "it has a collective, which all ranks must capture together; call `prepare` and `freeze` on each"
+
 Memory: TypeAlias = tuple[int, int]
 """An address and a size in bytes."""
 
@@ -80,6 +82,12 @@ class Backend(Protocol):
     def keep_until_idle(self, value: object) -> object:
         """Return a holder that keeps `value` alive until it is dropped and the device is idle."""
 
+    def collect(self) -> None:
+        """If the device is idle, let go of what dropped holders have kept."""
+
+    def release_graphs(self) -> bool:
+        """Drop the graphs of every function that is not frozen, and say whether there were any."""
+
 
 class CaptureSite(Protocol):
     """One of the core's captures. `stream` is the handle of its first stream.
@@ -122,8 +130,9 @@ class LibraryWork:
     satisfy `is_own_kernel`. One that satisfies `is_elementwise` touches only the ranges that it is given.
 
     `blocks` has the size of each block that the graph holds, by its address, and `kept` must outlive the
-    graph's work. `before_replay` gets the stream's handle. Graphs that `draw` from generators take turns.
-    The core sets `is_whole` if the spans account for every node.
+    graph's work. `before_replay` gets the stream's handle. Graphs that `draw` from generators take turns,
+    and so do those that have one of the objects in `shared`. The core sets `is_whole` if the spans account
+    for every node.
     """
 
     spans: Sequence[OperationSpan] = ()
@@ -134,6 +143,7 @@ class LibraryWork:
     kept: object = None
     before_replay: Callable[[int], None] | None = None
     draws: bool = False
+    shared: Collection[object] = ()
     is_whole: bool = False
 
 
@@ -143,14 +153,24 @@ class Watcher(Protocol):
     def begin(self, site: CaptureSite) -> None:
         """Begin to watch the capturing thread."""
 
-    def begin_native(self) -> bool:
-        """The library may now queue work on the capture. Say whether this began the backend's capture."""
+    def begin_native(self) -> int:
+        """The library may now queue work. If it begins the backend's capture, give that stream, or else 0."""
 
     def end_native(self, has_succeeded: bool) -> LibraryWork | None:
         """The backend's capture is over. Describe the library's work in it."""
 
     def end(self) -> None:
         """Stop watching. It may be called again, or from another thread."""
+
+
+class StreamTracer(Protocol):
+    """Checks which streams extensions use in a plain call. It must be told the call's own beforehand."""
+
+    def stand_in_for(self, stream: int) -> int:
+        """Give the stream to make current for the call, in the place of the caller's."""
+
+    def order(self) -> None:
+        """Make those two wait for each other, as is needed before and after each operation."""
 
 
 @dataclass
@@ -160,6 +180,9 @@ class Run:
     `state` has the other arrays that it has reached, and grows while it runs. `path_of` says how it reached
     an object, and `refer_to` gives what acts as a weak reference to one of those arrays.
     `capture(stream, watchers)` gives the `with` block in which to capture it, which yields the `Graph`.
+
+    Collectives are captured only in a run that `is_ahead` of any call, as `prepare`'s are on every rank. If
+    `room` is not zero, the pool's graphs were dropped, and a capture starts a new one with so many bytes.
     """
 
     call: Callable[[], Any]
@@ -169,6 +192,9 @@ class Run:
     refer_to: Callable[[Any], Callable[[], Any]]
     pool: object
     capture: Callable[[Any, Sequence[Watcher]], AbstractContextManager[Any]]
+    is_ahead: bool = False
+    room: int = 0
+    tracer: StreamTracer | None = None
 
 
 @dataclass
@@ -176,7 +202,7 @@ class WarmUp:
     """What a plain call has shown. `obstacle` says why it cannot be captured, if it cannot.
 
     `written` has the address of each block of memory that it wrote. It `can_be_undone` if the library saw all
-    its work. `notes` are the library's own, for the capture.
+    its work. Its temporaries and results took about `nbytes`. `notes` are the library's own, for the capture.
     """
 
     obstacle: str = ""
@@ -185,6 +211,7 @@ class WarmUp:
     has_half_precision: bool = False
     can_be_undone: bool = False
     notes: Any = None
+    nbytes: int = 0
 
 
 class Captured:
@@ -192,13 +219,14 @@ class Captured:
 
     `memory` has the mode of each block that existed before the capture. With `has_unseen_work`, the graph may
     also touch the inputs and any of the state. Its kernels may reach past the inputs in the `overrun` blocks.
-    With `has_data_guards`, the function tested its inputs' values.
+    With `has_data_guards`, the function tested its inputs' values. One that `has_collectives` is replayed
+    only once its function is frozen.
     """
 
     memory: dict[Memory, int]
     has_unseen_work: bool
     overrun: Collection[int] = ()
-    has_data_guards = False
+    has_data_guards = has_collectives = False
     # The work that no watcher has reported.
     work: LibraryWork | None = None
 
@@ -212,9 +240,12 @@ class Captured:
         """Whether the values that the inputs hold now lead down the path that was captured."""
         return True
 
-    def has_lost_state(self) -> bool:
-        """Whether the program has left memory of the state that the graph holds. Few calls ask."""
-        return False
+    def keep_results(self, arrays: Sequence[Any]) -> None:
+        """These results are about to be dropped. Hold the memory of any that another allocator made."""
+
+    def lend_state(self) -> Collection[object]:
+        """Give the objects that hold the state's memory, and stop keeping them. The graph goes with any."""
+        return ()
 
     def is_stale(self) -> bool:
         """Whether something that no guard follows has changed, as when a hidden array is dropped."""
@@ -250,3 +281,6 @@ class GraphDevice(Protocol):
 
     def synchronize(self) -> None:
         """Wait for all the library's work on it."""
+
+    def memory(self) -> tuple[int, int]:
+        """The bytes that the library could allocate if there were no graphs, and the most it ever can."""

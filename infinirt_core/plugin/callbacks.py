@@ -17,6 +17,11 @@ def call_back(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
     return function(*args, **kwargs)
 
 
+def call_extension(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """As `call_back`, for what may be native code that queues work of its own, on any stream."""
+    return call_back(function, *args, **kwargs)
+
+
 @contextmanager
 def replacing(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
     """Replace a function by `wrap(original)`, until the last thread that wants that has finished.

@@ -25,6 +25,7 @@ from infinirt_core.plugin.records import (
     NativeCalls,
     NodePatch,
     ParamInfo,
+    Tracing,
 )
 
 PROJECT = "infinirt"
@@ -183,6 +184,13 @@ class SharingHooks:
         """For a stream that another library is capturing, give a function that says when its graph is gone.
 
         That includes its executables and their launches. Each capture must have one function, told by `==`.
+        """
+
+    @hookspec
+    def trace_calls(self, device: object, callback: int) -> AbstractContextManager[Tracing]:
+        """Have the driver report its calls to a C function, so that extensions' streams can be checked.
+
+        The block raises `UnsupportedError` if it cannot, as it must while another such block is open.
         """
 
     @hookspec

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Literal
+from typing import Literal, NamedTuple
 
 # The handle of other libraries' default stream, since zero means no stream.
 LEGACY_STREAM = 1
@@ -216,3 +217,38 @@ class NodePatch:
     keep: object = None
     grid: int = 0
     enable: int = 0
+
+
+class CallRole(IntEnum):
+    """What a call of the driver does: a launch of a kernel, other work, or an event's record or wait."""
+
+    LAUNCH = 1
+    WORK = 2
+    RECORD = 3
+    WAIT = 4
+
+
+class TracedCall(NamedTuple):
+    """A call of the driver. `stream` says which 8-byte word of its parameters is the stream.
+
+    That is -1 for a call that no capture can hold. If it `is_indirect`, the words are those that the first
+    parameter points to. A record or a wait has its stream and its event in the first two words.
+    """
+
+    name: str
+    role: CallRole
+    stream: int = -1
+    is_indirect: bool = False
+
+
+@dataclass(frozen=True)
+class Tracing:
+    """The driver is reporting `calls`, by their numbers, to a C function with the parameters of CUPTI's.
+
+    `blocking_stream` makes a stream that waits for the legacy stream, and for which that waits.
+    `is_collective` tells by a kernel's name whether it needs other ranks.
+    """
+
+    calls: Mapping[int, TracedCall]
+    blocking_stream: Callable[[], int]
+    is_collective: Callable[[str], bool]

@@ -154,3 +154,27 @@ def test_a_strided_mark_is_followed_in_arguments_and_state(device, stream):
         state["column"] = rt.strided(table[:, 2])
         assert step(stream, rt.strided(table[:, 1])).numpy().tolist() == [start + 4, start + 5]
     assert step.stats().eager == 0
+
+
+def test_graphs_give_way_to_an_allocation_that_needs_their_memory(device, stream):
+    step, frozen = (rt.graphed(lambda stream, x: stream.fill(x, 1)) for _ in range(2))
+    x = device.zeros(8 << 20, "uint8")
+    step(stream, x), frozen(stream, x)
+    frozen.freeze()
+    device.synchronize()
+    device.set_memory_limit(device.memory_stats().in_use + (4 << 20))
+    try:
+        device.empty(8 << 20, "uint8")
+    finally:
+        device.set_memory_limit(None)
+    assert (step.stats().graphs, step.stats().evictions, frozen.stats().graphs) == (0, 1, 1)
+
+
+def test_a_graph_that_the_budget_cannot_hold_is_not_captured_at_every_call(device, stream):
+    step, x = (
+        rt.graphed(lambda stream, x: stream.fill(x, 1), max_bytes=1 << 10),
+        device.zeros(1 << 20, "uint8"),
+    )
+    for _ in range(100):
+        step(stream, x)
+    assert step.stats().captures < 20 and "max_bytes" in " ".join(step.stats().reasons)

@@ -1,7 +1,7 @@
 """Stands in for a GPU, so that all of `graphed` but the native capture runs on the CPU."""
 
 from functools import partial
-from weakref import WeakKeyDictionary
+from weakref import ref
 
 import pytest
 import torch
@@ -26,12 +26,12 @@ def install(patch=None):
 class Tape(Watch):
     """Records operations on the CPU, then undoes their writes, as if they had been captured.
 
-    It keeps only tensors of its own, which `aliases` counts for each storage.
+    As a graph does, it keeps the memory that it made, and only points to any other.
     """
 
     def __init__(self):
         super().__init__(CPU)
-        self.steps, self.made, self.aliases = [], set(), WeakKeyDictionary()
+        self.steps, self.made = [], set()
         self._saved, self._seeds = {}, {}
 
     def record(self, function):
@@ -60,7 +60,7 @@ class Tape(Watch):
         if operation.generator is not None:
             self._seeds.setdefault(operation.generator, operation.generator.get_state())
         function, args, kwargs = operation.run.func, operation.run.args, operation.run.keywords
-        args, kwargs = tree_map_only(torch.Tensor, self._alias, (args, kwargs))
+        args, kwargs = tree_map_only(torch.Tensor, lambda each: _View(each, self.made), (args, kwargs))
         result = operation.run()
         uses = operation.uses(result)
         self.made |= {use.storage for use in uses if use.is_new}
@@ -69,25 +69,30 @@ class Tape(Watch):
             storage if any(use.is_new and use.storage is storage for use in uses) else None
             for storage in targets
         ]
-        self.steps.append((partial(_run_again, partial(function, *args, **kwargs), new), uses))
+        self.steps.append((partial(_run_again, function, args, kwargs, new), uses))
         return result
-
-    def _alias(self, tensor):
-        storage = tensor.untyped_storage()
-        self.aliases[storage] = self.aliases.get(storage, 0) + 1
-        with torch.inference_mode():
-            blank = torch.empty(0, dtype=tensor.dtype)
-            alias = blank.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
-        torch._C._set_conj(alias, tensor.is_conj()), torch._C._set_neg(alias, tensor.is_neg())
-        return alias
 
     def decline(self, what, run):
         raise Uncapturable(f"{locate()[0]}: {what}")
 
 
-def _run_again(run, storages):
+class _View:
+    def __init__(self, tensor, made):
+        storage = tensor.untyped_storage()
+        self._storage = (lambda: storage) if storage in made or not storage.nbytes() else ref(storage)
+        self._layout = tensor.storage_offset(), tensor.shape, tensor.stride()
+        self._dtype, self._is_conj, self._is_neg = tensor.dtype, tensor.is_conj(), tensor.is_neg()
+
+    def tensor(self):
+        tensor = torch.empty(0, dtype=self._dtype).set_(self._storage(), *self._layout)
+        torch._C._set_conj(tensor, self._is_conj), torch._C._set_neg(tensor, self._is_neg)
+        return tensor
+
+
+def _run_again(function, args, kwargs, storages):
     with torch.inference_mode(), torch.autocast("cpu", enabled=False):
-        for storage, fresh in zip(storages, tensors_in([run()]), strict=True):
+        args, kwargs = tree_map_only(_View, _View.tensor, (args, kwargs))
+        for storage, fresh in zip(storages, tensors_in([function(*args, **kwargs)]), strict=True):
             if storage is not None:
                 storage.copy_(fresh.untyped_storage())
 
@@ -107,14 +112,7 @@ class _Captured(TorchCaptured):
 
     def survivors(self):
         counts = self._counts | dict.fromkeys(self._made, 1)
-        return [
-            each.data_ptr()
-            for each, count in counts.items()
-            if tensor_count(each) - self.aliases.get(each, 0) >= count
-        ]
-
-    def is_in_use(self, storage):
-        return tensor_count(storage) > self.aliases.get(storage, 0)
+        return [each.data_ptr() for each, count in counts.items() if tensor_count(each) >= count]
 
     def evacuate(self):
         """Each graph has memory of its own."""
@@ -127,6 +125,9 @@ class EmulatedGpu(gpu.Gpu):
 
     def synchronize(self):
         self._stream.synchronize()
+
+    def memory(self):
+        return self.device._driver.mem_info()
 
     def on_current_stream(self, queue_work):
         try:
@@ -147,8 +148,5 @@ class EmulatedGpu(gpu.Gpu):
             external[use.storage] = external.get(use.storage, 0) | use.mode
         made = {each.data_ptr() for each in tape.made}
         captured = _Captured(graph, run, tape, external.items(), made.__contains__, False)
-        captured.stream, captured.aliases = self._stream, tape.aliases
-        captured._unfollowed = [
-            each for each in captured._unfollowed if tensor_count(each) > tape.aliases.get(each, 0)
-        ]
+        captured.stream = self._stream
         return result, captured

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import gc
 import inspect
 import itertools
 import random
@@ -92,10 +91,8 @@ def test_a_converted_module_lets_its_old_weights_go(place):
     agree(graphed, model, place)
     old = weakref.ref(model[0].weight.untyped_storage())
     model.to(torch.float64)
+    assert old() is None and graphed.stats().graphs == 0
     agree(graphed, model, place, dtype=torch.float64)
-    rt.device("cpu").synchronize()  # The stand-in for a GPU runs on its streams.
-    gc.collect()
-    assert graphed.stats().graphs == 1 and old() is None
 
 
 def test_training_draws_and_updates_as_the_plain_call_does(place):

@@ -33,6 +33,8 @@ class NativeCapture:
     def __init__(self, transfers: Transfers, origin: Queue, is_exposed: bool) -> None:
         self._transfers, self._context, self._driver = transfers, transfers.context, origin.driver
         self._origin = origin
+        # The stream on which the backend's capture began, which may be a library's.
+        self._root = origin.handle
         self._is_exposed = is_exposed
         self._is_open = False
         # Our own work by its native node, where the backend can tell which that is.
@@ -62,8 +64,21 @@ class NativeCapture:
             self._kept.append(self._context.handles.own_until_idle("", pools))
         self._is_open = True
         self._watchers = list(watchers) if expects_foreign_work else []
-        if not any([watcher.begin_native() for watcher in self._watchers]):
-            self._driver.begin_capture(self._origin.handle)
+        self._root = max([watcher.begin_native() for watcher in self._watchers], default=0) or self._root
+        if self._root == self._origin.handle:
+            self._driver.begin_capture(self._root)
+        self._link(self._root, self._origin.handle)
+
+    def _link(self, first: int, second: int) -> None:
+        if first != second:
+            event = self._events[-1] = self._context.handles.event(False)
+            self._driver.record_in_context(event.value, first)
+            self._driver.wait_event(second, event.value)
+
+    def _end_capture(self) -> int:
+        with suppress(Error):  # Ending a spoilt capture raises too.
+            self._link(self._origin.handle, self._root)
+        return self._driver.end_capture(self._root)
 
     def tail(self, queue: Queue) -> int:
         """The last native node on a stream, or zero if that cannot be told."""
@@ -120,7 +135,7 @@ class NativeCapture:
 
     def end(self, recording: Recording) -> None:
         try:
-            graph = self._driver.end_capture(self._origin.handle)
+            graph = self._end_capture()
         except Error as error:
             self._is_open = False
             if self._is_exposed or not isinstance(error, ResourceLimitError):
@@ -147,7 +162,7 @@ class NativeCapture:
                     self.order(queue, -1, True, None)
                     self.order(self._origin, -1, False, None)
             with suppress(Error):
-                self._context.handles.own("graph_destroy", self._driver.end_capture(self._origin.handle))
+                self._context.handles.own("graph_destroy", self._end_capture())
             self._is_open = False
         self._end_watchers(False)
         with suppress(Error):

@@ -6,7 +6,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from infinirt_core._engine.work import READ, WRITE, ByteAccess, Work, foreign_access
 from infinirt_core._graph.control import ForeignWork
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 # A device's graphs share one place for each generator's seed and offset.
 _generator_locks: WeakValueDictionary[int, ReplayLock] = WeakValueDictionary()
+_shared_locks: WeakKeyDictionary[object, ReplayLock] = WeakKeyDictionary()
 
 
 def adopt(recording: Recording, work: LibraryWork) -> None:
@@ -30,9 +31,10 @@ def adopt(recording: Recording, work: LibraryWork) -> None:
         recording.keep_alive = recording.keep_alive, recording.context.handles.own_until_idle("", work.kept)
     if work.before_replay is not None:
         recording.prologues += (work.before_replay,)
+    locks = [_shared_locks.setdefault(each, ReplayLock()) for each in work.shared]
     if work.draws:
-        lock = _generator_locks.setdefault(recording.context.index, ReplayLock())
-        recording.locks = tuple(sorted({*recording.locks, lock}, key=id))
+        locks.append(_generator_locks.setdefault(recording.context.index, ReplayLock()))
+    recording.locks = tuple(sorted({*recording.locks, *locks}, key=id))
 
 
 class OperationNodes:

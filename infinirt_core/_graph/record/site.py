@@ -5,6 +5,8 @@ from __future__ import annotations
 from math import inf
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from infinirt_core._memory.allocator import drop_caches
+
 if TYPE_CHECKING:
     from infinirt_core.plugin.arrays import Backend
 
@@ -35,6 +37,12 @@ class OpenBackend:
 
     def keep_until_idle(self, value: object) -> object:
         return self._context.handles.own_until_idle("", value)
+
+    def collect(self) -> None:
+        self._context.collect()
+
+    def release_graphs(self) -> bool:
+        return drop_caches(self._context)
 
 
 class Site:

@@ -14,7 +14,7 @@ cdef class Calls(Effects):
 
     cdef int pause(self) except -1
     cdef int before_set_up(self, str what, bint may_wait) except -1
-    cdef int before_extension(self) except -1
+    cdef int before_extension(self, Rule rule) except -1
     cdef int call(self, function, list args, tuple keywords) except -1
     cdef int call_class(self, cls, list args) except -1
     cdef int call_native(self, function, Rule rule, list args, tuple keywords) except -1

@@ -71,7 +71,7 @@ class Calls(Effects):
         """The call is about to do what later ones may not need. It `may_wait` for another thread."""
         raise NotImplementedError
 
-    def before_extension(self) -> cython.int:
+    def before_extension(self, rule: Rule) -> cython.int:
         raise NotImplementedError
 
     def call(self, function: Any, args: list[Any], keywords: tuple[Any, ...]) -> cython.int:
@@ -140,9 +140,9 @@ class Calls(Effects):
                 self.consume(args[place], Depth.CONTAINERS)
                 if callable(args[place]) and (place or type(function) not in _UNBOUND):
                     _call_unseen(self, args[place])
-        elif rule == Rule.EXTENSION or rule == Rule.LIBRARY:
-            self.uses_extensions |= rule == Rule.EXTENSION
-            self.before_extension()
+        elif rule == Rule.EXTENSION or rule == Rule.LIBRARY or rule == Rule.LENDER:
+            self.uses_extensions |= rule != Rule.LIBRARY
+            self.before_extension(rule)
             self.consume_all(args, Depth.OBJECTS)
         elif rule == Rule.SETTER and is_seen:
             self.write_attribute(first, library_of(type(first)).rules.setters[function])  # type: ignore[union-attr]
@@ -364,8 +364,9 @@ def _look_up(home: Any, name: Any) -> Any:
             for rule, members in listed.items():
                 if any([each is member for each in members]):
                     return rule
-        is_librarys = any([library.name == module.partition(".")[0] for library in loaded_libraries()])
-        return Rule.LIBRARY if is_librarys else Rule.EXTENSION
+            if library.name == module.partition(".")[0]:
+                return Rule.LIBRARY if library.captures else Rule.LENDER
+        return Rule.EXTENSION
     if is_class:
         families = [home, *[each for each in _FAMILIES if issubclass(home, each)]]
         owners = [f"{each.__module__}.{each.__name__}" for each in families]

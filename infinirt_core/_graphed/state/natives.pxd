@@ -7,9 +7,10 @@ cpdef enum Rule:
     SHALLOW
     # It may change its first argument, a container.
     CHANGING
-    # It is infinirt's own, an array library's, or another extension's.
+    # It is infinirt's own, a library's whose plugin watches its work or only lends its arrays, or another extension's.
     OWN
     LIBRARY
+    LENDER
     EXTENSION
     # The rest are each followed in their own way.
     GET_ATTRIBUTE

@@ -9,6 +9,7 @@ from infinirt_core._graphed.state.frames cimport (
 from infinirt_core._graphed.state.guards cimport Node, Via
 from infinirt_core._graphed.state.instructions cimport Code, Instructions, only_moves
 from infinirt_core._graphed.state.kinds cimport Kind, id_of, is_own_module, is_pythons, kind_of
+from infinirt_core._graphed.state.natives cimport Rule
 from infinirt_core._graphed.state.reads cimport Depth
 
 # What is done about a step that no replay would repeat. Each stops the call at more than the one before.
@@ -34,6 +35,11 @@ cdef class Observation(Instructions):
     # Whether it is stopped as soon as it uses another library, and whether it was.
     cdef public bint stops_at_libraries
     cdef readonly bint has_met_library
+    # What is called before code that may queue work on any stream, and whether there was such. If it
+    # `stops_at_extensions`, only a plain call goes on. Libraries that lend arrays count unless `are_lenders_led`.
+    cdef public object on_extension
+    cdef readonly bint has_met_extension
+    cdef public bint stops_at_extensions, are_lenders_led
     cdef bint is_running, is_watching
     cdef int refusals
     cdef unsigned long thread

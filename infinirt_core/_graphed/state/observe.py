@@ -13,8 +13,8 @@ from weakref import ReferenceType
 
 from infinirt_core._graphed.state.guards import Node
 from infinirt_core._graphed.state.instructions import NEWEST_MINOR, Code, Instructions
-from infinirt_core._interop.libraries import loaded_libraries
-from infinirt_core.plugin.callbacks import call_back
+from infinirt_core._interop.libraries import library_of, loaded_libraries
+from infinirt_core.plugin.callbacks import call_back, call_extension
 from infinirt_core.plugin.errors import Uncapturable
 
 if TYPE_CHECKING:
@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     )
     from cython.cimports.infinirt_core._graphed.state.guards import Via
     from cython.cimports.infinirt_core._graphed.state.kinds import Kind, id_of
+    from cython.cimports.infinirt_core._graphed.state.natives import Rule
     from cython.cimports.infinirt_core._graphed.state.observe import Mode as Mode
     from cython.cimports.infinirt_core._graphed.state.reads import Depth
 
@@ -54,6 +55,7 @@ _MOST_REFUSALS = 64
 # Objects can raise anything when they are looked at, which the program must never see.
 NOT_FOLLOWED = "a step could not be followed"
 _CALL_BACK = cython.declare(object, call_back.__code__)
+_CALL_EXTENSION = cython.declare(object, call_extension.__code__)
 _SHOW_WARNING = cython.declare(object, warnings._showwarnmsg.__code__)  # type: ignore[attr-defined]
 _monitoring = cython.declare(object, getattr(sys, "monitoring", None))
 # The ids of `sys.monitoring` that are not set aside for debuggers, coverage, profilers and optimisers.
@@ -83,6 +85,10 @@ class Observation(Instructions):
         on_obstacle: Any
         stops_at_libraries: bool
         has_met_library: bool
+        on_extension: Any
+        has_met_extension: bool
+        stops_at_extensions: bool
+        are_lenders_led: bool
         is_running: bool
         is_watching: bool
         refusals: int
@@ -97,7 +103,7 @@ class Observation(Instructions):
         self.is_running, _running[thread] = True, self
         try:
             if self.stops_at_libraries and any([not hasattr(each, "_allocation") for each in self.arrays]):
-                self.before_extension()
+                self.before_extension(Rule.LIBRARY)
             if self.obstacle or sys.version_info[1] > NEWEST_MINOR:
                 self.refuse("this Python is newer than infinirt")
             elif self.mode != Mode.OFF:
@@ -123,7 +129,7 @@ class Observation(Instructions):
 
     def refuse(self, reason: str) -> cython.int:
         if not self.obstacle:
-            self.obstacle = f"{_users_line()}: {reason}" if self.is_watching else reason
+            self.obstacle = f"{users_line()}: {reason}" if self.is_watching else reason
         if self.mode <= Mode.PLAIN:
             self.stop_watching()
             _let_collector_run()
@@ -136,7 +142,7 @@ class Observation(Instructions):
 
     def meet(self, node: Node) -> cython.int:
         if node.kind != Kind.FUNCTION:
-            return self.before_extension()
+            return self.before_extension(Rule.LIBRARY if library_of(node.cls).captures else Rule.LENDER)  # type: ignore[union-attr]
         self.functions.setdefault(id_of(node.value.__code__), []).append(node.value)
         return 0
 
@@ -152,10 +158,17 @@ class Observation(Instructions):
         _let_collector_run()  # A compilation may take minutes.
         return 0
 
-    def before_extension(self) -> cython.int:
+    def before_extension(self, rule: Rule) -> cython.int:
         if self.stops_at_libraries and not self.obstacle:
             self.has_met_library = True
             self.refuse("it computes with another library")
+        if rule == Rule.LIBRARY or (rule == Rule.LENDER and self.are_lenders_led) or not self.is_running:
+            return 0
+        self.has_met_extension = True
+        if self.on_extension is not None:
+            self.on_extension()
+        elif self.stops_at_extensions:
+            self.refuse("it calls an extension, whose streams are checked first")
         return 0
 
     def pause(self) -> cython.int:
@@ -170,6 +183,8 @@ class Observation(Instructions):
     def enter(self, code: Any, is_start: cython.bint) -> cython.bint:
         """A frame starts or resumes. Say whether the interpreter must be asked for its instructions."""
         frame: cython.p_void = running_frame()
+        if code is _CALL_EXTENSION:
+            self.before_extension(Rule.EXTENSION)
         if code is _CALL_BACK:
             self.pauses.append(
                 (
@@ -479,8 +494,7 @@ def _functions_with(observation: Observation, code: object) -> list[Any]:
     return found or [each for each in gc.get_referrers(code) if type(each) is types.FunctionType]
 
 
-@cython.cfunc
-def _users_line() -> str:
+def users_line() -> str:
     """The innermost line outside the standard library, NumPy and infinirt."""
     frame: Any = sys._getframe()
     while frame.f_back is not None and (

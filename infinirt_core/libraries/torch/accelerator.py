@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from infinirt_core.libraries.torch import compat
 from infinirt_core.plugin import LEGACY_STREAM
 
 _DLPACK_CUDA, _DLPACK_ROCM, _DLPACK_EXTENSION = 2, 10, 12
@@ -31,17 +32,15 @@ class Cuda:
         return getattr(torch, self.type)
 
     def current_handle(self, index: int) -> int:
-        return torch._C._cuda_getCurrentRawStream(index)  # type: ignore[no-any-return]
+        return compat.raw_stream(index)  # type: ignore[no-any-return]
 
     def current_index(self) -> int:
         """The device that a name with no index means. Asking must not start the accelerator."""
-        return torch._C._cuda_getDevice() if torch.cuda.is_initialized() else 0
+        return compat.current_cuda_index() if torch.cuda.is_initialized() else 0
 
     def stream_behind(self, tensor: Any) -> int:
         """The stream that a tensor's next work goes to, or zero if it is on another kind of device."""
-        return (
-            torch._C._cuda_getCurrentRawStream(tensor.get_device()) or LEGACY_STREAM if tensor.is_cuda else 0
-        )
+        return compat.raw_stream(tensor.get_device()) or LEGACY_STREAM if tensor.is_cuda else 0
 
     def handle_of(self, stream: Any) -> int:
         return int(stream.cuda_stream)
@@ -51,16 +50,18 @@ class Cuda:
         return bool(stream.stream_id and not stream.stream_id & 1)
 
     def is_capturing(self) -> bool:
-        return bool(torch.cuda.is_initialized() and torch._C._cuda_isCurrentStreamCapturing())
+        return bool(torch.cuda.is_initialized() and compat.is_capturing())
 
     def new_graph(self) -> Any:
         return torch.cuda.CUDAGraph()
 
+    def memory_fraction(self, index: int) -> float:
+        """The share of a device that the program lets its allocator take."""
+        return float(torch.cuda.get_per_process_memory_fraction(index))
+
     def settings(self) -> tuple[Any, ...]:
         """Those that choose its kernels, beside the ones that PyTorch has for NVIDIA."""
-        if not torch.version.hip:
-            return ()
-        return torch._C._get_rocm_fa_preferred_backend(), torch._C._get_miopen_immediate()
+        return tuple([get() for get in compat.ROCM_SETTINGS]) if torch.version.hip else ()
 
     def layout_obstacle(self, tensor: Any) -> str:
         """Why a dense tensor's bytes are not where its strides say, if they are not."""
@@ -85,7 +86,7 @@ class Npu(Cuda):
     _PLAIN_FORMATS = (0, 1, 2, 30)  # NCHW, NHWC, ND and NCDHW.
 
     def current_handle(self, index: int) -> int:
-        return int(sys.modules["torch_npu"]._C._npu_getCurrentRawStream(index))
+        return compat.npu_raw_stream(index)
 
     def current_index(self) -> int:
         return int(self.module.current_device()) if self.module.is_initialized() else 0
@@ -100,12 +101,13 @@ class Npu(Cuda):
         return bool(stream.stream_id & self._EXTERNAL_BIT)
 
     def is_capturing(self) -> bool:
-        return bool(
-            self.module.is_initialized() and sys.modules["torch_npu"]._C._npu_isCurrentStreamCapturing()
-        )
+        return bool(self.module.is_initialized() and compat.is_npu_capturing())
 
     def new_graph(self) -> Any:
         return self.module.NPUGraph()
+
+    def memory_fraction(self, index: int) -> float:
+        return 1.0
 
     def settings(self) -> tuple[Any, ...]:
         matmul, autocast = self.module.matmul, torch.is_autocast_enabled(self.type)
@@ -115,7 +117,7 @@ class Npu(Cuda):
     def layout_obstacle(self, tensor: Any) -> str:
         if tensor.device.type != self.type:
             return ""
-        with torch._C._DisableTorchDispatch():
+        with compat.without_modes():
             number = sys.modules["torch_npu"].get_npu_format(tensor)
         if number in self._PLAIN_FORMATS:
             return ""

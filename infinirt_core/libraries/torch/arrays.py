@@ -7,13 +7,12 @@ from typing import Any
 
 import torch
 
+from infinirt_core.libraries.torch import compat
 from infinirt_core.libraries.torch.accelerator import accelerator
 from infinirt_core.libraries.torch.storages import Tensor
 from infinirt_core.plugin import LEGACY_STREAM
 from infinirt_core.plugin.errors import ArgumentError, DeviceMismatchError
 
-# Since this release the allocator's log can say which operation asked for a block.
-IS_RECENT = bool(torch.__version__ >= "2.11")
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 AUTOGRAD = "autograd records it; call it under torch.no_grad() or torch.inference_mode()"
 
@@ -58,7 +57,7 @@ def lend(array: Tensor) -> tuple[Tensor, object, int]:
 
 
 def plain_holder(tensor: Tensor, index: int | None, stream: int) -> object:
-    if index is not None and torch._C._cuda_getCurrentRawStream(index) != stream:
+    if index is not None and compat.raw_stream(index) != stream:
         return None
     if tensor.is_neg() or watches.active or (tensor.requires_grad and _hides_from_autograd(tensor)):
         return None

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from infinirt_core import Graphed, GraphPool
+from infinirt_core.libraries.torch import compat
 
 # Results are copied out at once, so every compiled graph of a device can share its temporaries' memory.
 _pools: dict[object, GraphPool] = {}
@@ -20,11 +21,9 @@ def compile_graph(
     """Compile one of Dynamo's graphs. `mode` and `options` are Inductor's, whose own CUDA graphs stay off."""
     settings = {**(options or {}), "triton.cudagraphs": False, "allow_buffer_reuse": False}
     # This is `backend="inductor"` itself, which torch_npu patches to load its own code generator.
-    compiled = torch._TorchCompileInductorWrapper(mode, settings, None)(module, list(inputs))
+    compiled = compat.InductorBackend(mode, settings, None)(module, list(inputs))
     # Dynamo passes weights, buffers and caches as inputs, and marks them as keeping their addresses.
-    is_static = [
-        isinstance(each, torch.nn.Parameter) or hasattr(each, "_dynamo_static_input_type") for each in inputs
-    ]
+    is_static = [isinstance(each, torch.nn.Parameter) or compat.keeps_address(each) for each in inputs]
     order = sorted(range(len(inputs)), key=is_static.__getitem__)
     count = is_static.count(False)
     arrange, restore = _picker(order), _picker(sorted(range(len(order)), key=order.__getitem__))

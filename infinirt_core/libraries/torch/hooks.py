@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from infinirt_core import Graphed
-from infinirt_core.libraries.torch import arrays, module, state, tensors
+from infinirt_core.libraries.torch import arrays, compat, module, state, tensors
 from infinirt_core.libraries.torch import settings as torch_settings
 from infinirt_core.libraries.torch.accelerator import accelerator
 from infinirt_core.libraries.torch.capture import cuda_graphs, gpu
-from infinirt_core.libraries.torch.capture.mode import hide_from_compiler
 from infinirt_core.libraries.torch.capture.recorder import Recorder
+from infinirt_core.libraries.torch.capture.refuser import Refuser
 from infinirt_core.plugin import hookimpl
 from infinirt_core.plugin.arrays import ArrayInfo, Backend, Following, GraphDevice, Memory, Watcher
 
@@ -51,7 +51,7 @@ def resets_at_exit() -> int | None:
 
 @hookimpl
 def watch_capture() -> Watcher:
-    return Recorder()
+    return Recorder() if compat.CAN_WATCH else Refuser()
 
 
 @hookimpl
@@ -104,4 +104,4 @@ def hidden_reads(frame: FrameType) -> Iterable[tuple[str, Any, Any]] | None:
 
 # These run where Dynamo may be waiting for the program's next frame.
 for _function in (Graphed.__call__, Graphed.prepare, fingerprint, hidden_reads):
-    hide_from_compiler(_function.__code__)
+    compat.hide_from_compiler(_function.__code__)

@@ -9,10 +9,9 @@ from typing import Any
 from weakref import WeakKeyDictionary, ref
 
 import torch
-from torch.fx import _symbolic_trace as fx_tracing
 
 from infinirt_core import Graphed
-from infinirt_core.libraries.torch.arrays import IS_RECENT
+from infinirt_core.libraries.torch import compat
 
 _MEMBERS = frozenset({name for name in vars(Graphed) if not name.startswith("_")} | {"__wrapped__"})
 # The graphed class for each module's class. It refers to that, so its instances alone keep it.
@@ -49,7 +48,7 @@ class GraphedModule:
         return wrap_graphed, (self.graphed,)
 
     def _replicate_for_data_parallel(self) -> Any:
-        return self.graphed.__wrapped__._replicate_for_data_parallel()
+        return compat.replicate(self.graphed.__wrapped__)
 
 
 Graphed.register(GraphedModule)
@@ -57,7 +56,7 @@ Graphed.register(GraphedModule)
 
 def _is_traced() -> bool:
     """Whether Dynamo, `torch.export` or FX is tracing the caller."""
-    return bool(torch.compiler.is_compiling() or (IS_RECENT and fx_tracing.is_fx_symbolic_tracing()))
+    return bool(torch.compiler.is_compiling() or compat.is_fx_tracing())
 
 
 def _call_plainly(graphed: Graphed, /, *args: Any, **kwargs: Any) -> Any:
@@ -65,7 +64,7 @@ def _call_plainly(graphed: Graphed, /, *args: Any, **kwargs: Any) -> Any:
 
 
 # Dynamo traces this in the place of the engine.
-Graphed.__call__._torchdynamo_inline = _call_plainly  # type: ignore[attr-defined]
+compat.trace_instead(Graphed.__call__, _call_plainly)
 
 
 def wrap_graphed(graphed: Any) -> Any:
@@ -88,7 +87,7 @@ def wrap_graphed(graphed: Any) -> Any:
 def forward_of(function: Any) -> Callable[..., Any] | None:
     if not isinstance(function, torch.nn.Module):
         return function if isinstance(getattr(function, "__self__", None), torch.nn.Module) else None
-    return getattr(getattr(function, "_orig_mod", function), "forward", function)  # type: ignore[no-any-return]
+    return getattr(compat.uncompiled(function), "forward", function)  # type: ignore[no-any-return]
 
 
 def first_weight(function: object) -> list[Any]:

@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 
 import torch
 
+from infinirt_core.libraries.torch import compat
 from infinirt_core.libraries.torch.storages import Tensor, has_memory, is_dense, span_of
 from infinirt_core.plugin.arrays import Following
 
@@ -25,33 +26,10 @@ _LAYOUT = (
     "is_cpu is_cuda is_meta is_mps is_xpu is_xla is_mtia is_maia is_ipu is_vulkan is_mkldnn is_quantized "
     "is_nested is_sparse is_sparse_csr"
 )
-# The settings that are not in every call's key: what tells each, and what sets it.
-_SETTINGS = (
-    "get_num_threads set_num_threads",
-    "get_num_interop_threads set_num_interop_threads",
-    "is_anomaly_enabled set_anomaly_enabled",
-    "is_anomaly_check_nan_enabled",
-    "is_autocast_cache_enabled set_autocast_cache_enabled",
-    "_get_deterministic_algorithms_warn_only _set_deterministic_algorithms",
-    "_get_deterministic_fill_uninitialized_memory _set_deterministic_fill_uninitialized_memory",
-    "_get_fa3_sdp_enabled _set_sdp_use_fa3",
-    "_get_graph_executor_optimize _set_graph_executor_optimize",
-    "_get_mkldnn_deterministic _set_mkldnn_deterministic",
-    "_get_mkldnn_enabled _set_mkldnn_enabled",
-    "_get_nnpack_enabled _set_nnpack_enabled",
-    "_get_qengine _set_qengine",
-    "_get_warnAlways _set_warnAlways",
-)
-
-
-def _natives(names: str) -> list[Any]:
-    """Those that this build has."""
-    return [getattr(torch._C, name) for name in names.split() if hasattr(torch._C, name)]
 
 
 def following() -> Following:
     generators = [each for name, each in vars(torch.Generator).items() if callable(each)]
-    others = "_cuda_memoryStats _cuda_memorySnapshot _cuda_emptyCache _cuda_synchronize"
     return Following(
         values=(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.qscheme),
         weights=(torch.nn.Parameter,),
@@ -59,28 +37,16 @@ def following() -> Following:
         guarded=("requires_grad", "is_leaf", "grad_fn"),
         setters={torch.Tensor.requires_grad_: "requires_grad"},
         owners=(torch.nn.Module,),
-        getters={each: row[0] for row in map(_natives, _SETTINGS) for each in row},
-        impure=[
-            *generators,
-            torch._C._ImperativeEngine.run_backward,
-            *_natives(others),
-        ],
-        unhooked=torch._C.DisableTorchFunction,
-        unwatched=[
-            ("torch._library.simple_registry", "find_torch_dispatch_rule"),
-            ("torch.fx._lazy_graph_module", "real_recompile"),
-            ("torch._ops", "__getattr__"),
-            ("torch._dynamo.metrics_context", "finish"),
-            ("torch._functorch._aot_autograd.runtime_wrappers", "_FirstInvocationContext.__call__"),
-            ("torch._inductor.runtime.autotune_cache", "end_compile"),
-            ("torch._dynamo.mutation_guard", "install_generation_tagging_init"),
-        ],
+        getters=compat.SETTING_GETTERS,
+        impure=[*generators, *compat.IMPURE],
+        unhooked=compat.without_function_modes,
+        unwatched=compat.MACHINERY,
     )
 
 
 def fingerprint(value: Any, host_is_device: bool) -> Callable[[Any], object] | None:
     if not isinstance(value, torch.Tensor):
-        is_script = isinstance(value, (torch._C.ScriptModule, torch._C.ScriptMethod))
+        is_script = isinstance(value, (torch.ScriptModule, torch.ScriptMethod))
         return partial(_script_state, _script_names(getattr(value, "owner", value))) if is_script else None
     if not has_memory(value):
         is_strided = value.layout is torch.strided and not value.is_nested
@@ -109,18 +75,18 @@ def _host_values(tensor: Tensor) -> object:
     span = span_of(tensor)
     if tensor.data_ptr() and (span <= _MOST_COMPARED_BYTES or not tensor.untyped_storage().resizable()):
         return _layout_of(tensor), ctypes.string_at(tensor.data_ptr(), span)
-    return _layout_of(tensor), tensor.is_inference() or tensor._version
+    return _layout_of(tensor), tensor.is_inference() or compat.version_of(tensor)
 
 
 def _script_names(module: Any) -> dict[str, Any]:
     """The names of a TorchScript module's attributes. Each submodule's has its own."""
-    found = torch._C._jit_debug_module_iterators(module)
+    found = compat.script_members(module)
     children = {name: _script_names(child) for name, child in found["named_children"]}
     return {name: None for name, _ in found["named_attributes"]} | children
 
 
 def _script_state(names: dict[str, Any], value: Any) -> list[object]:
-    module = value.owner if type(value) is torch._C.ScriptMethod else value
+    module = value.owner if type(value) is torch.ScriptMethod else value
     return [
         _comparable(module.getattr(name)) if inner is None else _script_state(inner, module.getattr(name))
         for name, inner in names.items()
@@ -137,17 +103,15 @@ def _comparable(value: Any) -> object:
 
 def hidden_reads(frame: FrameType) -> Iterable[Read] | None:
     """Dynamo runs code of its own in the place of a function's, if its guards hold. They are in C++."""
-    utils, converter = sys.modules.get("torch._dynamo.utils"), sys.modules.get("torch._dynamo.convert_frame")
-    if utils is None or converter is None:
+    if (entrance := compat.compilers_entrance()) is None:
         return None
-    if frame.f_code is converter.CatchErrorsWrapper.__call__.__code__:
+    if frame.f_code is entrance:
         return [("set-up", "it is compiled", None)]
     if frame.f_code in (random.Random.getstate.__code__, random.Random.setstate.__code__):
         return [("set-up", "", None)]  # Dynamo keeps Python's generator as it was round a compilation.
-    if (original := utils.orig_code_map.get(frame.f_code)) is None:
+    if (origin := compat.origin_of(frame.f_code)) is None:
         return None
-    entries = torch._C._dynamo.eval_frame._debug_get_cache_entry_list(original)
-    manager = next(each.guard_manager for each in entries if each.code is frame.f_code)
+    original, manager = origin
     if not hasattr(manager, "infinirt_sources"):
         manager.infinirt_sources = _Sources(manager)
     return [("function", original, None), *manager.infinirt_sources.reads(frame)]
@@ -164,7 +128,7 @@ class _Sources:
         pending = [manager.root]
         while pending:
             part = pending.pop()
-            if isinstance(part, torch._C._dynamo.guards.DictGuardManager):
+            if isinstance(part, compat.DictGuardManager):
                 pending += [each for pair in part.get_key_value_managers().values() for each in pair if each]
             pending += part.get_child_managers()
             try:

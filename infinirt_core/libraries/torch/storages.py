@@ -8,6 +8,8 @@ from typing import Any, TypeAlias
 
 import torch
 
+from infinirt_core.libraries.torch import compat
+
 Tensor: TypeAlias = Any
 Storage: TypeAlias = Any
 _Tensor, _STRIDED = torch.Tensor, torch.strided
@@ -46,7 +48,7 @@ def has_memory(tensor: Tensor) -> bool:
 
 def tensor_count(storage: Storage) -> int:
     """How many tensors are on it."""
-    return int(torch._C._storage_Use_Count(storage._cdata) - 1)
+    return int(compat.storage_use_count(compat.identity_of(storage)) - 1)
 
 
 def span_of(tensor: Tensor) -> int:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from infinirt_core.libraries.torch import compat
 from infinirt_core.libraries.torch.accelerator import accelerator
 from infinirt_core.libraries.torch.arrays import AUTOGRAD, PLAIN_TYPES
 from infinirt_core.libraries.torch.storages import Tensor, has_memory
@@ -100,7 +101,7 @@ def view_array(
 def _finished(array: Tensor, kind: TensorKind) -> Tensor:
     array = array.conj() if kind.is_conj else array
     if kind.requires_grad or kind.cls is not torch.Tensor:
-        array = torch.Tensor._make_subclass(kind.cls, array, kind.requires_grad)
+        array = compat.make_subclass(kind.cls, array, kind.requires_grad)
     if kind.attributes:
         array.__dict__.update(pickle.loads(kind.attributes))
     return array

@@ -13,6 +13,8 @@ from weakref import WeakKeyDictionary, WeakValueDictionary, finalize, ref
 
 import torch
 
+from infinirt_core.libraries.torch import compat
+
 _MOST_ENTRIES = 1 << 20
 _FIRST = "first"
 
@@ -22,22 +24,24 @@ class Pool:
 
     def __init__(self, index: int) -> None:
         self.id, self._index = tuple(torch.cuda.graph_pool_handle()), index
+        # Counts the captures that left a block of it in a cache, which earlier graphs may then overwrite.
+        self.generation = 0
         # Each beginning counts as a user. A `MemPool` would free its memory in its destructor, and so spoil
         # any capture that is under way then.
-        torch._C._cuda_beginAllocateCurrentThreadToPool(index, self.id)
-        torch._C._cuda_endAllocateToPool(index, self.id)
-        finalize(self, torch._C._cuda_releasePool, index, self.id).atexit = False
+        compat.begin_pool(index, self.id)
+        compat.end_pool(index, self.id)
+        finalize(self, compat.release_pool, index, self.id).atexit = False
         pools[self.id] = self
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
         """Take this thread's allocations."""
-        torch._C._cuda_beginAllocateCurrentThreadToPool(self._index, self.id)
+        compat.begin_pool(self._index, self.id)
         try:
             yield
         finally:
-            torch._C._cuda_endAllocateToPool(self._index, self.id)
-            torch._C._cuda_releasePool(self._index, self.id)
+            compat.end_pool(self._index, self.id)
+            compat.release_pool(self._index, self.id)
 
 
 # The pools that live, by their ids.
@@ -45,11 +49,17 @@ pools: WeakValueDictionary[tuple[int, ...], Pool] = WeakValueDictionary()
 _shared_pools: WeakKeyDictionary[object, ref[Pool]] = WeakKeyDictionary()
 
 
-def pool_beside(ours: object, index: int) -> Pool:
-    """PyTorch's part of one of our pools, or a pool for one graph. The graphs keep it alive."""
-    pool = _shared_pools[ours]() if ours is not None and ours in _shared_pools else None
+def pool_beside(ours: object, index: int, room: int = 0) -> Pool:
+    """PyTorch's part of one of our pools, or a pool for one graph. The graphs keep it alive.
+
+    With `room`, it is a new one, with one free block of that size for the current stream.
+    """
+    pool = _shared_pools[ours]() if ours is not None and ours in _shared_pools and not room else None
     if pool is None:
         pool = Pool(index)
+    if room:
+        with pool.in_use():
+            torch.UntypedStorage(room, device=torch.device("cuda", index))
     if ours is not None:
         _shared_pools[ours] = ref(pool)
     return pool
@@ -80,10 +90,10 @@ class AllocationLog:
 
     @contextmanager
     def open(self) -> Iterator[AllocationLog]:
-        shared, self._outer_tag = AllocationLog, torch._C._cuda_getMemoryMetadata()
+        shared, self._outer_tag = AllocationLog, compat.allocation_tag()
         with shared._lock:
-            if not shared._users and not torch._C._cuda_isHistoryEnabled():
-                torch.cuda.memory._record_memory_history(
+            if not shared._users and not compat.is_history_on():
+                compat.record_history(
                     context=None,
                     stacks="python",
                     max_entries=_MOST_ENTRIES,
@@ -93,7 +103,7 @@ class AllocationLog:
             shared._users += 1
         try:
             self.tag(_FIRST)
-            with torch._C._DisableTorchDispatch():
+            with compat.without_modes():
                 torch.empty(1, device=self._device)
             self.untag()
             yield self
@@ -102,17 +112,17 @@ class AllocationLog:
             with shared._lock:
                 shared._users -= 1
                 if shared._was_off and not shared._users:
-                    torch.cuda.memory._record_memory_history(None)
+                    compat.record_history(None)
                     shared._was_off = False
 
     def tag(self, tag: object) -> None:
-        torch._C._cuda_setMemoryMetadata(f"{self._prefix}{tag}")
+        compat.set_allocation_tag(f"{self._prefix}{tag}")
 
     def untag(self) -> None:
-        torch._C._cuda_setMemoryMetadata(self._outer_tag)
+        compat.set_allocation_tag(self._outer_tag)
 
     def read(self) -> Allocations:
-        snapshot, start = torch.cuda.memory._snapshot(), len(self._prefix)
+        snapshot, start = compat.allocator_snapshot(), len(self._prefix)
         by_tag: dict[str, list[tuple[int, int]]] = {}
         for entry in snapshot["device_traces"][self._device.index]:
             if entry["action"] == "alloc" and entry["user_metadata"].startswith(self._prefix):

@@ -3,16 +3,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakSet, ref
 
 import torch
 
 from infinirt_core.libraries.torch.accelerator import accelerator
 from infinirt_core.libraries.torch.arrays import AUTOGRAD
 from infinirt_core.libraries.torch.capture.data_guards import DataGuards, have_same_answers
+from infinirt_core.libraries.torch.capture.fft_plans import watch_plans
 from infinirt_core.libraries.torch.capture.schemas import Schema
+from infinirt_core.libraries.torch.capture.streams import Events, measures_time, showing_events
 from infinirt_core.libraries.torch.capture.watch import Operation, Watch
 from infinirt_core.libraries.torch.storages import (
     Storage,
@@ -23,12 +26,14 @@ from infinirt_core.libraries.torch.storages import (
     tensors_in,
 )
 from infinirt_core.plugin.arrays import WRITE, Captured, Run
+from infinirt_core.plugin.errors import Uncapturable
 
 
 class FunctionWatch(Watch):
     """`existing` has addresses from before the capture, and `seen` the storages that operations gave."""
 
     _callers_stream: Any
+    outliving: Sequence[ref[Any]] = ()
 
     def prepare(self, run: Run) -> None:
         self.lent: WeakSet[Storage] = WeakSet()
@@ -39,7 +44,25 @@ class FunctionWatch(Watch):
         self.existing: Container[int] = _Either(self.inputs, self.state)
         self.seen: WeakSet[Storage] = WeakSet()
         self.overrun: set[int] = set()
-        self.had_gradients_on = torch.is_grad_enabled()
+        self.had_gradients_on, self.allows_collectives = torch.is_grad_enabled(), run.is_ahead
+
+    def follow_events(self) -> None:
+        """The capture's stream is the current one."""
+        self.events = Events(accelerator().current_handle(self.device.index))
+
+    @contextmanager
+    def recording_events_again(self) -> Iterator[None]:
+        """A block round the capture. It sets `outliving`, the recorded events that the program still has."""
+        try:
+            with showing_events():
+                yield
+        finally:
+            self.outliving = [] if self.events is None else self.events.record_again()
+        if any(measures_time(each()) for each in self.outliving):
+            raise Uncapturable("it records an event that measures time")
+
+    def shown_addresses(self) -> set[int]:
+        return {each.data_ptr() for each in self.seen}
 
     def reshapes_state(self, schema: Schema, args: Any) -> bool:
         tensor = args[0]
@@ -89,7 +112,10 @@ class _Either:
 
 
 class TorchCaptured(Captured):
-    """`external` has each storage from before the capture, with its mode. It keeps those and `kept` alive."""
+    """`external` has each storage from before the capture, with its mode.
+
+    It keeps `kept` alive, and those storages that no guard follows.
+    """
 
     def __init__(
         self,
@@ -107,11 +133,16 @@ class TorchCaptured(Captured):
         self.has_unseen_work, self.overrun = has_unseen_work, watch.overrun
         self._asked, self.has_data_guards = watch.asked.asked, bool(watch.asked.asked)
         # Work that no watch saw, such as an extension's, finds its tensors in the state.
-        self._held = list(modes), list(followed.values()) if has_unseen_work else []
-        self._followed = [each for each in modes if each.data_ptr() in followed]
-        self._unfollowed = [
-            each for each in modes if each.data_ptr() not in watch.existing and tensor_count(each)
-        ]
+        self._held = [*modes, *(followed.values() if has_unseen_work else ())]
+        self._followed = [ref(each) for each in self._held if each.data_ptr() in followed]
+        self._unfollowed = [each for each in modes if each.data_ptr() not in watch.existing]
+        self.has_collectives, self._is_temporary = watch.has_collectives, is_temporary
+        self._state, self._is_new = set(followed), True
+        self._has_lost_plans = watch_plans(watch.device.index) if watch.uses_fft_plans else None
+        self._events = watch.outliving
+        # The pool that it shares with other graphs, and that pool's generation at the capture.
+        self.pool: Any = None
+        self.generation = 0
         state = [each for each in run.state if has_memory(each)]
         self._written = [run.refer_to(each) for each in state if modes.get(each.untyped_storage(), 0) & WRITE]
         # Autograd would record the call if one of these were unfrozen.
@@ -126,6 +157,9 @@ class TorchCaptured(Captured):
         if stream is not self._stream:
             self._stream = stream
             self.note_use(self._inputs)
+        for reference in self._events:  # This is later than the call recorded them, and so orders no less.
+            if (event := reference()) is not None:
+                event.record()
         if written or self._written:
             alive = [tensor for each in self._written if (tensor := each()) is not None]
             torch.autograd.graph.increment_version([*alive, *written])
@@ -138,16 +172,36 @@ class TorchCaptured(Captured):
     def data_guards_hold(self) -> bool:
         return have_same_answers(self._asked)
 
-    def has_lost_state(self) -> bool:
-        return not all(map(self.is_in_use, self._followed))
+    def keep_results(self, arrays: Sequence[Any]) -> None:
+        storages = [each.untyped_storage() for each in arrays if has_memory(each)]
+        foreign = [each for each in storages if not self._is_temporary(each.data_ptr())]
+        self._followed += [ref(each) for each in foreign if each.data_ptr() in self._state]
+        self._held += foreign
+        self._is_temporary = self._state = None  # type: ignore[assignment]
+
+    def lend_state(self) -> list[Storage]:
+        lent = [
+            each for reference in self._followed if (each := reference()) is not None and self.is_in_use(each)
+        ]
+        self._followed, lent_ids = list(map(ref, lent)), set(map(id, lent))
+        self._held = [each for each in self._held if id(each) not in lent_ids]
+        self._unfollowed = (
+            list(filter(self.is_in_use, self._unfollowed)) if self._is_new else self._unfollowed
+        )
+        self._is_new = False
+        return lent
 
     def is_in_use(self, storage: Storage) -> bool:
         return tensor_count(storage) > 0
 
     def is_stale(self) -> bool:
+        if self.pool is not None and self.pool.generation != self.generation:
+            return True
+        if self._has_lost_plans is not None and self._has_lost_plans():
+            return True
         if self._frozen and any([getattr(each(), "requires_grad", False) for each in self._frozen]):
             return True
-        return not all(map(self.is_in_use, self._unfollowed))
+        return bool(self._unfollowed) and not all(map(self.is_in_use, self._unfollowed))
 
     def survivors(self) -> list[int]:
         # The counts include the view of each input that the function was given.

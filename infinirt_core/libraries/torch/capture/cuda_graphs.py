@@ -1,21 +1,23 @@
-"""PyTorch's own graphs: importing one, and using one to draw random numbers in ours."""
+"""PyTorch's own graphs: importing one, and having one begin our capture."""
 
 from __future__ import annotations
 
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from infinirt_core.libraries.torch import compat
 from infinirt_core.plugin import NativeGraph
 from infinirt_core.plugin.arrays import Backend
 from infinirt_core.plugin.errors import ArgumentError, UnsupportedError
 
-# A generator can be in one capture at a time.
+# Before PyTorch 2.13, a generator can be in one capture at a time.
 capturing_generators = threading.Lock()
+# For each device's index, the streams that no `HostingGraph` is capturing.
+_spare_streams: dict[int, list[Any]] = {}
 
 
 def native_graph(foreign: object, backend: Backend) -> NativeGraph | None:
@@ -27,85 +29,92 @@ def native_graph(foreign: object, backend: Backend) -> NativeGraph | None:
         handle = int(graph.raw_cuda_graph())
     except RuntimeError as error:
         raise ArgumentError(f"capture it into torch.cuda.CUDAGraph(keep_graph=True): {error}") from error
-    # PyTorch does not say whether a graph draws random numbers. So an executable with every node turned off
-    # is replayed, to see whether tensor operations hand the generator's state to the device first.
+    # It is replayed with every node turned off.
     graph.instantiate()
     try:
         backend.call("graph_mute", handle, graph.raw_cuda_graph_exec())
-        with _RefuseOperations():
-            graph.replay()
+        if _draws(graph):
+            raise UnsupportedError(
+                "the graph draws random numbers, and only PyTorch's own replay advances its generator"
+            )
     finally:
         graph.instantiate()  # An executable whose nodes were turned on again would be slower for good.
     return NativeGraph(handle)
 
 
-class _RefuseOperations(TorchDispatchMode):  # type: ignore[misc]
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Otherwise the class imports the compiler, which takes seconds.
+def _draws(graph: Any) -> bool:
+    """PyTorch does not say. A replay that draws begins by writing the seed, and is stopped there."""
+    try:
+        with _RefuseOperations():
+            graph.replay()
+    except UnsupportedError:
+        return True
+    return False
 
+
+class _RefuseOperations(compat.QuietMode):
     def __torch_dispatch__(self, *arguments: object, **options: object) -> None:
-        raise UnsupportedError(
-            "the graph draws random numbers, and only PyTorch's own replay advances its generator"
-        )
+        raise UnsupportedError("the replay runs an operation")
+
+
+def stream_with(handle: int, device: Any) -> Any:
+    return torch.cuda.ExternalStream(handle, device) if handle else torch.cuda.default_stream(device)
 
 
 @contextmanager
 def on_stream(handle: int, device: Any) -> Iterator[None]:
     """Queue operations of our own on a stream, unseen by any watch."""
-    stream = torch.cuda.ExternalStream(handle, device) if handle else torch.cuda.default_stream(device)
-    with torch._C._DisableTorchDispatch(), torch.cuda.stream(stream):
+    with compat.without_modes(), torch.cuda.stream(stream_with(handle, device)):
         yield
 
 
-class RandomState:
-    """Makes the random operations of our capture draw what they would eagerly, at every replay.
+class HostingGraph:
+    """PyTorch's own graph, which begins our capture so that its generators and allocators know of that.
 
-    Only PyTorch's own graph can ready a generator for a capture and for a replay. So it begins the capture,
-    and once we have taken what was captured, it is left with a graph of one fill. Replaying that gives the
-    generator's state to the device, and advances it by all that our graph draws.
+    Random operations then draw what they would eagerly, and pinned temporaries stay reserved while it lives.
+    Once we have taken what was captured, it is left with a graph of one fill. Replaying that gives the
+    generators' states to the device, and advances them by all that our graph draws.
+
+    It has a stream to itself, since its destructor drops the cuBLAS workspaces of the one that it began on.
     """
 
-    def __init__(self, backend: Backend, stream: int, device: Any, generators: Iterable[Any]) -> None:
-        self._backend, self._stream, self._device = backend, stream, device
-        self._generators = [torch.cuda.default_generators[device.index], *generators]
+    def __init__(self, backend: Backend, device: Any, generators: Iterable[Any]) -> None:
+        self._backend, self._device = backend, device
+        self._generators = list(generators)
         self._graph = torch.cuda.CUDAGraph()
+        self._held = ExitStack()
 
-    def begin_capture(self) -> bool:
-        """False if another capture has the generators."""
-        if not capturing_generators.acquire(blocking=False):
-            return False
-        try:
-            # The generator's tensors are written at each replay, in inference mode or not.
-            with on_stream(self._stream, self._device), torch.inference_mode(False):
+    def begin_capture(self, callers: Any) -> int:
+        """Return its stream, or zero if another capture has the generators."""
+        with ExitStack() as held:
+            if not compat.TRACKS_CAPTURES:
+                if not capturing_generators.acquire(blocking=False):
+                    return 0
+                held.callback(capturing_generators.release)
+            spares = _spare_streams.setdefault(self._device.index, [])
+            own = spares.pop() if spares else self._backend.device.stream(name="PyTorch's graph")
+            held.callback(spares.append, own)
+            self._stream, self._callers = torch.cuda.ExternalStream(own.handle, self._device), callers
+            # The generators' tensors are written now and at each replay, in inference mode or not.
+            with on_stream(own.handle, self._device), torch.inference_mode(False):
+                self._stream.wait_stream(callers)
                 self._filled = torch.empty(1, device=self._device)
-                for generator in self._generators[1:]:
+                for generator in () if compat.REGISTERS_GENERATORS else self._generators:
                     self._graph.register_generator_state(generator)
                 self._graph.capture_begin(capture_error_mode="relaxed")
-        except BaseException:
-            capturing_generators.release()
-            raise
-        return True
+            self._held = held.pop_all()
+        return int(own.handle)
 
     def end_capture(self) -> None:
-        """Call it once our capture is over, whether or not that went well."""
-        try:
-            with on_stream(self._stream, self._device):
-                self._backend.begin_capture(self._stream)
+        """Call it once our capture is over, whether or not that went well. It sets `draws`."""
+        handle = self._stream.cuda_stream
+        with self._held, torch.cuda.stream(self._stream):
+            self._backend.begin_capture(handle)
+            with compat.without_modes():
                 self._filled.zero_()
                 self._graph.capture_end()
-        finally:
-            capturing_generators.release()
-
-    def was_drawn_from(self) -> bool:
-        offsets = [generator.get_offset() for generator in self._generators]
-        self.prepare_replay(self._stream)
-        moved = [
-            pair for pair in zip(self._generators, offsets, strict=True) if pair[0].get_offset() != pair[1]
-        ]
-        for generator, offset in moved:
-            generator.set_offset(offset)
-        return bool(moved)
+            self.draws = _draws(self._graph)
+            self._callers.wait_stream(self._stream)
 
     def prepare_replay(self, stream: int) -> None:
         with on_stream(stream, self._device):

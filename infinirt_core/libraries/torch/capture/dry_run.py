@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
@@ -13,6 +13,7 @@ from infinirt_core.libraries.torch.accelerator import accelerator
 from infinirt_core.libraries.torch.capture.warm_up import WarmUpWatch
 from infinirt_core.libraries.torch.capture.watch import Operation, locate
 from infinirt_core.libraries.torch.storages import Storage, Storages, Tensor, is_dense, span_of, tensors_in
+from infinirt_core.plugin.arrays import Run
 from infinirt_core.plugin.errors import Uncapturable
 
 # Past this many saved bytes, a write to a large tensor of the state is undone at once. So a cache that fills
@@ -21,12 +22,12 @@ _MOST_SAVED_BYTES, _LARGE_BYTES = 256 << 20, 1 << 20
 
 
 class DryRun(WarmUpWatch):
-    """`arguments` are scratch. It stops at what could not be captured, since the rest would go unwatched."""
+    """The inputs are scratch. It stops at what could not be captured, since the rest would go unwatched."""
 
-    def __init__(self, device: Any, arguments: Sequence[Tensor], state: Sequence[Any]) -> None:
-        super().__init__(device, arguments)
-        self._scratch: WeakSet[Storage] = WeakSet(each.untyped_storage() for each in arguments)
-        self._state = Storages(state)
+    def __init__(self, device: Any, run: Run) -> None:
+        super().__init__(device, run)
+        self._scratch: WeakSet[Storage] = WeakSet(each.untyped_storage() for each in run.inputs)
+        self._state = Storages(run.state)
         # For each storage, the old bytes by their offset and count, in the order of saving.
         self._saved: WeakKeyDictionary[Storage, dict[tuple[int, int], Tensor]] = WeakKeyDictionary()
         self._room = _MOST_SAVED_BYTES

@@ -2,60 +2,31 @@
 
 from __future__ import annotations
 
-import sys
-import threading
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
-from importlib import import_module
 from typing import Any
-from weakref import WeakKeyDictionary, finalize
 
 import torch
 
 from infinirt_core import Error, Stream
+from infinirt_core.libraries.torch import compat
 from infinirt_core.libraries.torch.accelerator import accelerator
-from infinirt_core.libraries.torch.arrays import IS_RECENT, watches
-from infinirt_core.libraries.torch.capture.allocator import Pool
+from infinirt_core.libraries.torch.arrays import watches
+from infinirt_core.libraries.torch.capture.allocator import pool_beside
 from infinirt_core.libraries.torch.capture.captured import FunctionWatch, TorchCaptured
-from infinirt_core.libraries.torch.capture.cuda_graphs import capturing_generators, on_stream
+from infinirt_core.libraries.torch.capture.cuda_graphs import capturing_generators, on_stream, stream_with
 from infinirt_core.libraries.torch.capture.dry_run import DryRun
-from infinirt_core.libraries.torch.capture.kernels import INDUCTOR_LAUNCHER, launchers
+from infinirt_core.libraries.torch.capture.kernels import launchers
+from infinirt_core.libraries.torch.capture.lanes import lane_for
 from infinirt_core.libraries.torch.capture.own_graphs import Keeper, OwnGraph
 from infinirt_core.libraries.torch.capture.recorder import Recorder
+from infinirt_core.libraries.torch.capture.streams import holding_back_device_waits
 from infinirt_core.libraries.torch.capture.warm_up import OpLog, WarmUpWatch
 from infinirt_core.libraries.torch.storages import Tensor, tensors_in
 from infinirt_core.plugin.arrays import Backend, Captured, LibraryWork, Run, WarmUp
 from infinirt_core.plugin.callbacks import replacing
 from infinirt_core.plugin.errors import Uncapturable
-
-
-class _Lane:
-    """A stream to capture on, with cuBLAS's workspaces for it. Graphs that use one must never overlap.
-
-    PyTorch keeps a stream's workspaces for good, so lanes are reused. Theirs lie in a pool that is never
-    released, which keeps graphs safe from whoever tells PyTorch to drop all workspaces.
-    """
-
-    def __init__(self, backend: Backend, place: Any) -> None:
-        self.stream = backend.device.stream(name="PyTorch's capture")
-        self.lock = threading.RLock()
-        self._backend, self._place, self._workspaces = backend, place, Pool(place.index)
-
-    def make_workspaces(self, may_run: bool = False) -> None:
-        """cuBLASLt's is made by its first call, so one is run, or else captured and thrown away."""
-        backend, handle = self._backend, self.stream.handle
-        with on_stream(handle, self._place), self._workspaces.in_use():
-            torch.cuda.current_blas_handle()
-            matrix = torch.empty(16, 16, dtype=torch.float16, device=self._place)
-            if may_run:
-                torch.addmm(matrix[0], matrix, matrix)
-                return
-            backend.begin_capture(handle)
-            try:
-                torch.addmm(matrix[0], matrix, matrix)
-            finally:
-                backend.discard_capture(handle)
 
 
 class Gpu:
@@ -65,12 +36,16 @@ class Gpu:
         self._theirs = accelerator()
         self._module = self._theirs.module
         self.place, self._backend, self.device = place, backend, backend.device
-        self._lanes: WeakKeyDictionary[object, _Lane] = WeakKeyDictionary()
-        self._spare_lanes: list[_Lane] = []
-        self._lock = threading.Lock()
         # Ours for PyTorch's own streams, which live for ever, by their handles.
         self._streams: dict[int, Stream] = {}
         self._relay: Any = None
+        if self._theirs.type == "cuda":
+            compat.on_out_of_memory(self._give_way)
+
+    def _give_way(self, index: int, *sizes: int) -> None:
+        """PyTorch is about to raise. It offers no way to try that allocation again, but the next one fits."""
+        if index == self.place.index:
+            self._backend.release_graphs()
 
     def holds(self, array: Tensor) -> bool:
         return bool(array.device == self.place)
@@ -94,36 +69,44 @@ class Gpu:
         finally:
             current.wait_stream(self._relay)
 
+    def memory(self) -> tuple[int, int]:
+        module, index = self._module, self.place.index
+        (free, total), used = module.mem_get_info(index), module.memory_allocated(index)
+        most = int(total * self._theirs.memory_fraction(index))
+        return min(free + module.memory_reserved(index), most) - used, most
+
     def warm_up(self, run: Run, is_dry: bool) -> tuple[Any, WarmUp]:
-        watch = DryRun(self.place, run.inputs, run.state) if is_dry else WarmUpWatch(self.place, run.inputs)
-        with fit_for_capture():
+        watch = (DryRun if is_dry else WarmUpWatch)(self.place, run)
+        with ExitStack() as stack:
+            stack.enter_context(fit_for_capture())
+            if run.tracer is not None:
+                handle = run.tracer.stand_in_for(self._theirs.current_handle(self.place.index))
+                stack.enter_context(torch.cuda.stream(stream_with(handle, self.place)))
             return watch.watch(run.call), watch.findings()
 
     def capture(self, run: Run, warm_up: WarmUp) -> tuple[Any, Captured]:
-        lane = self._lane_for(run.pool)
-        with lane.lock, fit_for_capture():
+        lane, recorder = lane_for(self._backend, self.place, run.pool), _FunctionRecorder(warm_up.notes, run)
+        with holding_back_device_waits(), lane.lock, fit_for_capture(), recorder.recording_events_again():
+            if run.room:
+                torch.cuda.empty_cache()  # The pool that has been outgrown.
+            with on_stream(lane.stream.handle, self.place):
+                pool = pool_beside(run.pool, self.place.index, run.room)
             lane.make_workspaces()
-            recorder = _FunctionRecorder(warm_up.notes, run)
-            stream = torch.cuda.ExternalStream(lane.stream.handle, self.place)
-            with hiding_capture(), run.capture(lane.stream, [recorder]) as graph, torch.cuda.stream(stream):
+            recorder.lanes[lane.stream.handle] = lane
+            with (
+                hiding_capture(),
+                run.capture(lane.stream, [recorder]) as graph,
+                torch.cuda.stream(lane.theirs),
+            ):
                 recorder.prepare(run)
+                recorder.follow_events()
                 result = run.call()
         external = {key: use for key, use in recorder.external.items() if not recorder.is_in_pool(key)}
         captured = TorchCaptured(
             graph, run, recorder, external.values(), recorder.is_in_pool, not recorder.work.is_whole
         )
-        captured.kept = recorder.kept
+        captured.kept, captured.pool, captured.generation = recorder.kept, pool, pool.generation
         return result, captured
-
-    def _lane_for(self, pool: object) -> _Lane:
-        with self._lock:
-            if pool not in self._lanes:
-                if self._spare_lanes:
-                    self._backend.wait_until_idle()  # Its last graphs may still be running.
-                lane = self._spare_lanes.pop() if self._spare_lanes else _Lane(self._backend, self.place)
-                self._lanes[pool] = lane
-                finalize(pool, self._spare_lanes.append, lane)
-            return self._lanes[pool]
 
 
 class OwnGraphsGpu(Gpu):
@@ -134,33 +117,33 @@ class OwnGraphsGpu(Gpu):
         self._wrapping = self.device.stream(name="PyTorch's capture")
 
     def capture(self, run: Run, warm_up: WarmUp) -> tuple[Any, Captured]:
-        with capturing_generators, fit_for_capture():
+        with holding_back_device_waits(), capturing_generators, fit_for_capture():
             # A capture begins by writing the generator's state, which a running replay may be reading.
             self._backend.wait_until_idle()
-            own, stream = OwnGraph(self.place, run.pool), self._capture_stream(run.pool)
+            own, (stream, lane) = OwnGraph(self.place, run.pool, run.room), self._capture_stream(run.pool)
             keeper = _FunctionKeeper(self.place, own)
             begin_again = partial(self._backend.begin_capture, self._theirs.handle_of(stream))
             # Our own capture holds the replay, and refuses work of ours that PyTorch's graph would miss.
-            with run.capture(self._wrapping, []) as graph:
+            with keeper.recording_events_again(), run.capture(self._wrapping, []) as graph:
                 with self._module.stream(stream), own.capturing(warm_up.notes.generators, begin_again):
                     result = keeper.watch(run)
-                own.queue_on(
-                    self._wrapping, self._backend.keep_until_idle((own, keeper.uploads, keeper.kernels))
-                )
+                held = self._backend.keep_until_idle((own, lane, keeper.uploads, keeper.kernels))
+                own.queue_on(self._wrapping, held)
         external = [use for use in keeper.external.values() if use[0] not in keeper.uploads]
         # Nothing tells whether an extension has added work that no watch saw.
         captured = TorchCaptured(graph, run, keeper, external, own.holds, True)
         captured.work = LibraryWork(blocks=own.segments, draws=keeper.may_draw)
         return result, captured
 
-    def _capture_stream(self, pool: object) -> Any:
+    def _capture_stream(self, pool: object) -> tuple[Any, object]:
+        """PyTorch's stream, and the lane that it is of, if any."""
         if not self._theirs.joins_captures:
             # Streams come from a pool for each priority, and programs seldom use this one.
-            return self._module.Stream(self.place, priority=-1)
-        lane = self._lane_for(pool)
+            return self._module.Stream(self.place, priority=-1), None
+        lane = lane_for(self._backend, self.place, pool)
         lane.make_workspaces(may_run=True)  # hipBLASLt cannot make its handle in a capture.
         lane.stream.synchronize()
-        return torch.cuda.ExternalStream(lane.stream.handle, self.place)
+        return lane.theirs, lane
 
 
 _gpus: dict[tuple[Any, bool], Gpu] = {}
@@ -176,8 +159,6 @@ def gpu_for(tensors: Collection[Tensor], open_backend: Callable[[int, int], Back
         raise Uncapturable("it runs on the CPU, or on a device that is not NVIDIA's, AMD's or Ascend's")
     if any(each.device != place for each in tensors):
         raise Uncapturable("an argument is on the CPU, or on another device")
-    if not IS_RECENT:
-        raise Uncapturable("it needs PyTorch 2.11 or newer")
     if theirs.module.get_allocator_backend() != "native":
         raise Uncapturable("PyTorch does not use its own caching allocator")
     if (key := (place, theirs.has_readable_graphs)) not in _gpus:
@@ -196,12 +177,10 @@ def fit_for_capture() -> Iterator[None]:
     """Settings that change no result, and that compiled code does not check."""
     with ExitStack() as stack:
         # `torch.tensor(..., device=...)` then uploads through an operation that a watch can see.
-        stack.callback(torch._C._set_only_lift_cpu_tensors, torch._C._only_lift_cpu_tensors())
-        torch._C._set_only_lift_cpu_tensors(True)
-        if "torch._inductor.compile_fx" in sys.modules:  # The program has called `torch.compile`.
-            import_module(INDUCTOR_LAUNCHER)
-            # Inductor would pass one buffer from kernel to kernel, which puts them all in one order.
-            stack.enter_context(import_module("torch._inductor.config").patch(allow_buffer_reuse=False))
+        stack.callback(compat.set_lifts_on_host, compat.lifts_on_host())
+        compat.set_lifts_on_host(True)
+        # Inductor would pass one buffer from kernel to kernel, which puts them all in one order.
+        stack.enter_context(compat.without_buffer_reuse())
         yield
 
 
@@ -217,7 +196,6 @@ def hiding_capture() -> AbstractContextManager[None]:
 class _FunctionRecorder(FunctionWatch, Recorder):
     def __init__(self, op_log: OpLog, run: Run) -> None:
         Recorder.__init__(self, op_log, run.path_of)
-        self._callers_stream = None
 
     def begin(self, site: Any) -> None:
         self._callers_stream = torch.cuda.current_stream(site.backend.index)
@@ -238,6 +216,7 @@ class _FunctionKeeper(FunctionWatch, Keeper):
 
     def watch(self, run: Run) -> Any:
         self.prepare(run)
+        self.follow_events()
         with ExitStack() as stack:
             stack.enter_context(hiding_capture())
             for launcher in launchers():

@@ -10,13 +10,12 @@ from weakref import WeakKeyDictionary
 
 import torch
 
+from infinirt_core.libraries.torch import compat
 from infinirt_core.libraries.torch.arrays import watches
-from infinirt_core.libraries.torch.capture.mode import hide_from_compiler
 from infinirt_core.libraries.torch.capture.watch import Operation
 from infinirt_core.libraries.torch.storages import tensors_in
 from infinirt_core.plugin.callbacks import call_back
 
-INDUCTOR_LAUNCHER = "torch._inductor.runtime.triton_heuristics"
 _UNKNOWN_REACH = "it is a Triton kernel that may reach past its arguments"
 
 _analysed: WeakKeyDictionary[Any, dict[str, bool] | None] = WeakKeyDictionary()
@@ -25,7 +24,7 @@ _analysed: WeakKeyDictionary[Any, dict[str, bool] | None] = WeakKeyDictionary()
 def launchers() -> list[tuple[Any, str, Callable[[Any], Any]]]:
     """The arguments of `replacing`, for each launcher that is loaded."""
     known = (
-        (INDUCTOR_LAUNCHER, "CachingAutotuner", _describe_generated),
+        (compat.INDUCTOR_LAUNCHER, "CachingAutotuner", _describe_generated),
         ("triton.runtime.jit", "JITFunction", _describe_handwritten),
         ("triton.runtime.autotuner", "Autotuner", None),
     )
@@ -44,10 +43,10 @@ def _watched(describe: Callable[..., Operation] | None, original: Any) -> Any:
             kwargs["grid"] = partial(call_back, kwargs["grid"])
         launch = partial(original, kernel, *args, **kwargs)
         watch = watches.active[-1] if watches.active else None
-        is_compiling = not torch._C._len_torch_dispatch_stack()  # The compiler sets the modes aside.
+        is_compiling = not compat.mode_count()  # The compiler sets the modes aside.
         if describe is None or watch is None or not watch.is_watching or is_compiling or kwargs.get("warmup"):
             return launch()
-        with torch._C._DisableTorchDispatch():
+        with compat.without_modes():
             operation = describe(kernel, launch, args, kwargs)
             if any(each.device != watch.device for each in operation.tensors):
                 return watch.transfer(operation, f"{operation.label} uses another device's memory")
@@ -55,7 +54,7 @@ def _watched(describe: Callable[..., Operation] | None, original: Any) -> Any:
                 watch.data_guards.forget(operation.written)
             return watch.perform(operation)
 
-    hide_from_compiler(run.__code__)
+    compat.hide_from_compiler(run.__code__)
     return run
 
 

@@ -3,24 +3,17 @@
 from __future__ import annotations
 
 from functools import partial
-from types import CodeType
 from typing import Any
 
-import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from infinirt_core.libraries.torch.arrays import IS_RECENT
+from infinirt_core.libraries.torch import compat
 
 _HOST_READS = {"tolist", "numpy", "__array__", "__repr__", "__format__"}
 
 
-class DispatchMode(TorchDispatchMode):  # type: ignore[misc]
+class DispatchMode(compat.QuietMode):
     supports_higher_order_operators = True
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Otherwise the class imports the compiler, which takes seconds.
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -46,12 +39,4 @@ class HostReads(TorchFunctionMode):  # type: ignore[misc]
         return run()
 
 
-def hide_from_compiler(code: CodeType) -> None:
-    """Keep `torch.compile` from tracing a function of ours, and all that it calls."""
-    if IS_RECENT:
-        frames = torch._C._dynamo.eval_frame
-        skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
-
-
-hide_from_compiler(DispatchMode.__torch_dispatch__.__code__)
+compat.hide_from_compiler(DispatchMode.__torch_dispatch__.__code__)

@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary, WeakSet
 import torch
 
 from infinirt_core import Stream
+from infinirt_core.libraries.torch import compat
 from infinirt_core.libraries.torch.accelerator import accelerator
 from infinirt_core.libraries.torch.capture.watch import Operation, Watch, locate
 from infinirt_core.libraries.torch.storages import Storage
@@ -23,8 +24,10 @@ _sharers: WeakKeyDictionary[object, dict[Any, WeakSet[OwnGraph]]] = WeakKeyDicti
 class OwnGraph:
     """One of PyTorch's graphs. Those of one `GraphPool` and one device share their temporaries' memory."""
 
-    def __init__(self, place: Any, pool: object) -> None:
-        self._place, self._graph = place, accelerator().new_graph()
+    def __init__(self, place: Any, pool: object, room: int) -> None:
+        self._place, self._graph, self._room = place, accelerator().new_graph(), room
+        if room:
+            _sharers.get(pool, {}).pop(place, None)
         self._sharers = _sharers.setdefault(pool, {}).setdefault(place, WeakSet())
         self._sharer = next(iter(self._sharers), None)
         self._memory: tuple[int, ...] = tuple(
@@ -37,11 +40,12 @@ class OwnGraph:
         """Capture on the current stream. `begin_again` begins the backend's capture there."""
         # The generator's tensors are written at each replay, in inference mode or not.
         with torch.inference_mode(False):
-            for generator in generators:
+            for generator in () if compat.REGISTERS_GENERATORS else generators:
                 self._graph.register_generator_state(generator)
             self._graph.capture_begin(pool=self._memory, capture_error_mode="relaxed")
         try:
             filler = torch.zeros(1, device=self._place)  # PyTorch warns of a graph with no nodes.
+            torch.empty(self._room, dtype=torch.uint8, device=self._place)  # Later blocks are cut from it.
             yield
         finally:
             try:

@@ -4,18 +4,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 from weakref import ref
 
 import torch
 
+from infinirt_core.libraries.torch import compat
 from infinirt_core.libraries.torch.accelerator import accelerator
-from infinirt_core.libraries.torch.arrays import IS_RECENT
 from infinirt_core.libraries.torch.capture.allocator import AllocationLog, Pool, pool_beside, pools
-from infinirt_core.libraries.torch.capture.cuda_graphs import RandomState
+from infinirt_core.libraries.torch.capture.cuda_graphs import HostingGraph, stream_with
 from infinirt_core.libraries.torch.capture.kernels import launchers
+from infinirt_core.libraries.torch.capture.lanes import Lane, lane_for
 from infinirt_core.libraries.torch.capture.mode import HostReads
 from infinirt_core.libraries.torch.capture.reuse import HeldBlocks, bit_of
 from infinirt_core.libraries.torch.capture.warm_up import OpLog
@@ -53,7 +54,10 @@ class Recorder(Watch):
         self._watching, self._native = ExitStack(), ExitStack()
         self._pool: Pool | None = None
         self._log: AllocationLog | None = None
-        self._random: RandomState | None = None
+        self._hosting: HostingGraph | None = None
+        # The lane for each stream that has called cuBLAS, and the stream that the caller's work goes to.
+        self.lanes: dict[int, Lane] = {}
+        self._callers_stream: Any = None
 
     def begin(self, site: CaptureSite) -> None:
         self._site, backend, theirs = site, site.backend, accelerator()
@@ -73,10 +77,11 @@ class Recorder(Watch):
         self._watching.close()
         self._site = self._path_of = None  # type: ignore[assignment]
 
-    def begin_native(self) -> bool:
+    def begin_native(self) -> int:
         if self.device is None or not torch.cuda.is_initialized():
-            return False
-        site, backend = self._site, self._site.backend
+            return 0
+        site = self._site
+        backend = self._backend = site.backend
         # Each span, with the number of its operation.
         self._spans: list[tuple[int, OperationSpan]] = []
         self._streams: set[int] = set()
@@ -84,39 +89,49 @@ class Recorder(Watch):
         can_describe = backend.has_hook("capture_tail")
         self._tail: Callable[[int], int] = partial(backend.call, "capture_tail") if can_describe else _no_tail
         self._held, self._count = HeldBlocks(self.device), 0
-        self._foreseen = self._op_log.operations
+        self._foreseen, self._has_lanes, root = self._op_log.operations, can_describe, 0
         # The addresses of what was allocated in the capture, and of what may have been, with its storage.
         self._made: set[int] = set()
         self._unsure: dict[int, ref[Storage]] = {}
         with ExitStack() as stack:
-            if can_describe and IS_RECENT and torch.cuda.get_allocator_backend() == "native":
+            if can_describe and not compat.OBSTACLE and torch.cuda.get_allocator_backend() == "native":
                 self._log = stack.enter_context(AllocationLog(self.device).open())
             torch.cuda.current_blas_handle()  # cuBLAS cannot make a thread's handle in a capture.
             pool = pool_beside(site.pool, self.device.index)
-            if self._op_log.draws:
-                random = RandomState(backend, site.stream, self.device, self._op_log.generators)
-                if random.begin_capture():
-                    self._random = random
-                    stack.callback(random.end_capture)
+            # Before 2.13, no other thread can draw while PyTorch captures, so it does only where it must.
+            if compat.TRACKS_CAPTURES or self._op_log.draws or self._op_log.pins:
+                hosting = HostingGraph(backend, self.device, self._op_log.generators)
+                if root := hosting.begin_capture(
+                    self._callers_stream or stream_with(site.stream, self.device)
+                ):
+                    self._hosting = hosting
+                    stack.callback(hosting.end_capture)
             stack.enter_context(pool.in_use())
             # A weight's cast from before would go stale, and one from the capture holds no values yet.
             torch.clear_autocast_cache()
             stack.callback(torch.clear_autocast_cache)
             self._pool, self._native = pool, stack.pop_all()
-        return self._random is not None
+        return root
 
     def end_native(self, has_succeeded: bool) -> LibraryWork | None:
         if self._pool is None:
             return None
         pool, self._pool, self._held = self._pool, None, HeldBlocks(self.device)
+        self.is_watching = False
         with self._native:
             if not has_succeeded:
                 return None
             work = self._survey(pool)
-        self.kept += pool, self._random, self.external
-        if self._random is not None and self._random.was_drawn_from():
-            work.before_replay, work.draws = self._random.prepare_replay, True
+        hosting, work.shared = self._hosting, list(self.lanes.values())
+        self.kept += pool, self._backend.keep_until_idle((hosting, work.shared))
+        work.kept = self.kept, self.external
+        if hosting is not None and hosting.draws:
+            work.before_replay, work.draws = hosting.prepare_replay, True
         return work
+
+    def shown_addresses(self) -> set[int]:
+        """Those of the blocks that the program may have got from an operation, and may still have."""
+        return self._made
 
     def is_in_pool(self, address: int) -> bool:
         return any(start <= address < start + size for start, size in self.segments.items())
@@ -143,6 +158,7 @@ class Recorder(Watch):
                 raise CaptureError("a tensor that was made before the capture was written and dropped in it")
             self.external[address] = storage, READ | WRITE
         known = self._made | self._unsure.keys() | self.external.keys()
+        inside = {address for tag in (by_tag or {}).values() for address, _ in tag} - self.shown_addresses()
         for segment in segments:
             address = segment["address"]
             for block in segment["blocks"] if segment["stream"] in self._streams else ():
@@ -150,8 +166,10 @@ class Recorder(Watch):
                 if is_hidden and block["size"] >= _SMALLEST_WORKSPACE:
                     workspaces.append((address, block["size"]))
                     self.kept.append(pools.get(segment["segment_pool_id"]))  # It may be an earlier graph's.
+                if block["state"] == "active_allocated" and address in inside and self.is_in_pool(address):
+                    pool.generation += 1
                 address += block["size"]
-        return LibraryWork(spans, workspaces, is_atens, is_elementwise, self.segments, self.kept)
+        return LibraryWork(spans, workspaces, is_atens, is_elementwise, self.segments)
 
     def decline(self, what: str, run: Callable[[], Any]) -> Any:
         if self._site.is_relaxed:
@@ -177,11 +195,29 @@ class Recorder(Watch):
             self._made.add(tensor.untyped_storage().data_ptr())
 
     def perform(self, operation: Operation) -> Any:
-        if self._pool is None or not torch._C._cuda_isCurrentStreamCapturing():
+        if self._pool is None or not compat.is_capturing():
             return self._decline_outside(operation)
-        if operation.draws and self._random is None:
-            self._site.refuse(f"{locate()[0]}: {operation.label} draws from a generator that is not ready")
-        index, log, stream = self._count, self._log, torch._C._cuda_getCurrentRawStream(self.device.index)
+        if self._hosting is None and (operation.draws or self._op_log.pins):
+            self._site.refuse(f"{locate()[0]}: {operation.label} needs a generator that is not ready")
+        stream = compat.raw_stream(self.device.index)
+        lane = self.lanes.get(stream)
+        is_on_lane = lane is not None and lane.stream.handle == stream
+        if is_on_lane or not (self._has_lanes and operation.schema and operation.schema.may_call_blas):
+            return self._record(operation, stream)
+        if lane is None:
+            lane = self.lanes[stream] = lane_for(self._backend, self.device, self._site.pool, stream)
+            lane.make_workspaces()
+        current = torch.cuda.current_stream(self.device)
+        lane.theirs.wait_stream(current)
+        try:
+            with torch.cuda.stream(lane.theirs):
+                return self._record(operation, lane.stream.handle)
+        finally:
+            with suppress(RuntimeError):  # The operation may have spoilt the capture.
+                current.wait_stream(lane.theirs)
+
+    def _record(self, operation: Operation, stream: int) -> Any:
+        index, log = self._count, self._log
         self._count += 1
         if operation.schema is None:
             self.kept.append(operation.kind)  # It holds the kernel's code.
@@ -211,9 +247,9 @@ class Recorder(Watch):
     def _decline_outside(self, operation: Operation) -> Any:
         if operation.schema is not None and operation.schema.may_be_view:
             result = operation.run()
-            if all(torch._C._is_alias_of(each, operation.tensors[0]) for each in tensors_in([result])):
+            if all(compat.is_alias_of(each, operation.tensors[0]) for each in tensors_in([result])):
                 return result
-        if torch._C._cuda_isCurrentStreamCapturing():
+        if compat.is_capturing():
             what = "comes with foreign_work=False, or is PyTorch's first use of the GPU"
         else:
             what = "runs on a stream outside the capture"

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from infinirt_core.libraries.torch import compat
 from infinirt_core.libraries.torch.storages import Tensor, tensors_in
 
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
@@ -27,30 +28,33 @@ _HIDDEN_STATE = (
     "geqrf",
     "ormqr",
 )
+_COLLECTIVE_NAMESPACES = ("c10d", "_c10d_functional", "_dtensor", "symm_mem")
+# The operations of these are PyTorch's own, and keep to the current stream.
+_OWN_NAMESPACES = ("aten", "prims", "inductor", "higher_order", *_COLLECTIVE_NAMESPACES)
+# Beside pointwise operations and copies, the commonest ones that have no use for cuBLAS's workspace.
+_WITHOUT_BLAS = {"fill_", "zero_", "zeros", "ones", "full", "arange", "cat", "sum", "mean", "rand", "randn"}
+_RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu", "_cudnn_rnn"}
 _UPLOADS = {"_to_copy", "to", "type_as", "copy_", "index", "index_put", "index_put_", "_index_put_impl_"}
 # Normalisations and rrelu write these in training, and their schemas do not all say so.
 _WRITTEN_IN_TRAINING = {"running_mean", "running_var", "noise"}
 # An operation that is tagged as random draws nothing if one of these is false or zero.
 _RANDOM_SWITCHES = {"dropout_p", "dropout", "train", "training"}
-_AUTOCAST_KEYS = {
-    "cpu": torch._C.DispatchKey.AutocastCPU,
-    "cuda": torch._C.DispatchKey.AutocastCUDA,
-    "npu": torch._C.DispatchKey.AutocastPrivateUse1,
-}
 
 
 class Schema:
     """`opaque` says why the operation may touch more than its tensors and what it allocates."""
 
     def __init__(self, op: Any) -> None:
-        is_overload = isinstance(op, torch._ops.OpOverload)
-        full_name = op._schema.name if is_overload else f"higher_order::{op.name()}"
+        is_overload = isinstance(op, compat.OpOverload)
+        full_name = compat.signature_of(op).name if is_overload else f"higher_order::{op.name()}"
         namespace, _, name = full_name.partition("::")
         tags = set(op.tags) if is_overload else set()
-        arguments = op._schema.arguments if is_overload else []
+        arguments = compat.signature_of(op).arguments if is_overload else []
         # An overload's own `__call__` is a Python function.
-        self.op, self.call = op, op._op if type(op) is torch._ops.OpOverload else op
+        self.op, self.call = op, compat.native_call_of(op) if type(op) is compat.OpOverload else op
         self.is_aten = namespace == "aten"
+        self.is_extensions = namespace not in _OWN_NAMESPACES
+        self.is_collective = namespace.removesuffix("_autograd") in _COLLECTIVE_NAMESPACES
         self.label = f"{namespace}.{name}"
         self.name = name if self.is_aten else self.label
         self._places = {each.name: (place, each.default_value) for place, each in enumerate(arguments)}
@@ -61,7 +65,7 @@ class Schema:
         self.may_be_view = self.is_aten and op.is_view
         self.is_lift = self.name == "lift_fresh"
         # A composite operation arrives whole there too, and its parts may have rules of autocast.
-        self.is_composite = self.is_aten and op._can_decompose()
+        self.is_composite = self.is_aten and compat.is_composite(op)
         is_view = self.may_be_view and not (self.is_lift or self.is_composite)
         is_metadata = (
             self.name in _METADATA or self.name.startswith("sym_") or namespace in _METADATA_NAMESPACES
@@ -72,6 +76,9 @@ class Schema:
         self.is_allocation = self.name in _ALLOCATIONS or self.is_lift
         self.is_pointwise = torch.Tag.pointwise in tags
         self.may_upload = self.name in _UPLOADS
+        self.may_call_blas = not (self.is_pointwise or self.may_upload or self.name in _WITHOUT_BLAS)
+        self.uses_fft_plan = self.name.startswith(("_fft_", "fft_", "stft", "istft"))
+        self.is_recurrent = self.name in _RECURRENT
         self.reaches_whole_storage = self.name.startswith(("as_strided", "resize"))
         self.reads_back = torch.Tag.data_dependent_output in tags or self.name == "is_nonzero"
         self._may_size_by_data = torch.Tag.dynamic_output_shape in tags
@@ -91,9 +98,9 @@ class Schema:
     def call_for(self, tensors: list[Tensor]) -> Any:
         """What runs it as a plain call would. A dispatch mode runs with autocast off."""
         kind = tensors[0].device.type if self.is_composite and tensors else ""
-        if (key := _AUTOCAST_KEYS.get(kind)) is None:
+        if (key := compat.AUTOCAST_KEYS.get(kind)) is None:
             return self.call
-        with torch._C._RestorePythonTLSSnapshot():
+        with compat.callers_dispatch_state():
             was_on = torch.is_autocast_enabled(kind)
         # An operation's own rule has been applied already, and turns autocast off for its parts.
         if not was_on or self.op.has_kernel_for_dispatch_key(key):
@@ -122,7 +129,7 @@ class Schema:
 
 
 def _with_autocast(key: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
-    with torch._C._SetExcludeDispatchKeyGuard(key, False):
+    with compat.excluding_key(key, False):
         return call(*args, **kwargs)
 
 

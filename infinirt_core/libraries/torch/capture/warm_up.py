@@ -3,22 +3,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from infinirt_core.libraries.torch import compat
 from infinirt_core.libraries.torch.accelerator import accelerator
 from infinirt_core.libraries.torch.arrays import AUTOGRAD
 from infinirt_core.libraries.torch.capture.allocator import AllocationLog
 from infinirt_core.libraries.torch.capture.data_guards import DataGuards
 from infinirt_core.libraries.torch.capture.kernels import launchers
 from infinirt_core.libraries.torch.capture.reuse import Foreseen, bit_of, is_worth_holding
+from infinirt_core.libraries.torch.capture.schemas import schema_of
+from infinirt_core.libraries.torch.capture.streams import Events, showing_events
 from infinirt_core.libraries.torch.capture.watch import Operation, Watch, locate
-from infinirt_core.libraries.torch.storages import Tensor, is_dense, tensors_in
-from infinirt_core.plugin.arrays import WarmUp
+from infinirt_core.libraries.torch.storages import is_dense, tensors_in
+from infinirt_core.plugin.arrays import Run, WarmUp
 from infinirt_core.plugin.callbacks import replacing
 
 # An operation that tunes itself at its first run allocates far more than it will later.
@@ -31,6 +34,8 @@ class OpLog:
 
     operations: list[Foreseen] = field(default_factory=list)
     draws: bool = False
+    # Whether pinned memory was allocated meanwhile.
+    pins: bool = False
     # The generators that it draws from, beside the device's default one.
     generators: list[Any] = field(default_factory=list)
 
@@ -38,10 +43,13 @@ class OpLog:
 class WarmUpWatch(Watch):
     """It changes nothing of the call. `obstacle` says why that cannot be captured, if it cannot."""
 
-    def __init__(self, device: Any, arguments: Sequence[Tensor]) -> None:
+    def __init__(self, device: Any, run: Run) -> None:
         super().__init__(device)
-        self.data_guards = DataGuards(arguments)
-        self.inputs = {each.untyped_storage().data_ptr() for each in arguments if each.numel()}
+        self.data_guards, self.allows_collectives = DataGuards(run.inputs), run.is_ahead
+        self.inputs = {each.untyped_storage().data_ptr() for each in run.inputs if each.numel()}
+        self._tracer = run.tracer
+        # The size of each block that the operations were given for their results and temporaries.
+        self._blocks: dict[int, int] = {}
         self._has_half_precision, self._sees_all = False, True
         self.op_log, self.obstacle = OpLog(), ""
         # For each storage that was written, by its address: a bit for its writer and for each ancestor.
@@ -52,24 +60,41 @@ class WarmUpWatch(Watch):
         )
 
     def findings(self) -> WarmUp:
-        op_log = self.op_log
-        return WarmUp(
-            self.obstacle, set(self._writers), op_log.draws, self._has_half_precision, self._sees_all, op_log
-        )
+        op_log, nbytes = self.op_log, _covered(self._blocks.items())
+        facts = op_log.draws, self._has_half_precision, self._sees_all
+        return WarmUp(self.obstacle, set(self._writers), *facts, op_log, nbytes)
 
     def watch(self, call: Callable[[], Any]) -> Any:
         with ExitStack() as stack:
             for launcher in launchers():
                 stack.enter_context(replacing(*launcher))
+            if self.device.type == accelerator().type:
+                self.events = Events(accelerator().current_handle(self.device.index))
+                stack.enter_context(showing_events())
             if self._log is not None:
                 stack.enter_context(self._log.open())
+                pinned = _pinned_count()
             torch.clear_autocast_cache()  # As a capture does, which is to have the same operations.
             stack.callback(self.end)
             self.start()
             result = call()
             if self._log is not None and not self.obstacle:
                 self._learn_sizes(self._log.read().by_tag or {})
+                self.op_log.pins = _pinned_count() != pinned
             return result
+
+    def dispatch(self, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if self._tracer is not None:
+            self._tracer.order()
+        try:
+            return Watch.dispatch(self, op, types, args, kwargs)
+        except torch.OutOfMemoryError:
+            if not (schema := schema_of(op)).is_aten or schema.written(args, kwargs):
+                raise
+            return Watch.dispatch(self, op, types, args, kwargs)  # The failure has released the graphs.
+        finally:
+            if self._tracer is not None:
+                self._tracer.order()
 
     def decline(self, what: str, run: Callable[[], Any]) -> Any:
         self.obstacle, self.is_watching = f"{locate()[0]}: {what}", False
@@ -98,6 +123,9 @@ class WarmUpWatch(Watch):
                 ancestors |= writers.get(address, 0)
         for address in written + [each for each in results if each not in given]:
             writers[address] = ancestors | bit_of(index)
+        for address, tensor in zip(results, outputs, strict=True):
+            if address not in given:
+                self._note_block(address, tensor.untyped_storage().nbytes())
         self._results.append(results)
         self.op_log.operations.append(Foreseen(operation.kind, ancestors, [], []))
         return result
@@ -114,15 +142,34 @@ class WarmUpWatch(Watch):
         op_log.draws |= generator.get_offset() != offset
         return result
 
+    def _note_block(self, address: int, nbytes: int) -> None:
+        self._blocks[address] = max(nbytes, self._blocks.get(address, 0))
+
     def _learn_sizes(self, by_tag: dict[str, list[tuple[int, int]]]) -> None:
         for index, (foreseen, results) in enumerate(zip(self.op_log.operations, self._results, strict=True)):
             inside = by_tag.get(str(index), ())[-_MOST_TEMPORARIES:]
             foreseen.sizes = [size for _, size in (*by_tag.get(f"before {index}", ()), *inside)]
             latest = dict(inside)  # A temporary's block may have gone to a result.
+            for address, size in (*by_tag.get(f"before {index}", ()), *inside):
+                if address in self._writers or address in latest:
+                    self._note_block(address, size)
             foreseen.temporaries = [
                 size for address, size in latest.items() if address not in results and is_worth_holding(size)
             ]
 
 
+def _pinned_count() -> int:
+    """Where PyTorch begins every capture, nothing depends on it."""
+    return 0 if compat.TRACKS_CAPTURES else int(compat.pinned_stats()["active_requests"]["allocated"])
+
+
+def _covered(blocks: Iterable[tuple[int, int]]) -> int:
+    total = end = 0
+    for address, size in sorted(blocks):
+        total += max(address + size - max(address, end), 0)
+        end = max(end, address + size)
+    return total
+
+
 def _is_same(generator: Any) -> Callable[[Any], bool]:
-    return lambda other: bool(other._cdata == generator._cdata)
+    return lambda other: bool(compat.identity_of(other) == compat.identity_of(generator))

@@ -14,20 +14,23 @@ from weakref import WeakSet
 import torch
 
 from infinirt_core import Source
+from infinirt_core.libraries.torch import compat
 from infinirt_core.libraries.torch.accelerator import accelerator
 from infinirt_core.libraries.torch.arrays import watches
 from infinirt_core.libraries.torch.capture.data_guards import DataGuards
+from infinirt_core.libraries.torch.capture.fft_plans import may_evict
 from infinirt_core.libraries.torch.capture.mode import DispatchMode
 from infinirt_core.libraries.torch.capture.schemas import Schema, schema_of
+from infinirt_core.libraries.torch.capture.streams import Events
 from infinirt_core.libraries.torch.storages import Storage, Tensor, replaced, span_of, tensors_in
-from infinirt_core.plugin.arrays import READ, WRITE
-from infinirt_core.plugin.callbacks import call_back
+from infinirt_core.plugin.arrays import COLLECTIVE, READ, WRITE
+from infinirt_core.plugin.callbacks import call_back, call_extension
 
 _CPU, _META = torch.device("cpu"), torch.device("meta")
 _CONVERSIONS = {"_to_copy", "to", "type_as"}
 # The modules that a node's line is never in.
 _MACHINERY = ("torch.", "triton.", "infinirt_core.", "contextlib")
-_MODULE_CALL, _MODULE_GLOBALS = torch.nn.Module._call_impl.__code__, vars(torch.nn.modules.module)
+_MODULE_CALL, _MODULE_GLOBALS = compat.MODULE_CALL, vars(torch.nn.modules.module)
 
 
 class Use(NamedTuple):
@@ -108,6 +111,9 @@ class Watch(DispatchMode):
         self.is_watching = False
         # The addresses of the storages of a graphed function's inputs.
         self.inputs: Container[int] = ()
+        # Only the watch of a graphed call has these.
+        self.events: Events | None = None
+        self.allows_collectives, self.has_collectives, self.uses_fft_plans = True, False, False
 
     def watch_device(self, device: Any) -> None:
         self.device, self._only_device = device, {device}
@@ -117,16 +123,16 @@ class Watch(DispatchMode):
         # A `with` block would also set flags that every thread shares.
         self.is_watching = True
         watches.active.append(self)
-        torch._C._push_on_torch_dispatch_stack(self)
+        compat.push_mode(self)
 
     def end(self) -> None:
         """Captures can end in any order. One that another thread ends leaves this one's stack later."""
         self.is_watching = False
         watches.active[:] = [each for each in watches.active if each.is_watching]
-        modes = [torch._C._pop_torch_dispatch_stack(None) for _ in range(_own_modes_reach())]
+        modes = [compat.pop_mode(None) for _ in range(_own_modes_reach())]
         for mode in reversed(modes):
             if not isinstance(mode, Watch) or mode.is_watching:
-                torch._C._push_on_torch_dispatch_stack(mode)
+                compat.push_mode(mode)
 
     def note_lent(self, storage: Storage) -> None:
         """Our own work may now write it."""
@@ -190,7 +196,7 @@ class Watch(DispatchMode):
             return self._on_device(op, schema, args, kwargs, tensors)
         run = partial(op, *args, **kwargs)
         if _META in devices or not (devices or schema.is_aten):
-            return call_back(run)
+            return (call_extension if schema.is_extensions else call_back)(run)
         if not devices <= {self.device, _CPU}:
             return self.decline(f"{schema.label} {self.elsewhere}", run)
         if self.device not in devices:
@@ -229,7 +235,7 @@ class Watch(DispatchMode):
             return result
         if schema.may_be_view:
             result = run()
-            if all(torch._C._is_alias_of(each, args[0]) for each in tensors_in([result])):
+            if all(compat.is_alias_of(each, args[0]) for each in tensors_in([result])):
                 return result
         return self.decline(f"{schema.label} runs on the CPU", run)
 
@@ -266,16 +272,33 @@ class Watch(DispatchMode):
             return self.decline(f"the shape of {schema.label}'s result depends on the data", operation.run)
         if any(each.layout is not torch.strided or each.is_nested for each in tensors):
             return self.decline(f"{schema.label} takes a sparse or nested tensor", operation.run)
+        if obstacle := self._obstacle_to(operation, schema):
+            return self.decline(obstacle, operation.run)
         result = self.perform(operation)
         if self.data_guards is not None:
             self.data_guards.note(op, operation, args, kwargs, result)
         return result
 
+    def _obstacle_to(self, operation: Operation, schema: Schema) -> str:
+        self.has_collectives |= schema.is_collective
+        if schema.is_collective and not self.allows_collectives:
+            return COLLECTIVE
+        if schema.uses_fft_plan and self.device.type == "cuda":
+            self.uses_fft_plans = True
+            if may_evict(self.device.index):
+                return f"{schema.label} finds cuFFT's cache of plans full"
+        # Each new seed replaces that state, unseen. Only an operation that is not composite even shows it.
+        has_dropout_state = schema.is_recurrent and operation.draws and self.device.type == "cuda"
+        if has_dropout_state and (schema.is_composite or self.events is not None):
+            return f"{schema.label} keeps the state of its dropout outside the generator"
+        return ""
+
 
 def _operation(op: Any, schema: Schema, args: Any, kwargs: Any, tensors: list[Tensor]) -> Operation:
     draws = schema.draws(args, kwargs)
     # A custom operation's body is the program's code.
-    call = schema.call_for(tensors) if schema.is_aten else partial(call_back, op)
+    caller = call_extension if schema.is_extensions else call_back
+    call = schema.call_for(tensors) if schema.is_aten else partial(caller, op)
     return Operation(
         op,
         schema.label,
@@ -292,9 +315,9 @@ def _operation(op: Any, schema: Schema, args: Any, kwargs: Any, tensors: list[Te
 
 def _own_modes_reach() -> int:
     """How many modes lie above and at the lowest watch that has ended."""
-    count = torch._C._len_torch_dispatch_stack()
+    count = compat.mode_count()
     for place in range(count):
-        mode = torch._C._get_dispatch_stack_at(place)
+        mode = compat.mode_at(place)
         if isinstance(mode, Watch) and not mode.is_watching:
             return int(count - place)
     return 0

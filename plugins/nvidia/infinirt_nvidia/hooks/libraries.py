@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from importlib import import_module
 
-from infinirt_core.plugin import hookimpl
+from infinirt_core.plugin import Tracing, hookimpl
 from infinirt_core.plugin.errors import CaptureError
 from infinirt_nvidia import abi
 from infinirt_nvidia.driver import Gpu
@@ -58,6 +58,13 @@ def _private_pool() -> Iterator[object]:
 @hookimpl
 def capture_loan(device: Gpu, stream: int) -> Callable[[], bool]:
     return loan_for(device.cuda, stream)
+
+
+@hookimpl
+def trace_calls(device: Gpu, callback: int) -> AbstractContextManager[Tracing]:
+    from infinirt_nvidia.tracing import trace  # Few programs need it.
+
+    return trace(device, callback)
 
 
 @hookimpl

@@ -62,6 +62,14 @@ class Stream:
         _call("aclrtSynchronizeStream", self.npu_stream)
 
 
+class Event:
+    def record(self, stream=None):
+        raise NotImplementedError
+
+    def wait(self, stream=None):
+        raise NotImplementedError
+
+
 class ExternalStream(Stream):
     def __init__(self, handle, device=None):
         self.device, self.stream_id, self._handle = _DEVICE, _EXTERNAL | next(_numbers), handle
@@ -211,6 +219,7 @@ def _shut_down():
 npu = ModuleType("torch_npu.npu")
 vars(npu).update(
     {each.__name__: each for each in (Stream, ExternalStream, NPUGraph, current_stream, stream, synchronize)},
+    Event=Event,
     is_available=lambda: True,
     is_initialized=lambda: True,
     current_device=lambda: 0,

@@ -1,0 +1,118 @@
+"""Shows a watch PyTorch's events, and its waits for the whole device. Neither goes through the dispatcher."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from time import monotonic, sleep
+from typing import Any
+from weakref import WeakKeyDictionary, ref
+
+import torch
+
+from infinirt_core.libraries.torch import compat
+from infinirt_core.libraries.torch.accelerator import accelerator
+from infinirt_core.libraries.torch.arrays import watches
+from infinirt_core.plugin.callbacks import replacing
+
+# Held by a graphed function's capture, and by a wait for the whole device, which the driver refuses then.
+_whole_device = threading.RLock()
+# The holder may be waiting for this thread.
+_LONGEST_WAIT = 10.0
+
+
+class Events:
+    """Those that a graphed call records. A stream joins the call's by waiting for one."""
+
+    def __init__(self, stream: int) -> None:
+        self.streams = {stream}
+        self._recorded: WeakKeyDictionary[Any, None] = WeakKeyDictionary()
+
+    def note_record(self, event: Any, stream: int) -> str:
+        """Each gives the obstacle to a replay, if it is one."""
+        self._recorded[event] = None
+        return "" if stream in self.streams else "it records an event on a stream outside the capture"
+
+    def note_wait(self, event: Any, stream: int) -> str:
+        self.streams.add(stream)
+        return "" if event in self._recorded else "it waits for an event that it has not recorded itself"
+
+    def record_again(self) -> list[ref[Any]]:
+        """Record those that the program still has, since one that was captured last is of no use to it."""
+        events = list(self._recorded)
+        for event in events:
+            event.record()
+        return list(map(ref, events))
+
+
+def measures_time(event: Any) -> bool:
+    """PyTorch tells only by refusing. The event has been recorded."""
+    try:
+        event.elapsed_time(event)
+    except ValueError:
+        return False
+    except RuntimeError as error:
+        return "completed" in str(error)
+    return True
+
+
+@contextmanager
+def showing_events() -> Iterator[None]:
+    event_class = accelerator().module.Event
+    with (
+        replacing(event_class, "record", partial(_shown, Events.note_record)),
+        replacing(event_class, "wait", partial(_shown, Events.note_wait)),
+    ):
+        yield
+
+
+def _shown(note: Callable[[Events, Any, int], str], original: Any) -> Any:
+    def call(event: Any, stream: Any = None) -> Any:
+        run, theirs = partial(original, event, stream), accelerator()
+        watch = watches.active[-1] if watches.active else None
+        if watch is None or watch.events is None or not (watch.is_watching and compat.mode_count()):
+            return run()
+        with theirs.module.stream(stream):
+            obstacle = note(watch.events, event, theirs.current_handle(theirs.current_index()))
+        return watch.decline(obstacle, run) if obstacle else run()
+
+    compat.hide_from_compiler(call.__code__)
+    return call
+
+
+@contextmanager
+def holding_back_device_waits() -> Iterator[None]:
+    """For a capture. Another thread's `torch.cuda.synchronize()` would fail in it, and spoil it."""
+    with ExitStack() as stack:
+        stack.enter_context(_device_to_itself())
+        for name in compat.DEVICE_WAITS:
+            stack.enter_context(replacing(compat.NATIVES, name, _held_back))
+        # A thread may have called the original already.
+        waits = torch.cuda.synchronize.__code__, torch.accelerator.synchronize.__code__
+        deadline = monotonic() + _LONGEST_WAIT
+        while any(each.f_code in waits for each in sys._current_frames().values()) and monotonic() < deadline:
+            sleep(1e-4)
+        yield
+
+
+@contextmanager
+def _device_to_itself() -> Iterator[None]:
+    is_held = _whole_device.acquire(timeout=_LONGEST_WAIT)
+    try:
+        yield
+    finally:
+        if is_held:
+            _whole_device.release()
+
+
+def _held_back(original: Any) -> Any:
+    def synchronize(*args: Any) -> Any:
+        if watches.active and watches.active[-1].is_watching and accelerator().is_capturing():
+            return watches.active[-1].decline("it waits for the device", partial(original, *args))
+        with _device_to_itself():
+            return original(*args)
+
+    return synchronize

@@ -1,0 +1,110 @@
+"""Runs PyTorch's own samples of every operator through `rt.graphed`, and compares with the plain call.
+
+    python -m tests.pytorch.operators cuda|cpu [PART PARTS [SAMPLES]]     It needs the expecttest package.
+
+Each call must give the plain call's dtypes, strides and bits, and make its writes, whether it is replayed or not.
+"""
+
+import contextlib
+import sys
+import warnings
+from collections import Counter
+from functools import partial
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import infinirt_core as rt
+from tests.pytorch.support import have_same_bits
+
+# Their values are whatever the memory held.
+UNINITIALISED = ("empty", "new_empty", "resize_", "resize_as_")
+
+
+@contextlib.contextmanager
+def mode_of(place, grad_mode, is_autocast):
+    with grad_mode(), torch.autocast(place, enabled=is_autocast):
+        yield
+
+
+def copy_of(tensor):
+    """It has the same strides and offset, in a storage of its own."""
+    if tensor.layout is not torch.strided:
+        return tensor.clone()
+    copy = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+    return copy.set_(tensor.untyped_storage().clone(), tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def outcome(call, given):
+    args, kwargs = tree_map_only(torch.Tensor, copy_of, given)
+    torch.manual_seed(0)
+    leaves = tree_leaves([call(*args, **kwargs), args, kwargs])
+    return [each.to_dense() if torch.is_tensor(each) else repr(each) for each in leaves]
+
+
+def layouts(leaves):
+    """An axis of one element may have any stride."""
+    return [
+        (each.dtype, each.device, each.shape, [step for size, step in zip(each.shape, each.stride(), strict=True) if size > 1 and each.numel()])
+        if torch.is_tensor(each) else each
+        for each in leaves
+    ]  # fmt: skip
+
+
+def check(function, given, has_values):
+    """Return "replayed" or "eager", or nothing if PyTorch itself refuses the sample."""
+    try:
+        expected = outcome(function, given)
+    except Exception:
+        return ""
+    has_values = has_values and all(have_same_bits(outcome(function, given), expected) for _ in range(2))
+    graphed = rt.graphed(function)
+    for call in range(3):
+        found = outcome(graphed, given)
+        assert layouts(found) == layouts(expected), f"call {call}: {layouts(found)} for {layouts(expected)}"
+        assert not has_values or have_same_bits(found, expected), f"call {call} has other bits"
+    return "replayed" if graphed.stats().replays else "eager"
+
+
+def plain_operator(info):
+    """PyTorch wraps random operators, to seed them and then put the generator back."""
+    operator = info.op
+    return lambda *args, **kwargs: operator(*args, **kwargs)
+
+
+def main(place, part=0, parts=1, most_samples=6):
+    from torch.testing._internal import common_methods_invocations as catalogue
+
+    warnings.simplefilter("ignore")
+    catalogue.wrapper_set_seed = lambda operator, *args, **kwargs: operator(*args, **kwargs)
+    if place == "cpu":
+        from tests.pytorch import emulation
+
+        emulation.install()
+    modes = [(grad, autocast) for grad in (torch.no_grad, torch.inference_mode) for autocast in (False, True)]
+    counts = Counter()
+    for info in catalogue.op_db[int(part) :: int(parts)]:
+        supported, failures = info.supported_dtypes(place), []
+        preferred = [each for each in (torch.float32, torch.float16, torch.int64, torch.complex64, torch.bool) if each in supported]  # fmt: skip
+        for grad_mode, is_autocast in modes if preferred else ():
+            # Autocast's rules show on half precision, and its casts on single.
+            for dtype in preferred[: 1 + is_autocast]:
+                samples = list(info.sample_inputs(place, dtype))
+                for sample in samples[:: max(len(samples) // int(most_samples), 1)]:
+                    run = partial(check, plain_operator(info), ((sample.input, *sample.args), sample.kwargs))
+                    try:
+                        with mode_of(place, grad_mode, is_autocast):
+                            counts[run(not info.name.startswith(UNINITIALISED))] += 1
+                    except Exception as error:
+                        failures.append(f"{grad_mode.__name__} {is_autocast=} {dtype}: {error!r:.300}")
+        if failures:
+            counts["failed"] += len(failures)
+            print(f"FAILED {info.name} {info.variant_test_name} x{len(failures)} {failures[0]}", flush=True)
+        counts["operators"] += 1
+    del counts[""]
+    print(dict(counts))
+    return bool(counts["failed"])
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
