@@ -10,6 +10,7 @@ from enum import IntEnum
 from typing import TypeAlias
 
 from infinirt_core._api.device import Device
+from infinirt_core._api.drivers import reasons_for_unused_drivers
 from infinirt_core._engine.checks import wrong_type
 from infinirt_core._engine.queue import active_captures
 from infinirt_core._interop.libraries import loaded_libraries
@@ -60,7 +61,7 @@ def device(name: str | Device | None = None, require: Needs = (), prefer: Needs 
     `require` and `prefer` take capability names, or a mapping to the lowest level accepted. Of the devices
     that have all that is required, the first with most of what is preferred wins. Under torchrun or mpirun,
     a backend's first device is the one of the process's local rank. A `RuntimeWarning` names any accelerator
-    that is passed over for lacking what is required.
+    that is passed over, and says why.
 
     A name that gives no working device raises `DeviceNotFoundError` with the reason, and a requirement that
     no device meets `UnsupportedError`. A device is opened once, and lives as long as the process.
@@ -79,6 +80,8 @@ def device(name: str | Device | None = None, require: Needs = (), prefer: Needs 
             break
     if best is not None:
         _, chosen, passed_over = best
+        if name is None and chosen.type == FALLBACK:
+            passed_over = passed_over or reasons_for_unused_drivers()
         if passed_over and name is None:
             warnings.warn(f"using {chosen}, since {'; '.join(passed_over)}", RuntimeWarning, 2)
         return chosen
