@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import infinirt_core as rt
-from infinirt_core.backends.rtc import nvrtc
 from infinirt_core.backends.rtc.compiler import RtcApi
+from tests.support import run_script
 
 PUT = "__global__ void put(int* out) { *out = VALUE; }"
 HEADERS = {
@@ -256,10 +256,10 @@ def test_instructions_of_one_architecture_compile(gpu):
     assert gpu.compile(source).kernel("put").params == (rt.Out,)
 
 
-def test_an_nvrtc_that_the_driver_cannot_load_from_is_named(monkeypatch):
-    newest = nvrtc.find_nvrtc()
-    monkeypatch.setattr(nvrtc, "_MAJORS", (newest.major,))
-    with pytest.raises(rt.UnsupportedError, match=r"loads only code of CUDA 11.*nvrtc12"):
-        nvrtc.find_nvrtc(11)
-    with pytest.raises(rt.UnsupportedError, match="no longer supports sm_30"):
-        nvrtc.find_nvrtc(newest.major, 30)
+def test_compiling_leaves_the_default_encoding_as_it_was():
+    script = """
+    import locale
+    rt.device("cpu").compile("__global__ void keeps_the_locale() {}")
+    print(locale.nl_langinfo(locale.CODESET))
+    """
+    assert run_script(script, env={"LC_ALL": "C.UTF-8"}) == "UTF-8"

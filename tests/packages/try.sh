@@ -25,7 +25,9 @@ try() {
     echo "== $2 on $("$1" --version)"
     rm -rf env cache
     "$1" -m venv env
-    env/bin/pip install --quiet --disable-pip-version-check pytest mypy "${@:3}"
+    env/bin/pip install --quiet --disable-pip-version-check pytest mypy cuda-pathfinder "${@:3}"
+    # CuPy and cuda-bindings find their compiler so, and a driver of CUDA 12 must be able to follow it.
+    env/bin/python -c 'from cuda.pathfinder import load_nvidia_dynamic_lib as load; print(load("nvrtc").abs_path)' | grep '/env/.*/libnvrtc\.so\.12$'
     env/bin/infinirt demo
     env/bin/infinirt info > /dev/null
     env/bin/infinirt check cpu | tail -n 2

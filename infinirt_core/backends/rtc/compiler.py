@@ -27,6 +27,7 @@ _PATH_FLAGS = {
 # Under nvcc, whatever includes the first also includes the 16-bit floats.
 _LIBCUDACXX, _HALVES = "cuda/std/cstdint", "infinirt_halves.h"
 _SYNONYMS = {"--gpu-architecture": "-arch", "--std": "-std", "--generate-line-info": "-lineinfo"}
+_uselocale = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(("uselocale", ctypes.CDLL(None)))
 
 
 def stored_params(stored: Iterable[dict[str, Any]]) -> tuple[ParamInfo, ...]:
@@ -184,6 +185,8 @@ class RtcApi(Api):
     ) -> Built:
         tables = len(headers), _strings([*headers.values()]), _strings([*headers])
         program = self.get("CreateProgram", text.encode(errors="replace"), os.fsencode(path), *tables)
+        # Before 12.6, NVRTC leaves the thread in the C locale, where Python's files default to ASCII.
+        locale = _uselocale(None)
         try:
             for expression in expressions:
                 self.call("AddNameExpression", program, expression.encode())
@@ -194,6 +197,7 @@ class RtcApi(Api):
             fetched = {output: self._fetch(program, output) for output in outputs}
             return Built(fetched, [ctypes.string_at(symbol).decode() for symbol in symbols])
         finally:
+            _uselocale(locale)
             self.call("DestroyProgram", ctypes.byref(ctypes.c_void_p(program)))
 
     def _fetch(self, program: int, what: str) -> bytes:

@@ -1,13 +1,16 @@
-"""Finds NVRTC and its headers, in wheels or in a toolkit, without loading it."""
+"""Finds NVRTC and its headers, in wheels or in a toolkit. What it says of itself is kept on disk."""
 
 from __future__ import annotations
 
 import ctypes
+import json
 import os
 import re
 import sys
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
+from itertools import product
 from typing import NamedTuple
 
 from infinirt_core.backends.rtc.compiler import Compiler, open_api
@@ -15,27 +18,27 @@ from infinirt_core.plugin.cache import cached_outputs
 from infinirt_core.plugin.errors import UnsupportedError
 from infinirt_core.plugin.library import Library, file_identity
 
+# The core requires the last, whose code every driver from that version on loads.
 _MAJORS = (13, 12)
 _TOOLKIT_VARIABLES = ("CONDA_PREFIX", "CUDA_HOME", "CUDA_PATH")
+_USUAL_TOOLKIT = "/usr/local/cuda"
+# Of the runtime, the compiler and CCCL, which are installed apart.
+_HEADER_OF_EACH_PART = ("cuda_fp16.h", "crt/mma.h", "cuda/std/cstdint")
 _FLAGS = ("-std=c++17", "--device-as-default-execution-space")
 # From here on, a target with an "a" has all of the GPU's instructions.
 _SPECIFIC_SINCE = 90
+_SYNTAX_ONLY_SINCE = (12, 4)
 
 
 class Nvrtc(NamedTuple):
     path: str
     major: int
 
-    def architectures(self) -> list[int]:
-        def ask() -> list[bytes]:
-            api = open_api(self.path, "nvrtc")
-            known = (ctypes.c_int * api.get("GetNumSupportedArchs"))()
-            api.call("GetSupportedArchs", known)
-            return [bytes(known)]
+    def version(self) -> tuple[int, ...]:
+        return tuple(self._facts()[0])
 
-        return (
-            memoryview(cached_outputs(["architectures", file_identity(self.path)], ask)[0]).cast("i").tolist()
-        )
+    def architectures(self) -> list[int]:
+        return self._facts()[1]
 
     def for_ptx(self, architecture: int, *flags: str) -> Compiler:
         return self._compiler(("PTX",), f"-arch=compute_{architecture}", *flags)
@@ -49,63 +52,84 @@ class Nvrtc(NamedTuple):
         target = f"-arch=sm_{architecture}{'a' * (architecture >= _SPECIFIC_SINCE)}"
         return self._compiler(("PTX", "CUBIN"), target, "--ptxas-options=--fmad=false")
 
+    def _facts(self) -> list[list[int]]:
+        def ask() -> list[bytes]:
+            api = open_api(self.path, "nvrtc")
+            known = (ctypes.c_int * api.get("GetNumSupportedArchs"))()
+            api.call("GetSupportedArchs", known)
+            return [json.dumps([api.get_pair("Version"), list(known)]).encode()]
+
+        return list(json.loads(cached_outputs(["nvrtc", file_identity(self.path)], ask)[0]))
+
     def _compiler(self, outputs: tuple[str, ...], *flags: str) -> Compiler:
-        quick = ("--fdevice-syntax-only",) * (self.major >= 13)
+        quick = ("--fdevice-syntax-only",) * (self.version() >= _SYNTAX_ONLY_SINCE)
         return Compiler(self.path, "nvrtc", outputs, (*_FLAGS, *flags), quick, _header_folders(self))
 
 
 @cache
 def find_nvrtc(driver_major: int = _MAJORS[0], architecture: int = 0) -> Nvrtc:
-    """The newest NVRTC whose code such a driver loads, and that knows a GPU this old."""
-    faults = []
-    for major in _MAJORS:
-        if (path := _library(major)) is None:
-            continue
-        if major > driver_major:
-            faults.append(f"{path} is of CUDA {major}, and the driver loads only code of CUDA {driver_major}")
-        elif architecture and min(Nvrtc(path, major).architectures()) > architecture:
-            faults.append(f"{path} no longer supports sm_{architecture}")
-        else:
-            return Nvrtc(path, major)
-    if not faults:
-        raise UnsupportedError("NVRTC was not found; install nvidia-cuda-nvrtc")
-    raise UnsupportedError(
-        f"{'; '.join(faults)}. Install infinirt-nvidia's nvrtc12 extra, or update the driver"
-    )
+    """The first NVRTC whose code such a driver loads and that knows this GPU, or else an older GPU."""
+    if driver_major < _MAJORS[-1]:
+        raise UnsupportedError(
+            f"the driver has CUDA {driver_major}, and compiling needs {_MAJORS[-1]}; update the driver"
+        )
+    others = []
+    for nvrtc in _installed([major for major in _MAJORS if major <= driver_major]):
+        if not architecture or architecture in nvrtc.architectures():
+            return nvrtc
+        others.append(nvrtc)
+    for nvrtc in others:
+        if min(nvrtc.architectures()) < architecture:
+            return nvrtc
+    faults = [f"{nvrtc.path} no longer supports sm_{architecture}" for nvrtc in others]
+    if all(nvrtc.major != _MAJORS[-1] for nvrtc in others):
+        faults.append(f"NVRTC {_MAJORS[-1]} was not found; install nvidia-cuda-nvrtc-cu{_MAJORS[-1]}")
+    raise UnsupportedError("; ".join(faults))
 
 
-def _library(major: int) -> str | None:
-    name = f"libnvrtc.so.{major}"
-    folders = [os.path.join(root, folder) for root in _roots(major) for folder in ("lib", "lib64")]
-    for path in filter(os.path.isfile, (os.path.join(folder, name) for folder in folders)):
-        return path
-    with suppress(OSError):
-        return Library(name).file
-    return None
+def _installed(majors: Sequence[int]) -> Iterator[Nvrtc]:
+    """Wheels come before toolkits of any version, as they do for CuPy and cuda-bindings.
+
+    Those take an NVRTC that is already in the process, so loading another would change their compiler.
+    """
+    wheels = [(major, root) for major in majors for root in _wheels(major)]
+    for (major, root), folder in product([*wheels, *product(majors, _toolkits())], ("lib", "lib64")):
+        if os.path.isfile(path := os.path.join(root, folder, f"libnvrtc.so.{major}")):
+            yield Nvrtc(path, major)
+    for major in majors:
+        with suppress(OSError):
+            yield Nvrtc(Library(f"libnvrtc.so.{major}").file, major)
 
 
-def _roots(major: int) -> list[str]:
+def _wheels(major: int) -> list[str]:
     """Wheels of CUDA 13 share one folder, and earlier ones each have their own."""
     packages = [f"cu{major}"] if major >= 13 else ["cuda_nvrtc", "cuda_runtime", "cuda_cccl", "cuda_nvcc"]
-    wheels = [
-        os.path.join(os.path.abspath(site), "nvidia", package) for site in sys.path for package in packages
-    ]
-    toolkits = [*filter(None, map(os.environ.get, _TOOLKIT_VARIABLES)), "/usr/local/cuda"]
-    targets = [os.path.join(root, "targets", f"{os.uname().machine}-linux") for root in toolkits]
-    return [root for root in dict.fromkeys([*wheels, *targets, *toolkits]) if os.path.isdir(root)]
+    return _existing(os.path.join(site, "nvidia", package) for site in sys.path for package in packages)
+
+
+def _toolkits() -> list[str]:
+    roots = [*filter(None, map(os.environ.get, _TOOLKIT_VARIABLES)), _USUAL_TOOLKIT]
+    targets = [os.path.join(root, "targets", f"{os.uname().machine}-linux") for root in roots]
+    return _existing([*targets, *roots])
+
+
+def _existing(folders: Iterable[str]) -> list[str]:
+    return list(filter(os.path.isdir, dict.fromkeys(map(os.path.abspath, folders))))
 
 
 @cache
 def _header_folders(nvrtc: Nvrtc) -> tuple[str, ...]:
-    """Those of its own installation, then for what that lacks, of others with its major version."""
-    roots = [os.path.dirname(os.path.dirname(nvrtc.path)), *_roots(nvrtc.major)]
+    """Those of its own version. If they lack a part, as PyTorch's wheels do, CUDA 12's go before them."""
+    own = _headers_of(nvrtc.major, os.path.dirname(os.path.dirname(nvrtc.path)))
+    is_whole = all(any(os.path.isfile(f"{folder}/{name}") for folder in own) for name in _HEADER_OF_EACH_PART)
+    return tuple(own if is_whole else dict.fromkeys([*_headers_of(_MAJORS[-1]), *own]))
+
+
+def _headers_of(major: int, *first_roots: str) -> list[str]:
+    roots = [*first_roots, *_wheels(major), *_toolkits()]
     includes = dict.fromkeys(os.path.realpath(os.path.join(root, "include")) for root in roots)
-    ours = [
-        folder for folder in includes if _major_of(folder) in (nvrtc.major, None) and folder != "/usr/include"
-    ]
-    return tuple(
-        path for folder in ours for path in (folder, os.path.join(folder, "cccl")) if os.path.isdir(path)
-    )
+    ours = [folder for folder in includes if _major_of(folder) in (major, None) and folder != "/usr/include"]
+    return _existing(path for folder in ours for path in (folder, os.path.join(folder, "cccl")))
 
 
 def _major_of(folder: str) -> int | None:
