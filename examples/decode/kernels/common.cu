@@ -124,6 +124,11 @@ extern "C" __global__ void pass_chunk(const int* slots, int* positions, int coun
     if (threadIdx.x == 0 && tokens > 0) positions[slots[0]] += int(tokens);
 }
 
+// Before CUDA 12.4, the compiler alone chooses how many registers a kernel has.
+#if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 4
+#define __maxnreg__(count)
+#endif
+
 #define PROJECTION(name, NAME, ROWS, COLUMNS, ENDING)                                      \
     extern "C" __global__ void REGISTERS(NAME##_REGISTERS)                                 \
         name(const Weight* matrix, const float* gain, const float* x, float* out, int count) { \
