@@ -38,12 +38,10 @@ def unit_of(source):
 
 def assembled(text):
     """Every variant in these tests goes through ptxas."""
-    ptxas = shutil.which(
-        "ptxas",
-        path=os.pathsep.join(
-            [os.path.join(os.path.dirname(find_nvrtc().path), "../bin"), os.environ["PATH"]]
-        ),
-    )
+    beside = [
+        os.path.join(os.path.dirname(find_nvrtc().path), up) for up in ("../bin", "../../cuda_nvcc/bin")
+    ]
+    ptxas = shutil.which("ptxas", path=os.pathsep.join([*beside, os.environ["PATH"]]))
     done = subprocess.run(
         [ptxas, "-arch=sm_90a", "-o", "/dev/null", "-"], input=text, text=True, capture_output=True
     )
@@ -85,7 +83,9 @@ def test_our_structures_are_cudas(name):
     from cuda.bindings import driver
 
     ours = getattr(abi, name)()
-    names = [field for field, _ in ours._fields_ if not field.startswith(("reserved", "kernelParams"))]
+    names = [
+        field for field, _ in ours._fields_ if not field.startswith(("reserved", "kernelParams", "phGraph"))
+    ]
     for number, field in enumerate(names):
         setattr(ours, field, number % 4 + 1 if field.endswith("Type") else number + 1)
     theirs = getattr(driver, name)(ctypes.addressof(ours))

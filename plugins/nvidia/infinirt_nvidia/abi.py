@@ -1,12 +1,12 @@
 """The numbers and structures of CUDA's driver API that the plugin uses, under CUDA's names.
 
-cuda-bindings has them all, and takes longer to import than most programs spend on their graphs. A test
+cuda-bindings has them all, but it is slow to import, and its version chooses other libraries' CUDA. A test
 compares the two.
 """
 
 from __future__ import annotations
 
-from ctypes import Structure, c_int, c_size_t, c_ubyte, c_uint, c_void_p
+from ctypes import POINTER, Structure, c_int, c_size_t, c_ubyte, c_uint, c_void_p
 
 CUDA_ERROR_OUT_OF_MEMORY = 2
 CUDA_ERROR_STUB_LIBRARY = 34
@@ -69,6 +69,8 @@ CU_GRAPH_NODE_TYPE_EVENT_RECORD = 7
 CU_GRAPH_NODE_TYPE_MEM_ALLOC = 10
 CU_GRAPH_NODE_TYPE_MEM_FREE = 11
 CU_GRAPH_NODE_TYPE_CONDITIONAL = 13
+CU_GRAPH_COND_TYPE_IF = 0
+CU_GRAPH_COND_TYPE_WHILE = 1
 CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC = 1
 CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC = 1
 
@@ -109,6 +111,19 @@ class CUDA_MEMSET_NODE_PARAMS(Structure):
 
 class CUDA_HOST_NODE_PARAMS(Structure):
     _fields_ = _fields(c_void_p, "fn userData")
+
+
+class CUDA_CONDITIONAL_NODE_PARAMS(Structure):
+    _fields_ = (
+        ("handle", c_size_t),
+        *_fields(c_uint, "type size"),
+        ("phGraph_out", POINTER(c_size_t)),
+        ("ctx", c_size_t),
+    )
+
+
+class CUipcMemHandle(Structure):
+    _fields_ = (("reserved", c_ubyte * CU_IPC_HANDLE_SIZE),)
 
 
 class CUgraphEdgeData(Structure):

@@ -132,22 +132,21 @@ class _Builder:
         return self._kept[op.node]
 
     def _conditional(self, op: ConditionalOp) -> int:
-        from cuda.bindings import driver as types  # It is slow to import, and few graphs need it.
-
-        gpu, kinds = self._gpu, types.CUgraphConditionalNodeType
+        gpu = self._gpu
         handle = gpu.cuda.get("cuGraphConditionalHandleCreate", self._graph, gpu.context, 0, 0)
         arguments = array("Q", [handle, op.flag, op.nbytes]).tobytes()
         test = KernelOp(service_kernel(gpu, "test_flag", "condition.ptx"), (1, 1, 1), (1, 1, 1), 0, arguments)
-        params = types.CUgraphNodeParams()
-        params.type = types.CUgraphNodeType.CU_GRAPH_NODE_TYPE_CONDITIONAL
-        params.conditional.type = kinds.CU_GRAPH_COND_TYPE_WHILE if op.loops else kinds.CU_GRAPH_COND_TYPE_IF
-        params.conditional.handle, params.conditional.size, params.conditional.ctx = handle, 1, gpu.context
-        node = self._node("cuGraphAddNode", params.getPtr())
+        # A CUgraphNodeParams is 256 bytes. It starts with the node's type, whose parameters are at 16.
+        record = (ctypes.c_int * 64)(abi.CU_GRAPH_NODE_TYPE_CONDITIONAL)
+        params = abi.CUDA_CONDITIONAL_NODE_PARAMS.from_buffer(record, 16)
+        params.type = abi.CU_GRAPH_COND_TYPE_WHILE if op.loops else abi.CU_GRAPH_COND_TYPE_IF
+        params.handle, params.size, params.ctx = handle, 1, gpu.context
+        node = self._node("cuGraphAddNode", record)
         (self._entrances[node],) = self.add_steps([Step(test)]).values()
         gpu.cuda.call("cuGraphAddDependencies", self._graph, *_columns([self._entrances[node]], [node]), 1)
         followed = {earlier for step in op.body for earlier in step.after}
         again = [Step(test, [step for step in op.body if step not in followed])] if op.loops else []
-        _Builder(gpu, int(params.conditional.phGraph_out[0])).add_steps([*op.body, *again])
+        _Builder(gpu, params.phGraph_out[0]).add_steps([*op.body, *again])
         return node
 
     def _node(self, adder: str, *params: object) -> int:

@@ -52,15 +52,14 @@ def shared_alloc(device: Gpu, nbytes: int) -> tuple[int, bytes]:
 
 @hookimpl
 def shared_open(device: Gpu, token: bytes) -> int:
-    from cuda.bindings import driver
-
-    handle = driver.CUipcMemHandle()
-    ctypes.memmove(handle.getPtr(), token, abi.CU_IPC_HANDLE_SIZE)
-    status, address = driver.cuIpcOpenMemHandle(handle, abi.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS)
-    if status:
-        raise device.cuda.error(int(status), "opening a shared buffer, which another live process must hold,")
-    device.opened.append(int(address))
-    return int(address)
+    address, handle = ctypes.c_uint64(), abi.CUipcMemHandle.from_buffer_copy(token)
+    open_handle = device.cuda.library.function(
+        "cuIpcOpenMemHandle_v2", ctypes.c_void_p, abi.CUipcMemHandle, ctypes.c_uint
+    )
+    if status := open_handle(ctypes.byref(address), handle, abi.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS):
+        raise device.cuda.error(status, "opening a shared buffer, which another live process must hold,")
+    device.opened.append(address.value)
+    return address.value
 
 
 @hookimpl
