@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Builds, tests and benchmarks on a host with an NVIDIA GPU, in the active Python environment. It needs no
-# network if that has the peers (torch, transformers, CuPy, cuda.core), Cython 3.3.2, apache-tvm-ffi, pytest and hypothesis.
+# network if that has the peers (torch, transformers, CuPy, cuda.core), Cython 3.3.2, apache-tvm-ffi, pytest, hypothesis
+# and expecttest.
 #   tests/gpu.sh [install] [test] [stress] [sanitize] [decode] [bench]     all by default
 # WHEELS names a folder of wheels to install first, and RESULTS one for the logs and JSON.
 set -uo pipefail
@@ -30,6 +31,7 @@ if [[ $steps == *" stress "* ]]; then
     for part in 0 1 2 3; do
         beside programs$part python3 -m tests.graph.test_random_programs nvidia $((5000 * part)) 5000
     done
+    for part in 0 1 2 3; do beside operators$part python3 -m tests.pytorch.operators $part 4; done
     beside exits python3 -m tests.device.test_processes nvidia 48
 fi
 if [[ $steps == *" sanitize "* ]]; then

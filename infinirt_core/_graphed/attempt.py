@@ -219,12 +219,12 @@ class Attempt:
             if not is_trial:
                 raise
             observation.undo()
-            if not isinstance(error, Exception):
-                raise
             is_stopped = observation.stops_at_extensions and observation.has_met_extension
-            if is_stopped and not observation.has_met_library:
+            if is_stopped and not (observation.has_met_library or isinstance(error, KeyboardInterrupt)):
                 self._options.traces = True
                 raise OtherRoute from None
+            if not isinstance(error, Exception):
+                raise
             reason = observation.obstacle or (self._tracer and self._tracer.obstacle)
             reason = reason or f"its capture raised {error!r}".partition("\\n")[0]
             raise Uncapturable(reason) from error

@@ -136,7 +136,8 @@ def _release(reference: ref[Variant], released: list[ref[Variant]], dead: object
     if (variant := reference()) is not None and variant.entry is not None:
         released.append(reference)
         variant.guard = variant.entry = None
-        # The state's memory is freed once this returns, and another thread may have passed the guard.
-        deadline = monotonic() + _LONGEST_WAIT
-        while dead is not None and variant.replayer not in (0, get_ident()) and monotonic() < deadline:
-            sleep(0)
+        if dead is not None and variant.replayer and variant.replayer != get_ident():
+            # The state's memory is freed once this returns, and that thread has passed the guard.
+            deadline = monotonic() + _LONGEST_WAIT
+            while variant.replayer and monotonic() < deadline:
+                sleep(0)

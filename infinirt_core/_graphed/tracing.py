@@ -66,8 +66,8 @@ class Tracer:
                 self._tracing = stack.enter_context(self._context.driver.call("trace_calls", callback))
             except UnsupportedError as error:
                 self.obstacle = (
-                    f"it calls an extension, whose streams cannot be checked: {error}. If it uses only the "
-                    f"current one, set {TRUST_VARIABLE}=1"
+                    f"it calls an extension or a solver, whose streams cannot be checked: {error}. If it "
+                    f"uses only the current one, set {TRUST_VARIABLE}=1"
                 )
             if is_plain or not self.obstacle:
                 yield
@@ -146,7 +146,7 @@ class Tracer:
             elif not is_inside:
                 fault = f"queues {name} on another stream than the current one"
             if fault and seen.is_programs:
-                return f"{self._lines[seen.turn]}: an extension {fault}, which no replay would do"
+                return f"{self._lines[seen.turn]}: native code {fault}, which no replay would do"
             self.has_collectives |= self._tracing.is_collective(name)
         return f"it makes over {MOST_SEEN - 1:,} calls of the driver" if _log.count == MOST_SEEN else ""
 

@@ -106,5 +106,8 @@ def _probe(name: str) -> PluginInfo:
     except (Exception, SystemExit) as error:
         status = next(status for kind, status in _FAILURES if isinstance(error, kind))
         expected = isinstance(error, (DeviceNotFoundError, PluginError))
-        return unusable_plugin(name, status, str(error) if expected else repr(error), error)
+        reason = str(error) if expected else repr(error)
+        # It is kept for good, and its frames lead to those of the program's call, with all that they hold.
+        error.__traceback__ = error.__cause__ = error.__context__ = None
+        return unusable_plugin(name, status, reason, error)
     return _with_origin(PluginInfo(name, "ready", ", ".join(each.name for each in devices), devices, hooks))

@@ -162,6 +162,7 @@ def test_graphs_give_way_to_an_allocation_that_needs_their_memory(device, stream
     step(stream, x), frozen(stream, x)
     frozen.freeze()
     device.synchronize()
+    device.trim()
     device.set_memory_limit(device.memory_stats().in_use + (4 << 20))
     try:
         device.empty(8 << 20, "uint8")

@@ -211,8 +211,9 @@ def test_a_change_by_another_thread_during_the_capture_is_not_lost(stream):
     assert [first(step(stream)) for _ in range(3)] == [2] * 3
 
 
-def test_signal_handlers_and_collections_are_no_part_of_the_call(stream):
+def test_signal_handlers_and_collections_are_no_part_of_the_call(stream, monkeypatch):
     """An extension causes them here, so that they come in the capture."""
+    monkeypatch.setenv("INFINIRT_TRUST_STREAMS", "1")
     send, collect, enable = (
         ctypes.CDLL(None)["raise"],
         ctypes.pythonapi.PyGC_Collect,

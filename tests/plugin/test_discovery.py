@@ -150,3 +150,15 @@ def graph_exec_destroy(): pass
     install_plugin(tmp_path, "copier", source)
     done = run_python("-m", "infinirt_core", "check", "copier", path=[tmp_path])
     assert done.returncode == 0, done.stdout
+
+
+def test_a_plugin_that_fails_keeps_nothing_of_the_call_that_loaded_it(tmp_path):
+    install_plugin(tmp_path, "failing", "raise OSError('no card')")
+    script = """
+    import weakref
+    def load(held):
+        rt.plugins()
+        return weakref.ref(held)
+    print(load(set())())
+    """
+    assert run_script(script, path=[tmp_path]) == "None"

@@ -1,6 +1,6 @@
 """Runs PyTorch's own samples of every operator through `rt.graphed`, and compares with the plain call.
 
-    python -m tests.pytorch.operators cuda|cpu [PART PARTS [SAMPLES]]     It needs the expecttest package.
+    python -m tests.pytorch.operators [PART PARTS [SAMPLES]]     It needs a GPU and the expecttest package.
 
 Each call must give the plain call's dtypes, strides and bits, and make its writes, whether it is replayed or not.
 """
@@ -22,8 +22,8 @@ UNINITIALISED = ("empty", "new_empty", "resize_", "resize_as_")
 
 
 @contextlib.contextmanager
-def mode_of(place, grad_mode, is_autocast):
-    with grad_mode(), torch.autocast(place, enabled=is_autocast):
+def mode_of(grad_mode, is_autocast):
+    with grad_mode(), torch.autocast("cuda", enabled=is_autocast):
         yield
 
 
@@ -67,36 +67,33 @@ def check(function, given, has_values):
 
 
 def plain_operator(info):
-    """PyTorch wraps random operators, to seed them and then put the generator back."""
+    """`rt.graphed` reads a function's signature, which a sample need not fit."""
     operator = info.op
     return lambda *args, **kwargs: operator(*args, **kwargs)
 
 
-def main(place, part=0, parts=1, most_samples=6):
+def main(part=0, parts=1, most_samples=6):
     from torch.testing._internal import common_methods_invocations as catalogue
 
     warnings.simplefilter("ignore")
+    # The catalogue seeds random operators inside the call, which would keep them eager.
     catalogue.wrapper_set_seed = lambda operator, *args, **kwargs: operator(*args, **kwargs)
-    if place == "cpu":
-        from tests.pytorch import emulation
-
-        emulation.install()
     modes = [(grad, autocast) for grad in (torch.no_grad, torch.inference_mode) for autocast in (False, True)]
     counts = Counter()
     for info in catalogue.op_db[int(part) :: int(parts)]:
-        supported, failures = info.supported_dtypes(place), []
+        supported, failures = info.supported_dtypes("cuda"), []
         preferred = [each for each in (torch.float32, torch.float16, torch.int64, torch.complex64, torch.bool) if each in supported]  # fmt: skip
         for grad_mode, is_autocast in modes if preferred else ():
             # Autocast's rules show on half precision, and its casts on single.
             for dtype in preferred[: 1 + is_autocast]:
-                samples = list(info.sample_inputs(place, dtype))
+                samples = list(info.sample_inputs("cuda", dtype))
                 for sample in samples[:: max(len(samples) // int(most_samples), 1)]:
                     run = partial(check, plain_operator(info), ((sample.input, *sample.args), sample.kwargs))
                     try:
-                        with mode_of(place, grad_mode, is_autocast):
+                        with mode_of(grad_mode, is_autocast):
                             counts[run(not info.name.startswith(UNINITIALISED))] += 1
                     except Exception as error:
-                        failures.append(f"{grad_mode.__name__} {is_autocast=} {dtype}: {error!r:.300}")
+                        failures.append(f"{grad_mode.__name__} {is_autocast=} {dtype}: {error!r:.500}")
         if failures:
             counts["failed"] += len(failures)
             print(f"FAILED {info.name} {info.variant_test_name} x{len(failures)} {failures[0]}", flush=True)

@@ -270,6 +270,23 @@ def test_the_parts_of_a_composite_operation_get_their_rules_of_autocast(place, m
     assert counts(graphed) == (1, 3, 1), reasons(graphed)
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_so_do_those_of_a_kernel_and_of_a_custom_operation(place, mode):
+    @torch.library.custom_op(f"infinirt_tests::square_{place}_{mode.__name__}", mutates_args=())
+    def square(x: torch.Tensor) -> torch.Tensor:
+        return x @ x.T
+
+    def step(x):
+        grid = nn.functional.affine_grid(x[None, :2, :3], (1, 1, 4, 4), align_corners=True)
+        return square(x), grid, torch.cdist(x, x), x.bfloat16().trace(), x.bfloat16().mvlgamma(1)
+
+    graphed, after_an_obstacle = rt.graphed(step), rt.graphed(lambda x: (x.sum().item(), step(x))[1])
+    with mode(), torch.autocast(place, torch.bfloat16):
+        for x in torch.rand(5, 32, 32, device=place) + 1:
+            assert have_same_bits(graphed(x), step(x)) and have_same_bits(after_an_obstacle(x), step(x))
+    assert graphed.stats().replays, reasons(graphed)
+
+
 def test_the_order_of_attentions_backends_chooses_the_graph(place):
     from torch.nn.attention import SDPBackend, sdpa_kernel
 

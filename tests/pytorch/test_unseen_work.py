@@ -255,3 +255,12 @@ def test_inputs_that_graphs_share_keep_each_calls_values_on_any_stream():
             pairs.append((graphed(x), x))
     torch.cuda.synchronize()
     assert all(torch.equal(result, x * 2) for result, x in pairs) and graphed.stats().nbytes < 30 << 20
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("solve", [torch.linalg.eigvalsh, torch.linalg.eigvals, torch.linalg.cholesky_ex])
+def test_a_solver_that_waits_is_never_captured_and_so_stays_usable(solve, mode):
+    function = lambda x: solve(x[:25].view(5, 5).tanh() + 6 * torch.eye(5, device="cuda"))
+    with mode():
+        graphed = agree(lambda: function)
+    assert bool(graphed.stats().replays) == (solve is torch.linalg.cholesky_ex), reasons(graphed)

@@ -103,7 +103,8 @@ def test_each_replay_advances_the_generators_as_the_plain_call_does():
     assert offsets[0] == offsets[1] and counts(graphed) == (1, 4, 1), reasons(graphed)
 
 
-def test_a_pinned_temporary_is_never_given_to_another():
+def test_a_pinned_temporary_is_never_given_to_another(monkeypatch):
+    monkeypatch.setenv("INFINIRT_TRUST_STREAMS", "1")  # CUPTI takes no stand-in for the driver.
     addresses = []
 
     @torch.library.custom_op("infinirt_tests::add_table", mutates_args=())

@@ -350,6 +350,8 @@ def _look_up(home: Any, name: Any) -> Any:
     module = str(home.__module__ if is_class else home)
     if is_own_module(module):
         return RULES.get(("infinirt", name), Rule.OWN)
+    if is_class and name == "__call__" and issubclass(home, type):  # pybind11's classes share a metaclass.
+        return Rule.FORWARD
     # An extension's class that names no module is said to be of `builtins`, whose own are never on the heap.
     if not is_pythons(module) or (
         is_class

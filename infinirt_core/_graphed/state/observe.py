@@ -495,10 +495,13 @@ def _functions_with(observation: Observation, code: object) -> list[Any]:
 
 
 def users_line() -> str:
-    """The innermost line outside the standard library, NumPy and infinirt."""
+    """The innermost line outside the standard library, infinirt and the array libraries."""
     frame: Any = sys._getframe()
+    libraries = [each.name for each in loaded_libraries()]
     while frame.f_back is not None and (
-        is_pythons(name := frame.f_globals.get("__name__")) or is_own_module(name)
+        is_pythons(name := frame.f_globals.get("__name__"))
+        or is_own_module(name)
+        or str(name).partition(".")[0] in libraries
     ):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"

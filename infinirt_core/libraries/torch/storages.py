@@ -71,6 +71,10 @@ def tensors_in(values: Iterable[Any]) -> list[Tensor]:
     return found
 
 
+def host_tensor_count(result: Any) -> int:
+    return sum([each.is_cpu for each in tensors_in([result])])
+
+
 def replaced(values: Iterable[Any], others: dict[int, Any]) -> list[Any]:
     """An operation's arguments, with others for the tensors whose ids are given."""
     return [replaced(each, others) if type(each) is list else others.get(id(each), each) for each in values]

@@ -33,7 +33,7 @@ class FunctionWatch(Watch):
     """`existing` has addresses from before the capture, and `seen` the storages that operations gave."""
 
     _callers_stream: Any
-    outliving: Sequence[ref[Any]] = ()
+    outliving: Sequence[Any] = ()
 
     def prepare(self, run: Run) -> None:
         self.lent: WeakSet[Storage] = WeakSet()
@@ -58,7 +58,7 @@ class FunctionWatch(Watch):
                 yield
         finally:
             self.outliving = [] if self.events is None else self.events.record_again()
-        if any(measures_time(each()) for each in self.outliving):
+        if any(map(measures_time, self.outliving)):
             raise Uncapturable("it records an event that measures time")
 
     def shown_addresses(self) -> set[int]:
@@ -157,9 +157,8 @@ class TorchCaptured(Captured):
         if stream is not self._stream:
             self._stream = stream
             self.note_use(self._inputs)
-        for reference in self._events:  # This is later than the call recorded them, and so orders no less.
-            if (event := reference()) is not None:
-                event.record()
+        for event in self._events:  # This is later than the call recorded them, and so orders no less.
+            event.record()
         if written or self._written:
             alive = [tensor for each in self._written if (tensor := each()) is not None]
             torch.autograd.graph.increment_version([*alive, *written])

@@ -23,7 +23,7 @@ from infinirt_core.libraries.torch.capture.own_graphs import Keeper, OwnGraph
 from infinirt_core.libraries.torch.capture.recorder import Recorder
 from infinirt_core.libraries.torch.capture.streams import holding_back_device_waits
 from infinirt_core.libraries.torch.capture.warm_up import OpLog, WarmUpWatch
-from infinirt_core.libraries.torch.storages import Tensor, tensors_in
+from infinirt_core.libraries.torch.storages import Tensor, host_tensor_count, tensors_in
 from infinirt_core.plugin.arrays import Backend, Captured, LibraryWork, Run, WarmUp
 from infinirt_core.plugin.callbacks import replacing
 from infinirt_core.plugin.errors import Uncapturable
@@ -101,6 +101,8 @@ class Gpu:
                 recorder.prepare(run)
                 recorder.follow_events()
                 result = run.call()
+        if host_tensor_count(result) != warm_up.notes.host_results:  # As attention's seed is.
+            raise Uncapturable("a result is on the host in a plain call, and on the device in a capture")
         external = {key: use for key, use in recorder.external.items() if not recorder.is_in_pool(key)}
         captured = TorchCaptured(
             graph, run, recorder, external.values(), recorder.is_in_pool, not recorder.work.is_whole

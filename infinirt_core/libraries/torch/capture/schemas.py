@@ -3,6 +3,7 @@
 
 from __future__ import annotations
 
+import re
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 
 from infinirt_core.libraries.torch import compat
 from infinirt_core.libraries.torch.storages import Tensor, tensors_in
+from infinirt_core.plugin.callbacks import call_back, call_extension
 
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 _METADATA = {"_unsafe_view", "is_pinned", "record_stream", "is_same_size", "is_contiguous", "_reshape_alias"}
@@ -33,6 +35,16 @@ _COLLECTIVE_NAMESPACES = ("c10d", "_c10d_functional", "_dtensor", "symm_mem")
 _OWN_NAMESPACES = ("aten", "prims", "inductor", "higher_order", *_COLLECTIVE_NAMESPACES)
 # Beside pointwise operations and copies, the commonest ones that have no use for cuBLAS's workspace.
 _WITHOUT_BLAS = {"fill_", "zero_", "zeros", "ones", "full", "arange", "cat", "sum", "mean", "rand", "randn"}
+# The rest of what most models use. None of it uploads from pinned memory.
+_COMMON = re.compile(
+    r"^(b|add|baddb)?mm$|^(linear|matmul|embedding)$|conv|softmax|attention|(layer|batch|group|rms)_norm"
+)
+_SOLVER = re.compile(
+    r"_?linalg_(?!(vector_)?norm|cross|vecdot|matmul|diagonal|multi_dot)|"
+    r"(_?cholesky|_?lu_|triangular_solve|svd|qr|geqrf|or[gm]qr|p?inverse|(s?log)?det$|nuclear_norm)"
+)
+# These come only within an operation that has a rule of autocast, and their own parts have rules too.
+_PARTS_OF_RULED = {"_euclidean_dist", "_cdist_forward", "_trilinear"}
 _RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu", "_cudnn_rnn"}
 _UPLOADS = {"_to_copy", "to", "type_as", "copy_", "index", "index_put", "index_put_", "_index_put_impl_"}
 # Normalisations and rrelu write these in training, and their schemas do not all say so.
@@ -53,7 +65,13 @@ class Schema:
         # An overload's own `__call__` is a Python function.
         self.op, self.call = op, compat.native_call_of(op) if type(op) is compat.OpOverload else op
         self.is_aten = namespace == "aten"
-        self.is_extensions = namespace not in _OWN_NAMESPACES
+        self._is_overload = is_overload
+        # The solvers' libraries wait for the device and use streams of their own, as an extension may.
+        is_solver = self.is_aten and bool(_SOLVER.match(name))
+        self.is_extensions = is_solver or namespace not in _OWN_NAMESPACES
+        # A custom operation's body is the program's code.
+        caller = call_extension if self.is_extensions else call_back
+        self._call = self.call if self.is_aten and not is_solver else partial(caller, op)
         self.is_collective = namespace.removesuffix("_autograd") in _COLLECTIVE_NAMESPACES
         self.label = f"{namespace}.{name}"
         self.name = name if self.is_aten else self.label
@@ -64,7 +82,6 @@ class Schema:
         # In inference mode, an operation such as `reshape` arrives whole, and gives a view or a copy.
         self.may_be_view = self.is_aten and op.is_view
         self.is_lift = self.name == "lift_fresh"
-        # A composite operation arrives whole there too, and its parts may have rules of autocast.
         self.is_composite = self.is_aten and compat.is_composite(op)
         is_view = self.may_be_view and not (self.is_lift or self.is_composite)
         is_metadata = (
@@ -77,6 +94,9 @@ class Schema:
         self.is_pointwise = torch.Tag.pointwise in tags
         self.may_upload = self.name in _UPLOADS
         self.may_call_blas = not (self.is_pointwise or self.may_upload or self.name in _WITHOUT_BLAS)
+        self.may_pin = self.may_call_blas and not (
+            self.is_aten and (self.may_be_view or _COMMON.search(name))
+        )
         self.uses_fft_plan = self.name.startswith(("_fft_", "fft_", "stft", "istft"))
         self.is_recurrent = self.name in _RECURRENT
         self.reaches_whole_storage = self.name.startswith(("as_strided", "resize"))
@@ -96,16 +116,16 @@ class Schema:
         return args[place] if place < len(args) else kwargs.get(name, default)
 
     def call_for(self, tensors: list[Tensor]) -> Any:
-        """What runs it as a plain call would. A dispatch mode runs with autocast off."""
-        kind = tensors[0].device.type if self.is_composite and tensors else ""
+        """What runs it as a plain call would. A dispatch mode has autocast off, for its parts too."""
+        kind = tensors[0].device.type if tensors and self.name not in _PARTS_OF_RULED else ""
         if (key := compat.AUTOCAST_KEYS.get(kind)) is None:
-            return self.call
+            return self._call
         with compat.callers_dispatch_state():
             was_on = torch.is_autocast_enabled(kind)
         # An operation's own rule has been applied already, and turns autocast off for its parts.
-        if not was_on or self.op.has_kernel_for_dispatch_key(key):
-            return self.call
-        return partial(_with_autocast, key, self.call)
+        if not (was_on and self._is_overload) or self.op.has_kernel_for_dispatch_key(key):
+            return self._call
+        return partial(_with_autocast, key, self._call)
 
     def written(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
         """The arguments that it writes."""

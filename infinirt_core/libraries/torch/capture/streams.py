@@ -9,7 +9,6 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from time import monotonic, sleep
 from typing import Any
-from weakref import WeakKeyDictionary, ref
 
 import torch
 
@@ -29,7 +28,8 @@ class Events:
 
     def __init__(self, stream: int) -> None:
         self.streams = {stream}
-        self._recorded: WeakKeyDictionary[Any, None] = WeakKeyDictionary()
+        # PyTorch 2.11 does not clear the weak references to an event.
+        self._recorded: dict[Any, None] = {}
 
     def note_record(self, event: Any, stream: int) -> str:
         """Each gives the obstacle to a replay, if it is one."""
@@ -40,12 +40,15 @@ class Events:
         self.streams.add(stream)
         return "" if event in self._recorded else "it waits for an event that it has not recorded itself"
 
-    def record_again(self) -> list[ref[Any]]:
+    def record_again(self) -> list[Any]:
         """Record those that the program still has, since one that was captured last is of no use to it."""
-        events = list(self._recorded)
+        events: list[Any] = [object(), *self._recorded]
+        self._recorded.clear()
+        unshared, *counts = map(sys.getrefcount, events)
+        events = [event for event, count in zip(events[1:], counts, strict=True) if count > unshared]
         for event in events:
             event.record()
-        return list(map(ref, events))
+        return events
 
 
 def measures_time(event: Any) -> bool:

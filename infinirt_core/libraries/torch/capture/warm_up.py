@@ -20,7 +20,7 @@ from infinirt_core.libraries.torch.capture.reuse import Foreseen, bit_of, is_wor
 from infinirt_core.libraries.torch.capture.schemas import schema_of
 from infinirt_core.libraries.torch.capture.streams import Events, showing_events
 from infinirt_core.libraries.torch.capture.watch import Operation, Watch, locate
-from infinirt_core.libraries.torch.storages import is_dense, tensors_in
+from infinirt_core.libraries.torch.storages import host_tensor_count, is_dense, tensors_in
 from infinirt_core.plugin.arrays import Run, WarmUp
 from infinirt_core.plugin.callbacks import replacing
 
@@ -34,8 +34,9 @@ class OpLog:
 
     operations: list[Foreseen] = field(default_factory=list)
     draws: bool = False
-    # Whether pinned memory was allocated meanwhile.
+    # Whether an operation allocated pinned memory, and how many of the call's results were on the host.
     pins: bool = False
+    host_results: int = 0
     # The generators that it draws from, beside the device's default one.
     generators: list[Any] = field(default_factory=list)
 
@@ -73,14 +74,13 @@ class WarmUpWatch(Watch):
                 stack.enter_context(showing_events())
             if self._log is not None:
                 stack.enter_context(self._log.open())
-                pinned = _pinned_count()
             torch.clear_autocast_cache()  # As a capture does, which is to have the same operations.
             stack.callback(self.end)
             self.start()
             result = call()
+            self.op_log.host_results = host_tensor_count(result)
             if self._log is not None and not self.obstacle:
                 self._learn_sizes(self._log.read().by_tag or {})
-                self.op_log.pins = _pinned_count() != pinned
             return result
 
     def dispatch(self, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
@@ -135,11 +135,14 @@ class WarmUpWatch(Watch):
         op_log.draws |= operation.draws
         if operation.generator is not None and not any(map(_is_same(operation.generator), op_log.generators)):
             op_log.generators.append(operation.generator)
-        if not operation.opaque or self._log is None:
+        may_pin = operation.schema is not None and operation.schema.may_pin and not compat.TRACKS_CAPTURES
+        if not (operation.opaque or may_pin) or self._log is None:
             return operation.run()
         generator = torch.cuda.default_generators[self.device.index]
-        offset, result = generator.get_offset(), operation.run()
-        op_log.draws |= generator.get_offset() != offset
+        offset, pinned = generator.get_offset(), may_pin and _pinned_count()
+        result = operation.run()
+        op_log.draws |= bool(operation.opaque) and generator.get_offset() != offset
+        op_log.pins |= may_pin and _pinned_count() != pinned
         return result
 
     def _note_block(self, address: int, nbytes: int) -> None:
@@ -159,8 +162,7 @@ class WarmUpWatch(Watch):
 
 
 def _pinned_count() -> int:
-    """Where PyTorch begins every capture, nothing depends on it."""
-    return 0 if compat.TRACKS_CAPTURES else int(compat.pinned_stats()["active_requests"]["allocated"])
+    return int(compat.pinned_stats()["active_requests"]["allocated"])
 
 
 def _covered(blocks: Iterable[tuple[int, int]]) -> int:

@@ -24,7 +24,6 @@ from infinirt_core.libraries.torch.capture.schemas import Schema, schema_of
 from infinirt_core.libraries.torch.capture.streams import Events
 from infinirt_core.libraries.torch.storages import Storage, Tensor, replaced, span_of, tensors_in
 from infinirt_core.plugin.arrays import COLLECTIVE, READ, WRITE
-from infinirt_core.plugin.callbacks import call_back, call_extension
 
 _CPU, _META = torch.device("cpu"), torch.device("meta")
 _CONVERSIONS = {"_to_copy", "to", "type_as"}
@@ -170,12 +169,10 @@ class Watch(DispatchMode):
         if schema.changes_layout and self.is_watching and self.reshapes_state(schema, args):
             what = f"{schema.label} changes the layout of a tensor that outlives the call"
             return self.decline(what, partial(op, *args, **kwargs))
-        if schema.touches_nothing or not self.is_watching:
-            if (
-                self.is_watching
-                and schema.reaches_whole_storage
-                and self._reaches_past_input(schema, args, kwargs)
-            ):
+        if not self.is_watching:
+            return schema.call_for(tensors_in(args))(*args, **kwargs)
+        if schema.touches_nothing:
+            if schema.reaches_whole_storage and self._reaches_past_input(schema, args, kwargs):
                 return self.decline(
                     f"{schema.label} views memory outside an argument", partial(op, *args, **kwargs)
                 )
@@ -194,9 +191,9 @@ class Watch(DispatchMode):
             )
         if devices == self._only_device:
             return self._on_device(op, schema, args, kwargs, tensors)
-        run = partial(op, *args, **kwargs)
+        run = partial(schema.call_for(tensors), *args, **kwargs)
         if _META in devices or not (devices or schema.is_aten):
-            return (call_extension if schema.is_extensions else call_back)(run)
+            return run()
         if not devices <= {self.device, _CPU}:
             return self.decline(f"{schema.label} {self.elsewhere}", run)
         if self.device not in devices:
@@ -296,13 +293,10 @@ class Watch(DispatchMode):
 
 def _operation(op: Any, schema: Schema, args: Any, kwargs: Any, tensors: list[Tensor]) -> Operation:
     draws = schema.draws(args, kwargs)
-    # A custom operation's body is the program's code.
-    caller = call_extension if schema.is_extensions else call_back
-    call = schema.call_for(tensors) if schema.is_aten else partial(caller, op)
     return Operation(
         op,
         schema.label,
-        partial(call, *args, **kwargs),
+        partial(schema.call_for(tensors), *args, **kwargs),
         tensors,
         tensors if not schema.is_aten else schema.written(args, kwargs),
         schema.only_writes,
