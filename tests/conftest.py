@@ -4,6 +4,19 @@ import pytest
 
 import infinirt_core as rt
 from infinirt_core.conformance.fixtures import QUICK_VARIABLE, axpy, kit_image, other, stream  # noqa: F401
+from tests.vendors.standins.nvidia import MACHINE_VARIABLE
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: it runs on an NVIDIA GPU, as its fixtures show")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        if "gpu" in item.fixturenames or params.get("device") == "nvidia":
+            item.add_marker("gpu")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -21,6 +34,8 @@ def open_or_skip(name):
     try:
         return rt.device(name)
     except rt.DeviceNotFoundError as error:
+        if MACHINE_VARIABLE in os.environ:
+            raise
         pytest.skip(f"no GPU: {error}")
 
 

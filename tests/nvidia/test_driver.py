@@ -1,9 +1,22 @@
 import numpy as np
 import pytest
+from infinirt_nvidia.driver import Gpu, load_driver
+from infinirt_nvidia.loading import compiler_for
 
 import infinirt_core as rt
-from infinirt_core.conformance.fixtures import AXPY_PARAMS, AXPY_SOURCE
+from infinirt_core.backends.rtc.compiler import Source
+from infinirt_core.conformance.fixtures import AXPY_PARAMS, AXPY_SOURCE, need
 from tests.support import compiled_for, run_script
+
+
+@pytest.fixture
+def card(gpu):
+    """The plugin's own view of it."""
+    return Gpu(load_driver(), gpu.index)
+
+
+def bare_image(card, source, form):
+    return compiler_for(card).compile(Source(source, "kernel.cu")).outputs[form]
 
 
 def test_without_a_driver_it_says_why_and_the_cpu_works():
@@ -17,13 +30,59 @@ def test_without_a_driver_it_says_why_and_the_cpu_works():
 
 
 @pytest.mark.parametrize("form", ["CUBIN", "PTX"])
-def test_images_load_and_their_parameters_are_checked(gpu, form):
-    module = gpu.load(compiled_for(90, AXPY_SOURCE)[form])
-    with pytest.raises(rt.ArgumentTypeError, match="parameter 2"):
-        module.kernel("axpy", rt.In, rt.InOut, "float64", "int32")
+def test_images_load_and_their_parameters_are_checked(gpu, card, form):
+    module = gpu.load(bare_image(card, AXPY_SOURCE, form))
+    if form == "PTX" or card.cuda.version >= 12040:  # An older driver does not tell a cubin's parameters.
+        with pytest.raises(rt.ArgumentTypeError, match="parameter 2"):
+            module.kernel("axpy", rt.In, rt.InOut, "float64", "int32")
     y = gpu.zeros(1)
     gpu.stream().launch(module.kernel("axpy", *AXPY_PARAMS), 1, 1, gpu.asarray([2], "float32"), y, 4, 1)
     assert y.numpy() == 8
+
+
+def test_a_cubins_variables_are_found_by_their_symbols(gpu, card):
+    module = gpu.load(bare_image(card, "__device__ unsigned char table[3] = {4, 5, 6};", "CUBIN"))
+    assert bytes(module.variable("table").numpy()) == bytes([4, 5, 6])
+    with pytest.raises(rt.ArgumentError, match="no variable 'chair'"):
+        module.variable("chair")
+
+
+def test_a_cubin_for_another_architecture_is_a_compile_error(gpu, card):
+    with pytest.raises(rt.CompileError):
+        gpu.load(compiled_for(80 if card.architecture >= 90 else 90, AXPY_SOURCE)["CUBIN"])
+
+
+def test_a_templates_instance_shares_its_modules_variables(gpu):
+    source = """__device__ int total; __constant__ int steps[2] = {3, 40};
+    extern "C" __global__ void start() { total = steps[0]; }
+    template <int N> __global__ void add(int* out) { *out = total += N * steps[1]; }"""
+    module, stream, out = gpu.compile(source), gpu.stream(), gpu.zeros(1, "int32")
+    stream.launch(module.kernel("start"), 1, 1)
+    stream.launch(module.kernel("add<2>"), 1, 1, out)
+    assert out.numpy() == 83
+
+
+def test_capabilities_follow_the_driver_and_the_card(gpu, card):
+    is_hopper, version = card.architecture >= 90, card.cuda.version
+    expected = {
+        "clusters": is_hopper,
+        "early_launch": is_hopper and version >= 12030,
+        "conditionals": version >= 12040,
+        "compile": True,
+        "merged_launches": True,
+    }
+    assert {name: gpu.capabilities[name].is_native for name in expected} == expected
+
+
+def test_a_cluster_launch_keeps_its_shape_in_a_graph(gpu):
+    need(gpu, "clusters")
+    axpy, stream = gpu.compile(AXPY_SOURCE).kernel("axpy"), gpu.stream()
+    x, y = gpu.asarray([1] * 8, "float32"), gpu.zeros(8)
+    with stream.capture() as graph:
+        stream.launch(axpy, rt.Param("blocks"), 1, x, y, 2.0, 8, cluster=2)
+    for blocks in (4, 6):
+        graph.launch(stream, blocks=blocks)
+    assert y.numpy().tolist() == [4] * 4 + [2] * 2 + [0] * 2
 
 
 def test_graphs_instantiate_on_a_driver_with_only_the_five_argument_form(gpu):
@@ -42,17 +101,15 @@ def test_graphs_instantiate_on_a_driver_with_only_the_five_argument_form(gpu):
 
 
 def test_another_current_context_is_left_as_it_was(gpu):
-    from cuda.bindings import driver
-
     gpu.synchronize()
-    _, context = driver.cuCtxCreate(None, 0, 0)
+    context = load_driver().get("cuCtxCreate_v2", 0, 0)
     try:
         stream, target = gpu.stream(), gpu.zeros(4, "uint8")
         stream.fill(target, 1)
         assert (target.numpy() == 1).all()
-        assert int(driver.cuCtxGetCurrent()[1]) == int(context)
+        assert load_driver().get("cuCtxGetCurrent") == context
     finally:
-        driver.cuCtxDestroy(context)
+        load_driver().call("cuCtxDestroy_v2", context)
 
 
 def test_a_variant_rounds_as_the_kernel_does(gpu):

@@ -95,11 +95,15 @@ def build(name, root):
     site.mkdir(parents=True)
     (site / "standin_jit.py").symlink_to(HERE / "jit.py")
     wrap_compilers(site)
+    (site / "cupy.py").write_text("raise ModuleNotFoundError('CuPy does not run on the stand-in driver')")
     driver = build_driver(MACHINES[name], root)
     ahead = {"PYTHONPATH": site, "LD_LIBRARY_PATH": driver.parent}
     return {
         MACHINE_VARIABLE: name,
         "INFINIRT_NVIDIA_LIBRARY": str(driver),
         "INFINIRT_CACHE_DIR": str(root / "cache"),
-        **{key: os.pathsep.join(filter(None, [str(path), os.environ.get(key)])) for key, path in ahead.items()},
+        **{
+            key: os.pathsep.join(filter(None, [str(path), os.environ.get(key)]))
+            for key, path in ahead.items()
+        },
     }

@@ -114,7 +114,11 @@ def check_cubin(ptx):
     version, target, is_specific = header_of(ptx)
     if version[0] > NEWEST_PTX[0]:
         raise Refusal(INVALID_IMAGE, "the cubin is of a later CUDA")
-    if target // 10 != ARCHITECTURE // 10 or target > ARCHITECTURE or (is_specific and target != ARCHITECTURE):
+    if (
+        target // 10 != ARCHITECTURE // 10
+        or target > ARCHITECTURE
+        or (is_specific and target != ARCHITECTURE)
+    ):
         raise Refusal(NO_BINARY_FOR_GPU, f"the cubin is for sm_{target}")
 
 

@@ -1,0 +1,28 @@
+#!/usr/bin/env bash
+# Runs NVIDIA's plugin over the stand-in driver, as two machines side by side, and fails unless that executes
+# 80% of the plugin's statements.
+set -euo pipefail
+cd "$(dirname "$0")/../.."
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+export COVERAGE_FILE=$work/coverage INFINIRT_KIT_QUICK=1
+
+over() { python -m tests.vendors.standins.nvidia --machine "$1" -- "${@:2}"; }
+
+# Only tests that use the GPU count. PyTorch's and cuda.core's kernels do not run on the stand-in.
+test_on() {
+    over "$1" -m coverage run --parallel-mode --source infinirt_nvidia -m pytest --quiet --no-header -rfE \
+        -p no:cacheprovider -m gpu -k "not torch and not cuda_cores and not in_the_kit" \
+        tests/test_conformance.py tests/graph tests/nvidia "${@:2}"
+}
+
+test_on cuda13-sm90 tests/debug tests/device/test_{control,processes}.py > "$work/cuda13-sm90.log" 2>&1 &
+first=$!
+{ test_on cuda12-sm80 && over cuda13-sm90 -m infinirt_core check nvidia:1 | tail -n 8; } > "$work/cuda12-sm80.log" 2>&1 &
+status=0
+wait $! || status=1
+wait $first || status=1
+tail -n +1 "$work"/*.log
+coverage combine --quiet
+coverage report --skip-covered --fail-under 80
+exit $status
