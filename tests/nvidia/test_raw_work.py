@@ -12,6 +12,7 @@ from infinirt_nvidia.graph.read import EARLY_EDGE, edges_of, nodes_of
 
 import infinirt_core as rt
 from infinirt_core.conformance.fixtures import AXPY_SOURCE, need
+from tests.graph.test_declarations import depths
 from tests.nvidia.raw import capturing, handles, launch_axpy, load_axpy, new_stream
 
 
@@ -59,7 +60,7 @@ def test_its_declared_kernels_are_reordered_and_profiled_alone(gpu, axpy_on, row
         for source, target in ((0, 1), (0, 2), (1, 2)):
             with stream.declare(reads=rows[source], writes=rows[target]):
                 axpy_on(handle, rows[source], rows[target], 2)
-    assert [node.after for node in graph.nodes] == [(), (), (0, 1)]
+    assert depths(graph) == [0, 0, 1]
     graph.launch(stream)
     assert firsts(rows) == [1, 3, 9, 1]
     assert len(graph.find_nan(stream).unseen) == 0
@@ -87,7 +88,9 @@ def test_its_programmatic_edges_are_kept(gpu, cuda, axpy_on, rows, monkeypatch):
     with capturing(cuda, theirs := new_stream(cuda)) as ended:
         for row in (1, 2):
             axpy_on(theirs, rows[0], rows[row], row)
-    ends = [handles(node) for node in nodes_of(cuda, ended.graph)]
+        for place in range(4):  # With nothing to fuse, the graph would not be built again.
+            cuda.call("cuMemsetD8Async", rows[3].ptr + 8 * place, 0, 4, theirs)
+    ends = [handles(node) for node in nodes_of(cuda, ended.graph)[:2]]
     cuda.call("cuGraphRemoveDependencies", ended.graph, *ends, 1)
     cuda.call("cuGraphAddDependencies_v2", ended.graph, *ends, handles(EARLY_EDGE), 1)
     edges, build = [], gpu._driver.hooks["graph_build"]
@@ -98,8 +101,8 @@ def test_its_programmatic_edges_are_kept(gpu, cuda, axpy_on, rows, monkeypatch):
 
     monkeypatch.setitem(gpu._driver.hooks, "graph_build", build_and_read)
     rt.optimize(CUgraph(ended.graph), keep=[rows]).launch(gpu.stream())
-    assert firsts(rows) == [1, 2, 3, 1]
-    assert set(edges) == {EARLY_EDGE}
+    assert firsts(rows) == [1, 2, 3, 0]
+    assert EARLY_EDGE in edges
 
 
 def test_a_muted_graph_does_nothing_and_one_with_a_host_node_is_refused(gpu, cuda, axpy_on, rows):

@@ -12,12 +12,12 @@ def test_each_gpu_replays_its_own_graph_and_the_current_context_stays(gpu, secon
     context, replays = cuda.get("cuCtxGetCurrent"), []
     for factor, device in enumerate((gpu, second_gpu), 1):
         stream, axpy = device.stream(), device.compile(AXPY_SOURCE).kernel("axpy")
-        x, rows, flag = device.asarray([1] * 8, "float32"), device.zeros((4, 8)), device.asarray(1)
+        x, rows, flag = device.asarray([1] * 8, "float32"), device.zeros((9, 8)), device.asarray(1)
         with stream.capture() as graph:
-            for row in rows[:3]:
+            for row in rows[:8]:
                 stream.launch(axpy, 1, 8, x, row, factor, 8)
-            stream.run_if(flag, lambda body, rows=rows: body.copy(rows[3], rows[0]))
-        assert "3 launches became 1" in graph.explain()
+            stream.run_if(flag, lambda body, rows=rows: body.copy(rows[8], rows[0]))
+        assert "8 launches became 1" in graph.explain()
         replays.append((graph, stream, rows))
     for graph, stream, _ in replays * 2:
         graph.launch(stream)

@@ -37,7 +37,7 @@ def installed(pattern):
 
 def link(target, *arguments):
     target.parent.mkdir(parents=True, exist_ok=True)
-    flags = ["-shared", "-fPIC", "-pthread", "-Wl,-Bsymbolic", "-Werror=implicit-function-declaration"]
+    flags = ["-shared", "-fPIC", "-pthread", "-Wl,-Bsymbolic,-z,lazy", "-Werror=implicit-function-declaration"]
     subprocess.run(["cc", *flags, "-o", target, *arguments], check=True)
     return target
 
@@ -77,6 +77,12 @@ def build_driver(machine, root):
     )
 
 
+def build_runtime(driver):
+    headers = ("*/include/cuda_runtime_api.h", "*/include/crt")
+    includes = [f"-I{installed(pattern)[0].parent}" for pattern in headers]
+    return link(driver.with_name("libstandin_runtime.so"), *includes, HERE / "cudart.c", HERE / "cublas.c", driver)
+
+
 def wrap_compilers(site):
     """Lay nvrtc.c out as each installed NVRTC's wheel is."""
     for real in installed("*/lib/libnvrtc.so.1?"):
@@ -89,8 +95,11 @@ def wrap_compilers(site):
             (wheel / other.relative_to(real.parents[1])).symlink_to(other)
 
 
-def build(name, root):
-    """Return the variables with which a process has this one of `MACHINES` for its NVIDIA driver."""
+def build(name, root, has_runtime=False):
+    """Return the variables with which a process has this one of `MACHINES` for its NVIDIA driver.
+
+    If it `has_runtime`, a CUDA 13 build of PyTorch runs there too, though its kernels compute nothing.
+    """
     site = root / "site"
     site.mkdir(parents=True)
     (site / "standin_jit.py").symlink_to(HERE / "jit.py")
@@ -98,6 +107,8 @@ def build(name, root):
     (site / "cupy.py").write_text("raise ModuleNotFoundError('CuPy does not run on the stand-in driver')")
     driver = build_driver(MACHINES[name], root)
     ahead = {"PYTHONPATH": site, "LD_LIBRARY_PATH": driver.parent}
+    if has_runtime:
+        ahead["LD_PRELOAD"] = build_runtime(driver)
     return {
         MACHINE_VARIABLE: name,
         "INFINIRT_NVIDIA_LIBRARY": str(driver),
