@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 
 import infinirt_core as rt
-from infinirt_core.conformance.fixtures import AXPY_SOURCE
+from infinirt_core.conformance.fixtures import AXPY_PARAMS, AXPY_SOURCE
 from tests.nvidia.raw import new_stream
 
 
 def test_each_gpu_replays_its_own_graph_and_the_current_context_stays(gpu, second_gpu, cuda):
     context, replays = cuda.get("cuCtxGetCurrent"), []
     for factor, device in enumerate((gpu, second_gpu), 1):
-        stream, axpy = device.stream(), device.compile(AXPY_SOURCE).kernel("axpy")
+        stream, axpy = device.stream(), device.compile(AXPY_SOURCE).kernel("axpy", *AXPY_PARAMS)
         x, rows, flag = device.asarray([1] * 8, "float32"), device.zeros((9, 8)), device.asarray(1)
         with stream.capture() as graph:
             for row in rows[:8]:

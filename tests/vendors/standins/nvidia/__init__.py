@@ -31,13 +31,19 @@ MACHINES = {"cuda13-sm90": Machine(13000, 90, 2), "cuda12-sm80": Machine(12020, 
 
 
 def installed(pattern):
-    """The files of NVIDIA's wheels that match, those of the newest CUDA first."""
+    """The files of NVIDIA's wheels that match, in the order of `sys.path`."""
     return [path for site in sys.path for path in sorted(Path(site, "nvidia").glob(pattern))]
 
 
 def link(target, *arguments):
     target.parent.mkdir(parents=True, exist_ok=True)
-    flags = ["-shared", "-fPIC", "-pthread", "-Wl,-Bsymbolic,-z,lazy", "-Werror=implicit-function-declaration"]
+    flags = [
+        "-shared",
+        "-fPIC",
+        "-pthread",
+        "-Wl,-Bsymbolic,-z,lazy",
+        "-Werror=implicit-function-declaration",
+    ]
     subprocess.run(["cc", *flags, "-o", target, *arguments], check=True)
     return target
 
@@ -78,9 +84,11 @@ def build_driver(machine, root):
 
 
 def build_runtime(driver):
-    headers = ("*/include/cuda_runtime_api.h", "*/include/crt")
+    headers = ("cu13/include/cuda_runtime_api.h", "cu13/include/crt")
     includes = [f"-I{installed(pattern)[0].parent}" for pattern in headers]
-    return link(driver.with_name("libstandin_runtime.so"), *includes, HERE / "cudart.c", HERE / "cublas.c", driver)
+    return link(
+        driver.with_name("libstandin_runtime.so"), *includes, HERE / "cudart.c", HERE / "cublas.c", driver
+    )
 
 
 def wrap_compilers(site):

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -16,4 +17,5 @@ parser.add_argument("arguments", nargs="+", help="what Python is given")
 options = parser.parse_args()
 with tempfile.TemporaryDirectory() as folder:
     env = os.environ | build(options.machine, Path(folder), options.pytorch)
-    sys.exit(subprocess.run([sys.executable, *options.arguments], env=env).returncode)
+    status = subprocess.run([sys.executable, *options.arguments], env=env).returncode
+sys.exit(f"Python was ended by {signal.Signals(-status).name}" if status < 0 else status)
