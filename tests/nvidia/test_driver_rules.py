@@ -1,6 +1,7 @@
 """The driver's rules, which the stand-in must share with the real one. No call goes through the core."""
 
 import ctypes
+import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -21,10 +22,15 @@ from tests.nvidia.raw import (
     new_stream,
 )
 from tests.support import compiled_for
+from tests.vendors.standins.nvidia import MACHINE_VARIABLE
 
 BYTES = 2 << 20
 LEGACY_STREAM, BLOCKING = 0, 0
 libc = ctypes.CDLL(None)
+
+
+def only_on_the_stand_in(reason):
+    return pytest.mark.skipif(MACHINE_VARIABLE not in os.environ, reason=reason)
 
 
 def named(status):
@@ -111,6 +117,20 @@ def test_an_event_is_recorded_only_in_its_context_and_awaited_in_any(cuda, strea
         assert answer(cuda, "cuStreamWaitEvent", other, event, 0) == "SUCCESS"
     finally:
         cuda.call("cuCtxDestroy_v2", context)
+
+
+@only_on_the_stand_in("the real driver may crash")
+@pytest.mark.parametrize(
+    ("make", "destroy", "use", "expected"),
+    [
+        ("cuStreamCreate", "cuStreamDestroy_v2", "cuStreamQuery", "INVALID_HANDLE"),
+        ("cuEventCreate", "cuEventDestroy_v2", "cuEventQuery", "INVALID_HANDLE"),
+        ("cuGraphCreate", "cuGraphDestroy", "cuGraphDestroy", "INVALID_VALUE"),
+    ],
+)
+def test_a_destroyed_handle_is_refused(cuda, make, destroy, use, expected):
+    cuda.call(destroy, handle := cuda.get(make, 0))
+    assert answer(cuda, use, handle) == expected
 
 
 def test_memory_is_freed_once_and_from_its_start(cuda):
@@ -260,22 +280,37 @@ def test_a_cycle_is_never_instantiated(cuda):
     assert "INVALID_VALUE" in [*answers, answer_to_get(cuda, "cuGraphInstantiateWithFlags", graph, 0)]
 
 
-def test_a_programmatic_edge_joins_kernels_and_no_old_call_hides_it(cuda, memory, stream):
-    if architecture(cuda) < 90 or cuda.version < 12030:
-        pytest.skip("it needs Hopper, and CUDA 12.3")
+def fill_and_two_kernels(cuda, memory, stream):
     function = load_axpy(cuda)
     with capturing(cuda, stream) as ended:
         fill(cuda, memory, stream)
         for _ in range(2):
             launch_axpy(cuda, function, stream, memory, memory, 1, 1)
-    graph, answers = ended.graph, []
-    filled, first, second = nodes_of(cuda, graph)
-    for ends in ((handles(filled), handles(first)), (handles(first), handles(second))):
-        cuda.call("cuGraphRemoveDependencies", graph, *ends, 1)
-        answers.append(answer(cuda, "cuGraphAddDependencies_v2", graph, *ends, handles(EARLY_EDGE), 1))
-    assert answers == ["INVALID_VALUE", "SUCCESS"]
+    return ended.graph, nodes_of(cuda, ended.graph)
+
+
+def make_programmatic(cuda, graph, earlier, later):
+    ends = handles(earlier), handles(later)
+    cuda.call("cuGraphRemoveDependencies", graph, *ends, 1)
+    return answer(cuda, "cuGraphAddDependencies_v2", graph, *ends, handles(EARLY_EDGE), 1)
+
+
+def test_a_programmatic_edge_joins_kernels_and_no_old_call_hides_it(cuda, memory, stream):
+    if architecture(cuda) < 90 or cuda.version < 12030:
+        pytest.skip("it needs Hopper, and CUDA 12.3")
+    graph, (filled, first, second) = fill_and_two_kernels(cuda, memory, stream)
+    assert make_programmatic(cuda, graph, filled, first) == "INVALID_VALUE"
+    assert make_programmatic(cuda, graph, first, second) == "SUCCESS"
     assert edges_of(cuda, graph) == {(first, second): EARLY_EDGE}
     assert answer(cuda, "cuGraphGetEdges", graph, handles(0), handles(0), handles(1)) == "LOSSY_QUERY"
+
+
+@only_on_the_stand_in("no card before Hopper has been asked")
+def test_a_programmatic_edge_needs_hopper(cuda, memory, stream):
+    if cuda.version < 12030:
+        pytest.skip("it needs CUDA 12.3")
+    graph, (_, *kernels) = fill_and_two_kernels(cuda, memory, stream)
+    assert (make_programmatic(cuda, graph, *kernels) == "SUCCESS") == (architecture(cuda) >= 90)
 
 
 # Code, and versions.

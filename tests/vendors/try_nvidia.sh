@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs NVIDIA's plugin over the stand-in driver, as two machines side by side, and fails unless that executes
+# Runs NVIDIA's plugin over the stand-in driver, two machines at a time, and fails unless that executes
 # 80% of the plugin's statements.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
@@ -13,15 +13,25 @@ over() { python -m tests.vendors.standins.nvidia --machine "$1" -- "${@:2}"; }
 test_on() {
     over "$1" -m coverage run --parallel-mode --source infinirt_nvidia -m pytest --quiet --no-header -rfE \
         -p no:cacheprovider -m gpu -k "not torch and not cuda_cores and not in_the_kit" \
-        tests/test_conformance.py tests/graph tests/nvidia "${@:2}"
+        tests/test_conformance.py tests/nvidia "${@:2}"
 }
 
-test_on cuda13-sm90 tests/debug tests/device/test_{control,processes}.py > "$work/cuda13-sm90.log" 2>&1 &
-first=$!
-{ test_on cuda12-sm80 && over cuda13-sm90 -m infinirt_core check nvidia:1 | tail -n 8; } > "$work/cuda12-sm80.log" 2>&1 &
-status=0
-wait $! || status=1
-wait $first || status=1
+cuda13() {
+    test_on cuda13.0-sm90 tests/graph tests/debug tests/device/test_{control,processes}.py
+    over cuda13.0-sm90 -m infinirt_core check nvidia:1 | tail -n 8
+}
+
+cuda12() {
+    test_on cuda12.2-sm80 tests/graph
+    test_on cuda12.8-sm80
+}
+
+status=0 jobs=()
+for job in cuda13 cuda12; do
+    $job > "$work/$job.log" 2>&1 &
+    jobs+=($!)
+done
+for job in "${jobs[@]}"; do wait "$job" || status=1; done
 tail -n +1 "$work"/*.log
 coverage combine --quiet
 coverage report --skip-covered --fail-under 80

@@ -27,7 +27,11 @@ class Machine:
     device_mib: int = 4096
 
 
-MACHINES = {"cuda13-sm90": Machine(13000, 90, 2), "cuda12-sm80": Machine(12020, 80, 1)}
+MACHINES = {
+    "cuda13.0-sm90": Machine(13000, 90, 2),
+    "cuda12.8-sm80": Machine(12080, 80, 1),
+    "cuda12.2-sm80": Machine(12020, 80, 1),
+}
 
 
 def installed(pattern):
