@@ -103,8 +103,13 @@ def wrap_compilers(site):
             continue
         needs_real = ["-Wl,--no-as-needed", real, f"-Wl,-rpath,{real.parent}"]
         link(wheel / "lib" / real.name, PTX_MARK, f'-DREAL="{real}"', HERE / "nvrtc.c", *needs_real)
-        for other in [*real.parent.glob("libnvrtc-builtins.so.*"), *real.parents[1].glob("bin")]:
-            (wheel / other.relative_to(real.parents[1])).symlink_to(other)
+        for builtins in real.parent.glob("libnvrtc-builtins.so.*"):
+            (wheel / "lib" / builtins.name).symlink_to(builtins)
+    # ptxas is looked for beside NVRTC.
+    for tools in installed("*/bin"):
+        if not (place := site / tools.relative_to(tools.parents[2])).exists():
+            place.parent.mkdir(parents=True, exist_ok=True)
+            place.symlink_to(tools)
 
 
 def build(name, root, has_runtime=False):
