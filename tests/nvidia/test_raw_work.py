@@ -150,6 +150,38 @@ def test_its_capture_holds_our_memory_until_the_last_executable_is_gone(gpu, cud
         time.sleep(0.001)
 
 
+@pytest.mark.parametrize(
+    ("place", "cause"),
+    [("current", ""), ("default", "on the default stream"), ("other", "on another stream")],
+)
+@pytest.mark.parametrize("work", ["launch", "copy", "fill"])
+def test_a_graphed_call_is_replayed_only_if_its_work_is_on_the_calls_stream(
+    gpu, cuda, rows, work, place, cause
+):
+    stream, other, function = gpu.stream(), new_stream(cuda), load_axpy(cuda)
+    values = *map(ctypes.c_uint64, (rows[0].ptr, rows[1].ptr)), ctypes.c_float(1), ctypes.c_int(8)
+    params = handles(*map(ctypes.addressof, values))
+    symbol, before, after, expected = {
+        "launch": ("cuLaunchKernel", (function, 1, 1, 1, 8, 1, 1, 0), (ctypes.addressof(params), 0), 4),
+        "copy": ("cuMemcpyDtoDAsync_v2", (rows[1].ptr, rows[0].ptr, 32), (), 1),
+        "fill": ("cuMemsetD8Async", (rows[1].ptr, 0, 32), (), 0),
+    }[work]
+    call = cuda.library.function(symbol, *[ctypes.c_size_t] * (len(before) + 1 + len(after)))
+    elsewhere = {"default": 0, "other": other}.get(place)
+
+    @rt.graphed
+    def step(stream):
+        call(*before, stream.handle if elsewhere is None else elsewhere, *after)
+
+    for _ in range(4):
+        stream.copy(rows[1], np.full(8, 3, "float32"))
+        stream.synchronize()
+        step(stream)
+        assert firsts(rows)[1] == expected
+    stats = step.stats()
+    assert bool(stats.replays) != bool(cause) and cause in " ".join(stats.reasons), stats
+
+
 def array_at(address):
     interface = {"version": 3, "shape": (8,), "typestr": "<f4", "data": (address, False)}
     return SimpleNamespace(__cuda_array_interface__=interface)

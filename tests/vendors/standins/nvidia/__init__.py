@@ -129,6 +129,9 @@ def build(name, root, has_runtime=False):
     return {
         MACHINE_VARIABLE: name,
         "INFINIRT_NVIDIA_LIBRARY": str(driver),
+        "INFINIRT_CUPTI_LIBRARY": str(
+            link(driver.with_name("libstandin_cupti.so"), HERE / "cupti.c", driver)
+        ),
         "INFINIRT_CACHE_DIR": str(root / "cache"),
         **{
             key: os.pathsep.join(filter(None, [str(path), os.environ.get(key)]))
