@@ -160,6 +160,7 @@ def test_a_time_needs_two_timing_events_that_were_reached(cuda, stream):
 
 
 def test_the_legacy_stream_waits_for_blocking_streams_only(cuda, memory, stream):
+    fill(cuda, memory, LEGACY_STREAM)  # A first fill may load code, and so wait for every stream.
     with held(cuda, stream):
         assert fill(cuda, memory, LEGACY_STREAM, 1) == "SUCCESS"
         assert answer(cuda, "cuEventSynchronize", recorded(cuda, LEGACY_STREAM)) == "SUCCESS"
