@@ -316,7 +316,8 @@ class Engine(Lookup):
                 guard = attempt.seal(call, entry)
         if keeps_inputs:  # No other graph may write what the program now has.
             self._shared_inputs.clear()
-            self.cache.clear() if attempt.inputs.are_shared else None
+            if attempt.inputs.are_shared:
+                self.cache.clear()
         if guard is None:
             return self._run_once(call, attempt, entry, keeps_inputs)
         if fit.is_short and call.family.library is None:
@@ -339,8 +340,9 @@ class Engine(Lookup):
             call, device, shapes, self.margins, None, self._shared_inputs if may_share else None
         )
         # Other graphs' replays, on any stream, may be using shared inputs before this and after it.
-        wait = partial(device.device._context.await_all, inf) if inputs.are_shared else bool
-        wait()
+        context = device.device._context
+        if inputs.are_shared:
+            context.await_all(inf)
         try:
             if not warm.is_full and warm_up.can_be_undone:
                 inputs.fill_from(call)
@@ -350,7 +352,8 @@ class Engine(Lookup):
             room = int(warm_up.nbytes * GROWTH) * is_renewed
             return self.record(call, device, inputs, warm_up, Mode.CAPTURE, room), given + warm_up.nbytes
         finally:
-            wait()
+            if inputs.are_shared:
+                context.await_all(inf)
 
     def _run_once(self, call: Call, attempt: Attempt, entry: Entry, keeps_inputs: bool) -> Any:
         """The capture had effects that no plain call had shown. Its graph serves this call if it can."""

@@ -56,7 +56,7 @@ def test_a_plugin_adds_a_capability_only_under_a_dotted_name(install, tmp_path):
     claiming = "from infinirt_core.plugin import Capability\n@hookimpl\ndef capabilities(): return {%r: Capability()}"
     install("toy", claiming % "toy.tensor_cores")
     script = "print(rt.device(require='toy.tensor_cores'), [*map(str, rt.devices('toy.tensor_cores'))])"
-    assert run_script(script, path=[tmp_path]) == "toy:0 ['toy:0']"
+    assert run_script(script, path=[tmp_path], env={"CUDA_VISIBLE_DEVICES": ""}) == "toy:0 ['toy:0']"
     install("typo", claiming % "grahp")
     script = "import pytest\nwith pytest.raises(rt.PluginError, match='grahp'): rt.device('typo')"
     run_script(script, path=[tmp_path])

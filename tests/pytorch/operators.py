@@ -76,6 +76,8 @@ def main(part=0, parts=1, most_samples=6):
     from torch.testing._internal import common_methods_invocations as catalogue
 
     warnings.simplefilter("ignore")
+    # Some of cuDNN's kernels add atomically, and may agree three times by chance.
+    torch.backends.cudnn.deterministic = True
     # The catalogue seeds random operators inside the call, which would keep them eager.
     catalogue.wrapper_set_seed = lambda operator, *args, **kwargs: operator(*args, **kwargs)
     modes = [(grad, autocast) for grad in (torch.no_grad, torch.inference_mode) for autocast in (False, True)]
@@ -85,7 +87,8 @@ def main(part=0, parts=1, most_samples=6):
         preferred = [each for each in (torch.float32, torch.float16, torch.int64, torch.complex64, torch.bool) if each in supported]  # fmt: skip
         for grad_mode, is_autocast in modes if preferred else ():
             # Autocast's rules show on half precision, and its casts on single.
-            for dtype in preferred[: 1 + is_autocast]:
+            with_complex = [each for each in preferred[1:] if each.is_complex]
+            for dtype in preferred[:2] if is_autocast else [preferred[0], *with_complex]:
                 samples = list(info.sample_inputs("cuda", dtype))
                 for sample in samples[:: max(len(samples) // int(most_samples), 1)]:
                     run = partial(check, plain_operator(info), ((sample.input, *sample.args), sample.kwargs))

@@ -271,7 +271,22 @@ def test_the_parts_of_a_composite_operation_get_their_rules_of_autocast(place, m
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_so_do_those_of_a_kernel_and_of_a_custom_operation(place, mode):
+def test_the_parts_of_an_operation_see_the_conjugates_that_they_make(place, mode):
+    @torch.library.custom_op(f"infinirt_tests::power_{place}_{mode.__name__}", mutates_args=())
+    def power(x: torch.Tensor) -> torch.Tensor:
+        return x.conj() * x + x.conj().imag * 3
+
+    step = lambda x: (power(x), torch.linalg.vecdot(x, x), torch.cov(x))
+    solve = lambda x: torch.linalg.lstsq(x[:2], x[2:, :1]).solution
+    for function in (step, solve):
+        graphed = rt.graphed(function)
+        with mode():
+            for x in torch.randn(5, 4, 6, dtype=torch.complex64, device=place):
+                torch.testing.assert_close(graphed(x), function(x))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_the_parts_of_a_kernel_and_of_a_custom_operation_get_their_rules_of_autocast(place, mode):
     @torch.library.custom_op(f"infinirt_tests::square_{place}_{mode.__name__}", mutates_args=())
     def square(x: torch.Tensor) -> torch.Tensor:
         return x @ x.T

@@ -61,6 +61,7 @@ AUTOCAST_KEYS = {
     "cuda": _find("_C.DispatchKey.AutocastCUDA"),
     "npu": _find("_C.DispatchKey.AutocastPrivateUse1"),
 }
+LAZY_VIEW_KEYS = _find("_C.DispatchKey.Conjugate"), _find("_C.DispatchKey.Negative")
 OpOverload = _find("_ops.OpOverload")
 signature_of = _attribute("ops.aten.add.Tensor", "_schema")
 native_call_of = _attribute("ops.aten.add.Tensor", "_op")

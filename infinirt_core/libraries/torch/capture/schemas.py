@@ -72,6 +72,9 @@ class Schema:
         # A custom operation's body is the program's code.
         caller = call_extension if self.is_extensions else call_back
         self._call = self.call if self.is_aten and not is_solver else partial(caller, op)
+        # A dispatch mode ignores the lazy conjugates and negations that an operation's parts make.
+        for key in compat.LAZY_VIEW_KEYS if is_overload else ():
+            self._call = partial(_with_key, key, self._call)
         self.is_collective = namespace.removesuffix("_autograd") in _COLLECTIVE_NAMESPACES
         self.label = f"{namespace}.{name}"
         self.name = name if self.is_aten else self.label
@@ -125,7 +128,7 @@ class Schema:
         # An operation's own rule has been applied already, and turns autocast off for its parts.
         if not (was_on and self._is_overload) or self.op.has_kernel_for_dispatch_key(key):
             return self._call
-        return partial(_with_autocast, key, self._call)
+        return partial(_with_key, key, self._call)
 
     def written(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
         """The arguments that it writes."""
@@ -148,7 +151,7 @@ class Schema:
         return not is_sized and self.argument("num_classes", args, kwargs, -1) < 0
 
 
-def _with_autocast(key: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _with_key(key: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
     with compat.excluding_key(key, False):
         return call(*args, **kwargs)
 
