@@ -69,15 +69,17 @@ def check(function, given, has_values):
 def plain_operator(info):
     """`rt.graphed` reads a function's signature, which a sample need not fit."""
     operator = info.op
+    if info.name.endswith("_flash_attention_forward"):  # It leaves its other results unwritten.
+        return lambda *args, **kwargs: operator(*args, **kwargs)[:2]
     return lambda *args, **kwargs: operator(*args, **kwargs)
 
 
 def main(part=0, parts=1, most_samples=6):
+    # Some of cuDNN's kernels add atomically, and may agree three times by chance.
+    torch.backends.cudnn.deterministic = True
     from torch.testing._internal import common_methods_invocations as catalogue
 
     warnings.simplefilter("ignore")
-    # Some of cuDNN's kernels add atomically, and may agree three times by chance.
-    torch.backends.cudnn.deterministic = True
     # The catalogue seeds random operators inside the call, which would keep them eager.
     catalogue.wrapper_set_seed = lambda operator, *args, **kwargs: operator(*args, **kwargs)
     modes = [(grad, autocast) for grad in (torch.no_grad, torch.inference_mode) for autocast in (False, True)]
