@@ -66,7 +66,7 @@ def capabilities() -> Mapping[str, Capability]:
     return {
         "host_access": Capability(),
         "kernels": Capability(limits={"threads_per_block": 1024, "cores": _core_count()}),
-        "compile": Capability(reason="CUDA C through NVRTC and LLVM, without textures, matrices or clusters"),
+        "compile": Capability(reason="CUDA C through NVRTC and LLVM, without textures, wgmma or clusters"),
         "compile_options": Capability(),
         "struct_arguments": Capability(),
         "clusters": unsupported("a block runs on one core, by itself"),

@@ -11,6 +11,7 @@ from infinirt_core.backends.ptx.syntax import Address, Statement
 _MOST_ELEMENTS = 4
 # With any of these between two loads, the second may see another value.
 _ORDERING = {"st", "atom", "red", "cp", "service", "mbarrier", "membar", "fence", "bar", "barrier"}
+_ORDERING |= {"stmatrix", "wmma"}
 
 
 def coalesce_loads(block: Block, divergence: Divergence, written_once: set[str]) -> None:

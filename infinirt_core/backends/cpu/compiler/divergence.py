@@ -6,13 +6,13 @@ import re
 from collections.abc import Iterator, Mapping
 
 from infinirt_core.backends.cpu.compiler import shapes
-from infinirt_core.backends.cpu.compiler.flow import Block, Flow
+from infinirt_core.backends.cpu.compiler.flow import MATRIX_OPCODES, Block, Flow
 from infinirt_core.backends.cpu.compiler.ir import LANES
 from infinirt_core.backends.cpu.compiler.shapes import SCATTERED, UNIFORM, Shape
 from infinirt_core.backends.ptx.syntax import Address, Statement, integer, is_literal
 
 _INTEGER_TYPE = re.compile(r"[sub](8|16|32|64)")
-_PER_THREAD = {"atom", "service", "mbarrier", "match", "elect"}
+_PER_THREAD = {"atom", "service", "mbarrier", "match", "elect", *MATRIX_OPCODES}
 # Shared memory starts at a multiple of this.
 SHARED_ALIGNMENT = 1024
 

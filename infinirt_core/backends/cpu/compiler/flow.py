@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from infinirt_core.backends.ptx.syntax import LABEL, Statement
 
 WARP_OPCODES = {"shfl", "vote", "match", "redux", "elect"}
+MATRIX_OPCODES = {"mma", "wmma", "ldmatrix", "stmatrix", "movmatrix"}
 
 
 def is_barrier(statement: Statement) -> bool:
@@ -22,7 +23,11 @@ def is_barrier(statement: Statement) -> bool:
 
 def is_convergent(statement: Statement) -> bool:
     """Whether lanes must run it together."""
-    return statement.opcode in WARP_OPCODES or statement.opcode in ("bar", "barrier")
+    return (
+        statement.opcode in WARP_OPCODES
+        or statement.opcode in MATRIX_OPCODES
+        or statement.opcode in ("bar", "barrier")
+    )
 
 
 def _polls(statement: Statement) -> bool:

@@ -12,6 +12,7 @@ from infinirt_core.backends.cpu.compiler import (
     conversions,
     floats,
     integers,
+    matrices,
     memory,
 )
 from infinirt_core.backends.cpu.compiler.ir import Value, Variable
@@ -44,7 +45,8 @@ _HINTS = (
 )
 _FAMILIES = {
     "textures and surfaces": r"tex|tld4|txq|su(ld|st|red|q)\b",
-    "matrix instructions": r"w?mma|wgmma|tcgen05|(ld|st|mov)matrix",
+    "warpgroups' matrix instructions": r"wgmma|tcgen05",
+    "this form of matrix instruction": matrices.UNSUPPORTED,
     "clusters": r"barrier\.cluster|mapa|getctarank|clusterlaunchcontrol|(st|red)\.async",
     "bulk copies": r"cp\..*bulk|tensormap",
 }
@@ -113,6 +115,7 @@ _HANDLERS: dict[str, Callable[[Operation], Value | list[Value] | None]] = {
     **comparisons.HANDLERS,
     **collectives.HANDLERS,
     **memory.HANDLERS,
+    **matrices.HANDLERS,
     **dict.fromkeys(_HINTS, lambda op: None),
     **dict.fromkeys(("atom", "red"), atomics.update),
     **dict.fromkeys(("membar", "fence"), _fence),

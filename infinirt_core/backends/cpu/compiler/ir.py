@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeAlias
 
@@ -237,6 +237,7 @@ class Ir:
         self.lines: list[str] = []
         self.allocas: list[str] = []
         self.definitions: dict[str, str] = {}
+        self._outlined: dict[str, tuple[str, int]] = {}
         self._count = 0
 
     def name(self, prefix: str = "") -> str:
@@ -310,6 +311,19 @@ class Ir:
         self.emit(text)
         return Value(self, "", kind)
 
+    def call_outlined(self, name: str, write: Callable[..., Value | None], *arguments: Value) -> Value:
+        """Call a function that is written once for a name and its arguments' types. It sees only those."""
+        name = ".".join([name, *(each.mangled for each in arguments)])
+        if name not in self._outlined:
+            caller, self.lines, self.allocas = (self.lines, self.allocas), [], []
+            params = [Value(self, self.name("%"), each.kind, each.lanes) for each in arguments]
+            result = write(*params) or Value(self, "", "void")
+            head = f"define internal {result.type} @{name}({', '.join(map(str, params))}) noinline #0 {{"
+            self.definitions[f"@{name}"] = "\n".join([head, *self.allocas, *self.lines, f"ret {result}", "}"])
+            self._outlined[name] = result.kind, result.lanes
+            self.lines, self.allocas = caller
+        return self.call(name, *self._outlined[name], *arguments)
+
     def start(self, label: str) -> None:
         self.lines.append(f"{label}:")
 
@@ -330,6 +344,17 @@ class Ir:
         self.start(body)
         yield
         self.jump(end)
+        self.start(end)
+
+    def either(self, test: Value, usually: Callable[[], None], rarely: Callable[[], None]) -> None:
+        if test.literal == 1:
+            return usually()
+        usual, rare, end = self.name(), self.name(), self.name()
+        self.branch(~test, rare, usual, is_rare=True)
+        for label, write in ((usual, usually), (rare, rarely)):
+            self.start(label)
+            write()
+            self.jump(end)
         self.start(end)
 
     @contextmanager

@@ -36,6 +36,12 @@ class Place:
             return self.origin.at((offset + self._address.offset).resize(64, True))
         return self.origin.at(offset).at(self._address.offset)
 
+    def apart(self) -> tuple[Value, Value]:
+        """A pointer, and each lane's signed offset from it."""
+        if self.is_shared:
+            return self.origin, (self.offsets() + self._address.offset).spread()
+        return self.origin.at(self._address.offset), self.offsets().spread()
+
     def addresses(self) -> Value:
         """Each lane's, as a number."""
         offsets = self.offsets() + self._address.offset
@@ -59,14 +65,23 @@ class Place:
     def group_start(self, first_lane: int) -> Value:
         return self.pointer(self.offsets(False) if self.shape.is_exact else self.offsets().lane(first_lane))
 
-    def check(self, size: int, flags: int, values: Sequence[Value] = ()) -> None:
-        """Show the access to checking mode, if that is on."""
+    def check(
+        self,
+        size: int,
+        flags: int,
+        values: Sequence[Value] = (),
+        addresses: Value | None = None,
+        lanes: Value | None = None,
+    ) -> None:
+        """Show the access to checking mode, if that is on. It may name `addresses`, or fewer `lanes`."""
         warp, ir = self._warp, self._op.ir
         if warp.checker is not None:
             flags |= IN_SHARED * self.is_shared | VOLATILE * (not _ORDERED.isdisjoint(self._op.modifiers))
             data = ir.spill(_interleave(values)).pointer if values else Value(ir, "null", "ptr")
-            addresses = ir.spill(self.addresses().spread()).pointer
-            warp.check("access", self._op.statement, addresses, data, f"i64 {size}", f"i64 {flags}")
+            table = ir.spill((addresses or self.addresses()).spread()).pointer
+            running, warp.mask = warp.mask, warp.mask & lanes if lanes else warp.mask
+            warp.check("access", self._op.statement, table, data, f"i64 {size}", f"i64 {flags}")
+            warp.mask = running
 
 
 @dataclass
@@ -123,20 +138,11 @@ class _Transfer:
         )
 
     def _either(self, quickly: Callable[[], None], by_lane: Callable[[], None]) -> None:
-        ir = self._ir
         if not self._is_regular:
             return by_lane()
         fits = self._place.has_its_shape()
         fits = fits if self._is_dense or self._is_one_run() else fits & self._mask.all()
-        if fits.literal == 1:
-            return quickly()
-        quick, slow, end = ir.name(), ir.name(), ir.name()
-        ir.branch(~fits, slow, quick, is_rare=True)
-        for label, write in ((quick, quickly), (slow, by_lane)):
-            ir.start(label)
-            write()
-            ir.jump(end)
-        ir.start(end)
+        self._ir.either(fits, quickly, by_lane)
 
     def _is_one_run(self) -> bool:
         """Whether each element is one lane's, in one run, so that the lanes' mask can be moved to them."""
