@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import llvmlite
 import llvmlite.binding as llvm
+from llvmlite.binding.newpassmanagers import NewPassManager
 
 from infinirt_core.backends.cpu.workers import checks, services
 
@@ -57,7 +58,11 @@ def build(text: str, target: Target, vectorizes: bool) -> bytes:
         options.loop_vectorization = options.slp_vectorization = vectorizes
         options.loop_unrolling = False
         builder = llvm.create_pass_builder(machine, options)
-        builder.getModulePassManager().run(module, builder)
+        passes = builder.getModulePassManager()
+        passes.run(module, builder)
+        # llvmlite's own `close` frees nothing here, since an empty `_dispose` of another base class comes first.
+        NewPassManager._dispose(passes)
+        passes.detach()
         return bytes(machine.emit_object(module))
 
 
