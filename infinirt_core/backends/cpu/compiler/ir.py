@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,6 +12,8 @@ LANES = 32
 FLOAT_BITS = {"half": 16, "float": 32, "double": 64}
 _MANGLED = {"half": "f16", "float": "f32", "double": "f64", "ptr": "p0"}
 _PACKING = {"half": "<e", "float": "<f", "double": "<d"}
+# A value, a label or a string, where it is used or defined.
+_NAME = re.compile(r"(%\w+|@v\d+|^v\d+(?=:))", re.MULTILINE)
 
 Like: TypeAlias = "Value | int | float"
 
@@ -32,6 +35,7 @@ class Value:
         self.ir, self.text, self.kind, self.lanes = ir, text, kind, lanes
         # The bits of a constant that is the same in every lane.
         self.literal = literal
+        ir.named[text] = self
 
     def __str__(self) -> str:
         return f"{self.type} {self.text}"
@@ -206,10 +210,10 @@ class Value:
 
 
 class Variable:
-    """A place on the stack, which LLVM turns into registers unless it is indexed."""
+    """A place on the stack, which LLVM turns into registers unless it is indexed or `stays_in_memory`."""
 
-    def __init__(self, ir: Ir, kind: str, lanes: int = 1) -> None:
-        self.kind, self.lanes = kind, lanes
+    def __init__(self, ir: Ir, kind: str, lanes: int = 1, stays_in_memory: bool = False) -> None:
+        self.kind, self.lanes, self._manner = kind, lanes, "volatile " * stays_in_memory
         self.pointer = Value(ir, ir.name("%"), "ptr")
         ir.allocas.append(
             f"{self.pointer.text} = alloca {type_text(kind, lanes)}, align {64 if lanes > 1 else 8}"
@@ -217,13 +221,13 @@ class Variable:
 
     def get(self) -> Value:
         return self.pointer.ir.value(
-            f"load {type_text(self.kind, self.lanes)}, {self.pointer}", self.kind, self.lanes
+            f"load {self._manner}{type_text(self.kind, self.lanes)}, {self.pointer}", self.kind, self.lanes
         )
 
     def set(self, value: Like) -> None:
         ir = self.pointer.ir
         value = value if isinstance(value, Value) else ir.constant(self.kind, value)
-        ir.emit(f"store {value.spread(self.lanes)}, {self.pointer}")
+        ir.emit(f"store {self._manner}{value.spread(self.lanes)}, {self.pointer}")
 
     def item(self, index: Value) -> Value:
         return self.pointer.at(index * (bits_of(self.kind) // 8))
@@ -237,7 +241,10 @@ class Ir:
         self.lines: list[str] = []
         self.allocas: list[str] = []
         self.definitions: dict[str, str] = {}
+        self.named: dict[str, Value] = {}
         self._outlined: dict[str, tuple[str, int]] = {}
+        self._functions_by_text: dict[str, str] = {}
+        self._is_sharing = False
         self._count = 0
 
     def name(self, prefix: str = "") -> str:
@@ -301,10 +308,9 @@ class Ir:
 
     def call(self, name: str, kind: str, lanes: int, *arguments: Value | str) -> Value:
         result = type_text(kind, lanes)
-        types = ", ".join(
-            each.type if isinstance(each, Value) else each.partition(" ")[0] for each in arguments
-        )
-        self.definitions.setdefault(f"@{name}", f"declare {result} @{name}({types})")
+        if f"@{name}" not in self.definitions:
+            types = (each.type if isinstance(each, Value) else each.partition(" ")[0] for each in arguments)
+            self.definitions[f"@{name}"] = f"declare {result} @{name}({', '.join(types)})"
         text = f"call {result} @{name}({', '.join(map(str, arguments))})"
         if kind != "void":
             return self.value(text, kind, lanes)
@@ -318,11 +324,61 @@ class Ir:
             caller, self.lines, self.allocas = (self.lines, self.allocas), [], []
             params = [Value(self, self.name("%"), each.kind, each.lanes) for each in arguments]
             result = write(*params) or Value(self, "", "void")
-            head = f"define internal {result.type} @{name}({', '.join(map(str, params))}) noinline #0 {{"
-            self.definitions[f"@{name}"] = "\n".join([head, *self.allocas, *self.lines, f"ret {result}", "}"])
+            body = "\n".join([*self.allocas, *self.lines, f"ret {result}"])
+            self._define(name, result.type, ", ".join(map(str, params)), body)
             self._outlined[name] = result.kind, result.lanes
             self.lines, self.allocas = caller
         return self.call(name, *self._outlined[name], *arguments)
+
+    @contextmanager
+    def sharing(self) -> Iterator[None]:
+        """The code within becomes a call of a function, which all code of the same text shares.
+
+        The values that it takes from outside are the parameters. Its own values cannot be used outside, and
+        if it returns a status, so does its caller.
+        """
+        caller, self.lines, self.allocas = (self.lines, self.allocas), [], []
+        first, self._is_sharing = self._count, True
+        yield
+        parts = _NAME.split("\n".join([*self.allocas, *self.lines]))
+        (self.lines, self.allocas), self._is_sharing = caller, False
+        renamed: dict[str, str] = {}
+        arguments, params = [], []
+        for place in range(1, len(parts), 2):
+            is_label = parts[place][0] == "v"
+            name = "%" * is_label + parts[place]
+            if name not in renamed:
+                renamed[name] = f"%x{len(renamed)}"
+                if not (name.startswith("%v") and int(name[2:]) > first):
+                    arguments.append(self.named[name])
+                    params.append(f"{self.named[name].type} {renamed[name]}")
+            parts[place] = renamed[name][is_label:]
+        signature, body = ", ".join(params), "".join(parts)
+        kind = "i32" if "\nret " in body else "void"
+        if signature + body not in self._functions_by_text:
+            self._functions_by_text[signature + body] = function = self.name("shared.")
+            self._define(function, kind, signature, f"{body}\nret {'i32 0' if kind == 'i32' else kind}")
+        status = self.call(self._functions_by_text[signature + body], kind, 1, *arguments)
+        if kind == "i32":
+            self.return_if(status)
+
+    def as_parameter(self, constant: Value) -> Value:
+        """A constant that shared code is given, so that more code has the same text."""
+        if not self._is_sharing:
+            return constant
+        parameter = Value(self, self.name("%given"), constant.kind)
+        self.named[parameter.text] = constant
+        return parameter
+
+    def _define(self, name: str, result: str, params: str, body: str) -> None:
+        self.definitions[f"@{name}"] = (
+            f"define internal {result} @{name}({params}) noinline #0 {{\n{body}\n}}"
+        )
+
+    def return_if(self, status: Value) -> None:
+        with self.when(status.compare("ne", 0), is_rare=True):
+            self.emit(f"ret {status}")
+            self.start(self.name())
 
     def start(self, label: str) -> None:
         self.lines.append(f"{label}:")

@@ -69,7 +69,9 @@ class Translation:
             for block, statements in separate.items():
                 block.statements = statements
             divergence = Divergence(flow, flat.types, {}, 1)
-        self._warp = Warp(self._ir, flow, divergence, flat.types, 1 if self.is_by_thread else LANES)
+        self._warp = Warp(
+            self._ir, flow, divergence, flat.types, 1 if self.is_by_thread else LANES, layout.is_checked
+        )
         self._warp.fail, self._warp.check = self._fail, self._check
         self._suspends = any(block.suspends for block in flow.blocks)
         self._is_resident = layout.is_cooperative and self._suspends
@@ -156,7 +158,7 @@ class Translation:
         ):
             total = self._block_bytes * blocks if self._is_resident else self._block_bytes
             self._scratch = ir.call("infinirt_scratch", "ptr", 1, total + SHARED_ALIGNMENT)
-            self._return_if(
+            ir.return_if(
                 self._scratch.as_kind("i64").compare("eq", 0).select(ir.constant("i32", _OUT_OF_MEMORY), 0)
             )
             if self._layout.is_cooperative:  # Cooperative groups count the grid's arrivals there.
@@ -336,12 +338,7 @@ class Translation:
         ir, warp = self._ir, self._warp
         if warp.checker is not None:
             known = warp.checker, ir.string(self._subject.locate(statement)), warp.number, warp.ballot()
-            self._return_if(ir.call(f"infinirt_check_{name}", "i32", 1, *known, *arguments))
-
-    def _return_if(self, status: Value) -> None:
-        with self._ir.when(status.compare("ne", 0), is_rare=True):
-            self._ir.emit(f"ret {status}")
-            self._ir.start(self._ir.name())
+            ir.return_if(ir.call(f"infinirt_check_{name}", "i32", 1, *known, *arguments))
 
 
 def _quotient(small: Value, divisor: Value) -> Value:

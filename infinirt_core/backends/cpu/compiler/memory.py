@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +26,8 @@ class Place:
     def __init__(self, op: Operation, address: Address, space: str) -> None:
         self._op, self._warp, self._address = op, op.warp, address
         self.is_shared = space == "shared"
+        displacement = op.ir.constant("i32" if self.is_shared else "i64", address.offset)
+        self._displacement = op.ir.as_parameter(displacement)
         self.shape = op.warp.divergence.address_shape(address, space)
         self.origin = op.warp.shared if self.is_shared else op.warp.origin_of(address.base)
 
@@ -33,18 +36,18 @@ class Place:
 
     def pointer(self, offset: Value) -> Value:
         if self.is_shared:
-            return self.origin.at((offset + self._address.offset).resize(64, True))
-        return self.origin.at(offset).at(self._address.offset)
+            return self.origin.at((offset + self._displacement).resize(64, True))
+        return self.origin.at(offset).at(self._displacement)
 
     def apart(self) -> tuple[Value, Value]:
         """A pointer, and each lane's signed offset from it."""
         if self.is_shared:
-            return self.origin, (self.offsets() + self._address.offset).spread()
-        return self.origin.at(self._address.offset), self.offsets().spread()
+            return self.origin, (self.offsets() + self._displacement).spread()
+        return self.origin.at(self._displacement), self.offsets().spread()
 
     def addresses(self) -> Value:
         """Each lane's, as a number."""
-        offsets = self.offsets() + self._address.offset
+        offsets = self.offsets() + self._displacement
         return self.origin.as_kind("i64") + offsets.resize(64, True) if self.is_shared else offsets
 
     def has_its_shape(self) -> Value:
@@ -230,24 +233,36 @@ class _Transfer:
             self._ir.call(f"llvm.masked.store.{values.mangled}.p0", "void", 1, values, pointer, "i32 1", mask)
 
     def _gather(self) -> Value:
-        ir, offsets = self._ir, self._ir.spill(self._place.offsets().spread())
-        values = Variable(ir, self._kind, LANES * self._count)
-        with ir.each_lane(self._mask) as lane:
-            loaded = self._place.pointer(ir.indexed(offsets, lane)).load(self._kind, self._count)
-            values.item(lane * self._count).store(loaded)
-        # What the other lanes hold is stale, and must not count as undefined.
-        return ir.value(f"freeze {values.get()}", self._kind, values.lanes)
+        ir, kind, count = self._ir, self._kind, self._count
+
+        def write(origin: Value, offsets: Value, mask: Value) -> Value:
+            values = Variable(ir, kind, LANES * count)
+            with each_address(origin, offsets, mask) as (lane, pointer):
+                values.item(lane * count).store(pointer.load(kind, count))
+            # What the other lanes hold is stale, and must not count as undefined.
+            return ir.value(f"freeze {values.get()}", kind, values.lanes)
+
+        return self._by_lane(f"gather.{kind}.{count}", write)
 
     def _scatter(self, values: Value) -> None:
-        ir, offsets, spilled = (
-            self._ir,
-            self._ir.spill(self._place.offsets().spread()),
-            self._ir.spill(values),
-        )
-        with ir.each_lane(self._mask) as lane:
-            self._place.pointer(ir.indexed(offsets, lane)).store(
-                spilled.item(lane * self._count).load(self._kind, self._count)
-            )
+        def write(origin: Value, offsets: Value, mask: Value, values: Value) -> None:
+            spilled = self._ir.spill(values)
+            with each_address(origin, offsets, mask) as (lane, pointer):
+                pointer.store(spilled.item(lane * self._count).load(self._kind, self._count))
+
+        self._by_lane("scatter", write, values)
+
+    def _by_lane(self, name: str, write: Callable[..., Any], *values: Value) -> Any:
+        """A loop for each access would take LLVM longer than all else, so they call one."""
+        return self._ir.call_outlined(name, write, *self._place.apart(), self._mask.regroup("i32"), *values)
+
+
+@contextmanager
+def each_address(origin: Value, offsets: Value, mask: Value) -> Iterator[tuple[Value, Value]]:
+    """A loop over the lanes whose bits are in the mask, with their pointers."""
+    ir, spilled = origin.ir, origin.ir.spill(offsets)
+    with ir.each_lane(mask.regroup("i1")) as lane:
+        yield lane, origin.at(ir.indexed(spilled, lane).resize(64, True))
 
 
 def load_from(op: Operation, place: Place, kind: str, count: int) -> list[Value]:

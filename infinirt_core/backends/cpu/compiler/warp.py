@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
+from infinirt_core.backends.cpu.compiler.budget import choose_calls, choose_in_memory
 from infinirt_core.backends.cpu.compiler.divergence import Divergence, register_bits
 from infinirt_core.backends.cpu.compiler.flow import Block, Flow
 from infinirt_core.backends.cpu.compiler.ir import LANES, Ir, Value, Variable, bits_of
@@ -27,6 +30,8 @@ _KINDS = {
 _ARITHMETIC = {"add", "sub", "mul", "fma", "mad", "div", "rcp", "sqrt", "rsqrt", "min", "max", "neg", "abs"}
 _ARITHMETIC |= {"ex2", "lg2", "sin", "cos", "tanh"}
 _PASSING = {"mov": (1,), "selp": (1, 2), "shfl": (1,)}
+# These are much cheaper with a constant that LLVM can see.
+_FOLDING = {"div", "rem", "shl", "shr", "shf", "bfe", "bfi", "prmt", "lop3", "shfl", "vote", "redux", "match"}
 GPU_NAN = 0x7FFFFFFF
 
 
@@ -57,7 +62,9 @@ class Warp:
     # Calls one of checking mode's functions for a statement, if that mode is on.
     check: Callable[..., None]
 
-    def __init__(self, ir: Ir, flow: Flow, divergence: Divergence, types: dict[str, str], lanes: int) -> None:
+    def __init__(
+        self, ir: Ir, flow: Flow, divergence: Divergence, types: dict[str, str], lanes: int, is_checked: bool
+    ) -> None:
         self.ir, self.divergence, self.types, self.lanes = ir, divergence, types, lanes
         self.specials: dict[str, Callable[[], Value]] = {}
         self.statements = [each for block in flow.blocks for each in block.statements]
@@ -65,9 +72,12 @@ class Warp:
         for statement in self.statements:
             for name in statement.results():
                 self.definitions.setdefault(name, []).append(statement)
+        self.called = choose_calls(flow, divergence, is_checked) if lanes > 1 else set()
+        self._in_memory = choose_in_memory(flow, divergence, self.called)
         self.homes = {
             name: self._home(name) for name in sorted(set().union(*(each.live_in for each in flow.blocks)))
         }
+        self._places = self.homes | self._place_temporaries(flow)
         self.has_raw_nans = self._find_raw_nans()
         self._held: dict[str, Held] = {}
         self._kept: set[str] = set()
@@ -77,6 +87,15 @@ class Warp:
     def enter(self, block: Block, mask: Value) -> None:
         self.mask, self._held, self._kept = mask, {}, self.divergence.kept(block)
         self._is_in_a_loop = block.depth > 0
+
+    @contextmanager
+    def calling(self, statement: Statement) -> Iterator[None]:
+        """The statement's code goes in a shared function, which is given scalars, and the places of vectors."""
+        for name in statement.sources():
+            if name in self.homes and name not in self._in_memory:
+                self._held[name] = self.held(name)
+        with self.ir.sharing():
+            yield
 
     def origin_of(self, base: str) -> Value:
         """The null pointer, to which an address in this register is added.
@@ -94,8 +113,36 @@ class Warp:
 
     def _home(self, name: str) -> list[Variable]:
         shape = self.divergence.shape(name)
-        own = Variable(self.ir, kind_of(self.types[name]), 1 if shape.is_exact else LANES)
+        own = Variable(
+            self.ir, kind_of(self.types[name]), 1 if shape.is_exact else LANES, name in self._in_memory
+        )
         return [own, *(Variable(self.ir, "i32") for _ in shape.wraps)]
+
+    def _place_temporaries(self, flow: Flow) -> dict[str, list[Variable]]:
+        """Registers in memory that no block passes to another take turns at a few places, to stay in the cache."""
+        temporaries = self._in_memory - self.homes.keys()
+        mentions = [
+            [name for name in names if name in temporaries]
+            for block in (flow.blocks if temporaries else ())
+            for names in (
+                *(each.results() + each.sources() for each in block.statements),
+                [block.test.lstrip("!")],
+            )
+        ]
+        ends = {name: turn for turn, names in enumerate(mentions) for name in names}
+        places: dict[str, list[Variable]] = {}
+        unused: defaultdict[object, list[list[Variable]]] = defaultdict(list)
+
+        def spares(name: str) -> list[list[Variable]]:
+            shape = self.divergence.shape(name)
+            return unused[kind_of(self.types[name]), shape.is_exact, len(shape.wraps)]
+
+        for turn, names in enumerate(mentions):
+            for name in (each for each in names if each not in places):
+                places[name] = spares(name).pop() if spares(name) else self._home(name)
+            for name in dict.fromkeys(each for each in names if ends[each] == turn):
+                spares(name).append(places[name])
+        return places
 
     def _find_raw_nans(self) -> set[str]:
         def is_raw(statement: Statement) -> bool:
@@ -120,8 +167,8 @@ class Warp:
     def held(self, name: str) -> Held:
         if name in self._held:
             return self._held[name]
-        if name in self.homes:
-            own, *wraps = (each.get() for each in self.homes[name])
+        if name in self._places:
+            own, *wraps = (each.get() for each in self._places[name])
             return Held(own, wraps)
         if name not in self.specials:
             raise UnsupportedError(f"the register {name}")
@@ -168,8 +215,9 @@ class Warp:
             held.wraps = wraps or [
                 self.ir.constant("i32", 0 if each.is_signed else 1 << 31) for each in shape.wraps
             ]
-        self._held[name] = held
-        for home, each in zip(self.homes.get(name, ()), (held.value, *held.wraps), strict=False):
+        if name not in self._in_memory:
+            self._held[name] = held
+        for home, each in zip(self._places.get(name, ()), (held.value, *held.wraps), strict=False):
             home.set(each)
 
     def first_lane(self, mask: Value) -> Value:
@@ -225,7 +273,8 @@ class Operation:
     def read(self, name: str, ptx_type: str = "") -> Value:
         if not isinstance(name, str):
             self.refuse()
-        return self.warp.read(name, kind_of(ptx_type or self.type), self.is_vector, self._takes_any_nan)
+        value = self.warp.read(name, kind_of(ptx_type or self.type), self.is_vector, self._takes_any_nan)
+        return self.ir.as_parameter(value) if is_literal(name) and self.opcode not in _FOLDING else value
 
     def finish(self, result: Value | list[Value] | None) -> None:
         """Write the results."""
