@@ -34,6 +34,8 @@ def letters(kernel):
         ),
         (f"__shared__ float s[32]; s[{T}] = a[{T}]; __syncthreads(); *b = s[n];", "RW--"),
         ("b[((long*)c)[n]] = 1;", "-WR-"),
+        (f"for (float* p = a + {T}; p < a + n; p += blockDim.x) b[p - a] = *p;", "XW--"),
+        ("*(c - (size_t)c % 16 + n) = 1;", "--W-"),
         ("move(b + n, a);", "RW--"),
         ("assert(*a > 0);", "R---"),
         (
@@ -59,6 +61,17 @@ def test_directions_come_from_the_code(body, expected):
     [
         ("**(float**)c = 1;", "from memory"),
         ("*(float*)n = 1;", "from an integer"),
+        (
+            f"for (char* p = c + {T}; p < (char*)b; p += blockDim.x) ((char*)n)[p - c] = *p;",
+            "from an integer",
+        ),
+        ("((char*)n)[(char*)b - c] = 1;", "from an integer"),
+        ("((char*)n)[c - *(char**)a] = 1;", "from an integer"),
+        ("c[((long*)a)[n]] = 1;", "offset in bytes"),
+        ("(*(char**)a)[(char*)b - c] = 1;", "from memory"),
+        ("((char*)n)[(size_t)c & 15] = 1;", "from an integer"),
+        ("((char*)n)[(size_t)c & blockDim.x] = 1;", "from an integer"),
+        ("((char*)n)[(size_t)c + (size_t)b * *(int*)a] = 1;", "from an integer"),
         ("*(*c ? a : (float*)n) = 1;", "from an integer"),
         (f"__shared__ float* s[2]; s[{T}] = a; __syncthreads(); *s[n] = 1;", "from memory"),
         ("*a = tex1Dfetch<float>(n, 0);", "texture"),

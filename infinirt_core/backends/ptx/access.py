@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
+from infinirt_core.backends.ptx import provenance
+from infinirt_core.backends.ptx.provenance import Rule, Terms
 from infinirt_core.backends.ptx.syntax import (
     DIRECTIVE,
     LABEL,
@@ -19,8 +21,10 @@ from infinirt_core.backends.ptx.syntax import (
     Address,
     Function,
     Module,
+    Operand,
     Statement,
     Variable,
+    integer,
     is_literal,
     names_in,
 )
@@ -28,9 +32,16 @@ from infinirt_core.backends.ptx.syntax import (
 # A value's origins are a set of bits: these four, then one for each parameter.
 ON_CHIP, CONSTANT, VARIABLE, LOADED, _FIRST_PARAM = 1, 2, 4, 8, 16
 
-# Their result is a pointer if any source is, or, with the next set, only if all are.
-_OFFSETTING = {"add", "addc", "sub", "subc", "and", "or", "xor", "mad", "cvta", "mapa"}
+# The result of each may point where a source does.
+_OFFSETTING: dict[str, Rule] = {
+    **dict.fromkeys(("add", "addc", "or", "cvta", "mapa"), provenance.add),
+    **dict.fromkeys(("sub", "subc"), provenance.subtract),
+    **dict.fromkeys(("and", "xor"), provenance.mask),
+    "mad": provenance.multiply_add,
+}
 _CHOOSING = {"mov", "selp", "slct", "min", "max", "cvt"}
+# A mask below this leaves nothing of an address, even of one on the chip.
+_SMALL_MASK = 1 << 24
 _HARMLESS = """
 abs activemask bar barrier bfe bfi bfind bmsk bra brev brx clz cnot copysign cos createpolicy div dp2a dp4a
 elect ex2 exit fence fma fns getctarank griddepcontrol isspacep ldmatrix lg2 lop3 mad24 madc match mbarrier
@@ -88,13 +99,13 @@ class Analysis:
         # A value's `_bases` are what it may point into, and its `_taints` all that it was computed from.
         self._bases: defaultdict[str, int] = defaultdict(int)
         self._taints: defaultdict[str, int] = defaultdict(int)
-        # Each value's definitions: the sources that keep a pointer, and whether one such source is enough.
-        self._definitions: defaultdict[str, list[tuple[list[str], bool]]] = defaultdict(list)
+        self._definitions: defaultdict[str, list[tuple[Rule, list[str]]]] = defaultdict(list)
+        self._base_flows: defaultdict[str, list[str]] = defaultdict(list)
         self._taint_flows: defaultdict[str, list[str]] = defaultdict(list)
         for function in self._functions:
             self._link(function)
         self._spread()
-        self._loose = self._find_loose()
+        self._terms = self._count_pointers()
         self.reach = Reach()
         self._add_state()
         for function in self._functions:
@@ -104,7 +115,8 @@ class Analysis:
     def params_behind(self, address: Address) -> set[int] | None:
         """The pointers that an address in the kernel's own body may lie in, or None if that is not known."""
         node = self._node(self._kernel, address.base)
-        return self._params(self._taints[node] & self._pointers) if self._is_known(node) else None
+        is_known = self._is_known(node) and not self._bases[node] & LOADED
+        return self._params(self._taints[node] & self._pointers) if is_known else None
 
     def is_on_chip(self, address: Address) -> bool:
         return self._is_on_chip(self._node(self._kernel, address.base))
@@ -151,8 +163,10 @@ class Analysis:
             else:
                 self._link_memory(function, statement)
 
-    def _define(self, node: str, sources: list[str], needs_one: bool = False) -> None:
-        self._definitions[node].append((sources, needs_one))
+    def _define(self, node: str, choices: list[str]) -> None:
+        for choice in choices:
+            self._definitions[node].append((provenance.copy, [choice]))
+            self._base_flows[choice].append(node)
 
     def _flow(self, sources: list[str], targets: list[str]) -> None:
         for source in sources:
@@ -167,18 +181,27 @@ class Analysis:
             return
         given = statement.operands[1:3] if opcode in ("selp", "slct") else statement.operands[1:]
         self._flow([self._node(function, name) for name in names_in(given)], targets)
-        given = given[2:] if opcode == "mad" else given[:1] if opcode in ("sub", "subc") else given
-        is_packed = any(isinstance(each, list) for each in statement.operands)
-        if is_packed and opcode == "mov" and statement.modifiers[-1] in ("b64", "b128"):
-            self._bases[targets[0]] |= LOADED * (len(targets) == 1)  # Halves may come from anywhere.
-        keeps = opcode in _OFFSETTING or opcode in _CHOOSING
-        kept = [each.base if isinstance(each, Address) else each for each in given if keeps and not is_packed]
-        sources = [self._node(function, name) for name in kept] or [" number"]
-        if opcode == "cvt" and statement.modifiers[-1][1:] != "64":
-            sources = [f"{sources[0]} widened"]  # Only an address on the chip fits in 32 bits.
-            self._define(sources[0], [self._node(function, kept[0])] if kept else [" number"])
-        for target in targets:
-            self._define(target, sources, opcode in _OFFSETTING)
+        sources = [self._node(function, _name_in(each)) for each in given]
+        if any(isinstance(each, list) for each in statement.operands):
+            # Halves may come from anywhere.
+            is_word = opcode == "mov" and statement.modifiers[-1] in ("b64", "b128") and len(targets) == 1
+            for target in targets:
+                self._define(target, [" loaded" if is_word else " number"])
+        elif opcode == "cvt" and statement.modifiers[-1][1:] != "64":
+            self._define(f"{sources[0]} widened", sources[:1])  # Only an address on the chip fits in 32 bits.
+            self._define(targets[0], [f"{sources[0]} widened"])
+        elif opcode in _CHOOSING:
+            self._define(targets[0], sources)
+        elif opcode == "and" and any(map(_is_small_mask, given)):
+            self._define(targets[0], [" number"])
+        elif opcode in _OFFSETTING:
+            self._definitions[targets[0]].append((_OFFSETTING[opcode], sources))
+            for source in sources[2:] if opcode == "mad" else sources[:1] if "sub" in opcode else sources:
+                self._base_flows[source].append(targets[0])
+        else:
+            rule = provenance.negate if opcode in ("neg", "not") else provenance.scale
+            is_wide = function.code.registers.get(results[0], "").endswith("64")
+            self._definitions[targets[0]].append((rule, sources) if is_wide else (provenance.scale, []))
 
     def _link_kernel_param(self, statement: Statement, index: int) -> None:
         param = self._kernel.params[index]
@@ -221,11 +244,7 @@ class Analysis:
 
     def _spread(self) -> None:
         self._bases[" loaded"] = LOADED
-        base_flows = defaultdict(list)
-        for node, definitions in self._definitions.items():
-            for source in (source for sources, _ in definitions for source in sources):
-                base_flows[source].append(node)
-        for values, flows in ((self._bases, base_flows), (self._taints, self._taint_flows)):
+        for values, flows in ((self._bases, self._base_flows), (self._taints, self._taint_flows)):
             pending = list(values)
             while pending:
                 source = pending.pop()
@@ -235,28 +254,29 @@ class Analysis:
                         values[target] |= gained
                         pending.append(target)
 
-    def _find_loose(self) -> set[str]:
-        """The values that have a base, and on some path may still be a mere number."""
-        anchors = ON_CHIP | CONSTANT | VARIABLE | self._pointers
-        nulls = {node for node, each in self._definitions.items() if each == [([" null"], False)]} | {" null"}
-        anchored = {node: each for node, each in self._definitions.items() if self._bases[node] & anchors}
-        loose: set[str] = set()
+    def _count_pointers(self) -> Mapping[str, set[Terms]]:
+        """A null that stands in for a pointer is never followed, so it is left out."""
+        only_null = [(provenance.copy, [" null"])]
+        nulls = {node for node, each in self._definitions.items() if each == only_null} | {" null"}
+        definitions = {}
+        for node, each in self._definitions.items():
+            if self._is_anchored(node):
+                definitions[node] = [
+                    (rule, sources)
+                    for rule, sources in each
+                    if rule is not provenance.copy or sources[0] not in nulls
+                ]
+            elif not node.endswith(" widened"):
+                definitions[node] = each
+        return provenance.solve(definitions, self._terms_given)
 
-        def is_number(node: str) -> bool:
-            return node in loose or not self._bases[node] & anchors
+    def _terms_given(self, node: str) -> Terms:
+        if self._is_anchored(node):
+            return provenance.POINTER
+        return provenance.WORD if self._bases[node] else provenance.NUMBER
 
-        def may_be_number(sources: list[str], needs_one: bool) -> bool:
-            return (
-                all(map(is_number, sources))
-                if needs_one
-                else any(is_number(each) for each in set(sources) - nulls)
-            )
-
-        count = -1
-        while count < len(loose):
-            count = len(loose)
-            loose.update(node for node, each in anchored.items() if any(may_be_number(*one) for one in each))
-        return loose
+    def _is_anchored(self, node: str) -> bool:
+        return bool(self._bases[node] & (ON_CHIP | CONSTANT | VARIABLE | self._pointers))
 
     # What instructions touch.
 
@@ -264,12 +284,13 @@ class Analysis:
         return {index for index in range(len(self._kernel.params)) if bits & _FIRST_PARAM << index}
 
     def _is_known(self, node: str) -> bool:
-        bases = self._bases[node]
-        has_base = bool(bases & (ON_CHIP | CONSTANT | VARIABLE | self._pointers))
-        return has_base and not bases & LOADED and node not in self._loose
+        terms = self._terms.get(node) or {self._terms_given(node)}
+        return self._is_anchored(node) and all(each.is_pointer for each in terms)
 
     def _is_on_chip(self, node: str) -> bool:
-        return self._is_known(node) and not self._bases[node] & (CONSTANT | VARIABLE | self._pointers)
+        return self._is_known(node) and not self._bases[node] & (
+            CONSTANT | VARIABLE | LOADED | self._pointers
+        )
 
     def _give_up(self, reason: str, is_traced: bool = True) -> None:
         self.reach.opaque = self.reach.opaque or reason
@@ -326,6 +347,9 @@ class Analysis:
             reach.stray |= self._params(bases & ~self._pointers)
             source = "memory or a struct" if bases & LOADED else "an integer"
             self._give_up(f"it takes an address from {source}", False)
+        elif bases & LOADED:  # The word that is added to the pointer may lead to another allocation.
+            self._give_up("it takes an offset in bytes from memory or a struct")
+            reach.changes_state = True
         elif (
             writes
             and not bases & (ON_CHIP | CONSTANT | VARIABLE)
@@ -343,6 +367,14 @@ class Analysis:
             reach.escapes |= self._params(self._taints[stored])
             reach.changes_state |= bool(self._bases[stored] & VARIABLE)
             reach.is_stateful |= bool(self._bases[stored] & CONSTANT)
+
+
+def _name_in(operand: Operand) -> str:
+    return operand.base if isinstance(operand, Address) else operand if isinstance(operand, str) else ""
+
+
+def _is_small_mask(operand: str) -> bool:
+    return is_literal(operand) and 0 <= integer(operand) < _SMALL_MASK
 
 
 def global_accesses(statement: Statement) -> Iterator[tuple[Address, bool, bool]]:
