@@ -10,7 +10,7 @@ from infinirt_core._api.device import Device, MemoryStats
 from infinirt_core._api.event import Event
 from infinirt_core._api.graph import CaptureBlock, Graph, GraphExec
 from infinirt_core._api.importing import from_dlpack, optimize
-from infinirt_core._api.module import Kernel, Module
+from infinirt_core._api.module import Kernel, KernelResources, Module
 from infinirt_core._api.selection import device, devices
 from infinirt_core._api.stream import Stream
 from infinirt_core._api.tensor import TensorView
@@ -52,6 +52,7 @@ from infinirt_core.plugin.records import MemcpyKind
 if TYPE_CHECKING:
     from infinirt_core import runtime
     from infinirt_core._api.debugging import checking, label, trace
+    from infinirt_core._api.triton import TritonKernel
     from infinirt_core._debug.nans import NanReport
     from infinirt_core._graph.drawing import Drawing
     from infinirt_core._graph.profile import Profile
@@ -63,6 +64,7 @@ if TYPE_CHECKING:
 _LAZY = {
     **dict.fromkeys(("Graphed", "GraphedStats", "graphed"), "._graphed.function"),
     **dict.fromkeys(("checking", "label", "trace"), "._api.debugging"),
+    "TritonKernel": "._api.triton",
     "Drawing": "._graph.drawing",
     "NanReport": "._debug.nans",
     "Profile": "._graph.profile",
@@ -121,6 +123,7 @@ __all__ = [
     "IncompatiblePluginError",
     "InvalidIndexError",
     "Kernel",
+    "KernelResources",
     "Level",
     "LibraryNotFoundError",
     "MemcpyKind",
@@ -143,6 +146,7 @@ __all__ = [
     "StreamCaptureMode",
     "Strided",
     "TensorView",
+    "TritonKernel",
     "UnsupportedError",
     "WaitTimeoutError",
     "checking",

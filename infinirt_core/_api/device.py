@@ -23,7 +23,7 @@ from infinirt_core._engine.driver import Driver
 from infinirt_core._engine.dtype import DTypeLike
 from infinirt_core._engine.queue import Queue
 from infinirt_core._interop.streams import handle_of
-from infinirt_core._kernels.source import Folder, compiler_flags, read_source
+from infinirt_core._kernels.source import Compilation, Folder, compiler_flags, read_source
 from infinirt_core._memory.allocator import Allocator
 from infinirt_core._transfer.route import Transfers
 from infinirt_core.plugin._host_memory import usable_host_bytes
@@ -37,6 +37,7 @@ from infinirt_core.plugin.trust import graph_doubt
 if TYPE_CHECKING:
     import numpy.typing as npt
 
+    from infinirt_core._api.triton import TritonKernel
     from infinirt_core._interop.ipc import SharedBuffer
 
 _LANGUAGES = ("cuda", "ascend_c", "bang_c")
@@ -153,7 +154,8 @@ class Device(DeviceCalls):
         """Return a contiguous copy of `data`, which is on the host, converted to `dtype` if that is given.
 
         It is ready on every stream, and lives as `alloc`'s memory does. In a capture, each replay restores
-        it. Data that is not an array of numbers that fit raises `ArgumentError`.
+        it. NumPy's records become uint8, with a last axis for each one's bytes. Data that is not an array of
+        numbers that fit raises `ArgumentError`.
         """
         array = _operands().to_array(self._context, data, dtype)
         tensor = self.empty(array.shape, array.dtype)
@@ -193,7 +195,7 @@ class Device(DeviceCalls):
         text, name = read_source(source, filename)
         if (flags := compiler_flags(options, include_dirs, defines)) and language == "cuda":
             self._context.need("compile_options")
-        again = partial(self.compile, text, options=flags, filename=name, language=language)
+        again = Compilation(self.compile, text, options=flags, filename=name, language=language)
         return self._module(name, again, "module_compile", text, name, self._context.can_load_code(0), flags)
 
     def load(self, image: bytes | str | os.PathLike[str]) -> Module:
@@ -212,6 +214,17 @@ class Device(DeviceCalls):
         return self._module(
             "loaded from an image", again, "module_load", data, self._context.can_load_code(0)
         )
+
+    def triton(self, function: Any) -> TritonKernel:
+        """Return `function`, from `triton.jit`, as one that `[grid](*args, **constants)` launches here.
+
+        It may have `triton.autotune` and `triton.heuristics` too. Anything else raises `ArgumentTypeError`,
+        and a device that lacks `triton` `UnsupportedError`. The device keeps the result, with the code that
+        it has compiled, as long as `function` lives.
+        """
+        from infinirt_core._api.triton import triton_kernel
+
+        return triton_kernel(self, function)
 
     def _module(self, name: str, again: Callable[[], Module], hook: str, *arguments: object) -> Module:
         self._context.collect()

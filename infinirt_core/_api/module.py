@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from infinirt_core._api.buffer import Buffer, buffer_on
@@ -12,12 +14,28 @@ from infinirt_core._engine.dtype import DTypeLike
 from infinirt_core._engine.lifetimes import Owner
 from infinirt_core._kernels.declarations import Access, as_declared
 from infinirt_core._kernels.launch import Launcher
+from infinirt_core._kernels.source import Compilation
 from infinirt_core._memory.allocation import borrow
 from infinirt_core._transfer.route import Transfers
+from infinirt_core.plugin.errors import CompileError
 from infinirt_core.plugin.records import LoadedModule
 
 if TYPE_CHECKING:
     from infinirt_core._api.device import Device
+
+
+@dataclass(frozen=True)
+class KernelResources:
+    """What a kernel uses. Each is None where the backend cannot tell.
+
+    `registers` and `local_bytes`, which include spills, are a thread's. `shared_bytes` is a block's static
+    shared memory, and `max_dynamic_shared_bytes` the most that a launch may add.
+    """
+
+    registers: int | None
+    shared_bytes: int | None
+    local_bytes: int | None
+    max_dynamic_shared_bytes: int
 
 
 class Kernel(Launcher):
@@ -42,6 +60,13 @@ class Kernel(Launcher):
         return device_of[self._context]
 
     @property
+    def resources(self) -> KernelResources:
+        """Its registers and memory. If its code is not on the device yet, this waits for the device."""
+        self._module.use()
+        info = self._look_up(True)
+        return KernelResources(info.registers, info.shared_bytes, info.local_bytes, info.max_shared)
+
+    @property
     def param_names(self) -> tuple[str, ...]:
         """The parameters' names in the source. One that is not known is empty."""
         return tuple(each.info.name for each in self._parameters)
@@ -55,16 +80,17 @@ class Kernel(Launcher):
 class Module:
     """Kernels and their global variables, on `device`. `image` is what `Device.load` takes to load it again.
 
-    It stays loaded while it, a kernel, a variable or queued work of it lives. It pickles as its source or
-    image, so another process gets variables of its own, with their first values.
+    `log` has the compiler's warnings. It stays loaded while it, a kernel, a variable or queued work of it
+    lives. It pickles as its source or image, so another process gets variables of its own, with their first
+    values. If its headers have changed by then, that gets `image`, to which no template can be added.
     """
 
     def __init__(
         self, transfers: Transfers, loaded: LoadedModule, name: str, again: Callable[[], Module]
     ) -> None:
-        self._again = again
+        self._again, self._headers = again, loaded.headers
         self.device: Device = device_of[transfers.context]
-        self.image = loaded.image
+        self.image, self.log = loaded.image, loaded.log
         self._allocators = transfers.allocator, transfers.pinned_allocator
         self._handle = loaded.handle
         self._variables: dict[str, tuple[int, int]] = {}
@@ -73,6 +99,8 @@ class Module:
 
     def __reduce__(self) -> tuple[Any, ...]:
         self._owner.use()
+        if isinstance(self._again, Compilation) and self._again.may_read_files():
+            return _as_it_was, (self._again, self.device, self._headers, self.image)
         return self._again, ()
 
     def __deepcopy__(self, memo: object) -> Module:
@@ -116,3 +144,11 @@ class Module:
     def close(self) -> None:
         """Make its kernels unusable. Work that is already queued still finishes."""
         self._owner.close()
+
+
+def _as_it_was(again: Callable[[], Module], device: Device, headers: bytes, image: bytes) -> Module:
+    """Compile it again, unless its files now give other code, or none."""
+    with suppress(CompileError):
+        if ((module := again())._headers, module.image) == (headers, image):
+            return module
+    return device.load(image)

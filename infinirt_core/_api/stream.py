@@ -97,9 +97,9 @@ class Stream(QueueOwner):
         """Queue a kernel on `grid` blocks of `block` threads, with `shared` bytes of dynamic shared memory.
 
         `args` has a value or a `Param` for each parameter, and the work keeps them alive. A pointer takes a
-        buffer, a contiguous tensor of its pointee's type, `strided(view)` or None, and a struct takes a NumPy
-        structured scalar. An argument that does not fit raises `ArgumentError` or `ArgumentTypeError`, and
-        nothing is queued.
+        buffer, a contiguous tensor of its pointee's type, `strided(view)` or None, and on the CPU a NumPy
+        array. A struct takes a NumPy structured scalar. An argument that does not fit raises `ArgumentError`
+        or `ArgumentTypeError`, and nothing is queued.
 
         A length of the grid may be a `Param`, or zero, which launches nothing. `cluster` groups the blocks.
         With `cooperative`, all blocks run at once, or the launch raises `ResourceLimitError`.

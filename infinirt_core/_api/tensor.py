@@ -128,11 +128,27 @@ class TensorView(TensorRegion):
     def __enter__(self) -> TensorView:
         return self
 
-    def __bool__(self) -> bool:
-        """The truth of its one element. It waits, as `numpy` does."""
+    @cython.annotation_typing(False)
+    def item(self, stream: Stream | None = None) -> Any:
+        """Wait as `numpy(stream)` does, and return the one element as a Python number.
+
+        `bool`, `int`, `float` and `complex` use it. A tensor of any other size raises `ArgumentError`.
+        """
         if self.size != 1:
-            raise ArgumentError(f"a tensor of {self.size} elements is neither true nor false")
-        return bool(self.numpy().item())
+            raise ArgumentError(f"a tensor of {self.size} elements is no one number; use `numpy()`")
+        return self.numpy(stream).item()
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __complex__(self) -> complex:
+        return complex(self.item())
 
     def __eq__(self, other: object) -> Any:
         return values.refuse_to_compare(self, other)

@@ -109,9 +109,12 @@ class OwnCaptured(Captured):
 
     def check_transfers(self, arrays: list[Any]) -> None:
         """Refuse to move these host arrays' bytes, which a graph would do later than the call."""
+        lent = [(each, getattr(each.owner.resource, "payload", None)) for each in self.accesses if each.owner]
+        if any(isinstance(array, np.ndarray) and access.mode != READ for access, array in lent):
+            raise Uncapturable("a kernel writes a NumPy array")
         if not arrays:
             return
-        lenders = [getattr(each.owner.resource, "payload", None) for each in self.accesses if each.owner]
+        lenders = [array for _, array in lent]
         pieces = [each for work in self.works if work.kind == "host" and work.accesses for each in work.args]
         moved = [each for each in lenders + pieces if isinstance(each, np.ndarray)]
         if any(np.may_share_memory(each, array) for each in moved for array in arrays):

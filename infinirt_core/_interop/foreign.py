@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from infinirt_core._engine.context import Context
 from infinirt_core._engine.queue import Queue
-from infinirt_core._interop.dlpack import import_for
+from infinirt_core._interop.dlpack import HOST, import_for
+from infinirt_core._interop.records import without_records
 from infinirt_core._memory.layout import TensorRegion
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ _numpy_types = cython.declare(tuple, None)
 def device_array(context: Context, value: Any, queue: Queue) -> TensorRegion | None:
     """View a device array in place, with its pending work ordered before the queue's next, or return None.
 
-    A NumPy array is not one, even on the CPU, so that a program that works there works on a GPU.
+    A NumPy array is one only on the CPU.
     """
     global _numpy_types
     if _numpy_types is None:
@@ -29,7 +30,9 @@ def device_array(context: Context, value: Any, queue: Queue) -> TensorRegion | N
 
         _numpy_types = np.ndarray, np.generic
     if isinstance(value, _numpy_types):
-        return None
+        if context.dlpack_type != HOST or not isinstance(value, _numpy_types[0]):
+            return None
+        value = without_records(value)
     blank: TensorRegion = TensorRegion.__new__(TensorRegion)
     if hasattr(value, "__dlpack__"):
         return import_for(context, value, queue, blank)

@@ -13,6 +13,7 @@ from infinirt_core._engine.dtype import DTypeLike, as_dtype
 from infinirt_core._engine.queue import Queue
 from infinirt_core._interop.dlpack import HOST, device_for, import_from_host
 from infinirt_core._interop.foreign import device_array
+from infinirt_core._interop.records import without_records
 from infinirt_core._memory.layout import TensorRegion, blank_tensor
 from infinirt_core._memory.region import Region
 from infinirt_core._transfer.pieces import Array, strided_array
@@ -45,7 +46,7 @@ def to_array(context: Context, data: npt.ArrayLike, dtype: DTypeLike | None) -> 
         array = np.asarray(_borrowed_array(context, data) if is_borrowed else data, wanted)
     except (TypeError, ValueError, OverflowError) as error:
         raise ArgumentError(f"the data is not an array of numbers that fit: {error}") from error
-    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+    return without_records(array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("=")))
 
 
 def _is_host_array(value: Any) -> bool:

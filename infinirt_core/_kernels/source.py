@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any, TypeAlias
 
 from infinirt_core._engine.checks import wrong_type
@@ -12,6 +13,17 @@ from infinirt_core.plugin.errors import ArgumentError, ResourceLimitError
 MAX_SOURCE_LENGTH = 16 << 20
 
 Folder: TypeAlias = str | os.PathLike[str]
+
+
+class Compilation(partial[Any]):
+    """A call of `Device.compile`, with the text and the flags, that can be made again."""
+
+    def may_read_files(self) -> bool:
+        """Whether its result may depend on other headers than the toolchain's."""
+        from infinirt_core.plugin.cache import includes_own_files
+
+        flags = self.keywords["options"]
+        return includes_own_files(self.args[0]) or any("include" in each or "-I" in each for each in flags)
 
 
 def read_source(source: object, filename: str | None) -> tuple[str, str]:

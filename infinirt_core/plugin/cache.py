@@ -18,8 +18,13 @@ from pathlib import Path
 
 import platformdirs
 
+from infinirt_core.plugin.errors import ArgumentError
 from infinirt_core.plugin.library import file_identity
 
+DEFAULT_MIB = 1024
+_BLOCK_BYTES = 4096
+_FAR_FUTURE = 2**31 - 1
+_ENTRY_NAME = re.compile("[0-9a-f]{64}")
 _FORMAT = "2"
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _INCLUDE = re.compile(r"\binclude\b(?!\s*<[\w][\w/]*(?:\.\w+)?>)")
@@ -63,13 +68,18 @@ def bare_code(source: str) -> str:
     return _COMMENT_OR_STRING.sub(" ", source)
 
 
+def includes_own_files(source: str) -> bool:
+    """Whether C source may include anything but the toolchain's `<headers>`."""
+    return bool(_INCLUDE.search(bare_code(source)))
+
+
 def cached_build(source: str, key: Sequence[str], build: Callable[[], Sequence[bytes]]) -> Sequence[bytes]:
     """As `cached_outputs`, for a plugin that runs a compiler of its own.
 
     Source that includes anything but the toolchain's `<headers>` is always built, because those files may
     have changed.
     """
-    return build() if _INCLUDE.search(bare_code(source)) else cached_outputs([source, *key], build)
+    return build() if includes_own_files(source) else cached_outputs([source, *key], build)
 
 
 def read_entry(key: Sequence[str]) -> list[bytes] | None:
@@ -95,8 +105,8 @@ def read_entry(key: Sequence[str]) -> list[bytes] | None:
     return outputs
 
 
-def write_entry(key: Sequence[str], outputs: Sequence[bytes]) -> None:
-    """Store the outputs, or raise `OSError`."""
+def write_entry(key: Sequence[str], outputs: Sequence[bytes], is_precious: bool = False) -> None:
+    """Store the outputs, or raise `OSError`. When the cache is full, precious entries go last."""
     path = Path(_folder(), _entry_name(key))
     body = b"".join([b" ".join(b"%d" % len(output) for output in outputs), b"\n", *outputs])
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -107,7 +117,37 @@ def write_entry(key: Sequence[str], outputs: Sequence[bytes]) -> None:
         draft = Path(folder, path.name)
         draft.write_bytes(_digest(path.name, body) + body)
         draft.chmod(0o644)
+        if is_precious:
+            os.utime(draft, (_FAR_FUTURE, _FAR_FUTURE))
         draft.replace(path)
+    # Listing the folder is slow, and processes share no count. So an entry's digest decides by lot, with odds
+    # that make it all but certain to happen before the room that `_trim` left is used up.
+    limit = _size_limit()
+    if int(path.name[:8], 16) / 16**8 * limit < 128 * (len(body) + _BLOCK_BYTES):
+        _trim(path.parent, limit - limit // 8)
+
+
+def _size_limit() -> int:
+    given = os.environ.get("INFINIRT_CACHE_MIB", "").strip() or str(DEFAULT_MIB)
+    if not given.isdecimal():
+        raise ArgumentError(f"INFINIRT_CACHE_MIB must be a whole number of MiB, not {given!r}")
+    return int(given) << 20
+
+
+def _trim(folder: Path, nbytes: int) -> None:
+    """Delete the entries that were used longest ago, until the rest take at most `nbytes` of the disk."""
+    entries = []
+    for entry in os.scandir(folder):
+        with suppress(OSError):  # Another process may be trimming too.
+            if _ENTRY_NAME.fullmatch(entry.name):
+                status = entry.stat()
+                size = -(-status.st_size // _BLOCK_BYTES) * _BLOCK_BYTES
+                entries.append((max(status.st_atime, status.st_mtime), size, entry.path))
+    for _, size, path in sorted(entries, reverse=True):
+        nbytes -= size
+        if nbytes < 0:
+            with suppress(OSError):
+                os.unlink(path)
 
 
 def _is_private(status: os.stat_result) -> bool:

@@ -109,6 +109,7 @@ FEATURES = {
     "compile_ascend_c": Feature("compiling Ascend C"),
     "compile_bang_c": Feature("compiling BANG C"),
     "compile_options": Feature("options, include folders and definitions", needs=("compile",)),
+    "triton": Feature("Triton's kernels", (("ptx_architecture", "module_load", *_KERNELS),)),
     "module_variables": Feature("a module's variables as buffers", (("module_variable",),)),
     "struct_arguments": Feature("kernel parameters of more than 8 bytes"),
     "clusters": Feature("launches in clusters of blocks", (("launch_ex",),)),

@@ -243,6 +243,10 @@ class KernelHooks:
         """Return the address and the size of a module's variable, or raise `ArgumentError`."""
 
     @hookspec
+    def ptx_architecture(self, device: object) -> int:
+        """Give the architecture, such as 90, that Triton should compile for. `module_load` gets its PTX."""
+
+    @hookspec
     def kernel_specialize(
         self, device: object, kernel: int, block: Dim3, cooperative: bool, checked: bool
     ) -> int:

@@ -130,10 +130,15 @@ class NativeCalls:
 
 @dataclass(frozen=True)
 class LoadedModule:
-    """`handle` is the plugin's own. `image` is what `module_load` would take to load it again."""
+    """`handle` is the plugin's own. `image` is what `module_load` would take to load it again.
+
+    `log` has the compiler's warnings. `headers` changes with the contents of the user's headers that it read.
+    """
 
     handle: object
     image: bytes
+    log: str = ""
+    headers: bytes = b""
 
 
 @dataclass(frozen=True)
@@ -170,6 +175,7 @@ class KernelInfo:
     `specializes` is launched through the handles of `kernel_specialize`.
 
     `max_block` and `max_grid` are the longest block and grid along each axis. The defaults are CUDA's.
+    `registers`, `shared_bytes` and `local_bytes` are as in `KernelResources`.
     """
 
     handle: int
@@ -185,6 +191,9 @@ class KernelInfo:
     specializes: bool = False
     max_block: tuple[int, int, int] = (1024, 1024, 64)
     max_grid: tuple[int, int, int] = (0x7FFFFFFF, 65535, 65535)
+    registers: int | None = None
+    shared_bytes: int | None = None
+    local_bytes: int | None = None
 
 
 @dataclass(frozen=True)

@@ -39,7 +39,7 @@ def record_check(plugin: PluginInfo, index: int, failure: str, launched_kernels:
     from infinirt_core.plugin.cache import write_entry
 
     passed = _PASSED if launched_kernels else _PASSED_WITHOUT_KERNELS
-    write_entry(_key(plugin, index), [(_FAILED + failure if failure else passed).encode()])
+    write_entry(_key(plugin, index), [(_FAILED + failure if failure else passed).encode()], is_precious=True)
 
 
 def _key(plugin: PluginInfo, index: int) -> list[str]:

@@ -171,7 +171,7 @@ def module_compile(source: str, filename: str, options: Sequence[str]) -> Loaded
     from infinirt_core.backends.rtc.compiler import Source
 
     program = Program.compile(compiler(), Source(source, filename, options))
-    return LoadedModule(PtxModule(program), program.units[0].image)
+    return program.loaded_as(PtxModule(program))
 
 
 @hookimpl
@@ -183,6 +183,11 @@ def module_load(image: bytes) -> LoadedModule:
 
     unit = unit_in(image) or read_ptx(image)
     return LoadedModule(SharedObject(image) if unit is None else PtxModule(Program(unit)), image)
+
+
+@hookimpl
+def ptx_architecture() -> int:
+    return 80  # For a later one, compilers use clusters, bulk copies and `wgmma`.
 
 
 @hookimpl

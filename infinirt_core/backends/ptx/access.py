@@ -94,8 +94,7 @@ class Analysis:
     def __init__(self, module: Module, kernel: Function, pointers: Collection[int]) -> None:
         self._module, self._kernel = module, kernel
         self._pointers = sum(_FIRST_PARAM << index for index in pointers)
-        self._needs = module.needs(kernel)
-        self._functions = [each for each in self._needs if isinstance(each, Function) and each.body]
+        self._functions = [each for each in module.needs(kernel) if isinstance(each, Function) and each.body]
         # A value's `_bases` are what it may point into, and its `_taints` all that it was computed from.
         self._bases: defaultdict[str, int] = defaultdict(int)
         self._taints: defaultdict[str, int] = defaultdict(int)
@@ -106,8 +105,7 @@ class Analysis:
             self._link(function)
         self._spread()
         self._terms = self._count_pointers()
-        self.reach = Reach()
-        self._add_state()
+        self.reach = Reach(is_stateful=any(map(is_program_variable, module.variables_of(kernel))))
         for function in self._functions:
             for statement in function.code.statements:
                 self._add(function, statement)
@@ -296,11 +294,6 @@ class Analysis:
         self.reach.opaque = self.reach.opaque or reason
         self.reach.is_traced &= is_traced
         self.reach.changes_state |= not is_traced
-
-    def _add_state(self) -> None:
-        own = [variable for function in self._functions for variable in function.code.variables.values()]
-        variables = [each for each in (*self._needs, *own) if isinstance(each, Variable)]
-        self.reach.is_stateful = any(map(is_program_variable, variables))
 
     def _add(self, function: Function, statement: Statement) -> None:
         opcode, modifiers = statement.opcode, statement.modifiers

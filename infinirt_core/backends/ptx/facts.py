@@ -29,7 +29,7 @@ def describe(module: Module, kernel: Function, signature: Sequence[ParamInfo] | 
         reach = Analysis(
             module, kernel, [at for at, info in enumerate(params) if "pointer" in info.kinds]
         ).reach
-    block = kernel.dimensions("reqntid")
+    block, variables = kernel.dimensions("reqntid"), module.variables_of(kernel)
     return KernelInfo(
         0,
         tuple(_with_reach(index, info, reach) for index, info in enumerate(params)),
@@ -40,6 +40,8 @@ def describe(module: Module, kernel: Function, signature: Sequence[ParamInfo] | 
         opaque=reach.opaque,
         block=block,
         cluster=kernel.dimensions("reqnctapercluster"),
+        shared_bytes=sum(each.size for each in variables if each.space == "shared"),
+        local_bytes=sum(each.size for each in variables if each.space == "local"),
     )
 
 

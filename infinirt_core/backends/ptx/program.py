@@ -9,6 +9,7 @@ from infinirt_core.backends.ptx.unit import Unit, compile_unit
 from infinirt_core.backends.rtc.compiler import Compiler, Source
 from infinirt_core.backends.rtc.names import address_of, matching, may_be_instantiated
 from infinirt_core.plugin.errors import ArgumentError, CompileError
+from infinirt_core.plugin.records import LoadedModule
 
 _NAMES_SHOWN = 20
 
@@ -25,6 +26,10 @@ class Program:
     @staticmethod
     def compile(compiler: Compiler, source: Source) -> Program:
         return Program(compile_unit(compiler, source), (compiler, source))
+
+    def loaded_as(self, handle: object) -> LoadedModule:
+        headers = self._origin and self._origin[1].headers
+        return LoadedModule(handle, self.units[0].image, self.units[0].log, headers.users if headers else b"")
 
     def kernel(self, name: str) -> tuple[Unit, str]:
         """A kernel's unit, and its symbol there."""

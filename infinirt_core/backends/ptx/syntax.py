@@ -310,6 +310,14 @@ class Module:
             found += [known.pop(name) for name in dict.fromkeys(names) if name in known]
         return found
 
+    def variables_of(self, function: Function) -> list[Variable]:
+        """The module's variables that it needs, and those of each function that it needs."""
+        return [
+            variable
+            for each in self.needs(function)
+            for variable in ([each] if isinstance(each, Variable) else each.code.variables.values())
+        ]
+
 
 def integer(literal: str) -> int:
     """The value of an integer literal, or the bits of a hexadecimal float."""

@@ -5,9 +5,10 @@ from __future__ import annotations
 import hashlib
 import json
 import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from functools import cache, cached_property, partial
+from io import BytesIO, TextIOWrapper
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -41,6 +42,7 @@ class Unit:
         self.variables: Mapping[str, str] = notes["variables"]
         # The kernel that it was compiled to instantiate, if any.
         self.instance: str = notes["instance"]
+        self.log: str = notes.get("log", "")
 
     @cached_property
     def ptx(self) -> str:
@@ -68,18 +70,30 @@ def unit_in(image: bytes) -> Unit | None:
     """The unit that an image of ours holds, or None for another kind of image."""
     if not image.endswith(_MARK):
         return None
-    if image[-_TRAILER.size :][:16] != _digest(image[: -_TRAILER.size]):
+    body = image[: -_TRAILER.size]
+    digest, cubin_size, ptx_size, _ = _TRAILER.unpack(image[-_TRAILER.size :].rjust(_TRAILER.size))
+    # The digest does not cover the sizes.
+    if digest != _digest(body) or cubin_size + ptx_size != body.rfind(b"\0"):
         raise CompileError("the image is damaged")
     return Unit(image)
 
 
 def read_ptx(image: bytes) -> Unit | None:
     """The unit of PTX that another compiler wrote, or None if the image is no PTX."""
-    text = image.rstrip(b"\0").decode("utf-8-sig", errors="replace")
+    # This is how a text file is read, so any line ends are taken.
+    text = TextIOWrapper(BytesIO(image.rstrip(b"\0")), "utf-8-sig", errors="replace").read()
     if ".version" not in text or "\0" in text:
         return None
-    key = ["ptx", text, _analysers()]
-    return Unit(*cached_outputs(key, lambda: [_image(b"", text, "", lambda symbols: {})]))
+    return Unit(*cached_outputs(["ptx", text, _analysers()], partial(_analyse, text)))
+
+
+def _analyse(ptx: str) -> list[bytes]:
+    from infinirt_core.backends.ptx.syntax import Module
+    from infinirt_core.backends.ptx.validation import check_names, reading_ptx
+
+    with reading_ptx():
+        check_names(parsed := Module(ptx))
+        return [_image(b"", ptx, parsed, {})]
 
 
 def compile_unit(compiler: Compiler, source: Source, instance: str = "") -> Unit:
@@ -90,28 +104,29 @@ def compile_unit(compiler: Compiler, source: Source, instance: str = "") -> Unit
 
 
 def _compile(compiler: Compiler, source: Source, instance: str) -> list[bytes]:
+    from infinirt_core.backends.ptx.syntax import Module
     from infinirt_core.backends.rtc.signatures import find_signatures
 
-    outputs, symbols = compiler.compile(source, [instance] if instance else [])
-    ptx = outputs["PTX"].rstrip(b"\0").decode(errors="replace")
-    return [
-        _image(outputs.get("CUBIN", b""), ptx, "".join(symbols), partial(find_signatures, compiler, source))
-    ]
+    built = compiler.compile(source, [instance] if instance else [])
+    parsed = Module(ptx := built.outputs["PTX"].rstrip(b"\0").decode(errors="replace"))
+    signatures = find_signatures(compiler, source, list(parsed.kernels))
+    cubin = built.outputs.get("CUBIN", b"")
+    return [_image(cubin, ptx, parsed, signatures, "".join(built.symbols), getattr(built, "log", ""))]
 
 
 def _image(
     cubin: bytes,
     ptx: str,
-    instance: str,
-    find_signatures: Callable[[list[str]], Mapping[str, Sequence[ParamInfo]]],
+    parsed: Module,
+    signatures: Mapping[str, Sequence[ParamInfo]],
+    instance: str = "",
+    log: str = "",
 ) -> bytes:
     from infinirt_core.backends.ptx.access import is_program_variable
     from infinirt_core.backends.ptx.facts import describe
-    from infinirt_core.backends.ptx.syntax import Module
     from infinirt_core.backends.rtc.names import demangle
 
-    parsed = Module(ptx)
-    signatures, kernels = find_signatures(list(parsed.kernels)), parsed.kernels.items()
+    kernels = parsed.kernels.items()
     notes = {
         "kernels": {symbol: demangle(symbol) for symbol in parsed.kernels},
         "variables": {
@@ -119,6 +134,7 @@ def _image(
         },
         "facts": {symbol: asdict(describe(parsed, each, signatures.get(symbol))) for symbol, each in kernels},
         "instance": instance,
+        "log": log,
     }
     body = cubin + ptx.encode() + b"\0" + json.dumps(notes).encode()
     return body + _TRAILER.pack(_digest(body), len(cubin), len(ptx.encode()), _MARK)

@@ -6,7 +6,7 @@ import ctypes
 import re
 from collections.abc import Callable
 from functools import cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from infinirt_core.backends.rtc.compiler import Compiler
 from infinirt_core.backends.rtc.nvrtc import find_nvrtc
@@ -69,6 +69,16 @@ def for_this_driver(use: Callable[[Cuda, bytes], _Result], cuda: Cuda, ptx: str)
     major, minor = cuda.version // 1000, cuda.version % 1000 // 10
     version = f".version {major - 4}.{minor - (major == 12 and minor > 5)}"
     return use(cuda, re.sub(r"\.version \S+", version, ptx, count=1).encode())
+
+
+def resources(cuda: Cuda, handle: int) -> dict[str, Any]:
+    """What a kernel uses, as fields of `KernelInfo`."""
+    attributes = {
+        "registers": abi.CU_FUNC_ATTRIBUTE_NUM_REGS,
+        "shared_bytes": abi.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES,
+        "local_bytes": abi.CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES,
+    }
+    return {name: cuda.get("cuFuncGetAttribute", attribute, handle) for name, attribute in attributes.items()}
 
 
 def function(gpu: Gpu, module: int, symbol: str) -> tuple[int, int, int]:

@@ -18,7 +18,7 @@ from infinirt_core.plugin import KernelInfo, KernelVariant, Wait
 from infinirt_core.plugin.cache import cached_outputs, digest_of_files
 from infinirt_core.plugin.errors import ArgumentError, CompileError, DeviceError, UnsupportedError
 from infinirt_nvidia.driver import Gpu
-from infinirt_nvidia.loading import assemble, for_this_driver, function, load
+from infinirt_nvidia.loading import assemble, for_this_driver, function, load, resources
 
 # For each GPU and kernel's handle, its module, its unit and its symbol there.
 owners: dict[tuple[Gpu, int], tuple[PtxModule, Unit, str]] = {}
@@ -55,6 +55,7 @@ class BinaryModule:
             limits[0],
             limits[1],
             may_have_state,
+            **resources(self._gpu.cuda, handle),
         )
 
     def variable(self, name: str) -> tuple[int, int]:
@@ -91,7 +92,9 @@ class PtxModule(BinaryModule):
             return unit.describe(symbol, max_shared=self._gpu.max_shared)
         handle, max_threads, max_shared = function(self._gpu, self._load(unit), symbol)
         owners[self._gpu, handle] = self, unit, symbol
-        kernel = unit.describe(symbol, handle=handle, max_shared=max_shared)
+        kernel = unit.describe(
+            symbol, handle=handle, max_shared=max_shared, **resources(self._gpu.cuda, handle)
+        )
         if max_threads < kernel.max_threads:
             kernel = replace(kernel, max_threads=max_threads)
         return self._kernels.setdefault(found, kernel)

@@ -24,10 +24,10 @@ def _is_whole_fatbin(image: bytes) -> bool:
     return bool(magic == b"\x50\xed\x55\xba" and header_size + size <= len(image))
 
 
-def _loaded(module: BinaryModule, image: bytes, may_load: bool) -> LoadedModule:
+def _loaded(module: BinaryModule, may_load: bool) -> BinaryModule:
     if may_load:
         module.load()
-    return LoadedModule(module, image)
+    return module
 
 
 @hookimpl
@@ -35,17 +35,22 @@ def module_compile(
     device: Gpu, source: str, filename: str, may_load: bool, options: Sequence[str]
 ) -> LoadedModule:
     program = Program.compile(compiler_for(device), Source(source, filename, options))
-    return _loaded(PtxModule(device, program), program.units[0].image, may_load)
+    return program.loaded_as(_loaded(PtxModule(device, program), may_load))
 
 
 @hookimpl
 def module_load(device: Gpu, image: bytes, may_load: bool) -> LoadedModule:
     unit = unit_in(image)
     if unit is None and (is_whole_elf(image) or _is_whole_fatbin(image)):
-        return _loaded(BinaryModule(device, image), image, may_load)
+        return LoadedModule(_loaded(BinaryModule(device, image), may_load), image)
     if (unit := unit or read_ptx(image)) is None:
         raise CompileError("the image is not PTX, a whole cubin or a whole fatbin")
-    return _loaded(PtxModule(device, Program(unit)), image, may_load)
+    return LoadedModule(_loaded(PtxModule(device, Program(unit)), may_load), image)
+
+
+@hookimpl
+def ptx_architecture(device: Gpu) -> int:
+    return device.architecture
 
 
 @hookimpl

@@ -1,0 +1,34 @@
+"""Times interchangeable launches on a program's real arguments, and leaves those as they were."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
+
+from infinirt_core._api.importing import from_dlpack
+from infinirt_core._api.stream import Stream
+
+_Choice = TypeVar("_Choice")
+_ROUNDS = 5
+
+
+def fastest(
+    stream: Stream, candidates: Mapping[_Choice, Callable[[Stream], None]], written: Iterable[Any]
+) -> _Choice:
+    """Each candidate queues work that writes only the arrays in `written`. It waits for the stream."""
+    device = stream.device
+    targets = [from_dlpack(each, stream) for each in written]
+    saved = [(each, device.empty(each.shape, each.dtype)) for each in targets]
+    for target, copy in saved:
+        stream.copy(copy, target)
+    events = []
+    for choice, queue in [*candidates.items()] * _ROUNDS:
+        start = stream.record(device.event(timing=True))
+        try:
+            queue(stream)
+            events.append((choice, start, stream.record(device.event(timing=True))))
+        finally:
+            for target, copy in saved:
+                stream.copy(target, copy)
+    stream.synchronize()
+    return min(events, key=lambda each: each[1].elapsed_time(each[2]))[0]
