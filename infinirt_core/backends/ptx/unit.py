@@ -92,7 +92,7 @@ def compile_unit(compiler: Compiler, source: Source, instance: str = "") -> Unit
 def _compile(compiler: Compiler, source: Source, instance: str) -> list[bytes]:
     from infinirt_core.backends.rtc.signatures import find_signatures
 
-    outputs, symbols = compiler.compile(source, [instance] if instance else [])
+    outputs, symbols, _ = compiler.compile(source, [instance] if instance else [])
     ptx = outputs["PTX"].rstrip(b"\0").decode(errors="replace")
     return [
         _image(outputs.get("CUBIN", b""), ptx, "".join(symbols), partial(find_signatures, compiler, source))

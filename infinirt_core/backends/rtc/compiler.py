@@ -12,6 +12,7 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from infinirt_core.backends.rtc.diagnostics import check_defined, failure, tidied
 from infinirt_core.backends.rtc.headers import STAND_IN_FOLDER, Includes, Record
 from infinirt_core.plugin.cache import digest_of_files, read_entry, write_entry
 from infinirt_core.plugin.errors import CompileError, Error, StateError, UnsupportedError
@@ -26,6 +27,8 @@ _PATH_FLAGS = {
 }
 # Under nvcc, whatever includes the first also includes the 16-bit floats.
 _LIBCUDACXX, _HALVES = "cuda/std/cstdint", "infinirt_halves.h"
+# These are for host code, or for a linker, which would find no other code to join with the source's.
+_NEEDLESS_FLAGS = ("-O2", "-O3", "-dlto", "--dlink-time-opt")
 _SYNONYMS = {"--gpu-architecture": "-arch", "--std": "-std", "--generate-line-info": "-lineinfo"}
 _uselocale = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(("uselocale", ctypes.CDLL(None)))
 
@@ -66,10 +69,11 @@ class Source:
 
 
 class Built(NamedTuple):
-    """`symbols` has the lowered name of each expression."""
+    """`symbols` has the lowered name of each expression, and `log` the warnings about the user's code."""
 
     outputs: dict[str, bytes]
     symbols: list[str]
+    log: str
 
 
 @dataclass(frozen=True)
@@ -160,7 +164,11 @@ class Compiler:
         implied = "".join(f"#include <{name}>\n" for name in sorted(includes.implied) if is_implicit)
         text = implied + source.numbered_text()
         outputs = () if is_quick else self.outputs
-        return self.api.compile(text, source.path, includes.stand_ins, flags, expressions, outputs)
+        built = self.api.compile(
+            text, source.path, includes.stand_ins, flags, expressions, outputs, self.folders
+        )
+        check_defined(built.outputs.get("PTX", b""))
+        return built
 
 
 class RtcApi(Api):
@@ -182,7 +190,14 @@ class RtcApi(Api):
         flags: Sequence[str],
         expressions: Sequence[str],
         outputs: Sequence[str],
+        toolchain: Sequence[str] = (),
     ) -> Built:
+        """The log leaves out warnings about the stand-in headers, and those in the folders of `toolchain`."""
+
+        def is_ours(file: str) -> bool:
+            is_stand_in = file in headers and not os.path.isabs(file)
+            return is_stand_in or file.startswith(tuple(f"{each}/" for each in (STAND_IN_FOLDER, *toolchain)))
+
         tables = len(headers), _strings([*headers.values()]), _strings([*headers])
         program = self.get("CreateProgram", text.encode(errors="replace"), os.fsencode(path), *tables)
         # Before 12.6, NVRTC leaves the thread in the C locale, where Python's files default to ASCII.
@@ -190,12 +205,13 @@ class RtcApi(Api):
         try:
             for expression in expressions:
                 self.call("AddNameExpression", program, expression.encode())
-            if status := self.status("CompileProgram", program, len(flags), _strings(flags)):
-                log = self._fetch(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
-                raise CompileError(log, code=status, text=log)
+            status = self.status("CompileProgram", program, len(flags), _strings(flags))
+            log = tidied(self._fetch(program, "ProgramLog").rstrip(b"\0").decode(errors="replace"), is_ours)
+            if status:
+                raise failure(log, status)
             symbols = [self.get_last("GetLoweredName", program, each.encode()) for each in expressions]
             fetched = {output: self._fetch(program, output) for output in outputs}
-            return Built(fetched, [ctypes.string_at(symbol).decode() for symbol in symbols])
+            return Built(fetched, [ctypes.string_at(symbol).decode() for symbol in symbols], log)
         finally:
             _uselocale(locale)
             self.call("DestroyProgram", ctypes.byref(ctypes.c_void_p(program)))
@@ -236,5 +252,5 @@ def _joined(flags: Sequence[str]) -> Iterator[str]:
             yield _PATH_FLAGS[name] + os.path.abspath(os.path.expanduser(value or next(words, "")))
         elif word in ("-D", "-U", "-arch", "-std", "-Xptxas"):
             yield word + "=" * (len(word) > 2) + next(words, "")
-        elif word not in ("-O2", "-O3"):  # They are nvcc's, for host code.
+        elif word not in _NEEDLESS_FLAGS:
             yield word

@@ -6,18 +6,19 @@ import hashlib
 import json
 import os
 import re
-from codecs import BOM_UTF8
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
+from infinirt_core.backends.rtc.lexing import normalized, without_comments
+
 STAND_IN_FOLDER = os.path.join(os.path.dirname(__file__), "include")
 
 _INCLUDE = re.compile(
-    rb'(?:^[ \t]*#[ \t]*include(?:_next)?\b|__has_include\s*\()\s*(?:([<"])([^>"\n]+)|\w)', re.M
+    rb'(?:^[^\S\n]*(?:#|%:)[^\S\n]*include(?:_next)?\b|__has_include\s*\()[^\S\n]*(?:([<"])([^>"\n]+)|\w)',
+    re.M,
 )
-_COMMENT = re.compile(rb'"(?:\\.|[^"\\\n])*"|(/\*.*?\*/)|(\\\r?\n)', re.DOTALL)
 _LONG_LONG_INT64 = re.compile(rb"typedef unsigned long long +uint64_t;")
 _FROM_LIBCUDACXX = (
     "array atomic bit complex concepts functional initializer_list iterator limits numeric optional ratio "
@@ -122,8 +123,7 @@ class Includes:
 
     def _follow(self, text: bytes, folder: str, is_users: bool) -> None:
         if is_users:
-            text = text.removeprefix(BOM_UTF8)
-            text = _COMMENT.sub(lambda found: b" " if found[1] else b"" if found[2] else found[0], text)
+            text = without_comments(normalized(text).replace(b"\\\n", b""))
             self.implied.update(name for name, sign in _IMPLIED.items() if sign.search(text))
         else:
             self.has_long_long_int64 |= _LONG_LONG_INT64.search(text) is not None
