@@ -111,7 +111,7 @@ def _compile(compiler: Compiler, source: Source, instance: str) -> list[bytes]:
     parsed = Module(ptx := built.outputs["PTX"].rstrip(b"\0").decode(errors="replace"))
     signatures = find_signatures(compiler, source, list(parsed.kernels))
     cubin = built.outputs.get("CUBIN", b"")
-    return [_image(cubin, ptx, parsed, signatures, "".join(built.symbols), getattr(built, "log", ""))]
+    return [_image(cubin, ptx, parsed, signatures, "".join(built.symbols), built.log)]
 
 
 def _image(
