@@ -320,10 +320,10 @@ class Stream(QueueOwner):
     def _declared(self, reads: object, writes: object) -> tuple[Any, ...]:
         return declared_accesses(self._transfers, self._operand, reads, writes)
 
-    def _operand(self, value: object, what: str) -> Any:
+    def _operand(self, value: Any, what: str) -> Any:
         """One side of a copy as a region or a NumPy array."""
         global _ndarray
-        if isinstance(value, Region) or type(value) is _ndarray:
+        if isinstance(value, Region) or (type(value) is _ndarray and value.dtype.names is None):
             return value
         from infinirt_core._interop.operands import ARRAY_TYPE, copy_operand
 

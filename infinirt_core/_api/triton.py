@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cache, partial, reduce
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from math import prod
-from operator import getitem
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-from infinirt_core._api.importing import from_dlpack
 from infinirt_core._api.module import Kernel
 from infinirt_core._api.stream import Stream
 from infinirt_core._api.tensor import TensorView
@@ -20,6 +17,7 @@ from infinirt_core._engine.checks import wrong_type
 from infinirt_core._engine.param import Param
 from infinirt_core._interop.libraries import library_of
 from infinirt_core._kernels.declarations import Access
+from infinirt_core._kernels.triton_keys import key_of, values_of
 from infinirt_core.plugin.callbacks import call_back
 from infinirt_core.plugin.errors import (
     ArgumentError,
@@ -35,46 +33,51 @@ if TYPE_CHECKING:
     from infinirt_core._api.device import Device
     from infinirt_core._kernels.triton_compiler import TritonCode
 
-_SCALARS = {int, float, bool, str, type(None)}
-# A `Param` is compiled for as this, which Triton does not specialise on as it does on 1 and 16.
-_ANY_VALUE = 3
+_OUR_TYPES = {int, float, bool, type(None), TensorView, Param}
 
 
-class _Pointer:
-    """One of our tensors, for Triton's compiler. Its own `data_ptr` would lend its memory out."""
+class _Specialization:
+    """Loaded code, for calls that pass the arguments `names` in that order."""
 
-    __slots__ = "dtype", "tensor"
+    def __init__(
+        self, device: Device, code: TritonCode, names: Sequence[str], defaults: dict[str, Any]
+    ) -> None:
+        self.kernel, self._code = device.load(code.ptx).kernel(code.name), code
+        if code.shared_bytes > (most := self.kernel.resources.max_dynamic_shared_bytes):
+            raise ResourceLimitError(
+                f"{code.name} needs {code.shared_bytes} bytes of shared memory, and {device} has {most}; "
+                "use smaller blocks or fewer stages"
+            )
+        self._names, self._defaults = (*names, *defaults), tuple(defaults.values())
+        self._sources = [(self._names.index(name), path, convert) for name, path, convert in code.parameters]
+        self._scratch: list[Any] = [None] * (len(self.kernel.params) - len(self._sources))
 
-    def __init__(self, tensor: TensorView) -> None:
-        self.tensor, self.dtype = tensor, tensor.dtype
+    def written(self, arguments: tuple[Any, ...]) -> list[Any]:
+        values = zip(values_of(arguments + self._defaults, self._sources), self.kernel.params, strict=False)
+        return [value.view for value, access in values if access in (Access.Out, Access.InOut)]
 
-    def data_ptr(self) -> int:
-        return int(self.tensor._low + self.tensor._below)
-
-
-@dataclass(slots=True)
-class _Launch:
-    kernel: Kernel
-    code: TritonCode
-    grid: Any
-    values: list[Any]
-
-    def queue(self, stream: Stream) -> None:
-        kernel, code, grid = self.kernel, self.code, self.grid
+    def queue(self, grid: Any, arguments: tuple[Any, ...], stream: Stream) -> None:
+        kernel, code, scratch = self.kernel, self._code, self._scratch
+        arguments += self._defaults
+        if callable(grid):
+            grid = call_back(grid, dict(zip(self._names, arguments, strict=True)))
         if code.blocks > 1:
             grid = grid[0] * code.blocks, *grid[1:]
-        scratch: list[Any] = [None] * (len(kernel.params) - len(self.values))
         if code.scratch_bytes:
-            scratch[0] = kernel.device.alloc(code.scratch_bytes * prod(grid))
+            scratch = [kernel.device.alloc(code.scratch_bytes * prod(grid)), *scratch[1:]]
+        values = values_of(arguments, self._sources) + scratch
         stream.launch(
             kernel,
             grid,
             kernel.max_threads,
-            *self.values,
-            *scratch,
+            *values,
             shared=code.shared_bytes,
             cooperative=code.is_cooperative,
         )
+
+
+# Code, and the arguments to launch it with.
+_Launch: TypeAlias = tuple[_Specialization, tuple[Any, ...]]
 
 
 class TritonKernel:
@@ -84,9 +87,10 @@ class TritonKernel:
         from infinirt_core._kernels.triton_compiler import TritonCompiler
 
         self._device, self._decorators = device, decorators
-        self._params = {each.name: each for each in function.params}
         self._compiler = TritonCompiler(function, device._driver.call("ptx_architecture"))
-        self._loaded: dict[object, tuple[Kernel, TritonCode]] = {}
+        self._params = self._compiler.params
+        # By the count of positional arguments and the others' names: which are constants, and the code.
+        self._forms: dict[object, tuple[tuple[bool, ...], dict[object, _Specialization]]] = {}
         self._configs: dict[object, Any] = {}
         self._compiling = threading.RLock()
 
@@ -110,27 +114,24 @@ class TritonKernel:
             stream, must_wait = self._stream_for((*args, *kwargs.values()))
         elif not isinstance(stream, Stream):
             wrong_type(stream, "stream", "a Stream")
-        launch = self._prepare(stream, grid, args, kwargs, 0, True)
-        launch.queue(stream)
+        code, arguments = self._prepare(stream, grid, args, kwargs, 0, True)
+        code.queue(grid, arguments, stream)
         if must_wait:
             stream.synchronize()
-        return launch.kernel
+        return code.kernel
 
     def _stream_for(self, arguments: Sequence[Any]) -> tuple[Stream, bool]:
         """The stream, and whether the launch must be waited for."""
         device, context = self._device, self._device._context
         stream = device.default_stream
-        for each in _leaves(arguments):
-            if type(each) is TensorView or not hasattr(each, "__dlpack__"):
-                continue
-            if context.has_host_access:
-                return stream, not stream.is_capturing
-            library = library_of(type(each))
-            if handle := library and library.current_stream(context.dlpack_type, context.index):
-                return _legacy_stream(device) if handle == LEGACY_STREAM else device.wrap_stream(
-                    handle
-                ), False
-        return stream, False
+        array = _first_foreign_array(arguments)
+        if array is None or context.has_host_access:
+            return stream, array is not None and not stream.is_capturing
+        library = library_of(type(array))
+        handle = library and library.current_stream(context.dlpack_type, context.index)
+        if handle == LEGACY_STREAM:
+            return _legacy_stream(device), False
+        return device.wrap_stream(handle) if handle else stream, False
 
     def _prepare(
         self,
@@ -143,7 +144,7 @@ class TritonKernel:
     ) -> _Launch:
         """Apply the decorators from `depth` inwards, and compile. Hooks run only before a real launch."""
         if depth == len(self._decorators):
-            return self._specialize(stream, grid, args, kwargs)
+            return self._specialize(args, kwargs)
         decorator, named = self._decorators[depth], dict(zip(self._params, args, strict=False))
         if not hasattr(decorator, "configs"):
             for name, heuristic in decorator.values.items():
@@ -165,10 +166,12 @@ class TritonKernel:
             configs, prune = decorator.configs, decorator.early_config_prune
             with self._compiling:
                 configs = configs if prune is None else call_back(prune, configs, named, **kwargs)
-                self._configs.setdefault(key, self._tune(stream, configs, with_config))
+                self._configs.setdefault(key, self._tune(stream, grid, configs, with_config))
         return with_config(self._configs[key], is_real)
 
-    def _tune(self, stream: Stream, configs: Sequence[Any], prepare: Callable[[Any], _Launch]) -> Any:
+    def _tune(
+        self, stream: Stream, grid: Any, configs: Sequence[Any], prepare: Callable[[Any], _Launch]
+    ) -> Any:
         """The fastest configuration, or where they cannot be timed safely, the first that fits."""
         context, queue = self._device._context, stream._use()
         queue.admit("a launch")
@@ -179,73 +182,46 @@ class TritonKernel:
         refusal: Error = ArgumentError("no configuration is left to choose from")
         for config in configs:
             try:
-                launches[config] = launch = prepare(config)
+                launches[config] = code, _ = prepare(config)
             except (CompileError, ResourceLimitError) as error:
                 refusal = error
                 continue
-            if not may_time or Access.Ptr in launch.kernel.params:
+            if not may_time or Access.Ptr in code.kernel.params:
                 return next(iter(launches))
         if not launches:
             raise refusal
         if len(launches) == 1:
             return next(iter(launches))
-        written = {
-            id(value.view): value.view
-            for each in launches.values()
-            for value, access in zip(each.values, each.kernel.params, strict=False)
-            if access in (Access.Out, Access.InOut)
-        }
-        return fastest(stream, {config: each.queue for config, each in launches.items()}, written.values())
+        written = {id(each): each for code, given in launches.values() for each in code.written(given)}
+        candidates = {config: partial(code.queue, grid, given) for config, (code, given) in launches.items()}
+        return fastest(stream, candidates, written.values())
 
-    def _specialize(self, stream: Stream, grid: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> _Launch:
-        typed_args = [
-            each if type(each) in _SCALARS else self._typed(stream, each, name)
-            for each, name in zip(args, (*self._params, *args), strict=False)
-        ]
-        typed_kwargs = {name: self._typed(stream, each, name) for name, each in kwargs.items()}
-        typed, key = self._compiler.bind(typed_args, typed_kwargs)
+    def _specialize(self, args: Sequence[Any], kwargs: dict[str, Any]) -> _Launch:
         self._compiler.check_globals()
-        kernel, code = self._loaded.get(key) or self._load(key, typed_args, typed_kwargs)
-        named = typed | dict(zip(self._params, args, strict=False)) | kwargs
-        values = []
-        for name, path, convert in code.parameters:
-            value = reduce(getitem, path, named[name]) if path else named[name]
-            values.append(convert(value) if convert and type(value) is not Param else value)
-        return _Launch(kernel, code, call_back(grid, named) if callable(grid) else grid, values)
-
-    def _typed(self, stream: Stream, value: Any, name: str) -> Any:
-        """What tells Triton an argument's type and alignment."""
-        if type(value) is TensorView:
-            return _Pointer(value)
-        if type(value) is Param:
-            param = self._params.get(name)
-            if (
-                param is None
-                or param.is_constexpr
-                or not param.annotation_type
-                or "*" in param.annotation_type
-            ):
-                raise ArgumentTypeError(f"{name} takes a Param only if it has a scalar's type, as `tl.int32`")
-            return _ANY_VALUE
-        if isinstance(value, tuple):
-            items = [self._typed(stream, each, "a tuple") for each in value]
-            return getattr(type(value), "_make", tuple)(items)
-        if hasattr(value, "__dlpack__") and not hasattr(value, "data_ptr"):
-            return _Pointer(from_dlpack(value, stream))
-        return value
-
-    def _load(self, key: object, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Kernel, TritonCode]:
+        form, arguments = (len(args), *kwargs), (*args, *kwargs.values())
+        are_constant, known = self._forms.get(form) or self._add_form(form)
+        key = key_of(arguments, are_constant)
+        try:
+            return known[key], arguments
+        except TypeError as error:
+            raise ArgumentTypeError(f"an argument is neither a tensor nor a constant: {error}") from error
+        except KeyError:
+            pass
         with self._compiling:
-            if key not in self._loaded:
-                code = self._compiler.compile(args, kwargs)
-                kernel = self._device.load(code.ptx).kernel(code.name)
-                if code.shared_bytes > (most := kernel.resources.max_dynamic_shared_bytes):
-                    raise ResourceLimitError(
-                        f"{code.name} needs {code.shared_bytes} bytes of shared memory, and "
-                        f"{self._device} has {most}; use smaller blocks or fewer stages"
-                    )
-                self._loaded[key] = kernel, code
-            return self._loaded[key]
+            if key not in known:
+                code, names = self._compiler.compile(args, kwargs), self._names_in(form)
+                defaults = {name: each.default for name, each in self._params.items() if name not in names}
+                known[key] = _Specialization(self._device, code, names, defaults)
+        return known[key], arguments
+
+    def _names_in(self, form: tuple[Any, ...]) -> list[str]:
+        count, *keywords = form
+        return [*[*self._params, *[""] * count][:count], *keywords]
+
+    def _add_form(self, form: tuple[Any, ...]) -> tuple[tuple[bool, ...], dict[object, _Specialization]]:
+        """A name that is no parameter's is an option's."""
+        params = map(self._params.get, self._names_in(form))
+        return self._forms.setdefault(form, (tuple(each is None or each.is_constexpr for each in params), {}))
 
 
 def triton_kernel(device: Device, function: Any) -> TritonKernel:
@@ -265,13 +241,13 @@ def triton_kernel(device: Device, function: Any) -> TritonKernel:
     return kernels.setdefault(device, TritonKernel(device, decorators, inner))
 
 
-def _leaves(values: Sequence[Any]) -> list[Any]:
-    return [
-        leaf
-        for each in values
-        if type(each) not in _SCALARS
-        for leaf in (_leaves(each) if isinstance(each, tuple) else (each,))
-    ]
+def _first_foreign_array(values: Sequence[Any]) -> Any:
+    for each in values:
+        if type(each) not in _OUR_TYPES:
+            found = _first_foreign_array(each) if isinstance(each, tuple) else each
+            if hasattr(found, "__dlpack__"):
+                return found
+    return None
 
 
 @cache

@@ -24,7 +24,7 @@ ARRAY_TYPE = np.ndarray
 
 def copy_operand(context: Context, value: Any, queue: Queue, what: str) -> Region | Array:
     if isinstance(value, np.ndarray):
-        return np.asarray(value)
+        return without_records(np.asarray(value))
     if _is_host_array(value):
         return _borrowed_array(context, value)
     if (region := device_array(context, value, queue)) is not None:

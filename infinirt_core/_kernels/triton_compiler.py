@@ -14,7 +14,9 @@ from triton.compiler import ASTSource, make_backend
 from triton.errors import TritonError
 from triton.runtime.jit import create_function_from_signature
 
+from infinirt_core._engine.param import Param
 from infinirt_core._kernels.launch import strided
+from infinirt_core._kernels.triton_keys import as_pointer
 from infinirt_core.plugin.errors import (
     ArgumentTypeError,
     CompileError,
@@ -23,6 +25,9 @@ from infinirt_core.plugin.errors import (
 )
 
 _WARP = 32
+_ALIGNED = [["tt.divisibility", 16]]
+# A `Param` is compiled for as this, which is neither 1 nor a multiple of 16.
+_ANY_VALUE = 3
 # PTX has these as plain bits. Triton's own launcher cuts a bfloat16 short, and does not round it.
 _HALVES: dict[str, Callable[[Any], object]] = {
     "fp16": partial(struct.pack, "e"),
@@ -52,29 +57,24 @@ class TritonCode:
 
 
 class TritonCompiler:
-    """A tensor among the arguments is anything with a `dtype` and a `data_ptr`."""
+    """Compiles one function, for each kind of arguments."""
 
     def __init__(self, function: Any, architecture: int) -> None:
-        self._function = function
+        self._function, self.params = function, {each.name: each for each in function.params}
         self._target = GPUTarget("cuda", architecture, _WARP)
         self._backend = make_backend(self._target)
         self._binder = create_function_from_signature(function.signature, function.params, self._backend)
 
-    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[dict[str, Any], Any]:
-        """Return the arguments by name, and a key that calls share if the same code serves them."""
-        try:
-            named, specialization, options = self._binder(*args, **kwargs)
-        except (TypeError, OverflowError) as error:
-            reason = str(error).replace("dynamic_func() ", "")
-            raise ArgumentTypeError(
-                f"the arguments do not fit {self._function.__name__}: {reason}"
-            ) from error
-        # The types tell the constants 1, 1.0 and True apart.
-        return named, (*specialization, *options.items(), *map(type, named.values()))
-
     def compile(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> TritonCode:
         function = self._function
-        named, specialization, options = self._binder(*args, **kwargs)
+        names = *self.params, *[""] * len(args)
+        args = [self._typed(name, each) for name, each in zip(names, args, strict=False)]
+        kwargs = {name: self._typed(name, each) for name, each in kwargs.items()}
+        try:
+            named, specialization, options = self._binder(*args, **kwargs)
+        except (TypeError, OverflowError, KeyError) as error:
+            reason = str(error).replace("dynamic_func() ", "")
+            raise ArgumentTypeError(f"the arguments do not fit {function.__name__}: {reason}") from error
         kwargs = {**kwargs, "debug": kwargs.get("debug", function.debug) or triton.knobs.runtime.debug}
         try:
             options, signature, constants, attributes = function._pack_args(
@@ -82,6 +82,8 @@ class TritonCompiler:
             )
         except (AssertionError, KeyError) as error:
             raise ArgumentTypeError(f"the options do not fit {function.__name__}: {error}") from error
+        if any(each not in ([], _ALIGNED) for each in attributes.values()):
+            raise UnsupportedError(f"Triton {triton.__version__} specialises on more than `key_of` knows")
         parameters = [each for name, kind in signature.items() for each in _parameters(name, (), kind)]
         source = ASTSource(function, signature, constants, attributes)
         try:
@@ -98,6 +100,17 @@ class TritonCompiler:
             facts.num_ctas,
             facts.launch_cooperative_grid,
         )
+
+    def _typed(self, name: str, value: Any) -> Any:
+        """What tells Triton an argument's type and alignment."""
+        if isinstance(value, tuple):
+            return getattr(type(value), "_make", tuple)([self._typed("a tuple", each) for each in value])
+        if type(value) is not Param:
+            return as_pointer(value)
+        param = self.params.get(name)
+        if param is None or param.is_constexpr or (param.annotation_type or "*").startswith("*"):
+            raise ArgumentTypeError(f"{name} takes a Param only if it has a scalar's type, such as tl.int32")
+        return _ANY_VALUE
 
     def check_globals(self) -> None:
         """Triton compiles the values of global constants into the code."""

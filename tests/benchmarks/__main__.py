@@ -15,7 +15,7 @@ from pathlib import Path
 
 from tests.benchmarks.harness import Result, alone
 
-CPU_SUITES = ["cpu", "cpu-kernels", "cpu-decode", "growth", "startup", "operations", "inside"]
+CPU_SUITES = ["cpu", "cpu-kernels", "cpu-decode", "growth", "startup", "operations", "inside", "triton"]
 GPU_SUITES = ["calls", "capture", "replay", "serving", "emulated", "transfers", "decode", "models"]
 MARK = "result "
 

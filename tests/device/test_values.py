@@ -34,7 +34,7 @@ def test_a_host_function_gets_a_params_value(stream):
 def test_a_tensor_gives_its_true_value_or_raises(device, stream):
     x = device.asarray([0, 3])
     assert (bool(x[0]), bool(x[1:]), np.asarray(x).tolist()) == (False, True, [0, 3])
-    with pytest.raises(rt.ArgumentError, match="neither true nor false"):
+    with pytest.raises(rt.ArgumentError, match="no one number"):
         bool(x)
     for other in (0, x, np.zeros(2)):
         for compare in (operator.eq, operator.ne):
@@ -57,3 +57,11 @@ def test_a_copy_between_other_shapes_of_one_rank_raises(device, stream):
 def test_levels_compare_by_rank():
     assert sorted(set(rt.Level)) == ["unsupported", "emulated", "native"]
     assert rt.Level.NATIVE >= "emulated" > rt.Level.UNSUPPORTED
+
+
+def test_a_tensor_of_one_element_is_a_number(device, stream):
+    x = device.asarray([[2.5, 0]], "bfloat16")
+    assert (x[0, 0].item(), float(x[:, :1]), int(x[0, 0]), complex(x[0, 0]), x[0, 1].item(stream)) == (2.5, 2.5, 2, 2.5, 0)  # fmt: skip
+    assert type(device.full((), 2**40, "int64").item()) is int
+    with pytest.raises(rt.ArgumentError, match="2 elements"):
+        float(x)

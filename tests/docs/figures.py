@@ -219,6 +219,7 @@ def main(reports):
         "calls": calls,
         "serving emulated": listed,
         "inside": listed,
+        "triton": listed,
         "transfers": transfers,
         "startup cpu": listed,
         "operations": operations,

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from infinirt_core.conformance.fixtures import AXPY_SOURCE
-from infinirt_core.plugin.cache import cached_build, cached_outputs
+from infinirt_core.plugin.cache import cached_build, cached_outputs, read_entry, write_entry
 from tests.support import run_script
 
 
@@ -71,3 +71,15 @@ def test_processes_share_the_cache(folder):
     written = {entry: entry.stat().st_mtime_ns for entry in folder.iterdir()}
     assert written and sizes == {run_script(script)}
     assert {entry: entry.stat().st_mtime_ns for entry in folder.iterdir()} == written
+
+
+def test_the_cache_keeps_to_its_size_and_drops_the_oldest_first(folder, monkeypatch):
+    folder.mkdir(0o700)
+    monkeypatch.setenv("INFINIRT_CACHE_MIB", " 1 ")
+    (folder / "notes.txt").write_text("another program's")
+    write_entry(["verdict"], [b"passed"], is_precious=True)
+    for number in range(100):
+        write_entry([str(number)], [bytes(50_000)])
+        assert sum(each.stat().st_size for each in folder.iterdir()) <= 1 << 20
+    assert read_entry(["0"]) is None and read_entry(["99"]) and read_entry(["verdict"])
+    assert (folder / "notes.txt").exists()

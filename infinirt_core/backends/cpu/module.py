@@ -14,7 +14,7 @@ from pathlib import Path
 from infinirt_core.backends.cpu.compiler import machine
 from infinirt_core.backends.cpu.compiler.layouts import Layout
 from infinirt_core.backends.ptx.program import Program
-from infinirt_core.backends.ptx.unit import Unit
+from infinirt_core.backends.ptx.unit import Unit, reading_ptx
 from infinirt_core.backends.rtc.compiler import Compiler
 from infinirt_core.backends.rtc.nvrtc import find_nvrtc
 from infinirt_core.plugin import SLOT_BYTES, KernelInfo
@@ -88,6 +88,7 @@ class PtxModule:
                 raise UnsupportedError(refusal.decode())
             self._admitted.add(unit)
 
+    @reading_ptx()
     def _load(self, unit: Unit, symbol: str, layout: Layout) -> int:
         key = ["cpu code", unit.digest, symbol, repr(layout), _translators(), *machine.identity()]
         code, names = cached_outputs(key, partial(_build, unit, symbol, layout))
@@ -102,6 +103,7 @@ class PtxModule:
         )
         return new_function(loaded.address("body"), slots, layout.is_cooperative)
 
+    @reading_ptx()
     def _locate(self, unit: Unit, symbol: str) -> tuple[int, int]:
         """A variable's address and size. It is made at its first use."""
         from infinirt_core.backends.cpu.variables import Storage
@@ -125,6 +127,7 @@ def _translators() -> str:
     return digest_of_files([*paths, *here.parent.glob("ptx/*.py")])
 
 
+@reading_ptx()
 def _find_refusal(unit: Unit) -> list[bytes]:
     from infinirt_core.backends.cpu.compiler.translation import find_refusal
 

@@ -34,11 +34,13 @@ ON_CHIP, CONSTANT, VARIABLE, LOADED, _FIRST_PARAM = 1, 2, 4, 8, 16
 
 # The result of each may point where a source does.
 _OFFSETTING: dict[str, Rule] = {
-    **dict.fromkeys(("add", "addc", "or", "cvta", "mapa"), provenance.add),
-    **dict.fromkeys(("sub", "subc"), provenance.subtract),
-    **dict.fromkeys(("and", "xor"), provenance.mask),
+    "sub": provenance.subtract,
+    "subc": provenance.subtract,
+    "and": provenance.mask,
+    "xor": provenance.mask,
     "mad": provenance.multiply_add,
 }
+_OFFSETTING |= dict.fromkeys(("add", "addc", "or", "cvta", "mapa"), provenance.add)
 _CHOOSING = {"mov", "selp", "slct", "min", "max", "cvt"}
 # A mask below this leaves nothing of an address, even of one on the chip.
 _SMALL_MASK = 1 << 24

@@ -217,6 +217,8 @@ class Body:
             if (found := _OPERAND.match(text, place)) is None:
                 raise ValueError(text)
             operand, place = found[1].strip(), found.end()
+            if not operand:
+                raise CompileError(f"the PTX lacks an operand in `{text}`")
             if operand[0] == "[":
                 yield self._address(operand[1:-1].strip())
             elif operand[0] in "{(" or "|" in operand:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import hashlib
 import json
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from functools import cache, cached_property, partial
 from io import BytesIO, TextIOWrapper
@@ -14,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from infinirt_core.backends.rtc.compiler import Compiler, Source, stored_params
 from infinirt_core.plugin.cache import cached_outputs, digest_of_files
-from infinirt_core.plugin.errors import CompileError
+from infinirt_core.plugin.errors import CompileError, Error
 from infinirt_core.plugin.records import KernelInfo, ParamInfo
 
 if TYPE_CHECKING:
@@ -66,6 +67,17 @@ class Unit:
         return KernelInfo(**{**facts, "params": params, **shapes, **known})
 
 
+@contextmanager
+def reading_ptx() -> Iterator[None]:
+    """For code that takes each instruction's operands and modifiers to be those that PTX prescribes."""
+    try:
+        yield
+    except Error:
+        raise
+    except (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        raise CompileError(f"the PTX is malformed, or not understood: {error!r:.500}") from error
+
+
 def unit_in(image: bytes) -> Unit | None:
     """The unit that an image of ours holds, or None for another kind of image."""
     if not image.endswith(_MARK):
@@ -89,7 +101,7 @@ def read_ptx(image: bytes) -> Unit | None:
 
 def _analyse(ptx: str) -> list[bytes]:
     from infinirt_core.backends.ptx.syntax import Module
-    from infinirt_core.backends.ptx.validation import check_names, reading_ptx
+    from infinirt_core.backends.ptx.validation import check_names
 
     with reading_ptx():
         check_names(parsed := Module(ptx))

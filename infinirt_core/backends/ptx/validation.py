@@ -1,23 +1,9 @@
-"""Turns the mistakes in PTX that no compiler of ours wrote into `CompileError`."""
+"""Finds the undefined names in PTX that no compiler of ours wrote."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 from infinirt_core.backends.ptx.syntax import DIRECTIVE, LABEL, UNPARSED, Function, Module, Statement
-from infinirt_core.plugin.errors import CompileError, Error
-
-
-@contextmanager
-def reading_ptx() -> Iterator[None]:
-    """For code that takes each instruction's operands and modifiers to be those that PTX prescribes."""
-    try:
-        yield
-    except Error:
-        raise
-    except (ArithmeticError, AttributeError, LookupError, StopIteration, TypeError, ValueError) as error:
-        raise CompileError(f"the PTX is not well formed: {error!r}") from error
+from infinirt_core.plugin.errors import CompileError
 
 
 def check_names(module: Module) -> None:

@@ -1,0 +1,1 @@
+from infinirt_core._memory.region cimport Region, address_of
