@@ -217,6 +217,8 @@ class Body:
             if (found := _OPERAND.match(text, place)) is None:
                 raise ValueError(text)
             operand, place = found[1].strip(), found.end()
+            if not operand:
+                raise CompileError(f"the PTX lacks an operand in `{text}`")
             if operand[0] == "[":
                 yield self._address(operand[1:-1].strip())
             elif operand[0] in "{(" or "|" in operand:
@@ -309,6 +311,14 @@ class Module:
                     names += [each.name for each in self.addressed]
             found += [known.pop(name) for name in dict.fromkeys(names) if name in known]
         return found
+
+    def variables_of(self, function: Function) -> list[Variable]:
+        """The module's variables that it needs, and those of each function that it needs."""
+        return [
+            variable
+            for each in self.needs(function)
+            for variable in ([each] if isinstance(each, Variable) else each.code.variables.values())
+        ]
 
 
 def integer(literal: str) -> int:
