@@ -43,7 +43,9 @@ def as_number(value: Value, ptx_type: str, flushes: bool) -> Value:
 def _in_format(op: Operation, *values: Value) -> Value:
     numbers = [as_number(each, op.type, op.has("ftz") and op.opcode != "ex2") for each in values]
     is_narrow = not values[0].is_float
-    result = _fused_to_odd(*numbers) if is_narrow and op.opcode == "fma" else _arithmetic(op, *numbers)
+    result = (
+        _fused_to_odd(op.type, *numbers) if is_narrow and op.opcode == "fma" else _arithmetic(op, *numbers)
+    )
     if op.has("sat"):
         result = formats.saturate(result)
     if op.has("relu"):
@@ -117,16 +119,16 @@ def _bounds(op: Operation, name: str) -> tuple[float, ...]:
     )
 
 
-def _fused_to_odd(*numbers: Value) -> Value:
-    """The fma of 16-bit floats as a double, with its lowest bit set if it is not exact."""
-    first, second, addend = (each.cast("fpext", "double") for each in numbers)
+def _fused_to_odd(ptx_type: str, *numbers: Value) -> Value:
+    """The fma of 16-bit floats, in a type that holds their product, with its lowest bit set if it is not exact."""
+    first, second, addend = (each.cast("fpext", "double") if ptx_type[0] == "b" else each for each in numbers)
     product = first * second
     total = product + addend
     share = total - product
     error = (product - (total - share)) + (addend - share)
     is_inexact = error.compare("one", 0.0)
     is_beyond = is_inexact & (error.compare("olt", 0.0) ^ total.compare("olt", 0.0))
-    return (total.as_int() - is_beyond.resize(64) | is_inexact.resize(64)).as_kind("double")
+    return (total.as_int() - is_beyond.resize(total.bits) | is_inexact.resize(total.bits)).as_kind(total.kind)
 
 
 def _extreme(op: Operation, *numbers: Value) -> Value:

@@ -244,7 +244,7 @@ class Ir:
         self.named: dict[str, Value] = {}
         self._outlined: dict[str, tuple[str, int]] = {}
         self._functions_by_text: dict[str, str] = {}
-        self._is_sharing = False
+        self.is_sharing = False
         self._count = 0
 
     def name(self, prefix: str = "") -> str:
@@ -338,10 +338,10 @@ class Ir:
         if it returns a status, so does its caller.
         """
         caller, self.lines, self.allocas = (self.lines, self.allocas), [], []
-        first, self._is_sharing = self._count, True
+        first, self.is_sharing = self._count, True
         yield
         parts = _NAME.split("\n".join([*self.allocas, *self.lines]))
-        (self.lines, self.allocas), self._is_sharing = caller, False
+        (self.lines, self.allocas), self.is_sharing = caller, False
         renamed: dict[str, str] = {}
         arguments, params = [], []
         for place in range(1, len(parts), 2):
@@ -364,7 +364,7 @@ class Ir:
 
     def as_parameter(self, constant: Value) -> Value:
         """A constant that shared code is given, so that more code has the same text."""
-        if not self._is_sharing:
+        if not self.is_sharing:
             return constant
         parameter = Value(self, self.name("%given"), constant.kind)
         self.named[parameter.text] = constant

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 from infinirt_core.backends.cpu.compiler.ir import LANES, Value, Variable, bits_of
@@ -26,10 +27,13 @@ class Place:
     def __init__(self, op: Operation, address: Address, space: str) -> None:
         self._op, self._warp, self._address = op, op.warp, address
         self.is_shared = space == "shared"
-        displacement = op.ir.constant("i32" if self.is_shared else "i64", address.offset)
-        self._displacement = op.ir.as_parameter(displacement)
         self.shape = op.warp.divergence.address_shape(address, space)
         self.origin = op.warp.shared if self.is_shared else op.warp.origin_of(address.base)
+
+    @property
+    def _displacement(self) -> Value:
+        ir = self._op.ir
+        return ir.as_parameter(ir.constant("i32" if self.is_shared else "i64", self._address.offset))
 
     def offsets(self, is_vector: bool = True) -> Value:
         return self._warp.read(self._address.base, "i32" if self.is_shared else "i64", is_vector)
@@ -116,7 +120,7 @@ class _Transfer:
             for part in range(count)
         ]
         # Threads' frames lie far apart. Written out for each lane, a kernel's arrays take LLVM a minute.
-        if space_of(op) == "local" and len(self._runs()) == LANES:
+        if space_of(op) == "local" and len(self._runs) == LANES:
             self._is_regular = False
 
     def load(self) -> Value:
@@ -128,29 +132,47 @@ class _Transfer:
         )
         if is_harmless and self._is_regular:
             return self._load_runs(False)
-        self._either(
+        if not self._is_regular:
+            return self._gather()
+
+        def gather() -> None:
+            gathered = Variable(self._ir, self._kind, result.lanes)
+            with self._op.warp.calling(self._op.statement):
+                gathered.set(self._gather())
+            result.set(gathered.get())
+
+        self._ir.either(
+            self._fits(),
             lambda: result.set(self._load_dense() if self._is_dense else self._load_runs(True)),
-            lambda: result.set(self._gather()),
+            gather,
         )
         return result.get()
 
     def store(self, values: Value) -> None:
-        self._either(
+        if not self._is_regular:
+            return self._scatter(values)
+
+        def scatter() -> None:
+            with self._op.warp.calling(self._op.statement):
+                self._scatter(values)
+
+        self._ir.either(
+            self._fits(),
             lambda: self._store_dense(values) if self._is_dense else self._store_runs(values),
-            lambda: self._scatter(values),
+            scatter,
         )
 
-    def _either(self, quickly: Callable[[], None], by_lane: Callable[[], None]) -> None:
-        if not self._is_regular:
-            return by_lane()
+    def _fits(self) -> Value:
+        """Whether whole vectors can be moved."""
         fits = self._place.has_its_shape()
-        fits = fits if self._is_dense or self._is_one_run() else fits & self._mask.all()
-        self._ir.either(fits, quickly, by_lane)
+        return fits if self._is_dense or self._is_one_run else fits & self._mask.all()
 
+    @cached_property
     def _is_one_run(self) -> bool:
         """Whether each element is one lane's, in one run, so that the lanes' mask can be moved to them."""
-        return len(set(self._wanted)) == len(self._wanted) and len(self._runs()) == 1
+        return len(set(self._wanted)) == len(self._wanted) and len(self._runs) == 1
 
+    @cached_property
     def _runs(self) -> list[_Run]:
         runs: list[_Run] = []
         for group, element in sorted(set(self._wanted)):
@@ -169,7 +191,7 @@ class _Transfer:
         wanted = self._ir.vector("i1", [owner >= 0 for owner in owners])
         return (
             wanted & self._mask.pick([max(owner, 0) // self._count for owner in owners])
-            if self._is_one_run()
+            if self._is_one_run
             else wanted
         )
 
@@ -177,7 +199,7 @@ class _Transfer:
         return self._place.group_start(run.first_lane).at(run.elements[0] * self._size)
 
     def _load_runs(self, is_masked: bool) -> Value:
-        runs = self._runs()
+        runs = self._runs
         length = _length(runs)
         parts = [
             self._load_masked(
@@ -196,7 +218,7 @@ class _Transfer:
         return self._ir.join(parts).pick([places[each] for each in self._wanted])
 
     def _store_runs(self, values: Value) -> None:
-        for run in self._runs():
+        for run in self._runs:
             owners = self._owners(run, _length([run]))
             self._store_masked(self._run_start(run), values.pick(owners), self._run_mask(owners))
 
@@ -237,7 +259,7 @@ class _Transfer:
 
         def write(origin: Value, offsets: Value, mask: Value) -> Value:
             values = Variable(ir, kind, LANES * count)
-            with each_address(origin, offsets, mask) as (lane, pointer):
+            with _each_address(origin, offsets, mask) as (lane, pointer):
                 values.item(lane * count).store(pointer.load(kind, count))
             # What the other lanes hold is stale, and must not count as undefined.
             return ir.value(f"freeze {values.get()}", kind, values.lanes)
@@ -247,18 +269,18 @@ class _Transfer:
     def _scatter(self, values: Value) -> None:
         def write(origin: Value, offsets: Value, mask: Value, values: Value) -> None:
             spilled = self._ir.spill(values)
-            with each_address(origin, offsets, mask) as (lane, pointer):
+            with _each_address(origin, offsets, mask) as (lane, pointer):
                 pointer.store(spilled.item(lane * self._count).load(self._kind, self._count))
 
         self._by_lane("scatter", write, values)
 
     def _by_lane(self, name: str, write: Callable[..., Any], *values: Value) -> Any:
         """A loop for each access would take LLVM longer than all else, so they call one."""
-        return self._ir.call_outlined(name, write, *self._place.apart(), self._mask.regroup("i32"), *values)
+        return self._ir.call_outlined(name, write, *self._place.apart(), self._op.warp.ballot(), *values)
 
 
 @contextmanager
-def each_address(origin: Value, offsets: Value, mask: Value) -> Iterator[tuple[Value, Value]]:
+def _each_address(origin: Value, offsets: Value, mask: Value) -> Iterator[tuple[Value, Value]]:
     """A loop over the lanes whose bits are in the mask, with their pointers."""
     ir, spilled = origin.ir, origin.ir.spill(offsets)
     with ir.each_lane(mask.regroup("i1")) as lane:
@@ -274,8 +296,7 @@ def load_from(op: Operation, place: Place, kind: str, count: int) -> list[Value]
         )
         pointer = place.group_start(0)
         return [pointer.at(size * part).load(kind, note=note) for part in range(count)]
-    loaded = _Transfer(op, place, kind, count).load()
-    return [loaded.pick(range(part, LANES * count, count)) for part in range(count)]
+    return _deinterleave(_Transfer(op, place, kind, count).load(), count)
 
 
 def store_to(op: Operation, place: Place, values: Sequence[Value]) -> None:
@@ -300,6 +321,10 @@ def as_list(operand: Any) -> list[str]:
 def _interleave(values: Sequence[Value]) -> Value:
     whole = values[0].ir.join([each.spread() for each in values])
     return whole.pick([part * LANES + lane for lane in range(LANES) for part in range(len(values))])
+
+
+def _deinterleave(whole: Value, count: int) -> list[Value]:
+    return [whole.pick(range(part, LANES * count, count)) for part in range(count)]
 
 
 def _span(shape: Shape) -> int:
@@ -338,26 +363,39 @@ def _copy_asynchronously(op: Operation) -> None:
     if op.which("commit_group", "wait_group", "wait_all"):
         return
     target, source, size, *rest = op.operands
-    count, warp, running = int(size, 0) // 4, op.warp, op.warp.mask
-    place = Place(op, source, "global")
+    ir, count, place = op.ir, int(size, 0) // 4, Place(op, source, "global")
     if len(rest) <= op.has("L2::cache_hint"):
         store_to(op, Place(op, target, "shared"), load_from(op, place, "i32", count))
         return
-    is_predicate = warp.types.get(rest[0]) == "pred"
-    wanted = (
-        op.read(rest[0], "pred").select(0, op.ir.constant("i32", 4 * count))
-        if is_predicate
-        else op.read(rest[0], "u32")
+    whole = ir.constant("i32", 4 * count)
+    if op.warp.types.get(rest[0].lstrip("!")) == "pred":
+        lengths = op.read(rest[0], "pred").select(0, whole).spread()
+    else:
+        lengths = op.read(rest[0], "u32").apply("umin", whole).spread()
+    if op.warp.checker is not None:  # Of a source that is cut short, only its ends can be shown.
+        is_whole = lengths.compare("eq", whole)
+        place.check(4 * count, 0, lanes=is_whole)
+        for addresses in (place.addresses(), place.addresses() + (lengths - 1).resize(64)):
+            place.check(1, 0, addresses=addresses, lanes=lengths.compare("ne", 0) & ~is_whole)
+    words = ir.call_outlined(
+        f"gather.padded.{count}", partial(_gather_padded, count), *place.apart(), op.warp.ballot(), lengths
     )
-    words = Variable(op.ir, "i32", LANES * count)
+    store_to(op, Place(op, target, "shared"), _deinterleave(words, count))
+
+
+def _gather_padded(count: int, origin: Value, offsets: Value, mask: Value, lengths: Value) -> Value:
+    """So many words for each lane, which are zeros after its length in bytes."""
+    ir, spilled = origin.ir, origin.ir.spill(lengths)
+    words = Variable(ir, "i32", LANES * count)
     words.set(0)
-    lengths, offsets = op.ir.spill(wanted.spread()), op.ir.spill(place.offsets().spread())
-    with op.ir.each_lane(running) as lane:
-        length = op.ir.indexed(lengths, lane).apply("umin", 4 * count)
-        pointers = words.item(lane * count), place.pointer(op.ir.indexed(offsets, lane))
-        op.ir.call("llvm.memcpy.p0.p0.i32", "void", 1, *pointers, length, "i1 false")
-    parts = [words.get().pick(range(part, LANES * count, count)) for part in range(count)]
-    store_to(op, Place(op, target, "shared"), parts)
+    with _each_address(origin, offsets, mask) as (lane, pointer):
+        own, length = words.item(lane * count), ir.indexed(spilled, lane)
+
+        def copy_part() -> None:
+            ir.call("llvm.memcpy.p0.p0.i32", "void", 1, own, pointer, length, "i1 false")
+
+        ir.either(length.compare("eq", 4 * count), lambda: own.store(pointer.load("i32", count)), copy_part)
+    return words.get()
 
 
 def _convert_address(op: Operation) -> Value:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -17,6 +18,8 @@ ZEROS = (0,) * LANES
 # Smaller groups of lanes are not worth a test at run time.
 SMALLEST_GROUP = 4
 _MOST_WRAPS = 3
+# An unrolled kernel has few shapes, and asks about each very often.
+_remembered = lru_cache(1024)
 
 
 class Wrap(NamedTuple):
@@ -61,7 +64,9 @@ class Shape(NamedTuple):
     def steady_lanes(self) -> int:
         """The size of the groups of lanes that are likely to hold one value."""
         size = self.group
-        while any(self.offsets[lane] != self.offsets[lane - lane % size] for lane in range(LANES)):
+        while self.offsets != ZEROS and any(
+            self.offsets[lane] != self.offsets[lane - lane % size] for lane in range(LANES)
+        ):
             size //= 2
         return size
 
@@ -95,6 +100,7 @@ def likely(offsets: Sequence[int], group: int) -> Shape:
     )
 
 
+@_remembered
 def join(first: Shape | None, second: Shape) -> Shape:
     """What holds of a register that may have either."""
     if first is None or first == second:
@@ -112,6 +118,7 @@ def join(first: Shape | None, second: Shape) -> Shape:
     return likely(first.offsets, group)
 
 
+@_remembered
 def add(first: Shape, second: Shape, bits: int) -> Shape:
     values = [first.low + second.low + a + b for a, b in zip(first.offsets, second.offsets, strict=True)]
     shape, wraps = from_values(values, min(first.known, second.known), bits), first.wraps + second.wraps
@@ -120,6 +127,7 @@ def add(first: Shape, second: Shape, bits: int) -> Shape:
     return likely(shape.offsets, min(first.group, second.group))
 
 
+@_remembered
 def scale(shape: Shape, factor: int, bits: int) -> Shape:
     zeros = (factor & -factor).bit_length() - 1 if factor else 64
     scaled = from_values(
@@ -142,11 +150,13 @@ def multiply(first: Shape, second: Shape, bits: int) -> Shape:
     return unknown([first, second])
 
 
+@_remembered
 def narrow(shape: Shape, bits: int) -> Shape:
     narrowed = from_values([shape.low + offset for offset in shape.offsets], shape.known, bits)
     return narrowed if shape.is_exact else likely(narrowed.offsets, shape.group)
 
 
+@_remembered
 def widen(shape: Shape, bits: int, is_signed: bool, to_bits: int) -> Shape:
     if (values := shape.values()) is not None:
         return from_values(
@@ -159,6 +169,7 @@ def widen(shape: Shape, bits: int, is_signed: bool, to_bits: int) -> Shape:
     return likely(shape.offsets, LANES)
 
 
+@_remembered
 def bitwise(name: str, first: Shape, second: Shape, bits: int) -> Shape:
     """Where no lane's offset carries beyond the known bits, the higher bits are the same in all lanes."""
     function: Callable[[int, int], int] = getattr(operator, f"__{name}__")
@@ -179,6 +190,7 @@ def bitwise(name: str, first: Shape, second: Shape, bits: int) -> Shape:
     return unknown([first, second])
 
 
+@_remembered
 def shift_right(shape: Shape, count: int, is_signed: bool, bits: int) -> Shape:
     if (values := shape.values()) is not None:
         return from_values(

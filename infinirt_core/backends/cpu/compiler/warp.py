@@ -91,11 +91,14 @@ class Warp:
     @contextmanager
     def calling(self, statement: Statement) -> Iterator[None]:
         """The statement's code goes in a shared function, which is given scalars, and the places of vectors."""
-        for name in statement.sources():
-            if name in self.homes and name not in self._in_memory:
-                self._held[name] = self.held(name)
+        if self.ir.is_sharing:
+            yield
+            return
+        names = (each for each in statement.sources() if each in self.types and each not in self._in_memory)
+        outer, self._held = self._held, {name: self.held(name) for name in names}
         with self.ir.sharing():
             yield
+        self._held = outer
 
     def origin_of(self, base: str) -> Value:
         """The null pointer, to which an address in this register is added.
