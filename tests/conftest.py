@@ -8,6 +8,7 @@ from tests.vendors.standins.nvidia import MACHINE_VARIABLE
 
 
 def pytest_configure(config):
+    os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # Triton 3.9 warns without it.
     config.addinivalue_line("markers", "gpu: it runs on an NVIDIA GPU, as its fixtures show")
 
 

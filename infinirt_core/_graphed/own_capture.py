@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from infinirt_core._engine.work import READ, WRITE
+from infinirt_core._engine.work import READ, WRITE, KernelWork
 from infinirt_core._graph.control import ConditionalWork, EagerWork
 from infinirt_core._graph.record.pool import Arena
 from infinirt_core._graph.recording import Recording
@@ -109,12 +109,12 @@ class OwnCaptured(Captured):
 
     def check_transfers(self, arrays: list[Any]) -> None:
         """Refuse to move these host arrays' bytes, which a graph would do later than the call."""
-        lent = [(each, getattr(each.owner.resource, "payload", None)) for each in self.accesses if each.owner]
-        if any(isinstance(array, np.ndarray) and access.mode != READ for access, array in lent):
+        launched = [each for work in self.works if isinstance(work, KernelWork) for each in work.accesses]
+        if any(each.mode != READ and isinstance(_lender(each), np.ndarray) for each in launched):
             raise Uncapturable("a kernel writes a NumPy array")
         if not arrays:
             return
-        lenders = [array for _, array in lent]
+        lenders = [_lender(each) for each in self.accesses]
         pieces = [each for work in self.works if work.kind == "host" and work.accesses for each in work.args]
         moved = [each for each in lenders + pieces if isinstance(each, np.ndarray)]
         if any(np.may_share_memory(each, array) for each in moved for array in arrays):
@@ -166,6 +166,10 @@ def _reachable_from(works: list[Any]) -> list[Any]:
             inner = [] if isinstance(value, (type, ModuleType)) else gc.get_referents(value)
         pending += [found.setdefault(id(each), each) for each in inner if id(each) not in found]
     return list(found.values())
+
+
+def _lender(access: Any) -> object:
+    return getattr(access.owner.resource, "payload", None) if access.owner else None
 
 
 def _is_only_in_graph(allocation: Allocation) -> bool:
