@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping
+from typing import TypeAlias
 
 from infinirt_core.backends.cpu.compiler import shapes
-from infinirt_core.backends.cpu.compiler.flow import Block, Flow
+from infinirt_core.backends.cpu.compiler.flow import Block, Flow, is_warp_barrier
 from infinirt_core.backends.cpu.compiler.ir import LANES
 from infinirt_core.backends.cpu.compiler.shapes import SCATTERED, UNIFORM, Shape
 from infinirt_core.backends.ptx.syntax import Address, Statement, integer, is_literal
@@ -15,6 +16,10 @@ _INTEGER_TYPE = re.compile(r"[sub](8|16|32|64)")
 _PER_THREAD = {"atom", "service", "mbarrier", "match", "elect"}
 # Shared memory starts at a multiple of this.
 SHARED_ALIGNMENT = 1024
+WHOLE_WARP = str((1 << LANES) - 1)
+
+# Each block that may run next, in the order to try them, with the blocks at which lanes then wait.
+Candidates: TypeAlias = list[tuple[Block, set[Block]]]
 
 
 def register_bits(kind: str) -> int:
@@ -64,17 +69,53 @@ class Divergence:
     def is_divergent(self, block: Block) -> bool:
         return bool(block.test) and not self.shape(block.test).is_uniform
 
-    def candidates(self, block: Block, entered: list[Block]) -> list[tuple[Block, set[Block]]]:
-        """Once lanes have gone on to `entered`: each block that may run next, with those that then wait."""
+    def candidates(self, block: Block, entered: list[Block]) -> Candidates:
+        """What may run once lanes have gone on to `entered`."""
         occupied = sorted(self.waiting[block].union(entered), key=lambda each: each.index)
         last = max(map(occupied.index, entered))
         return [(each, set(occupied[place + 1 :])) for place, each in enumerate(occupied[: last + 1])]
 
+    def twins(self, block: Block) -> list[Block]:
+        """For lanes parked at a `__syncwarp`, the others at which their members may be."""
+        parked = [
+            each
+            for each in (block, *self.waiting[block])
+            if each.is_parking and each.meeting and is_warp_barrier(each.meeting.statement)
+        ]
+        return sorted(parked[1:], key=lambda each: each.index) if block in parked else []
+
+    def gathers_all(self, block: Block) -> bool:
+        """Whether every lane that has not ended is at this meeting when it takes place."""
+        return block.meeting is not None and block.meeting.members == WHOLE_WARP and not self.twins(block)
+
+    def after_meeting(self, block: Block) -> Candidates:
+        """What runs when some lanes have all their members."""
+        (met, parking), waiting = block.successors, self.waiting[block]
+        return [(met, waiting & {self._flow.exit} if self.gathers_all(block) else waiting | {parking})]
+
+    def instead_of_meeting(self, block: Block) -> Candidates:
+        """What may run when no lane has all its members. Lanes are still parked at the exit in a deadlock."""
+        exit, waiting = self._flow.exit, self.waiting[block]
+        if self.gathers_all(block) and waiting <= {exit}:
+            return []
+        if not block.is_parking:
+            return self.candidates(block, block.successors[1:])
+        passed_over = {each for each in (block, *waiting) if each.index <= block.index}
+        later = sorted(waiting - passed_over - {exit}, key=lambda each: each.index)
+        staying = passed_over | (waiting & {exit})
+        return [
+            *((each, staying.union(later[place + 1 :])) for place, each in enumerate(later)),
+            (exit, passed_over),
+        ]
+
     def transitions(self, block: Block) -> Iterator[tuple[Block, set[Block]]]:
-        for entered in (
-            [block.successors] if self.is_divergent(block) else [[each] for each in block.successors]
-        ):
-            yield from self.candidates(block, entered)
+        if block.meeting is not None:
+            yield from self.after_meeting(block) + self.instead_of_meeting(block)
+        elif self.is_divergent(block):
+            yield from self.candidates(block, block.successors)
+        else:
+            for successor in block.successors:
+                yield from self.candidates(block, [successor])
 
     def address_shape(self, address: Address, space: str) -> Shape:
         """The shape of the address as a 64-bit pointer."""

@@ -52,18 +52,23 @@ class _Instance:
 
 
 class Flattened:
-    """`variables` are the module's that it uses, by index. Sizes are in bytes."""
+    """`variables` are the module's that it uses, by index. Sizes are in bytes.
+
+    `shared_mentions` has the statements that named shared variables, and the offsets of those variables.
+    """
 
     def __init__(self, module: Module, kernel: Function) -> None:
         self._module, self._kernel = module, kernel
         self.types: dict[str, str] = {_CARRY: "pred"}
         self.variables: list[str] = []
+        self.shared_mentions: dict[Statement, set[int]] = {}
         self.frame_bytes = 0
         self.param_starts = _lay_out_params(kernel)
         self._needs = module.needs(kernel)
         self._shared, self.shared_bytes = _lay_out_shared(self._needs)
         self._count = 0
         self._lines: tuple[tuple[int, int], ...] = ()
+        self._mentioned: set[int] = set()
         self._stacked: dict[Function, _Instance] = {}
         self._recursive = self._find_recursive()
         # For each call of a recursive function, the marks at which registers are saved and restored.
@@ -163,6 +168,8 @@ class Flattened:
     def _emit(self, name: str, *operands: Any, guard: str = "", text: str = "") -> Statement:
         opcode, *modifiers = name.split(".")
         self._out.append(Statement(opcode, tuple(modifiers), list(operands), guard, text, self._lines))
+        if self._mentioned:
+            self.shared_mentions[self._out[-1]], self._mentioned = self._mentioned, set()
         if self._count + len(self._out) > _MOST_STATEMENTS:
             raise ResourceLimitError(
                 f"{self._kernel.name} has over {_MOST_STATEMENTS:,} instructions for the CPU"
@@ -235,7 +242,7 @@ class Flattened:
         """Each warp adds its count to a tally, and takes it back once all have read the sum."""
         result, *barrier, predicate = operands
         counted = f"!{predicate}".removeprefix("!!") if "and" in modifiers else predicate
-        own = self._compute("popc.b32", "b32", self._compute("vote.ballot.b32", "b32", counted))
+        own = self._compute("popc.b32", "b32", self._compute("vote.sync.ballot.b32", "b32", counted, "-1"))
         self._emit("tally", self._register("b32"), barrier[0], own)
         self._emit("bar.sync", *barrier)
         total = self._compute("tally", "b32", barrier[0], "0")
@@ -276,7 +283,8 @@ class Flattened:
         if (variable := function.code.variables.get(name) or self._module.variables.get(name)) is None:
             return str(function_address(name)) if name in self._module.functions else name, 0
         if variable.space == "shared":
-            return str(self._shared.get(id(variable), self.shared_bytes)), 0
+            self._mentioned.add(start := self._shared.get(id(variable), self.shared_bytes))
+            return str(start), 0
         if name not in self.variables:
             self.variables.append(name)
         return self._compute("variable", "b64", str(self.variables.index(name))), 0

@@ -7,9 +7,10 @@ and lanes that part meet again as soon as they can.
 from __future__ import annotations
 
 import heapq
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from infinirt_core.backends.ptx.syntax import LABEL, Statement
 
@@ -25,6 +26,10 @@ def is_convergent(statement: Statement) -> bool:
     return statement.opcode in WARP_OPCODES or statement.opcode in ("bar", "barrier")
 
 
+def is_warp_barrier(statement: Statement) -> bool:
+    return statement.opcode in ("bar", "barrier") and "warp" in statement.modifiers
+
+
 def _polls(statement: Statement) -> bool:
     """Whether its result can change through another thread's doing."""
     if statement.opcode == "ld":
@@ -32,18 +37,35 @@ def _polls(statement: Statement) -> bool:
     return statement.opcode in ("atom", "mbarrier")
 
 
+class Meeting(NamedTuple):
+    """A barrier or a warp collective, and the literal or the register that names the lanes it awaits."""
+
+    statement: Statement
+    members: str
+
+    @property
+    def name(self) -> str:
+        return "barrier" if self.statement.opcode in ("bar", "barrier") else "collective"
+
+
 @dataclass(eq=False)
 class Block:
     """With a `test`, lanes for which it holds go to the first successor, and the rest to the second.
 
-    A warp lets the others run after a block that ends in a barrier, and in one that `yields`.
+    A block with a `meeting` is empty. Lanes whose members have all come go to its first successor, and the
+    rest park at its second, which has the same meeting and successors.
+
+    A warp lets the others run after a block that ends in a barrier, and in one that `yields`. That is either
+    a block in which lanes retry after they have polled in vain, or one that keeps the warps in step.
     """
 
     rank: float
     statements: list[Statement] = field(default_factory=list)
     successors: list[Block] = field(default_factory=list)
     test: str = ""
+    meeting: Meeting | None = None
     yields: bool = False
+    is_retry: bool = False
     index: int = 0
     # How many loops it lies in.
     depth: int = 0
@@ -53,6 +75,10 @@ class Block:
     @property
     def barrier(self) -> Statement | None:
         return self.statements[-1] if self.statements and is_barrier(self.statements[-1]) else None
+
+    @property
+    def is_parking(self) -> bool:
+        return self.meeting is not None and self.successors[1] is self
 
     @property
     def suspends(self) -> bool:
@@ -70,9 +96,22 @@ class Flow:
             [each for each in reachable([entry]) if each is not self.exit], entry, 0
         )
         self.blocks = [*_merged([*ordered, *retries]), self.exit]
+        self.update()
+
+    def update(self) -> None:
+        """Number the blocks and find the live registers, as is needed after a change to the blocks."""
         for index, block in enumerate(self.blocks):
-            block.index = index
+            block.index, block.live_out = index, set()
         self._find_live()
+
+    def cut(self, block: Block, place: int) -> tuple[Block, Block]:
+        """Part a block before its statement at `place`. Return a new empty block there, and the remainder."""
+        rest = Block(block.rank, block.statements[place:], block.successors, block.test, depth=block.depth)
+        between = Block(block.rank, successors=[rest], depth=block.depth)
+        block.statements, block.successors, block.test = block.statements[:place], [between], ""
+        after = self.blocks.index(block) + 1
+        self.blocks[after:after] = between, rest
+        return between, rest
 
     def uses(self, statement: Statement) -> list[str]:
         return [name for name in statement.sources() if name in self._registers]
@@ -125,7 +164,8 @@ class Flow:
             entered = {each for block in blocks if block not in component for each in block.successors}
             head = min(entered.intersection(component) or component, key=lambda block: block.rank)
             inner, inner_retries = self._order(component, head, depth + 1)
-            latch = Block(head.rank, successors=[head], yields=self._is_polling(component), depth=depth + 1)
+            latch = Block(head.rank, successors=[head], depth=depth + 1)
+            latch.yields = latch.is_retry = self._is_polling(component)
             for block in (*inner, *inner_retries):
                 block.successors = [latch if each is head else each for each in block.successors]
             if any(is_convergent(each) for block in inner for each in block.statements):
@@ -179,53 +219,67 @@ def reachable(starts: Iterable[Block]) -> list[Block]:
     return found
 
 
+def strong_components(roots: Iterable[Block], following: Mapping[Block, list[Block]]) -> list[list[Block]]:
+    """The strongly connected components that the roots lead to, each before those that it leads to."""
+    finished = _postorder(roots, following)
+    preceding: defaultdict[Block, list[Block]] = defaultdict(list)
+    for block in finished:
+        for each in following[block]:
+            preceding[each].append(block)
+    components, seen = [], set()
+    for root in reversed(finished):
+        if root not in seen:
+            seen.add(root)
+            components.append(members := [root])
+            for block in members:
+                members += (fresh := [each for each in dict.fromkeys(preceding[block]) if each not in seen])
+                seen.update(fresh)
+    return components
+
+
 def _components(blocks: list[Block], header: Block) -> list[list[Block]]:
     """The strongly connected components, without the edges to `header`, in dependency order.
 
     Where there is a choice, one that starts with a warp's meeting goes last, so that all lanes reach theirs.
+    Of the rest, the one that leads to the fewest goes first. Lanes then wait at only a few blocks at a time,
+    however many cases a switch has.
     """
     inside = set(blocks) - {header}
     following = {block: [each for each in block.successors if each in inside] for block in blocks}
-    preceding: defaultdict[Block, list[Block]] = defaultdict(list)
-    for block, successors in following.items():
-        for each in successors:
-            preceding[each].append(block)
-    owners: dict[Block, Block] = {}
-    members: dict[Block, list[Block]] = {}
-    for root in reversed(_postorder(header, following)):
-        if root not in owners:
-            owners[root], members[root] = root, [root]
-            for block in members[root]:
-                members[root] += (
-                    fresh := [each for each in dict.fromkeys(preceding[block]) if each not in owners]
-                )
-                owners.update(dict.fromkeys(fresh, root))
-    waiting = {
-        root: sum(owners[each] is not root for block in own for each in preceding[block])
-        for root, own in members.items()
-    }
-    ready, ordered = [(False, 0.0, 0, header)], []
+    components = strong_components([header], following)
+    owners = {block: number for number, members in enumerate(components) for block in members}
+    targets = [
+        {owners[each] for block in members for each in following[block]} - {number}
+        for number, members in enumerate(components)
+    ]
+    unplaced_sources = Counter(target for each in targets for target in each)
+    descendants = [1 << number for number in range(len(components))]
+    for number in reversed(range(len(components))):
+        for target in targets[number]:
+            descendants[number] |= descendants[target]
+    ready, ordered = [(False, 0, 0.0, 0)], []
     while ready:
-        ordered.append(members[root := heapq.heappop(ready)[-1]])
-        for other in (
-            owners[each] for block in members[root] for each in following[block] if owners[each] is not root
-        ):
-            waiting[other] -= 1
-            if not waiting[other]:
-                heapq.heappush(
-                    ready, (any(map(is_convergent, other.statements[:1])), other.rank, id(other), other)
-                )
+        ordered.append(components[number := heapq.heappop(ready)[-1]])
+        for target in targets[number]:
+            unplaced_sources[target] -= 1
+            if not unplaced_sources[target]:
+                first = components[target][0]
+                is_meeting = any(map(is_convergent, first.statements[:1]))
+                heapq.heappush(ready, (is_meeting, descendants[target].bit_count(), first.rank, target))
     return ordered
 
 
-def _postorder(start: Block, following: Mapping[Block, list[Block]]) -> list[Block]:
-    finished, seen, stack = [], {start}, [(start, iter(following[start]))]
-    while stack:
-        if (block := next((each for each in stack[-1][1] if each not in seen), None)) is None:
-            finished.append(stack.pop()[0])
-        else:
-            seen.add(block)
-            stack.append((block, iter(following[block])))
+def _postorder(roots: Iterable[Block], following: Mapping[Block, list[Block]]) -> list[Block]:
+    finished, seen = [], set()
+    for root in (each for each in roots if each not in seen):
+        seen.add(root)
+        stack = [(root, iter(following[root]))]
+        while stack:
+            if (block := next((each for each in stack[-1][1] if each not in seen), None)) is None:
+                finished.append(stack.pop()[0])
+            else:
+                seen.add(block)
+                stack.append((block, iter(following[block])))
     return finished
 
 

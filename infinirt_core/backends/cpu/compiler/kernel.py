@@ -14,8 +14,18 @@ from infinirt_core.backends.cpu.compiler.flatten import FRAME, SLOTS, Flattened,
 from infinirt_core.backends.cpu.compiler.flow import Flow
 from infinirt_core.backends.cpu.compiler.ir import LANES, Ir, Value, Variable
 from infinirt_core.backends.cpu.compiler.layouts import Layout
+from infinirt_core.backends.cpu.compiler.meetings import add_meetings
 from infinirt_core.backends.cpu.compiler.memory import SHARED_MARGIN
-from infinirt_core.backends.cpu.compiler.paths import BARRIERS, NEXT_WARP, WARP_ENDED, Paths, Surroundings
+from infinirt_core.backends.cpu.compiler.pacing import keep_warps_in_step
+from infinirt_core.backends.cpu.compiler.paths import (
+    BARRIERS,
+    HAS_YIELDED,
+    NEXT_WARP,
+    WARP_BEGINS,
+    WARP_ENDED,
+    Paths,
+    Surroundings,
+)
 from infinirt_core.backends.cpu.compiler.specials import axes, fixed_specials, giving, special_shapes
 from infinirt_core.backends.cpu.compiler.warp import Warp
 from infinirt_core.backends.cpu.workers.checks import checker_bytes
@@ -54,7 +64,11 @@ class Translation:
         self.variables = flat.variables
         # An odd number of 16 bytes spreads the lanes' frames over the cache's sets.
         self._frame_bytes = flat.frame_bytes and (-(-flat.frame_bytes // 16) | 1) * 16
-        divergence = Divergence(flow, flat.types, special_shapes(layout, self._frame_bytes), LANES)
+        keep_warps_in_step(flow, flat.shared_mentions)
+        specials = special_shapes(layout, self._frame_bytes)
+        divergence = Divergence(flow, flat.types, specials, LANES)
+        while add_meetings(flow, divergence):
+            divergence = Divergence(flow, flat.types, specials, LANES)
         separate = {block: block.statements for block in flow.blocks}
         counts = Counter(name for each in flat.statements for name in each.results())
         written_once = {name for name, count in counts.items() if count == 1}
@@ -204,7 +218,7 @@ class Translation:
 
     def _begin_block(self) -> None:
         ir, warp = self._ir, self._warp
-        if self._is_polled() or any(each.opcode == "tally" for each in warp.statements):
+        if self._is_polled() or self._is_paced() or any(each.opcode == "tally" for each in warp.statements):
             ir.call(
                 "llvm.memset.p0.i64",
                 "void",
@@ -232,9 +246,14 @@ class Translation:
             ir.call("infinirt_check_begin", "void", 1, warp.checker, *block, *own, *given)
 
     def _is_polled(self) -> bool:
-        blocks = [each for each in self._flow.blocks if each.suspends]
-        is_plain = all(each.barrier is not None and each.barrier.operands == ["0"] for each in blocks)
-        return self._layout.is_checked or not is_plain
+        return self._layout.is_checked or any(
+            each.is_retry or (each.barrier is not None and each.barrier.operands != ["0"])
+            for each in self._flow.blocks
+        )
+
+    def _is_paced(self) -> bool:
+        """Whether a round of the warps can end before all are at the barrier, with nothing to count them."""
+        return not self._is_polled() and any(each.yields for each in self._flow.blocks)
 
     def _context(self, number: Value) -> Value:
         return self._warp.header.at(self._contexts_at + number * self._context_bytes)
@@ -246,24 +265,30 @@ class Translation:
         ir, warp = self._ir, self._warp
         counter = Variable(ir, "i64")
         counter.set(0)
+        is_barrier_shut = None
+        if self._is_paced():
+            is_barrier_shut = warp.header.at(HAS_YIELDED).load("i32").compare("ne", 0)
+            warp.header.at(HAS_YIELDED).store(ir.constant("i32", 0))
         with self._each_warp() as all_lanes:
             warp.number = counter.get()
             counter.set(warp.number + 1)
             frame = self._frames + warp.number * (warp.lanes * self._frame_bytes * self._suspends)
             warp.specials |= {FRAME: giving(frame), "%warpid": giving(warp.number.resize(32))}
             context = self._context(warp.number)
-            paths = Paths(
-                warp, self._flow, Surroundings(all_lanes, context, self._is_polled(), self._subject.locate)
+            around = Surroundings(
+                all_lanes, context, self._is_polled(), is_barrier_shut, self._subject.locate
             )
+            paths = Paths(warp, self._flow, around)
             for home in (each for homes in warp.homes.values() for each in homes):
                 home.set(0)  # Else what the last warp left would count as live.
-            start = paths.label(self._flow.blocks[0])
             if self._suspends:
-                labels = {0: start} | {block.index + 1: label for block, label in paths.resumptions.items()}
+                labels = {0: WARP_BEGINS} | {
+                    block.index + 1: label for block, label in paths.resumptions.items()
+                }
                 cases = " ".join(f"i32 {number}, label %{label}" for number, label in labels.items())
                 ir.emit(f"switch {context.load('i32')}, label %{NEXT_WARP} [{cases}]")
             else:
-                ir.jump(start)
+                ir.jump(WARP_BEGINS)
             paths.write()
             ir.start(WARP_ENDED)
             if self._suspends:

@@ -2,18 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from infinirt_core.backends.cpu.compiler.collectives import members
-from infinirt_core.backends.cpu.compiler.flow import (
-    WARP_OPCODES,
-    Block,
-    Flow,
-    is_barrier,
-    is_convergent,
-    reachable,
-)
+from infinirt_core.backends.cpu.compiler.divergence import Candidates
+from infinirt_core.backends.cpu.compiler.flow import Block, Flow, is_barrier, is_convergent, reachable
 from infinirt_core.backends.cpu.compiler.instructions import write_instruction
 from infinirt_core.backends.cpu.compiler.ir import Value, Variable, bits_of
 from infinirt_core.backends.cpu.compiler.warp import Operation, Warp
@@ -22,17 +16,22 @@ from infinirt_core.plugin.errors import UnsupportedError
 
 # Where a block's header holds its barriers. A warp's context starts with where it resumes, and its barrier.
 BARRIERS, _BARRIER_ID, _TICKET, _SAVED = 128, 4, 8, 12
-NEXT_WARP, WARP_ENDED = "next_warp", "warp_ended"
+WARP_BEGINS, NEXT_WARP, WARP_ENDED = "warp_begins", "next_warp", "warp_ended"
+# Where the header notes that a warp has yielded in this round.
+HAS_YIELDED = 0
+# With more blocks than this to choose from, jumps share their tests. Else code would grow as the square.
+_MOST_OWN_TESTS = 4
 
 
 class Surroundings(NamedTuple):
     """`all_lanes` are those that the warp has. Unless it `is_polled`, every barrier awaits the whole block,
-    and opens with one round of its warps.
+    and opens with one round of its warps. If warps can yield, it `is_barrier_shut` after a round where one did.
     """
 
     all_lanes: Value
     context: Value
     is_polled: bool
+    is_barrier_shut: Value | None
     locate: Callable[[Statement], str]
 
 
@@ -43,6 +42,11 @@ class Paths:
         self._warp, self._ir, self._flow, self._around = warp, warp.ir, flow, surroundings
         self._waiting = warp.divergence.waiting
         self._arrivals = {block: Variable(self._ir, "i1", warp.lanes) for block in flow.blocks}
+        self._has_meetings = any(block.meeting for block in flow.blocks)
+        # With meetings: the lanes that have not ended, and the parked lanes that a twin has released.
+        self._alive, self._released = (Variable(self._ir, "i1", warp.lanes) for _ in range(2))
+        # For each jump to the shared tests: its label, the first block to test, and the other occupied ones.
+        self._shared_jumps: list[tuple[str, Block, set[Block]]] = []
         self._places: dict[Variable, int] = {}
         self.context_bytes = _SAVED
         self.resumptions = {block: self._ir.name() for block in flow.blocks if block.suspends}
@@ -50,27 +54,27 @@ class Paths:
         self._joins = self._find_joins() if warp.checker is not None else set()
 
     def write(self) -> None:
+        self._ir.start(WARP_BEGINS)
+        self._alive.set(self._around.all_lanes)
+        self._released.set(0)
+        self._ir.jump(_label(self._flow.blocks[0]))
         for block in self._flow.blocks[:-1]:
-            self._ir.start(self.label(block))
+            self._ir.start(_label(block))
             mask = self._arrivals[block].get() if self._waiting[block] else self._around.all_lanes
             self._warp.enter(block, mask)
             if block in self._joins:
                 self._warp.check("join", block.statements[0] if block.statements else Statement(""))
             for statement in block.statements:
-                self._write_statement(block, statement)
+                self._write_statement(statement)
             if block.suspends:
                 mask = self._suspend(block, mask)
             self._leave(block, mask)
+        self._write_shared_tests()
+        self._write_exit()
 
-    def label(self, block: Block) -> str:
-        return WARP_ENDED if block is self._flow.exit else f"block{block.index}"
-
-    def _write_statement(self, block: Block, statement: Statement) -> None:
+    def _write_statement(self, statement: Statement) -> None:
         try:
-            op = Operation(self._warp, statement)
-            if is_convergent(statement):
-                self._refuse_split_meetings(block, op)
-            write_instruction(op)
+            write_instruction(Operation(self._warp, statement))
         except (UnsupportedError, KeyError, ValueError, IndexError) as error:
             where = self._around.locate(statement)
             raise UnsupportedError(
@@ -79,31 +83,28 @@ class Paths:
         if is_convergent(statement) and not is_barrier(statement):
             self._warp.check("synchronize", statement, "i64 1")
 
-    def _refuse_split_meetings(self, block: Block, op: Operation) -> None:
-        """A GPU lets lanes meet at two copies of an instruction, in the two arms of a branch."""
-        is_exchange = op.opcode in WARP_OPCODES
-        if not (is_exchange and op.has("sync")) and not is_barrier(op.statement):
-            return
-        ahead = self._ahead(block)
-        for other in sorted(self._waiting[block] - ahead, key=lambda each: each.index):
-            kinds = (each for rival in self._ahead(other) - ahead for each in rival.statements)
-            if any(each.opcode == op.opcode and is_barrier(each) != is_exchange for each in kinds):
-                lanes = self._arrivals[other].get().regroup("i32")
-                named = members(Operation(self._warp, op.statement)) if is_exchange else lanes.like(-1)
-                with self._ir.when((self._warp.mask & (named & lanes).compare("ne", 0)).any(), is_rare=True):
-                    reason = "the CPU cannot run a warp whose lanes meet from two arms of a branch"
-                    self._warp.fail(op.statement, reason, self._warp.mask)
-
-    def _ahead(self, start: Block) -> set[Block]:
-        """The blocks that lanes can reach without going round a loop."""
-        found = {start}
-        for block in self._flow.blocks[start.index :]:
-            found.update(each for each in block.successors if block in found and each.index > block.index)
-        return found
+    def _write_exit(self) -> None:
+        """Nothing is left that can run, so lanes that are still parked are in a deadlock."""
+        self._ir.start(_label(self._flow.exit))
+        meetings = [
+            (each, each.meeting) for each in _in_order(self._waiting[self._flow.exit]) if each.meeting
+        ]
+        for block, meeting in sorted(meetings, key=lambda each: not is_barrier(each[1].statement)):
+            lanes = self._arrivals[block].get()
+            with self._ir.when(lanes.any(), is_rare=True):
+                reason = (
+                    f"the CPU cannot run a warp whose lanes wait at this {meeting.name} for lanes that wait at "
+                    "another barrier or collective, as in two arms of a branch"
+                )
+                self._warp.fail(meeting.statement, reason, lanes)
+        self._ir.jump(WARP_ENDED)
 
     # Jumps.
 
     def _leave(self, block: Block, mask: Value) -> None:
+        if block.meeting is not None:
+            self._meet(block, mask)
+            return
         if not block.test:
             self._go(block, {block.successors[0]: mask})
             return
@@ -121,32 +122,126 @@ class Paths:
 
     def _go(self, block: Block, entering: dict[Block, Value]) -> None:
         """Put lanes at their next blocks, and run the earliest block that has any."""
-        ir, exit = self._ir, self._flow.exit
         for successor, lanes in entering.items():
-            if successor is not exit:
-                arrivals = self._arrivals[successor]
-                arrivals.set(arrivals.get() | lanes if successor in self._waiting[block] else lanes)
-        candidates = self._warp.divergence.candidates(block, list(entering))
-        for place, (candidate, others) in enumerate(candidates, 1):
-            following = ir.name()
-            if place < len(candidates):
-                ir.leave_if(~self._arrivals[candidate].get().any(), following)
-            for empty in sorted(self._waiting[candidate] - others - {exit}, key=lambda each: each.index):
-                self._arrivals[empty].set(0)
-            ir.jump(self.label(candidate))
-            if place < len(candidates):
-                ir.start(following)
+            self._put(block, successor, lanes)
+        self._run_first(self._warp.divergence.candidates(block, list(entering)))
+
+    def _put(self, block: Block, successor: Block, lanes: Value) -> None:
+        if successor is not self._flow.exit:
+            arrivals = self._arrivals[successor]
+            arrivals.set(arrivals.get() | lanes if successor in self._waiting[block] else lanes)
+        elif self._has_meetings:
+            self._alive.set(self._alive.get() & ~lanes)
+
+    def _run_first(self, candidates: Candidates) -> None:
+        """Run the first candidate that has lanes, or else the last."""
+        is_shared = len(candidates) > _MOST_OWN_TESTS
+        for candidate, others in candidates[:1] if is_shared else candidates[:-1]:
+            self._run_if_occupied(candidate, others)
+        if is_shared:
+            self._ir.jump(label := self._ir.name())
+            self._shared_jumps.append((label, *candidates[1]))
+        else:
+            self._run(*candidates[-1])
+
+    def _run_if_occupied(self, block: Block, others: set[Block]) -> None:
+        self._ir.leave_if(~self._arrivals[block].get().any(), following := self._ir.name())
+        self._run(block, others)
+        self._ir.start(following)
+
+    def _run(self, block: Block, others: set[Block]) -> None:
+        self._clear(self._waiting[block] - others)
+        self._ir.jump(_label(block))
+
+    def _clear(self, blocks: set[Block]) -> None:
+        """A block's arrivals are stale wherever no lane can be waiting at it."""
+        for block in _in_order(blocks - {self._flow.exit}):
+            self._arrivals[block].set(0)
+
+    def _write_shared_tests(self) -> None:
+        """Write one test for each block, which runs it or goes on to the test of the next."""
+        ir, exit = self._ir, self._flow.exit
+        occupied: defaultdict[Block, set[Block]] = defaultdict(set)
+        for _, first, others in self._shared_jumps:
+            occupied[first] |= others
+        following = {}
+        for block in (each for each in self._flow.blocks[:-1] if each in occupied):
+            following[block] = next(
+                each for each in _in_order({*occupied[block], exit}) if each.index > block.index
+            )
+            occupied[following[block]] |= occupied[block] - {following[block]}
+
+        def test(block: Block, others: set[Block]) -> None:
+            self._clear(occupied[block] - others)
+            ir.jump(f"test_{_label(block)}")
+
+        for label, first, others in self._shared_jumps:
+            ir.start(label)
+            test(first, others)
+        for block in _in_order(occupied):
+            ir.start(f"test_{_label(block)}")
+            if block is exit:
+                self._run(exit, occupied[exit])
+            else:
+                self._run_if_occupied(block, occupied[block])
+                test(following[block], occupied[block])
+
+    # Waiting for other lanes.
+
+    def _meet(self, block: Block, mask: Value) -> None:
+        """Let the lanes go on whose members have all come or ended, and park the rest."""
+        ir, divergence, (met, parking) = self._ir, self._warp.divergence, block.successors
+        if divergence.gathers_all(block):
+            ready, can_meet = mask, ~(self._alive.get() & ~mask).any()
+            self._put(block, parking, mask)
+        else:
+            ready = self._find_ready(block, mask)
+            can_meet = ready.any()
+            self._put(block, parking, mask & ~ready)
+        if instead := divergence.instead_of_meeting(block):
+            ir.leave_if(can_meet, following := ir.name())
+            self._run_first(instead)
+            ir.start(following)
+        self._put(block, met, ready)
+        self._run_first(divergence.after_meeting(block))
+
+    def _find_ready(self, block: Block, mask: Value) -> Value:
+        """Lanes meet those that name the same members. Any that are at a twin are released from there."""
+        ir, warp, released = self._ir, self._warp, self._released.get()
+        present, members = mask, ir.constant("i32", 0)
+        for each in (block, *warp.divergence.twins(block)):
+            assert each.meeting is not None
+            lanes = mask if each is block else self._arrivals[each].get()
+            present, members = present | lanes, lanes.select(warp.read(each.meeting.members, "i32"), members)
+        ready, undecided = Variable(ir, "i1", warp.lanes), Variable(ir, "i1", warp.lanes)
+        ready.set(released)
+        undecided.set(mask)
+        ir.jump(head := ir.name())
+        ir.start(head)
+        named = members.lane(warp.first_lane(undecided.get()))
+        is_alike = members.compare("eq", named)
+        group = present & is_alike & ~released
+        is_complete = ~(named.regroup("i1") & self._alive.get() & ~group).any()
+        ready.set(ready.get() | group & is_complete)
+        undecided.set(undecided.get() & ~is_alike)
+        ir.leave_if(undecided.get().any(), head)
+        self._released.set(ready.get() & ~mask)
+        return ready.get() & mask
 
     # Waiting for other warps.
 
     def _suspend(self, block: Block, mask: Value) -> Value:
         """Save what the warp needs, run the others, and come back. Return the mask."""
         ir, warp, context, barrier = self._ir, self._warp, self._around.context, block.barrier
-        waiting = sorted(self._waiting[block] - {self._flow.exit}, key=lambda each: each.index)
+        waiting = _in_order(self._waiting[block] - {self._flow.exit})
         live = sorted(block.live_out | warp.divergence.kept(block))
         masks = [self._arrivals[each] for each in (block, *waiting) if self._waiting[block]]
+        if self._has_meetings:
+            masks += self._alive, self._released
         if self._around.is_polled:
             self._arrive(barrier)
+        elif block.yields:
+            warp.header.at(HAS_YIELDED).store(ir.constant("i32", 1))
         for home in (
             *masks,
             *(each for name in live if name in self._changed[block] for each in warp.homes[name]),
@@ -160,6 +255,8 @@ class Paths:
         ir.start(self.resumptions[block])
         if self._around.is_polled and barrier is not None and "arrive" not in barrier.modifiers:
             self._await_release(barrier)
+        elif barrier is not None and self._around.is_barrier_shut is not None:
+            ir.leave_if(self._around.is_barrier_shut, NEXT_WARP)
         for home in (*masks, *(each for name in live for each in warp.homes[name])):
             place = self._place_of(home)
             home.set(
@@ -167,7 +264,7 @@ class Paths:
                 if home.kind == "i1" and home.lanes > 1
                 else place.load(home.kind, home.lanes)
             )
-        return masks[0].get() if masks else self._around.all_lanes
+        return masks[0].get() if self._waiting[block] else self._around.all_lanes
 
     def _arrive(self, barrier: Statement | None) -> None:
         ir, barriers, context = self._ir, self._warp.header.at(BARRIERS), self._around.context
@@ -238,3 +335,11 @@ class Paths:
             ):
                 joins.add(join)
         return joins
+
+
+def _label(block: Block) -> str:
+    return f"block{block.index}"
+
+
+def _in_order(blocks: Iterable[Block]) -> list[Block]:
+    return sorted(blocks, key=lambda each: each.index)

@@ -1,0 +1,91 @@
+"""Makes lanes wait at each barrier and warp collective that the order of blocks does not gather them at.
+
+Such lanes park at a block that comes after all ordinary ones, so the lanes that they await run first, by
+whatever path. That costs uniformity, so it is done only where some lanes may be elsewhere and still matter.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from infinirt_core.backends.cpu.compiler.divergence import WHOLE_WARP, Divergence
+from infinirt_core.backends.cpu.compiler.flow import Block, Flow, Meeting, is_barrier, is_convergent
+from infinirt_core.backends.ptx.syntax import Statement, integer, is_literal
+
+# The last operand of these names their members. Any other instruction takes the whole warp.
+_WITH_MEMBERS = {"shfl", "vote", "match", "redux", "elect", "bar"}
+
+
+def add_meetings(flow: Flow, divergence: Divergence) -> bool:
+    """Return whether any was needed. If so `divergence` is stale, and the new one may call for more."""
+    needed = list(_find_needed(flow, divergence))
+    if not needed:
+        return False
+    parkings = []
+    for block, meeting in reversed(needed):
+        arrival, met = flow.cut(block, block.statements.index(meeting.statement))
+        parkings.append(parking := Block(block.rank, meeting=meeting, depth=block.depth))
+        arrival.meeting, arrival.successors, parking.successors = meeting, [met, parking], [met, parking]
+    # Lanes that poll may be waiting for parked lanes, so they come later still.
+    blocks = [*flow.blocks[:-1], *reversed(parkings)]
+    flow.blocks = [*sorted(blocks, key=lambda each: each.is_retry), flow.exit]
+    flow.update()
+    return True
+
+
+def _find_needed(flow: Flow, divergence: Divergence) -> Iterator[tuple[Block, Meeting]]:
+    constants, ahead = _find_constants(flow), _find_ahead(flow)
+    guarded = {block.meeting.statement for block in flow.blocks if block.meeting}
+    for block in flow.blocks:
+        elsewhere = set().union(*(ahead[each] for each in divergence.waiting[block]))
+        gathered = set()
+        for statement in block.statements if elsewhere else ():
+            if is_convergent(statement) and (members := _members(statement, constants)):
+                # A barrier awaits even the lanes that only have some work to finish before they end.
+                is_needed = is_barrier(statement) or statement.opcode in elsewhere
+                if statement in guarded:
+                    gathered.add(members)
+                elif is_needed and gathered.isdisjoint((members, WHOLE_WARP)):
+                    gathered.add(members)
+                    yield block, Meeting(statement, members)
+            gathered.difference_update(statement.results())
+
+
+def _members(statement: Statement, constants: dict[str, str]) -> str:
+    """The oldest forms of collective await no lane."""
+    if is_barrier(statement) or statement.opcode not in _WITH_MEMBERS:
+        return WHOLE_WARP
+    if "sync" not in statement.modifiers:
+        return ""
+    members: str = constants.get(statement.operands[-1], statement.operands[-1])
+    return str(integer(members) & int(WHOLE_WARP)) if is_literal(members) else members
+
+
+def _find_constants(flow: Flow) -> dict[str, str]:
+    """The registers that are only ever given one literal."""
+    given: defaultdict[str, set[str]] = defaultdict(set)
+    for statement in (each for block in flow.blocks for each in block.statements):
+        is_copy = statement.opcode == "mov" and all(isinstance(each, str) for each in statement.operands)
+        for name in statement.results():
+            given[name].add(statement.operands[1] if is_copy and is_literal(statement.operands[1]) else name)
+    return {name: values.pop() for name, values in given.items() if len(values) == 1}
+
+
+def _find_ahead(flow: Flow) -> dict[Block, set[str]]:
+    """For each block, the opcodes that its lanes can reach up to a barrier. That itself counts as "barrier".
+
+    No lane gets past a barrier while others of its warp wait at a collective.
+    """
+    ahead = {
+        block: {"barrier" if is_barrier(each) else each.opcode for each in block.statements}
+        for block in flow.blocks
+    }
+    has_changed = True
+    while has_changed:
+        has_changed = False
+        for block in reversed(flow.blocks):
+            for successor in () if block.barrier else block.successors:
+                has_changed |= not ahead[successor] <= ahead[block]
+                ahead[block] |= ahead[successor]
+    return ahead
