@@ -1,7 +1,10 @@
-"""Random kernels give the same results a warp at a time as a thread at a time.
+"""Random kernels of two kinds.
 
-They are made of what the compiler reasons about: indices, wrapping sums, and branches that lanes disagree on.
-`python -m tests.backends.test_random_kernels FIRST COUNT` runs more of them.
+"values" are made of what the compiler reasons about: indices, wrapping sums, and branches that lanes disagree
+on. They give the same results a warp at a time as a thread at a time. "flow" puts barriers and collectives in
+every form of control flow, and gives the results of a Python generator for each thread.
+
+`python -m tests.backends.test_random_kernels FIRST COUNT [KIND]` runs more of them.
 """
 
 import random
@@ -12,6 +15,7 @@ import pytest
 
 import infinirt_core as rt
 from infinirt_core.backends.cpu.compiler import strategy
+from tests.backends.flow_kernels import PRELUDE, THREADS, Program
 
 BLOCKS = [32, 96, 45, (16, 4), (8, 5), (2, 16, 2), (32, 3), (5, 7)]
 NAMES = ["a", "b", "c", "w"]
@@ -104,11 +108,36 @@ def test_a_warp_computes_what_its_threads_would(seed):
     assert np.array_equal(on_the_cpu(seed, False), on_the_cpu(seed, True))
 
 
+def wrong_values(seeds):
+    return [seed for seed in seeds if not np.array_equal(on_the_cpu(seed, False), on_the_cpu(seed, True))]
+
+
+def wrong_flow(seeds):
+    """The kernels share a module, since NVRTC takes longer to start than to compile one."""
+    cpu, programs, wrong = rt.device("cpu"), {seed: Program(seed) for seed in seeds}, []
+    module, stream = cpu.compile(PRELUDE + "\n".join(each.source for each in programs.values())), cpu.stream()
+    for seed, program in programs.items():
+        out, start = cpu.zeros(THREADS, "uint32"), random.Random(seed).getrandbits(32)
+        try:
+            stream.launch(module.kernel(program.name), 1, THREADS, out, start)
+            stream.synchronize(timeout=60)
+        except rt.DeviceError as error:
+            wrong.append((seed, str(error)))
+        else:
+            wrong += [seed] * (out.numpy().tolist() != program.expected(start))
+    return wrong
+
+
+def test_lanes_meet_in_any_control_flow():
+    assert wrong_flow(range(24)) == []
+
+
 if __name__ == "__main__":
-    first, count = map(int, sys.argv[1:])
-    wrong = [
-        seed
-        for seed in range(first, first + count)
-        if not np.array_equal(on_the_cpu(seed, False), on_the_cpu(seed, True))
-    ]
-    sys.exit(f"these seeds differ: {wrong}" if wrong else 0)
+    first, count = map(int, sys.argv[1:3])
+    kinds, failures = {"values": wrong_values, "flow": wrong_flow}, []
+    for start in range(first, first + count, 50):
+        batch = range(start, min(start + 50, first + count))
+        for kind in sys.argv[3:] or kinds:
+            failures += (found := kinds[kind](batch))
+            print(f"{kind}: seeds {batch[0]} to {batch[-1]} have run; wrong: {found}", flush=True)
+    sys.exit(f"these seeds differ: {failures}" if failures else 0)

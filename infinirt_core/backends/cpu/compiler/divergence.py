@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import TypeAlias
 
 from infinirt_core.backends.cpu.compiler import shapes
-from infinirt_core.backends.cpu.compiler.flow import Block, Flow, is_warp_barrier
+from infinirt_core.backends.cpu.compiler.flow import Block, Flow
 from infinirt_core.backends.cpu.compiler.ir import LANES
 from infinirt_core.backends.cpu.compiler.shapes import SCATTERED, UNIFORM, Shape
 from infinirt_core.backends.ptx.syntax import Address, Statement, integer, is_literal
@@ -75,18 +75,13 @@ class Divergence:
         last = max(map(occupied.index, entered))
         return [(each, set(occupied[place + 1 :])) for place, each in enumerate(occupied[: last + 1])]
 
-    def twins(self, block: Block) -> list[Block]:
-        """For lanes parked at a `__syncwarp`, the others at which their members may be."""
-        parked = [
-            each
-            for each in (block, *self.waiting[block])
-            if each.is_parking and each.meeting and is_warp_barrier(each.meeting.statement)
-        ]
-        return sorted(parked[1:], key=lambda each: each.index) if block in parked else []
+    def has_twins(self, block: Block) -> bool:
+        """Whether lanes parked here, at a `__syncwarp`, may meet lanes that are parked at another."""
+        return block.parks_at_warp_barrier and any(each.parks_at_warp_barrier for each in self.waiting[block])
 
     def gathers_all(self, block: Block) -> bool:
         """Whether every lane that has not ended is at this meeting when it takes place."""
-        return block.meeting is not None and block.meeting.members == WHOLE_WARP and not self.twins(block)
+        return block.meeting is not None and block.meeting.members == WHOLE_WARP and not self.has_twins(block)
 
     def after_meeting(self, block: Block) -> Candidates:
         """What runs when some lanes have all their members."""

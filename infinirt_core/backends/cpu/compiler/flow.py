@@ -1,7 +1,8 @@
 """Basic blocks, in the order in which a warp prefers them, and the registers that are live at each.
 
 A warp always runs the earliest block that some of its lanes wait at. So a loop's blocks are kept together,
-and lanes that part meet again as soon as they can.
+and lanes that part meet again as soon as they can. Where they must meet and the order does not ensure it,
+`meetings` makes them wait.
 """
 
 from __future__ import annotations
@@ -79,6 +80,10 @@ class Block:
     @property
     def is_parking(self) -> bool:
         return self.meeting is not None and self.successors[1] is self
+
+    @property
+    def parks_at_warp_barrier(self) -> bool:
+        return self.is_parking and self.meeting is not None and is_warp_barrier(self.meeting.statement)
 
     @property
     def suspends(self) -> bool:

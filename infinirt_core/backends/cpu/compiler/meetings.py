@@ -10,7 +10,14 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from infinirt_core.backends.cpu.compiler.divergence import WHOLE_WARP, Divergence
-from infinirt_core.backends.cpu.compiler.flow import Block, Flow, Meeting, is_barrier, is_convergent
+from infinirt_core.backends.cpu.compiler.flow import (
+    Block,
+    Flow,
+    Meeting,
+    is_barrier,
+    is_convergent,
+    is_warp_barrier,
+)
 from infinirt_core.backends.ptx.syntax import Statement, integer, is_literal
 
 # The last operand of these names their members. Any other instruction takes the whole warp.
@@ -39,17 +46,21 @@ def _find_needed(flow: Flow, divergence: Divergence) -> Iterator[tuple[Block, Me
     guarded = {block.meeting.statement for block in flow.blocks if block.meeting}
     for block in flow.blocks:
         elsewhere = set().union(*(ahead[each] for each in divergence.waiting[block]))
-        gathered = set()
+        has_twins = sum(each.parks_at_warp_barrier for each in divergence.waiting[block]) > 1
+        # The sets of members that are known to be all here.
+        gathered: set[str] = set()
         for statement in block.statements if elsewhere else ():
             if is_convergent(statement) and (members := _members(statement, constants)):
                 # A barrier awaits even the lanes that only have some work to finish before they end.
-                is_needed = is_barrier(statement) or statement.opcode in elsewhere
-                if statement in guarded:
-                    gathered.add(members)
-                elif is_needed and gathered.isdisjoint((members, WHOLE_WARP)):
-                    gathered.add(members)
+                may_be_absent = is_barrier(statement) or statement.opcode in elsewhere
+                if statement not in guarded and may_be_absent and gathered.isdisjoint((members, WHOLE_WARP)):
+                    guarded.add(statement)
                     yield block, Meeting(statement, members)
+                if statement in guarded and not (has_twins and is_warp_barrier(statement)):
+                    gathered.add(members)
             gathered.difference_update(statement.results())
+            if statement.opcode == "activemask":
+                gathered.update(statement.results())
 
 
 def _members(statement: Statement, constants: dict[str, str]) -> str:

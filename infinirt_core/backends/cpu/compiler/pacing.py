@@ -15,7 +15,7 @@ from infinirt_core.backends.cpu.compiler.flow import Block, Flow, strong_compone
 from infinirt_core.backends.ptx.syntax import Address, Statement
 
 # So many instructions count as long work, as any loop does.
-_LONG = 128
+_LONG = 256
 
 # For each shared variable that has been read since the last barrier or yield, the instructions since then.
 _Ages: TypeAlias = dict[int, int]
@@ -33,11 +33,10 @@ def keep_warps_in_step(flow: Flow, mentions: Mapping[Statement, set[int]]) -> No
         ages: _Ages = {}
         for block in component:
             _merge(ages, entering[block])
-        first = component[0]
-        if len(component) > 1 or first in following[first]:
+        if _is_loop(component):
             ages = _pace_loop(flow, component, ages, accesses)
         else:
-            ages = _pace_block(flow, first, ages, accesses)
+            ages = _pace_block(flow, component[0], ages, accesses)
         for successor in (each for block in component for each in following[block]):
             _merge(entering[successor], ages)
     flow.update()
@@ -105,7 +104,19 @@ def _pace_loop(flow: Flow, loop: list[Block], ages: _Ages, accesses: _Accesses) 
                 flow.blocks.insert(flow.blocks.index(entry), pauses[entry])
             block.successors = [pauses.get(each, each) for each in block.successors]
     read = set().union(*(accesses.reads[each] for each in statements))
-    return dict.fromkeys(read, 0) | dict.fromkeys(ages, _LONG)
+    inner = {each: _LONG if _can_loop_without_reading(loop, each, accesses) else 0 for each in read}
+    return inner | dict.fromkeys(ages, _LONG)
+
+
+def _can_loop_without_reading(loop: list[Block], variable: int, accesses: _Accesses) -> bool:
+    rest = {block for block in loop if all(variable not in accesses.reads[each] for each in block.statements)}
+    following = {block: [each for each in block.successors if each in rest] for block in rest}
+    return any(map(_is_loop, strong_components(rest, following)))
+
+
+def _is_loop(component: list[Block]) -> bool:
+    """Every loop has a latch besides its head."""
+    return len(component) > 1
 
 
 def _merge(ages: _Ages, others: _Ages) -> None:

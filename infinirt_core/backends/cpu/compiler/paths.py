@@ -7,7 +7,14 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from infinirt_core.backends.cpu.compiler.divergence import Candidates
-from infinirt_core.backends.cpu.compiler.flow import Block, Flow, is_barrier, is_convergent, reachable
+from infinirt_core.backends.cpu.compiler.flow import (
+    Block,
+    Flow,
+    Meeting,
+    is_barrier,
+    is_convergent,
+    reachable,
+)
 from infinirt_core.backends.cpu.compiler.instructions import write_instruction
 from infinirt_core.backends.cpu.compiler.ir import Value, Variable, bits_of
 from infinirt_core.backends.cpu.compiler.warp import Operation, Warp
@@ -21,11 +28,12 @@ WARP_BEGINS, NEXT_WARP, WARP_ENDED = "warp_begins", "next_warp", "warp_ended"
 HAS_YIELDED = 0
 # With more blocks than this to choose from, jumps share their tests. Else code would grow as the square.
 _MOST_OWN_TESTS = 4
+_MOST_PARKINGS_IN_REGISTERS = 6
 
 
 class Surroundings(NamedTuple):
     """`all_lanes` are those that the warp has. Unless it `is_polled`, every barrier awaits the whole block,
-    and opens with one round of its warps. If warps can yield, it `is_barrier_shut` after a round where one did.
+    and opens with one round of its warps. After a round in which a warp yielded, `is_barrier_shut` holds.
     """
 
     all_lanes: Value
@@ -43,8 +51,11 @@ class Paths:
         self._waiting = warp.divergence.waiting
         self._arrivals = {block: Variable(self._ir, "i1", warp.lanes) for block in flow.blocks}
         self._has_meetings = any(block.meeting for block in flow.blocks)
-        # With meetings: the lanes that have not ended, and the parked lanes that a twin has released.
-        self._alive, self._released = (Variable(self._ir, "i1", warp.lanes) for _ in range(2))
+        # With meetings: the lanes that have not ended, and the members that each awaits at a `__syncwarp`.
+        self._alive, self._awaited = (
+            Variable(self._ir, "i1", warp.lanes),
+            Variable(self._ir, "i32", warp.lanes),
+        )
         # For each jump to the shared tests: its label, the first block to test, and the other occupied ones.
         self._shared_jumps: list[tuple[str, Block, set[Block]]] = []
         self._places: dict[Variable, int] = {}
@@ -56,7 +67,8 @@ class Paths:
     def write(self) -> None:
         self._ir.start(WARP_BEGINS)
         self._alive.set(self._around.all_lanes)
-        self._released.set(0)
+        self._awaited.set(0)
+        self._keep_parked_lanes_in_memory()
         self._ir.jump(_label(self._flow.blocks[0]))
         for block in self._flow.blocks[:-1]:
             self._ir.start(_label(block))
@@ -93,7 +105,7 @@ class Paths:
             lanes = self._arrivals[block].get()
             with self._ir.when(lanes.any(), is_rare=True):
                 reason = (
-                    f"the CPU cannot run a warp whose lanes wait at this {meeting.name} for lanes that wait at "
+                    f"the CPU cannot run a warp whose lanes wait at this {meeting.name} for lanes at "
                     "another barrier or collective, as in two arms of a branch"
                 )
                 self._warp.fail(meeting.statement, reason, lanes)
@@ -103,7 +115,7 @@ class Paths:
 
     def _leave(self, block: Block, mask: Value) -> None:
         if block.meeting is not None:
-            self._meet(block, mask)
+            self._meet(block, block.meeting, mask)
             return
         if not block.test:
             self._go(block, {block.successors[0]: mask})
@@ -188,45 +200,58 @@ class Paths:
 
     # Waiting for other lanes.
 
-    def _meet(self, block: Block, mask: Value) -> None:
+    def _keep_parked_lanes_in_memory(self) -> None:
+        """Their state is live nearly everywhere, so in registers it would cost phis in every block."""
+        parkings = [each for each in self._flow.blocks if each.is_parking]
+        if len(parkings) > _MOST_PARKINGS_IN_REGISTERS:
+            names = sorted(set().union(*(each.live_in for each in parkings)))
+            homes = [each for name in names for each in self._warp.homes[name] if each.lanes > 1]
+            for variable in (*homes, *(self._arrivals[each] for each in parkings)):
+                self._ir.emit(f'call void asm sideeffect "", "r"({variable.pointer})')
+
+    def _meet(self, block: Block, meeting: Meeting, mask: Value) -> None:
         """Let the lanes go on whose members have all come or ended, and park the rest."""
         ir, divergence, (met, parking) = self._ir, self._warp.divergence, block.successors
-        if divergence.gathers_all(block):
-            ready, can_meet = mask, ~(self._alive.get() & ~mask).any()
-            self._put(block, parking, mask)
+        members = self._warp.read(meeting.members, "i32")
+        if divergence.has_twins(block):
+            ready = self._release(mask)
         else:
-            ready = self._find_ready(block, mask)
-            can_meet = ready.any()
-            self._put(block, parking, mask & ~ready)
+            ready = self._find_complete(mask, mask, members)
+            if parking.parks_at_warp_barrier:
+                self._awaited.set(mask.select(ready.select(members.like(0), members), self._awaited.get()))
+        self._put(block, parking, mask & ~ready)
         if instead := divergence.instead_of_meeting(block):
-            ir.leave_if(can_meet, following := ir.name())
+            ir.leave_if(ready.any(), following := ir.name())
             self._run_first(instead)
             ir.start(following)
         self._put(block, met, ready)
         self._run_first(divergence.after_meeting(block))
 
-    def _find_ready(self, block: Block, mask: Value) -> Value:
-        """Lanes meet those that name the same members. Any that are at a twin are released from there."""
-        ir, warp, released = self._ir, self._warp, self._released.get()
-        present, members = mask, ir.constant("i32", 0)
-        for each in (block, *warp.divergence.twins(block)):
-            assert each.meeting is not None
-            lanes = mask if each is block else self._arrivals[each].get()
-            present, members = present | lanes, lanes.select(warp.read(each.meeting.members, "i32"), members)
-        ready, undecided = Variable(ir, "i1", warp.lanes), Variable(ir, "i1", warp.lanes)
-        ready.set(released)
-        undecided.set(mask)
+    def _release(self, mask: Value) -> Value:
+        """Lanes meet from any `__syncwarp`, and then await nobody. Return the lanes of `mask` that have."""
+        awaited = self._awaited.get()
+        complete = self._find_complete(mask, awaited.compare("ne", 0), awaited)
+        self._awaited.set(left := complete.select(0, awaited))
+        return mask & left.compare("eq", 0)
+
+    def _find_complete(self, mask: Value, present: Value, members: Value) -> Value:
+        """Present lanes that name the same members are a group. Return the complete groups of `mask`."""
+        ir, warp = self._ir, self._warp
+
+        def if_complete(group: Value, named: Value) -> Value:
+            return group & ~(named.regroup("i1") & self._alive.get() & ~group).any()
+
+        if members.lanes == 1:
+            return if_complete(present, members)
+        complete, undecided = Variable(ir, "i1", warp.lanes), ir.spill(mask)
+        complete.set(0)
         ir.jump(head := ir.name())
         ir.start(head)
-        named = members.lane(warp.first_lane(undecided.get()))
-        is_alike = members.compare("eq", named)
-        group = present & is_alike & ~released
-        is_complete = ~(named.regroup("i1") & self._alive.get() & ~group).any()
-        ready.set(ready.get() | group & is_complete)
+        is_alike = members.compare("eq", named := members.lane(warp.first_lane(undecided.get())))
+        complete.set(complete.get() | if_complete(present & is_alike, named))
         undecided.set(undecided.get() & ~is_alike)
         ir.leave_if(undecided.get().any(), head)
-        self._released.set(ready.get() & ~mask)
-        return ready.get() & mask
+        return complete.get()
 
     # Waiting for other warps.
 
@@ -237,7 +262,9 @@ class Paths:
         live = sorted(block.live_out | warp.divergence.kept(block))
         masks = [self._arrivals[each] for each in (block, *waiting) if self._waiting[block]]
         if self._has_meetings:
-            masks += self._alive, self._released
+            masks.append(self._alive)
+        if any(each.parks_at_warp_barrier for each in self._flow.blocks):
+            masks.append(self._awaited)
         if self._around.is_polled:
             self._arrive(barrier)
         elif block.yields:
