@@ -95,7 +95,7 @@ def _pace_block(flow: Flow, block: Block, ages: _Ages, accesses: _Accesses) -> _
 def _pace_loop(flow: Flow, loop: list[Block], ages: _Ages, accesses: _Accesses) -> _Ages:
     statements = [each for block in loop for each in block.statements]
     if any(accesses.writes[each] & ages.keys() for each in statements):
-        ages, pauses = {}, {}
+        ages, pauses = {}, dict[Block, Block]()
         for block in set(flow.blocks).difference(loop):
             for entry in set(block.successors).intersection(loop).difference(pauses):
                 pauses[entry] = Block(
