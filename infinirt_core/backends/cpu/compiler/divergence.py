@@ -27,12 +27,21 @@ def register_bits(kind: str) -> int:
 
 
 class Divergence:
-    """`specials` has the special registers that are not merely uniform. With one lane, all is uniform."""
+    """`specials` has the special registers that are not merely uniform. With one lane, all is uniform.
+
+    If it `is_speculative`, it holds only until some lanes have to park.
+    """
 
     def __init__(
-        self, flow: Flow, types: Mapping[str, str], specials: Mapping[str, Shape], lanes: int
+        self,
+        flow: Flow,
+        types: Mapping[str, str],
+        specials: Mapping[str, Shape],
+        lanes: int,
+        is_speculative: bool = False,
     ) -> None:
         self._flow, self._types, self._specials = flow, types, specials
+        self.is_speculative = is_speculative
         self._shapes: dict[str, Shape] = {}
         self.waiting: dict[Block, set[Block]] = {block: set() for block in flow.blocks}
         self._is_scalar = lanes == 1
@@ -40,7 +49,7 @@ class Divergence:
         inputs: dict[Statement, object] = {}
         while self._has_changed:
             self._has_changed = False
-            for block in flow.blocks:
+            for block in (each for each in flow.blocks if not (is_speculative and each.is_parking)):
                 kept = self.kept(block)
                 for statement in block.statements:
                     results = statement.results()
@@ -86,12 +95,14 @@ class Divergence:
     def after_meeting(self, block: Block) -> Candidates:
         """What runs when some lanes have all their members."""
         (met, parking), waiting = block.successors, self.waiting[block]
-        return [(met, waiting & {self._flow.exit} if self.gathers_all(block) else waiting | {parking})]
+        if self.gathers_all(block):
+            return [(met, waiting & {self._flow.exit})]
+        return [(met, waiting if self.is_speculative else waiting | {parking})]
 
     def instead_of_meeting(self, block: Block) -> Candidates:
         """What may run when no lane has all its members. Lanes are still parked at the exit in a deadlock."""
         exit, waiting = self._flow.exit, self.waiting[block]
-        if self.gathers_all(block) and waiting <= {exit}:
+        if self.is_speculative or (self.gathers_all(block) and waiting <= {exit}):
             return []
         if not block.is_parking:
             return self.candidates(block, block.successors[1:])

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import NamedTuple
 
 from infinirt_core.backends.cpu.compiler import strategy
@@ -14,14 +15,13 @@ from infinirt_core.backends.cpu.compiler.flatten import FRAME, SLOTS, Flattened,
 from infinirt_core.backends.cpu.compiler.flow import Flow
 from infinirt_core.backends.cpu.compiler.ir import LANES, Ir, Value, Variable
 from infinirt_core.backends.cpu.compiler.layouts import Layout
-from infinirt_core.backends.cpu.compiler.meetings import add_meetings
+from infinirt_core.backends.cpu.compiler.meetings import arrange_meetings, can_hand_over, is_worth_speculating
 from infinirt_core.backends.cpu.compiler.memory import SHARED_MARGIN
 from infinirt_core.backends.cpu.compiler.pacing import keep_warps_in_step
 from infinirt_core.backends.cpu.compiler.paths import (
     BARRIERS,
     HAS_YIELDED,
     NEXT_WARP,
-    WARP_BEGINS,
     WARP_ENDED,
     Paths,
     Surroundings,
@@ -65,15 +65,17 @@ class Translation:
         # An odd number of 16 bytes spreads the lanes' frames over the cache's sets.
         self._frame_bytes = flat.frame_bytes and (-(-flat.frame_bytes // 16) | 1) * 16
         keep_warps_in_step(flow, flat.shared_mentions)
-        specials = special_shapes(layout, self._frame_bytes)
-        divergence = Divergence(flow, flat.types, specials, LANES)
-        while add_meetings(flow, divergence):
-            divergence = Divergence(flow, flat.types, specials, LANES)
+        analyse = partial(Divergence, flow, flat.types, special_shapes(layout, self._frame_bytes), LANES)
+        divergence = arrange_meetings(flow, analyse)
+        self._speculative: Divergence | None = None
+        if not layout.is_checked and is_worth_speculating(flow):
+            speculative = analyse(is_speculative=True)
+            self._speculative = speculative if can_hand_over(flow, speculative, divergence) else None
         separate = {block: block.statements for block in flow.blocks}
         counts = Counter(name for each in flat.statements for name in each.results())
         written_once = {name for name, count in counts.items() if count == 1}
         for block in () if layout.is_checked else flow.blocks:
-            coalesce_loads(block, divergence, written_once)
+            coalesce_loads(block, self._speculative or divergence, written_once)
         self.is_by_thread = (
             not layout.is_checked
             and strategy.can_run_by_thread(flow)
@@ -278,18 +280,20 @@ class Translation:
             around = Surroundings(
                 all_lanes, context, self._is_polled(), is_barrier_shut, self._subject.locate
             )
-            paths = Paths(warp, self._flow, around)
-            for home in (each for homes in warp.homes.values() for each in homes):
-                home.set(0)  # Else what the last warp left would count as live.
+            copies = [Paths(warp, self._flow, around)]
+            if self._speculative is not None:
+                copies.insert(0, Paths(warp.under(self._speculative), self._flow, around, copies[0]))
+            labels = {0: copies[0].beginning}
+            for paths in copies:
+                paths.forget_last_warp()
+                labels |= paths.resumptions(is_fallback=paths is not copies[0])
             if self._suspends:
-                labels = {0: WARP_BEGINS} | {
-                    block.index + 1: label for block, label in paths.resumptions.items()
-                }
                 cases = " ".join(f"i32 {number}, label %{label}" for number, label in labels.items())
                 ir.emit(f"switch {context.load('i32')}, label %{NEXT_WARP} [{cases}]")
             else:
-                ir.jump(WARP_BEGINS)
-            paths.write()
+                ir.jump(labels[0])
+            for paths in copies:
+                paths.write()
             ir.start(WARP_ENDED)
             if self._suspends:
                 context.store(ir.constant("i32", -1))
@@ -299,7 +303,7 @@ class Translation:
                     ir.call("infinirt_barriers_progress", "void", 1, live)
             ir.jump(NEXT_WARP)
             ir.start(NEXT_WARP)
-        return paths.context_bytes * self._suspends
+        return max(paths.context_bytes for paths in copies) * self._suspends
 
     @contextmanager
     def _each_warp(self) -> Iterator[Value]:

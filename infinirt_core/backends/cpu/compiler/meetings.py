@@ -7,7 +7,7 @@ whatever path. That costs uniformity, so it is done only where some lanes may be
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from infinirt_core.backends.cpu.compiler.divergence import WHOLE_WARP, Divergence
 from infinirt_core.backends.cpu.compiler.flow import (
@@ -22,9 +22,39 @@ from infinirt_core.backends.ptx.syntax import Statement, integer, is_literal
 
 # The last operand of these names their members. Any other instruction takes the whole warp.
 _WITH_MEMBERS = {"shfl", "vote", "match", "redux", "elect", "bar"}
+# A second copy of a longer kernel would hold up its first launch too much.
+_MOST_STATEMENTS_TO_COPY = 1500
 
 
-def add_meetings(flow: Flow, divergence: Divergence) -> bool:
+def arrange_meetings(flow: Flow, analyse: Callable[[], Divergence]) -> Divergence:
+    """Return the analysis of the flow as it then is."""
+    divergence = analyse()
+    while _add_meetings(flow, divergence):
+        divergence = analyse()
+    return divergence
+
+
+def is_worth_speculating(flow: Flow) -> bool:
+    """Whether to start in a copy of the code that takes it that no lane parks.
+
+    Parked lanes fall behind in a loop, so its counters and addresses become vectors. Yet few ever park.
+    """
+    size = sum(len(block.statements) for block in flow.blocks)
+    return size <= _MOST_STATEMENTS_TO_COPY and any(block.meeting and block.depth for block in flow.blocks)
+
+
+def can_hand_over(flow: Flow, speculative: Divergence, general: Divergence) -> bool:
+    """Whether the general code can take over every register in the form that the speculative code has it."""
+    names = set().union(*(block.live_in for block in flow.blocks))
+    pairs = ((speculative.shape(name), general.shape(name)) for name in names)
+    return all(
+        given.is_exact and (given.offsets, given.wraps) == (taken.offsets, taken.wraps)
+        for given, taken in pairs
+        if taken.is_exact
+    )
+
+
+def _add_meetings(flow: Flow, divergence: Divergence) -> bool:
     """Return whether any was needed. If so `divergence` is stale, and the new one may call for more."""
     needed = list(_find_needed(flow, divergence))
     if not needed:

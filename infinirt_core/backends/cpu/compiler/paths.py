@@ -23,7 +23,7 @@ from infinirt_core.plugin.errors import UnsupportedError
 
 # Where a block's header holds its barriers. A warp's context starts with where it resumes, and its barrier.
 BARRIERS, _BARRIER_ID, _TICKET, _SAVED = 128, 4, 8, 12
-WARP_BEGINS, NEXT_WARP, WARP_ENDED = "warp_begins", "next_warp", "warp_ended"
+NEXT_WARP, WARP_ENDED = "next_warp", "warp_ended"
 # Where the header notes that a warp has yielded in this round.
 HAS_YIELDED = 0
 # With more blocks than this to choose from, jumps share their tests. Else code would grow as the square.
@@ -44,34 +44,50 @@ class Surroundings(NamedTuple):
 
 
 class Paths:
-    """`resumptions` are the labels at which a warp goes on, and `context_bytes` what it keeps meanwhile."""
+    """One copy of the code. A warp starts at `beginning`, and keeps `context_bytes` while others run.
 
-    def __init__(self, warp: Warp, flow: Flow, surroundings: Surroundings) -> None:
+    A speculative copy hands the warp over to its `fallback`, for good, when some lanes have to park.
+    """
+
+    def __init__(
+        self, warp: Warp, flow: Flow, surroundings: Surroundings, fallback: Paths | None = None
+    ) -> None:
         self._warp, self._ir, self._flow, self._around = warp, warp.ir, flow, surroundings
-        self._waiting = warp.divergence.waiting
+        self._waiting, self._fallback = warp.divergence.waiting, fallback
+        self._blocks = [each for each in flow.blocks[:-1] if not (fallback and each.is_parking)]
+        self.beginning = self._ir.name()
         self._arrivals = {block: Variable(self._ir, "i1", warp.lanes) for block in flow.blocks}
         self._has_meetings = any(block.meeting for block in flow.blocks)
         # With meetings: the lanes that have not ended, and the members that each awaits at a `__syncwarp`.
-        self._alive, self._awaited = (
-            Variable(self._ir, "i1", warp.lanes),
-            Variable(self._ir, "i32", warp.lanes),
-        )
+        self._alive = Variable(self._ir, "i1", warp.lanes)
+        self._awaited = Variable(self._ir, "i32", warp.lanes)
         # For each jump to the shared tests: its label, the first block to test, and the other occupied ones.
         self._shared_jumps: list[tuple[str, Block, set[Block]]] = []
         self._places: dict[Variable, int] = {}
         self.context_bytes = _SAVED
-        self.resumptions = {block: self._ir.name() for block in flow.blocks if block.suspends}
-        self._changed = self._find_changed() if self.resumptions else {}
+        self._changed = self._find_changed() if any(block.suspends for block in flow.blocks) else {}
         self._joins = self._find_joins() if warp.checker is not None else set()
 
+    def resumptions(self, is_fallback: bool) -> dict[int, str]:
+        """The label at which a warp goes on, for each number that it can leave in its context."""
+        meetings = [each for each in self._blocks if each.meeting]
+        handed_over = set(meetings).union(*(self._waiting[each] for each in meetings))
+        blocks = _in_order(reachable(handed_over)) if is_fallback else self._blocks
+        return {self._number(each): f"{self._label(each)}_resumed" for each in blocks if each.suspends}
+
+    def forget_last_warp(self) -> None:
+        """Else what that left in the registers would count as live."""
+        in_memory = self._keep_parked_lanes_in_memory()
+        for home in (each for homes in self._warp.homes.values() for each in homes if each not in in_memory):
+            home.set(0)
+
     def write(self) -> None:
-        self._ir.start(WARP_BEGINS)
+        self._ir.start(self.beginning)
         self._alive.set(self._around.all_lanes)
         self._awaited.set(0)
-        self._keep_parked_lanes_in_memory()
-        self._ir.jump(_label(self._flow.blocks[0]))
-        for block in self._flow.blocks[:-1]:
-            self._ir.start(_label(block))
+        self._ir.jump(self._label(self._flow.blocks[0]))
+        for block in self._blocks:
+            self._ir.start(self._label(block))
             mask = self._arrivals[block].get() if self._waiting[block] else self._around.all_lanes
             self._warp.enter(block, mask)
             if block in self._joins:
@@ -83,6 +99,12 @@ class Paths:
             self._leave(block, mask)
         self._write_shared_tests()
         self._write_exit()
+
+    def _label(self, block: Block) -> str:
+        return f"{self.beginning}_block{block.index}"
+
+    def _number(self, block: Block) -> int:
+        return 1 + block.index + (len(self._flow.blocks) if self._fallback else 0)
 
     def _write_statement(self, statement: Statement) -> None:
         try:
@@ -97,7 +119,7 @@ class Paths:
 
     def _write_exit(self) -> None:
         """Nothing is left that can run, so lanes that are still parked are in a deadlock."""
-        self._ir.start(_label(self._flow.exit))
+        self._ir.start(self._label(self._flow.exit))
         meetings = [
             (each, each.meeting) for each in _in_order(self._waiting[self._flow.exit]) if each.meeting
         ]
@@ -163,7 +185,7 @@ class Paths:
 
     def _run(self, block: Block, others: set[Block]) -> None:
         self._clear(self._waiting[block] - others)
-        self._ir.jump(_label(block))
+        self._ir.jump(self._label(block))
 
     def _clear(self, blocks: set[Block]) -> None:
         """A block's arrivals are stale wherever no lane can be waiting at it."""
@@ -185,13 +207,13 @@ class Paths:
 
         def test(block: Block, others: set[Block]) -> None:
             self._clear(occupied[block] - others)
-            ir.jump(f"test_{_label(block)}")
+            ir.jump(f"test_{self._label(block)}")
 
         for label, first, others in self._shared_jumps:
             ir.start(label)
             test(first, others)
         for block in _in_order(occupied):
-            ir.start(f"test_{_label(block)}")
+            ir.start(f"test_{self._label(block)}")
             if block is exit:
                 self._run(exit, occupied[exit])
             else:
@@ -200,20 +222,28 @@ class Paths:
 
     # Waiting for other lanes.
 
-    def _keep_parked_lanes_in_memory(self) -> None:
+    def _keep_parked_lanes_in_memory(self) -> set[Variable]:
         """Their state is live nearly everywhere, so in registers it would cost phis in every block."""
-        parkings = [each for each in self._flow.blocks if each.is_parking]
-        if len(parkings) > _MOST_PARKINGS_IN_REGISTERS:
-            names = sorted(set().union(*(each.live_in for each in parkings)))
-            homes = [each for name in names for each in self._warp.homes[name] if each.lanes > 1]
-            for variable in (*homes, *(self._arrivals[each] for each in parkings)):
-                self._ir.emit(f'call void asm sideeffect "", "r"({variable.pointer})')
+        parkings = [each for each in self._blocks if each.is_parking]
+        if len(parkings) <= _MOST_PARKINGS_IN_REGISTERS:
+            return set()
+        names = sorted(set().union(*(each.live_in for each in parkings)))
+        variables = [each for name in names for each in self._warp.homes[name] if each.lanes > 1]
+        variables += [self._arrivals[each] for each in parkings]
+        for variable in variables:  # LLVM leaves a variable in memory once its address has escaped.
+            self._ir.emit(f'call void asm sideeffect "", "r"({variable.pointer})')
+        return set(variables)
 
     def _meet(self, block: Block, meeting: Meeting, mask: Value) -> None:
         """Let the lanes go on whose members have all come or ended, and park the rest."""
         ir, divergence, (met, parking) = self._ir, self._warp.divergence, block.successors
         members = self._warp.read(meeting.members, "i32")
-        if divergence.has_twins(block):
+        if self._fallback is not None:
+            with ir.when((mask & ~self._find_complete(mask, mask, members)).any(), is_rare=True):
+                self._fallback._take_over(self, block, mask)
+                ir.start(ir.name())
+            ready = mask
+        elif divergence.has_twins(block):
             ready = self._release(mask)
         else:
             ready = self._find_complete(mask, mask, members)
@@ -226,6 +256,23 @@ class Paths:
             ir.start(following)
         self._put(block, met, ready)
         self._run_first(divergence.after_meeting(block))
+
+    def _take_over(self, speculative: Paths, block: Block, mask: Value) -> None:
+        """Go on from a block that the speculative copy has come to."""
+        source, waiting = speculative._warp, speculative._waiting[block]
+        for name in sorted(block.live_in | source.divergence.kept(block)):
+            held, homes, shape = source.held(name), self._warp.homes[name], source.divergence.shape(name)
+            if shape.is_exact and not shape.is_uniform and not self._warp.divergence.shape(name).is_exact:
+                homes[0].set(source.spread(held, shape).as_kind(homes[0].kind))
+            else:
+                for home, value in zip(homes, (held.value, *held.wraps), strict=False):
+                    home.set(value)
+        for each in _in_order(waiting - {self._flow.exit}):
+            self._arrivals[each].set(speculative._arrivals[each].get())
+        self._arrivals[block].set(mask)
+        self._alive.set(speculative._alive.get())
+        self._awaited.set(0)
+        self._run(block, waiting)
 
     def _release(self, mask: Value) -> Value:
         """Lanes meet from any `__syncwarp`, and then await nobody. Return the lanes of `mask` that have."""
@@ -263,7 +310,7 @@ class Paths:
         masks = [self._arrivals[each] for each in (block, *waiting) if self._waiting[block]]
         if self._has_meetings:
             masks.append(self._alive)
-        if any(each.parks_at_warp_barrier for each in self._flow.blocks):
+        if any(each.parks_at_warp_barrier for each in self._blocks):
             masks.append(self._awaited)
         if self._around.is_polled:
             self._arrive(barrier)
@@ -277,9 +324,9 @@ class Paths:
             self._place_of(home).store(
                 value.regroup("i32") if home.kind == "i1" and home.lanes > 1 else value
             )
-        context.store(ir.constant("i32", block.index + 1))
+        context.store(ir.constant("i32", self._number(block)))
         ir.jump(NEXT_WARP)
-        ir.start(self.resumptions[block])
+        ir.start(f"{self._label(block)}_resumed")
         if self._around.is_polled and barrier is not None and "arrive" not in barrier.modifiers:
             self._await_release(barrier)
         elif barrier is not None and self._around.is_barrier_shut is not None:
@@ -329,6 +376,8 @@ class Paths:
             block: {name for each in block.statements for name in each.results()} & homes
             for block in self._flow.blocks
         }
+        for block in (each for each in self._blocks if each.meeting and not self._fallback):
+            changed[block] = block.live_in | self._warp.divergence.kept(block)  # It may have taken them over.
         following = {
             block: [each for each, _ in self._warp.divergence.transitions(block)]
             for block in self._flow.blocks
@@ -362,10 +411,6 @@ class Paths:
             ):
                 joins.add(join)
         return joins
-
-
-def _label(block: Block) -> str:
-    return f"block{block.index}"
 
 
 def _in_order(blocks: Iterable[Block]) -> list[Block]:

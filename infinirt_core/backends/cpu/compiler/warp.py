@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -73,6 +74,13 @@ class Warp:
         self._kept: set[str] = set()
         self._is_in_a_loop = False
         self._origins: dict[str, Value] = {}
+
+    def under(self, divergence: Divergence) -> Warp:
+        """The same warp, with registers of its own in the shapes of another analysis."""
+        other = copy(self)
+        other.divergence = divergence
+        other.homes = {name: other._home(name) for name in self.homes}
+        return other
 
     def enter(self, block: Block, mask: Value) -> None:
         self.mask, self._held, self._kept = mask, {}, self.divergence.kept(block)
