@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping
+from typing import TypeAlias
 
 from infinirt_core.backends.cpu.compiler import shapes
 from infinirt_core.backends.cpu.compiler.flow import MATRIX_OPCODES, Block, Flow
@@ -15,6 +16,10 @@ _INTEGER_TYPE = re.compile(r"[sub](8|16|32|64)")
 _PER_THREAD = {"atom", "service", "mbarrier", "match", "elect", *MATRIX_OPCODES}
 # Shared memory starts at a multiple of this.
 SHARED_ALIGNMENT = 1024
+WHOLE_WARP = str((1 << LANES) - 1)
+
+# Each block that may run next, in the order to try them, with the blocks at which lanes then wait.
+Candidates: TypeAlias = list[tuple[Block, set[Block]]]
 
 
 def register_bits(kind: str) -> int:
@@ -22,12 +27,21 @@ def register_bits(kind: str) -> int:
 
 
 class Divergence:
-    """`specials` has the special registers that are not merely uniform. With one lane, all is uniform."""
+    """`specials` has the special registers that are not merely uniform. With one lane, all is uniform.
+
+    If it `is_speculative`, it holds only until some lanes have to park.
+    """
 
     def __init__(
-        self, flow: Flow, types: Mapping[str, str], specials: Mapping[str, Shape], lanes: int
+        self,
+        flow: Flow,
+        types: Mapping[str, str],
+        specials: Mapping[str, Shape],
+        lanes: int,
+        is_speculative: bool = False,
     ) -> None:
         self._flow, self._types, self._specials = flow, types, specials
+        self.is_speculative = is_speculative
         self._shapes: dict[str, Shape] = {}
         self.waiting: dict[Block, set[Block]] = {block: set() for block in flow.blocks}
         self._is_scalar = lanes == 1
@@ -35,7 +49,7 @@ class Divergence:
         inputs: dict[Statement, object] = {}
         while self._has_changed:
             self._has_changed = False
-            for block in flow.blocks:
+            for block in (each for each in flow.blocks if not (is_speculative and each.is_parking)):
                 kept = self.kept(block)
                 for statement in block.statements:
                     results = statement.results()
@@ -64,17 +78,50 @@ class Divergence:
     def is_divergent(self, block: Block) -> bool:
         return bool(block.test) and not self.shape(block.test).is_uniform
 
-    def candidates(self, block: Block, entered: list[Block]) -> list[tuple[Block, set[Block]]]:
-        """Once lanes have gone on to `entered`: each block that may run next, with those that then wait."""
+    def candidates(self, block: Block, entered: list[Block]) -> Candidates:
+        """What may run once lanes have gone on to `entered`."""
         occupied = sorted(self.waiting[block].union(entered), key=lambda each: each.index)
         last = max(map(occupied.index, entered))
         return [(each, set(occupied[place + 1 :])) for place, each in enumerate(occupied[: last + 1])]
 
+    def has_twins(self, block: Block) -> bool:
+        """Whether lanes parked here, at a `__syncwarp`, may meet lanes that are parked at another."""
+        return block.parks_at_warp_barrier and any(each.parks_at_warp_barrier for each in self.waiting[block])
+
+    def gathers_all(self, block: Block) -> bool:
+        """Whether every lane that has not ended is at this meeting when it takes place."""
+        return block.meeting is not None and block.meeting.members == WHOLE_WARP and not self.has_twins(block)
+
+    def after_meeting(self, block: Block) -> Candidates:
+        """What runs when some lanes have all their members."""
+        (met, parking), waiting = block.successors, self.waiting[block]
+        if self.gathers_all(block):
+            return [(met, waiting & {self._flow.exit})]
+        return [(met, waiting if self.is_speculative else waiting | {parking})]
+
+    def instead_of_meeting(self, block: Block) -> Candidates:
+        """What may run when no lane has all its members. Lanes are still parked at the exit in a deadlock."""
+        exit, waiting = self._flow.exit, self.waiting[block]
+        if self.is_speculative or (self.gathers_all(block) and waiting <= {exit}):
+            return []
+        if not block.is_parking:
+            return self.candidates(block, block.successors[1:])
+        passed_over = {each for each in (block, *waiting) if each.index <= block.index}
+        later = sorted(waiting - passed_over - {exit}, key=lambda each: each.index)
+        staying = passed_over | (waiting & {exit})
+        return [
+            *((each, staying.union(later[place + 1 :])) for place, each in enumerate(later)),
+            (exit, passed_over),
+        ]
+
     def transitions(self, block: Block) -> Iterator[tuple[Block, set[Block]]]:
-        for entered in (
-            [block.successors] if self.is_divergent(block) else [[each] for each in block.successors]
-        ):
-            yield from self.candidates(block, entered)
+        if block.meeting is not None:
+            yield from self.after_meeting(block) + self.instead_of_meeting(block)
+        elif self.is_divergent(block):
+            yield from self.candidates(block, block.successors)
+        else:
+            for successor in block.successors:
+                yield from self.candidates(block, [successor])
 
     def address_shape(self, address: Address, space: str) -> Shape:
         """The shape of the address as a 64-bit pointer."""
