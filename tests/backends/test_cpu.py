@@ -61,14 +61,14 @@ def test_workers_need_no_gil(cpu):
     ("code", "cause"),
     [
         ("*x = tex1Dfetch<float>(1, 0);", r"textures and surfaces \(tex\.1d"),
-        ('asm volatile("wgmma.fence.sync.aligned;");', r"matrix instructions \(wgmma"),
+        ('asm volatile("wgmma.fence.sync.aligned;");', r"warpgroups' matrix instructions \(wgmma"),
         ('asm volatile("barrier.cluster.arrive;");', r"clusters \(barrier\.cluster"),
         ('asm volatile("stacksave.u64 %0;" : "=l"(*(long*)x));', "`stacksave"),
     ],
 )
 def test_what_needs_a_gpu_is_refused_by_name_and_line(cpu, code, cause):
     with pytest.raises(rt.UnsupportedError, match=f"f at mine.cu:2: the CPU cannot run {cause}"):
-        cpu.compile(f"__global__ void f(float* x) {{\n{code} }}", filename="mine.cu")
+        cpu.compile(f"__global__ void f(float* x) {{\n{code} }}", filename="mine.cu").kernel("f")
 
 
 @pytest.mark.parametrize(

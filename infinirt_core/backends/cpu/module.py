@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import ctypes
+import hashlib
 import json
 import os
 import threading
 from array import array
-from collections.abc import Sequence
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from infinirt_core.backends.cpu import limits
 from infinirt_core.backends.cpu.compiler import machine
 from infinirt_core.backends.cpu.compiler.layouts import Layout
 from infinirt_core.backends.ptx.program import Program
@@ -22,9 +24,11 @@ from infinirt_core.plugin._threads.bodies import free_function, new_function
 from infinirt_core.plugin.cache import cached_outputs, digest_of_files
 from infinirt_core.plugin.errors import UnsupportedError
 
-# Kernels see the GPU whose results the CPU is tested against, and may use as much shared memory as on it.
+if TYPE_CHECKING:
+    from infinirt_core.backends.cpu.compiler.kernel import Translation
+
+# Kernels see the GPU whose results the CPU is tested against.
 ARCHITECTURE = 90
-SHARED_BYTES = 227 << 10
 # For each kernel's handle, its module, its unit and its symbol there.
 owners: dict[int, tuple[PtxModule, Unit, str]] = {}
 
@@ -45,17 +49,18 @@ class PtxModule:
         self._code: list[machine.LoadedCode] = []
         self._storage: dict[tuple[Unit, str], tuple[int, int]] = {}
         self._memory: list[object] = []
-        self._admitted: set[Unit] = set()
-        self._admit(program.units[0])
+        limits.check_unit(program.units[0])
 
     def kernel(self, name: str) -> KernelInfo:
         unit, symbol = found = self._program.kernel(name)
         with self._lock:
             if found not in self._kernels:
-                self._admit(unit)
+                if unit.instance:
+                    limits.check_unit(unit)
+                _refuse_what_cannot_run(unit, symbol)
                 handle = new_function(0, 0)
                 self._kernels[found] = unit.describe(
-                    symbol, handle=handle, max_shared=SHARED_BYTES, specializes=True
+                    symbol, handle=handle, max_shared=limits.dynamic_shared(unit, symbol), specializes=True
                 )
                 owners[handle] = self, unit, symbol
             return self._kernels[found]
@@ -63,6 +68,7 @@ class PtxModule:
     def specialize(self, unit: Unit, symbol: str, layout: Layout) -> int:
         with self._lock:
             if (unit, symbol, layout) not in self._functions:
+                limits.check_launch(unit, symbol)
                 self._functions[unit, symbol, layout] = self._load(unit, symbol, layout)
             return self._functions[unit, symbol, layout]
 
@@ -79,21 +85,11 @@ class PtxModule:
             code.close()
         self._memory.clear()
 
-    def _admit(self, unit: Unit) -> None:
-        if unit not in self._admitted:
-            (refusal,) = cached_outputs(
-                ["cpu refusal", unit.digest, _translators()], partial(_find_refusal, unit)
-            )
-            if refusal:
-                raise UnsupportedError(refusal.decode())
-            self._admitted.add(unit)
-
     @reading_ptx()
     def _load(self, unit: Unit, symbol: str, layout: Layout) -> int:
-        key = ["cpu code", unit.digest, symbol, repr(layout), _translators(), *machine.identity()]
-        code, names = cached_outputs(key, partial(_build, unit, symbol, layout))
+        code, names = _machine_code(unit, symbol, layout)
         self._code.append(loaded := machine.LoadedCode(code))
-        if table := [word for name in json.loads(names) for word in self._locate(unit, name)]:
+        if table := [word for name in names for word in self._locate(unit, name)]:
             ctypes.memmove(loaded.address("variables"), array("Q", table).tobytes(), 8 * len(table))
         sizes = [each.size for each in self._kernels[unit, symbol].params or ()]
         slots = (
@@ -128,19 +124,37 @@ def _translators() -> str:
 
 
 @reading_ptx()
-def _find_refusal(unit: Unit) -> list[bytes]:
-    from infinirt_core.backends.cpu.compiler.translation import find_refusal
+def _refuse_what_cannot_run(unit: Unit, symbol: str) -> None:
+    def find() -> list[bytes]:
+        from infinirt_core.backends.cpu.compiler.translation import find_refusal
 
-    return [find_refusal(unit, _toolchain()).encode()]
+        return [find_refusal(unit, symbol, _toolchain()).encode()]
+
+    if refusal := cached_outputs(["cpu refusal", unit.digest, symbol, _translators()], find)[0]:
+        raise UnsupportedError(refusal.decode())
 
 
-def _build(unit: Unit, symbol: str, layout: Layout) -> Sequence[bytes]:
-    from infinirt_core.backends.cpu.compiler.translation import translate
+def _machine_code(unit: Unit, symbol: str, layout: Layout) -> tuple[bytes, list[str]]:
+    """It comes with the names of its variables. It is stored by its IR, which other edits to a file leave alone."""
 
-    translation = translate(unit, symbol, layout, machine.host().enabled, _toolchain())
-    return machine.build(translation.text, machine.host(), translation.is_by_thread), json.dumps(
-        translation.variables
-    ).encode()
+    @cache
+    def translation() -> Translation:
+        from infinirt_core.backends.cpu.compiler.translation import translate
+
+        return translate(unit, symbol, layout, machine.host().enabled, _toolchain())
+
+    def describe() -> list[bytes]:
+        return [
+            hashlib.sha256(translation().text.encode()).digest(),
+            json.dumps(translation().variables).encode(),
+        ]
+
+    def build() -> list[bytes]:
+        return [machine.build(translation().text, machine.host(), translation().is_by_thread)]
+
+    tools = _translators(), *machine.identity()
+    digest, names = cached_outputs(["cpu translation", unit.digest, symbol, repr(layout), *tools], describe)
+    return cached_outputs(["cpu code", digest.hex(), *tools], build)[0], json.loads(names)
 
 
 def _toolchain() -> tuple[str, ...]:

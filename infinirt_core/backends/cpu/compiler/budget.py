@@ -8,13 +8,14 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from infinirt_core.backends.cpu.compiler.divergence import Divergence
 from infinirt_core.backends.cpu.compiler.flow import MATRIX_OPCODES, Flow
 from infinirt_core.backends.ptx.syntax import Address, Statement
 
-# LLVM's time for a kernel, a block, a call and a statement on scalars, where a plain one on vectors takes 1.
-_BUDGET, _BLOCK, _CALL, _SCALAR = 2400, 2.0, 0.3, 0.2
+# LLVM's time for a block, a call and a statement on scalars, where a plain one on vectors takes 1.
+_BLOCK, _CALL, _SCALAR = 2.0, 0.4, 0.2
 _COSTS = {
     **dict.fromkeys(
         ("cvt", "setp", "set", "min", "max", "shfl", "prmt", "bfe", "bfi", "sqrt", "rcp", "rsqrt"), 2
@@ -27,14 +28,23 @@ _HALVES = {"f16": 8, "bf16": 8, "f16x2": 16, "bf16x2": 16}
 _MOST_LIVE = 3000
 
 
-def choose_calls(flow: Flow, divergence: Divergence, is_checked: bool) -> set[Statement]:
+class Budget(NamedTuple):
+    cost: int
+    calls_accesses: bool = False
+
+
+# For a kernel; for a copy of it that seldom runs; and for checking mode, whose checks take most of the time.
+USUAL, SELDOM_RUN, CHECKED = Budget(2200), Budget(300), Budget(300, calls_accesses=True)
+
+
+def choose_calls(flow: Flow, divergence: Divergence, budget: Budget) -> set[Statement]:
     """The statements to call. The innermost loops are written out first, and in those the cheapest statements."""
-    called, candidates, left = set(), [], _BUDGET - _BLOCK * len(flow.blocks)
+    called, candidates, left = set(), [], budget.cost - _BLOCK * len(flow.blocks)
     for block in flow.blocks:
         for statement in block.statements:
             is_access = any(isinstance(each, Address) for each in statement.operands)
             # These make a long call anyway.
-            if statement.opcode in MATRIX_OPCODES or (is_checked and is_access):
+            if statement.opcode in MATRIX_OPCODES or (budget.calls_accesses and is_access):
                 called.add(statement)
             elif cost := _cost(statement, divergence):
                 candidates.append((block.depth, cost, statement))
@@ -73,7 +83,9 @@ def _cost(statement: Statement, divergence: Divergence) -> float:
     )
     if statement.opcode in ("ld", "st") and address is not None:
         elements = len(results or statement.sources()[1:]) or 1
-        return 0 if address.is_uniform else elements * (3 if address.is_exact else 6)
+        return (
+            0 if address.is_uniform else elements * (8 if address.is_scattered or not address.is_exact else 3)
+        )
     if address is None and not any(_vectors(results, divergence)):
         return 0
     kind = modifiers[-1] if modifiers else ""

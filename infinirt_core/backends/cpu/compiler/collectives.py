@@ -48,15 +48,20 @@ def _shuffle(op: Operation) -> list[Value]:
         else lanes.binary({"up": "sub", "down": "add", "bfly": "xor"}[mode], operand)
     )
     is_valid = source.compare("sge" if mode == "up" else "sle", last)
-    return [_permute(op, value, is_valid.select(source, lanes)), is_valid]
+    return [_permute(value, is_valid.select(source, lanes)), is_valid]
 
 
-def _permute(op: Operation, value: Value, sources: Value) -> Value:
-    ir, halves = op.ir, (range(16), range(16, 32))
+def _permute(value: Value, sources: Value) -> Value:
+    ir, halves = value.ir, (range(16), range(16, 32))
     if "avx512f" in ir.features:
         low, high = map(value.pick, halves)
         name = "llvm.x86.avx512.vpermi2var.d.512"
         return ir.join([ir.call(name, "i32", 16, low, sources.pick(half), high) for half in halves])
+    return ir.call_outlined("permute", _permute_by_lane, value, sources)
+
+
+def _permute_by_lane(value: Value, sources: Value) -> Value:
+    ir = value.ir
     values, places = ir.spill(value), ir.spill(sources)
     with ir.count(0, ir.constant("i64", LANES)) as lane:
         places.item(lane).store(ir.indexed(values, ir.indexed(places, lane)))

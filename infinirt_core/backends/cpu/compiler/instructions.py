@@ -19,6 +19,7 @@ from infinirt_core.backends.cpu.compiler import (
 from infinirt_core.backends.cpu.compiler.ir import Value, Variable
 from infinirt_core.backends.cpu.compiler.memory import Place, space_of
 from infinirt_core.backends.cpu.compiler.warp import Operation
+from infinirt_core.backends.cpu.workers.checks import ATOMIC, WRITES
 from infinirt_core.backends.ptx.syntax import (
     DIRECTIVE,
     LABEL,
@@ -90,7 +91,9 @@ def _memory_barrier(op: Operation) -> list[Value] | None:
     if action in ("", "pending_count") or op.has("expect_tx"):
         op.refuse()
     place = next(at for at, each in enumerate(op.operands) if isinstance(each, Address))
-    address = Place(op, op.operands[place], space_of(op)).addresses()
+    word = Place(op, op.operands[place], space_of(op))
+    word.check(8, ATOMIC | WRITES)
+    address = word.addresses()
     value = op.read([*op.operands[place + 1 :], "1"][0], "b64")
     op.warp.check("synchronize", op.statement, "i64 0")
     if action.endswith("wait"):

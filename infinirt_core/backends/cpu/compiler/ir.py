@@ -213,21 +213,20 @@ class Variable:
     """A place on the stack, which LLVM turns into registers unless it is indexed or `stays_in_memory`."""
 
     def __init__(self, ir: Ir, kind: str, lanes: int = 1, stays_in_memory: bool = False) -> None:
-        self.kind, self.lanes, self._manner = kind, lanes, "volatile " * stays_in_memory
+        self.kind, self.lanes, self.stays_in_memory = kind, lanes, stays_in_memory
+        self._manner = "volatile " * stays_in_memory
+        self._aligned = f"align {min(max(bits_of(kind) * lanes // 8, 1), 64)}"
         self.pointer = Value(ir, ir.name("%"), "ptr")
-        ir.allocas.append(
-            f"{self.pointer.text} = alloca {type_text(kind, lanes)}, align {64 if lanes > 1 else 8}"
-        )
+        ir.allocas.append(f"{self.pointer.text} = alloca {type_text(kind, lanes)}, {self._aligned}")
 
     def get(self) -> Value:
-        return self.pointer.ir.value(
-            f"load {self._manner}{type_text(self.kind, self.lanes)}, {self.pointer}", self.kind, self.lanes
-        )
+        text = f"load {self._manner}{type_text(self.kind, self.lanes)}, {self.pointer}, {self._aligned}"
+        return self.pointer.ir.value(text, self.kind, self.lanes)
 
     def set(self, value: Like) -> None:
         ir = self.pointer.ir
         value = value if isinstance(value, Value) else ir.constant(self.kind, value)
-        ir.emit(f"store {self._manner}{value.spread(self.lanes)}, {self.pointer}")
+        ir.emit(f"store {self._manner}{value.spread(self.lanes)}, {self.pointer}, {self._aligned}")
 
     def item(self, index: Value) -> Value:
         return self.pointer.at(index * (bits_of(self.kind) // 8))

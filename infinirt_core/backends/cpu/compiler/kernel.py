@@ -9,6 +9,7 @@ from functools import partial
 from typing import NamedTuple
 
 from infinirt_core.backends.cpu.compiler import strategy
+from infinirt_core.backends.cpu.compiler.budget import CHECKED, SELDOM_RUN, USUAL
 from infinirt_core.backends.cpu.compiler.coalescing import coalesce_loads
 from infinirt_core.backends.cpu.compiler.divergence import SHARED_ALIGNMENT, Divergence
 from infinirt_core.backends.cpu.compiler.flatten import FRAME, SLOTS, Flattened, slot_count
@@ -85,9 +86,8 @@ class Translation:
             for block, statements in separate.items():
                 block.statements = statements
             divergence = Divergence(flow, flat.types, {}, 1)
-        self._warp = Warp(
-            self._ir, flow, divergence, flat.types, 1 if self.is_by_thread else LANES, layout.is_checked
-        )
+        budget = CHECKED if layout.is_checked else USUAL if self._speculative is None else SELDOM_RUN
+        self._warp = Warp(self._ir, flow, divergence, flat.types, 1 if self.is_by_thread else LANES, budget)
         self._warp.fail, self._warp.check = self._fail, self._check
         self._suspends = any(block.suspends for block in flow.blocks)
         self._is_resident = layout.is_cooperative and self._suspends
@@ -284,7 +284,7 @@ class Translation:
             )
             copies = [Paths(warp, self._flow, around)]
             if self._speculative is not None:
-                copies.insert(0, Paths(warp.under(self._speculative), self._flow, around, copies[0]))
+                copies.insert(0, Paths(warp.under(self._speculative, USUAL), self._flow, around, copies[0]))
             labels = {0: copies[0].beginning}
             for paths in copies:
                 paths.forget_last_warp()
@@ -367,7 +367,9 @@ class Translation:
         ir, warp = self._ir, self._warp
         if warp.checker is not None:
             known = warp.checker, ir.string(self._subject.locate(statement)), warp.number, warp.ballot()
-            ir.return_if(ir.call(f"infinirt_check_{name}", "i32", 1, *known, *arguments))
+            status = ir.call(f"infinirt_check_{name}", "i32", 1, *known, *arguments)
+            if name != "synchronize":  # It finds no fault, and a branch at each would slow LLVM down.
+                ir.return_if(status)
 
 
 def _quotient(small: Value, divisor: Value) -> Value:

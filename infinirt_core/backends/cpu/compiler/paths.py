@@ -64,6 +64,7 @@ class Paths:
         # For each jump to the shared tests: its label, the first block to test, and the other occupied ones.
         self._shared_jumps: list[tuple[str, Block, set[Block]]] = []
         self._places: dict[Variable, int] = {}
+        self._in_context: set[Variable] = set()
         self.context_bytes = _SAVED
         self._changed = self._find_changed() if any(block.suspends for block in flow.blocks) else {}
         self._joins = self._find_joins() if warp.checker is not None else set()
@@ -79,7 +80,11 @@ class Paths:
         """Else what that left in the registers would count as live."""
         in_memory = self._keep_parked_lanes_in_memory()
         for home in (each for homes in self._warp.homes.values() for each in homes if each not in in_memory):
-            home.set(0)
+            if not home.stays_in_memory:
+                home.set(0)
+            elif self._changed and self._fallback is None:  # In the context, it needs no saving.
+                home.pointer = self._place_of(home)
+                self._in_context.add(home)
 
     def write(self) -> None:
         self._ir.start(self.beginning)
@@ -306,7 +311,8 @@ class Paths:
         """Save what the warp needs, run the others, and come back. Return the mask."""
         ir, warp, context, barrier = self._ir, self._warp, self._around.context, block.barrier
         waiting = _in_order(self._waiting[block] - {self._flow.exit})
-        live = sorted(block.live_out | warp.divergence.kept(block))
+        names = sorted(block.live_out | warp.divergence.kept(block))
+        live = [name for name in names if warp.homes[name][0] not in self._in_context]
         masks = [self._arrivals[each] for each in (block, *waiting) if self._waiting[block]]
         if self._has_meetings:
             masks.append(self._alive)

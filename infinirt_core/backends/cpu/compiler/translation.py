@@ -1,4 +1,4 @@
-"""The compiler's two entrances: what it refuses of a unit, and the IR of one kernel."""
+"""The compiler's two entrances: what it refuses of a kernel, and the kernel's IR."""
 
 from __future__ import annotations
 
@@ -16,12 +16,11 @@ from infinirt_core.backends.rtc.names import split_params
 _REFUSALS_SHOWN = 5
 
 
-def find_refusal(unit: Unit, toolchain: tuple[str, ...]) -> str:
-    """Why the CPU cannot run the unit's kernels, if it cannot. `toolchain` has the compiler's folders."""
+def find_refusal(unit: Unit, symbol: str, toolchain: tuple[str, ...]) -> str:
+    """Why the CPU cannot run a kernel, if it cannot. `toolchain` has the compiler's folders."""
     found = {
         f"{_locate(unit, symbol, toolchain, statement)}: the CPU cannot run {what}": None
-        for symbol, kernel in unit.parsed.kernels.items()
-        for statement, what in refusals(unit.parsed, kernel)
+        for statement, what in refusals(unit.parsed, unit.parsed.kernels[symbol])
     }
     return "\n".join(list(found)[:_REFUSALS_SHOWN])
 

@@ -10,7 +10,7 @@ from copy import copy
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
-from infinirt_core.backends.cpu.compiler.budget import choose_calls, choose_in_memory
+from infinirt_core.backends.cpu.compiler.budget import Budget, choose_calls, choose_in_memory
 from infinirt_core.backends.cpu.compiler.divergence import Divergence, register_bits
 from infinirt_core.backends.cpu.compiler.flow import Block, Flow
 from infinirt_core.backends.cpu.compiler.ir import LANES, Ir, Value, Variable, bits_of
@@ -64,33 +64,36 @@ class Warp:
     check: Callable[..., None]
 
     def __init__(
-        self, ir: Ir, flow: Flow, divergence: Divergence, types: dict[str, str], lanes: int, is_checked: bool
+        self, ir: Ir, flow: Flow, divergence: Divergence, types: dict[str, str], lanes: int, budget: Budget
     ) -> None:
-        self.ir, self.divergence, self.types, self.lanes = ir, divergence, types, lanes
+        self.ir, self._flow, self.types, self.lanes = ir, flow, types, lanes
         self.specials: dict[str, Callable[[], Value]] = {}
         self.statements = [each for block in flow.blocks for each in block.statements]
         self.definitions: dict[str, list[Statement]] = {}
         for statement in self.statements:
             for name in statement.results():
                 self.definitions.setdefault(name, []).append(statement)
-        self.called = choose_calls(flow, divergence, is_checked) if lanes > 1 else set()
-        self._in_memory = choose_in_memory(flow, divergence, self.called)
-        self.homes = {
-            name: self._home(name) for name in sorted(set().union(*(each.live_in for each in flow.blocks)))
-        }
-        self._places = self.homes | self._place_temporaries(flow)
+        self._place_registers(divergence, budget)
         self.has_raw_nans = self._find_raw_nans()
         self._held: dict[str, Held] = {}
         self._kept: set[str] = set()
         self._is_in_a_loop = False
         self._origins: dict[str, Value] = {}
 
-    def under(self, divergence: Divergence) -> Warp:
+    def under(self, divergence: Divergence, budget: Budget) -> Warp:
         """The same warp, with registers of its own in the shapes of another analysis."""
         other = copy(self)
-        other.divergence = divergence
-        other.homes = {name: other._home(name) for name in self.homes}
+        other._place_registers(divergence, budget)
         return other
+
+    def _place_registers(self, divergence: Divergence, budget: Budget) -> None:
+        flow, self.divergence = self._flow, divergence
+        self.called = choose_calls(flow, divergence, budget) if self.lanes > 1 else set()
+        self._in_memory = choose_in_memory(flow, divergence, self.called)
+        self.homes = {
+            name: self._home(name) for name in sorted(set().union(*(each.live_in for each in flow.blocks)))
+        }
+        self._places = self.homes | self._place_temporaries(flow)
 
     def enter(self, block: Block, mask: Value) -> None:
         self.mask, self._held, self._kept = mask, {}, self.divergence.kept(block)
@@ -127,7 +130,7 @@ class Warp:
         own = Variable(
             self.ir, kind_of(self.types[name]), 1 if shape.is_exact else LANES, name in self._in_memory
         )
-        return [own, *(Variable(self.ir, "i32") for _ in shape.wraps)]
+        return [own, *(Variable(self.ir, "i32", 1, own.stays_in_memory) for _ in shape.wraps)]
 
     def _place_temporaries(self, flow: Flow) -> dict[str, list[Variable]]:
         """Registers in memory that no block passes to another take turns at a few places, to stay in the cache."""

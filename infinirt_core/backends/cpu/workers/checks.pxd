@@ -1,4 +1,16 @@
 from infinirt_core.backends.cpu.workers.services cimport MESSAGE_BYTES, Barriers, Message, fail
+from infinirt_core.plugin._threads.posix cimport SYS_futex, syscall
+
+cdef extern from "linux/futex.h":
+    enum:
+        FUTEX_CMP_REQUEUE_PRIVATE
+        FUTEX_WAKE_OP_PRIVATE
+        FUTEX_OP_ADD
+
+cdef enum:
+    # No system has smaller pages.
+    PAGE_BYTES = 4096
+    KNOWN_PAGES = 64
 
 cpdef enum:
     # The kinds of an access.
@@ -32,6 +44,8 @@ cdef struct Checker:
     size_t shared, shared_bytes, frames, frame_bytes, slots, slot_bytes, variable_count
     size_t* variables
     long long* ranges
+    # Some pages that have proved readable, and some that have proved writable.
+    size_t known_pages[2][KNOWN_PAGES]
     # Epochs count the points at which threads have met, or may have: the block's, and each warp's.
     unsigned int fences
     unsigned int warp_epochs[32]

@@ -4,17 +4,29 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from cython.cimports.libc.errno import EFAULT, errno
 from cython.cimports.libc.stdio import snprintf
 from cython.cimports.libc.string import memset
 
 if TYPE_CHECKING:
-    from cython.cimports.infinirt_core.backends.cpu.workers.checks import Checker, Range, Shadow, Visit
+    from cython.cimports.infinirt_core.backends.cpu.workers.checks import (
+        FUTEX_CMP_REQUEUE_PRIVATE,
+        FUTEX_OP_ADD,
+        FUTEX_WAKE_OP_PRIVATE,
+        KNOWN_PAGES,
+        PAGE_BYTES,
+        Checker,
+        Range,
+        Shadow,
+        Visit,
+    )
     from cython.cimports.infinirt_core.backends.cpu.workers.services import (
         MESSAGE_BYTES,
         Barriers,
         Message,
         fail,
     )
+    from cython.cimports.infinirt_core.plugin._threads.posix import SYS_futex, syscall
 
     from infinirt_core import cython_types as cython
 else:
@@ -146,6 +158,35 @@ def _is_own(checker: cython.pointer[Checker], address: cython.size_t, size: cyth
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
+def _is_mapped(
+    checker: cython.pointer[Checker], address: cython.size_t, writes: cython.size_t
+) -> cython.bint:
+    """Whether the process may make the access. A futex call can try it, and fails where it would crash.
+
+    One compares a word, and the other adds zero to it atomically. A thread that waits there looks again.
+    """
+    page: cython.size_t = address // PAGE_BYTES
+    known: cython.pointer[cython.size_t] = checker.known_pages[writes] + page % KNOWN_PAGES
+    if known[0] == page:
+        return True
+    own: cython.int = 0
+    word: cython.size_t = address - address % 4
+    outcome: cython.long = (
+        syscall(
+            SYS_futex, cython.address(own), FUTEX_WAKE_OP_PRIVATE, 0, cython.NULL, word, FUTEX_OP_ADD << 28
+        )
+        if writes
+        else syscall(SYS_futex, word, FUTEX_CMP_REQUEUE_PRIVATE, 0, cython.NULL, cython.address(own), 0)
+    )
+    if outcome < 0 and errno == EFAULT:
+        return False
+    known[0] = page
+    return True
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
 def _strays(
     checker: cython.pointer[Checker],
     address: cython.size_t,
@@ -153,11 +194,14 @@ def _strays(
     kind: cython.size_t,
     message: cython.p_char,
 ) -> cython.bint:
-    if address < 4096:
+    if address < PAGE_BYTES:
         snprintf(message, MESSAGE_BYTES, " %s through a null pointer", _verb(kind))
         return True
     if checker.ranges == cython.NULL or checker.ranges[0] < 0:
-        return False
+        if _is_mapped(checker, address, kind & WRITES):
+            return False
+        snprintf(message, MESSAGE_BYTES, " %s through a wild pointer, %#zx", _verb(kind), address)
+        return True
     nearest: cython.pointer[Range] = cython.NULL
     least: cython.size_t = 0
     index: cython.longlong

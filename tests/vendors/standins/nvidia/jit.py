@@ -64,9 +64,6 @@ class Module(PtxModule):
         self.unit = unit
         super().__init__(Program(unit))
 
-    def _admit(self, unit):
-        """A kernel that the CPU cannot run is refused at its launch, so that the module's others run."""
-
     def body(self, symbol, is_cooperative):
         self.kernel(symbol)
         layout = Layout("any", has_few_threads=True, is_cooperative=is_cooperative)
