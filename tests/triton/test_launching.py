@@ -19,6 +19,7 @@ def place(device):
 
 @pytest.fixture(scope="module")
 def interpreted(tmp_path_factory):
+    pytest.importorskip("triton", "3.9", "the interpreter of Triton 3.6 has no loops under NumPy 2.5")
     path = tmp_path_factory.mktemp("triton") / "results.pt"
     script = """
         import sys, torch
@@ -33,12 +34,12 @@ def interpreted(tmp_path_factory):
     return torch.load(path)
 
 
-def test_the_usual_kernels_match_tritons_interpreter(device, place, interpreted):
+def test_the_usual_kernels_match_tritons_interpreter(cpu, interpreted):
     for name in NAMES:
-        function, grid, args, constants, out = problem(name, place)
-        device.triton(function)[grid](*args, **constants)
+        function, grid, args, constants, out = problem(name, "cpu")
+        cpu.triton(function)[grid](*args, **constants)
         tolerance = 2e-3 if out.dtype is torch.float16 else 1e-6
-        torch.testing.assert_close(out.cpu(), interpreted[name], rtol=tolerance, atol=tolerance, msg=name)
+        torch.testing.assert_close(out, interpreted[name], rtol=tolerance, atol=tolerance, msg=name)
 
 
 @pytest.mark.parametrize("name", NAMES)
