@@ -27,11 +27,6 @@ __global__ void product(const half* a, const half* b, float* c, int n) {
 }"""
 
 
-@pytest.fixture
-def cpu():
-    return rt.device("cpu")
-
-
 @pytest.mark.parametrize("batch", matrix_forms.batches(), ids=lambda batch: "-".join(batch[0].kinds))
 def test_each_form_gives_an_h100s_bits(cpu, batch):
     answers, expected = matrix_forms.run(cpu, batch), matrix_forms.gpu_answers()

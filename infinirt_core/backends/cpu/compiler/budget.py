@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from infinirt_core.backends.cpu.compiler.divergence import Divergence
 from infinirt_core.backends.cpu.compiler.flow import MATRIX_OPCODES, Flow
+from infinirt_core.backends.cpu.compiler.shapes import Shape
 from infinirt_core.backends.ptx.syntax import Address, Statement
 
 # LLVM's time for a block, a call and a statement on scalars, where a plain one on vectors takes 1.
@@ -26,6 +27,7 @@ _COSTS = {
 _HALVES = {"f16": 8, "bf16": 8, "f16x2": 16, "bf16x2": 16}
 # The most vectors that may be live at the starts of all blocks together.
 _MOST_LIVE = 3000
+_FEW_ACCESSES = 24
 
 
 class Budget(NamedTuple):
@@ -42,7 +44,7 @@ def choose_calls(flow: Flow, divergence: Divergence, budget: Budget) -> set[Stat
     called, candidates, left = set(), [], budget.cost - _BLOCK * len(flow.blocks)
     for block in flow.blocks:
         for statement in block.statements:
-            is_access = any(isinstance(each, Address) for each in statement.operands)
+            is_access = _address_shape(statement, divergence) is not None
             # These make a long call anyway.
             if statement.opcode in MATRIX_OPCODES or (budget.calls_accesses and is_access):
                 called.add(statement)
@@ -71,6 +73,18 @@ def choose_in_memory(flow: Flow, divergence: Divergence, called: set[Statement])
     return chosen
 
 
+def has_many_accesses(flow: Flow, divergence: Divergence) -> bool:
+    """Whether loads and stores should share the loops that they fall back on, at the price of a call."""
+    addresses = (_address_shape(each, divergence) for block in flow.blocks for each in block.statements)
+    return sum(each is not None and not each.is_uniform for each in addresses) > _FEW_ACCESSES
+
+
+def _address_shape(statement: Statement, divergence: Divergence) -> Shape | None:
+    return next(
+        (divergence.shape(each.base) for each in statement.operands if isinstance(each, Address)), None
+    )
+
+
 def _vectors(names: list[str], divergence: Divergence) -> Iterator[str]:
     return (name for name in names if not divergence.shape(name).is_exact)
 
@@ -78,9 +92,7 @@ def _vectors(names: list[str], divergence: Divergence) -> Iterator[str]:
 def _cost(statement: Statement, divergence: Divergence) -> float:
     """Zero for a statement on scalars."""
     modifiers, results = statement.modifiers, statement.results()
-    address = next(
-        (divergence.shape(each.base) for each in statement.operands if isinstance(each, Address)), None
-    )
+    address = _address_shape(statement, divergence)
     if statement.opcode in ("ld", "st") and address is not None:
         elements = len(results or statement.sources()[1:]) or 1
         return (

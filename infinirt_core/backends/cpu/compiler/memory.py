@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -137,7 +137,7 @@ class _Transfer:
 
         def gather() -> None:
             gathered = Variable(self._ir, self._kind, result.lanes)
-            with self._op.warp.calling(self._op.statement):
+            with self._slow_path():
                 gathered.set(self._gather())
             result.set(gathered.get())
 
@@ -153,7 +153,7 @@ class _Transfer:
             return self._scatter(values)
 
         def scatter() -> None:
-            with self._op.warp.calling(self._op.statement):
+            with self._slow_path():
                 self._scatter(values)
 
         self._ir.either(
@@ -255,35 +255,27 @@ class _Transfer:
             self._ir.call(f"llvm.masked.store.{values.mangled}.p0", "void", 1, values, pointer, "i32 1", mask)
 
     def _gather(self) -> Value:
-        ir, kind, count = self._ir, self._kind, self._count
-
-        def write(origin: Value, offsets: Value, mask: Value) -> Value:
-            values = Variable(ir, kind, LANES * count)
-            with _each_address(origin, offsets, mask) as (lane, pointer):
-                values.item(lane * count).store(pointer.load(kind, count))
-            # What the other lanes hold is stale, and must not count as undefined.
-            return ir.value(f"freeze {values.get()}", kind, values.lanes)
-
-        return self._by_lane(f"gather.{kind}.{count}", write)
+        values = Variable(self._ir, self._kind, LANES * self._count)
+        with _each_address(*self._place.apart(), self._mask) as (lane, pointer):
+            values.item(lane * self._count).store(pointer.load(self._kind, self._count))
+        # What the other lanes hold is stale, and must not count as undefined.
+        return self._ir.value(f"freeze {values.get()}", self._kind, values.lanes)
 
     def _scatter(self, values: Value) -> None:
-        def write(origin: Value, offsets: Value, mask: Value, values: Value) -> None:
-            spilled = self._ir.spill(values)
-            with _each_address(origin, offsets, mask) as (lane, pointer):
-                pointer.store(spilled.item(lane * self._count).load(self._kind, self._count))
+        spilled = self._ir.spill(values)
+        with _each_address(*self._place.apart(), self._mask) as (lane, pointer):
+            pointer.store(spilled.item(lane * self._count).load(self._kind, self._count))
 
-        self._by_lane("scatter", write, values)
-
-    def _by_lane(self, name: str, write: Callable[..., Any], *values: Value) -> Any:
-        """A loop for each access would take LLVM longer than all else, so they call one."""
-        return self._ir.call_outlined(name, write, *self._place.apart(), self._op.warp.ballot(), *values)
+    def _slow_path(self) -> AbstractContextManager[None]:
+        warp = self._op.warp
+        return warp.calling(self._op.statement) if warp.calls_slow_paths else nullcontext()
 
 
 @contextmanager
 def _each_address(origin: Value, offsets: Value, mask: Value) -> Iterator[tuple[Value, Value]]:
-    """A loop over the lanes whose bits are in the mask, with their pointers."""
+    """A loop over the lanes that are on, with their pointers."""
     ir, spilled = origin.ir, origin.ir.spill(offsets)
-    with ir.each_lane(mask.regroup("i1")) as lane:
+    with ir.each_lane(mask) as lane:
         yield lane, origin.at(ir.indexed(spilled, lane).resize(64, True))
 
 
@@ -378,7 +370,7 @@ def _copy_asynchronously(op: Operation) -> None:
         for addresses in (place.addresses(), place.addresses() + (lengths - 1).resize(64)):
             place.check(1, 0, addresses=addresses, lanes=lengths.compare("ne", 0) & ~is_whole)
     words = ir.call_outlined(
-        f"gather.padded.{count}", partial(_gather_padded, count), *place.apart(), op.warp.ballot(), lengths
+        f"gather.padded.{count}", partial(_gather_padded, count), *place.apart(), op.warp.mask, lengths
     )
     store_to(op, Place(op, target, "shared"), _deinterleave(words, count))
 

@@ -10,7 +10,12 @@ from copy import copy
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
-from infinirt_core.backends.cpu.compiler.budget import Budget, choose_calls, choose_in_memory
+from infinirt_core.backends.cpu.compiler.budget import (
+    Budget,
+    choose_calls,
+    choose_in_memory,
+    has_many_accesses,
+)
 from infinirt_core.backends.cpu.compiler.divergence import Divergence, register_bits
 from infinirt_core.backends.cpu.compiler.flow import Block, Flow
 from infinirt_core.backends.cpu.compiler.ir import LANES, Ir, Value, Variable, bits_of
@@ -89,6 +94,7 @@ class Warp:
     def _place_registers(self, divergence: Divergence, budget: Budget) -> None:
         flow, self.divergence = self._flow, divergence
         self.called = choose_calls(flow, divergence, budget) if self.lanes > 1 else set()
+        self.calls_slow_paths = has_many_accesses(flow, divergence)
         self._in_memory = choose_in_memory(flow, divergence, self.called)
         self.homes = {
             name: self._home(name) for name in sorted(set().union(*(each.live_in for each in flow.blocks)))
