@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 
 from infinirt_core.backends.cpu.compiler import (
     atomics,
@@ -138,10 +137,10 @@ _HANDLERS: dict[str, Callable[[Operation], Value | list[Value] | None]] = {
 
 
 def write_instruction(op: Operation) -> None:
-    is_float = op.opcode in floats.OPCODES and op.type in floats.TYPES
-    handler = floats.compute if is_float else _HANDLERS["mbarrier" if op.has("mbarrier") else op.opcode]
-    with op.warp.calling(op.statement) if op.statement in op.warp.called else nullcontext():
-        op.finish(handler(op))
+    if op.opcode in floats.OPCODES and op.type in floats.TYPES:
+        op.finish(floats.compute(op))
+    else:
+        op.finish(_HANDLERS["mbarrier" if op.has("mbarrier") else op.opcode](op))
 
 
 def refusals(module: Module, kernel: Function) -> Iterator[tuple[Statement | None, str]]:

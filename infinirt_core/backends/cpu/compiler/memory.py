@@ -18,6 +18,7 @@ from infinirt_core.backends.ptx.syntax import Address
 SHARED_MARGIN = 8192
 # A run of memory is moved whole if at least one element in so many is wanted.
 _SPARSEST = 4
+_SHORT_KERNEL = 256
 _ORDERED = {"volatile", "relaxed", "acquire", "release", "mmio"}
 
 
@@ -267,8 +268,10 @@ class _Transfer:
             pointer.store(spilled.item(lane * self._count).load(self._kind, self._count))
 
     def _slow_path(self) -> AbstractContextManager[None]:
+        """A guess may always fail, but a known shape seldom does. So in a long kernel, those share their loops."""
         warp = self._op.warp
-        return warp.calling(self._op.statement) if warp.calls_slow_paths else nullcontext()
+        is_shared = self._place.shape.is_exact and len(warp.statements) > _SHORT_KERNEL
+        return warp.calling([self._op.statement]) if is_shared else nullcontext()
 
 
 @contextmanager

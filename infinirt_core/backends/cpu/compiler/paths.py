@@ -97,8 +97,7 @@ class Paths:
             self._warp.enter(block, mask)
             if block in self._joins:
                 self._warp.check("join", block.statements[0] if block.statements else Statement(""))
-            for statement in block.statements:
-                self._write_statement(statement)
+            self._warp.write_all(block.statements, self._write_statement)
             if block.suspends:
                 mask = self._suspend(block, mask)
             self._leave(block, mask)

@@ -5,17 +5,12 @@ from __future__ import annotations
 import struct
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from copy import copy
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
-from infinirt_core.backends.cpu.compiler.budget import (
-    Budget,
-    choose_calls,
-    choose_in_memory,
-    has_many_accesses,
-)
+from infinirt_core.backends.cpu.compiler.budget import FOLDING, Budget, choose_calls, choose_in_memory
 from infinirt_core.backends.cpu.compiler.divergence import Divergence, register_bits
 from infinirt_core.backends.cpu.compiler.flow import Block, Flow
 from infinirt_core.backends.cpu.compiler.ir import LANES, Ir, Value, Variable, bits_of
@@ -36,8 +31,6 @@ _KINDS = {
 _ARITHMETIC = {"add", "sub", "mul", "fma", "mad", "div", "rcp", "sqrt", "rsqrt", "min", "max", "neg", "abs"}
 _ARITHMETIC |= {"ex2", "lg2", "sin", "cos", "tanh"}
 _PASSING = {"mov": (1,), "selp": (1, 2), "shfl": (1,)}
-# These are much cheaper with a constant that LLVM can see.
-_FOLDING = {"div", "rem", "shl", "shr", "shf", "bfe", "bfi", "prmt", "lop3", "shfl", "vote", "redux", "match"}
 GPU_NAN = 0x7FFFFFFF
 
 
@@ -93,9 +86,9 @@ class Warp:
 
     def _place_registers(self, divergence: Divergence, budget: Budget) -> None:
         flow, self.divergence = self._flow, divergence
-        self.called = choose_calls(flow, divergence, budget) if self.lanes > 1 else set()
-        self.calls_slow_paths = has_many_accesses(flow, divergence)
-        self._in_memory = choose_in_memory(flow, divergence, self.called)
+        calls = choose_calls(flow, divergence, budget) if self.lanes > 1 else []
+        self._calls_by_start = {run[0]: run for run in calls}
+        self._in_memory = choose_in_memory(flow, divergence, calls)
         self.homes = {
             name: self._home(name) for name in sorted(set().union(*(each.live_in for each in flow.blocks)))
         }
@@ -105,14 +98,28 @@ class Warp:
         self.mask, self._held, self._kept = mask, {}, self.divergence.kept(block)
         self._is_in_a_loop = block.depth > 0
 
+    def write_all(self, statements: list[Statement], write: Callable[[Statement], None]) -> None:
+        """Write a block's statements, in place or as calls."""
+        place = 0
+        while place < len(statements):
+            run = self._calls_by_start.get(statements[place])
+            with nullcontext() if run is None else self.calling(run):
+                for statement in run or statements[place : place + 1]:
+                    write(statement)
+                    place += 1
+
     @contextmanager
-    def calling(self, statement: Statement) -> Iterator[None]:
-        """The statement's code goes in a shared function, which is given scalars, and the places of vectors."""
+    def calling(self, run: list[Statement]) -> Iterator[None]:
+        """The statements' code goes in a shared function, which is given values, and the places in memory."""
         if self.ir.is_sharing:
             yield
             return
-        names = (each for each in statement.sources() if each in self.types and each not in self._in_memory)
-        outer, self._held = self._held, {name: self.held(name) for name in names}
+        own = {name for each in run[:-1] for name in each.results()}
+        names = (name for each in run for name in self._flow.uses(each) if name not in own)
+        outer, self._held = (
+            self._held,
+            {name: self.held(name) for name in names if name not in self._in_memory},
+        )
         with self.ir.sharing():
             yield
         self._held = outer
@@ -294,7 +301,7 @@ class Operation:
         if not isinstance(name, str):
             self.refuse()
         value = self.warp.read(name, kind_of(ptx_type or self.type), self.is_vector, self._takes_any_nan)
-        return self.ir.as_parameter(value) if is_literal(name) and self.opcode not in _FOLDING else value
+        return self.ir.as_parameter(value) if is_literal(name) and self.opcode not in FOLDING else value
 
     def finish(self, result: Value | list[Value] | None) -> None:
         """Write the results."""
