@@ -12,6 +12,9 @@ from llvmlite.binding.newpassmanagers import NewPassManager
 
 from infinirt_core.backends.cpu.workers import checks, services
 
+# The search for vectors in straight code takes longer than all else in a longer kernel.
+_MOST_LINES_TO_PACK = 8000
+
 
 class Target(NamedTuple):
     triple: str
@@ -55,12 +58,13 @@ def build(text: str, target: Target, vectorizes: bool) -> bytes:
         module.triple, module.data_layout = target.triple, str(machine.target_data)
         module.verify()
         options = llvm.create_pipeline_tuning_options(2)
-        options.loop_vectorization = options.slp_vectorization = vectorizes
+        options.loop_vectorization = vectorizes
+        options.slp_vectorization = vectorizes and text.count("\n") <= _MOST_LINES_TO_PACK
         options.loop_unrolling = False
         builder = llvm.create_pass_builder(machine, options)
         passes = builder.getModulePassManager()
         passes.run(module, builder)
-        # llvmlite's own `close` frees nothing here, since an empty `_dispose` of another base class comes first.
+        # llvmlite's own `close` frees nothing here, since another base class's empty `_dispose` wins.
         NewPassManager._dispose(passes)
         passes.detach()
         return bytes(machine.emit_object(module))
