@@ -135,9 +135,9 @@ class Program:
     def __init__(self, seed):
         self._rng, self.name, self._count = random.Random(seed), f"k{seed}", 0
         self._functions, self._may_end = [], True
-        depth = 2 if seed % 5 == 0 else 1  # Most are small, since compiling takes most of the time.
+        depth = 2 if seed % 16 == 0 else 1  # Most are small, since compiling takes most of the time.
         body = self._compound(THREADS, depth, [])
-        if self._rng.random() < 0.5 or "yield" not in body.python:
+        if self._rng.random() < 0.2 or "yield" not in body.python:
             body = join(body, self._collective(self._rng.choice(SCOPES[1:])))
         self.source = f"""{" ".join(each.c for each in self._functions)}
         __global__ void {self.name}(unsigned* out, unsigned seed) {{

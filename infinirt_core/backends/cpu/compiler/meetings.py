@@ -28,6 +28,8 @@ _MOST_STATEMENTS_TO_COPY = 1500
 
 def arrange_meetings(flow: Flow, analyse: Callable[[], Divergence]) -> Divergence:
     """Return the analysis of the flow as it then is."""
+    if any(block.is_retry for block in flow.blocks) and _has_partial_meeting(flow):
+        _reorder(flow, [])  # The lanes that hold a lock may meet while the others poll it.
     divergence = analyse()
     while _add_meetings(flow, divergence):
         divergence = analyse()
@@ -64,11 +66,20 @@ def _add_meetings(flow: Flow, divergence: Divergence) -> bool:
         arrival, met = flow.cut(block, block.statements.index(meeting.statement))
         parkings.append(parking := Block(block.rank, meeting=meeting, depth=block.depth))
         arrival.meeting, arrival.successors, parking.successors = meeting, [met, parking], [met, parking]
-    # Lanes that poll may be waiting for parked lanes, so they come later still.
-    blocks = [*flow.blocks[:-1], *reversed(parkings)]
-    flow.blocks = [*sorted(blocks, key=lambda each: each.is_retry), flow.exit]
-    flow.update()
+    _reorder(flow, parkings[::-1])
     return True
+
+
+def _reorder(flow: Flow, parkings: list[Block]) -> None:
+    """Lanes that poll may be waiting for parked lanes, so they come later still."""
+    flow.blocks = [*sorted([*flow.blocks[:-1], *parkings], key=lambda each: each.is_retry), flow.exit]
+    flow.update()
+
+
+def _has_partial_meeting(flow: Flow) -> bool:
+    constants = _find_constants(flow)
+    statements = (each for block in flow.blocks for each in block.statements if is_convergent(each))
+    return any(_members(each, constants) != WHOLE_WARP for each in statements)
 
 
 def _find_needed(flow: Flow, divergence: Divergence) -> Iterator[tuple[Block, Meeting]]:
