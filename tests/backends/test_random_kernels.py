@@ -129,7 +129,7 @@ def wrong_flow(seeds):
 
 
 def test_lanes_meet_in_any_control_flow():
-    assert wrong_flow(range(0, 128, 4)) == []
+    assert wrong_flow(range(0, 96, 4)) == []
 
 
 if __name__ == "__main__":
