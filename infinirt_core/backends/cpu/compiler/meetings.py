@@ -22,8 +22,8 @@ from infinirt_core.backends.ptx.syntax import Statement, integer, is_literal
 
 # The last operand of these names their members. Any other instruction takes the whole warp.
 _WITH_MEMBERS = {"shfl", "vote", "match", "redux", "elect", "bar"}
-# A second copy of a longer kernel would hold up its first launch too much.
-_MOST_STATEMENTS_TO_COPY = 1500
+# A second copy of a larger kernel, with a way out at each meeting, would hold up its first launch too much.
+_MOST_STATEMENTS_TO_COPY, _MOST_MEETINGS_TO_COPY = 1500, 20
 
 
 def arrange_meetings(flow: Flow, analyse: Callable[[], Divergence]) -> Divergence:
@@ -42,7 +42,9 @@ def is_worth_speculating(flow: Flow) -> bool:
     Parked lanes fall behind in a loop, so its counters and addresses become vectors. Yet few ever park.
     """
     size = sum(len(block.statements) for block in flow.blocks)
-    return size <= _MOST_STATEMENTS_TO_COPY and any(block.meeting and block.depth for block in flow.blocks)
+    parkings = [block for block in flow.blocks if block.is_parking]
+    is_small = size <= _MOST_STATEMENTS_TO_COPY and len(parkings) <= _MOST_MEETINGS_TO_COPY
+    return is_small and any(block.depth for block in parkings)
 
 
 def can_hand_over(flow: Flow, speculative: Divergence, general: Divergence) -> bool:
