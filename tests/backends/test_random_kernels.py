@@ -129,7 +129,8 @@ def wrong_flow(seeds):
 
 
 def test_lanes_meet_in_any_control_flow():
-    assert wrong_flow(range(0, 96, 4)) == []
+    """In the last, lanes may be parked while a barrier counts."""
+    assert wrong_flow([*range(0, 96, 4), 4768]) == []
 
 
 if __name__ == "__main__":

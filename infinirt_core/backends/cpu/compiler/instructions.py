@@ -98,8 +98,10 @@ def _memory_barrier(op: Operation) -> list[Value] | None:
 
 
 def _tally(op: Operation) -> Value:
-    place = op.warp.header.at((op.arg(1, "u32") & 15) * 4 + TALLIES)
-    place.store(total := place.load("i32") + op.arg(2, "u32"))
+    """The running lanes agree on its operands, but those are vectors if other lanes may be parked."""
+    barrier, count = (each.lane(op.warp.first_lane(op.warp.mask)) for each in op.args("u32"))
+    place = op.warp.header.at((barrier & 15) * 4 + TALLIES)
+    place.store(total := place.load("i32") + count)
     return total
 
 
