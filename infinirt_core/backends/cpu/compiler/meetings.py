@@ -22,12 +22,14 @@ from infinirt_core.backends.ptx.syntax import Statement, integer, is_literal
 
 # The last operand of these names their members. Any other instruction takes the whole warp.
 _WITH_MEMBERS = {"shfl", "vote", "match", "redux", "elect", "bar"}
-# A second copy of a longer kernel would hold up its first launch too much.
-_MOST_STATEMENTS_TO_COPY = 1500
+# A second copy of a larger kernel, with a way out at each meeting, would hold up its first launch too much.
+_MOST_STATEMENTS_TO_COPY, _MOST_MEETINGS_TO_COPY = 1500, 20
 
 
 def arrange_meetings(flow: Flow, analyse: Callable[[], Divergence]) -> Divergence:
     """Return the analysis of the flow as it then is."""
+    if any(block.is_retry for block in flow.blocks) and _has_partial_meeting(flow):
+        _reorder(flow, [])  # The lanes that hold a lock may meet while the others poll it.
     divergence = analyse()
     while _add_meetings(flow, divergence):
         divergence = analyse()
@@ -40,7 +42,9 @@ def is_worth_speculating(flow: Flow) -> bool:
     Parked lanes fall behind in a loop, so its counters and addresses become vectors. Yet few ever park.
     """
     size = sum(len(block.statements) for block in flow.blocks)
-    return size <= _MOST_STATEMENTS_TO_COPY and any(block.meeting and block.depth for block in flow.blocks)
+    parkings = [block for block in flow.blocks if block.is_parking]
+    is_small = size <= _MOST_STATEMENTS_TO_COPY and len(parkings) <= _MOST_MEETINGS_TO_COPY
+    return is_small and any(block.depth for block in parkings)
 
 
 def can_hand_over(flow: Flow, speculative: Divergence, general: Divergence) -> bool:
@@ -64,11 +68,20 @@ def _add_meetings(flow: Flow, divergence: Divergence) -> bool:
         arrival, met = flow.cut(block, block.statements.index(meeting.statement))
         parkings.append(parking := Block(block.rank, meeting=meeting, depth=block.depth))
         arrival.meeting, arrival.successors, parking.successors = meeting, [met, parking], [met, parking]
-    # Lanes that poll may be waiting for parked lanes, so they come later still.
-    blocks = [*flow.blocks[:-1], *reversed(parkings)]
-    flow.blocks = [*sorted(blocks, key=lambda each: each.is_retry), flow.exit]
-    flow.update()
+    _reorder(flow, parkings[::-1])
     return True
+
+
+def _reorder(flow: Flow, parkings: list[Block]) -> None:
+    """Lanes that poll may be waiting for parked lanes, so they come later still."""
+    flow.blocks = [*sorted([*flow.blocks[:-1], *parkings], key=lambda each: each.is_retry), flow.exit]
+    flow.update()
+
+
+def _has_partial_meeting(flow: Flow) -> bool:
+    constants = _find_constants(flow)
+    statements = (each for block in flow.blocks for each in block.statements if is_convergent(each))
+    return any(_members(each, constants) != WHOLE_WARP for each in statements)
 
 
 def _find_needed(flow: Flow, divergence: Divergence) -> Iterator[tuple[Block, Meeting]]:
