@@ -5,28 +5,35 @@ from __future__ import annotations
 import ctypes
 import json
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from infinirt_core.backends.rtc.diagnostics import check_defined, failure, tidied
-from infinirt_core.backends.rtc.headers import STAND_IN_FOLDER, Includes, Record
+from infinirt_core.backends.rtc.headers import Includes, Record
+from infinirt_core.backends.rtc.lexing import normalized
+from infinirt_core.backends.rtc.stand_ins import STAND_IN_FOLDER
 from infinirt_core.plugin.cache import digest_of_files, read_entry, write_entry
 from infinirt_core.plugin.errors import CompileError, Error, StateError, UnsupportedError
 from infinirt_core.plugin.library import Api, Library
 from infinirt_core.plugin.records import ParamInfo
 
+if TYPE_CHECKING:
+    from infinirt_core.backends.rtc.device_code import DeviceCode
+
+FORCED = "--pre-include="
 _PATH_FLAGS = {
     "-I": "-I",
     "--include-path": "-I",
-    "-include": "--pre-include=",
-    "--pre-include": "--pre-include=",
+    "-include": FORCED,
+    "--pre-include": FORCED,
 }
-# Under nvcc, whatever includes the first also includes the 16-bit floats.
-_LIBCUDACXX, _HALVES = "cuda/std/cstdint", "infinirt_halves.h"
+_RELOCATABLE = re.compile(r"-dc|--device-c|(?:-rdc|--relocatable-device-code)=true")
+_SIGN_OF_HOST_CODE = re.compile("error: (?:cannot open source file|device-side kernel launch)")
 # These are for host code, or for a linker, which would find no other code to join with the source's.
 _NEEDLESS_FLAGS = ("-O2", "-O3", "-dlto", "--dlink-time-opt")
 _SYNONYMS = {"--gpu-architecture": "-arch", "--std": "-std", "--generate-line-info": "-lineinfo"}
@@ -38,15 +45,34 @@ def stored_params(stored: Iterable[dict[str, Any]]) -> tuple[ParamInfo, ...]:
     return tuple([ParamInfo(**{**each, "kinds": tuple(each["kinds"])}) for each in stored])
 
 
+class Reading(NamedTuple):
+    """Whether a source needs the headers that nvcc includes unasked, and whether its host code must go."""
+
+    has_implicit_headers: bool
+    has_host_code: bool
+
+
 class Source:
     """A text and its flags. Paths in them are made absolute at once, since the working folder may change."""
 
     def __init__(self, text: str, filename: str, flags: Sequence[str] = ()) -> None:
         self.text, self.filename, self.path = text, filename, os.path.abspath(filename)
         self.flags = list(_joined(flags))
-        # The headers as they were when it was first compiled, and whether `prelude.h` adds nvcc's own.
+        # The headers as they were when it was first compiled, and the way in which it compiled.
         self.headers: Record | None = None
-        self.has_implicit_headers: bool | None = None
+        self.reading: Reading | None = None
+        self.device_code: DeviceCode | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "device_code": None}
+
+    def encoded(self) -> bytes:
+        return normalized(self.text.encode(errors="replace"))
+
+    def definitions(self) -> bytes:
+        """The flags' macros as directives. One that is undefined has no body."""
+        flags = [each for name in ("-D", "-U", "--define-macro=", "--undefine-macro=") for each in self.values_of(name)]
+        return "".join(f"#define {flag.replace('=', ' ', 1)}\n" for flag in flags).encode(errors="replace")
 
     def values_of(self, flag: str) -> list[str]:
         return [each.removeprefix(flag) for each in self.flags if each.startswith(flag)]
@@ -57,11 +83,12 @@ class Source:
             raise StateError(f"a header has changed since the module was compiled, so {name} cannot join it")
 
     def forced_includes(self) -> str:
-        return "".join(f'#include "{path}"\n' for path in self.values_of("--pre-include="))
+        return "".join(f'#include "{path}"\n' for path in self.values_of(FORCED))
 
-    def numbered_text(self) -> str:
-        """The text, whose lines keep their numbers whatever is put before it."""
-        return f"#line 1 {json.dumps(self.filename, ensure_ascii=False)}\n{self.text}\n"
+    def with_forced_includes(self, text: bytes, implied: str = "") -> bytes:
+        """A form of the text after what is included before it. Its lines keep their numbers."""
+        line = f"#line 1 {json.dumps(self.filename, ensure_ascii=False)}\n"
+        return (self.forced_includes() + implied + line).encode(errors="replace") + text + b"\n"
 
     def not_overridden(self, defaults: Sequence[str]) -> list[str]:
         given = {_name_of(flag) for flag in self.flags}
@@ -90,6 +117,7 @@ class Compiler:
     flags: tuple[str, ...] = ()
     quick_flags: tuple[str, ...] = ()
     folders: tuple[str, ...] = ()
+    refuses_host_code: ClassVar[bool] = True
 
     @cached_property
     def api(self) -> RtcApi:
@@ -97,7 +125,8 @@ class Compiler:
 
     @cached_property
     def _identity(self) -> str:
-        return digest_of_files([self.path, *Path(__file__).parent.glob("*.py")], repr(self))
+        ours = [*Path(__file__).parent.glob("*.py"), *Path(STAND_IN_FOLDER).glob("*.h")]
+        return digest_of_files([self.path, *ours], repr(self))
 
     def cached(
         self, source: Source, key: Sequence[str], build: Callable[[], Sequence[bytes]]
@@ -109,6 +138,7 @@ class Compiler:
             source.headers = source.headers or record
             return entry[2:]
         includes = self._includes(source)
+        includes.add_implied([source.encoded(), *includes.texts.values()])
         record, outputs = includes.record(), build()
         source.headers = source.headers or record
         if includes.is_complete and record.is_current():
@@ -118,57 +148,66 @@ class Compiler:
 
     def compile(self, source: Source, expressions: Sequence[str] = (), is_quick: bool = False) -> Built:
         """Compile, or raise `CompileError`. `expressions` are addresses of kernels or variables."""
-        if source.has_implicit_headers is not None:
-            return self._compile(source, expressions, is_quick, source.has_implicit_headers)
-        try:
-            built, source.has_implicit_headers = self._compile(source, expressions, is_quick, True), True
-        except CompileError as error:
-            # Source that was written for a run-time compiler may define such names as `int64_t` itself.
-            try:
-                built, source.has_implicit_headers = (
-                    self._compile(source, expressions, is_quick, False),
-                    False,
-                )
-            except CompileError as other:
-                raise min(error, other, key=lambda each: str(each).count("error")) from None
-        return built
+        if source.reading is None:
+            # An expression's errors say nothing of how to read the source.
+            built = self._find_reading(source, is_quick or bool(expressions))
+            if not expressions:
+                return built
+        assert source.reading is not None
+        return self._compile(source, source.reading, expressions, is_quick)
 
     def blames_only_expressions(self, error: CompileError) -> bool:
         lines = [line for line in str(error).splitlines() if "): error" in line]
         return all(line.startswith("__nv_name_map") for line in lines)
 
-    def _includes(self, source: Source) -> Includes:
-        forced = source.forced_includes()
-        text = f"#include <infinirt_prelude.h>\n{forced}{source.text}".encode(errors="replace")
-        toolchain = [STAND_IN_FOLDER, *self.folders]
-        includes = Includes(text, os.path.dirname(source.path), source.values_of("-I"), toolchain)
-        includes.add("".join(f"#include <{name}>\n" for name in includes.implied).encode())
-        if _LIBCUDACXX in includes.names:
-            includes.implied.add(_HALVES)
-            includes.add(f"#include <{_HALVES}>".encode())
-        return includes
+    def _find_reading(self, source: Source, is_quick: bool) -> Built:
+        for has_host_code in (False, True)[: 1 + self.refuses_host_code]:
+            errors = []
+            # Source that was written for a run-time compiler may define such names as `int64_t` itself.
+            for reading in (Reading(True, has_host_code), Reading(False, has_host_code)):
+                try:
+                    built = self._compile(source, reading, (), is_quick)
+                except CompileError as error:
+                    errors.append(error)
+                    if _SIGN_OF_HOST_CODE.search(str(error)) and not has_host_code:
+                        break
+                else:
+                    source.reading = reading
+                    return built
+        raise min(errors, key=lambda each: str(each).count("error")) from None
 
-    def _compile(
-        self, source: Source, expressions: Sequence[str], is_quick: bool, is_implicit: bool
-    ) -> Built:
-        includes = self._includes(source)
-        is_long_long = includes.has_long_long_int64 or _LIBCUDACXX in includes.names
-        flags = [
-            f"--pre-include={os.path.join(STAND_IN_FOLDER, 'infinirt_prelude.h')}",
-            f"-DINFINIRT_IMPLICIT_HEADERS={int(is_implicit)}",
-            f"-DINFINIRT_INT64={'long long' if is_long_long else 'long'}",
-            *source.flags,
-            *source.not_overridden(self.flags + self.quick_flags * is_quick),
-            *(f"-I{folder}" for folder in (STAND_IN_FOLDER, *self.folders)),
-        ]
-        implied = "".join(f"#include <{name}>\n" for name in sorted(includes.implied) if is_implicit)
-        text = implied + source.numbered_text()
-        outputs = () if is_quick else self.outputs
-        built = self.api.compile(
-            text, source.path, includes.stand_ins, flags, expressions, outputs, self.folders
-        )
-        check_defined(built.outputs.get("PTX", b""))
-        return built
+    def _includes(self, source: Source, has_host_code: bool = False) -> Includes:
+        text = f"#include <infinirt_prelude.h>\n{source.forced_includes()}".encode() + source.encoded()
+        toolchain = [STAND_IN_FOLDER, *self.folders]
+        return Includes(text, os.path.dirname(source.path), source.values_of("-I"), toolchain, has_host_code)
+
+    def _compile(self, source: Source, reading: Reading, expressions: Sequence[str], is_quick: bool) -> Built:
+        def attempt(includes: Includes, text: bytes, headers: Mapping[str, bytes]) -> Built:
+            implied = includes.add_implied([text, *headers.values()]) if reading.has_implicit_headers else ""
+            flags = [
+                f"--pre-include={os.path.join(STAND_IN_FOLDER, 'infinirt_prelude.h')}",
+                f"-DINFINIRT_IMPLICIT_HEADERS={int(reading.has_implicit_headers)}",
+                f"-DINFINIRT_INT64={'long long' if includes.has_long_long_int64 else 'long'}",
+                *(flag for flag in source.flags if not flag.startswith(FORCED)),
+                *source.not_overridden(self.flags + self.quick_flags * is_quick),
+                *(f"-I{folder}" for folder in (STAND_IN_FOLDER, *self.folders)),
+            ]
+            whole, copies = includes.in_memory(source.with_forced_includes(text, implied), headers)
+            outputs = () if is_quick else self.outputs
+            built = self.api.compile(whole, source.path, copies, flags, expressions, outputs, self.folders)
+            if not any(map(_RELOCATABLE.fullmatch, source.flags)):
+                check_defined(built.outputs.get("PTX", b""))
+            return built
+
+        if not reading.has_host_code:
+            includes = self._includes(source)
+            return attempt(includes, source.encoded(), includes.texts)
+        if source.device_code is None:
+            from infinirt_core.backends.rtc.device_code import DeviceCode
+
+            names, includes = (source.filename, source.path), self._includes(source, True)
+            source.device_code = DeviceCode(source.encoded(), names, includes, source.definitions())
+        return source.device_code.compile(expressions, attempt)
 
 
 class RtcApi(Api):

@@ -6,62 +6,25 @@ import hashlib
 import json
 import os
 import re
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
 
-from infinirt_core.backends.rtc.lexing import normalized, without_comments
+from infinirt_core.backends.rtc.lexing import DIRECTIVE, logical_lines, normalized, without_comments
+from infinirt_core.backends.rtc.stand_ins import FROM_LIBCUDACXX, PYTORCH, STAND_INS, for_host_header, for_missing_header, implied_by
 
-STAND_IN_FOLDER = os.path.join(os.path.dirname(__file__), "include")
 
 _INCLUDE = re.compile(
     rb'(?:^[^\S\n]*(?:#|%:)[^\S\n]*include(?:_next)?\b|__has_include\s*\()[^\S\n]*(?:([<"])([^>"\n]+)|\w)',
     re.M,
 )
+# Under nvcc, whatever includes the first also includes the 16-bit floats.
+_LIBCUDACXX, _HALVES = "cuda/std/cstdint", b"#include <infinirt_halves.h>\n"
+# It is slow to read, but host code may pass its types to kernels.
+_DRIVER = "cuda.h"
+_HEADER_NAME = re.compile(rb'\s*(?:"([^"]+)"|<([^>]+)>)')
+_PROBED = re.compile(rb'__has_include\s*\(\s*[<"]([^>"\n]+)')
 _LONG_LONG_INT64 = re.compile(rb"typedef unsigned long long +uint64_t;")
-_FROM_LIBCUDACXX = (
-    "array atomic bit complex concepts functional initializer_list iterator limits numeric optional ratio "
-    "span tuple type_traits utility variant"
-)
-# Files of kernels include these for their host code, and the rest have nothing that is not built in.
-_EMPTY = (
-    "chrono condition_variable cstdarg ctime cuda_profiler_api.h deque exception filesystem fstream future "
-    "iomanip iostream istream list map memory memory.h mutex ostream pthread.h queue random set sstream "
-    "stdarg.h stdbool.h stdexcept string string_view sys/time.h sys/types.h thread time.h typeinfo unistd.h "
-    "stack unordered_map unordered_set vector assert.h cassert cstdio stdio.h"
-)
-_HOST_THRUST = "copy count device_ptr device_vector execution_policy host_vector reduce scan sort transform"
-_ALIASES = {
-    **{
-        f"c{name}": f"{name}.h"
-        for name in ("float", "limits", "math", "stddef", "stdint", "stdlib", "string")
-    },
-    **dict.fromkeys(("inttypes.h", "cinttypes"), "stdint.h"),
-    "algorithm": "infinirt_algorithm.h",
-    "cub/cub.cuh": "infinirt_cub.h",
-    **dict.fromkeys(("cublas_v2.h", "cublasLt.h"), "infinirt_halves.h"),
-}
-STAND_INS = {
-    **dict.fromkeys(_EMPTY.split(), ""),
-    **{f"thrust/{name}.h": "" for name in _HOST_THRUST.split()},
-    "cuda.h": "#define CUDA_VERSION (__CUDACC_VER_MAJOR__ * 1000 + __CUDACC_VER_MINOR__ * 10)\n",
-    **{name: f"#include <{other}>\n" for name, other in _ALIASES.items()},
-    **{
-        name: f"#include <cuda/std/{name}>\nnamespace std {{ using namespace ::cuda::std; }}\n"
-        for name in _FROM_LIBCUDACXX.split()
-    },
-}
-# Headers that nvcc's own bring along. They are slow to read, so only a source that needs one gets it.
-_IMPLIED = {
-    "type_traits": re.compile(
-        rb"\bstd::(is_|aligned_storage|enable_if|conditional|remove_|decay|common_type|make_|\w+_type\b)"
-    ),
-    "limits": re.compile(rb"\bstd::numeric_limits"),
-    "infinirt_host.h": re.compile(rb"\bstd::(function|(unordered_)?map|\w+_ptr|vector|ostream|string)\b"),
-    "algorithm": re.compile(rb"\bstd::(min|max)\b"),
-    "cuda_device_runtime_api.h": re.compile(rb"\bcuda(GridDependency|TriggerProgrammatic)"),
-}
 
 
 class Record(NamedTuple):
@@ -78,22 +41,29 @@ class Record(NamedTuple):
 class Includes:
     """Every header that some includes lead to, whatever the conditions around them.
 
-    It is not complete if a macro names one of the user's headers.
+    It is not complete if a macro names one of the user's headers. With `has_host_code`, the headers of the host's
+    libraries get stand-ins, and so do those that are missing.
     """
 
     def __init__(
-        self, text: bytes, folder: str, user_folders: Sequence[str], toolchain: Sequence[str]
+        self, text: bytes, folder: str, user_folders: Sequence[str], toolchain: Sequence[str], has_host_code: bool = False
     ) -> None:
         self._states: dict[str, str] = {}
         self._installed: dict[str, str] = {}
         self.names: set[str] = set()
         self.stand_ins: dict[str, str] = {}
-        self.implied: set[str] = set()
+        self.left_out: set[str] = set()
+        # The user's headers, by path.
+        self.texts: dict[str, bytes] = {}
+        # The compiler takes no byte order mark, and no CR for a line's end.
+        self._has_unreadable_header = False
         self.is_complete = True
         self.has_long_long_int64 = False
         self._user_folders, self._toolchain = user_folders, toolchain
-        # The files that each spelling has led to.
-        self._files: defaultdict[str, set[str]] = defaultdict(set)
+        self._folder, self._has_host_code = folder, has_host_code
+        # The user's header that a name leads to from a folder, or from the include path.
+        self._paths: dict[tuple[str | None, str], str] = {}
+        self._probed: set[str] = set()
         self._pending: list[tuple[bytes, str, bool]] = []
         self.add(text, folder)
 
@@ -104,52 +74,79 @@ class Includes:
         self._pending.append((text, folder, True))
         while self._pending:
             self._follow(*self._pending.pop())
-        for name, paths in self._files.items():
-            if len(paths) == 1:
-                self._hide_byte_order_mark(name, *paths)
+        for name in self._probed & self.left_out:  # The source copes with its absence.
+            self.stand_ins.pop(name, None)
 
-    def _hide_byte_order_mark(self, name: str, path: str) -> None:
-        """The compiler takes no header that starts with one, so it gets a copy in memory."""
-        with open(path, encoding="utf-8", errors="replace") as file:
-            text = file.read()
+    def header_of(self, path: str, directive: re.Match[bytes]) -> str | None:
+        """The user's header that a directive includes. `path` is its file's, or empty for the source."""
+        if directive[1] != b"include" or not (found := _HEADER_NAME.match(directive[2])):
+            return None
+        name, folder = os.fsdecode(found[1] or found[2]), os.path.dirname(path) or self._folder
+        return (found[1] and self._paths.get((folder, name))) or self._paths.get((None, name))
 
-        def anchored(found: re.Match[str]) -> str:
-            beside = os.path.join(os.path.dirname(path), found[2])
-            return f'{found[1]}"{beside}"' if os.path.isfile(beside) else found[0]
+    def add_implied(self, texts: Iterable[bytes]) -> str:
+        """Follow the headers that nvcc would have given these files unasked, and return their directives."""
+        self.add(directives := "".join(f"#include <{name}>\n" for name in implied_by(texts, self.left_out)).encode())
+        if _LIBCUDACXX in self.names:
+            self.add(_HALVES)
+            directives += _HALVES
+        return directives.decode()
 
-        if text.startswith("\ufeff"):
-            self.stand_ins[name] = f'#include "{path}"\n'
-            self.stand_ins[path] = re.sub(r'(#\s*include\s*)"([^"]+)"', anchored, text[1:])
+    def in_memory(self, text: bytes, headers: Mapping[str, bytes]) -> tuple[str, dict[str, str]]:
+        """The source, and the headers that the compiler is not to look for: the stand-ins and any that differ."""
+        if not (self._has_host_code or self._has_unreadable_header):
+            return text.decode(errors="replace"), self.stand_ins
+        copies = {path: self._anchored(path, each) for path, each in headers.items()}
+        return self._anchored("", text), self.stand_ins | copies
+
+    def _anchored(self, path: str, text: bytes) -> str:
+        """A file that names the user's headers by path, so that it finds their copies in memory."""
+        pieces, offset = [], 0
+        for directive in DIRECTIVE.finditer(logical_lines(text)):
+            if header := self.header_of(path, directive):
+                continued = b"\n" * text.count(b"\n", *directive.span())
+                pieces += [text[offset : directive.start()], continued, b'#include "%b"' % os.fsencode(header)]
+                offset = directive.end()
+        return b"".join([*pieces, text[offset:]]).decode(errors="replace")
 
     def _follow(self, text: bytes, folder: str, is_users: bool) -> None:
         if is_users:
             text = without_comments(normalized(text).replace(b"\\\n", b""))
-            self.implied.update(name for name, sign in _IMPLIED.items() if sign.search(text))
+            self._probed.update(map(os.fsdecode, _PROBED.findall(text)))
         else:
             self.has_long_long_int64 |= _LONG_LONG_INT64.search(text) is not None
         for bracket, spelled in set(_INCLUDE.findall(text)):
             name = os.fsdecode(spelled)
-            if not is_users and folder and name in _FROM_LIBCUDACXX.split():
+            if not is_users and folder and name in FROM_LIBCUDACXX.split():
                 continue  # The toolchain includes these only when it compiles for the host.
             self.is_complete &= bool(name) or not is_users
-            if (
-                name
-                and not (bracket == b'"' and self._try(folder, name, is_users))
-                and name not in self.names
-            ):
+            if not name or (bracket == b'"' and self._try(folder, name, is_users)):
+                continue
+            if name not in self.names:
                 self.names.add(name)
-                self._search(name)
+                self.has_long_long_int64 |= name == _LIBCUDACXX
+                self._search(name, is_users and self._has_host_code)
 
-    def _search(self, name: str) -> None:
-        if any(self._try(folder, name, True) for folder in self._user_folders):
-            return
-        if name.startswith("cub/device/"):  # The host calls these.
-            self.stand_ins[name] = ""
-        elif name not in STAND_INS:
-            any(self._try(folder, name, False) for folder in self._toolchain)
-        else:
-            self.stand_ins[name] = STAND_INS[name]
-            self._pending.append((STAND_INS[name].encode(), "", False))
+    def _search(self, name: str, may_be_left_out: bool) -> None:
+        for folder in self._user_folders:
+            is_pytorch = may_be_left_out and name.startswith(PYTORCH) and os.path.isdir(f"{folder}/torch/csrc")
+            if not is_pytorch and self._try(folder, name, True):
+                if (folder, name) in self._paths:
+                    self._paths[None, name] = self._paths[folder, name]
+                return
+        text = for_host_header(name) if may_be_left_out else None
+        if text is not None:
+            self.left_out.add(name)
+        elif name.startswith("cub/device/"):  # The host calls these.
+            text = ""
+        elif name in STAND_INS and not (may_be_left_out and name == _DRIVER):
+            text = STAND_INS[name]
+        elif not any(self._try(folder, name, False) for folder in self._toolchain) and may_be_left_out:
+            self.left_out.add(name)
+            text = for_missing_header(name)
+        if text is not None:
+            self.stand_ins[name] = text
+            self._pending.append((text.encode(), "", False))
 
     def _try(self, folder: str, name: str, is_users: bool) -> bool:
         path = os.path.join(folder, name)
@@ -165,10 +162,14 @@ class Includes:
         if plain not in (states := self._states if is_users else self._installed):
             states[plain] = _state(plain) if is_users else _stamp(plain)
             with open(path, "rb") as file:
-                self._pending.append((file.read(), os.path.dirname(plain), is_users))
+                text = file.read()
+            self._pending.append((text, os.path.dirname(plain), is_users))
+            if is_users:
+                self.texts[plain] = normalized(text)
+                self._has_unreadable_header |= self.texts[plain] != text.replace(b"\r\n", b"\n")
         if is_users:
             states[path] = states[plain]
-            self._files[name].add(plain)
+            self._paths[folder, name] = plain
         return True
 
 

@@ -10,8 +10,9 @@ from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from infinirt_core.backends.rtc.compiler import Built, Compiler, RtcApi, Source, open_api, stored_params
-from infinirt_core.backends.rtc.headers import STAND_IN_FOLDER, Includes
+from infinirt_core.backends.rtc.compiler import FORCED, Built, Compiler, Reading, RtcApi, Source, open_api, stored_params
+from infinirt_core.backends.rtc.headers import Includes
+from infinirt_core.backends.rtc.stand_ins import STAND_IN_FOLDER
 from infinirt_core.backends.rtc.names import address_of, demangle
 from infinirt_core.backends.rtc.signatures import find_signatures
 from infinirt_core.plugin.errors import UnsupportedError
@@ -21,7 +22,6 @@ from infinirt_core.plugin.records import ParamInfo
 _PROGRAM_CALLS = ("CreateProgram", "CompileProgram", "DestroyProgram", "GetProgramLog", "GetProgramLogSize")
 _NAME_CALLS = ("AddNameExpression", "GetLoweredName")
 _HIP_PRELUDE = "#include <infinirt_hip.h>\n"
-_FORCED = "--pre-include="
 # hiprtc has what these declare built in.
 _BUILT_INTO_HIP = ("cuda_fp16.h", "cuda_runtime.h", "hip/hip_fp16.h", "hip/hip_runtime.h")
 
@@ -47,6 +47,7 @@ class VendorCompiler(Compiler):
 
     renamed: tuple[tuple[str, str], ...] = ()
     device: str = ""
+    refuses_host_code = False
 
     @cached_property
     def api(self) -> RtcApi:
@@ -66,16 +67,13 @@ class VendorCompiler(Compiler):
         return self.cached(source, key, lambda: [*self.compile(source, expressions).outputs.values()])[0]
 
     def _surroundings(self, source: Source, is_implicit: bool) -> tuple[str, dict[str, str], list[str]]:
-        """The text that comes first, the headers in memory, and the last flags."""
-        return "", {}, []
+        """The whole text, the headers in memory, and the last flags."""
+        return source.with_forced_includes(source.encoded()).decode(), {}, []
 
-    def _compile(
-        self, source: Source, expressions: Sequence[str], is_quick: bool, is_implicit: bool
-    ) -> Built:
-        preamble, headers, last = self._surroundings(source, is_implicit)
-        flags = [flag for flag in source.flags if not flag.startswith(_FORCED)]
+    def _compile(self, source: Source, reading: Reading, expressions: Sequence[str], is_quick: bool) -> Built:
+        text, headers, last = self._surroundings(source, reading.has_implicit_headers)
+        flags = [flag for flag in source.flags if not flag.startswith(FORCED)]
         flags += source.not_overridden(self.flags)
-        text = preamble + source.forced_includes() + source.numbered_text()
         outputs = () if is_quick else self.outputs
         return self.api.compile(text, source.path, headers, [*flags, *last], expressions, outputs)
 
@@ -113,29 +111,33 @@ class CudaCompiler(VendorCompiler):
         return symbol.decode(), stored_params(json.loads(params))
 
     def _surroundings(self, source: Source, is_implicit: bool) -> tuple[str, dict[str, str], list[str]]:
-        signatures = Path(STAND_IN_FOLDER, "infinirt_signatures.h").read_text()
-        return f"#define INFINIRT_WAIT()\n{signatures}", {}, []
+        return _cuda_prelude() + super()._surroundings(source, is_implicit)[0], {}, []
+
+
+def _cuda_prelude() -> str:
+    return "#define INFINIRT_WAIT()\n" + Path(STAND_IN_FOLDER, "infinirt_signatures.h").read_text()
 
 
 @dataclass(frozen=True)
 class HipCompiler(CudaCompiler):
     """hiprtc, with the headers and the 32-wide warps that CUDA C expects."""
 
-    def _includes(self, source: Source) -> Includes:
-        includes = super()._includes(source)
+    def _includes(self, source: Source, has_host_code: bool = False) -> Includes:
+        includes = super()._includes(source, has_host_code)
         includes.add(_HIP_PRELUDE.encode())
         return includes
 
     def _surroundings(self, source: Source, is_implicit: bool) -> tuple[str, dict[str, str], list[str]]:
         includes = self._includes(source)
         is_hip = any(name.startswith("hip/") for name in includes.names)
-        headers = includes.stand_ins | dict.fromkeys(_BUILT_INTO_HIP, "")
+        text, headers = includes.in_memory(source.with_forced_includes(source.encoded()), includes.texts)
+        headers = headers | dict.fromkeys(_BUILT_INTO_HIP, "")
         flags = [
             f"-DINFINIRT_IMPLICIT_HEADERS={int(is_implicit)}",
             f"-DINFINIRT_CUDA_WARPS={int(not is_hip)}",
         ]
         return (
-            super()._surroundings(source, is_implicit)[0] + _HIP_PRELUDE,
+            _cuda_prelude() + _HIP_PRELUDE + text,
             {name: f"{text}\n" for name, text in headers.items()},
             [*flags, f"-I{STAND_IN_FOLDER}"],
         )

@@ -22,6 +22,8 @@ _DTYPES = {
     "float": "float32",
     "double": "float64",
     "__half": "float16",
+    "c10::Half": "float16",
+    "c10::BFloat16": "bfloat16",
     "_Float16": "float16",
     "__nv_bfloat16": "bfloat16",
     "__nv_fp8_e4m3": "float8_e4m3fn",

@@ -1,0 +1,127 @@
+"""What takes the place of the host's headers, which a run-time compiler lacks or cannot read."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Collection, Iterable
+from functools import cache
+from pathlib import Path
+
+from infinirt_core.backends.rtc.lexing import DIRECTIVE, logical_lines, without_comments
+
+STAND_IN_FOLDER = os.path.join(os.path.dirname(__file__), "include")
+
+FROM_LIBCUDACXX = (
+    "array atomic bit complex concepts functional initializer_list iterator limits numeric optional ratio "
+    "span tuple type_traits utility variant"
+)
+# Files of kernels include these for their host code, and the rest have nothing that is not built in.
+_EMPTY = (
+    "chrono condition_variable cstdarg ctime cuda_profiler_api.h deque exception filesystem fstream future "
+    "iomanip iostream istream list map memory memory.h mutex ostream pthread.h queue random set sstream "
+    "stdarg.h stdbool.h stdexcept string string_view sys/time.h sys/types.h thread time.h typeinfo unistd.h "
+    "stack unordered_map unordered_set vector assert.h cassert cstdio stdio.h"
+)
+_HOST_THRUST = "copy count device_ptr device_vector execution_policy host_vector reduce scan sort transform"
+_ALIASES = {
+    **{
+        f"c{name}": f"{name}.h"
+        for name in ("float", "limits", "math", "stddef", "stdint", "stdlib", "string")
+    },
+    **dict.fromkeys(("inttypes.h", "cinttypes"), "stdint.h"),
+    "algorithm": "infinirt_algorithm.h",
+    "cub/cub.cuh": "infinirt_cub.h",
+    **dict.fromkeys(("cublas_v2.h", "cublasLt.h"), "infinirt_halves.h"),
+}
+STAND_INS = {
+    **dict.fromkeys(_EMPTY.split(), ""),
+    **{f"thrust/{name}.h": "" for name in _HOST_THRUST.split()},
+    "cuda.h": "#define CUDA_VERSION (__CUDACC_VER_MAJOR__ * 1000 + __CUDACC_VER_MINOR__ * 10)\n",
+    **{name: f"#include <{other}>\n" for name, other in _ALIASES.items()},
+    **{
+        name: f"#include <cuda/std/{name}>\nnamespace std {{ using namespace ::cuda::std; }}\n"
+        for name in FROM_LIBCUDACXX.split()
+    },
+}
+# Headers that nvcc's own bring along. They are slow to read, so only a source that needs one gets it.
+_IMPLIED = {
+    "type_traits": re.compile(
+        rb"\bstd::(is_|aligned_storage|enable_if|conditional|remove_|decay|common_type|make_|\w+_type\b)"
+    ),
+    "limits": re.compile(rb"\bstd::numeric_limits"),
+    "infinirt_host.h": re.compile(rb"\bstd::(function|(unordered_)?map|\w+_ptr|vector|ostream|string)\b"),
+    "algorithm": re.compile(rb"\bstd::(min|max)\b"),
+    "cuda_device_runtime_api.h": re.compile(rb"\bcuda(GridDependency|TriggerProgrammatic)"),
+}
+
+PYTORCH = ("ATen/", "THC/", "TH/", "c10/", "torch/")
+_THRUST = {"infinirt_thrust.h": re.compile(rb"\bthrust\b")}
+# These are slow to read or may clash with the source's own names, so only device code that needs one gets it.
+_PARTS_OF_LIBRARIES: dict[tuple[str, ...], dict[str, re.Pattern[bytes]]] = {
+    ("thrust/",): _THRUST,
+    PYTORCH: {"infinirt_torch_limits.h": re.compile(rb"\bnumeric_limits\b"), "infinirt_torch_philox.h": re.compile(rb"\bphilox::"), **_THRUST},
+}
+_TORCH_WARPS = re.compile(r".*(?:DeviceUtils|block_reduce|Reduce)\.cuh")
+# These have nothing for kernels, and define no macro that a kernel's conditions would test.
+_FOR_THE_HOST = re.compile(
+    r"(?:sys|arpa|net|netinet|bits|GL|GLFW|pybind11|nvtx3|cub/device)/.*|cub/util_allocator\.cuh"
+    r"|any|bitset|c(?:ctype|errno|fenv|harconv|locale|odecvt|setjmp|signal|wchar|wctype)|execution|format"
+    r"|forward_list|ios|iosfwd|locale|memory_resource|regex|shared_mutex|streambuf|system_error|typeindex|valarray"
+    r"|(?:Python|alloca|ctype|dirent|dlfcn|err|errno|execinfo|fcntl|fenv|getopt|glob|libgen|locale|malloc|mpi"
+    r"|omp|poll|sched|semaphore|setjmp|signal|strings|syslog|termios|wchar|\w*intrin)\.h"
+    r"|(?:cuda_\w+_interop|cudaE?GL|cudaProfiler|cuda_occupancy|cudaTypedefs|cupti|nvToolsExt\w*|nvml|nvrtc)\.h"
+)
+_HOST_LIBRARY = re.compile(r"(?:cublas|cudnn|cufft|cusolver|cusparse|nccl|npp)\w*\.h")
+# NVRTC reads these parts of Thrust.
+_DEVICE_THRUST = re.compile(
+    r"thrust/(?:tuple|pair|functional|version|iterator/(?:counting|constant|transform|zip)_iterator)\.h"
+)
+# The macros of a library whose headers are left out start with one of these.
+MACRO_PREFIXES = {
+    **dict.fromkeys(PYTORCH, "AT_ C10_ TORCH_"),
+    **{name: f"{name.upper()}_" for name in ("cublas", "cudnn", "cufft", "cusolver", "cusparse", "nccl")},
+}
+_DEVICE_SUFFIXES = (".cu", ".cuh")
+
+
+def for_host_header(name: str) -> str | None:
+    """What a file with host code gets for a header of the host's, or None if it is not known as one."""
+    if name.startswith(PYTORCH):
+        return f"#include <infinirt_torch{'_warps' * bool(_TORCH_WARPS.fullmatch(name))}.h>\n"
+    if name.startswith("thrust/") and not _DEVICE_THRUST.fullmatch(name):
+        return "namespace thrust {}\n"
+    if _HOST_LIBRARY.fullmatch(name):
+        return "#include <infinirt_libraries.h>\n"
+    return "" if _FOR_THE_HOST.fullmatch(name) else None
+
+
+def for_missing_header(name: str) -> str | None:
+    """It is taken for the host's, with a warning, unless its name shows that it has device code."""
+    if name.startswith("curand_"):
+        advice = "install nvidia-curand-cu12, as the extra infinirt-core[curand] does"
+        return f'#error cannot open source file "{name}"; {advice}\n'
+    if name == "curand.h":
+        return ""
+    if name.endswith(_DEVICE_SUFFIXES):
+        return None
+    return f'#warning "{name}" was not found, and is taken for a header of host code\n'
+
+
+@cache
+def defined_by_stand_ins() -> bytes:
+    """Code with the definitions of the stand-ins' macros."""
+    names = ("infinirt_torch.h", "float.h", "limits.h", "math.h", "stddef.h", "stdint.h")
+    texts = [Path(STAND_IN_FOLDER, name).read_bytes() for name in names]
+    return logical_lines(b"\n".join([*texts, STAND_INS["cuda.h"].encode()]))
+
+
+def implied_by(texts: Iterable[bytes], left_out: Collection[str]) -> list[str]:
+    """The headers that these files use without including them, or through the host's that are `left_out`."""
+    code = b"\n".join(map(without_comments, texts))
+    code = DIRECTIVE.sub(lambda found: b"" if found[1] == b"include" else found[0], code)
+    signs = dict(_IMPLIED)
+    for starts, parts in _PARTS_OF_LIBRARIES.items():
+        if any(name.startswith(starts) for name in left_out):
+            signs |= parts
+    return sorted(name for name, sign in signs.items() if sign.search(code))
