@@ -23,7 +23,7 @@ from infinirt_core.plugin.library import Api, Library
 from infinirt_core.plugin.records import ParamInfo
 
 if TYPE_CHECKING:
-    from infinirt_core.backends.rtc.device_code import DeviceCode
+    from infinirt_core.backends.rtc.device_code.trials import DeviceCode
 
 FORCED = "--pre-include="
 _PATH_FLAGS = {
@@ -32,8 +32,11 @@ _PATH_FLAGS = {
     "-include": FORCED,
     "--pre-include": FORCED,
 }
+_WITH_HOST_CODE = ("-DINFINIRT_HAS_HOST_CODE", "--device-int128")
 _RELOCATABLE = re.compile(r"-dc|--device-c|(?:-rdc|--relocatable-device-code)=true")
-_SIGN_OF_HOST_CODE = re.compile("error: (?:cannot open source file|device-side kernel launch)")
+_SIGN_OF_HOST_CODE = re.compile(
+    r'error: (?:cannot open source file|device-side kernel launch|identifier "cuda[A-Z])'
+)
 # These are for host code, or for a linker, which would find no other code to join with the source's.
 _NEEDLESS_FLAGS = ("-O2", "-O3", "-dlto", "--dlink-time-opt")
 _SYNONYMS = {"--gpu-architecture": "-arch", "--std": "-std", "--generate-line-info": "-lineinfo"}
@@ -71,7 +74,11 @@ class Source:
 
     def definitions(self) -> bytes:
         """The flags' macros as directives. One that is undefined has no body."""
-        flags = [each for name in ("-D", "-U", "--define-macro=", "--undefine-macro=") for each in self.values_of(name)]
+        flags = [
+            each
+            for name in ("-D", "-U", "--define-macro=", "--undefine-macro=")
+            for each in self.values_of(name)
+        ]
         return "".join(f"#define {flag.replace('=', ' ', 1)}\n" for flag in flags).encode(errors="replace")
 
     def values_of(self, flag: str) -> list[str]:
@@ -125,7 +132,7 @@ class Compiler:
 
     @cached_property
     def _identity(self) -> str:
-        ours = [*Path(__file__).parent.glob("*.py"), *Path(STAND_IN_FOLDER).glob("*.h")]
+        ours = [*Path(__file__).parent.rglob("*.py"), *Path(STAND_IN_FOLDER).glob("*.h")]
         return digest_of_files([self.path, *ours], repr(self))
 
     def cached(
@@ -183,10 +190,11 @@ class Compiler:
 
     def _compile(self, source: Source, reading: Reading, expressions: Sequence[str], is_quick: bool) -> Built:
         def attempt(includes: Includes, text: bytes, headers: Mapping[str, bytes]) -> Built:
-            implied = includes.add_implied([text, *headers.values()]) if reading.has_implicit_headers else ""
+            implied = includes.add_implied([text, *headers.values()]) if any(reading) else ""
             flags = [
                 f"--pre-include={os.path.join(STAND_IN_FOLDER, 'infinirt_prelude.h')}",
                 f"-DINFINIRT_IMPLICIT_HEADERS={int(reading.has_implicit_headers)}",
+                *_WITH_HOST_CODE * reading.has_host_code,
                 f"-DINFINIRT_INT64={'long long' if includes.has_long_long_int64 else 'long'}",
                 *(flag for flag in source.flags if not flag.startswith(FORCED)),
                 *source.not_overridden(self.flags + self.quick_flags * is_quick),
@@ -203,10 +211,11 @@ class Compiler:
             includes = self._includes(source)
             return attempt(includes, source.encoded(), includes.texts)
         if source.device_code is None:
-            from infinirt_core.backends.rtc.device_code import DeviceCode
+            from infinirt_core.backends.rtc.device_code.catalog import Catalog
+            from infinirt_core.backends.rtc.device_code.trials import DeviceCode
 
             names, includes = (source.filename, source.path), self._includes(source, True)
-            source.device_code = DeviceCode(source.encoded(), names, includes, source.definitions())
+            source.device_code = DeviceCode(Catalog(source.encoded(), names, includes, source.definitions()))
         return source.device_code.compile(expressions, attempt)
 
 

@@ -18,6 +18,8 @@ _INSTANTIATED_AT = re.compile(r"\bat line (\d+)(?: of (.+))?$", re.MULTILINE)
 _CHATTER = re.compile(
     r"^(?:Remark: The warnings can be|\d+ (?:\w+ )?errors? .*detected in).*\n?", re.MULTILINE
 )
+# An unknown type among a kernel's parameters leads to these, on an earlier line.
+_AFTERMATH = re.compile('attribute "__global__" does not apply|incomplete type "void"')
 _UNRESOLVED = re.compile(r"ptxas fatal\s*: Unresolved extern function '(\w+)'")
 _EXTERN = re.compile(rb"^\.extern \.func\s+(?:\([^()]*\)\s*)?(\w+)", re.MULTILINE)
 _FROM_THE_DRIVER = re.compile(r"vprintf|malloc|free|(?:__|cuda[A-Z]|cnp[A-Z])\w+")
@@ -50,7 +52,10 @@ def tidied(log: str, is_ours: Callable[[str], bool]) -> str:
     shown = [
         each for each in read_log(log) if each.is_error or not (each.places and is_ours(each.places[0][0]))
     ]
-    return joined(each.text for each in sorted(shown, key=lambda each: not each.is_error))
+    return joined(
+        each.text
+        for each in sorted(shown, key=lambda each: (not each.is_error, bool(_AFTERMATH.search(each.text))))
+    )
 
 
 def joined(texts: Iterable[str]) -> str:

@@ -11,8 +11,15 @@ from functools import cache
 from typing import NamedTuple
 
 from infinirt_core.backends.rtc.lexing import DIRECTIVE, logical_lines, normalized, without_comments
-from infinirt_core.backends.rtc.stand_ins import FROM_LIBCUDACXX, PYTORCH, STAND_INS, for_host_header, for_missing_header, implied_by
-
+from infinirt_core.backends.rtc.stand_ins import (
+    FROM_LIBCUDACXX,
+    PYTORCH,
+    STAND_INS,
+    for_host_header,
+    for_missing_header,
+    implied_by,
+    needed_by_device_code,
+)
 
 _INCLUDE = re.compile(
     rb'(?:^[^\S\n]*(?:#|%:)[^\S\n]*include(?:_next)?\b|__has_include\s*\()[^\S\n]*(?:([<"])([^>"\n]+)|\w)',
@@ -46,7 +53,12 @@ class Includes:
     """
 
     def __init__(
-        self, text: bytes, folder: str, user_folders: Sequence[str], toolchain: Sequence[str], has_host_code: bool = False
+        self,
+        text: bytes,
+        folder: str,
+        user_folders: Sequence[str],
+        toolchain: Sequence[str],
+        has_host_code: bool = False,
     ) -> None:
         self._states: dict[str, str] = {}
         self._installed: dict[str, str] = {}
@@ -63,7 +75,9 @@ class Includes:
         self._folder, self._has_host_code = folder, has_host_code
         # The user's header that a name leads to from a folder, or from the include path.
         self._paths: dict[tuple[str | None, str], str] = {}
+        self._searched: set[tuple[str, bool]] = set()
         self._probed: set[str] = set()
+        self._missing: set[str] = set()
         self._pending: list[tuple[bytes, str, bool]] = []
         self.add(text, folder)
 
@@ -74,7 +88,7 @@ class Includes:
         self._pending.append((text, folder, True))
         while self._pending:
             self._follow(*self._pending.pop())
-        for name in self._probed & self.left_out:  # The source copes with its absence.
+        for name in self._probed & self._missing:  # The source copes with its absence.
             self.stand_ins.pop(name, None)
 
     def header_of(self, path: str, directive: re.Match[bytes]) -> str | None:
@@ -86,7 +100,14 @@ class Includes:
 
     def add_implied(self, texts: Iterable[bytes]) -> str:
         """Follow the headers that nvcc would have given these files unasked, and return their directives."""
-        self.add(directives := "".join(f"#include <{name}>\n" for name in implied_by(texts, self.left_out)).encode())
+        code = b"\n".join(map(without_comments, texts))
+        names = implied_by(code) | (
+            needed_by_device_code(code, self.left_out) if self._has_host_code else set()
+        )
+        for name in names.intersection(FROM_LIBCUDACXX.split()):
+            self.names.add(name)
+            self._search(name, False)
+        self.add(directives := "".join(f"#include <{name}>\n" for name in sorted(names)).encode())
         if _LIBCUDACXX in self.names:
             self.add(_HALVES)
             directives += _HALVES
@@ -105,7 +126,11 @@ class Includes:
         for directive in DIRECTIVE.finditer(logical_lines(text)):
             if header := self.header_of(path, directive):
                 continued = b"\n" * text.count(b"\n", *directive.span())
-                pieces += [text[offset : directive.start()], continued, b'#include "%b"' % os.fsencode(header)]
+                pieces += [
+                    text[offset : directive.start()],
+                    continued,
+                    b'#include "%b"' % os.fsencode(header),
+                ]
                 offset = directive.end()
         return b"".join([*pieces, text[offset:]]).decode(errors="replace")
 
@@ -122,14 +147,19 @@ class Includes:
             self.is_complete &= bool(name) or not is_users
             if not name or (bracket == b'"' and self._try(folder, name, is_users)):
                 continue
-            if name not in self.names:
+            may_be_left_out = is_users and self._has_host_code
+            if not {(name, True), (name, may_be_left_out)} & self._searched:
+                self._searched.add((name, may_be_left_out))
                 self.names.add(name)
                 self.has_long_long_int64 |= name == _LIBCUDACXX
-                self._search(name, is_users and self._has_host_code)
+                self._search(name, may_be_left_out)
 
     def _search(self, name: str, may_be_left_out: bool) -> None:
+        self.stand_ins.pop(name, None)
         for folder in self._user_folders:
-            is_pytorch = may_be_left_out and name.startswith(PYTORCH) and os.path.isdir(f"{folder}/torch/csrc")
+            is_pytorch = (
+                may_be_left_out and name.startswith(PYTORCH) and os.path.isdir(f"{folder}/torch/csrc")
+            )
             if not is_pytorch and self._try(folder, name, True):
                 if (folder, name) in self._paths:
                     self._paths[None, name] = self._paths[folder, name]
@@ -142,7 +172,7 @@ class Includes:
         elif name in STAND_INS and not (may_be_left_out and name == _DRIVER):
             text = STAND_INS[name]
         elif not any(self._try(folder, name, False) for folder in self._toolchain) and may_be_left_out:
-            self.left_out.add(name)
+            self._missing.add(name)
             text = for_missing_header(name)
         if text is not None:
             self.stand_ins[name] = text

@@ -103,7 +103,9 @@ def _installed(majors: Sequence[int]) -> Iterator[Nvrtc]:
 
 def _wheels(major: int) -> list[str]:
     """Wheels of CUDA 13 share one folder, and earlier ones each have their own."""
-    packages = [f"cu{major}"] if major >= 13 else ["cuda_nvrtc", "cuda_runtime", "cuda_cccl", "cuda_nvcc", "curand"]
+    packages = (
+        [f"cu{major}"] if major >= 13 else ["cuda_nvrtc", "cuda_runtime", "cuda_cccl", "cuda_nvcc", "curand"]
+    )
     return _existing(os.path.join(site, "nvidia", package) for site in sys.path for package in packages)
 
 

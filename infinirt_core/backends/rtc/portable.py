@@ -10,11 +10,20 @@ from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from infinirt_core.backends.rtc.compiler import FORCED, Built, Compiler, Reading, RtcApi, Source, open_api, stored_params
+from infinirt_core.backends.rtc.compiler import (
+    FORCED,
+    Built,
+    Compiler,
+    Reading,
+    RtcApi,
+    Source,
+    open_api,
+    stored_params,
+)
 from infinirt_core.backends.rtc.headers import Includes
-from infinirt_core.backends.rtc.stand_ins import STAND_IN_FOLDER
 from infinirt_core.backends.rtc.names import address_of, demangle
 from infinirt_core.backends.rtc.signatures import find_signatures
+from infinirt_core.backends.rtc.stand_ins import STAND_IN_FOLDER
 from infinirt_core.plugin.errors import UnsupportedError
 from infinirt_core.plugin.library import Library
 from infinirt_core.plugin.records import ParamInfo

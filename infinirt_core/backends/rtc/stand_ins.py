@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from functools import cache
 from pathlib import Path
 
-from infinirt_core.backends.rtc.lexing import DIRECTIVE, logical_lines, without_comments
+from infinirt_core.backends.rtc.lexing import DIRECTIVE, logical_lines, words_in
 
 STAND_IN_FOLDER = os.path.join(os.path.dirname(__file__), "include")
 
@@ -56,32 +56,49 @@ _IMPLIED = {
 }
 
 PYTORCH = ("ATen/", "THC/", "TH/", "c10/", "torch/")
-_THRUST = {"infinirt_thrust.h": re.compile(rb"\bthrust\b")}
+_THRUST = {"infinirt_thrust.h": re.compile(rb"\bthrust\b|\bc10::complex")}
 # These are slow to read or may clash with the source's own names, so only device code that needs one gets it.
 _PARTS_OF_LIBRARIES: dict[tuple[str, ...], dict[str, re.Pattern[bytes]]] = {
     ("thrust/",): _THRUST,
-    PYTORCH: {"infinirt_torch_limits.h": re.compile(rb"\bnumeric_limits\b"), "infinirt_torch_philox.h": re.compile(rb"\bphilox::"), **_THRUST},
+    PYTORCH: {
+        "infinirt_torch_limits.h": re.compile(rb"\bnumeric_limits\b"),
+        "infinirt_torch_philox.h": re.compile(rb"\bphilox::"),
+        **_THRUST,
+    },
 }
+# Under nvcc, the host's headers bring one another along. `%b` stands for `std::`, or nothing after a using-directive.
+_BROUGHT_ALONG = {
+    "array": rb"%barray\s*<",
+    "limits": rb"%bnumeric_limits",
+    "tuple": rb"%b(?:tuple\s*<|make_tuple|tie\s*\()",
+    "type_traits": rb"%b(?:(?:is_[a-z_]+|(?:enable_if|conditional|void)(?:_t)?|\w+_constant|underlying_type\w*)\s*<|declval)",
+    "utility": rb"%b(?:pair\s*<|make_pair|swap\s*\(|\w+_sequence)",
+    "complex": rb"%bcomplex\s*<",
+}
+_STD_NAME = re.compile(rb"\bstd\s*::\s*(\w+)")
+_OF_THE_HOST = words_in(b"cerr chrono cout endl function ifstream istream map ofstream ostream string vector")
 _TORCH_WARPS = re.compile(r".*(?:DeviceUtils|block_reduce|Reduce)\.cuh")
 # These have nothing for kernels, and define no macro that a kernel's conditions would test.
 _FOR_THE_HOST = re.compile(
     r"(?:sys|arpa|net|netinet|bits|GL|GLFW|pybind11|nvtx3|cub/device)/.*|cub/util_allocator\.cuh"
-    r"|any|bitset|c(?:ctype|errno|fenv|harconv|locale|odecvt|setjmp|signal|wchar|wctype)|execution|format"
-    r"|forward_list|ios|iosfwd|locale|memory_resource|regex|shared_mutex|streambuf|system_error|typeindex|valarray"
-    r"|(?:Python|alloca|ctype|dirent|dlfcn|err|errno|execinfo|fcntl|fenv|getopt|glob|libgen|locale|malloc|mpi"
+    r"|any|bitset|c(?:ctype|errno|fenv|harconv|locale|odecvt|setjmp|signal|tmwtypes|wchar|wctype)|execution|format"
+    r"|forward_list|ios|iosfwd|locale|memory_resource|nvfunctional|regex|shared_mutex|streambuf|system_error|typeindex|valarray"
+    r"|(?:Python|alloca|ctype|dirent|dlfcn|err|errno|execinfo|fcntl|fenv|getopt|glob|libgen|locale|malloc|mex|mpi"
     r"|omp|poll|sched|semaphore|setjmp|signal|strings|syslog|termios|wchar|\w*intrin)\.h"
     r"|(?:cuda_\w+_interop|cudaE?GL|cudaProfiler|cuda_occupancy|cudaTypedefs|cupti|nvToolsExt\w*|nvml|nvrtc)\.h"
+    r"|(?:channel_descriptor|driver_functions|sm_\d+_\w+|(?:texture|surface)_\w*functions)\.h"
 )
 _HOST_LIBRARY = re.compile(r"(?:cublas|cudnn|cufft|cusolver|cusparse|nccl|npp)\w*\.h")
 # NVRTC reads these parts of Thrust.
 _DEVICE_THRUST = re.compile(
-    r"thrust/(?:tuple|pair|functional|version|iterator/(?:counting|constant|transform|zip)_iterator)\.h"
+    r"thrust/(?:tuple|pair|functional|version|detail/config|iterator/(?:iterator_\w+|(?:counting|constant|transform|zip)_iterator))\.h"
 )
 # The macros of a library whose headers are left out start with one of these.
 MACRO_PREFIXES = {
     **dict.fromkeys(PYTORCH, "AT_ C10_ TORCH_"),
     **{name: f"{name.upper()}_" for name in ("cublas", "cudnn", "cufft", "cusolver", "cusparse", "nccl")},
 }
+MISSING = re.compile(r'#warning directive: "([^"\n]+)" was not found')
 _DEVICE_SUFFIXES = (".cu", ".cuh")
 
 
@@ -93,7 +110,7 @@ def for_host_header(name: str) -> str | None:
         return "namespace thrust {}\n"
     if _HOST_LIBRARY.fullmatch(name):
         return "#include <infinirt_libraries.h>\n"
-    return "" if _FOR_THE_HOST.fullmatch(name) else None
+    return "" if _FOR_THE_HOST.fullmatch(name) or name in FROM_LIBCUDACXX.split() else None
 
 
 def for_missing_header(name: str) -> str | None:
@@ -105,7 +122,7 @@ def for_missing_header(name: str) -> str | None:
         return ""
     if name.endswith(_DEVICE_SUFFIXES):
         return None
-    return f'#warning "{name}" was not found, and is taken for a header of host code\n'
+    return f'#line 1 "<missing>"\n#warning "{name}" was not found, and is taken for a header of host code\n'
 
 
 @cache
@@ -116,12 +133,27 @@ def defined_by_stand_ins() -> bytes:
     return logical_lines(b"\n".join([*texts, STAND_INS["cuda.h"].encode()]))
 
 
-def implied_by(texts: Iterable[bytes], left_out: Collection[str]) -> list[str]:
-    """The headers that these files use without including them, or through the host's that are `left_out`."""
-    code = b"\n".join(map(without_comments, texts))
+def implied_by(code: bytes) -> set[str]:
+    """The headers that code uses without including them."""
+    return {name for name, sign in _IMPLIED.items() if sign.search(code)}
+
+
+def needed_by_device_code(code: bytes, left_out: Collection[str]) -> set[str]:
+    """The headers that give device code what it uses of the host's, which are `left_out`."""
     code = DIRECTIVE.sub(lambda found: b"" if found[1] == b"include" else found[0], code)
-    signs = dict(_IMPLIED)
+    scope = rb"(?<![\w.>])" if re.search(rb"using\s+namespace\s+std\b", code) else rb"\bstd::"
+    needed = {name for name, sign in _BROUGHT_ALONG.items() if re.search(sign % scope, code)}
+    if set(_STD_NAME.findall(code)) - _std_names_without_libcudacxx():
+        needed.update(name for name in FROM_LIBCUDACXX.split() if name in left_out and name != "complex")
     for starts, parts in _PARTS_OF_LIBRARIES.items():
         if any(name.startswith(starts) for name in left_out):
-            signs |= parts
-    return sorted(name for name, sign in signs.items() if sign.search(code))
+            needed.update(name for name, sign in parts.items() if sign.search(code))
+    return needed
+
+
+@cache
+def _std_names_without_libcudacxx() -> set[bytes]:
+    functions = words_in(logical_lines(Path(STAND_IN_FOLDER, "math.h").read_bytes()))
+    integers = {b"%bint%d_t" % (sign, bits) for sign in (b"", b"u") for bits in (8, 16, 32, 64)}
+    others = words_in(b"clamp forward max memcpy memset min move ptrdiff_t size_t uintptr_t")
+    return functions | {name + b"f" for name in functions} | integers | others | _OF_THE_HOST

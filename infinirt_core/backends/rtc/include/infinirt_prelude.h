@@ -19,4 +19,7 @@
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
+#if INFINIRT_HAS_HOST_CODE
+#include <infinirt_nvcc.h>
+#endif
 #endif

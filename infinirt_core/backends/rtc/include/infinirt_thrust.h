@@ -18,6 +18,15 @@ using ::cuda::std::tanh;
 struct sequential_policy {};
 __device__ constexpr sequential_policy seq, device;
 
+template <class T> struct device_ptr {
+    T* address;
+    __device__ explicit device_ptr(T* address = nullptr) : address(address) {}
+    __device__ T* get() const { return address; }
+    __device__ T& operator*() const { return *address; }
+    __device__ T& operator[](ptrdiff_t index) const { return address[index]; }
+    __device__ device_ptr operator+(ptrdiff_t count) const { return device_ptr(address + count); }
+};
+
 inline namespace sequential {
 using Policy = sequential_policy;
 using Less = ::cuda::std::less<>;
@@ -27,6 +36,7 @@ template <class T, class Order = Less> __device__ T min(const T& a, const T& b, 
 template <class T, class Order = Less> __device__ T max(const T& a, const T& b, Order less = {}) { return less(a, b) ? b : a; }
 template <class It> __device__ auto distance(It first, It last) { return last - first; }
 template <class T> __device__ T* raw_pointer_cast(T* pointer) { return pointer; }
+template <class T> __device__ T* raw_pointer_cast(device_ptr<T> pointer) { return pointer.get(); }
 
 template <class It, class F> __device__ It for_each(Policy, It first, It last, F function) {
     for (; first != last; ++first) function(*first);
@@ -143,6 +153,10 @@ INFINIRT_SORT(sort)
 INFINIRT_SORT(stable_sort)
 }  // namespace sequential
 }  // namespace thrust
+
+namespace c10 {
+using ::cuda::std::complex;
+}
 
 // Thrust's complex numbers also mix with scalars of other types, and take the common type.
 namespace cuda::std {

@@ -191,7 +191,17 @@ template <class T, class Index, int DIMS> struct IndexToOffset {
 };
 }  // namespace detail
 }  // namespace cuda
-namespace native {}
+
+namespace detail {
+template <class T, int N> struct Array {
+    T data[N];
+    __device__ T operator[](int index) const { return data[index]; }
+    __device__ T& operator[](int index) { return data[index]; }
+};
+}  // namespace detail
+namespace native::memory {
+template <class T, int N> struct alignas(sizeof(T) * N) aligned_vector { T val[N]; };
+}
 }  // namespace at
 
 namespace torch {

@@ -1,7 +1,8 @@
 // The limits of PyTorch's 16-bit floats. <limits> is slow to read, so only a source that asks for limits gets them.
 #pragma once
 #include <infinirt_torch.h>
-#include <limits>
+#include <cuda/std/limits>
+namespace std { using namespace ::cuda::std; }
 
 #define INFINIRT_LIMIT(T, name, bits) __device__ static constexpr T name() { return T(bits, T::from_bits()); }
 #define INFINIRT_LIMITS(T, MIN, MAX, EPSILON, INFINITE, QUIET_NAN)                                           \

@@ -1,6 +1,7 @@
 #pragma once
 #include <infinirt_torch.h>
-#include <tuple>
+#include <cuda/std/tuple>
+namespace std { using namespace ::cuda::std; }
 
 namespace at::cuda::philox {
 __device__ inline std::tuple<uint64_t, uint64_t> unpack(PhiloxCudaState state) {

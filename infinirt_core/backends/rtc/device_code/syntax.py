@@ -66,7 +66,9 @@ def _read(node: Node, is_member: bool) -> Syntax:
         needs_no_type = is_member or function.owner
         if function.kind is not Kind.FUNCTION or (specifier is node and not needs_no_type):
             return Syntax()
-        parts = [each for each in node.children if each.type in ("field_initializer_list", "compound_statement")]
+        parts = [
+            each for each in node.children if each.type in ("field_initializer_list", "compound_statement")
+        ]
         return function._replace(body=(parts[0].start_byte, node.end_byte) if parts else None)
     if node.type in ("alias_declaration", "namespace_alias_definition", "concept_definition"):
         return Syntax(Kind.ALIAS, _declared(node.child_by_field_name("name")).names)
@@ -77,7 +79,10 @@ def _read(node: Node, is_member: bool) -> Syntax:
         if not declarators:
             return type_
         if type_.body or len(type_.names) > 1:
-            return type_._replace(kind=Kind.ALIAS if node.type == "type_definition" else Kind.VARIABLE, names=type_.names | names)
+            return type_._replace(
+                kind=Kind.ALIAS if node.type == "type_definition" else Kind.VARIABLE,
+                names=type_.names | names,
+            )
     if node.type == "type_definition":
         return Syntax(Kind.ALIAS, names)
     if node.type in ("declaration", "field_declaration", "template_instantiation") and names:
@@ -109,5 +114,9 @@ def _declared(node: Node | None) -> Syntax:
             syntax = syntax._replace(owner=b"".join(_declared(node.child_by_field_name("scope")).names))
         elif node.type in _TEMPLATE_IDS:
             syntax = syntax._replace(is_specialization=True)
-        node = node.child_by_field_name("declarator") or node.child_by_field_name("name") or node.named_children[-1]
+        node = (
+            node.child_by_field_name("declarator")
+            or node.child_by_field_name("name")
+            or node.named_children[-1]
+        )
     return syntax

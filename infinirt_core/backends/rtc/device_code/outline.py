@@ -12,9 +12,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from infinirt_core.backends.rtc.directives import Macros, conditionals_in, macros_in
-from infinirt_core.backends.rtc.lexing import DIRECTIVE, WORD, blank, logical_lines, words_in
-from infinirt_core.backends.rtc.syntax import Kind, Syntax, parse
+from infinirt_core.backends.rtc.device_code.directives import Macros, conditionals_in, macros_in
+from infinirt_core.backends.rtc.device_code.syntax import Kind, Syntax, parse
+from infinirt_core.backends.rtc.lexing import DIRECTIVE, WORD, blank, words_in
 
 _ATTRIBUTE = re.compile(
     rb"__(?:global|device|host|constant|shared|managed|(?:force|no|)inline|restrict|grid_constant|launch_bounds"
@@ -80,7 +80,10 @@ class Outline:
     @cached_property
     def loose_words(self) -> set[bytes]:
         """The words of code that is in no declaration."""
-        ends, starts = [0, *(each.end for each in self.declarations)], [each.start for each in self.declarations]
+        ends, starts = (
+            [0, *(each.end for each in self.declarations)],
+            [each.start for each in self.declarations],
+        )
         gaps = zip(ends, [*starts, len(self.code)], strict=True)
         return words_in(b" ".join(self.code[start:end] for start, end in gaps))
 
@@ -91,13 +94,20 @@ class Outline:
     def _line_ends(self) -> list[int]:
         return [each.start() for each in re.finditer(rb"\n", self.text)]
 
-    def in_macros(self) -> Iterator[tuple[int, Declaration]]:
-        """The declarations in macros that define a kernel and a launch, each after its macro's offset."""
+    def set_aside(self) -> None:
+        """Leave the file whole, since it is part of another's declaration."""
+        self.declarations, self.loose_words = [], set()
+
+    def launchers_in_macros(self) -> Iterator[tuple[int, int]]:
+        """The span of each function that launches kernels, in a macro that also defines one."""
         for macro in macros_in(self.lines):
             if b"__global__" in macro.body and b"<<<" in macro.body:
-                body = re.sub(rb"\s*##\s*", lambda found: b"_" * len(found[0]), macro.body).replace(b"#", b" ")
-                for each in Outline(body, logical_lines(body), self._macros).declarations:
-                    yield macro.start, each
+                body = re.sub(rb"\s*##\s*", lambda found: b"_" * len(found[0]), macro.body).replace(
+                    b"#", b" "
+                )
+                for each in Outline(body, body, self._macros).declarations:
+                    if b"<<<" in each.body and not re.search(rb"__global__|__device__", each.head):
+                        yield macro.start + each.start, macro.start + each.end
 
     def _closing(self, opening: int) -> int:
         assert self._partners is not None

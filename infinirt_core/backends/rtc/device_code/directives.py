@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 from infinirt_core.backends.rtc.lexing import DIRECTIVE, WORD, words_in
@@ -68,7 +69,7 @@ def conditionals_in(code: bytes) -> Iterator[list[Branch]]:
             nested[-1].append(directive)
             if directive[1] == b"endif":
                 lines = nested.pop()
-                yield [Branch(a[2].strip(), a.end(), b.start()) for a, b in zip(lines, lines[1:], strict=False)]
+                yield [Branch(a[2].strip(), a.end(), b.start()) for a, b in pairwise(lines)]
 
 
 def is_include_guard(code: bytes, branches: list[Branch]) -> bool:
