@@ -165,6 +165,10 @@ def test_a_fault_in_device_code_opens_the_error(device, code, value, cause):
         device.compile(whole_file(code, value))
 
 
+def test_a_text_with_no_kernel_keeps_its_errors(device):
+    assert "rand" in first_line(device, "int main() { return rand(); }")
+
+
 def test_an_option_settles_a_macro_that_a_missing_header_may_define(device):
     source = whole_file(
         '#include "absent.h"\n#ifdef WIDE\nconst int N = 2;\n#else\nconst int N = 1;\n#endif', "N"

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from infinirt_core.backends.rtc.diagnostics import check_defined, failure, tidied
 from infinirt_core.backends.rtc.headers import Includes, Record
-from infinirt_core.backends.rtc.lexing import normalized
+from infinirt_core.backends.rtc.lexing import normalized, without_comments
 from infinirt_core.backends.rtc.stand_ins import STAND_IN_FOLDER
 from infinirt_core.plugin.cache import digest_of_files, read_entry, write_entry
 from infinirt_core.plugin.errors import CompileError, Error, StateError, UnsupportedError
@@ -168,8 +168,9 @@ class Compiler:
         return all(line.startswith("__nv_name_map") for line in lines)
 
     def _find_reading(self, source: Source, is_quick: bool) -> Built:
-        for has_host_code in (False, True)[: 1 + self.refuses_host_code]:
-            errors = []
+        errors: list[CompileError] = []
+        for has_host_code in self._ways_to_read(source):
+            errors.clear()
             # Source that was written for a run-time compiler may define such names as `int64_t` itself.
             for reading in (Reading(True, has_host_code), Reading(False, has_host_code)):
                 try:
@@ -182,6 +183,32 @@ class Compiler:
                     source.reading = reading
                     return built
         raise min(errors, key=lambda each: str(each).count("error")) from None
+
+    def _ways_to_read(self, source: Source) -> Iterator[bool]:
+        """False for the source as it is, and then True for the source less its host code."""
+        # NVRTC may crash as it recovers from host code's errors, so it is spared a source that must fail.
+        is_hopeless = (
+            self.refuses_host_code
+            and "<<<" in source.text
+            and self._device_code(source).catalog.surely_launches()
+        )
+        if not is_hopeless:
+            yield False
+        # With no kernel to keep, leaving out whatever is at fault would make an empty module of any text.
+        texts = [source.encoded(), source.definitions(), *self._includes(source).texts.values()]
+        if is_hopeless or (
+            self.refuses_host_code and any(b"__global__" in without_comments(each) for each in texts)
+        ):
+            yield True
+
+    def _device_code(self, source: Source) -> DeviceCode:
+        from infinirt_core.backends.rtc.device_code.catalog import Catalog
+        from infinirt_core.backends.rtc.device_code.trials import DeviceCode
+
+        if source.device_code is None:
+            names, includes = (source.filename, source.path), self._includes(source, True)
+            source.device_code = DeviceCode(Catalog(source.encoded(), names, includes, source.definitions()))
+        return source.device_code
 
     def _includes(self, source: Source, has_host_code: bool = False) -> Includes:
         text = f"#include <infinirt_prelude.h>\n{source.forced_includes()}".encode() + source.encoded()
@@ -207,16 +234,10 @@ class Compiler:
                 check_defined(built.outputs.get("PTX", b""))
             return built
 
-        if not reading.has_host_code:
-            includes = self._includes(source)
-            return attempt(includes, source.encoded(), includes.texts)
-        if source.device_code is None:
-            from infinirt_core.backends.rtc.device_code.catalog import Catalog
-            from infinirt_core.backends.rtc.device_code.trials import DeviceCode
-
-            names, includes = (source.filename, source.path), self._includes(source, True)
-            source.device_code = DeviceCode(Catalog(source.encoded(), names, includes, source.definitions()))
-        return source.device_code.compile(expressions, attempt)
+        if reading.has_host_code:
+            return self._device_code(source).compile(expressions, attempt)
+        includes = self._includes(source)
+        return attempt(includes, source.encoded(), includes.texts)
 
 
 class RtcApi(Api):

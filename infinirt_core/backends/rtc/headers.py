@@ -48,8 +48,8 @@ class Record(NamedTuple):
 class Includes:
     """Every header that some includes lead to, whatever the conditions around them.
 
-    It is not complete if a macro names one of the user's headers. With `has_host_code`, the headers of the host's
-    libraries get stand-ins, and so do those that are missing.
+    It is not complete if a macro names one of the user's headers. With `has_host_code`, the headers of the
+    host's libraries get stand-ins, and so do those that are missing.
     """
 
     def __init__(
@@ -101,9 +101,9 @@ class Includes:
     def add_implied(self, texts: Iterable[bytes]) -> str:
         """Follow the headers that nvcc would have given these files unasked, and return their directives."""
         code = b"\n".join(map(without_comments, texts))
-        names = implied_by(code) | (
-            needed_by_device_code(code, self.left_out) if self._has_host_code else set()
-        )
+        names = implied_by(code)
+        if self._has_host_code:
+            names |= needed_by_device_code(code, self.left_out)
         for name in names.intersection(FROM_LIBCUDACXX.split()):
             self.names.add(name)
             self._search(name, False)
@@ -114,7 +114,7 @@ class Includes:
         return directives.decode()
 
     def in_memory(self, text: bytes, headers: Mapping[str, bytes]) -> tuple[str, dict[str, str]]:
-        """The source, and the headers that the compiler is not to look for: the stand-ins and any that differ."""
+        """The source, and the headers to hand over with it: the stand-ins, and the user's if they differ."""
         if not (self._has_host_code or self._has_unreadable_header):
             return text.decode(errors="replace"), self.stand_ins
         copies = {path: self._anchored(path, each) for path, each in headers.items()}

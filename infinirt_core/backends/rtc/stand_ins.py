@@ -66,14 +66,14 @@ _PARTS_OF_LIBRARIES: dict[tuple[str, ...], dict[str, re.Pattern[bytes]]] = {
         **_THRUST,
     },
 }
-# Under nvcc, the host's headers bring one another along. `%b` stands for `std::`, or nothing after a using-directive.
+# Under nvcc, the host's headers bring one another along. `%b` is `std::`, which a using-directive spares.
 _BROUGHT_ALONG = {
     "array": rb"%barray\s*<",
     "limits": rb"%bnumeric_limits",
     "tuple": rb"%b(?:tuple\s*<|make_tuple|tie\s*\()",
-    "type_traits": rb"%b(?:(?:is_[a-z_]+|(?:enable_if|conditional|void)(?:_t)?|\w+_constant|underlying_type\w*)\s*<|declval)",
-    "utility": rb"%b(?:pair\s*<|make_pair|swap\s*\(|\w+_sequence)",
-    "complex": rb"%bcomplex\s*<",
+    "type_traits": rb"%b(?:is_\w+|(?:enable_if|conditional|void|underlying_type)(?:_t)?|\w+_constant)\s*<",
+    "utility": rb"%b(?:pair\s*<|make_pair|swap\s*\(|\w+_sequence|declval)",
+    "infinirt_complex.h": rb"%bcomplex\s*<|\bstd::complex",
 }
 _STD_NAME = re.compile(rb"\bstd\s*::\s*(\w+)")
 _OF_THE_HOST = words_in(b"cerr chrono cout endl function ifstream istream map ofstream ostream string vector")
@@ -81,22 +81,29 @@ _TORCH_WARPS = re.compile(r".*(?:DeviceUtils|block_reduce|Reduce)\.cuh")
 # These have nothing for kernels, and define no macro that a kernel's conditions would test.
 _FOR_THE_HOST = re.compile(
     r"(?:sys|arpa|net|netinet|bits|GL|GLFW|pybind11|nvtx3|cub/device)/.*|cub/util_allocator\.cuh"
-    r"|any|bitset|c(?:ctype|errno|fenv|harconv|locale|odecvt|setjmp|signal|tmwtypes|wchar|wctype)|execution|format"
-    r"|forward_list|ios|iosfwd|locale|memory_resource|nvfunctional|regex|shared_mutex|streambuf|system_error|typeindex|valarray"
-    r"|(?:Python|alloca|ctype|dirent|dlfcn|err|errno|execinfo|fcntl|fenv|getopt|glob|libgen|locale|malloc|mex|mpi"
-    r"|omp|poll|sched|semaphore|setjmp|signal|strings|syslog|termios|wchar|\w*intrin)\.h"
+    r"|(?:boost|gflags|glog|gtest|opencv2)/.*|.*\.pb\.h|cblas\.h"
+    r"|any|bitset|c(?:ctype|errno|fenv|harconv|locale|odecvt|setjmp|signal|wchar|wctype)|execution|format"
+    r"|forward_list|ios|iosfwd|locale|memory_resource|nvfunctional|regex|shared_mutex|streambuf|system_error"
+    r"|typeindex|valarray|(?:Python|mex|mpi|omp|tmwtypes|\w*intrin)\.h"
+    r"|(?:alloca|ctype|dirent|dlfcn|err|errno|execinfo|fcntl|fenv|getopt|glob|libgen|locale|malloc|poll|sched"
+    r"|semaphore|setjmp|signal|strings|syslog|termios|wchar)\.h"
     r"|(?:cuda_\w+_interop|cudaE?GL|cudaProfiler|cuda_occupancy|cudaTypedefs|cupti|nvToolsExt\w*|nvml|nvrtc)\.h"
     r"|(?:channel_descriptor|driver_functions|sm_\d+_\w+|(?:texture|surface)_\w*functions)\.h"
 )
 _HOST_LIBRARY = re.compile(r"(?:cublas|cudnn|cufft|cusolver|cusparse|nccl|npp)\w*\.h")
 # NVRTC reads these parts of Thrust.
 _DEVICE_THRUST = re.compile(
-    r"thrust/(?:tuple|pair|functional|version|detail/config|iterator/(?:iterator_\w+|(?:counting|constant|transform|zip)_iterator))\.h"
+    r"thrust/(?:tuple|pair|functional|version|detail/config"
+    r"|iterator/(?:iterator_\w+|(?:counting|constant|transform|zip)_iterator))\.h"
 )
 # The macros of a library whose headers are left out start with one of these.
 MACRO_PREFIXES = {
     **dict.fromkeys(PYTORCH, "AT_ C10_ TORCH_"),
-    **{name: f"{name.upper()}_" for name in ("cublas", "cudnn", "cufft", "cusolver", "cusparse", "nccl")},
+    **{
+        name: f"{name.upper()}_"
+        for name in ("boost", "cublas", "cudnn", "cufft", "cusolver", "cusparse", "nccl")
+    },
+    "opencv": "CV_",
 }
 MISSING = re.compile(r'#warning directive: "([^"\n]+)" was not found')
 _DEVICE_SUFFIXES = (".cu", ".cuh")
@@ -155,5 +162,5 @@ def needed_by_device_code(code: bytes, left_out: Collection[str]) -> set[str]:
 def _std_names_without_libcudacxx() -> set[bytes]:
     functions = words_in(logical_lines(Path(STAND_IN_FOLDER, "math.h").read_bytes()))
     integers = {b"%bint%d_t" % (sign, bits) for sign in (b"", b"u") for bits in (8, 16, 32, 64)}
-    others = words_in(b"clamp forward max memcpy memset min move ptrdiff_t size_t uintptr_t")
+    others = words_in(b"clamp complex forward max memcpy memset min move ptrdiff_t size_t uintptr_t")
     return functions | {name + b"f" for name in functions} | integers | others | _OF_THE_HOST

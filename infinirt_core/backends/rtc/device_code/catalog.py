@@ -6,7 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from infinirt_core.backends.rtc.device_code.directives import Macros
+from infinirt_core.backends.rtc.device_code.directives import Macros, conditionals_in
 from infinirt_core.backends.rtc.device_code.outline import Declaration, Outline, hollowed
 from infinirt_core.backends.rtc.device_code.syntax import OPERATOR, Kind
 from infinirt_core.backends.rtc.headers import Includes
@@ -34,7 +34,7 @@ _DECLARATOR = re.compile(rb"(\w+)\s*[(<]")
 
 
 class Catalog:
-    """`definitions` has the command line's macros as directives, and messages call the source by its `names`."""
+    """`definitions` has the flags' macros as directives, and messages call the source by its `names`."""
 
     def __init__(self, text: bytes, names: Sequence[str], includes: Includes, definitions: bytes) -> None:
         self.includes, self.definitions = includes, definitions
@@ -70,6 +70,18 @@ class Catalog:
         for directive in DIRECTIVE.finditer(self.files[path].lines):
             if header := self.includes.header_of(path, directive):
                 yield directive.start(), header
+
+    def surely_launches(self) -> bool:
+        """Whether the source has a launch that the compiler must meet: outside any template and any `#if`."""
+        source = self.files[""]
+        branches = [each for group in conditionals_in(source.lines) for each in group]
+        return any(
+            not any(branch.start < offset < branch.end for branch in branches)
+            for each in source.declarations
+            if b"template" not in self.head_words[each]
+            and (offset := source.code.find(b"<<<", each.start, each.end)) > 0
+            and each.body
+        )
 
     def is_marked(self, declaration: Declaration) -> bool:
         return bool(self.head_words[declaration] & _DEVICE_MARKS)

@@ -23,13 +23,13 @@ def check_conditions(selection: Selection, missing: Sequence[str]) -> None:
     for place, macro in _undecided(selection) if suspects else ():
         for prefix in filter(macro.startswith, suspects):
             raise failure(
-                f"{place}: error: device code depends on the macro {macro}, which {suspects[prefix]} may define, "
-                f"and that header is not at hand; give {macro} in defines, or pass the option -U{macro}"
+                f"{place}: error: device code depends on the macro {macro}, which {suspects[prefix]} may "
+                f"define, and that header is left out; give {macro} in defines, or pass the option -U{macro}"
             )
 
 
 def _undecided(selection: Selection) -> Iterator[tuple[str, str]]:
-    """The place of each condition around device code, with each of its macros that nothing defines for certain."""
+    """The place of each condition around device code, with each of its macros that may be undefined."""
     catalog, decided = selection.catalog, _decided(selection.catalog)
     groups = [group for file in catalog.files.values() for group in conditionals_in(file.lines)]
     # A macro that one condition defines may decide another.

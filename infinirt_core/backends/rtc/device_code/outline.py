@@ -1,7 +1,7 @@
 """Divides a file into declarations.
 
-The grammar knows nothing of macros, and after an error it may misplace all that follows. So brackets decide where
-each declaration ends, and the grammar reads one at a time, with its braces emptied.
+The grammar knows nothing of macros, and after an error it may misplace all that follows. So brackets decide
+where each declaration ends, and the grammar reads one at a time, with its braces emptied.
 """
 
 from __future__ import annotations

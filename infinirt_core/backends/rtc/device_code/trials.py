@@ -27,7 +27,7 @@ _UNKNOWN_NAME = re.compile("is undefined|has no member|must be a class|is not a 
 
 class DeviceCode:
     def __init__(self, catalog: Catalog) -> None:
-        self._catalog = catalog
+        self.catalog = catalog
         # A successful compilation adds what it found, so that the next starts from there.
         self._rejected = dict(self._launchers())
 
@@ -37,10 +37,10 @@ class DeviceCode:
         """`attempt` compiles a form of the source, with forms of the user's headers by path."""
         wanted, rejected = words_in(" ".join(expressions).encode(errors="replace")), dict(self._rejected)
         while True:
-            selection = Selection(self._catalog, wanted, rejected)
-            texts = {path: edited(file, selection) for path, file in self._catalog.files.items()}
+            selection = Selection(self.catalog, wanted, rejected)
+            texts = {path: edited(file, selection) for path, file in self.catalog.files.items()}
             try:
-                built = attempt(self._catalog.includes, texts.pop(""), texts)
+                built = attempt(self.catalog.includes, texts.pop(""), texts)
             except CompileError as error:
                 if not (more := selection.rejections(read_log(str(error)))):
                     raise failure(self._after_causes(str(error), rejected), error.code) from None
@@ -52,10 +52,10 @@ class DeviceCode:
 
     def _launchers(self) -> Iterator[tuple[Declaration, Rejection]]:
         """These need no trial, and NVRTC may crash as it recovers from the many errors of host code."""
-        for each in self._catalog.declarations:
+        for each in self.catalog.declarations:
             has_device_branch = b"__CUDA_ARCH__" in each.file.lines[each.start : each.end]
-            if each.body and not has_device_branch and self._catalog.calls_runtime(each):
-                place = self._catalog.place(each.file, each.start)
+            if each.body and not has_device_branch and self.catalog.calls_runtime(each):
+                place = self.catalog.place(each.file, each.start)
                 yield (
                     each,
                     Rejection(
@@ -68,7 +68,7 @@ class DeviceCode:
         causes: list[str] = []
 
         def reworded(call: re.Match[str]) -> str:
-            function = self._catalog.declarations[int(call[1])]
+            function = self.catalog.declarations[int(call[1])]
             causes.append(rejected[function].error)
             name = b"".join(function.syntax.names).decode()
             return f'error: device code calls "{name}", which does not compile for the device'
@@ -78,7 +78,7 @@ class DeviceCode:
         for error in errors:
             names = words_in(" ".join(_QUOTED.findall(error.partition("\n")[0])).encode())
             for cause in sorted(
-                {rejected[each].error for each in self._catalog.named(names) if each in rejected}
+                {rejected[each].error for each in self.catalog.named(names) if each in rejected}
             ):
                 if cause not in errors:
                     errors.append(cause)
