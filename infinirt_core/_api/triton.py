@@ -42,7 +42,9 @@ class _Specialization:
     def __init__(
         self, device: Device, code: TritonCode, names: Sequence[str], defaults: dict[str, Any]
     ) -> None:
-        self.kernel, self._code = device.load(code.ptx).kernel(code.name), code
+        # Triton promises no bits of a product, so the CPU is spared the slow sums of an H100's tensor cores.
+        ptx = code.ptx.replace("mma.sync.", "mma.rn.sync.") if device.type == "cpu" else code.ptx
+        self.kernel, self._code = device.load(ptx).kernel(code.name), code
         if code.shared_bytes > (most := self.kernel.resources.max_dynamic_shared_bytes):
             raise ResourceLimitError(
                 f"{code.name} needs {code.shared_bytes} bytes of shared memory, and {device} has {most}; "

@@ -77,6 +77,8 @@ def _compute(op: Operation, product: Product, a: Value, b: Value, c: Value) -> V
         return products.of_doubles(product, a, b, c, fma)
     if TYPE_BITS[product.a_type] == 8:
         return products.of_float8(product, a, b, c)
+    if op.has("rn") and product.c_type == "f32":  # PTX has this modifier only for f64.
+        return products.of_floats_rounding_each(product, a, b, c)
     # An H100 rounds halfway through a wmma of tf32.
     depth = 4 if op.opcode == "wmma" and product.a_type == "tf32" else product.depth
     for start in range(0, product.depth, depth):

@@ -108,17 +108,9 @@ def of_float8(product: Product, a: Value, b: Value, c: Value) -> Value:
 def of_floats(product: Product, a: Value, b: Value, c: Value) -> Value:
     """Exact products and c are aligned to their greatest exponent, truncated, added, and rounded once."""
     ir, ptx_type, element = a.ir, product.a_type, f"i{TYPE_BITS[product.a_type]}"
-    if ptx_type == "tf32":
-        a, b = a & -1 << 13, b & -1 << 13
-    a, b = a.regroup(element), b.regroup(element)
-    packed = 32 // a.bits
+    a, b, packed = _elements(a, ptx_type), _elements(b, ptx_type), 32 // TYPE_BITS[ptx_type]
     exponents = product.factors(*(_exponent(each, ptx_type).regroup("i32") for each in (a, b)))
-    if packed == 2:
-        words = b.regroup("i32")
-        halves = ir.join([as_float(each.resize(16), ptx_type) for each in (words, words >> 16)])
-        starts = (half * words.lanes + step * product.n for step in range(product.depth) for half in (0, 1))
-        b = halves.pick([start + column for start in starts for column in range(product.n)])
-    values = product._replace(depth=product.depth * packed).factors(as_float(a, ptx_type), b.as_kind("float"))
+    values = _float_factors(product, a, b)
 
     def compute(row: Value, start: Value) -> Value:
         sums = [
@@ -140,6 +132,35 @@ def of_floats(product: Product, a: Value, b: Value, c: Value) -> Value:
         return result.get()
 
     return product.by_rows(c, compute)
+
+
+def of_floats_rounding_each(product: Product, a: Value, b: Value, c: Value) -> Value:
+    """A chain of float32's fused operations. It is several times as fast, and has other last bits."""
+    values = _float_factors(product, _elements(a, product.a_type), _elements(b, product.a_type))
+
+    def compute(row: Value, start: Value) -> Value:
+        total = start.as_kind("float")
+        for left, right in values(row):
+            total = left.spread(product.n).apply("fmuladd", right, total)
+        return total.as_int()
+
+    return product.by_rows(c, compute)
+
+
+def _elements(words: Value, ptx_type: str) -> Value:
+    return words & -1 << 13 if ptx_type == "tf32" else words.regroup("i16")
+
+
+def _float_factors(product: Product, a: Value, b: Value) -> Callable[[Value], list[tuple[Value, Value]]]:
+    """As `Product.factors`, for each element and not each word."""
+    packed = 32 // a.bits
+    if packed == 2:
+        words = b.regroup("i32")
+        halves = a.ir.join([as_float(each.resize(16), product.a_type) for each in (words, words >> 16)])
+        starts = (half * words.lanes + step * product.n for step in range(product.depth) for half in (0, 1))
+        b = halves.pick([start + column for start in starts for column in range(product.n)])
+    unpacked = product._replace(depth=product.depth * packed)
+    return unpacked.factors(as_float(a, product.a_type), b.as_kind("float"))
 
 
 def as_float(bits: Value, ptx_type: str) -> Value:
