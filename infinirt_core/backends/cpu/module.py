@@ -135,7 +135,7 @@ def _refuse_what_cannot_run(unit: Unit, symbol: str) -> None:
 
 
 def _machine_code(unit: Unit, symbol: str, layout: Layout) -> tuple[bytes, list[str]]:
-    """It comes with the names of its variables. It is stored by its IR, which other edits to a file leave alone."""
+    """An object file, and its variables' names. It is stored by its IR, which outlasts most edits to a file."""
 
     @cache
     def translation() -> Translation:

@@ -16,7 +16,7 @@ from infinirt_core.backends.cpu.compiler.flow import MATRIX_OPCODES, Block, Flow
 from infinirt_core.backends.cpu.compiler.shapes import Shape
 from infinirt_core.backends.ptx.syntax import Address, Statement, is_literal
 
-# These are much cheaper with a constant that LLVM can see. For the rest, a shared function takes it as an argument.
+# These are much cheaper with a constant that LLVM can see. The rest are given theirs as arguments.
 FOLDING = {"div", "rem", "shl", "shr", "shf", "bfe", "bfi", "prmt", "lop3", "shfl", "vote", "redux", "match"}
 
 # LLVM's time for a block, a call and a statement on scalars, where a plain one on vectors takes 1.

@@ -120,7 +120,7 @@ def _bounds(op: Operation, name: str) -> tuple[float, ...]:
 
 
 def _fused_to_odd(ptx_type: str, *numbers: Value) -> Value:
-    """The fma of 16-bit floats, in a type that holds their product, with its lowest bit set if it is not exact."""
+    """The fma of 16-bit floats in a type that holds their product, with its lowest bit set if inexact."""
     first, second, addend = (each.cast("fpext", "double") if ptx_type[0] == "b" else each for each in numbers)
     product = first * second
     total = product + addend

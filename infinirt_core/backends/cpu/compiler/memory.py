@@ -268,7 +268,7 @@ class _Transfer:
             pointer.store(spilled.item(lane * self._count).load(self._kind, self._count))
 
     def _slow_path(self) -> AbstractContextManager[None]:
-        """A guess may always fail, but a known shape seldom does. So in a long kernel, those share their loops."""
+        """A guessed shape may fail each time. Known ones seldom do, so in a long kernel they share loops."""
         warp = self._op.warp
         is_shared = self._place.shape.is_exact and len(warp.statements) > _SHORT_KERNEL
         return warp.calling([self._op.statement]) if is_shared else nullcontext()

@@ -146,7 +146,7 @@ class Warp:
         return [own, *(Variable(self.ir, "i32", 1, own.stays_in_memory) for _ in shape.wraps)]
 
     def _place_temporaries(self, flow: Flow) -> dict[str, list[Variable]]:
-        """Registers in memory that no block passes to another take turns at a few places, to stay in the cache."""
+        """Registers in memory that live within a block take turns at a few places, to stay in the cache."""
         temporaries = self._in_memory - self.homes.keys()
         mentions = [
             [name for name in names if name in temporaries]
