@@ -72,6 +72,9 @@ class Statement:
     guard: str = ""
     text: str = ""
     lines: tuple[tuple[int, int], ...] = ()
+    # Analyses ask for these very often, so operands must not change in place.
+    _results: list[str] | None = field(default=None, init=False, repr=False)
+    _sources: list[str] | None = field(default=None, init=False, repr=False)
 
     @property
     def name(self) -> str:
@@ -92,10 +95,14 @@ class Statement:
         return not isinstance(self.operands[0], Address)
 
     def results(self) -> list[str]:
-        return names_in(self.operands[:1]) if self.has_result else []
+        if self._results is None:
+            self._results = names_in(self.operands[:1]) if self.has_result else []
+        return self._results
 
     def sources(self) -> list[str]:
-        return names_in([self.guard, *self.operands[self.has_result :]])
+        if self._sources is None:
+            self._sources = names_in([self.guard, *self.operands[self.has_result :]])
+        return self._sources
 
     def call(self) -> tuple[list[str], str, list[str]]:
         """A call's results, its callee and its arguments."""

@@ -16,9 +16,9 @@ _ORDERING |= {"stmatrix", "wmma"}
 
 def coalesce_loads(block: Block, divergence: Divergence, written_once: set[str]) -> None:
     """A later load moves up to the first, which is safe for a register that nothing else writes."""
-    # For each instruction's name and base register, the load that the next may join.
-    open_loads: dict[tuple[str, str], Statement] = {}
-    kept = []
+    # For each instruction's name and base register, the place of the load that the next may join.
+    open_loads: dict[tuple[str, str], int] = {}
+    kept: list[Statement] = []
     for statement in block.statements:
         if statement.opcode in _ORDERING or (statement.opcode == "ld" and not _is_plain(statement)):
             open_loads.clear()
@@ -33,15 +33,16 @@ def coalesce_loads(block: Block, divergence: Divergence, written_once: set[str])
                 first is not None
                 and target in written_once
                 and target not in block.live_in
-                and _end(first) == offset
+                and _end(kept[first]) == offset
             ):
-                first.operands[0].append(target)
+                targets, address = kept[first].operands
+                kept[first] = replace(kept[first], operands=[[*targets, target], address])
                 continue
             statement = replace(statement, operands=[[target], Address(base, offset)])
-            open_loads[statement.name, base] = statement
+            open_loads[statement.name, base] = len(kept)
         kept.append(statement)
         results = statement.results()
-        open_loads = {key: load for key, load in open_loads.items() if key[1] not in results}
+        open_loads = {key: place for key, place in open_loads.items() if key[1] not in results}
     block.statements = kept
 
 
