@@ -39,7 +39,7 @@ def check_launch(unit: Unit, symbol: str) -> None:
     """Raise for what NVIDIA's driver refuses only at a launch."""
     if (size := unit.describe(symbol).local_bytes or 0) > _LOCAL:
         raise DeviceError(
-            f"{split_params(unit.kernels[symbol])[0]} uses too much local memory: {size} bytes in each thread, "
-            f"where a GPU has {_LOCAL}",
+            f"{split_params(unit.kernels[symbol])[0]} uses too much local memory: {size} bytes in each "
+            f"thread, where a GPU has {_LOCAL}",
             code=_INVALID_VALUE,
         )

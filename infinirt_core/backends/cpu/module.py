@@ -135,7 +135,7 @@ def _refuse_what_cannot_run(unit: Unit, symbol: str) -> None:
 
 
 def _machine_code(unit: Unit, symbol: str, layout: Layout) -> tuple[bytes, list[str]]:
-    """An object file, and its variables' names. It is stored by its IR, which outlasts most edits to a file."""
+    """An object file, and its variables' names. It is stored by its IR, so it outlasts other edits."""
 
     @cache
     def translation() -> Translation:

@@ -147,7 +147,8 @@ class _Strided:
 
 def _wmma(op: Operation) -> list[Value] | None:
     if op.has("store"):
-        return _Strided(op, 0).store()
+        _Strided(op, 0).store()
+        return None
     return _Strided(op, 1).load() if op.has("load") else _multiply(op)
 
 

@@ -171,7 +171,7 @@ def _is_mapped(
         return True
     own: cython.int = 0
     word: cython.size_t = address - address % 4
-    outcome: cython.long = (
+    outcome: cython.longlong = (
         syscall(
             SYS_futex, cython.address(own), FUTEX_WAKE_OP_PRIVATE, 0, cython.NULL, word, FUTEX_OP_ADD << 28
         )
