@@ -215,18 +215,24 @@ class Variable:
     def __init__(self, ir: Ir, kind: str, lanes: int = 1, stays_in_memory: bool = False) -> None:
         self.kind, self.lanes, self.stays_in_memory = kind, lanes, stays_in_memory
         self._manner = "volatile " * stays_in_memory
+        # LLVM would move a vector of bits one bit at a time.
+        self._is_packed = stays_in_memory and kind == "i1" and lanes > 1
         self._aligned = f"align {min(max(bits_of(kind) * lanes // 8, 1), 64)}"
         self.pointer = Value(ir, ir.name("%"), "ptr")
         ir.allocas.append(f"{self.pointer.text} = alloca {type_text(kind, lanes)}, {self._aligned}")
 
     def get(self) -> Value:
-        text = f"load {self._manner}{type_text(self.kind, self.lanes)}, {self.pointer}, {self._aligned}"
-        return self.pointer.ir.value(text, self.kind, self.lanes)
+        kind, lanes = (f"i{self.lanes}", 1) if self._is_packed else (self.kind, self.lanes)
+        text = f"load {self._manner}{type_text(kind, lanes)}, {self.pointer}, {self._aligned}"
+        value = self.pointer.ir.value(text, kind, lanes)
+        return value.regroup("i1") if self._is_packed else value
 
     def set(self, value: Like) -> None:
         ir = self.pointer.ir
         value = value if isinstance(value, Value) else ir.constant(self.kind, value)
-        ir.emit(f"store {self._manner}{value.spread(self.lanes)}, {self.pointer}, {self._aligned}")
+        value = value.spread(self.lanes)
+        value = value.regroup(f"i{self.lanes}") if self._is_packed else value
+        ir.emit(f"store {self._manner}{value}, {self.pointer}, {self._aligned}")
 
     def item(self, index: Value) -> Value:
         return self.pointer.at(index * (bits_of(self.kind) // 8))
