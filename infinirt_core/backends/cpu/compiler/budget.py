@@ -20,7 +20,9 @@ from infinirt_core.backends.ptx.syntax import Address, Statement, is_literal
 FOLDING = {"div", "rem", "shl", "shr", "shf", "bfe", "bfi", "prmt", "lop3", "shfl", "vote", "redux", "match"}
 
 # LLVM's time for a block, a call and a statement on scalars, where a plain one on vectors takes 1.
-_BLOCK, _CALL, _SCALAR = 2.0, 0.4, 0.2
+_BLOCK, _CALL, _SCALAR = 5.0, 0.4, 0.2
+# Beside calls, a statement takes longer, since it loads and stores its registers.
+_IN_MEMORY = 2
 _COSTS = {
     **dict.fromkeys(("cvt", "setp", "set", "min", "max", "shfl", "prmt", "bfe", "bfi", "sqrt", "rcp"), 2),
     **dict.fromkeys(("rsqrt", "div", "rem", "popc", "clz", "brev", "bfind", "dp4a", "dp2a", "redux"), 5),
@@ -69,7 +71,7 @@ def choose_calls(flow: Flow, divergence: Divergence, budget: Budget) -> list[Run
         if cost > call:
             candidates.append((block.depth, cost, cost - call, run))
     for _, _, extra, run in sorted(candidates, key=lambda each: (-each[0], each[1])):
-        left -= extra
+        left -= extra * _IN_MEMORY
         if left < 0:
             calls.append(run)
     return calls

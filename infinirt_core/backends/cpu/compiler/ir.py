@@ -153,6 +153,10 @@ class Value:
     def regroup(self, kind: str) -> Value:
         """The same bits as a whole, in lanes of another size."""
         lanes = self.lanes * self.bits // bits_of(kind)
+        if kind == "i1" != self.kind and "avx512f" not in self.ir.features:
+            # With no registers for masks, LLVM would set the lanes one at a time.
+            spread = self.regroup("i8").pick([lane // 8 for lane in range(lanes)])
+            return (spread & self.ir.vector("i8", [1 << lane % 8 for lane in range(lanes)])).compare("ne", 0)
         return self.ir.value(f"bitcast {self} to {type_text(kind, lanes)}", kind, lanes)
 
     def apply(self, intrinsic: str, *others: Like, flag: str = "") -> Value:
@@ -192,7 +196,11 @@ class Value:
             return self.spread(len(lanes))
         if len(lanes) == 1:
             return self.lane(lanes[0])
-        return self if list(lanes) == list(range(self.lanes)) else self.ir.shuffle(self, None, lanes)
+        if list(lanes) == list(range(self.lanes)):
+            return self
+        if self.kind == "i1" and "avx512f" not in self.ir.features:  # As in `regroup`.
+            return self.resize(8, True).pick(lanes).compare("slt", 0)
+        return self.ir.shuffle(self, None, lanes)
 
     def at(self, offset: Value | int) -> Value:
         """A pointer so many bytes further on."""
@@ -214,12 +222,18 @@ class Variable:
 
     def __init__(self, ir: Ir, kind: str, lanes: int = 1, stays_in_memory: bool = False) -> None:
         self.kind, self.lanes, self.stays_in_memory = kind, lanes, stays_in_memory
-        self._manner = "volatile " * stays_in_memory
-        # LLVM would move a vector of bits one bit at a time.
-        self._is_packed = stays_in_memory and kind == "i1" and lanes > 1
         self._aligned = f"align {min(max(bits_of(kind) * lanes // 8, 1), 64)}"
         self.pointer = Value(ir, ir.name("%"), "ptr")
         ir.allocas.append(f"{self.pointer.text} = alloca {type_text(kind, lanes)}, {self._aligned}")
+
+    @property
+    def _manner(self) -> str:
+        return "volatile " * self.stays_in_memory
+
+    @property
+    def _is_packed(self) -> bool:
+        """LLVM would move a vector of bits one bit at a time."""
+        return self.stays_in_memory and self.kind == "i1" and self.lanes > 1
 
     def get(self) -> Value:
         kind, lanes = (f"i{self.lanes}", 1) if self._is_packed else (self.kind, self.lanes)

@@ -78,8 +78,8 @@ class Paths:
 
     def forget_last_warp(self) -> None:
         """Else what that left in the registers would count as live."""
-        in_memory = self._keep_parked_lanes_in_memory()
-        for home in (each for homes in self._warp.homes.values() for each in homes if each not in in_memory):
+        self._keep_parked_lanes_in_memory()
+        for home in (each for homes in self._warp.homes.values() for each in homes):
             if not home.stays_in_memory:
                 home.set(0)
             elif self._changed and self._fallback is None:  # In the context, it needs no saving.
@@ -226,17 +226,16 @@ class Paths:
 
     # Waiting for other lanes.
 
-    def _keep_parked_lanes_in_memory(self) -> set[Variable]:
+    def _keep_parked_lanes_in_memory(self) -> None:
         """Their state is live nearly everywhere, so in registers it would cost phis in every block."""
         parkings = [each for each in self._blocks if each.is_parking]
         if len(parkings) <= _MOST_PARKINGS_IN_REGISTERS:
-            return set()
+            return
         names = sorted(set().union(*(each.live_in for each in parkings)))
         variables = [each for name in names for each in self._warp.homes[name] if each.lanes > 1]
         variables += [self._arrivals[each] for each in parkings]
-        for variable in variables:  # LLVM leaves a variable in memory once its address has escaped.
-            self._ir.emit(f'call void asm sideeffect "", "r"({variable.pointer})')
-        return set(variables)
+        for variable in variables:
+            variable.stays_in_memory = True
 
     def _meet(self, block: Block, meeting: Meeting, mask: Value) -> None:
         """Let the lanes go on whose members have all come or ended, and park the rest."""
