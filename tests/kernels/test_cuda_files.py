@@ -109,6 +109,8 @@ def test_a_program_with_host_code_in_its_headers_gives_its_kernels(device, tmp_p
             "struct B { virtual int f() { return 1; } };\nstruct D : B { int f() { return 2; } };",
             "((B&&)D()).f()",
         ),
+        ("", "sqrt(4) * fmin(1.f, 2.0) + u_int(0)"),
+        ("#if defined(__NVCC__) && __GNUC__ > 4\n#define N 2\n#else\n#define N 1\n#endif", "N"),
         ("#if __has_include(<absent.h>)\n#define N 1\n#else\n#define N 2\n#endif", "N"),
     ],
 )

@@ -75,13 +75,9 @@ class Catalog:
         """Whether the source has a launch that the compiler must meet: outside any template and any `#if`."""
         source = self.files[""]
         branches = [each for group in conditionals_in(source.lines) for each in group]
-        return any(
-            not any(branch.start < offset < branch.end for branch in branches)
-            for each in source.declarations
-            if b"template" not in self.head_words[each]
-            and (offset := source.code.find(b"<<<", each.start, each.end)) > 0
-            and each.body
-        )
+        functions = (each for each in source.declarations if b"template" not in self.head_words[each])
+        launches = (source.code.index(b"<<<", each.start) for each in functions if b"<<<" in each.body)
+        return any(not any(each.start < launch < each.end for each in branches) for launch in launches)
 
     def is_marked(self, declaration: Declaration) -> bool:
         return bool(self.head_words[declaration] & _DEVICE_MARKS)

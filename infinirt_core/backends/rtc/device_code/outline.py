@@ -71,9 +71,9 @@ class Outline:
         self.text, self.lines, self._macros = text, lines, macros
         self.code = DIRECTIVE.sub(blank, lines)
         self._plain = _one_way_through(lines, self.code)
-        self._partners = _paired(self._plain)
         self.declarations: list[Declaration] = []
-        if self._partners is not None:
+        if (partners := _paired(self._plain)) is not None:
+            self._partners = partners
             self._plain = self._without_attributes(self._plain)
             self.declarations = list(self._divide(0, len(text), None))
 
@@ -110,7 +110,6 @@ class Outline:
                         yield macro.start + each.start, macro.start + each.end
 
     def _closing(self, opening: int) -> int:
-        assert self._partners is not None
         return self._partners[opening] + 1
 
     def _past_arguments(self, offset: int) -> int:

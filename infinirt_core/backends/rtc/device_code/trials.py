@@ -22,7 +22,10 @@ if TYPE_CHECKING:
 
 _PLACEHOLDER_CALL = re.compile(rf'^[^\n]*"[\w:]*?{UNDEFINED}(\d+)[^\n]*', re.MULTILINE)
 _QUOTED = re.compile(r'"([^"\n]+)"')
-_UNKNOWN_NAME = re.compile("is undefined|has no member|must be a class|is not a t")
+# A missing header is the likely cause of these.
+_UNKNOWN_NAME = re.compile(
+    "is undefined|has no member|must be a class|is not a t|#error directive: (?!cannot)"
+)
 
 
 class DeviceCode:
