@@ -18,7 +18,7 @@ from infinirt_core.backends.rtc.lexing import DIRECTIVE, WORD, blank, words_in
 
 _ATTRIBUTE = re.compile(
     rb"__(?:global|device|host|constant|shared|managed|(?:force|no|)inline|restrict|grid_constant|launch_bounds"
-    rb"|cluster_dims|maxnreg|align|attribute|declspec|builtin_align)(?:__)?|alignas|_Pragma"
+    rb"|cluster_dims|maxnreg|align|attribute|declspec|builtin_align)(?:__)?|alignas"
 )
 _SPECIFIERS = words_in(b"static inline extern constexpr")
 _BRACKET = re.compile(rb"[(){}]")
@@ -177,7 +177,9 @@ class Outline:
     def _read(self, start: int, end: int, parent: Declaration | None) -> Declaration:
         code = self._plain[start:end].replace(b"\f", b" ")
         is_enum = _ENUM.search(code.partition(b"{")[0].partition(b"(")[0])
-        syntax = parse(code if is_enum else hollowed(code, b"{", b"}"), parent is not None)
+        syntax = parse(
+            code if is_enum else hollowed(code, b"{", b"}"), parent.syntax.names if parent else None
+        )
         if any(name in self._macros for name in syntax.names):
             syntax = Syntax()
         if syntax.body:

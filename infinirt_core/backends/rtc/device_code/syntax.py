@@ -13,6 +13,7 @@ OPERATOR = b"operator"
 _LANGUAGE = Language(tree_sitter_cuda.language())
 _WRAPPERS = ("template_declaration", "linkage_specification", "friend_declaration")
 _CLASSES = ("struct_specifier", "class_specifier", "union_specifier")
+_INDIRECTIONS = ("pointer_declarator", "pointer_type_declarator", "reference_declarator")
 _TEMPLATE_IDS = ("template_type", "template_function", "template_method")
 
 
@@ -38,8 +39,9 @@ class Syntax(NamedTuple):
     body: tuple[int, int] | None = None
 
 
-def parse(code: bytes, is_member: bool) -> Syntax:
-    """`code` is one declaration, with no directives or attributes."""
+def parse(code: bytes, class_names: frozenset[bytes] | None) -> Syntax:
+    """`code` is one declaration, with no directives or attributes. A member comes with its class's names."""
+    is_member = class_names is not None
     before, after = (b"struct _ {", b"};") if is_member else (b"", b"")
     node = Parser(_LANGUAGE).parse(before + code + after).root_node
     if node.has_error:
@@ -51,25 +53,32 @@ def parse(code: bytes, is_member: bool) -> Syntax:
     node = node.named_children[0]
     while node.type in _WRAPPERS:
         node = node.named_children[-1]
-    syntax = _read(node, is_member)
+    syntax = _read(node, class_names or frozenset())
     if syntax.body is None:
         return syntax
     return syntax._replace(body=(syntax.body[0] - len(before), syntax.body[1] - len(before)))
 
 
-def _read(node: Node, is_member: bool) -> Syntax:
+def _read(node: Node, class_names: frozenset[bytes]) -> Syntax:
     declarators = [_declared(each) for each in node.children_by_field_name("declarator")]
     names = frozenset(name for each in declarators for name in each.names)
     specifier = node.child_by_field_name("type") or node
+    # Of the functions with no type, all but constructors, destructors and conversions are macros.
+    is_macro = (
+        declarators
+        and specifier is node
+        and not declarators[0].owner
+        and not names & {*class_names, OPERATOR}
+    )
+    if is_macro or len({each.kind for each in declarators}) > 1:
+        return Syntax()
     if node.type == "function_definition":
-        function = declarators[0]
-        needs_no_type = is_member or function.owner
-        if function.kind is not Kind.FUNCTION or (specifier is node and not needs_no_type):
+        if declarators[0].kind is not Kind.FUNCTION:
             return Syntax()
         parts = [
             each for each in node.children if each.type in ("field_initializer_list", "compound_statement")
         ]
-        return function._replace(body=(parts[0].start_byte, node.end_byte) if parts else None)
+        return declarators[0]._replace(body=(parts[0].start_byte, node.end_byte) if parts else None)
     if node.type in ("alias_declaration", "namespace_alias_definition", "concept_definition"):
         return Syntax(Kind.ALIAS, _declared(node.child_by_field_name("name")).names)
     if node.type == "using_declaration" and all(each.type != "namespace" for each in node.children):
@@ -108,7 +117,7 @@ def _declared(node: Node | None) -> Syntax:
             return syntax._replace(kind=Kind.FUNCTION, names=frozenset([OPERATOR]))
         if not node.named_child_count:
             return syntax._replace(names=frozenset([node.text or b""]))
-        if node.type in ("function_declarator", "pointer_declarator"):
+        if node.type in ("function_declarator", *_INDIRECTIONS):
             syntax = syntax._replace(kind=Kind.FUNCTION if node.type.startswith("f") else Kind.VARIABLE)
         elif node.type == "qualified_identifier":
             syntax = syntax._replace(owner=b"".join(_declared(node.child_by_field_name("scope")).names))
