@@ -210,6 +210,7 @@ def test_a_pytorch_extension_gives_its_kernels(device, stream):
 def test_a_thread_uses_thrust(run):
     source = """#include <thrust/complex.h>
     #include <thrust/sort.h>
+    #include <cuda/std/ctime>
     __global__ void k(int* keys, int* values, thrust::complex<float>* z) {
         thrust::stable_sort_by_key(thrust::seq, keys, keys + 4, values, thrust::greater<int>());
         const auto found = thrust::make_pair(thrust::lower_bound(thrust::seq, keys, keys + 4, 1, thrust::greater<int>()), 2);

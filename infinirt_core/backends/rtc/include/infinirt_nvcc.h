@@ -18,7 +18,7 @@ typedef uint64_t u_int64_t, __uint64_t;
 typedef unsigned long u_long;
 typedef int32_t __int32_t;
 typedef int64_t __int64_t;
-typedef long off_t, time_t;
+typedef long off_t;
 typedef float float_t;
 typedef double double_t;
 
