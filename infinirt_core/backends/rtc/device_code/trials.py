@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import Protocol, TypeVar
 
 from infinirt_core.backends.rtc.device_code.catalog import Catalog
 from infinirt_core.backends.rtc.device_code.conditions import check_conditions
@@ -17,15 +17,20 @@ from infinirt_core.backends.rtc.lexing import words_in
 from infinirt_core.backends.rtc.stand_ins import MISSING
 from infinirt_core.plugin.errors import CompileError
 
-if TYPE_CHECKING:
-    from infinirt_core.backends.rtc.compiler import Built
-
 _PLACEHOLDER_CALL = re.compile(rf'^[^\n]*"[\w:]*?{UNDEFINED}(\d+)[^\n]*', re.MULTILINE)
 _QUOTED = re.compile(r'"([^"\n]+)"')
 # A missing header is the likely cause of these.
 _UNKNOWN_NAME = re.compile(
     "is undefined|has no member|must be a class|is not a t|#error directive: (?!cannot)"
 )
+
+
+class _Logged(Protocol):
+    @property
+    def log(self) -> str: ...
+
+
+_Built = TypeVar("_Built", bound=_Logged)
 
 
 class DeviceCode:
@@ -35,8 +40,8 @@ class DeviceCode:
         self._rejected = dict(self._launchers())
 
     def compile(
-        self, expressions: Sequence[str], attempt: Callable[[Includes, bytes, Mapping[str, bytes]], Built]
-    ) -> Built:
+        self, expressions: Sequence[str], attempt: Callable[[Includes, bytes, Mapping[str, bytes]], _Built]
+    ) -> _Built:
         """`attempt` compiles a form of the source, with forms of the user's headers by path."""
         wanted, rejected = words_in(" ".join(expressions).encode(errors="replace")), dict(self._rejected)
         while True:
