@@ -109,6 +109,10 @@ def test_a_program_with_host_code_in_its_headers_gives_its_kernels(device, tmp_p
             "struct B { virtual int f() { return 1; } };\nstruct D : B { int f() { return 2; } };",
             "((B&&)D()).f()",
         ),
+        ("struct S { void (&call)(); int f(), data; };", "sizeof(S) / 8"),
+        ("struct S;\nstruct T { void (S::*method)(); char data; };", "sizeof(T) / 12"),
+        ("", "sqrt(4) * fmin(1.f, 2.0) + u_int(0)"),
+        ("#if defined(__NVCC__) && __GNUC__ > 4\n#define N 2\n#else\n#define N 1\n#endif", "N"),
         ("#if __has_include(<absent.h>)\n#define N 1\n#else\n#define N 2\n#endif", "N"),
     ],
 )
@@ -141,6 +145,7 @@ def test_an_instance_may_name_what_no_kernel_does(device):
             "FILE",
         ),
         ("struct S { int a;\n FILE* b; };", "sizeof(S)", r"\(2\).*FILE"),
+        ("struct S { int a;\n FIELD(b); };", "sizeof(S)", r"\(2\)"),
         ("int f() { cudaFree(0); return 1; }", "f()", "host's CUDA runtime"),
         ("__device__ int unused() { return typo; }", "1", "typo"),
         ("__global__ void early(int* x) { if (*x) } *x = 1; }", "1", r"\(1\)"),
@@ -205,6 +210,7 @@ def test_a_pytorch_extension_gives_its_kernels(device, stream):
 def test_a_thread_uses_thrust(run):
     source = """#include <thrust/complex.h>
     #include <thrust/sort.h>
+    #include <cuda/std/ctime>
     __global__ void k(int* keys, int* values, thrust::complex<float>* z) {
         thrust::stable_sort_by_key(thrust::seq, keys, keys + 4, values, thrust::greater<int>());
         const auto found = thrust::make_pair(thrust::lower_bound(thrust::seq, keys, keys + 4, 1, thrust::greater<int>()), 2);
