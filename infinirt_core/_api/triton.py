@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from infinirt_core._kernels.triton_compiler import TritonCode
 
 _OUR_TYPES = {int, float, bool, type(None), TensorView, Param}
+_library_of = cache(library_of)
 
 
 class _Specialization:
@@ -116,7 +117,10 @@ class TritonKernel:
             stream, must_wait = self._stream_for((*args, *kwargs.values()))
         elif not isinstance(stream, Stream):
             wrong_type(stream, "stream", "a Stream")
-        code, arguments = self._prepare(stream, grid, args, kwargs, 0, True)
+        if self._decorators:
+            code, arguments = self._prepare(stream, grid, args, kwargs, 0, True)
+        else:
+            code, arguments = self._specialize(args, kwargs)
         code.queue(grid, arguments, stream)
         if must_wait:
             stream.synchronize()
@@ -125,15 +129,15 @@ class TritonKernel:
     def _stream_for(self, arguments: Sequence[Any]) -> tuple[Stream, bool]:
         """The stream, and whether the launch must be waited for."""
         device, context = self._device, self._device._context
-        stream = device.default_stream
-        array = _first_foreign_array(arguments)
-        if array is None or context.has_host_access:
-            return stream, array is not None and not stream.is_capturing
-        library = library_of(type(array))
+        if (array := _first_foreign_array(arguments)) is None:
+            return device.default_stream, False
+        if context.has_host_access:
+            return device.default_stream, not device.default_stream.is_capturing
+        library = _library_of(type(array))
         handle = library and library.current_stream(context.dlpack_type, context.index)
         if handle == LEGACY_STREAM:
             return _legacy_stream(device), False
-        return device.wrap_stream(handle) if handle else stream, False
+        return device.wrap_stream(handle) if handle else device.default_stream, False
 
     def _prepare(
         self,
