@@ -18,7 +18,7 @@ from infinirt_core.backends.rtc.lexing import DIRECTIVE, WORD, blank, words_in
 
 _ATTRIBUTE = re.compile(
     rb"__(?:global|device|host|constant|shared|managed|(?:force|no|)inline|restrict|grid_constant|launch_bounds"
-    rb"|cluster_dims|maxnreg|align|attribute|declspec|builtin_align)(?:__)?|alignas|_Pragma"
+    rb"|cluster_dims|maxnreg|align|attribute|declspec|builtin_align)(?:__)?|alignas"
 )
 _SPECIFIERS = words_in(b"static inline extern constexpr")
 _BRACKET = re.compile(rb"[(){}]")
@@ -71,9 +71,9 @@ class Outline:
         self.text, self.lines, self._macros = text, lines, macros
         self.code = DIRECTIVE.sub(blank, lines)
         self._plain = _one_way_through(lines, self.code)
-        self._partners = _paired(self._plain)
         self.declarations: list[Declaration] = []
-        if self._partners is not None:
+        if (partners := _paired(self._plain)) is not None:
+            self._partners = partners
             self._plain = self._without_attributes(self._plain)
             self.declarations = list(self._divide(0, len(text), None))
 
@@ -110,7 +110,6 @@ class Outline:
                         yield macro.start + each.start, macro.start + each.end
 
     def _closing(self, opening: int) -> int:
-        assert self._partners is not None
         return self._partners[opening] + 1
 
     def _past_arguments(self, offset: int) -> int:
@@ -178,7 +177,9 @@ class Outline:
     def _read(self, start: int, end: int, parent: Declaration | None) -> Declaration:
         code = self._plain[start:end].replace(b"\f", b" ")
         is_enum = _ENUM.search(code.partition(b"{")[0].partition(b"(")[0])
-        syntax = parse(code if is_enum else hollowed(code, b"{", b"}"), parent is not None)
+        syntax = parse(
+            code if is_enum else hollowed(code, b"{", b"}"), parent.syntax.names if parent else None
+        )
         if any(name in self._macros for name in syntax.names):
             syntax = Syntax()
         if syntax.body:
