@@ -2,7 +2,6 @@
 
 import ctypes
 import gc
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -72,17 +71,24 @@ def test_an_edit_to_one_kernel_keeps_the_machine_code_of_another(cpu, monkeypatc
     assert len(built) == 3
 
 
+class MallocInfo(ctypes.Structure):
+    _fields_ = (("before", ctypes.c_size_t * 7), ("in_use", ctypes.c_size_t), ("after", ctypes.c_size_t * 2))
+
+
 def test_a_dropped_kernel_frees_its_code(cpu, monkeypatch, tmp_path):
+    """It counts what `malloc` has given out, since resident memory grows in steps of megabytes."""
+    if (mallinfo := getattr(ctypes.CDLL(None), "mallinfo2", None)) is None:
+        pytest.skip("the C library does not count its allocations")
+    mallinfo.restype = MallocInfo
     monkeypatch.setenv("INFINIRT_CACHE_DIR", str(tmp_path))
     stream, x = cpu.stream(), cpu.zeros(1, "uint32")
 
-    def resident_after(values):
+    def allocated_after(values):
         for value in values:
             stream.launch(cpu.load(PUT.format(value)).kernel("put"), 1, 32, x)
             assert np.array_equal(x.numpy(), [value])
         gc.collect()
-        ctypes.CDLL(None).malloc_trim(0)
-        return int(Path("/proc/self/statm").read_text().split()[1]) * 4096
+        return mallinfo().in_use
 
-    before = resident_after(range(20))
-    assert resident_after(range(20, 80)) - before < 60 * (20 << 10)
+    before = allocated_after(range(20))
+    assert allocated_after(range(20, 60)) - before < 40 * (10 << 10)

@@ -19,7 +19,7 @@ ZEROS = (0,) * LANES
 SMALLEST_GROUP = 4
 _MOST_WRAPS = 3
 # An unrolled kernel has few shapes, and asks about each very often.
-_remembered = lru_cache(1024)
+_remembered = lru_cache(32)
 
 
 class Wrap(NamedTuple):
