@@ -183,8 +183,7 @@ class Device(DeviceCalls):
 
         `options` are the compiler's flags. `include_dirs` are searched for headers, after the file's own
         folder for those in quotes. `defines` maps macros to their values, or to None. Messages call the
-        source `filename`. Faults in it raise `CompileError`, and what the device cannot run
-        `UnsupportedError`.
+        source `filename`. Host code is left out. Faults in the rest raise `CompileError`.
 
         `language` may also be `"ascend_c"` or `"bang_c"`, on a device that has `compile_<language>`. Any
         other raises `ArgumentError`. The module stays loaded while it, a kernel of it or their work lives.

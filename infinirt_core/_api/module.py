@@ -113,8 +113,9 @@ class Module:
         from the code, and a pointer counts as reaching its whole allocation. To promise that only the views
         are touched, declare each parameter as `In`, `Out`, `InOut`, `Ptr` or a dtype.
 
-        An unknown name raises `ArgumentError`, a template that does not compile `CompileError`, and
-        declarations that the code contradicts `ArgumentTypeError`.
+        An unknown name raises `ArgumentError`, a template that does not compile `CompileError`, a kernel
+        that the device cannot run `UnsupportedError`, and declarations that the code contradicts
+        `ArgumentTypeError`.
         """
         declared = tuple(map(as_declared, params))
         kernel = Kernel(self._allocators, self._owner, self._handle, self._name(name), declared)

@@ -34,7 +34,6 @@ if TYPE_CHECKING:
     from infinirt_core._kernels.triton_compiler import TritonCode
 
 _OUR_TYPES = {int, float, bool, type(None), TensorView, Param}
-_library_of = cache(library_of)
 
 
 class _Specialization:
@@ -133,7 +132,7 @@ class TritonKernel:
             return device.default_stream, False
         if context.has_host_access:
             return device.default_stream, not device.default_stream.is_capturing
-        library = _library_of(type(array))
+        library = library_of(type(array))
         handle = library and library.current_stream(context.dlpack_type, context.index)
         if handle == LEGACY_STREAM:
             return _legacy_stream(device), False

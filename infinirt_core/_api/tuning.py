@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
-from infinirt_core._api.importing import from_dlpack
 from infinirt_core._api.stream import Stream
 
 _Choice = TypeVar("_Choice")
@@ -17,8 +16,7 @@ def fastest(
 ) -> _Choice:
     """Each candidate queues work that writes only the arrays in `written`. It waits for the stream."""
     device = stream.device
-    targets = [from_dlpack(each, stream) for each in written]
-    saved = [(each, device.empty(each.shape, each.dtype)) for each in targets]
+    saved = [(each, device.empty(each.shape, each.dtype)) for each in written]
     for target, copy in saved:
         stream.copy(copy, target)
     events = []

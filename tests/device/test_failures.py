@@ -137,6 +137,7 @@ def test_ctrl_c_at_any_instruction_of_a_capture_leaves_the_thread_usable(device,
             sys.settrace(None)
         return countdown <= 0
 
+    capture()  # An interrupt within a first import can leave Python's own locks held.
     number = 1
     while interrupt_at(number):
         assert not (stream.is_capturing or side.is_capturing), number

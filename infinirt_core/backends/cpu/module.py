@@ -57,7 +57,7 @@ class PtxModule:
             if found not in self._kernels:
                 if unit.instance:
                     limits.check_unit(unit)
-                _refuse_what_cannot_run(unit, symbol)
+                self._admit(unit, symbol)
                 handle = new_function(0, 0)
                 self._kernels[found] = unit.describe(
                     symbol, handle=handle, max_shared=limits.dynamic_shared(unit, symbol), specializes=True
@@ -84,6 +84,16 @@ class PtxModule:
         for code in self._code:
             code.close()
         self._memory.clear()
+
+    @reading_ptx()
+    def _admit(self, unit: Unit, symbol: str) -> None:
+        def find() -> list[bytes]:
+            from infinirt_core.backends.cpu.compiler.translation import find_refusal
+
+            return [find_refusal(unit, symbol, _toolchain()).encode()]
+
+        if refusal := cached_outputs(["cpu refusal", unit.digest, symbol, _translators()], find)[0]:
+            raise UnsupportedError(refusal.decode())
 
     @reading_ptx()
     def _load(self, unit: Unit, symbol: str, layout: Layout) -> int:
@@ -121,17 +131,6 @@ def _translators() -> str:
     here = Path(__file__).parent
     paths = [*here.glob("compiler/*.py"), *here.glob("workers/checks.*"), *here.glob("workers/services.*")]
     return digest_of_files([*paths, *here.parent.glob("ptx/*.py")])
-
-
-@reading_ptx()
-def _refuse_what_cannot_run(unit: Unit, symbol: str) -> None:
-    def find() -> list[bytes]:
-        from infinirt_core.backends.cpu.compiler.translation import find_refusal
-
-        return [find_refusal(unit, symbol, _toolchain()).encode()]
-
-    if refusal := cached_outputs(["cpu refusal", unit.digest, symbol, _translators()], find)[0]:
-        raise UnsupportedError(refusal.decode())
 
 
 def _machine_code(unit: Unit, symbol: str, layout: Layout) -> tuple[bytes, list[str]]:

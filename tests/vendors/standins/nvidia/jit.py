@@ -64,6 +64,9 @@ class Module(PtxModule):
         self.unit = unit
         super().__init__(Program(unit))
 
+    def _admit(self, unit, symbol):
+        """`compile_kernel` decides that, since the stand-in has a service that the CPU lacks."""
+
     def body(self, symbol, is_cooperative):
         self.kernel(symbol)
         layout = Layout("any", has_few_threads=True, is_cooperative=is_cooperative)
