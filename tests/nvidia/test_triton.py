@@ -9,8 +9,9 @@ import infinirt_core as rt
 @pytest.mark.parametrize("name", ["softmax", "tally"])
 def test_tritons_kernels_give_tritons_results(gpu, device, stream, name):
     pytest.importorskip("triton")
-    import torch
-
+    torch = pytest.importorskip("torch")
+    if not torch.cuda.is_available():
+        pytest.skip("PyTorch was built without CUDA")
     from tests.nvidia import triton_kernel
 
     values = torch.randn(8, 1000, device="cuda", generator=torch.Generator("cuda").manual_seed(0))
