@@ -31,7 +31,7 @@ from cython.cimports.libc.stdlib import free
 from infinirt_core._graphed.state.kinds import native_base
 from infinirt_core._memory.layout import TensorRegion
 from infinirt_core._memory.region import Region
-from infinirt_core.plugin.callbacks import originals
+from infinirt_core.plugin.patching import originals
 
 if TYPE_CHECKING:
     from cython.cimports.infinirt_core._graph.collector import pause_collector, resume_collector

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from infinirt_core.libraries.torch import compat
-from infinirt_core.plugin.callbacks import replacing
+from infinirt_core.plugin.patching import replacing
 
 # It is never closed, since a graph may live as long as the process.
 _counting = ExitStack()

@@ -25,8 +25,8 @@ from infinirt_core.libraries.torch.capture.streams import holding_back_device_wa
 from infinirt_core.libraries.torch.capture.warm_up import OpLog, WarmUpWatch
 from infinirt_core.libraries.torch.storages import Tensor, host_tensor_count, tensors_in
 from infinirt_core.plugin.arrays import Backend, Captured, LibraryWork, Run, WarmUp
-from infinirt_core.plugin.callbacks import replacing
 from infinirt_core.plugin.errors import Uncapturable
+from infinirt_core.plugin.patching import replacing
 
 
 class Gpu:

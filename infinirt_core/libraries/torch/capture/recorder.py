@@ -23,8 +23,8 @@ from infinirt_core.libraries.torch.capture.warm_up import OpLog
 from infinirt_core.libraries.torch.capture.watch import Operation, Watch, locate
 from infinirt_core.libraries.torch.storages import Storage, Tensor, tensors_in
 from infinirt_core.plugin.arrays import READ, WRITE, CaptureSite, LibraryWork, OperationSpan
-from infinirt_core.plugin.callbacks import replacing
 from infinirt_core.plugin.errors import CaptureError
+from infinirt_core.plugin.patching import replacing
 
 # A smaller block that no tensor shows is no workspace: a generator keeps its seed in one.
 _SMALLEST_WORKSPACE = 4096

@@ -15,7 +15,7 @@ import torch
 from infinirt_core.libraries.torch import compat
 from infinirt_core.libraries.torch.accelerator import accelerator
 from infinirt_core.libraries.torch.arrays import watches
-from infinirt_core.plugin.callbacks import replacing
+from infinirt_core.plugin.patching import replacing
 
 # Held by a graphed function's capture, and by a wait for the whole device, which the driver refuses then.
 _whole_device = threading.RLock()

@@ -22,7 +22,7 @@ from infinirt_core.libraries.torch.capture.streams import Events, showing_events
 from infinirt_core.libraries.torch.capture.watch import Operation, Watch, locate
 from infinirt_core.libraries.torch.storages import host_tensor_count, is_dense, tensors_in
 from infinirt_core.plugin.arrays import Run, WarmUp
-from infinirt_core.plugin.callbacks import replacing
+from infinirt_core.plugin.patching import replacing
 
 # An operation that tunes itself at its first run allocates far more than it will later.
 _MOST_TEMPORARIES = 8

@@ -1,0 +1,32 @@
+# cython: annotation_typing=False, binding=True
+"""Gets between the program and a library's functions."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+# The stand-in for each attribute, once for each of its users.
+_stand_ins: dict[tuple[Any, str], list[Any]] = {}
+# What each stand-in has replaced, by its id.
+originals: dict[int, Any] = {}
+
+
+@contextmanager
+def replacing(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
+    """Replace a function by `wrap(original)`, until the last thread that wants that has finished.
+
+    Graphed calls do not count it as a change.
+    """
+    current = getattr(owner, name)
+    original = originals.get(id(current), current)
+    stand_in, uses = wrap(original), _stand_ins.setdefault((owner, name), [])
+    if not uses:
+        originals[id(stand_in)] = original
+        setattr(owner, name, stand_in)
+    uses.append(uses[0] if uses else stand_in)
+    try:
+        yield
+    finally:
+        stand_in = uses.pop()
+        if not uses:
+            setattr(owner, name, originals.pop(id(stand_in)))
