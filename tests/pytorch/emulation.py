@@ -101,6 +101,8 @@ class _FunctionTape(FunctionWatch, Tape):
     def outside(self, run):
         return run()
 
+    upload = outside
+
 
 class _Captured(TorchCaptured):
     def note_use(self, tensors):

@@ -74,6 +74,12 @@ def test_a_function_may_hand_a_tensor_to_another_stream():
     reserved()
 
 
+def test_each_graph_keeps_the_constants_that_it_uploaded():
+    graphed, x = rt.graphed(lambda x, n: torch.tensor([n], device=x.device)), torch.ones(1, device="cuda")
+    numbers = [1, 1, 5, 5, 1, 9, 9, 5, 1]
+    assert [graphed(x, n).item() for n in numbers] == numbers and counts(graphed) == (3, 6, 3)
+
+
 def test_a_streams_graph_has_a_workspace_of_its_own(gpu):
     stream, x = gpu.stream(), torch.ones(16, 16, device="cuda")
     with on(stream):

@@ -44,6 +44,7 @@ class FunctionWatch(Watch):
         self.existing: Container[int] = _Either(self.inputs, self.state)
         self.seen: WeakSet[Storage] = WeakSet()
         self.overrun: set[int] = set()
+        self.uploads: list[Tensor] = []
         self.had_gradients_on, self.allows_collectives = torch.is_grad_enabled(), run.is_ahead
 
     def follow_events(self) -> None:
@@ -79,6 +80,13 @@ class FunctionWatch(Watch):
     def outside(self, run: Callable[[], Any]) -> Any:
         with accelerator().module.stream(self._callers_stream):
             return run()
+
+    def upload(self, run: Callable[[], Tensor]) -> Tensor:
+        uploaded, module = self.outside(run), accelerator().module
+        # The pool keeps blocks by stream, and no graph has temporaries on the default one.
+        with module.stream(module.default_stream(self.device)):
+            self.uploads.append(kept := torch.empty_like(uploaded))
+        return self.outside(lambda: kept.copy_(uploaded))
 
     def answer(self, data_guards: DataGuards, question: Any, run: Callable[[], Any]) -> Any:
         return self.outside(lambda: data_guards.ask(question))
@@ -148,7 +156,7 @@ class TorchCaptured(Captured):
         # Autograd would record the call if one of these were unfrozen.
         frozen = [each for each in state if watch.had_gradients_on and not each.requires_grad]
         self._frozen = list(map(run.refer_to, frozen))
-        self._inputs, self._counts, self._stream = run.inputs, watch.counts, None
+        self._own, self._counts, self._stream = [*run.inputs, *watch.uploads], watch.counts, None
         self._made = WeakSet(each for each in watch.seen if each.nbytes() and is_temporary(each.data_ptr()))
         self.kept: object = None
         self._lent = watch.lent
@@ -156,7 +164,7 @@ class TorchCaptured(Captured):
     def replayed(self, stream: Any, written: Sequence[Tensor]) -> None:
         if stream is not self._stream:
             self._stream = stream
-            self.note_use(self._inputs)
+            self.note_use(self._own)
         for event in self._events:  # This is later than the call recorded them, and so orders no less.
             event.record()
         if written or self._written:

@@ -23,7 +23,7 @@ from infinirt_core.libraries.torch.capture.own_graphs import Keeper, OwnGraph
 from infinirt_core.libraries.torch.capture.recorder import Recorder
 from infinirt_core.libraries.torch.capture.streams import holding_back_device_waits
 from infinirt_core.libraries.torch.capture.warm_up import OpLog, WarmUpWatch
-from infinirt_core.libraries.torch.storages import Tensor, host_tensor_count, tensors_in
+from infinirt_core.libraries.torch.storages import Tensor, host_tensor_count
 from infinirt_core.plugin.arrays import Backend, Captured, LibraryWork, Run, WarmUp
 from infinirt_core.plugin.errors import Uncapturable
 from infinirt_core.plugin.patching import replacing
@@ -129,11 +129,10 @@ class OwnGraphsGpu(Gpu):
             with keeper.recording_events_again(), run.capture(self._wrapping, []) as graph:
                 with self._module.stream(stream), own.capturing(warm_up.notes.generators, begin_again):
                     result = keeper.watch(run)
-                held = self._backend.keep_until_idle((own, lane, keeper.uploads, keeper.kernels))
+                held = self._backend.keep_until_idle((own, lane, keeper.kernels))
                 own.queue_on(self._wrapping, held)
-        external = [use for use in keeper.external.values() if use[0] not in keeper.uploads]
         # Nothing tells whether an extension has added work that no watch saw.
-        captured = TorchCaptured(graph, run, keeper, external, own.holds, True)
+        captured = TorchCaptured(graph, run, keeper, keeper.external.values(), own.holds, True)
         captured.work = LibraryWork(blocks=own.segments, draws=keeper.may_draw)
         return result, captured
 
@@ -229,8 +228,3 @@ class _FunctionKeeper(FunctionWatch, Keeper):
             stack.callback(self.end)
             self.start()
             return run.call()
-
-    def outside(self, run: Callable[[], Any]) -> Any:
-        result = super().outside(run)
-        self.uploads.update(each.untyped_storage() for each in tensors_in([result]))
-        return result

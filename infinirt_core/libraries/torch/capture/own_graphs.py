@@ -87,7 +87,7 @@ class OwnGraph:
 class Keeper(Watch):
     """Finds the storages that an `OwnGraph` uses and does not own, and refuses work that it would miss.
 
-    `external` has each of those, and how it is used, by its address. `uploads` are the constants among them.
+    `external` has each of those, and how it is used, by its address.
     """
 
     def __init__(self, place: Any, graph: OwnGraph) -> None:
@@ -96,7 +96,6 @@ class Keeper(Watch):
         # Addresses that are known beforehand to be of such storages.
         self.existing: Container[int] = ()
         self.external: dict[int, tuple[Storage, int]] = {}
-        self.uploads: set[Storage] = set()
         self.kernels: list[object] = []
         self.may_draw = False
 

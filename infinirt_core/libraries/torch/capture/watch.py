@@ -157,6 +157,10 @@ class Watch(DispatchMode):
         """Do something at once, and only this time."""
         return run()
 
+    def upload(self, run: Callable[[], Tensor]) -> Tensor:
+        """Make a tensor on the device at once, for every replay to read."""
+        return self.outside(run)
+
     def answer(self, data_guards: DataGuards, question: Any, run: Callable[[], Any]) -> Any:
         return run()
 
@@ -249,13 +253,13 @@ class Watch(DispatchMode):
             return self._on_device(op, schema, args, kwargs, tensors)
         # A copy from pageable memory cannot be captured, and a constant needs only one.
         if schema.name in _CONVERSIONS:
-            uploaded = self.outside(partial(op, *args, **kwargs))
+            uploaded = self.upload(partial(op, *args, **kwargs))
             op = torch.ops.aten.clone.default
             return self._on_device(op, schema_of(op), (uploaded,), {}, [uploaded])
         # A store through a mask needs no wait only while its value is a scalar on the host.
         is_masked = schema.name != "copy_" and any(each.dtype is torch.bool for each in tensors_in(args[1]))
         moved = [each for each in on_host if each.ndim or not is_masked]
-        uploads = {id(each): self.outside(partial(each.to, self.device)) for each in moved}
+        uploads = {id(each): self.upload(partial(each.to, self.device)) for each in moved}
         args = tuple(replaced(args, uploads))
         return self._on_device(op, schema, args, kwargs, tensors_in(args))
 

@@ -220,6 +220,7 @@ npu = ModuleType("torch_npu.npu")
 vars(npu).update(
     {each.__name__: each for each in (Stream, ExternalStream, NPUGraph, current_stream, stream, synchronize)},
     Event=Event,
+    default_stream=lambda device=None: _default_stream,
     is_available=lambda: True,
     is_initialized=lambda: True,
     current_device=lambda: 0,
