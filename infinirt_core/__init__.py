@@ -35,6 +35,7 @@ from infinirt_core.plugin.errors import (
     DeviceLostError,
     DeviceMismatchError,
     DeviceNotFoundError,
+    EagerWarning,
     Error,
     HostFunctionError,
     IncompatiblePluginError,
@@ -56,6 +57,7 @@ if TYPE_CHECKING:
     from infinirt_core._debug.nans import NanReport
     from infinirt_core._graph.drawing import Drawing
     from infinirt_core._graph.profile import Profile
+    from infinirt_core._graphed.eager import eager
     from infinirt_core._graphed.function import Graphed, GraphedStats, graphed
     from infinirt_core._interop.ipc import SharedBuffer
     from infinirt_core.plugin.survey import plugins
@@ -64,6 +66,7 @@ if TYPE_CHECKING:
 _LAZY = {
     **dict.fromkeys(("Graphed", "GraphedStats", "graphed"), "._graphed.function"),
     **dict.fromkeys(("checking", "label", "trace"), "._api.debugging"),
+    "eager": "._graphed.eager",
     "TritonKernel": "._api.triton",
     "Drawing": "._graph.drawing",
     "NanReport": "._debug.nans",
@@ -110,6 +113,7 @@ __all__ = [
     "DeviceMismatchError",
     "DeviceNotFoundError",
     "Drawing",
+    "EagerWarning",
     "Error",
     "Event",
     "Graph",
@@ -152,6 +156,7 @@ __all__ = [
     "checking",
     "device",
     "devices",
+    "eager",
     "from_dlpack",
     "graphed",
     "label",

@@ -1,4 +1,5 @@
 import os
+from math import inf
 
 import pytest
 
@@ -29,6 +30,22 @@ def private_cache(tmp_path_factory):
 def quick_kit():
     """The kit runs many times, so its 4 GiB copy is left to `./run release-check`."""
     os.environ[QUICK_VARIABLE] = "1"
+
+
+@pytest.fixture(autouse=True)
+def untimed_choices(request, monkeypatch):
+    """Graphed functions capture at once and never race, so that counts do not depend on a clock."""
+    if "timed_choices" not in request.fixturenames:
+        monkeypatch.setattr("infinirt_core._graphed.backoff.CAPTURE_PRICE", 0)
+        monkeypatch.setattr("infinirt_core._graphed.backoff.RETRY_PRICE", 0)
+        monkeypatch.setattr("infinirt_core._graphed.plain.MISSES_BEFORE_SKIPS", inf)
+        monkeypatch.setattr("infinirt_core._graphed.race.BYTES_PER_NODE", inf)
+        monkeypatch.setattr("infinirt_core._graphed.race.FEW_NODES", -1)
+
+
+@pytest.fixture
+def timed_choices():
+    """Leaves them as users have them."""
 
 
 def open_or_skip(name):

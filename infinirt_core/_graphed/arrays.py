@@ -173,6 +173,9 @@ class LibraryArrays(Arrays):
     def device_for(self, call: Call) -> GraphDevice:
         return self.library.graph_device(call.function, call.arrays, _open_backend)  # type: ignore[no-any-return]
 
+    def current_device(self) -> GraphDevice:
+        return self.library.graph_device(None, [], _open_backend)  # type: ignore[no-any-return]
+
     def empty(self, stream: Stream | None, kind: object, like: TensorView) -> tuple[Any, ...]:
         array, address = self.new_array(kind, like.shape, like.strides)
         return array, view_over(_EVERYWHERE, address, like, None, None)

@@ -18,6 +18,7 @@ from infinirt_core._graphed.arguments.call import Call
 from infinirt_core._graphed.arrays import memory_of
 from infinirt_core._graphed.buckets.dims import Path
 from infinirt_core._graphed.buckets.shapes import Outline
+from infinirt_core._graphed.eager import EagerCalls, routed_to
 from infinirt_core._graphed.inputs import StaticInputs
 from infinirt_core._graphed.own_capture import OwnCaptured, is_users_function, libraries_to_lead, works_of
 from infinirt_core._graphed.results import Results, take_apart
@@ -44,6 +45,8 @@ class Options:
     whole: frozenset[int]
     frozen: dict[str, list[Path]]
     reuse_outputs: bool
+    is_strict: bool
+    is_submodule: bool = False
     traces: bool = False
 
 
@@ -80,7 +83,8 @@ class Attempt:
             options.frozen,
             device.device is None or device.device._context.has_host_access,
         )
-        self.is_ahead, self._tracer = mode == Mode.AHEAD, None
+        self.is_ahead, self._tracer, self._mode = mode == Mode.AHEAD, None, mode
+        self.eager, self._is_padded = EagerCalls(), bool(call.fit.bucket)
         if can_trace(device.device):
             led = [] if call.family.library else libraries_to_lead([*call.arrays, *self.observation.arrays])
             self.observation.are_lenders_led = any(not each.captures for each in led)
@@ -101,7 +105,7 @@ class Attempt:
         warm_up.obstacle = warm_up.obstacle or self.observation.obstacle
         if (tracer := self._tracer) is not None and not is_dry:
             warm_up.obstacle = warm_up.obstacle or tracer.obstacle or COLLECTIVE * tracer.has_collectives
-        warm_up.can_be_undone &= not self.observation.uses_extensions
+        warm_up.can_be_undone &= not (self.observation.uses_extensions or self.eager.captured)
         self._judge(describe() == before)
 
     def has_unchecked_extensions(self) -> bool:
@@ -146,7 +150,9 @@ class Attempt:
             del result, arrays, self.results.arrays[:]
             if isinstance(self.captured, OwnCaptured):
                 self.captured.check_transfers(observation.host_arrays())
-            if observation.uses_runtime and any(map(is_users_function, works_of(self.captured.graph._use()))):
+            if (observation.uses_runtime or not call.family.library) and any(
+                map(is_users_function, works_of(self.captured.graph._use()))
+            ):
                 observation.pin_all()
                 if _reference_counts(call) != counts:
                     raise Uncapturable(
@@ -177,6 +183,7 @@ class Attempt:
     def seal(self, call: Call, entry: Any) -> Guard | None:
         """The guard of the entry that was made of it."""
         guard: Guard | None = self.observation.seal(call.leaves.roots)
+        self.eager.guard = guard
         entry.exclusive = guard if self.observation.has_written else None
         return guard
 
@@ -188,10 +195,22 @@ class Attempt:
             block.is_graphed, block.watchers = True, watchers
             return block
 
+        route = partial(self.eager.watch, observation, self._mode, self.device)
         make: Callable[[], Any] = partial(observation.run, call.function, *call.split(call.args))
-        make = make if self._tracer is None else partial(self._tracer.run, make)
+        make = routed_to(route)(make if self._tracer is None else partial(self._tracer.run, make))
         state = observation.arrays, observation.path_of, observation.refer_to
-        return Run(make, arrays, *state, pool, capture, self.is_ahead, room, self._tracer)
+        return Run(
+            make,
+            arrays,
+            *state,
+            pool,
+            capture,
+            self.is_ahead,
+            room,
+            self._tracer,
+            self._is_padded,
+            partial(setattr, observation, "on_native"),
+        )
 
     def _judge(self, are_arrays_as_before: bool) -> None:
         call, library = self._call, self._call.family.library

@@ -1,59 +1,107 @@
-"""Keeps a function that cannot be captured from paying for a try at every call, and counts its calls."""
+"""Decides when a call may be watched or captured, so that those tries take a bounded share of the time."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
-from time import perf_counter
+from typing import Any, NamedTuple
 
-_LONGEST_PAUSE, _MOST_KEYS, _MOST_REASONS = 64, 1024, 64
+# A key's plain calls must take this many times as long as a capture, which needs a warm-up too.
+CAPTURE_PRICE = 1.5
+# After a failure, plain calls must take this many times as long as the try did.
+RETRY_PRICE = 50.0
+_LONGEST_PAUSE, _MOST_OWED_SECONDS = 64, 30.0
+# So many tries that lead to no replay cost no more than the first.
+_PATIENCE = 3
+_MOST_KEYS, _MOST_STATES = 4096, 64
+
+
+class _Pause(NamedTuple):
+    """It lasts for `calls` more, and until the function's plain calls have taken `end` seconds."""
+
+    calls: int
+    end: float
+    failures: int
+    reason: Any
 
 
 class Backoff:
-    """After each failure for a key, twice as many calls with that key are plain ones."""
+    """A function's first capture is free."""
 
     def __init__(self) -> None:
-        # For each key: the plain calls still to make, how many the last pause had, and its reason.
-        self._pauses: dict[object, tuple[int, int, str]] = {}
+        self._pauses: dict[object, _Pause] = {}
+        # For each key with no graph, the seconds of its plain calls in each state.
+        self._earned: dict[object, dict[object, float]] = {}
+        self._plain_seconds = self._pause_end = self._try_seconds = 0.0
+        self._failures = self._idle_tries = self._replays = 0
+        self._has_captured = False
 
-    def last_reason(self, key: object) -> str:
-        return self._pauses[key][2] if key in self._pauses else ""
+    def earn(self, key: object, state: object, seconds: float) -> None:
+        """Count a plain call's time. `key` is None if the call had none."""
+        self._plain_seconds += seconds
+        if key is not None:
+            states = _below(self._earned, _MOST_KEYS).setdefault(key, {})
+            _below(states, _MOST_STATES)[state] = states.get(state, 0.0) + seconds
 
-    def begin(self, key: object, reason: str) -> None:
-        """The call that failed is the first of the pause."""
-        if len(self._pauses) >= _MOST_KEYS:
-            self._pauses.clear()
-        length = min(2 * self._pauses[key][1], _LONGEST_PAUSE) if key in self._pauses else 1
-        self._pauses[key] = length - 1, length, reason
+    def has_seen(self, key: object, state: object) -> bool:
+        return state in self._earned.get(key, ())
 
-    def take_turn(self, key: object) -> str:
+    def has_paid(self, key: object, state: object, replays: int) -> bool:
+        """`replays` is the function's count. The price doubles while its tries lead to none."""
+        if replays > self._replays:
+            self._idle_tries, self._replays = 0, replays
+        if self._plain_seconds < self._pause_end:
+            return False
+        if not self._has_captured and self._idle_tries < _PATIENCE:
+            return True
+        price = CAPTURE_PRICE * self._try_seconds * 2 ** min(max(self._idle_tries - _PATIENCE, 0) / 2, 20)
+        return bool(self._earned.get(key, {}).get(state, 0.0) >= price)
+
+    def note_warm_up(self, seconds: float) -> None:
+        self._idle_tries += 1
+        if not self._has_captured:
+            self._try_seconds = seconds
+
+    def note_capture(self, key: object, seconds: float, replays: int) -> None:
+        """`replays` includes the one that serves the captured call."""
+        self._has_captured, self._try_seconds, self._replays = True, seconds, replays
+        self._idle_tries += 1
+        self._failures, self._pause_end = 0, 0.0
+        self._earned.pop(key, None)
+
+    def last_reason(self, key: object) -> Any:
+        return self._pauses[key].reason if key in self._pauses else ""
+
+    def failures(self, key: object) -> int:
+        return self._pauses[key].failures if key in self._pauses else 0
+
+    def begin(self, key: object, reason: Any, seconds: float = 0.0) -> None:
+        """A try of so many seconds has failed. Its call is the first of a pause, which doubles each time.
+
+        Other keys pause too, once two tries in a row have failed.
+        """
+        failures, self._failures = self.failures(key) + 1, self._failures + 1
+        length, owed = 1 << min(failures - 1, 30), min(RETRY_PRICE * seconds, _MOST_OWED_SECONDS)
+        self._pause_end = self._plain_seconds + owed * (self._failures > 1)
+        pause = _Pause(min(length, _LONGEST_PAUSE) - 1, self._plain_seconds + owed * length, failures, reason)
+        _below(self._pauses, _MOST_KEYS)[key] = pause
+
+    def give_up(self, key: object, reason: Any) -> None:
+        """For a key whose graph was not worth its replays."""
+        self.begin(key, reason, self._try_seconds)
+        self._pauses[key] = self._pauses[key]._replace(calls=_LONGEST_PAUSE)
+
+    def take_turn(self, key: object) -> Any:
         """Why this call must be a plain one, or nothing if it is time for another try."""
-        left, length, reason = self._pauses.get(key, (0, 0, ""))
-        if not left:
+        if (pause := self._pauses.get(key)) is None:
             return ""
-        self._pauses[key] = left - 1, length, reason
-        return reason
+        if pause.calls:
+            self._pauses[key] = pause._replace(calls=pause.calls - 1)
+        return pause.reason if pause.calls or self._plain_seconds < pause.end else ""
 
     def forget(self, key: object) -> None:
         self._pauses.pop(key, None)
 
 
-class Tally:
-    def __init__(self) -> None:
-        self.captures, self.seconds = 0, 0.0
-        self.reasons: Counter[str] = Counter()
-
-    def count(self, reason: str) -> None:
-        """Count a plain call."""
-        has_room = reason in self.reasons or len(self.reasons) < _MOST_REASONS
-        self.reasons[reason if has_room else "other reasons"] += 1
-
-    @contextmanager
-    def timing(self) -> Iterator[None]:
-        """The time inside counts once, though these may nest."""
-        before, start = self.seconds, perf_counter()
-        try:
-            yield
-        finally:
-            self.seconds = before + perf_counter() - start
+def _below(table: dict[object, Any], limit: int) -> dict[object, Any]:
+    if len(table) > limit:
+        table.clear()
+    return table

@@ -7,45 +7,42 @@ unless the function writes Python state. Nothing runs on the device that the pro
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from inspect import Signature
 from math import inf
+from time import perf_counter
 from typing import Any
 from weakref import WeakValueDictionary
 
-from infinirt_core._graph.nodes import calling_line
 from infinirt_core._graph.record.pool import GraphPool
+from infinirt_core._graphed import reasons
 from infinirt_core._graphed.arguments.call import Call
 from infinirt_core._graphed.arguments.pytree import end_trial, leaves_of, tensors_in
 from infinirt_core._graphed.arrays import LibraryArrays, memory_of
-from infinirt_core._graphed.attempt import Attempt, Options, OtherRoute, settled
+from infinirt_core._graphed.attempt import CHANGES_STATE, Attempt, Options, OtherRoute, settled
 from infinirt_core._graphed.backoff import Backoff
 from infinirt_core._graphed.buckets.fit import Buckets, Fit
 from infinirt_core._graphed.buckets.shapes import Outline, ResultShapes, Uncuttable
 from infinirt_core._graphed.budget import Budget
 from infinirt_core._graphed.cache import GraphCache
 from infinirt_core._graphed.inputs import GROWTH, SharedBlock, StaticInputs
-from infinirt_core._graphed.lookup import Lookup
 from infinirt_core._graphed.own_capture import OwnDevice
-from infinirt_core._graphed.replay import Entry, Variant
+from infinirt_core._graphed.plain import PlainCalls
+from infinirt_core._graphed.race import race_for
+from infinirt_core._graphed.reasons import FIRST_CALL, Outlines, Reason
+from infinirt_core._graphed.replay import ANOTHER_PATH, Entry, Variant
 from infinirt_core._graphed.state.guards import Guard
 from infinirt_core._graphed.state.observe import CollectorPaused, Mode
 from infinirt_core._interop.libraries import library_of, loaded_libraries
-from infinirt_core.plugin.arrays import GraphDevice, WarmUp
+from infinirt_core.plugin.arrays import REFUSED, GraphDevice, WarmUp
 from infinirt_core.plugin.errors import ArgumentError, ResourceLimitError, Uncapturable
 
-FIRST_CALL = "it is the first call with these arguments and this state"
 KEEPS_TENSOR = "it keeps a tensor that it made or was given"
-_SHORTER_CALL = "it is the shortest call so far in its bucket, and shows how the results are cut"
 SETS_UP = "it warns, or fills a cache"
-_LOCATED = re.compile(r".+:\d+: ")
 _MOST_WARM_UPS = 64
-# After so many warm-ups with no capture, keys and states seem not to come back, and a new one is only noted.
-_PATIENCE = 32
 # What lies round an argument is copied in with it for a kernel that may reach there.
 LEAST_MARGIN, _MOST_MARGIN = 64 << 10, 4 << 20
 
@@ -58,6 +55,7 @@ class _Warm:
     is_full: bool
     shapes: ResultShapes
     is_traced: bool = False
+    is_confirmed: bool = False
 
     def blocks(self) -> dict[int, int]:
         return {}
@@ -66,7 +64,7 @@ class _Warm:
         return ()
 
 
-class Engine(Lookup):
+class Engine(PlainCalls):
     def __init__(
         self,
         function: Callable[..., Any],
@@ -81,10 +79,10 @@ class Engine(Lookup):
         super().__init__(function, signature, static, params, buckets, budget)
         self.options = options
         self.margins: dict[int, int] = {}
-        self._pool = pool
+        self._pool, self.memory_owner = pool, pool or self.memory_owner
         self._pools: dict[object, GraphPool] = {}
         self._shared_inputs: WeakValueDictionary[object, SharedBlock] = WeakValueDictionary()
-        self._backoff, self._warm_ups, self._fruitless = Backoff(), GraphCache(_MOST_WARM_UPS), 0
+        self._warm_ups, self._outlines = GraphCache(_MOST_WARM_UPS), Outlines()
         # Whether the function was seen to use our streams. None until a plain call has been watched.
         self._uses_runtime: bool | None = None
         self._is_new, self._is_in_first_call = True, False
@@ -92,21 +90,10 @@ class Engine(Lookup):
     def clear(self) -> None:
         self.cache.clear()
         self._warm_ups.clear()
+        self.backoff, self.misses, self.skips = Backoff(), 0, 0
+        self.forget_submodules()
         if self.buckets is not None:
             self.buckets.forget()
-
-    def call_plainly(self, args: Sequence[Any], kwargs: dict[str, Any], reason: str) -> Any:
-        self._count(reason)
-        return self.function(*args, **kwargs)
-
-    def _count(self, reason: str) -> None:
-        """A reason that names no line gets the call's."""
-        is_general = (
-            reason in (FIRST_CALL, _SHORTER_CALL) or "largest bucket" in reason or _LOCATED.match(reason)
-        )
-        with self.lock:
-            self.budget.give_way()
-            self.tally.count(reason if is_general else f"{calling_line()}: {reason}")
 
     def learn_strides(self, call: Call) -> bool:
         """Kernels refuse strided views that are not marked. Say whether such a call needs dense copies."""
@@ -130,6 +117,7 @@ class Engine(Lookup):
         return self.makes_dense
 
     def miss(self, call: Call) -> Any:
+        divergence, self.divergence = self.divergence, None
         if self.learn_strides(call) and self.admit(call):
             return self.serve(call)
         is_made_dense = call.makes_dense and not all(each.is_contiguous for each in call.tensors)
@@ -138,47 +126,87 @@ class Engine(Lookup):
         if self.budget.is_frozen:
             lengths = call.fit.dimensions.describe(call.fit.bucket) if call.fit.bucket else ""
             bucket = lengths and f" in the bucket for {lengths}"
-            raise Uncapturable(f"it is frozen, and no graph{bucket} is for these arguments and this state")
+            raise Uncapturable(
+                divergence or f"it is frozen, and no graph{bucket} is for these arguments and this state"
+            )
         if self._is_in_first_call:
             raise Uncapturable(FIRST_CALL)
         variants = self.matching(self._warm_ups.variants, call)
         warm: _Warm | None = variants[0].entry if variants else None
-        if warm is None and (reason := self._backoff.take_turn(call.key)):
-            raise Uncapturable(reason)
-        has_failed_before = bool(self._backoff.last_reason(call.key))
+        novelty = self._admit_try(call, divergence) if warm is None else reasons.WARM_UP
+        has_failed_before, began = bool(self.backoff.last_reason(call.key)), perf_counter()
         try:
             with CollectorPaused():
-                return self._warm_up_or_capture(call, variants, warm, has_failed_before)
+                return self._warm_up_or_capture(call, variants, warm, has_failed_before, novelty)
         except OtherRoute:
             is_rerouted = True
         except Uncapturable as obstacle:
-            self._fail(call, str(obstacle))
-            if warm is not None or call.family.library or has_failed_before:
+            is_final = warm is not None or call.family.library or has_failed_before
+            may_pass = not is_final or REFUSED in str(obstacle)
+            self._fail(call, obstacle.args[0], 0.0 if may_pass else perf_counter() - began)
+            if is_final:
                 raise
             is_rerouted = False
         if not is_rerouted:
-            return self._warm_up(call, is_retry=True)
+            return self._warm_up(call, reasons.obstacle(self.backoff.last_reason(call.key)), is_retry=True)
         args, kwargs = call.split(call.args)
         return self.serve(call) if self.admit(call) else self.function(*args, **kwargs)
 
+    def _admit_try(self, call: Call, divergence: Reason | None) -> Reason:
+        """Return what is new about a call. It raises `Uncapturable` unless a try has been paid for."""
+        backoff, key = self.backoff, call.key
+        failure = backoff.last_reason(key)
+        if (
+            self.options.is_strict
+            and failure
+            and (backoff.failures(key) > 1 or CHANGES_STATE not in str(failure))
+        ):
+            raise Uncapturable(failure)
+        if backoff.take_turn(key):
+            raise Uncapturable(failure)
+        if failure:
+            return reasons.obstacle(failure)
+        novelty = divergence or self._state_difference(call)
+        state = novelty and novelty.state
+        is_back = (novelty is None or state is not None) and backoff.has_seen(key, state)
+        novelty = (
+            replace(reasons.WAITING, state=state) if is_back else novelty or self._outlines.compare(call)
+        )
+        is_owed = not backoff.has_paid(key, state, self.replays)
+        if is_owed and (not self.options.is_strict or self.tally.is_lasting(novelty)):
+            raise Uncapturable(novelty)
+        return novelty
+
+    def _state_difference(self, call: Call) -> Reason | None:
+        """From the newest graph or warm-up with the call's key, if there is one."""
+        for variant in (
+            *self.cache.variants.get(call.key, ())[:1],
+            *self._warm_ups.variants.get(call.key, ())[:1],
+        ):
+            if (guard := variant.guard) is not None:
+                with call.family.library.rules.unhooked() if call.family.library else nullcontext():
+                    found = guard.difference(call.leaves.roots)
+                return reasons.changed_state(*found) if found else reasons.OTHER_ANSWER
+        return None
+
     def _warm_up_or_capture(
-        self, call: Call, variants: list[Variant], warm: _Warm | None, has_failed: bool
+        self, call: Call, variants: list[Variant], warm: _Warm | None, has_failed: bool, novelty: Reason
     ) -> Any:
-        if warm is not None and self.options.traces and not warm.is_traced:
+        if warm is not None and (not warm.is_confirmed or (self.options.traces and not warm.is_traced)):
             for variant in variants:
                 self._warm_ups.remove(variant)
-            warm = None
+            return self._warm_up(call, novelty, earlier=warm.warm_up)
         if warm is None and (call.family.library or has_failed or self.options.traces):
-            return self._warm_up(call)
+            return self._warm_up(call, novelty)
         if warm is not None and call.family.library and not self._knows_shapes(warm.shapes, call):
-            return self._warm_up(call, [warm.shapes])
+            return self._warm_up(call, reasons.SHORTER_CALL, [warm.shapes])
         for variant in variants:
             self._warm_ups.remove(variant)
         return self._capture(call, warm)
 
-    def _fail(self, call: Call, reason: str) -> None:
+    def _fail(self, call: Call, reason: Any, seconds: float) -> None:
         """A function that uses both a library and our streams gets each kind of capture in turn."""
-        self._backoff.begin(call.key, reason)
+        self.backoff.begin(call.key, reason, seconds)
         is_open = (
             call.leaves.stream is None and not call.leaves.has_own_tensors and self.library_arrays is not None
         )
@@ -188,15 +216,23 @@ class Engine(Lookup):
     # Plain calls under watch.
 
     def learn_shapes(self, call: Call) -> Any:
-        return self._warm_up(
-            call, [each.entry.shapes for each in self.matching(self.cache.variants, call) if each.entry]
-        )
+        learners = [each.entry.shapes for each in self.matching(self.cache.variants, call) if each.entry]
+        return self._warm_up(call, reasons.SHORTER_CALL, learners)
 
-    def _warm_up(self, call: Call, learners: Sequence[ResultShapes] = (), is_retry: bool = False) -> Any:
-        """With `learners`, it only shows those the shapes of the results for its lengths."""
-        earlier = self._backoff.last_reason(call.key)
-        if self._fruitless >= _PATIENCE and not (earlier or learners):
-            raise Uncapturable(FIRST_CALL)
+    def _warm_up(
+        self,
+        call: Call,
+        novelty: Reason,
+        learners: Sequence[ResultShapes] = (),
+        is_retry: bool = False,
+        earlier: WarmUp | None = None,
+    ) -> Any:
+        """With `learners`, it only shows those the shapes of the results for its lengths.
+
+        Its graph breaks must give the answers of an `earlier` warm-up.
+        """
+        obstacle: Any
+        has_failed, began = bool(self.backoff.last_reason(call.key)), perf_counter()
         try:
             device, obstacle = call.family.device_for(call), ""
         except Uncapturable as error:
@@ -220,8 +256,8 @@ class Engine(Lookup):
             self._knows_shapes(shapes, call)
         except Uncapturable as error:  # The empty outline matches no other.
             obstacle = obstacle or warm_up.obstacle or str(error)
-        change = "" if attempt.has_only_set_flags and not earlier else attempt.change
-        obstacle = obstacle or warm_up.obstacle or change
+        change = "" if attempt.has_only_set_flags and not has_failed else attempt.change
+        obstacle = obstacle or warm_up.obstacle or change or (earlier and _changed_answer(earlier, warm_up))
         for each in learners:
             each.learn(call.fit.lengths, outline)
         if call.leaves.on_trial:
@@ -230,11 +266,13 @@ class Engine(Lookup):
                 self.admit(call)
                 shapes = ResultShapes(call.fit, self.options.whole)
                 shapes.learn(call.fit.lengths, outline)
+        seconds = 0.0 if attempt.observation.has_set_up else perf_counter() - began
         if not (attempt.has_unchecked_extensions() or obstacle or learners):
-            self._keep_warm_up(call, attempt, _Warm(warm_up, not call.fit.is_short, shapes, is_traced))
+            warm = _Warm(warm_up, not call.fit.is_short, shapes, is_traced, earlier is not None)
+            self._keep_warm_up(call, attempt, warm, seconds)
         elif obstacle and not is_retry:
-            self._fail(call, obstacle)
-        self._count(obstacle or (_SHORTER_CALL if learners else earlier or FIRST_CALL))
+            self._fail(call, obstacle, seconds)
+        self.count(obstacle or novelty)
         return result
 
     def _first_call(self, call: Call, device: GraphDevice) -> Any:
@@ -252,13 +290,16 @@ class Engine(Lookup):
             self.end_trials(call, warm_up, bool(attempt.change) or _outline_trials(call) != before)
             with suppress(Uncapturable):
                 self.admit(call)
-        if obstacle := warm_up.obstacle or attempt.change:
-            self._fail(call, obstacle)
-        else:
+        obstacle = "" if attempt.eager.captured else warm_up.obstacle or attempt.change
+        if obstacle:
+            self._fail(call, obstacle, 0.0)
+        elif (
+            not attempt.eager.captured
+        ):  # Only an observation tells an eager function's state from its arguments.
             self._keep_warm_up(
-                call, attempt, _Warm(warm_up, True, ResultShapes(call.fit, self.options.whole))
+                call, attempt, _Warm(warm_up, True, ResultShapes(call.fit, self.options.whole)), 0.0
             )
-        self._count(obstacle or FIRST_CALL)
+        self.count(obstacle or FIRST_CALL)
         return attempt.result
 
     def _watch(self, attempt: Attempt, device: GraphDevice) -> None:
@@ -278,10 +319,10 @@ class Engine(Lookup):
             if is_released:
                 self.relock()
 
-    def _keep_warm_up(self, call: Call, attempt: Attempt, warm: _Warm) -> None:
-        self._fruitless += 1
-        if self._fruitless > _PATIENCE:
-            self._backoff.begin(call.key, FIRST_CALL)
+    def _keep_warm_up(self, call: Call, attempt: Attempt, warm: _Warm, seconds: float) -> None:
+        self.backoff.note_warm_up(seconds)
+        self.backoff.earn(call.key, None, 0.0)
+        warm.is_confirmed |= all(each.is_truth for each in warm.warm_up.answers)
         # After a trial, the call has other roots than those that were followed.
         guard = attempt.observation.seal(call.leaves.roots)
         if guard is not None:
@@ -301,6 +342,7 @@ class Engine(Lookup):
         device, fit = call.family.device_for(call), call.fit
         shapes = ResultShapes(fit, self.options.whole) if warm is None else warm.shapes
         self.make_room(call, device)
+        began = perf_counter()
         with self.tally.timing():
             while True:
                 attempt, need = self._record_call(call, device, warm)
@@ -319,13 +361,19 @@ class Engine(Lookup):
             if attempt.inputs.are_shared:
                 self.cache.clear()
         if guard is None:
-            return self._run_once(call, attempt, entry, keeps_inputs)
+            return self._run_once(call, attempt, entry, keeps_inputs, perf_counter() - began)
         if fit.is_short and call.family.library is None:
             self.can_cut(entry, call)
         self._knows_shapes(shapes, call)
         _state = entry.lend_state()  # Another thread must not free it before the replay.
         self.keep(call, entry, guard).need = need
-        return self.replay(entry, call) if self._knows_shapes(shapes, call) else self.learn_shapes(call)
+        self.backoff.note_capture(call.key, perf_counter() - began, self.replays + 1)
+        if not self._knows_shapes(shapes, call):
+            return self.learn_shapes(call)
+        if (result := self.replay(entry, call)) is ANOTHER_PATH:
+            divergence, self.divergence = self.divergence, None
+            raise Uncapturable(divergence)
+        return result
 
     def _record_call(self, call: Call, device: GraphDevice, warm: _Warm | None) -> tuple[Attempt, int]:
         """Return its capture, and the bytes that this was expected to need."""
@@ -355,17 +403,19 @@ class Engine(Lookup):
             if inputs.are_shared:
                 context.await_all(inf)
 
-    def _run_once(self, call: Call, attempt: Attempt, entry: Entry, keeps_inputs: bool) -> Any:
+    def _run_once(
+        self, call: Call, attempt: Attempt, entry: Entry, keeps_inputs: bool, seconds: float
+    ) -> Any:
         """The capture had effects that no plain call had shown. Its graph serves this call if it can."""
         reason = attempt.change or (SETS_UP if attempt.observation.has_set_up else KEEPS_TENSOR)
         is_wrong = (
             attempt.has_changed_arguments or (keeps_inputs and attempt.change) or entry.margins_needed(call)
         )
         is_state = any(attempt.observation.knows(each) for _, each in (call.leaves.containers or {}).values())
-        if is_wrong or is_state or call.fit.is_short or entry.is_aliased(call):
+        if is_wrong or is_state or entry.needs_care or call.fit.is_short or entry.is_aliased(call):
             attempt.observation.undo()
             raise Uncapturable(reason)
-        self._backoff.begin(call.key, reason)
+        self.backoff.begin(call.key, reason, seconds * (reason != SETS_UP))
         self.tally.captures += 1
         result = self.replay(entry, call)
         entry.captured.evacuate()
@@ -413,14 +463,17 @@ class Engine(Lookup):
                 self.cache.evict()
 
     def keep(self, call: Call, entry: Entry, guard: Guard) -> Variant:
-        self.tally.captures, self._fruitless = self.tally.captures + 1, 0
+        self.tally.captures += 1
+        if not (entry.needs_care or self.buckets):
+            entry.race = race_for(entry, bool(call.family.library))
+            entry.needs_care = entry.race is not None
         self.cache.keep_below_limit()
         variant: Variant = self.cache.add(call.key, entry, guard, self.calls)
         self.budget.enforce()
         if variant.entry is None:
-            self._backoff.begin(call.key, self.budget.excess(sum(variant.blocks.values())))
+            self.backoff.begin(call.key, self.budget.excess(sum(variant.blocks.values())))
         else:
-            self._backoff.forget(call.key)
+            self.backoff.forget(call.key)
         return variant
 
     def make_room(self, call: Call, device: GraphDevice) -> None:
@@ -444,10 +497,6 @@ class Engine(Lookup):
             )
         for place, spare in needed.items():
             self.margins[place] = max(LEAST_MARGIN, 1 << (spare - 1).bit_length(), self.margins.get(place, 0))
-
-    def retire(self, variant: Variant) -> None:
-        if not self.budget.is_frozen:
-            self.cache.remove(variant)
 
     # The shapes of a padded call's results.
 
@@ -478,6 +527,17 @@ class Engine(Lookup):
             return not call.fit.is_short or shapes.shapes_for(call.fit.lengths) is not None
         except Uncuttable as obstacle:
             raise Uncapturable(str(obstacle)) from None
+
+
+def _changed_answer(first: WarmUp, second: WarmUp) -> Reason | None:
+    """A value or a shape that two calls do not share would stop nearly every replay."""
+    for before, now in zip(first.answers, second.answers, strict=False):
+        if before.what != now.what or (now.is_truth and before.value != now.value):
+            break
+        if before.value != now.value:
+            text = f"{now.what}, and gave {now.text}, and {before.text} before; {reasons.KEEP_ON_DEVICE}"
+            return replace(reasons.obstacle(text), cause=now.what)
+    return None
 
 
 def _outline_trials(call: Call) -> list[Any]:

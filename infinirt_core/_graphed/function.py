@@ -5,9 +5,10 @@ from __future__ import annotations
 import inspect
 import sys
 from abc import ABCMeta
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial, update_wrapper
 from operator import attrgetter
 from types import CodeType
@@ -41,7 +42,8 @@ class GraphedStats:
     `captures`, `replays` and `eager` count graphs made, calls replayed and calls run plainly. `reasons`
     counts the `eager` calls by their cause, which names the line where it can. `capture_seconds` is the
     host's time in captures and in `prepare`. The cache has `graphs`, which hold `nbytes` of memory; it keeps
-    at most `limit`, and `evictions` counts those that it dropped to make room.
+    at most `limit`, and `evictions` counts those that it dropped to make room. Where a function's
+    submodules are graphed in its place, all but `eager`, `reasons` and `limit` include theirs.
     """
 
     captures: int
@@ -54,6 +56,11 @@ class GraphedStats:
     reasons: dict[str, int] = field(default_factory=dict, hash=False)
     capture_seconds: float = 0.0
 
+    def __add__(self, other: GraphedStats) -> GraphedStats:
+        """Return the counts of two functions together. A pool that they share counts twice in `nbytes`."""
+        sums = {name: value + vars(other)[name] for name, value in vars(self).items() if name != "reasons"}
+        return GraphedStats(**sums, reasons=dict(Counter(self.reasons) + Counter(other.reasons)))
+
 
 class Graphed(Bindable, metaclass=ABCMeta):
     """Captures `function` once for each shape of its tensors and value of all else that it reads.
@@ -62,7 +69,11 @@ class Graphed(Bindable, metaclass=ABCMeta):
     its arguments are copied in, and back if it writes them. Those of `self`, its closure, its globals and the
     arguments named in `static` are used in place. Results are new tensors, unless `reuse_outputs` lets a
     later call overwrite them. Arguments named in `params` reach it as `Param`s. A call that no replay could
-    equal runs eagerly. What the paths in `frozen` lead to is not followed, and must not change.
+    equal runs eagerly, and if that lasts, `EagerWarning` says why. With `strict`, such a call raises
+    `StateError` after the warm-up. What the paths in `frozen` lead to is not followed, and must not change.
+
+    The first graph is captured at once. Each later one waits until the plain calls that it would have served
+    have taken as long as a capture, unless the function is strict.
 
     `dims` names the axes of arguments, or of paths into them, as in `{"ids": ("B", "T"), "batch.starts":
     ("B+1",)}`, with None for a fixed axis. `buckets` maps each name to the lengths that it is rounded up to.
@@ -98,6 +109,7 @@ class Graphed(Bindable, metaclass=ABCMeta):
         pool: GraphPool | None = None,
         max_graphs: int = 256,
         max_bytes: int | None = None,
+        strict: bool = False,
     ) -> None:
         if not callable(function):
             wrong_type(function, "what is graphed", "callable")
@@ -118,10 +130,12 @@ class Graphed(Bindable, metaclass=ABCMeta):
         paths: dict[str, list[Path]] = {}
         for first, *rest in map(read_path, frozen):
             paths.setdefault(first, []).append(tuple(rest))
-        options = Options(frozenset(whole), paths, reuse_outputs)
+        options = Options(frozenset(whole), paths, reuse_outputs, bool(strict))
         self._engine = Engine(
             function, signature, static, params, read if read.sizes else None, budget, options, pool
         )
+        if max_bytes is None:
+            self._engine.graph_submodule = partial(_graph_submodule, pool or GraphPool())
         if models and models[0][0].captures:
             self._engine.library_arrays = LibraryArrays(models[0][0])
         sizes = read.sizes if dims is not None else next(iter(read.sizes.values()), ())
@@ -132,7 +146,7 @@ class Graphed(Bindable, metaclass=ABCMeta):
             "frozen": frozen,
             "reuse_outputs": reuse_outputs,
         }
-        self._options |= {"max_graphs": max_graphs, "max_bytes": max_bytes}
+        self._options |= {"max_graphs": max_graphs, "max_bytes": max_bytes, "strict": strict}
 
     @property
     def __code__(self) -> CodeType:
@@ -171,16 +185,19 @@ class Graphed(Bindable, metaclass=ABCMeta):
 
     def freeze(self) -> None:
         """Forbid calls to capture. One that finds no graph then runs eagerly, and `stats` counts it."""
-        self._engine.budget.is_frozen = True
+        self._engine.budget.is_frozen, self._engine.skips = True, 0
+        for submodule in self._engine.submodules:
+            submodule.freeze()
 
     def stats(self) -> GraphedStats:
         """Return the counts of its calls so far, and of what its cache holds."""
         engine, cache, tally = self._engine, self._engine.cache, self._engine.tally
         with engine.lock:
-            counts = tally.captures, engine.replays, tally.reasons.total(), cache.evictions
-            return GraphedStats(
-                *counts, len(cache), cache.nbytes, cache.limit, dict(tally.reasons), tally.seconds
-            )
+            engine.count_skipped()
+            parts, reasons = [each.stats() for each in engine.submodules], tally.reasons
+            counts = tally.captures, engine.replays, sum(reasons.values()), cache.evictions
+            own = GraphedStats(*counts, len(cache), cache.nbytes, cache.limit, reasons, tally.seconds)
+        return replace(sum(parts, own), eager=own.eager, limit=own.limit, reasons=reasons) if parts else own
 
     def explain(self) -> str:
         """As `Graph.explain`, for the graph that was used last. With none, it raises `StateError`."""
@@ -243,6 +260,7 @@ def graphed(
     pool: GraphPool | None = None,
     max_graphs: int = 256,
     max_bytes: int | None = None,
+    strict: bool = False,
 ) -> Graphed: ...
 @overload
 def graphed(
@@ -259,6 +277,7 @@ def graphed(
     pool: GraphPool | None = None,
     max_graphs: int = 256,
     max_bytes: int | None = None,
+    strict: bool = False,
 ) -> Callable[[Callable[..., Any]], Graphed]: ...
 def graphed(
     function: Callable[..., Any] | None = None,
@@ -274,11 +293,12 @@ def graphed(
     pool: GraphPool | None = None,
     max_graphs: int = 256,
     max_bytes: int | None = None,
+    strict: bool = False,
 ) -> Any:
     """Return `function` as a `Graphed`, whose calls replay graphs of it.
 
     `Graphed` describes `dims`, `buckets`, `pad`, `static`, `params`, `frozen`, `whole`, `reuse_outputs`,
-    `pool`, `max_graphs` and `max_bytes`.
+    `pool`, `max_graphs`, `max_bytes` and `strict`.
 
     With no `function`, it returns a decorator. A PyTorch module gives a module of the same class, which
     shares its attributes and has `Graphed`'s methods where it has none of those names.
@@ -289,6 +309,12 @@ def graphed(
     made = Graphed(function, **options)
     wrappers = (library.wrap_graphed(made) for library in loaded_libraries())
     return next((each for each in wrappers if each is not None), made)
+
+
+def _graph_submodule(pool: GraphPool, function: Callable[..., Any]) -> Graphed:
+    made = Graphed(function, pool=pool)
+    made._engine.options.is_submodule = True
+    return made
 
 
 def _remake(function: Callable[..., Any], options: dict[str, Any]) -> Graphed:

@@ -11,7 +11,9 @@ from infinirt_core._graphed.state.observe cimport Observation, observation_here
 
 
 cdef class Lookup:
-    cdef readonly object function, cache, budget, tally, buckets
+    cdef readonly object function, cache, budget, buckets
+    # What makes a plain call, and what stands for the memory that its graphs may share with others'.
+    cdef public object plain, memory_owner
     cdef readonly Lock lock
     cdef object _signature, _static, _params
     # The names and roles of the positional parameters.
@@ -28,6 +30,8 @@ cdef class Lookup:
     # Whether its kernels need dense copies of strided arguments. None until a call has had one.
     cdef public object makes_dense
     cdef readonly unsigned long long calls, replays
+    # The plain calls since the last replay, those to make with no lookup, and those so made and not yet tallied.
+    cdef public unsigned long long misses, skips, skipped
 
     cpdef object call(self, tuple args, dict kwargs)
     cpdef Call bind(self, tuple args, dict kwargs)
@@ -37,3 +41,4 @@ cdef class Lookup:
     cdef list _matching(self, dict variants, Call call)
     cpdef object serve(self, Call call)
     cpdef object replay(self, Entry entry, Call call)
+    cpdef object counted(self, result)

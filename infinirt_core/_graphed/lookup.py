@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 from infinirt_core._api.tensor import TensorView
@@ -11,7 +13,6 @@ from infinirt_core._engine.lock import Lock
 from infinirt_core._graphed.arguments.call import Call
 from infinirt_core._graphed.arguments.pytree import Leaves, end_trial, tensors_in
 from infinirt_core._graphed.arrays import Arrays, LibraryArrays
-from infinirt_core._graphed.backoff import Tally
 from infinirt_core._graphed.inputs import layouts_for
 from infinirt_core._graphed.replay import ANOTHER_PATH, Entry, Transfer, Variant
 from infinirt_core._graphed.state.guards import Guard
@@ -36,6 +37,7 @@ if not cython.compiled:  # The .pxd provides these.
 ALIASED = "something that it writes overlaps an argument"
 _UNFROZEN = "it has a collective, which is replayed only after `freeze`, so that all ranks agree"
 _OWN_ARRAYS = cython.declare(Arrays, Arrays())
+_interrupted = cython.declare(list, [])
 _ANOTHER_PATH = cython.declare(object, ANOTHER_PATH)
 
 
@@ -56,11 +58,12 @@ class Lookup:
         budget: Any,
     ) -> None:
         self.function, self._signature, self._static, self._params = function, signature, static, params
-        self.buckets, self.budget, self.tally = buckets, budget, Tally()
+        self.buckets, self.budget, self.plain, self.memory_owner = buckets, budget, function, object()
         self.cache, self._variants = budget.cache, budget.cache.variants
         self.uses: dict[type, int] = {}
         self.library_arrays: LibraryArrays | None = None
         self.prefers_own, self.calls, self.replays = False, 0, 0
+        self.misses = self.skips = self.skipped = 0
         self.makes_dense: bool | None = None
         declared = signature.parameters.values()
         self._names: tuple[Any, ...] = tuple(
@@ -87,14 +90,23 @@ class Lookup:
         if observation is not None:  # It is a part of another graphed function.
             observation.include(self.function)
             return call_back(self.function, *args, **kwargs)
+        if self.skips:
+            self.skips, self.skipped = self.skips - 1, self.skipped + 1
+            return self.plain(*args, **kwargs)
+        if _interrupted and (PyThread_get_thread_ident(), self.memory_owner) in _interrupted:
+            return self.function(*args, **kwargs)
+        started: cython.double = perf_counter() if self.misses else 0.0
+        call: Call | None = None
         try:
-            call: Call = Lookup.bind(self, args, kwargs)
+            call = Lookup.bind(self, args, kwargs)
             if Lookup.admit(self, call):
                 return Lookup.serve(self, call)
             reason = None
         except Uncapturable as obstacle:
-            reason = str(obstacle)
-        return self.function(*args, **kwargs) if reason is None else self.call_plainly(args, kwargs, reason)  # type: ignore[attr-defined]
+            reason = obstacle.args[0]
+        if reason is None:
+            return self.function(*args, **kwargs)
+        return self.call_plainly(call, args, kwargs, reason, started)  # type: ignore[attr-defined]
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         """Keyword arguments stay such where hooks and decorators could tell."""
@@ -247,6 +259,21 @@ class Lookup:
             )
         if entry.is_aliased(call):
             raise Uncapturable(ALIASED)
-        result = entry.run(call, transfer)
-        self.replays += result is not _ANOTHER_PATH
+        if entry.needs_care:
+            return self.replay_with_care(entry, call, transfer)  # type: ignore[attr-defined]
+        return Lookup.counted(self, entry.run(call, transfer))
+
+    def counted(self, result: object) -> Any:
+        if result is not _ANOTHER_PATH:
+            self.replays, self.misses = self.replays + 1, 0
         return result
+
+
+@contextmanager
+def interrupting(memory_owner: object) -> Iterator[None]:
+    """The program's code may run amid a replay. Its calls must then replay no graph in the same memory."""
+    _interrupted.append(mark := (PyThread_get_thread_ident(), memory_owner))
+    try:
+        yield
+    finally:
+        _interrupted.remove(mark)

@@ -13,16 +13,18 @@ import numpy as np
 
 from infinirt_core._engine.work import READ, WRITE, KernelWork
 from infinirt_core._graph.control import ConditionalWork, EagerWork
+from infinirt_core._graph.nodes import calling_line
 from infinirt_core._graph.record.pool import Arena
 from infinirt_core._graph.recording import Recording
 from infinirt_core._interop.libraries import loaded_libraries
 from infinirt_core._memory.allocation import Allocation
 from infinirt_core._memory.allocator import Block
 from infinirt_core._memory.region import Region
-from infinirt_core.plugin.arrays import Captured, Run, WarmUp
-from infinirt_core.plugin.errors import Uncapturable
+from infinirt_core.plugin.arrays import Captured, EagerCall, Run, WarmUp
+from infinirt_core.plugin.errors import StateError, Uncapturable
 
 _MOST_REACHED = 10_000
+_RETURNS = "returns a value; among infinirt's own calls, it must write to a tensor that it is given"
 
 
 class OwnDevice:
@@ -30,6 +32,7 @@ class OwnDevice:
 
     def __init__(self, stream: Any) -> None:
         self.device, self._stream = stream and stream.device, stream
+        self._findings: WarmUp | None = None
 
     def holds(self, array: Any) -> bool:
         return True
@@ -38,7 +41,34 @@ class OwnDevice:
         return queue_work(self._stream)
 
     def warm_up(self, run: Run, is_dry: bool) -> tuple[Any, WarmUp]:
-        return run.call(), WarmUp()
+        self._findings = findings = WarmUp()
+        try:
+            return run.call(), findings
+        finally:
+            self._findings = None
+
+    def call_eagerly(self, eager: EagerCall) -> Any:
+        """In a capture it becomes an eager segment, which has no result."""
+        what = f"{calling_line()}: {eager.label} is marked as eager, and"
+        if self._findings is not None:
+            result = eager.call(eager.arrays)
+            obstacle = eager.obstacle or _RETURNS * (result[1] is not None)
+            self._findings.obstacle = self._findings.obstacle or (obstacle and f"{what} {obstacle}")
+            return result
+        if eager.obstacle:
+            raise Uncapturable(f"{what} {eager.obstacle}")
+        call = eager.call
+
+        def segment(stream: Any, *arrays: Any) -> None:
+            if call(arrays)[1] is not None:
+                raise StateError(f"{what} {_RETURNS}")
+
+        segment.__name__ = eager.label
+        self._stream.eager(segment, *eager.arrays)
+        return [[], None]
+
+    def submodules(self, whole: object, reachable: object, graph: object) -> Any:
+        raise Uncapturable("only a library has modules")
 
     def memory(self) -> tuple[int, int]:
         (free, total), stats = self.device._driver.mem_info(), self.device.memory_stats()
@@ -72,7 +102,8 @@ class OwnCaptured(Captured):
         self.has_functions = bool(functions)
         self.kept = [each.owner for work in works if work.opaque for each in work.accesses if not each.mode]
         if self.has_unseen_work or any(work.opaque for work in works):
-            regions = [each for each in (*state, *_reachable_from(functions)) if isinstance(each, Region)]
+            roots = [each for work in functions for each in (getattr(work, "function", None), work.args)]
+            regions = [each for each in (*state, *reachable_from(roots)) if isinstance(each, Region)]
             allocations = [each._allocation for each in regions]
             self.kept += [each for each in allocations if self.has_unseen_work or each.has_escaped]
         self.memory = {
@@ -150,9 +181,9 @@ def is_users_function(work: Any) -> bool:
     return isinstance(work, EagerWork) or (work.kind == "host" and work.is_users)
 
 
-def _reachable_from(works: list[Any]) -> list[Any]:
+def reachable_from(roots: list[Any]) -> list[Any]:
     """What host functions and eager segments may use. They run at replays, where nothing watches them."""
-    found = {id(each): each for work in works for each in (getattr(work, "function", None), work.args)}
+    found = {id(each): each for each in roots}
     pending = list(found.values())
     while pending and len(found) < _MOST_REACHED:
         value = pending.pop()

@@ -64,7 +64,7 @@ def _prepare_once(engine: Engine, example: Call) -> bool:
     except Uncapturable:
         return True
     to_undo: list[Attempt] = []
-    engine.budget.is_prepared = True
+    engine.budget.is_prepared, engine.misses, engine.skips = True, 0, 0
     try:
         with engine.tally.timing():
             if example.leaves.on_trial and example.family.library:
@@ -168,9 +168,16 @@ class _Preparation:
             return self._capture(*self._call_at(call.fit, None))
         if first.has_data_guards:
             inputs.fill_like(self._example, is_all_padding=False)
-            if not first.captured.data_guards_hold():
-                warm_up = warm_up if first.captured.has_unseen_work else self._dry_run(call, inputs).findings
-                made.append(self._record(call, inputs, warm_up, False))
+            is_same_path, real = first.captured.data_guards_hold(), warm_up
+            if (
+                warm_up is not None
+                and not first.captured.has_unseen_work
+                and (warm_up.answers or not is_same_path)
+            ):
+                real = self._dry_run(call, inputs).findings
+                is_same_path &= real.answers == warm_up.answers
+            if not is_same_path:
+                made.append(self._record(call, inputs, real, False))
         # A reused result must outlast other buckets' calls, and an eager segment may make such a call.
         is_private = engine.options.reuse_outputs or (not self._runs and first.captured.has_functions)
         if call.fit.is_largest and not is_private:

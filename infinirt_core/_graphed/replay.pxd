@@ -37,12 +37,17 @@ cdef class Entry:
     # The places of the inputs that a kernel may reach past.
     cdef readonly list overrun
     cdef readonly bint has_data_guards, has_collectives
-    cdef bint has_bare_result
+    cdef bint has_bare_result, has_breaks
+    # Its `EagerCalls`, its `Race`, and the `Divergence` of its latest replay. Each may be None.
+    cdef public object eager, race, divergence
+    # Whether it has breaks or one of the first two, and how its replays with breaks have ended.
+    cdef public bint needs_care
+    cdef public int record
     # Each `Transfer` so far, by a call's `plan_key`.
     cdef dict transfers
 
     cpdef bint is_aliased(self, Call call) except -1
-    cdef object run(self, Call call, Transfer transfer)
+    cpdef object run(self, Call call, Transfer transfer)
     cpdef object run_on(self, Call call, Transfer transfer, Stream stream)
     cdef object result_of(self, Call call, Transfer transfer, list made)
 

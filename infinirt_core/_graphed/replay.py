@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from functools import partial
 from itertools import compress
 from typing import TYPE_CHECKING, Any
@@ -11,10 +12,10 @@ from infinirt_core._api.tensor import TensorView
 from infinirt_core._engine.queue import Queue
 from infinirt_core._engine.work import READ, WRITE, foreign_access
 from infinirt_core._graph.footprint import Footprint
-from infinirt_core._graph.replay.executable import Executable
+from infinirt_core._graph.replay.executable import Executable, launch
 from infinirt_core._graphed.arguments.call import Call
 from infinirt_core._graphed.arrays import Arrays, memory_of
-from infinirt_core._graphed.own_capture import OwnCaptured
+from infinirt_core._graphed.own_capture import OwnCaptured, reachable_from
 from infinirt_core._graphed.state.guards import Guard
 from infinirt_core._memory.region import Region
 
@@ -67,6 +68,8 @@ class Entry:
         self.has_data_guards, self.has_bare_result = captured.has_data_guards, self.results.is_bare
         self.has_collectives: bool = captured.has_collectives
         self.exclusive: Guard | None = None
+        self.eager = attempt.eager if attempt.eager.captured else None
+        self.has_breaks, self.divergence, self.record = captured.has_breaks, None, 0
         self.transfers: dict[Any, Transfer] = {}
         blocks = [block for _, block in self.inputs.blocks]
         self.overrun = [place for place, block in enumerate(blocks) if block._low in captured.overrun]
@@ -77,6 +80,12 @@ class Entry:
         else:
             accesses = [foreign_access(*each, mode) for each, mode in captured.memory.items()]
             unseen = list(map(memory_of, attempt.state)) if captured.has_unseen_work else []
+            functions = [
+                (function, [each() for each in objects]) for function, objects in attempt.eager.captured
+            ]
+            unseen += [
+                memory_of(each) for each in reachable_from(functions) if isinstance(each, family.library.base)
+            ]
         declared: Footprint = Footprint(accesses)
         self.surely_written = [declared.is_written(block._access(0, 0)) for block in blocks]
         self.written = [any(pair) for pair in zip(self.surely_written, may_write, strict=True)]
@@ -84,6 +93,16 @@ class Entry:
         self.footprint = Footprint(
             accesses + [each.view._access(READ, 0) for each in self.results.outputs if each.base]
         )
+        self.race: Any = None
+        self.needs_care = self.has_breaks or self.eager is not None
+
+    def copied_bytes(self) -> int:
+        """Those that a call copies in and out."""
+        given = [
+            each.nbytes * (1 + is_written)
+            for each, is_written in zip(self.inputs.tensors, self.written, strict=True)
+        ]
+        return sum(given + [each.view.nbytes for each in self.results.temporaries()])
 
     def blocks(self) -> dict[int, int]:
         """The size of each block that dropping it would free, by a number that all its users give."""
@@ -179,7 +198,12 @@ class Entry:
                 family.copy(stream, transfer.edges[place : place + 2])
             if self.has_data_guards and not self.captured.data_guards_hold():
                 return ANOTHER_PATH
-            self.executable._launch(stream, queue, self._values_for(call.values) if call.values else None)
+            if not self.has_breaks:
+                self.executable._launch(stream, queue, self._values_for(call.values) if call.values else None)
+            elif divergence := self.captured.replay_with_breaks(
+                partial(launch, self.executable, stream, queue, {})
+            ):
+                return self._diverge(divergence, call, stream, after)
             for kind, like, source, is_span in transfer.copies:
                 made.append(pair := family.empty(stream, kind, like))
                 tensor = pair[1]
@@ -194,6 +218,15 @@ class Entry:
         if self.device is not None:
             self.captured.replayed(stream, list(compress(call.arrays, self.surely_written)))
         return self.result_of(call, transfer, made)
+
+    def _diverge(self, divergence: Any, call: Call, stream: Stream, copies_back: list[Any]) -> object:
+        self.divergence = divergence._replace(finish=None)
+        if divergence.finish is None:
+            return ANOTHER_PATH
+        self.family.copy(stream, copies_back)
+        args, kwargs = call.split(call.args)
+        with nullcontext() if self.eager is None else self.eager.skipping(self.device):
+            return divergence.finish(partial(call.function, *args, **kwargs))
 
     def result_of(self, call: Call, transfer: Transfer, made: list[Any]) -> object:
         """`made` has each new array, with our view of it."""

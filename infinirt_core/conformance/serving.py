@@ -194,7 +194,7 @@ def test_buckets_are_padded_and_larger_batches_run_eagerly(device: rt.Device, st
 def test_only_used_buckets_are_captured_and_each_call_acts_once(device: rt.Device, stream: rt.Stream) -> None:
     tally, called = device.zeros(16, "uint8"), list[bool]()
 
-    @rt.graphed(buckets=range(1, 68))
+    @rt.graphed(buckets=range(1, 68), strict=True)
     def step(on: rt.Stream, x: rt.TensorView) -> None:
         on.copy(tally[1:], tally[:-1])
         on.fill(tally[0], 1)
@@ -206,7 +206,7 @@ def test_only_used_buckets_are_captured_and_each_call_acts_once(device: rt.Devic
 
 
 def test_the_cache_evicts_at_its_limit(device: rt.Device, stream: rt.Stream) -> None:
-    @rt.graphed(buckets=range(1, 21), max_graphs=12)
+    @rt.graphed(buckets=range(1, 21), max_graphs=12, strict=True)
     def reverse(on: rt.Stream, x: rt.TensorView) -> rt.TensorView:
         on.copy(out := device.empty(x.shape, "uint8"), x[:, ::-1])
         return out

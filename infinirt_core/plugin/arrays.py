@@ -11,6 +11,8 @@ from typing import Any, NamedTuple, NoReturn, Protocol, TypeAlias
 READ, WRITE = 1, 2
 
 COLLECTIVE = "it has a collective, which all ranks must capture together; call `prepare` and `freeze` on each"
+# In a reason, it says that the next try will leave that operation out of the graph.
+REFUSED = "refuses capture"
 
 Memory: TypeAlias = tuple[int, int]
 """An address and a size in bytes."""
@@ -131,8 +133,8 @@ class LibraryWork:
 
     `blocks` has the size of each block that the graph holds, by its address, and `kept` must outlive the
     graph's work. `before_replay` gets the stream's handle. Graphs that `draw` from generators take turns,
-    and so do those that have one of the objects in `shared`. The core sets `is_whole` if the spans account
-    for every node.
+    and so do those that have one of the objects in `shared`. It has added `breaks` eager segments. The core
+    sets `is_whole` if those and the spans account for every node.
     """
 
     spans: Sequence[OperationSpan] = ()
@@ -144,6 +146,7 @@ class LibraryWork:
     before_replay: Callable[[int], None] | None = None
     draws: bool = False
     shared: Collection[object] = ()
+    breaks: int = 0
     is_whole: bool = False
 
 
@@ -182,7 +185,9 @@ class Run:
     `capture(stream, watchers)` gives the `with` block in which to capture it, which yields the `Graph`.
 
     Collectives are captured only in a run that `is_ahead` of any call, as `prepare`'s are on every rank. If
-    `room` is not zero, the pool's graphs were dropped, and a capture starts a new one with so many bytes.
+    `room` is not zero, the pool's graphs were dropped, and a capture starts a new one with so many bytes. The
+    graph of one that `is_padded` also serves shorter calls. After `watch_natives(callback)`, that gets each
+    extension's function that Python calls, with its arguments.
     """
 
     call: Callable[[], Any]
@@ -195,6 +200,45 @@ class Run:
     is_ahead: bool = False
     room: int = 0
     tracer: StreamTracer | None = None
+    is_padded: bool = False
+    watch_natives: Callable[[Callable[[Any, list[Any]], None]], None] = lambda callback: None
+
+
+@dataclass
+class EagerCall:
+    """A call of a `function` that `rt.eager` has marked. `call(arrays)` makes it, with these or others.
+
+    That returns a list of the result's arrays, and a value that stands for all else. `state` has what gives
+    each array that the program had before the graphed call. `obstacle` says why no replay could make it.
+    """
+
+    function: object
+    label: str
+    arrays: list[Any]
+    state: list[Callable[[], Any] | None]
+    call: Callable[[Sequence[Any]], Any]
+    obstacle: str
+
+
+class Answer(NamedTuple):
+    """What a graph break gave. `what` names it, and `text` shows its `value`, which may be a yes or a no."""
+
+    what: str
+    value: object
+    text: str
+    is_truth: bool
+
+
+class Divergence(NamedTuple):
+    """A replay has stopped at a graph break, for a `reason`. Its `cause` is that text without the values.
+
+    With no `finish`, nothing is left of the replay. Otherwise its writes stand, and `finish(call)` makes the
+    plain call, but for the work that is done.
+    """
+
+    cause: str
+    reason: str
+    finish: Callable[[Callable[[], Any]], Any] | None
 
 
 @dataclass
@@ -202,7 +246,8 @@ class WarmUp:
     """What a plain call has shown. `obstacle` says why it cannot be captured, if it cannot.
 
     `written` has the address of each block of memory that it wrote. It `can_be_undone` if the library saw all
-    its work. Its temporaries and results took about `nbytes`. `notes` are the library's own, for the capture.
+    its work. Its temporaries and results took about `nbytes`. `notes` are the library's own, for the capture,
+    which expects the same `answers`.
     """
 
     obstacle: str = ""
@@ -212,6 +257,7 @@ class WarmUp:
     can_be_undone: bool = False
     notes: Any = None
     nbytes: int = 0
+    answers: Sequence[Answer] = ()
 
 
 class Captured:
@@ -219,14 +265,14 @@ class Captured:
 
     `memory` has the mode of each block that existed before the capture. With `has_unseen_work`, the graph may
     also touch the inputs and any of the state. Its kernels may reach past the inputs in the `overrun` blocks.
-    With `has_data_guards`, the function tested its inputs' values. One that `has_collectives` is replayed
-    only once its function is frozen.
+    With `has_data_guards`, it serves only some values. One that `has_breaks` has steps outside its graph. One
+    that `has_collectives` is replayed only once its function is frozen.
     """
 
     memory: dict[Memory, int]
     has_unseen_work: bool
     overrun: Collection[int] = ()
-    has_data_guards = has_collectives = False
+    has_data_guards = has_breaks = has_collectives = False
     # The work that no watcher has reported.
     work: LibraryWork | None = None
 
@@ -239,6 +285,10 @@ class Captured:
     def data_guards_hold(self) -> bool:
         """Whether the values that the inputs hold now lead down the path that was captured."""
         return True
+
+    def replay_with_breaks(self, launch: Callable[[], object]) -> Divergence | None:
+        """Run the steps before the graph, and `launch` that. None if the replay has reached its end."""
+        raise NotImplementedError
 
     def keep_results(self, arrays: Sequence[Any]) -> None:
         """These results are about to be dropped. Hold the memory of any that another allocator made."""
@@ -278,6 +328,16 @@ class GraphDevice(Protocol):
 
     def capture(self, run: Run, warm_up: WarmUp) -> tuple[Any, Captured]:
         """Capture the call without running its work, and return its result. It may raise `Uncapturable`."""
+
+    def call_eagerly(self, eager: EagerCall) -> Any:
+        """In a warm-up, make the call. In a capture, leave it to each replay. Give what `eager.call` does."""
+
+    def submodules(self, whole: Collection[object], reachable: Collection[object], graph: Any) -> Any:
+        """Give a callable that takes a function and its arguments, and calls it with its modules graphed.
+
+        `graph(function)` makes a `Graphed` for one. Those in `whole` have been tried already. It raises
+        `Uncapturable` if none of the objects that are `reachable` from the function is a module.
+        """
 
     def synchronize(self) -> None:
         """Wait for all the library's work on it."""

@@ -92,5 +92,9 @@ class LibraryNotFoundError(DeviceNotFoundError):
     """A vendor's library is missing, unusable or too old."""
 
 
+class EagerWarning(UserWarning):
+    """A graphed function keeps running eagerly. It is given once for each function and cause."""
+
+
 class Uncapturable(BaseException):
     """Says why a graphed call must run eagerly. It never leaves that call."""

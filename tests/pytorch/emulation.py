@@ -15,12 +15,30 @@ from infinirt_core.libraries.torch.storages import tensor_count, tensors_in
 from infinirt_core.plugin.errors import Uncapturable
 
 CPU = torch.device("cpu")
+_DISPATCH, _TOLIST = Watch.dispatch, torch.Tensor.tolist
 
 
 def install(patch=None):
     """From now on, or until `patch` is undone, PyTorch's CPU tensors are captured and replayed."""
-    emulated = EmulatedGpu()
-    (patch or pytest.MonkeyPatch()).setattr(gpu, "gpu_for", lambda tensors, open_backend: emulated)
+    emulated, patch = EmulatedGpu(), patch or pytest.MonkeyPatch()
+    patch.setattr(gpu, "gpu_for", lambda tensors, open_backend: emulated)
+    patch.setattr(Watch, "dispatch", _dispatch_with_uploads)
+    patch.setattr(torch.Tensor, "tolist", _download, raising=False)
+
+
+def _dispatch_with_uploads(watch, op, types, args, kwargs):
+    """As on a GPU, each call gets its own copy of what `torch.tensor` has made."""
+    is_lift = op is torch.ops.aten.lift_fresh.default and watch.is_watching and watch.device == CPU
+    if is_lift and args[0].untyped_storage().resizable():
+        op, args = torch.ops.aten.clone.default, (watch.upload(lambda: args[0], []),)
+    return _DISPATCH(watch, op, types, args, kwargs)
+
+
+def _download(tensor):
+    """`tolist` reads a CPU tensor with no operation that a watch could see."""
+    if not torch._C._len_torch_dispatch_stack():
+        return _TOLIST(tensor)
+    return [_download(each) for each in tensor] if tensor.ndim else tensor.item()
 
 
 class Tape(Watch):
@@ -31,16 +49,16 @@ class Tape(Watch):
 
     def __init__(self):
         super().__init__(CPU)
-        self.steps, self.made = [], set()
+        self.steps, self.made, self.stage = [], set(), None
         self._saved, self._seeds = {}, {}
 
     def record(self, function):
         seed = torch.get_rng_state()
-        self.start()
         try:
-            return function()
+            with self.watching():
+                return function()
         finally:
-            self.end()
+            torch.clear_autocast_cache()
             torch.set_rng_state(seed)
             self.undo()
 
@@ -49,6 +67,10 @@ class Tape(Watch):
             storage.copy_(before)
         for generator, before in self._seeds.items():
             generator.set_state(before)
+
+    def upload(self, run, tensors):
+        self.made.add((uploaded := run()).untyped_storage())
+        return uploaded
 
     def allocated(self, tensor):
         self.made.add(tensor.untyped_storage())
@@ -69,7 +91,10 @@ class Tape(Watch):
             storage if any(use.is_new and use.storage is storage for use in uses) else None
             for storage in targets
         ]
-        self.steps.append((partial(_run_again, function, args, kwargs, new), uses))
+        stage, self.stage = self.stage, None
+        for storage in filter(None, new) if stage else ():
+            storage.fill_(0)  # Unlike a capture, a tape goes on to compute with it.
+        self.steps.append((stage or partial(_run_again, function, args, kwargs, new), uses))
         return result
 
     def decline(self, what, run):
@@ -101,7 +126,15 @@ class _FunctionTape(FunctionWatch, Tape):
     def outside(self, run):
         return run()
 
-    upload = outside
+    def upload_once(self, run):
+        self.uploads.append(run())
+        return self.uploads[-1]
+
+    def can_cut(self):
+        return True
+
+    def cut(self, run_stage):
+        self.stage = run_stage
 
 
 class _Captured(TorchCaptured):
@@ -139,9 +172,9 @@ class EmulatedGpu(gpu.Gpu):
 
     def capture(self, run, warm_up):
         tape = _FunctionTape()
-        tape.prepare(run)
+        tape.prepare(run, warm_up.notes)
         with gpu.fit_for_capture():
-            result = tape.record(run.call)
+            result = tape.record(partial(tape.make_call, run))
         steps = [again for again, _ in tape.steps]
         with run.capture(self._stream, []) as graph:
             self._stream.eager(lambda stream: (stream.synchronize(), [again() for again in steps]))
@@ -150,5 +183,5 @@ class EmulatedGpu(gpu.Gpu):
             external[use.storage] = external.get(use.storage, 0) | use.mode
         made = {each.data_ptr() for each in tape.made}
         captured = _Captured(graph, run, tape, external.items(), made.__contains__, False)
-        captured.stream = self._stream
+        captured.stream, captured.kept = self._stream, tape.made
         return result, captured

@@ -11,6 +11,7 @@ from tests.support import ROOT, run_script
 PROGRAM = """
 import sys, warnings, torch
 warnings.simplefilter("error", RuntimeWarning)
+warnings.simplefilter("ignore", rt.EagerWarning)
 exec(sys.argv[1])
 dev = rt.device("cpu")
 stream, x, source = dev.stream(), torch.zeros(4), dev.full(2, 3.0)

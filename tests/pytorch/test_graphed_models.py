@@ -186,16 +186,15 @@ def test_a_change_that_first_comes_in_the_capture_loses_nothing(place):
     ("function", "words"),
     [
         (lambda x: x * x.sum().item(), "reads a value back"),
-        (lambda x: x + 1 if x.sum() > 0 else x - 1, "reads a value back"),
         (lambda x: x[x > 0], "depends on the data"),
-        (lambda x: x.nonzero(), "depends on the data"),
+        (lambda x: (x > 0).nonzero(), "depends on the data"),
     ],
 )
 @pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode])
 def test_what_cannot_be_captured_runs_eagerly_and_names_its_line(place, function, words, mode):
     graphed = rt.graphed(function)
     with mode():
-        agree(graphed, function, place, times=5)
+        agree(graphed, function, place, (400, 80), times=5)
     assert counts(graphed) == (0, 0, 5)
     assert f"{__file__}:{inspect.getsourcelines(function)[1]}: " in reasons(graphed) and words in reasons(
         graphed

@@ -175,7 +175,7 @@ class NativeCapture:
         self._indices = read_native_graph(recording, self._ours, every_span)
         for work, own in zip(works, spans, strict=True):
             adopt(recording, work)
-            is_described = sum(span.count for span in own) >= len(recording.works)
+            is_described = sum(span.count for span in own) + work.breaks >= len(recording.works)
             work.is_whole = is_described and not recording.unreadable_reason
 
     def _end_watchers(self, has_succeeded: bool) -> list[LibraryWork]:

@@ -11,6 +11,8 @@ cdef class Calls(Effects):
     cdef readonly bint uses_runtime
     # Whether it called an extension that has no plugin.
     cdef readonly bint uses_extensions
+    # What gets each function of a library or an extension that is called, and its arguments.
+    cdef public object on_native
 
     cdef int pause(self) except -1
     cdef int before_set_up(self, str what, bint may_wait) except -1

@@ -62,6 +62,7 @@ class Calls(Effects):
     if not cython.compiled:
         uses_runtime: bool
         uses_extensions: bool
+        on_native: Any
 
     def pause(self) -> cython.int:
         """Watch nothing until the instruction that is about to run has finished."""
@@ -144,6 +145,8 @@ class Calls(Effects):
             self.uses_extensions |= rule != Rule.LIBRARY
             self.before_extension(rule)
             self.consume_all(args, Depth.OBJECTS)
+            if self.on_native is not None:
+                self.on_native(function, args)
         elif rule == Rule.SETTER and is_seen:
             self.write_attribute(first, library_of(type(first)).rules.setters[function])  # type: ignore[union-attr]
         elif rule == Rule.OWN or (rule == Rule.SHALLOW and kind_of(first) == Kind.HANDLE):

@@ -1,5 +1,5 @@
 cimport cython
-from infinirt_core._graphed.state.guards cimport Guard, Node, Owned, Read, Via, fetch
+from infinirt_core._graphed.state.guards cimport Guard, Node, Owned, Read, Via, fetch, path_to
 from infinirt_core._graphed.state.kinds cimport Kind, has_attributes, id_of, is_constant, is_same, kind_of, native_base
 from infinirt_core._graphed.state.reads cimport Depth, Reads
 

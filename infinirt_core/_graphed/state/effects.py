@@ -29,7 +29,7 @@ else:
     import cython
 
 if not cython.compiled:  # The .pxd provides these.
-    from infinirt_core._graphed.state.guards import fetch
+    from infinirt_core._graphed.state.guards import fetch, path_to
     from infinirt_core._graphed.state.kinds import is_constant, is_same, kind_of, native_base
 
 _DEEPEST_SEARCH = 3
@@ -179,12 +179,22 @@ class Effects(Reads):
                         now is not ABSENT and _may_hold_arrays(now)
                     )
                     self.is_change_lasting |= read.via == Via.LENGTH or read.via == Via.KEYS
-                    path = self.path_of(node.value)
-                    if read.via == Via.KEY:
-                        is_named = node.step is None or not path
-                        path = f"{path}.{read.key}".lstrip(".") if is_named else f"{path}[{read.key!r}]"
-                    self.change = self.change or path or "a variable"
+                    self.change = self.change or path_to(node, read) or "a variable"
         return 0
+
+    def unsettled_write(self) -> str:
+        """Name what the call has written so far and not put back, if anything."""
+        node: Node
+        read: Read
+        for node in self.nodes.values() if self.undoing else ():
+            for read in node.reads:
+                if read.is_written and not is_same(fetch(node.value, read.via, read.key), read.found):
+                    return path_to(node, read)
+            if node.original is not None and not is_same(
+                tuple(fetch(node.value, Via.ITEMS, None)), tuple(fetch(node.original, Via.ITEMS, None))
+            ):
+                return path_to(node, None)
+        return ""
 
     def undo(self) -> None:
         """Take back the call's writes."""
@@ -248,7 +258,7 @@ class Effects(Reads):
             for read in node.reads:
                 read.found = read.label = None
             node.value = node.original = node.table = node.own = node.resolved = None
-            node.step = node.parent = node.source = None
+            node.source = None
         memset(self.present, 0, cython.sizeof(self.present))
         self.nodes, self.frozen, self.undoing, self.arrays = {}, {}, [], []
 

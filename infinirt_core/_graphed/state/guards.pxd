@@ -163,6 +163,9 @@ cdef class Guard:
     cdef unsigned long long visit
     # The ids of the objects of the last match.
     cdef readonly set taken
+    # The node and the read, if any, at which the last match failed.
+    cdef Node failed_node
+    cdef Read failed_read
 
     cdef Verdict recheck(self, list roots) except Verdict.RAISES
     cpdef bint match(self, list roots) except -1
@@ -171,3 +174,4 @@ cdef class Guard:
 
 
 cdef object fetch(owner, Via via, key)
+cdef str path_to(Node node, Read read)

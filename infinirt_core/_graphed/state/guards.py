@@ -298,6 +298,24 @@ class Node:
         return count
 
 
+def path_to(node: Node | None, read: Read | None) -> str:
+    """How the call reached a node's object, or what a read gave of that."""
+    path = ""
+    if read is not None and read.via == Via.KEY:
+        is_named = cython.cast(Node, node).step is None or not path_to(node, None)
+        path = f".{read.key}" if is_named else f"[{read.key!r}]"
+    while node is not None:
+        if type(node.step) is tuple:
+            is_attribute = node.parent is not None and node.parent.step is None
+            path = f".{node.step[0]}{path}" if is_attribute else f"[{node.step[0]!r}]{path}"
+        elif node.step:
+            path = f".{node.step}{path}"
+            if node.parent is not None and node.parent.kind == Kind.CELL:
+                break
+        node = None if node.kind == Kind.CELL else node.parent
+    return path.removeprefix(".")
+
+
 @cython.cfunc
 @cython.exceptval(check=False)
 def _note(words: cython.pointer[Word], count: cython.Py_ssize_t, place: cython.p_size_t) -> cython.Py_ssize_t:
@@ -408,6 +426,8 @@ class Guard:
         self.others: Any = cython.NULL
         self.visit = self.array_count = self.change_count = 0
         self.word_count = -1
+        self.failed_node: Node | None = None
+        self.failed_read: Read | None = None
 
     def __del__(self) -> None:
         """Nodes form cycles, which would keep what they hold until the collector ran."""
@@ -476,12 +496,14 @@ class Guard:
         if len(roots) != len(self.roots):
             return False
         for node, value in zip(self.roots + self.anchors, roots + [None] * len(self.anchors), strict=True):
+            self.failed_node, self.failed_read = node, None
             if not self.bind(node, node.held() if value is None else value, pending, taken):
                 return False
         while place < len(pending):
             node, value = pending[place], pending[place + 1]
             place += 2
             for read in node.reads:
+                self.failed_node, self.failed_read = node, read
                 if read.via >= Via.GETTER:
                     if not _gives_the_same(read, value):
                         return False
@@ -499,6 +521,23 @@ class Guard:
         self.nodes, self.taken = pending[::2], taken
         self.lay_out()
         return True
+
+    def difference(self, roots: list[Any]) -> tuple[Any, ...]:
+        """Nothing if it holds. Else a path, its value, and the one that was read or its class, and which."""
+        if self.recheck(roots) == Verdict.HOLDS or self.match(roots):
+            return ()
+        node: Node = cython.cast(Node, self.failed_node)
+        read: Read | None = self.failed_read
+        if read is None:
+            return path_to(node, None) or "an argument", node.cls, node.cls, False
+        owner = cython.cast(object, node.bound)
+        path = path_to(node, read) or "a variable"
+        if read.via >= Via.GETTER or read.via in (Via.KEYS, Via.CALLABLES, Via.MRO):
+            return path, node.cls, node.cls, False
+        found = fetch(owner, read.via, read.key)
+        if type(read.expected) is Node:
+            return path, type(found), cython.cast(Node, read.expected).cls, False
+        return f"len({path})" if read.via == Via.LENGTH else path, found, read.expected, True
 
     def lay_out(self) -> cython.int:
         """Make room for the nodes' words, none of which holds until its node has been checked again."""

@@ -56,6 +56,7 @@ _TABLE = (
     (Rule.PURE, "itertools types.GenericAlias builtins.method functools.partial operator.itemgetter", "*"),
     (Rule.PURE, "builtins.property builtins.staticmethod builtins.classmethod builtins.function",
      "__new__ __get__"),
+    (Rule.PURE, "builtins.property", "__init__"),
     (Rule.PURE, "operator.attrgetter functools._lru_cache_wrapper weakref.ReferenceType", "__new__"),
     (Rule.PURE, "_contextvars.ContextVar _thread.lock _thread.RLock", "__new__"),
     (Rule.PURE, "_thread", "allocate_lock"),
@@ -105,7 +106,7 @@ _TABLE = (
     (Rule.PURE, "numpy._array_converter", "*"),
     # infinirt's own calls that tell the state of the device, and those that only keep their arguments.
     (Rule.IMPURE, "infinirt", "mem_info memory_stats query elapsed_time set_memory_limit trim"),
-    (Rule.SHALLOW, "infinirt", "call eager"),
+    (Rule.SHALLOW, "infinirt", "call eager call_eagerly"),
 )  # fmt: skip
 RULES = {
     (owner, name): int(rule)

@@ -1,6 +1,6 @@
 cimport cython
 from cpython.object cimport PyObject
-from infinirt_core._graphed.state.guards cimport Guard, Node, Read, Via, fetch
+from infinirt_core._graphed.state.guards cimport Guard, Node, Read, Via, fetch, path_to
 from infinirt_core._graphed.state.kinds cimport (
     Kind, has_attributes, id_of, is_constant, is_iterator, is_mutable_class, is_own_module, is_pythons, is_same,
     kind_of, native_base, slot_for, SLOTS,

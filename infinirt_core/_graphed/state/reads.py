@@ -36,7 +36,7 @@ else:
     import cython
 
 if not cython.compiled:  # The .pxd provides these.
-    from infinirt_core._graphed.state.guards import fetch
+    from infinirt_core._graphed.state.guards import fetch, path_to
     from infinirt_core._graphed.state.kinds import (
         is_constant,
         is_own_module,
@@ -463,18 +463,7 @@ class Reads:
 
     def path_of(self, value: object) -> str:
         """How the call reached an object, or nothing if it has not."""
-        node: Node | None = self.node_of(value)
-        path = ""
-        while node is not None:
-            if type(node.step) is tuple:
-                is_attribute = node.parent is not None and node.parent.step is None
-                path = f".{node.step[0]}{path}" if is_attribute else f"[{node.step[0]!r}]{path}"
-            elif node.step:
-                path = f".{node.step}{path}"
-                if node.parent is not None and node.parent.kind == Kind.CELL:
-                    break
-            node = None if node.kind == Kind.CELL else node.parent
-        return path.removeprefix(".")
+        return path_to(self.node_of(value), None)
 
 
 @cython.cfunc

@@ -67,6 +67,7 @@ signature_of = _attribute("ops.aten.add.Tensor", "_schema")
 native_call_of = _attribute("ops.aten.add.Tensor", "_op")
 is_composite = _find("_ops.OpOverload._can_decompose")
 is_alias_of = _find("_C._is_alias_of")
+storage_at = _find("_C._construct_storage_from_data_pointer")
 storage_use_count = _find("_C._storage_Use_Count")
 identity_of = _attribute("_C.StorageBase", "_cdata")
 MODULE_CALL = _find("nn.Module._call_impl").__code__
@@ -101,6 +102,10 @@ function_modes = _find("overrides._get_current_function_mode_stack")
 DeviceContext = _find("utils._device:DeviceContext")
 is_jit_tracing = _find("_C._is_tracing")
 is_fx_tracing = _find("fx._symbolic_trace:is_fx_symbolic_tracing", bool)
+module_call_of = _attribute("nn.Module", "_call_impl")
+# A module that has this attribute calls it, and leaves it out of its copies and pickles.
+CALL_OVERRIDE = "_compiled_call_impl"
+_find(f"nn.Module.{CALL_OVERRIDE}")
 replicate = methodcaller("_replicate_for_data_parallel")
 script_members = _find("_C._jit_debug_module_iterators")
 _innermost_transform = _find("_C._functorch.peek_interpreter_stack")
@@ -240,6 +245,12 @@ def hide_from_compiler(code: CodeType) -> None:
 
 def trace_instead(function: Any, substitute: Callable[..., Any]) -> None:
     function._torchdynamo_inline = substitute
+
+
+def break_graph_at(function: Any) -> None:
+    """Have Dynamo end its graph at a call of a function of ours, and run that untraced."""
+    function._torchdynamo_disable = True
+    hide_from_compiler(function.__code__)
 
 
 def uncompiled(module: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from infinirt_core import Graphed
+from infinirt_core import Graphed, eager
 from infinirt_core.libraries.torch import arrays, compat, module, state, tensors
 from infinirt_core.libraries.torch import settings as torch_settings
 from infinirt_core.libraries.torch.accelerator import accelerator
@@ -105,3 +105,4 @@ def hidden_reads(frame: FrameType) -> Iterable[tuple[str, Any, Any]] | None:
 # These run where Dynamo may be waiting for the program's next frame.
 for _function in (Graphed.__call__, Graphed.prepare, fingerprint, hidden_reads):
     compat.hide_from_compiler(_function.__code__)
+compat.break_graph_at(eager.__call__)

@@ -3,6 +3,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -21,15 +23,29 @@ from infinirt_core.libraries.torch.compat import (
 )
 from infinirt_core.plugin.errors import Uncapturable
 
-_GETTERS: tuple[Any, ...] = (
+_MODES: tuple[Any, ...] = (
     torch.is_grad_enabled,
     torch.is_inference_mode_enabled,
     partial(torch.is_autocast_enabled, "cuda"),
     partial(torch.get_autocast_dtype, "cuda"),
-    torch.get_default_dtype,
-    torch.backends.mha.get_fastpath_enabled,
-    *KERNEL_SETTINGS,
 )
+_OTHERS = torch.get_default_dtype, torch.backends.mha.get_fastpath_enabled, *KERNEL_SETTINGS
+_GETTERS = _MODES + _OTHERS
+
+
+def modes_and_others() -> tuple[list[Any], list[Any]]:
+    """The arguments with which `in_modes` would restore these modes, and the other settings."""
+    return [get() for get in _MODES], [get() for get in (*_OTHERS, function_mode_count)]
+
+
+@contextmanager
+def in_modes(has_gradients: bool, is_inference: bool, is_autocast: bool, dtype: Any) -> Iterator[None]:
+    with torch.inference_mode(is_inference), torch.set_grad_enabled(has_gradients):
+        is_as_wanted = is_autocast == torch.is_autocast_enabled("cuda") and dtype == torch.get_autocast_dtype(
+            "cuda"
+        )
+        with nullcontext() if is_as_wanted else torch.autocast("cuda", dtype, is_autocast):
+            yield
 
 
 class _Settings:

@@ -20,7 +20,7 @@ from infinirt_core.plugin.arrays import Following
 
 Read: TypeAlias = tuple[str, Any, Any]
 
-_MOST_COMPARED_BYTES = 64 << 10
+MOST_COMPARED_BYTES = 64 << 10
 _LAYOUT = (
     "shape dtype device ndim layout itemsize nbytes names data T mT H mH real imag output_nr "
     "is_cpu is_cuda is_meta is_mps is_xpu is_xla is_mtia is_maia is_ipu is_vulkan is_mkldnn is_quantized "
@@ -73,7 +73,7 @@ def _host_values(tensor: Tensor) -> object:
         return None
     # NumPy writes the memory that it shares, which is not resizable, with no new version.
     span = span_of(tensor)
-    if tensor.data_ptr() and (span <= _MOST_COMPARED_BYTES or not tensor.untyped_storage().resizable()):
+    if tensor.data_ptr() and (span <= MOST_COMPARED_BYTES or not tensor.untyped_storage().resizable()):
         return _layout_of(tensor), ctypes.string_at(tensor.data_ptr(), span)
     return _layout_of(tensor), tensor.is_inference() or compat.version_of(tensor)
 

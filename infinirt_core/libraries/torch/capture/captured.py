@@ -12,11 +12,13 @@ import torch
 
 from infinirt_core.libraries.torch.accelerator import accelerator
 from infinirt_core.libraries.torch.arrays import AUTOGRAD
+from infinirt_core.libraries.torch.capture.cutting import BreakWatch
 from infinirt_core.libraries.torch.capture.data_guards import DataGuards, have_same_answers
 from infinirt_core.libraries.torch.capture.fft_plans import watch_plans
 from infinirt_core.libraries.torch.capture.schemas import Schema
 from infinirt_core.libraries.torch.capture.streams import Events, measures_time, showing_events
-from infinirt_core.libraries.torch.capture.watch import Operation, Watch
+from infinirt_core.libraries.torch.capture.warm_up import OpLog
+from infinirt_core.libraries.torch.capture.watch import Operation
 from infinirt_core.libraries.torch.storages import (
     Storage,
     Storages,
@@ -25,17 +27,17 @@ from infinirt_core.libraries.torch.storages import (
     tensor_count,
     tensors_in,
 )
-from infinirt_core.plugin.arrays import WRITE, Captured, Run
+from infinirt_core.plugin.arrays import WRITE, Captured, Divergence, Run
 from infinirt_core.plugin.errors import Uncapturable
 
 
-class FunctionWatch(Watch):
+class FunctionWatch(BreakWatch):
     """`existing` has addresses from before the capture, and `seen` the storages that operations gave."""
 
     _callers_stream: Any
     outliving: Sequence[Any] = ()
 
-    def prepare(self, run: Run) -> None:
+    def prepare(self, run: Run, op_log: OpLog) -> None:
         self.lent: WeakSet[Storage] = WeakSet()
         self.data_guards = self.asked = DataGuards(run.inputs)
         self.counts = {each.untyped_storage(): tensor_count(each.untyped_storage()) for each in run.inputs}
@@ -46,6 +48,7 @@ class FunctionWatch(Watch):
         self.overrun: set[int] = set()
         self.uploads: list[Tensor] = []
         self.had_gradients_on, self.allows_collectives = torch.is_grad_enabled(), run.is_ahead
+        self.expect_breaks(run, op_log)
 
     def follow_events(self) -> None:
         """The capture's stream is the current one."""
@@ -81,7 +84,7 @@ class FunctionWatch(Watch):
         with accelerator().module.stream(self._callers_stream):
             return run()
 
-    def upload(self, run: Callable[[], Tensor]) -> Tensor:
+    def upload_once(self, run: Callable[[], Tensor]) -> Tensor:
         uploaded, module = self.outside(run), accelerator().module
         # The pool keeps blocks by stream, and no graph has temporaries on the default one.
         with module.stream(module.default_stream(self.device)):
@@ -89,7 +92,7 @@ class FunctionWatch(Watch):
         return self.outside(lambda: kept.copy_(uploaded))
 
     def answer(self, data_guards: DataGuards, question: Any, run: Callable[[], Any]) -> Any:
-        return self.outside(lambda: data_guards.ask(question))
+        return self.note_answer(self.outside(lambda: data_guards.ask(question)))
 
     def transfer(self, operation: Operation, what: str) -> Any:
         return self.decline(what, operation.run)
@@ -139,7 +142,9 @@ class TorchCaptured(Captured):
         followed = watch.state.by_address()
         self.memory = {(each.data_ptr(), each.nbytes()): mode for each, mode in modes.items()}
         self.has_unseen_work, self.overrun = has_unseen_work, watch.overrun
-        self._asked, self.has_data_guards = watch.asked.asked, bool(watch.asked.asked)
+        self._breaks = watch.finish_breaks(is_temporary, has_unseen_work)
+        self.has_breaks = self._breaks is not None
+        self._asked, self.has_data_guards = watch.asked.asked, bool(watch.asked.asked) or self.has_breaks
         # Work that no watch saw, such as an extension's, finds its tensors in the state.
         self._held = [*modes, *(followed.values() if has_unseen_work else ())]
         self._followed = [ref(each) for each in self._held if each.data_ptr() in followed]
@@ -178,6 +183,9 @@ class TorchCaptured(Captured):
 
     def data_guards_hold(self) -> bool:
         return have_same_answers(self._asked)
+
+    def replay_with_breaks(self, launch: Callable[[], object]) -> Divergence | None:
+        return None if self._breaks is None else self._breaks.replay(launch)
 
     def keep_results(self, arrays: Sequence[Any]) -> None:
         storages = [each.untyped_storage() for each in arrays if has_memory(each)]

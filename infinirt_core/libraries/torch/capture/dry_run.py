@@ -24,8 +24,8 @@ _MOST_SAVED_BYTES, _LARGE_BYTES = 256 << 20, 1 << 20
 class DryRun(WarmUpWatch):
     """The inputs are scratch. It stops at what could not be captured, since the rest would go unwatched."""
 
-    def __init__(self, device: Any, run: Run) -> None:
-        super().__init__(device, run)
+    def __init__(self, device: Any, run: Run, can_break: bool = True) -> None:
+        super().__init__(device, run, can_break)
         self._scratch: WeakSet[Storage] = WeakSet(each.untyped_storage() for each in run.inputs)
         self._state = Storages(run.state)
         # For each storage, the old bytes by their offset and count, in the order of saving.
@@ -66,9 +66,16 @@ class DryRun(WarmUpWatch):
     def allocated(self, tensor: Tensor) -> None:
         self._scratch.add(tensor.untyped_storage())
 
+    def compute_on_host(self, operation: Operation) -> Any:
+        self._save_generator(operation.generator)
+        return operation.run()
+
+    def _save_generator(self, generator: Any) -> None:
+        if generator is not None:
+            self._generators.append((generator, generator.get_state()))
+
     def perform(self, operation: Operation) -> Any:
-        if operation.generator is not None:
-            self._generators.append((operation.generator, operation.generator.get_state()))
+        self._save_generator(operation.generator)
         undone_at_once = self._save(operation.written)
         try:
             result = super().perform(operation)

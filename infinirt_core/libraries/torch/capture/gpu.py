@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any
 
@@ -17,20 +17,25 @@ from infinirt_core.libraries.torch.capture.allocator import pool_beside
 from infinirt_core.libraries.torch.capture.captured import FunctionWatch, TorchCaptured
 from infinirt_core.libraries.torch.capture.cuda_graphs import capturing_generators, on_stream, stream_with
 from infinirt_core.libraries.torch.capture.dry_run import DryRun
-from infinirt_core.libraries.torch.capture.kernels import launchers
-from infinirt_core.libraries.torch.capture.lanes import lane_for
+from infinirt_core.libraries.torch.capture.kernels import showing_launches
+from infinirt_core.libraries.torch.capture.lanes import Lane, lane_for
 from infinirt_core.libraries.torch.capture.own_graphs import Keeper, OwnGraph
 from infinirt_core.libraries.torch.capture.recorder import Recorder
 from infinirt_core.libraries.torch.capture.streams import holding_back_device_waits
 from infinirt_core.libraries.torch.capture.warm_up import OpLog, WarmUpWatch
+from infinirt_core.libraries.torch.capture.watch import fit_for_capture
 from infinirt_core.libraries.torch.storages import Tensor, host_tensor_count
-from infinirt_core.plugin.arrays import Backend, Captured, LibraryWork, Run, WarmUp
+from infinirt_core.libraries.torch.submodules import Submodules
+from infinirt_core.plugin.arrays import Backend, Captured, EagerCall, LibraryWork, Run, WarmUp
 from infinirt_core.plugin.errors import Uncapturable
 from infinirt_core.plugin.patching import replacing
 
 
 class Gpu:
     """A `GraphDevice`: one device, as PyTorch and as we know it."""
+
+    # Whether a graph can be cut in parts.
+    can_break = True
 
     def __init__(self, place: Any, backend: Backend) -> None:
         self._theirs = accelerator()
@@ -76,13 +81,21 @@ class Gpu:
         return min(free + module.memory_reserved(index), most) - used, most
 
     def warm_up(self, run: Run, is_dry: bool) -> tuple[Any, WarmUp]:
-        watch = (DryRun if is_dry else WarmUpWatch)(self.place, run)
+        watch = (DryRun if is_dry else WarmUpWatch)(self.place, run, self.can_break)
         with ExitStack() as stack:
             stack.enter_context(fit_for_capture())
             if run.tracer is not None:
                 handle = run.tracer.stand_in_for(self._theirs.current_handle(self.place.index))
                 stack.enter_context(torch.cuda.stream(stream_with(handle, self.place)))
             return watch.watch(run.call), watch.findings()
+
+    def call_eagerly(self, eager: EagerCall) -> Any:
+        return watches.active[-1].call_eagerly(eager) if watches.active else eager.call(eager.arrays)
+
+    def submodules(self, whole: Collection[object], reachable: Collection[object], graph: Any) -> Submodules:
+        if not any(issubclass(type(each), torch.nn.Module) for each in reachable):
+            raise Uncapturable("it has no modules")
+        return Submodules(self.place, whole, graph)
 
     def capture(self, run: Run, warm_up: WarmUp) -> tuple[Any, Captured]:
         lane, recorder = lane_for(self._backend, self.place, run.pool), _FunctionRecorder(warm_up.notes, run)
@@ -98,9 +111,10 @@ class Gpu:
                 run.capture(lane.stream, [recorder]) as graph,
                 torch.cuda.stream(lane.theirs),
             ):
-                recorder.prepare(run)
+                recorder.prepare(run, warm_up.notes)
                 recorder.follow_events()
-                result = run.call()
+                recorder.lane = lane
+                result = recorder.make_call(run)
         if host_tensor_count(result) != warm_up.notes.host_results:  # As attention's seed is.
             raise Uncapturable("a result is on the host in a plain call, and on the device in a capture")
         external = {key: use for key, use in recorder.external.items() if not recorder.is_in_pool(key)}
@@ -113,6 +127,8 @@ class Gpu:
 
 class OwnGraphsGpu(Gpu):
     """One whose work PyTorch's own graph captures and replays."""
+
+    can_break = False
 
     def __init__(self, place: Any, backend: Backend) -> None:
         super().__init__(place, backend)
@@ -128,7 +144,7 @@ class OwnGraphsGpu(Gpu):
             # Our own capture holds the replay, and refuses work of ours that PyTorch's graph would miss.
             with keeper.recording_events_again(), run.capture(self._wrapping, []) as graph:
                 with self._module.stream(stream), own.capturing(warm_up.notes.generators, begin_again):
-                    result = keeper.watch(run)
+                    result = keeper.watch(run, warm_up.notes)
                 held = self._backend.keep_until_idle((own, lane, keeper.kernels))
                 own.queue_on(self._wrapping, held)
         # Nothing tells whether an extension has added work that no watch saw.
@@ -173,18 +189,6 @@ def gpu_for(tensors: Collection[Tensor], open_backend: Callable[[int, int], Back
     return _gpus[key]
 
 
-@contextmanager
-def fit_for_capture() -> Iterator[None]:
-    """Settings that change no result, and that compiled code does not check."""
-    with ExitStack() as stack:
-        # `torch.tensor(..., device=...)` then uploads through an operation that a watch can see.
-        stack.callback(compat.set_lifts_on_host, compat.lifts_on_host())
-        compat.set_lifts_on_host(True)
-        # Inductor would pass one buffer from kernel to kernel, which puts them all in one order.
-        stack.enter_context(compat.without_buffer_reuse())
-        yield
-
-
 def hiding_capture() -> AbstractContextManager[None]:
     """Libraries ask, and then choose other kernels. A graphed call must take the plain call's path."""
 
@@ -195,6 +199,8 @@ def hiding_capture() -> AbstractContextManager[None]:
 
 
 class _FunctionRecorder(FunctionWatch, Recorder):
+    lane: Lane
+
     def __init__(self, op_log: OpLog, run: Run) -> None:
         Recorder.__init__(self, op_log, run.path_of)
 
@@ -206,8 +212,16 @@ class _FunctionRecorder(FunctionWatch, Recorder):
         """The entry holds what the graph uses, so that this goes at once, as a plain call's tensors do."""
         work = super().end_native(has_succeeded)
         if work is not None:
-            self.work, work.kept = work, None
+            self.work, work.kept, work.breaks = work, None, len(self.stages.all) - 1
         return work
+
+    def can_cut(self) -> bool:
+        """Work on another stream would be neither before a break nor after it."""
+        is_alone = self.events is not None and self.events.is_unused()
+        return is_alone and compat.raw_stream(self.device.index) == self.lane.stream.handle
+
+    def cut(self, run_stage: Callable[[Stream], None]) -> None:
+        self.lane.stream.eager(run_stage)
 
 
 class _FunctionKeeper(FunctionWatch, Keeper):
@@ -215,16 +229,11 @@ class _FunctionKeeper(FunctionWatch, Keeper):
         Keeper.__init__(self, place, graph)
         self._callers_stream = accelerator().module.current_stream(place)
 
-    def watch(self, run: Run) -> Any:
-        self.prepare(run)
+    def watch(self, run: Run, op_log: OpLog) -> Any:
+        self.prepare(run, op_log)
         self.follow_events()
-        with ExitStack() as stack:
-            stack.enter_context(hiding_capture())
-            for launcher in launchers():
-                stack.enter_context(replacing(*launcher))
-            # A weight's cast from before would go stale, and one from the capture holds no values yet.
-            torch.clear_autocast_cache()
-            stack.callback(torch.clear_autocast_cache)
-            stack.callback(self.end)
-            self.start()
-            return run.call()
+        try:
+            with hiding_capture(), showing_launches(), self.watching():
+                return self.make_call(run)
+        finally:
+            torch.clear_autocast_cache()  # A cast from the capture holds no values yet.

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -15,24 +16,25 @@ from infinirt_core.libraries.torch.arrays import watches
 from infinirt_core.libraries.torch.capture.watch import Operation
 from infinirt_core.libraries.torch.storages import tensors_in
 from infinirt_core.plugin.callbacks import call_back
+from infinirt_core.plugin.patching import replacing
 
 _UNKNOWN_REACH = "it is a Triton kernel that may reach past its arguments"
 
 _analysed: WeakKeyDictionary[Any, dict[str, bool] | None] = WeakKeyDictionary()
 
 
-def launchers() -> list[tuple[Any, str, Callable[[Any], Any]]]:
-    """The arguments of `replacing`, for each launcher that is loaded."""
+@contextmanager
+def showing_launches() -> Iterator[None]:
     known = (
         (compat.INDUCTOR_LAUNCHER, "CachingAutotuner", _describe_generated),
         ("triton.runtime.jit", "JITFunction", _describe_handwritten),
         ("triton.runtime.autotuner", "Autotuner", None),
     )
-    return [
-        (getattr(sys.modules[module], name), "run", partial(_watched, describe))
-        for module, name, describe in known
-        if hasattr(sys.modules.get(module), name)
-    ]
+    with ExitStack() as stack:
+        for module, name, describe in known:
+            if (launcher := getattr(sys.modules.get(module), name, None)) is not None:
+                stack.enter_context(replacing(launcher, "run", partial(_watched, describe)))
+        yield
 
 
 def _watched(describe: Callable[..., Operation] | None, original: Any) -> Any:

@@ -15,16 +15,15 @@ from infinirt_core.libraries.torch import compat
 from infinirt_core.libraries.torch.accelerator import accelerator
 from infinirt_core.libraries.torch.capture.allocator import AllocationLog, Pool, pool_beside, pools
 from infinirt_core.libraries.torch.capture.cuda_graphs import HostingGraph, stream_with
-from infinirt_core.libraries.torch.capture.kernels import launchers
+from infinirt_core.libraries.torch.capture.kernels import showing_launches
 from infinirt_core.libraries.torch.capture.lanes import Lane, lane_for
 from infinirt_core.libraries.torch.capture.mode import HostReads
 from infinirt_core.libraries.torch.capture.reuse import HeldBlocks, bit_of
 from infinirt_core.libraries.torch.capture.warm_up import OpLog
 from infinirt_core.libraries.torch.capture.watch import Operation, Watch, locate
 from infinirt_core.libraries.torch.storages import Storage, Tensor, tensors_in
-from infinirt_core.plugin.arrays import READ, WRITE, CaptureSite, LibraryWork, OperationSpan
+from infinirt_core.plugin.arrays import READ, REFUSED, WRITE, CaptureSite, LibraryWork, OperationSpan
 from infinirt_core.plugin.errors import CaptureError
-from infinirt_core.plugin.patching import replacing
 
 # A smaller block that no tensor shows is no workspace: a generator keeps its seed in one.
 _SMALLEST_WORKSPACE = 4096
@@ -69,8 +68,8 @@ class Recorder(Watch):
         self.start()
         if backend.has_host_access and site.is_graphed:
             self._watching.enter_context(HostReads(self))
-        for launcher in launchers() if self.device is not None else ():
-            self._watching.enter_context(replacing(*launcher))
+        if self.device is not None:
+            self._watching.enter_context(showing_launches())
 
     def end(self) -> None:
         super().end()
@@ -230,7 +229,11 @@ class Recorder(Watch):
             result = operation.run()
         except RuntimeError as error:
             if "captur" in str(error):
-                what = f"{operation.label} cannot be captured ({str(error).splitlines()[0]})"
+                verb, schema = "cannot be captured", operation.schema
+                if self.follows_host and schema and schema.is_aten and locate()[0] not in schema.refused_at:
+                    schema.refused_at.add(locate()[0])
+                    verb = REFUSED
+                what = f"{operation.label} {verb} ({str(error).splitlines()[0]})"
                 self._site.refuse(f"{locate()[0]}: {what}")
             raise
         finally:

@@ -106,6 +106,8 @@ class Schema:
         self.reads_back = torch.Tag.data_dependent_output in tags or self.name == "is_nonzero"
         self._may_size_by_data = torch.Tag.dynamic_output_shape in tags
         self._may_draw = torch.Tag.nondeterministic_seeded in tags
+        # The lines at which a capture of it has failed.
+        self.refused_at: set[object] = set()
         self.opaque = ""
         if not self.is_aten:
             self.opaque = "it is not one of ATen's operations, so its schema may not tell all"

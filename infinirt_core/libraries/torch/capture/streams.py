@@ -40,6 +40,9 @@ class Events:
         self.streams.add(stream)
         return "" if event in self._recorded else "it waits for an event that it has not recorded itself"
 
+    def is_unused(self) -> bool:
+        return not self._recorded
+
     def record_again(self) -> list[Any]:
         """Record those that the program still has, since one that was captured last is of no use to it."""
         events: list[Any] = [object(), *self._recorded]

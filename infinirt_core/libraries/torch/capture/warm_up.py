@@ -14,15 +14,16 @@ from infinirt_core.libraries.torch import compat
 from infinirt_core.libraries.torch.accelerator import accelerator
 from infinirt_core.libraries.torch.arrays import AUTOGRAD
 from infinirt_core.libraries.torch.capture.allocator import AllocationLog
+from infinirt_core.libraries.torch.capture.breaks import Finding
 from infinirt_core.libraries.torch.capture.data_guards import DataGuards
-from infinirt_core.libraries.torch.capture.kernels import launchers
+from infinirt_core.libraries.torch.capture.kernels import showing_launches
+from infinirt_core.libraries.torch.capture.outlines import NoOutline, describe, is_truth, outline_of
 from infinirt_core.libraries.torch.capture.reuse import Foreseen, bit_of, is_worth_holding
 from infinirt_core.libraries.torch.capture.schemas import schema_of
 from infinirt_core.libraries.torch.capture.streams import Events, showing_events
 from infinirt_core.libraries.torch.capture.watch import Operation, Watch, locate
 from infinirt_core.libraries.torch.storages import host_tensor_count, is_dense, tensors_in
-from infinirt_core.plugin.arrays import Run, WarmUp
-from infinirt_core.plugin.patching import replacing
+from infinirt_core.plugin.arrays import Answer, Run, WarmUp
 
 # An operation that tunes itself at its first run allocates far more than it will later.
 _MOST_TEMPORARIES = 8
@@ -39,13 +40,18 @@ class OpLog:
     host_results: int = 0
     # The generators that it draws from, beside the device's default one.
     generators: list[Any] = field(default_factory=list)
+    breaks: list[Finding] = field(default_factory=list)
 
 
 class WarmUpWatch(Watch):
     """It changes nothing of the call. `obstacle` says why that cannot be captured, if it cannot."""
 
-    def __init__(self, device: Any, run: Run) -> None:
+    follows_host = True
+
+    def __init__(self, device: Any, run: Run, can_break: bool = True) -> None:
         super().__init__(device)
+        self._can_break, self._answers = can_break, []  # type: ignore[var-annotated]
+        self._first_offset, self._has_drawn_eagerly = self._offset(), False
         self.data_guards, self.allows_collectives = DataGuards(run.inputs), run.is_ahead
         self.inputs = {each.untyped_storage().data_ptr() for each in run.inputs if each.numel()}
         self._tracer = run.tracer
@@ -63,20 +69,21 @@ class WarmUpWatch(Watch):
     def findings(self) -> WarmUp:
         op_log, nbytes = self.op_log, _covered(self._blocks.items())
         facts = op_log.draws, self._has_half_precision, self._sees_all
-        return WarmUp(self.obstacle, set(self._writers), *facts, op_log, nbytes)
+        if self._has_drawn_eagerly and op_log.draws:
+            self.obstacle = (
+                self.obstacle or "it draws random numbers both inside an eager function and outside"
+            )
+        return WarmUp(self.obstacle, set(self._writers), *facts, op_log, nbytes, self._answers)
 
     def watch(self, call: Callable[[], Any]) -> Any:
         with ExitStack() as stack:
-            for launcher in launchers():
-                stack.enter_context(replacing(*launcher))
+            stack.enter_context(showing_launches())
             if self.device.type == accelerator().type:
                 self.events = Events(accelerator().current_handle(self.device.index))
                 stack.enter_context(showing_events())
             if self._log is not None:
                 stack.enter_context(self._log.open())
-            torch.clear_autocast_cache()  # As a capture does, which is to have the same operations.
-            stack.callback(self.end)
-            self.start()
+            stack.enter_context(self.watching())
             result = call()
             self.op_log.host_results = host_tensor_count(result)
             if self._log is not None and not self.obstacle:
@@ -99,6 +106,27 @@ class WarmUpWatch(Watch):
     def decline(self, what: str, run: Callable[[], Any]) -> Any:
         self.obstacle, self.is_watching = f"{locate()[0]}: {what}", False
         return run()
+
+    def interrupt(self, operation: Operation, what: str) -> Any:
+        if not self._can_break:
+            return self.decline(what, operation.run)
+        draws, before, shapes = self.op_log.draws, self._offset(), [each.shape for each in operation.tensors]
+        result = self.perform(operation)
+        self.op_log.draws, offset = draws, self._offset()
+        self._has_drawn_eagerly |= offset != before
+        try:
+            outline = outline_of(result, operation.tensors, [], self.device.type != "cpu")
+        except NoOutline:
+            return self.decline(what, lambda: result) if self.is_watching else result
+        self.op_log.breaks.append(Finding(operation.kind, shapes, outline, offset - self._first_offset))
+        self._answers.append(Answer(f"{locate()[0]}: {what}", outline, describe(outline), is_truth(outline)))
+        return result
+
+    def _offset(self) -> int:
+        """How far the device's generator has advanced."""
+        if self.device.type != "cuda" or not self._can_break:
+            return 0
+        return int(torch.cuda.default_generators[self.device.index].get_offset())
 
     def perform(self, operation: Operation) -> Any:
         if operation.is_differentiated():

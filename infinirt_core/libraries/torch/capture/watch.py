@@ -4,7 +4,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
 from types import FrameType
@@ -22,8 +23,8 @@ from infinirt_core.libraries.torch.capture.fft_plans import may_evict
 from infinirt_core.libraries.torch.capture.mode import DispatchMode
 from infinirt_core.libraries.torch.capture.schemas import Schema, schema_of
 from infinirt_core.libraries.torch.capture.streams import Events
-from infinirt_core.libraries.torch.storages import Storage, Tensor, replaced, span_of, tensors_in
-from infinirt_core.plugin.arrays import COLLECTIVE, READ, WRITE
+from infinirt_core.libraries.torch.storages import Storage, Tensor, is_dense, replaced, span_of, tensors_in
+from infinirt_core.plugin.arrays import COLLECTIVE, READ, WRITE, EagerCall
 
 _CPU, _META = torch.device("cpu"), torch.device("meta")
 _CONVERSIONS = {"_to_copy", "to", "type_as"}
@@ -66,6 +67,8 @@ class Operation:
     generator: Any = None
     # Whether it is a kernel of the program's, which may index outside the views that it is given.
     may_overrun: bool = False
+    # Only an eager function has this, which is that of its `EagerCall`.
+    state: Any = None
 
     def is_differentiated(self) -> bool:
         """Autocast turns gradients on for a weight's cast, even under `no_grad`, so a cast does not count."""
@@ -98,9 +101,11 @@ class Operation:
 class Watch(DispatchMode):
     """A subclass says what is done with work on `device`, and with work that no replay would repeat.
 
-    Host tensors that are computed from nothing but Python's values count as such values.
+    Host tensors that are computed from nothing but Python's values count as such values. One that
+    `follows_host` takes any work on the host that writes only the call's own tensors.
     """
 
+    follows_host = False
     # What is said of an operation that is on neither the host nor `device`.
     elsewhere = "runs on another device"
 
@@ -116,7 +121,8 @@ class Watch(DispatchMode):
 
     def watch_device(self, device: Any) -> None:
         self.device, self._only_device = device, {device}
-        self._constants: WeakSet[Storage] | None = None if device is None else WeakSet()
+        # The host's storages that the call has made.
+        self._own: WeakSet[Storage] | None = None if device is None else WeakSet()
 
     def start(self) -> None:
         # A `with` block would also set flags that every thread shares.
@@ -133,10 +139,47 @@ class Watch(DispatchMode):
             if not isinstance(mode, Watch) or mode.is_watching:
                 compat.push_mode(mode)
 
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        # A weight's cast from before would go stale, and a capture has the operations of a first cast.
+        torch.clear_autocast_cache()
+        self.start()
+        try:
+            yield
+        finally:
+            self.end()
+
+    def call_eagerly(self, eager: EagerCall) -> Any:
+        arrays, what = eager.arrays, f"{eager.label} is marked as eager"
+        operation = Operation(
+            eager.function, eager.label, partial(eager.call, arrays), arrays, arrays, False, what
+        )
+        operation.state = eager.state
+        if not self.is_watching or compat.mode_at(compat.mode_count() - 1) is not self:
+            return (
+                self.decline(f"{what}, and is called under a dispatch mode", operation.run)
+                if self.is_watching
+                else operation.run()
+            )
+        compat.pop_mode(None)
+        watches.active.remove(self)
+        try:
+            if eager.obstacle or any(each.device != self.device for each in arrays):
+                return self.decline(
+                    f"{what}, and {eager.obstacle or 'takes a tensor on the host'}", operation.run
+                )
+            if self.data_guards is not None:
+                self.data_guards.forget(arrays)
+            result = self.interrupt(operation, what)
+            return self.decline(f"{what}, and {eager.obstacle}", lambda: result) if eager.obstacle else result
+        finally:
+            watches.active.append(self)
+            compat.push_mode(self)
+
     def note_lent(self, storage: Storage) -> None:
         """Our own work may now write it."""
-        if self._constants is not None:
-            self._constants.discard(storage)
+        if self._own is not None:
+            self._own.discard(storage)
 
     # What a subclass gives.
 
@@ -157,9 +200,22 @@ class Watch(DispatchMode):
         """Do something at once, and only this time."""
         return run()
 
-    def upload(self, run: Callable[[], Tensor]) -> Tensor:
-        """Make a tensor on the device at once, for every replay to read."""
+    def upload(self, run: Any, tensors: Sequence[Tensor]) -> Tensor:
+        """Copy these host tensors to a new one on the device, which a replay can read."""
         return self.outside(run)
+
+    def take_values(self, tensors: Sequence[Tensor]) -> None:
+        """The values of these host tensors are about to become a kernel's arguments."""
+
+    def compute_on_host(self, operation: Operation) -> Any:
+        return operation.run()
+
+    def note_lifted(self, tensor: Tensor) -> None:
+        """Note a new host tensor over NumPy's memory."""
+
+    def interrupt(self, operation: Operation, what: str) -> Any:
+        """A graph break: an operation that must wait for the device, or that no capture takes."""
+        return self.decline(what, operation.run)
 
     def answer(self, data_guards: DataGuards, question: Any, run: Callable[[], Any]) -> Any:
         return run()
@@ -201,7 +257,7 @@ class Watch(DispatchMode):
         if not devices <= {self.device, _CPU}:
             return self.decline(f"{schema.label} {self.elsewhere}", run)
         if self.device not in devices:
-            return self._on_host(schema, run, args, kwargs, tensors)
+            return self._on_host(op, schema, run, args, kwargs, tensors)
         return self._between(op, schema, args, kwargs, tensors, target)
 
     def _reaches_past_input(self, schema: Schema, args: Any, kwargs: Any) -> bool:
@@ -218,33 +274,54 @@ class Watch(DispatchMode):
             return tensor
         if tensor.device == self.device:
             self.allocated(tensor)
-        elif self._constants is not None and tensor.is_cpu and tensor.untyped_storage().resizable():
-            self._constants.add(tensor.untyped_storage())  # One over NumPy's memory is not resizable.
+        elif tensor.is_cpu and not tensor.untyped_storage().resizable():
+            self.note_lifted(tensor)
+        elif self._own is not None and tensor.is_cpu:
+            self._own.add(tensor.untyped_storage())
         return tensor
 
-    def are_constants(self, tensors: list[Tensor]) -> bool:
-        constants = self._constants
-        return constants is not None and all(
-            each.layout is torch.strided and each.untyped_storage() in constants for each in tensors
-        )
+    def are_own(self, tensors: list[Tensor]) -> bool:
+        own = self._own
+        return own is not None and all([is_dense(each) and each.untyped_storage() in own for each in tensors])
 
-    def _on_host(self, schema: Schema, run: Callable[[], Any], args: Any, kwargs: Any, tensors: Any) -> Any:
-        if self.are_constants(tensors) and schema.is_aten and not schema.draws(args, kwargs):
-            result = run()
-            for tensor in tensors_in([result]):
+    def note_results(self, result: Any, given: list[Tensor]) -> Any:
+        """Note its new tensors on the host, and return it."""
+        for tensor in tensors_in([result]):
+            if tensor.is_cpu and not any([compat.is_alias_of(tensor, each) for each in given]):
                 self._note_allocation(tensor)
-            return result
+        return result
+
+    def _may_read(self, on_host: list[Tensor]) -> bool:
+        return all(map(is_dense, on_host)) if self.follows_host else self.are_own(on_host)
+
+    def _on_host(self, op: Any, schema: Schema, run: Any, args: Any, kwargs: Any, tensors: Any) -> Any:
+        if schema.is_aten and self._may_read(tensors):
+            operation = _operation(op, schema, args, kwargs, tensors)
+            if not self.follows_host and not operation.draws:
+                return self.note_results(run(), tensors)
+            written = operation.written  # NumPy may share one that is not resizable.
+            if (
+                self.follows_host
+                and self.are_own(written)
+                and all([each.untyped_storage().resizable() for each in written])
+            ):
+                return self.note_results(self.compute_on_host(operation), tensors)
         if schema.may_be_view:
             result = run()
             if all(compat.is_alias_of(each, args[0]) for each in tensors_in([result])):
                 return result
-        return self.decline(f"{schema.label} runs on the CPU", run)
+        what = "changes a tensor" if self.follows_host and schema.is_aten else "runs"
+        return self.decline(f"{schema.label} {what} on the CPU", run)
 
     def _between(self, op: Any, schema: Schema, args: Any, kwargs: Any, tensors: Any, target: Any) -> Any:
         on_host = [each for each in tensors if each.is_cpu]
         is_download = target == _CPU or any(each.is_cpu for each in schema.written(args, kwargs))
         is_download = not args[0].is_cpu if schema.name in _CONVERSIONS else is_download
-        if is_download or not self.are_constants(on_host):
+        if is_download and self.follows_host and schema.name in _CONVERSIONS:
+            operation = _operation(op, schema, args, kwargs, tensors)
+            if not schema.argument("non_blocking", args, kwargs):
+                return self._interrupted(operation, f"{schema.label} copies values to the host")
+        if is_download or not self._may_read(on_host):
             what = "copies values to the host" if is_download else "reads a tensor on the CPU"
             return self.transfer(_operation(op, schema, args, kwargs, tensors), f"{schema.label} {what}")
         if schema.name == "index" and args[0].is_cpu:
@@ -253,34 +330,47 @@ class Watch(DispatchMode):
             return self._on_device(op, schema, args, kwargs, tensors)
         # A copy from pageable memory cannot be captured, and a constant needs only one.
         if schema.name in _CONVERSIONS:
-            uploaded = self.upload(partial(op, *args, **kwargs))
+            uploaded = self.upload(partial(op, *args, **kwargs), tensors)
             op = torch.ops.aten.clone.default
             return self._on_device(op, schema_of(op), (uploaded,), {}, [uploaded])
         # A store through a mask needs no wait only while its value is a scalar on the host.
         is_masked = schema.name != "copy_" and any(each.dtype is torch.bool for each in tensors_in(args[1]))
         moved = [each for each in on_host if each.ndim or not is_masked]
-        uploads = {id(each): self.upload(partial(each.to, self.device)) for each in moved}
+        uploads = {
+            id(each): self.upload(partial(torch.Tensor.to, each, self.device), [each]) for each in moved
+        }
         args = tuple(replaced(args, uploads))
         return self._on_device(op, schema, args, kwargs, tensors_in(args))
 
     def _on_device(self, op: Any, schema: Schema, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
         operation = _operation(op, schema, args, kwargs, tensors)
+        if self.follows_host and self.device != _CPU:
+            self.take_values([each for each in tensors if each.is_cpu])
+        if any(each.layout is not torch.strided or each.is_nested for each in tensors):
+            return self.decline(f"{schema.label} takes a sparse or nested tensor", operation.run)
         if schema.reads_back:
             if self.data_guards is not None and (question := self.data_guards.about(schema, tensors)):
                 return self.answer(self.data_guards, question, operation.run)
-            return self.decline(f"{schema.label} reads a value back to the host", operation.run)
+            return self._interrupted(operation, f"{schema.label} reads a value back to the host")
         if schema.sizes_by_data(args, kwargs):
-            return self.decline(f"the shape of {schema.label}'s result depends on the data", operation.run)
-        if any(each.layout is not torch.strided or each.is_nested for each in tensors):
-            return self.decline(f"{schema.label} takes a sparse or nested tensor", operation.run)
-        if obstacle := self._obstacle_to(operation, schema):
+            return self._interrupted(operation, f"the shape of {schema.label}'s result depends on the data")
+        if obstacle := self.obstacle_to(operation, schema):
             return self.decline(obstacle, operation.run)
+        if schema.refused_at and self.follows_host and locate()[0] in schema.refused_at:
+            return self._interrupted(operation, f"{schema.label} cannot be captured")
         result = self.perform(operation)
         if self.data_guards is not None:
             self.data_guards.note(op, operation, args, kwargs, result)
         return result
 
-    def _obstacle_to(self, operation: Operation, schema: Schema) -> str:
+    def _interrupted(self, operation: Operation, what: str) -> Any:
+        if operation.draws or operation.only_writes or not (operation.schema and operation.schema.is_aten):
+            return self.decline(what, operation.run)
+        if self.data_guards is not None:
+            self.data_guards.forget(operation.written)
+        return self.note_results(self.interrupt(operation, what), operation.tensors)
+
+    def obstacle_to(self, operation: Operation, schema: Schema) -> str:
         self.has_collectives |= schema.is_collective
         if schema.is_collective and not self.allows_collectives:
             return COLLECTIVE
@@ -309,6 +399,18 @@ def _operation(op: Any, schema: Schema, args: Any, kwargs: Any, tensors: list[Te
         draws,
         schema.argument("generator", args, kwargs) if draws else None,
     )
+
+
+@contextmanager
+def fit_for_capture() -> Iterator[None]:
+    """Settings that change no result, and that compiled code does not check."""
+    with ExitStack() as stack:
+        # `torch.tensor(..., device=...)` then uploads through an operation that a watch can see.
+        stack.callback(compat.set_lifts_on_host, compat.lifts_on_host())
+        compat.set_lifts_on_host(True)
+        # Inductor would pass one buffer from kernel to kernel, which puts them all in one order.
+        stack.enter_context(compat.without_buffer_reuse())
+        yield
 
 
 def _own_modes_reach() -> int:

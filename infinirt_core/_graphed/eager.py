@@ -1,0 +1,219 @@
+"""`rt.eager`: a function that really runs at each replay of a graphed call."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial, update_wrapper
+from types import MethodType
+from typing import Any
+
+from infinirt_core._engine.checks import wrong_type
+from infinirt_core._engine.host_call import name_of
+from infinirt_core._engine.param import Param
+from infinirt_core._graphed.arguments.pytree import Leaves, leaves_of, rebuilt
+from infinirt_core._graphed.state.kinds import Kind, kind_of
+from infinirt_core._graphed.state.observe import Mode
+from infinirt_core.plugin.arrays import EagerCall, GraphDevice
+from infinirt_core.plugin.errors import StateError, Uncapturable
+
+_LASTING = Kind.CLASS, Kind.MODULE, Kind.HANDLE
+
+
+class _Routing(threading.local):
+    # What takes this thread's calls of marked functions, inside a graphed call.
+    route: Callable[..., Any] | None = None
+
+
+_routing = _Routing()
+
+
+@contextmanager
+def routed_to(route: Callable[..., Any] | None) -> Iterator[None]:
+    outer, _routing.route = _routing.route, route
+    try:
+        yield
+    finally:
+        _routing.route = outer
+
+
+class eager:
+    """Marks `function` to run at each replay of a graphed call, between two graphs. Elsewhere it is plain.
+
+    It may print, wait, read values and change state that the graphed function does not read. It gets copies
+    of the graph's tensors, which it may write or keep. The graph goes on if the result has the captured
+    shapes and Python values, and otherwise the plain call finishes the job. Where that cannot be, the
+    graphed call raises `StateError`.
+    """
+
+    __wrapped__: Callable[..., Any]
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        if not callable(function):
+            wrong_type(function, "what is marked as eager", "callable")
+        update_wrapper(self, function, updated=())
+
+    def call_eagerly(self, /, *args: Any, **kwargs: Any) -> Any:
+        if (route := _routing.route) is None:
+            return self.__wrapped__(*args, **kwargs)
+        with routed_to(None):
+            return route(self, (args, kwargs))
+
+    # An observation tells this method by its name.
+    __call__ = call_eagerly
+
+    def __get__(self, instance: object, owner: object = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __reduce__(self) -> str:
+        return self.__wrapped__.__qualname__
+
+
+@dataclass
+class _Template:
+    """A value with markers in the place of its arrays and objects. Two are equal if all the rest is."""
+
+    key: list[Any]
+    value: Any = field(compare=False)
+    markers: list[object] = field(compare=False)
+
+    def filled(self, parts: Sequence[Any]) -> Any:
+        return rebuilt(self.value, dict(zip(map(id, self.markers), parts, strict=True)))
+
+    def __repr__(self) -> str:
+        return "" if self.markers else f"{self.value!r:.60}"
+
+
+def _template_of(value: object, leaves: Leaves, parts: Sequence[Any]) -> _Template:
+    markers = {id(each): object() for each in parts}
+    return _Template(leaves.key, rebuilt(value, dict(markers)), list(markers.values()))
+
+
+def _distinct(values: list[Any]) -> list[Any]:
+    return list({id(each): each for each in values}.values())
+
+
+class EagerCalls:
+    """The calls of marked functions in one graph. `guard` and `roots` are those of the replay under way.
+
+    That replay has `made` so many of them.
+    """
+
+    def __init__(self) -> None:
+        self.guard: Any = None
+        self.roots: list[Any] = []
+        self.made = 0
+        # For each call: its function, and what gives each of the program's objects among its arguments.
+        self.captured: list[tuple[object, list[Callable[[], Any]]]] = []
+
+    def watch(self, observation: Any, mode: int, device: GraphDevice, marked: eager, arguments: Any) -> Any:
+        """The route in a warm-up or a capture."""
+        function, label = marked.__wrapped__, name_of(marked.__wrapped__)
+        self.captured.append((function, references := []))
+        if mode == Mode.FIRST_CAPTURE:
+            raise Uncapturable(f"{label} is marked as eager, and no plain call has shown its result")
+        if mode == Mode.OFF or observation.obstacle:
+            return function(*arguments[0], **arguments[1])
+        leaves = leaves_of(arguments, observation.knows)
+        arrays, objects = _distinct(leaves.tensors), _distinct(leaves.roots)
+        references += [observation.reference(each) or partial(_identity, each) for each in objects]
+        obstacle = "is made in the call" * (not observation.knows(marked))
+        if written := observation.unsettled_write():
+            obstacle = f"would not see the call's change to {written}"
+        for each in objects:
+            if type(each) is Param or not (observation.knows(each) or kind_of(each) in _LASTING):
+                obstacle = f"takes a {type(each).__name__} that no replay would make"
+        template = _template_of(arguments, leaves, arrays + objects)
+        call = partial(self._call, function, template, references)
+        if mode == Mode.PLAIN or obstacle:
+            return _call_as_it_is(device, function, arguments, arrays, leaves, observation.knows, obstacle)
+        state = [observation.reference(each) for each in arrays]
+        return _put_together(device.call_eagerly(EagerCall(function, label, arrays, state, call, "")))
+
+    def _call(self, function: Any, template: _Template, references: list[Any], arrays: Sequence[Any]) -> Any:
+        objects = [each() for each in references]
+        arguments = template.filled([*arrays, *objects])
+        is_object = partial(_is_among, objects)
+        before = _contents(leaves_of(arguments, is_object))
+        self.made += 1
+        result = function(*arguments[0], **arguments[1])
+        if _contents(leaves_of(arguments, is_object)) != before:
+            raise StateError(
+                f"{name_of(function)} is marked as eager, and has changed a container that the call made"
+            )
+        if self.guard is not None and (difference := self.guard.difference(self.roots)):
+            raise StateError(
+                f"{name_of(function)} is marked as eager, and has changed {difference[0]}, which the graphed "
+                "function reads; return the value instead"
+            )
+        return _taken_apart(result)
+
+    @contextmanager
+    def skipping(self, device: Any) -> Iterator[None]:
+        """For the call that finishes a replay. The library gives the results of those that are made."""
+        pending = self.captured[: self.made][::-1]
+
+        def route(marked: eager, arguments: Any) -> Any:
+            if not pending:
+                return marked(*arguments[0], **arguments[1])
+            objects = [each() for each in pending.pop()[1]]
+            arrays = _distinct(leaves_of(arguments, partial(_is_among, objects)).tensors)
+            skipped = EagerCall(marked.__wrapped__, name_of(marked), arrays, [], _identity, "")
+            return _put_together(device.call_eagerly(skipped))
+
+        with routed_to(route):
+            yield
+
+
+def _call_as_it_is(
+    device: GraphDevice,
+    function: Any,
+    arguments: Any,
+    arrays: list[Any],
+    leaves: Leaves,
+    knows: Any,
+    obstacle: str,
+) -> Any:
+    """A plain call gets the very arguments, and gives the very result."""
+    results = []
+
+    def call(arrays: Sequence[Any]) -> Any:
+        results.append(function(*arguments[0], **arguments[1]))
+        if _contents(leaves_of(arguments, knows)) != _contents(leaves):
+            eager_call.obstacle = "changes a container that the call has made"
+        return _taken_apart(results[0])
+
+    eager_call = EagerCall(function, name_of(function), arrays, [], call, obstacle)
+    device.call_eagerly(eager_call)
+    return results.pop()
+
+
+def _taken_apart(result: object) -> list[Any]:
+    """An object that cannot be copied makes the template equal no other."""
+    try:
+        leaves = leaves_of(result)
+    except Uncapturable:
+        return [[], _Template([object()], result, [])]
+    arrays = _distinct(leaves.tensors)
+    template = _template_of(result, leaves, arrays)
+    template.key += [object() for each in leaves.roots if kind_of(each) not in _LASTING]
+    return [arrays, None if result is None else template]
+
+
+def _put_together(parts: list[Any]) -> Any:
+    arrays, template = parts
+    return None if template is None else template.filled(arrays)
+
+
+def _contents(leaves: Leaves) -> object:
+    return leaves.key, list(map(id, leaves.tensors))
+
+
+def _is_among(objects: list[Any], value: object) -> bool:
+    return any(each is value for each in objects)
+
+
+def _identity(value: Any) -> Any:
+    return value

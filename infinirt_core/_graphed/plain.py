@@ -1,0 +1,179 @@
+"""The calls that are not simply replayed: plain ones, and replays that may stop short or are timed."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+from infinirt_core._engine.host_call import name_of
+from infinirt_core._graph.nodes import calling_line
+from infinirt_core._graphed import reasons
+from infinirt_core._graphed.arguments.call import Call
+from infinirt_core._graphed.arrays import LibraryArrays
+from infinirt_core._graphed.attempt import Options
+from infinirt_core._graphed.backoff import Backoff
+from infinirt_core._graphed.eager import EagerCalls
+from infinirt_core._graphed.lookup import Lookup, interrupting
+from infinirt_core._graphed.own_capture import reachable_from
+from infinirt_core._graphed.reasons import Reason, Tally
+from infinirt_core._graphed.replay import ANOTHER_PATH, Entry, Transfer, Variant
+from infinirt_core._interop.libraries import loaded_libraries
+from infinirt_core.plugin.arrays import Divergence
+from infinirt_core.plugin.errors import EagerWarning, StateError, Uncapturable
+
+# After so many plain calls in a row, its submodules are graphed, and only some calls are looked up.
+MISSES_BEFORE_SUBMODULES, MISSES_BEFORE_SKIPS = 4, 8
+# Lookups that find nothing then take about this share of the time.
+_LOOKUP_SHARE, _MOST_SKIPS = 0.01, 256
+# A replay that reaches its end gains one, and one that stops loses two. A graph goes at the lower bound.
+_BEST_RECORD, _WORST_RECORD = 8, -6
+
+
+class PlainCalls(Lookup):
+    """`graph_submodule` makes the `Graphed` for one of `submodules`, unless it is None."""
+
+    options: Options
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.tally, self.backoff = Tally(), Backoff()
+        self.graph_submodule: Callable[..., Any] | None = None
+        self.submodules: list[Any] = []
+        # Why the latest replay stopped, until that has been said.
+        self.divergence: Reason | None = None
+        self._has_sought_submodules = False
+        self._latest, self._lookup_seconds = reasons.FIRST_CALL, 1.0
+
+    def forget_submodules(self) -> None:
+        self.plain, self.submodules, self._has_sought_submodules = self.function, [], False
+
+    def count(self, reason: Reason | str) -> None:
+        with self.lock:
+            self.count_skipped()
+            self.budget.give_way()
+            self.tally.count(reasons.obstacle(reason))
+
+    def count_skipped(self) -> None:
+        if self.skipped:
+            self.tally.count(self._latest, self.skipped)
+            self.skipped = 0
+
+    def call_plainly(
+        self, call: Call | None, args: Sequence[Any], kwargs: dict[str, Any], cause: Any, started: float
+    ) -> Any:
+        """`started` is when the lookup began, or zero."""
+        reason = reasons.obstacle(cause)
+        self._announce(reason)
+        self.count(reason)
+        self.misses += 1
+        if self.misses >= MISSES_BEFORE_SUBMODULES and not self._has_sought_submodules:
+            self._seek_submodules(reason, args)
+        began = perf_counter()
+        result = self.plain(*args, **kwargs)
+        seconds = perf_counter() - began
+        with self.lock:
+            self._latest, self._lookup_seconds = reason, min(began - started, 2 * self._lookup_seconds)
+            if self.misses >= MISSES_BEFORE_SKIPS and not (self.budget.is_frozen or self.options.is_strict):
+                wanted = int(self._lookup_seconds / (_LOOKUP_SHARE * seconds + 1e-9))
+                self.skips = min(wanted, self.misses, _MOST_SKIPS)
+                self.misses += self.skips
+            self.backoff.earn(call and call.key, reason.state, seconds * (1 + self.skips))
+        return result
+
+    def _announce(self, reason: Reason) -> None:
+        """It comes before the call, since it may raise."""
+        name = name_of(self.function)
+        if self.options.is_strict and reason.warns_at:
+            raise StateError(f"{name} is strict, and this call would run eagerly: {reason}")
+        if not self.options.is_submodule and self.tally.is_news(reason):
+            warnings.warn_explicit(f"{name} keeps running eagerly: {reason}", EagerWarning, *calling_line())
+
+    def _seek_submodules(self, reason: Reason, args: Sequence[Any]) -> None:
+        if not (reason.spares_submodules and self.tally.is_lasting(reason)):
+            return
+        self._has_sought_submodules = True
+        if (
+            self.graph_submodule is None
+            or self.budget.is_frozen
+            or (self.replays and not self.library_arrays)
+        ):
+            return
+        known = [self.library_arrays] if self.library_arrays else []
+        whole, reachable = (
+            [self.function, *args[: self.options.is_submodule]],
+            reachable_from([args, self.function]),
+        )
+        for family in known or [LibraryArrays(each) for each in loaded_libraries() if each.captures]:
+            graph = partial(_add, self.submodules, self.graph_submodule)
+            with suppress(Uncapturable):
+                self.plain = partial(
+                    family.current_device().submodules(whole, reachable, graph), self.function
+                )
+
+    def retire(self, variant: Variant) -> None:
+        if not self.budget.is_frozen:
+            self.cache.remove(variant)
+
+    def _give_up(self, entry: Entry, call: Call, reason: Any) -> None:
+        for variant in list(self.cache.variants.get(call.key, ())):
+            if variant.entry is entry:
+                self.retire(variant)
+        self.backoff.give_up(call.key, reason)
+
+    def replay_with_care(self, entry: Entry, call: Call, transfer: Transfer) -> Any:
+        """For an entry that is in a race, or that runs the program's code or may stop on its way."""
+        if entry.race is not None:
+            return self._race(entry, call, transfer)
+        result, eager = None, entry.eager or EagerCalls()
+        eager.roots, eager.made = call.leaves.roots, 0
+        try:
+            with interrupting(self.memory_owner):
+                result = entry.run(call, transfer)
+        finally:
+            eager.roots, divergence, entry.divergence = [], entry.divergence, None
+            if divergence is not None:
+                self._note_divergence(entry, call, divergence, result is not ANOTHER_PATH)
+        if divergence is not None:
+            return result
+        entry.record = min(entry.record + (result is not ANOTHER_PATH), _BEST_RECORD)
+        return self.counted(result)
+
+    def _note_divergence(self, entry: Entry, call: Call, divergence: Divergence, is_finished: bool) -> None:
+        reason = reasons.varying(divergence.cause, f"{divergence.reason}; {reasons.KEEP_ON_DEVICE}")
+        entry.record -= 2
+        if entry.record <= _WORST_RECORD:
+            self._give_up(entry, call, reason)
+        if is_finished:
+            self.count(reason)
+        else:
+            self.divergence = reason
+
+    def _race(self, entry: Entry, call: Call, transfer: Transfer) -> Any:
+        race, replay = entry.race, partial(entry.run, call, transfer)
+        if self.budget.is_frozen or self.options.is_strict or (verdict := race.verdict()) == "":
+            entry.race, entry.needs_care = None, False
+        elif verdict is not None:
+            self._give_up(entry, call, reason := replace(reasons.obstacle(verdict), spares_submodules=False))
+            raise Uncapturable(reason)
+        if entry.race is None or (is_plain := race.next_turn()) is None:
+            return self.counted(replay())
+        device = call.family.device_for(call)
+        if not is_plain:
+            return self.counted(race.time(device, False, replay))
+        self.count(reasons.TIMED)
+        args, kwargs = call.split(call.args)
+        self.unlock()
+        try:
+            return race.time(device, True, partial(self.function, *args, **kwargs))
+        finally:
+            self.relock()
+
+
+def _add(submodules: list[Any], graph: Callable[..., Any], function: Callable[..., Any]) -> Any:
+    submodules.append(graphed := graph(function))
+    return graphed

@@ -1,0 +1,80 @@
+"""Times a graph against the plain call, where copying in and out may cost more than a replay saves.
+
+It times the program's own calls, so nothing runs an extra time, and nothing is waited for.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any, NamedTuple
+
+from infinirt_core.plugin.arrays import GraphDevice
+
+# A graph is in doubt if it has so few nodes, or copies so many bytes for each.
+FEW_NODES, BYTES_PER_NODE = 4, 64 << 10
+# The first replays choose the graph's schedule. With many times those bytes, that hardly counts.
+_UNTIMED, _MANY_TIMES = 12, 64
+_IS_PLAIN = (False, True) * 3
+_MARGIN = 1.05
+
+
+def race_for(entry: Any, is_librarys: bool) -> Race | None:
+    """A library's replay has a few microseconds of Python round it, and our own has none."""
+    recording = entry.graph._use()
+    nodes = len(recording.works)
+    weight = entry.copied_bytes() / (BYTES_PER_NODE * max(nodes, 1))
+    if not (
+        recording.context.capabilities["timing"] and (weight >= 1 or (is_librarys and nodes <= FEW_NODES))
+    ):
+        return None
+    return Race(1 if weight >= _MANY_TIMES else _UNTIMED)
+
+
+class _Run(NamedTuple):
+    is_plain: bool
+    start: Any
+    end: Any
+    host_seconds: float
+
+
+class Race:
+    def __init__(self, untimed: int) -> None:
+        self._turn = -untimed
+        self._runs: list[_Run] = []
+
+    def next_turn(self) -> bool | None:
+        """Whether this call is a plain one, as all are while the times are awaited. None before the race."""
+        self._turn += 1
+        return None if self._turn <= 0 else self._turn > len(_IS_PLAIN) or _IS_PLAIN[self._turn - 1]
+
+    def time(self, device: GraphDevice, is_plain: bool, call: Callable[[], Any]) -> Any:
+        if self._turn > len(_IS_PLAIN):
+            return call()
+        start, end = (device.device.event(timing=True) for _ in range(2))
+        device.on_current_stream(lambda stream: stream.record(start))
+        began = perf_counter()
+        result = call()
+        spent = perf_counter() - began
+        device.on_current_stream(lambda stream: stream.record(end))
+        self._runs.append(_Run(is_plain, start, end, spent))
+        return result
+
+    def verdict(self) -> str | None:
+        """Why the plain call is better, if it is. None until all the timed calls have finished."""
+        if self._turn < len(_IS_PLAIN) or not all(run.end.query() for run in self._runs):
+            return None
+        # Calls back to back go at the pace of the device or of the host, whichever is slower.
+        times = [
+            (run.is_plain, max(run.start.elapsed_time(run.end) * 1e3, run.host_seconds * 1e6))
+            for run in self._runs
+        ]
+        replay, plain = (
+            min([each for side, each in times if side is wanted], default=0.0) for wanted in (False, True)
+        )
+        if not plain or replay <= plain * _MARGIN:
+            return ""
+        return (
+            f"a replay and its copies take {replay:,.0f} µs, and the plain call {plain:,.0f}; name large "
+            "arguments in `static`, or graph more at once"
+        )

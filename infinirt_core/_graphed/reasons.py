@@ -1,0 +1,190 @@
+"""Says why a call found no graph, and counts the plain calls by their cause."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any
+
+from infinirt_core._graph.nodes import calling_line, printable
+from infinirt_core._graphed.arguments.call import Call, Role
+from infinirt_core._graphed.state.guards import ABSENT
+from infinirt_core._graphed.state.kinds import Kind, kind_of
+
+_MOST_REASONS = 64
+_LOCATED = re.compile(r".+:\d+: ")
+# A function keeps running eagerly once so many calls have had one obstacle, or one thing that differs.
+_OBSTACLES, _DIFFERENCES = 3, 8
+
+
+@dataclass
+class Reason:
+    """Calls with one `cause` are counted together, under the latest `text`. The count `warns_at` is lasting.
+
+    `state` tells calls with one key apart. It `spares_submodules` if they would not meet the same.
+    """
+
+    text: str
+    cause: str
+    warns_at: int = 0
+    state: object = None
+    spares_submodules: bool = False
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def passing(text: str) -> Reason:
+    """One that a few more calls put an end to."""
+    return Reason(text, text)
+
+
+FIRST_CALL = passing("it is the first call")
+WARM_UP = passing("it is a further warm-up, which checks what the first has shown")
+SHORTER_CALL = passing("it is the shortest call so far in its bucket, and shows how the results are cut")
+WAITING = passing(
+    "its graph waits until calls like it have taken as long as a capture; `prepare` does not wait"
+)
+OTHER_ANSWER = passing("a test of an argument has an answer that no graph is for yet")
+KEEP_ON_DEVICE = "compute with it on the device, or move that step out of the function"
+TIMED = passing("it is timed against the replay")
+
+
+def obstacle(reason: Reason | str) -> Reason:
+    """A text that names no line gets the call's."""
+    if isinstance(reason, Reason):
+        return reason
+    is_general = "largest bucket" in reason
+    text = reason if is_general or _LOCATED.match(reason) else f"{calling_line()}: {reason}"
+    return Reason(text, text, _OBSTACLES, None, not is_general)
+
+
+def varying(cause: str, text: str, state: object = None, spares_submodules: bool = True) -> Reason:
+    return Reason(text, cause, _DIFFERENCES, state, spares_submodules)
+
+
+def _difference(what: str, now: str, before: str, remedy: str, state: object = None) -> Reason:
+    cause = f"{calling_line()}: {printable(what)}"
+    both = f"is {now}, and was {before}" if now != before else "has changed"
+    return varying(cause, f"{cause} {both}; {remedy}", state, "`dims`" not in remedy)
+
+
+def _shown(value: Any) -> str:
+    if value is ABSENT:
+        return "missing"
+    if kind_of(value) == Kind.CONSTANT:
+        return printable(f"{value!r:.60}")
+    return f"a {type(value).__name__}" + (f" of {len(value)}" if type(value) in (list, tuple, dict) else "")
+
+
+def changed_state(path: str, now: Any, before: Any, is_known: bool) -> Reason:
+    """Unless the earlier value `is_known`, `now` and `before` are classes."""
+    if not is_known:
+        remedy = "keep it as it is, and write to its tensors in place"
+        return _difference(f"`{path}`", f"a {now.__name__}", f"a {before.__name__}", remedy)
+    remedy = "keep it in a tensor on the device, or if it changes no result, name it in `frozen`"
+    return _difference(f"`{path}`", _shown(now), _shown(before), remedy, _shown(now))
+
+
+class Outlines:
+    """Keeps what chose the graph of the last call with a new key, to tell what differs in the next."""
+
+    def __init__(self) -> None:
+        self._last: dict[str, tuple[str, object, str]] | None = None
+
+    def compare(self, call: Call) -> Reason:
+        before, self._last = self._last, _outline(call)
+        if before is None:
+            return FIRST_CALL
+        for name in self._last | before:
+            now, earlier = (each.get(name, ("left out", None, "")) for each in (self._last, before))
+            if now[:2] != earlier[:2]:
+                return _difference(name, now[0], earlier[0], now[2] or "pass the same arguments each time")
+        cause = f"{calling_line()}: its graph was dropped, with something that it used or to make room"
+        return varying(cause, f"{cause}; keep its tensors, and write to them in place")
+
+
+def _outline(call: Call) -> dict[str, tuple[str, object, str]]:
+    """For each part: its text, what else tells it apart, and the remedy if it varies."""
+    views = dict(
+        zip(map(id, call.arrays), zip(call.tensors, call.kinds or call.tensors, strict=True), strict=True)
+    )
+    roots = set(map(id, call.leaves.roots))
+    found: dict[str, tuple[str, object, str]] = {}
+    parts = {".".join(path): value for path, (value, _) in call.parts().items()}
+    parts |= {
+        name: value
+        for name, role, value in zip(call.names, call.roles, call.args, strict=True)
+        if role == Role.STATIC
+    }
+    for path, value in parts.items():
+        name = f"the argument `{path}`"
+        if id(value) in views:
+            view, kind = views[id(value)]
+            found[f"the shape of `{path}`"] = (
+                str(view.shape),
+                None,
+                "name its axes in `dims`, and give `buckets`",
+            )
+            found[f"the type of `{path}`"] = view.dtype.value, None, "convert it before the call"
+            found[f"the layout of `{path}`"] = (
+                f"{view.strides}",
+                view._offset % call.family.alignment,
+                "pass a dense copy",
+            )
+            found[name] = (
+                "",
+                None if kind is view else kind,
+                "make it in the same grad mode each time",
+            )
+        elif type(value) in (int, float):
+            remedy = "pass it as a tensor on the device" if call.family.library else "name it in `params`"
+            found[name] = _shown(value), None, remedy
+        else:
+            found[name] = _shown(value), id(value) in roots and id(value), "pass the same one each time"
+    found["the mode (of gradients, autocast or a setting)"] = (
+        "",
+        id(call.context),
+        "call it in one mode",
+    )
+    return found
+
+
+class Tally:
+    def __init__(self) -> None:
+        self.captures, self.seconds = 0, 0.0
+        # The latest text and the count of each cause.
+        self._causes: dict[str, tuple[str, int]] = {}
+        self._warned: set[str] = set()
+
+    @property
+    def reasons(self) -> dict[str, int]:
+        return dict(self._causes.values())
+
+    def count(self, reason: Reason, calls: int = 1) -> None:
+        has_room = reason.cause in self._causes or len(self._causes) < _MOST_REASONS
+        cause, text = (reason.cause, reason.text) if has_room else ("other reasons",) * 2
+        self._causes[cause] = text, self._causes.get(cause, ("", 0))[1] + calls
+
+    def is_lasting(self, reason: Reason) -> bool:
+        """Whether it has been counted often enough, were it counted once more."""
+        return 0 < reason.warns_at <= self._causes.get(reason.cause, ("", 0))[1] + 1
+
+    def is_news(self, reason: Reason) -> bool:
+        """True once for each cause that lasts."""
+        is_news = self.is_lasting(reason) and reason.cause not in self._warned
+        if is_news:
+            self._warned.add(reason.cause)
+        return is_news
+
+    @contextmanager
+    def timing(self) -> Iterator[None]:
+        """The time inside counts once, though these may nest."""
+        before, start = self.seconds, perf_counter()
+        try:
+            yield
+        finally:
+            self.seconds = before + perf_counter() - start

@@ -1,0 +1,211 @@
+# cython: annotation_typing=False, binding=True
+"""Cuts a capture at its graph breaks, and decides what becomes of a replay that stops at one.
+
+A capture runs nothing, so it goes on with the result that each break gave in the warm-up.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from infinirt_core.libraries.torch.capture.breaks import EagerStep, Mismatch, Stage, Stages, Step
+from infinirt_core.libraries.torch.capture.host import HostWatch
+from infinirt_core.libraries.torch.capture.outlines import (
+    NoOutline,
+    made_from,
+    outline_of,
+    with_other_tensors,
+)
+from infinirt_core.libraries.torch.capture.resume import Resumption, Skipped
+from infinirt_core.libraries.torch.capture.warm_up import OpLog
+from infinirt_core.libraries.torch.capture.watch import Operation, locate
+from infinirt_core.libraries.torch.settings import in_modes, modes_and_others
+from infinirt_core.libraries.torch.storages import Storage, tensors_in
+from infinirt_core.plugin.arrays import Divergence, Run
+from infinirt_core.plugin.errors import StateError, Uncapturable
+
+
+class BreakWatch(HostWatch):
+    def expect_breaks(self, run: Run, op_log: OpLog) -> None:
+        self.stages, self._findings = Stages(), op_log.breaks[::-1]
+        self._op_log, self._settings = op_log, modes_and_others()
+        # Up to the last break, what a plain call would skip, and what that has done.
+        self._skipped: list[Skipped] = []
+        self._written: set[int] = set()
+        self._has_effects = False
+        self._no_resumption = "is padded to a bucket" if run.is_padded else ""
+        self.follow_host(run.watch_natives)
+
+    def make_call(self, run: Run) -> Any:
+        try:
+            return run.call()
+        finally:
+            self.undo_draws()
+
+    def can_cut(self) -> bool:
+        return False
+
+    def cut(self, run_stage: Callable[[Any], None]) -> None:
+        """Have each replay call this, after all the work so far and before the rest."""
+        raise NotImplementedError
+
+    def note_answer(self, answer: bool) -> bool:
+        if self._findings:
+            self._skipped.append(Skipped(None, outline_of(answer, (), [], False), []))
+        return answer
+
+    def perform(self, operation: Operation) -> Any:
+        if not self._findings:
+            return super().perform(operation)
+        before = [each.untyped_storage().data_ptr() for each in operation.tensors]
+        shapes = [each.shape for each in operation.written]
+        result, made = super().perform(operation), []  # type: ignore[var-annotated]
+        try:
+            outline = outline_of(result, operation.tensors, made, False)
+        except NoOutline:
+            outline, self._no_resumption = None, f"has {operation.label} make a tensor that is not plain"
+        if shapes != [each.shape for each in operation.written][: len(shapes)] and operation.schema:
+            self._no_resumption = f"has {operation.label} resize a tensor"
+        self._skipped.append(Skipped(operation.kind, outline, before + [each.data_ptr() for each in made]))
+        self._written.update([each.untyped_storage().data_ptr() for each in operation.written])
+        self._has_effects |= bool(operation.opaque) and not (operation.schema and operation.schema.is_aten)
+        return result
+
+    def interrupt(self, operation: Operation, what: str) -> Any:
+        finding = self._findings[-1] if self._findings else None
+        shapes = [each.shape for each in operation.tensors]
+        if finding is None or finding.kind is not operation.kind or finding.shapes != shapes:
+            return self.decline(
+                f"{what}, which it did not do with these shapes in the warm-up", operation.run
+            )
+        if not self.can_cut():
+            return self.decline(f"{what}, after it has used another stream", operation.run)
+        results, where = [], locate()[0]
+
+        def add_stage() -> Any:
+            storages: list[Storage] = []
+            results.append(made_from(finding.outline, operation.tensors, storages))
+            self.stages.all.append(
+                Stage([step := self._step_for(operation, what, finding.outline, storages)])
+            )
+            step.what = f"{where}: {what}"
+            run_stage: Any = partial(self.stages.run, len(self.stages.all) - 1)
+            run_stage.__name__ = operation.label
+            self.cut(run_stage)
+            return [each for each in tensors_in(results) if each.device == self.device]
+
+        self.perform(replace(operation, run=partial(add_stage)))
+        self._findings.pop()
+        self._note_break(operation, finding.outline, results[0], finding.drawn)
+        return results.pop()
+
+    def _step_for(self, operation: Operation, what: str, outline: Any, storages: list[Storage]) -> Step:
+        # The call may yet write to a tensor on the host.
+        given = [each if each.device == self.device else each.clone() for each in operation.tensors]
+        self.stages.kept += [each for each in given if each.device != self.device]
+        call = with_other_tensors(operation.run, operation.tensors)
+        parts = what, call, given, outline, storages, self.device.type != "cpu"
+        try:
+            if operation.state is None:
+                return Step(*parts)
+            step = EagerStep(*parts)
+        except NoOutline:
+            return self.decline(f"{what}, and takes a tensor that is not plain", operation.run)  # type: ignore[no-any-return]
+        step.state, (modes, others) = operation.state, modes_and_others()
+        if others != self._settings[1]:
+            self.decline(
+                f"{what}, and is called under a setting that the graphed call has changed", operation.run
+            )
+        if modes != self._settings[0]:
+            step.modes = partial(in_modes, *modes)
+        return step
+
+    def _note_break(self, operation: Operation, outline: Any, result: Any, drawn: int) -> None:
+        outline_of(result, operation.tensors, made := [], False)  # type: ignore[var-annotated]
+        storages = [each.untyped_storage() for each in operation.tensors] + made
+        self._skipped[-1] = Skipped(operation.kind, outline, [each.data_ptr() for each in storages])
+        stage = self.stages.all[-1]
+        stage.position, stage.drawn = len(self._skipped), drawn
+        stage.written, self._written = frozenset(self._written), set()
+        stage.has_effects = self._has_effects
+
+    def finish_breaks(self, is_temporary: Callable[[int], bool], has_unseen_work: bool) -> Breaks | None:
+        stages, op_log = self.stages, self._op_log
+        if len(stages.all) == 1 and not stages.all[0].steps:
+            return None
+
+        def is_scratch(address: int) -> bool:
+            return not address or address in self.inputs or is_temporary(address)
+
+        on_device = (
+            [*op_log.generators, _default_generator(self.device)] if op_log.draws and stages.all[1:] else []
+        )
+        stages.generators += [each for each in on_device if each.device.type == "cpu"]
+        on_device = [each for each in on_device if each.device.type != "cpu"]
+        obstacle = self._no_resumption or "has work that no watch sees" * has_unseen_work
+        obstacle = obstacle or "draws from a generator of its own" * (len(on_device) > 1)
+        has_effects = has_unseen_work
+        for number, stage in enumerate(stages.all):
+            has_effects = has_effects or stage.has_effects or not all(map(is_scratch, stage.written))
+            stage.has_effects = has_effects and number > 0
+            for step in stage.steps:
+                step.finish(is_scratch)
+                if isinstance(step, EagerStep):
+                    step.needs_sole_result = not obstacle
+                elif stage.has_effects and obstacle:
+                    raise Uncapturable(f"{step.what}, after a write, in a call that {obstacle}")
+        skipped = [
+            Skipped(kind, outline, [address * is_temporary(address) for address in addresses])
+            for kind, outline, addresses in self._skipped[
+                : stages.all[-1].position * stages.all[-1].has_effects
+            ]
+        ]
+        return Breaks(self.device, stages, skipped, on_device, obstacle)
+
+
+class Breaks:
+    """`generators` are the device's that the graph draws from. `obstacle` says why no call can be resumed."""
+
+    def __init__(
+        self, device: Any, stages: Stages, skipped: list[Skipped], generators: list[Any], obstacle: str
+    ) -> None:
+        self._device, self._stages, self._skipped = device, stages, skipped
+        self._generators, self._obstacle = generators, obstacle
+
+    def replay(self, launch: Callable[[], object]) -> Divergence | None:
+        offsets = [each.get_offset() for each in self._generators]
+        try:
+            self._stages.run(0)
+            launch()
+        except Mismatch as mismatch:
+            return self._divergence(mismatch.with_traceback(None), offsets)
+        return None
+
+    def _divergence(self, mismatch: Mismatch, offsets: list[int]) -> Divergence:
+        stages, cause = self._stages, mismatch.step.what
+        number, reason = len(stages.states) - 1, f"{cause}, and {mismatch.found}"
+        stage = stages.all[number]
+        if stage.has_effects and self._obstacle:
+            if mismatch.error is not None:
+                raise mismatch.error
+            raise StateError(
+                f"{reason}. Only its tensors' values may change, in a call that {self._obstacle}"
+            )
+        stages.rewind(0)
+        for generator, offset in zip(self._generators, offsets, strict=True):
+            generator.set_offset(offset + stage.drawn * stage.has_effects)
+        if not stage.has_effects:
+            return Divergence(cause, reason, None)
+        after = {stages.all[each].position: partial(stages.rewind, each) for each in range(1, number + 1)}
+        last_result = mismatch.result if mismatch.step is stage.steps[0] else None
+        resumption = Resumption(self._device, self._skipped[: stage.position], after, last_result)  # type: ignore[arg-type]
+        return Divergence(cause, reason, resumption.finish)
+
+
+def _default_generator(device: Any) -> Any:
+    return torch.default_generator if device.type == "cpu" else torch.cuda.default_generators[device.index]

@@ -1,0 +1,157 @@
+# cython: annotation_typing=False, binding=True
+"""Describes a result without its device's values, so that it can be compared, and made again."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from ctypes import memmove, string_at
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from infinirt_core.libraries.torch.storages import Storage, Tensor, is_dense
+
+# A larger result on the host is data, which the next call will not repeat.
+MOST_HOST_BYTES = 4096
+
+
+class NoOutline(Exception):
+    """The result has a tensor that cannot be made from its layout."""
+
+
+class Layout(NamedTuple):
+    """`offset` counts elements from the start of a storage, or of another tensor."""
+
+    dtype: Any
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    def over(self, storage: Storage, start: int = 0) -> Tensor:
+        """`start` is a byte of the storage to count from."""
+        blank = torch.empty(0, dtype=self.dtype, device=storage.device)
+        return blank.set_(storage, start // self.dtype.itemsize + self.offset, self.shape, self.strides)
+
+
+@dataclass(slots=True)
+class _Given:
+    """One of the arguments, or with a `layout`, a view of it."""
+
+    place: int
+    layout: Layout | None
+
+
+@dataclass(slots=True)
+class _New:
+    """A tensor on the result's storage of that `number`."""
+
+    number: int
+    layout: Layout
+    device: Any
+    nbytes: int
+    contents: bytes | None
+
+
+@dataclass(slots=True)
+class _Constant:
+    key: object
+    value: object = field(compare=False)
+
+
+def layout_of(tensor: Tensor, start: int = 0) -> Layout:
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and is_dense(tensor)
+    if not is_plain or tensor.is_conj() or tensor.is_neg() or tensor.is_quantized:
+        raise NoOutline
+    offset = tensor.storage_offset() - start // tensor.element_size()
+    return Layout(tensor.dtype, offset, tuple(tensor.shape), tensor.stride())
+
+
+def start_of(tensor: Tensor) -> int:
+    """Its first byte in its storage."""
+    return int(tensor.storage_offset() * tensor.element_size())
+
+
+def outline_of(value: Any, given: Sequence[Tensor], storages: list[Storage], by_value: bool) -> Any:
+    """It adds the new storages to `storages`. With `by_value`, the bytes of those on the host count."""
+    if isinstance(value, (list, tuple)):
+        items = [outline_of(each, given, storages, by_value) for each in value]
+        return items if isinstance(value, list) else tuple(items)
+    if not isinstance(value, torch.Tensor):
+        # Text tells the zeros apart, and makes a NaN equal itself.
+        return _Constant(repr(value) if type(value) in (float, complex) else value, value)
+    layout, storage = layout_of(value), value.untyped_storage()
+    for place, each in enumerate(given):
+        if each is value:
+            return _Given(place, None)
+    for place, each in enumerate(given):
+        if each.untyped_storage() is storage:
+            return _Given(place, layout_of(value, start_of(each)))
+    if value.requires_grad or (by_value and value.is_cpu and storage.nbytes() > MOST_HOST_BYTES):
+        raise NoOutline
+    if storage not in storages:
+        storages.append(storage)
+    contents = string_at(storage.data_ptr(), storage.nbytes()) if by_value and value.is_cpu else None
+    return _New(storages.index(storage), layout, storage.device, storage.nbytes(), contents)
+
+
+def made_from(outline: Any, given: Sequence[Tensor], storages: list[Storage]) -> Any:
+    """A result with that outline. Each storage that `storages` lacks is allocated, and added to it."""
+    if type(outline) is _Constant:
+        return outline.value
+    if type(outline) is _Given:
+        base, layout = given[outline.place], outline.layout
+        return base if layout is None else layout.over(base.untyped_storage(), start_of(base))
+    if type(outline) is not _New:
+        return type(outline)([made_from(each, given, storages) for each in outline])
+    if outline.number == len(storages):
+        storages.append(
+            torch.empty(outline.nbytes, dtype=torch.uint8, device=outline.device).untyped_storage()
+        )
+        if outline.contents:
+            memmove(storages[-1].data_ptr(), outline.contents, outline.nbytes)
+    return outline.layout.over(storages[outline.number])
+
+
+def describe(outline: Any) -> str:
+    if type(outline) is _Constant:
+        return repr(outline.value)
+    if type(outline) is _Given:
+        return "an argument"
+    if type(outline) is not _New:
+        return ", ".join(filter(None, map(describe, outline)))
+    if outline.contents is None:
+        return f"shape {outline.layout.shape}"
+    return f"{made_from(outline, (), [None] * outline.number).tolist()!s:.60}"
+
+
+def is_truth(outline: Any) -> bool:
+    return type(outline) is _Constant and type(outline.value) is bool
+
+
+@dataclass(slots=True)
+class _Slot:
+    place: int
+
+
+def with_other_tensors(run: Any, tensors: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], Any]:
+    """Return what makes a `partial`'s call with others in the place of `tensors`, which it does not keep."""
+    slots = {id(each): _Slot(place) for place, each in enumerate(tensors)}
+    args, values = (
+        _mapped(lambda each: slots.get(id(each), each), each) for each in (run.args, [*run.keywords.values()])
+    )
+    return partial(_call, run.func, args, tuple(run.keywords), values)
+
+
+def _call(function: Any, args: Any, names: tuple[str, ...], values: Any, tensors: Sequence[Tensor]) -> Any:
+    def fill(each: Any) -> Any:
+        return tensors[each.place] if type(each) is _Slot else each
+
+    return function(*_mapped(fill, args), **dict(zip(names, _mapped(fill, values), strict=True)))
+
+
+def _mapped(function: Callable[[Any], Any], values: Any) -> Any:
+    return type(values)(
+        [_mapped(function, each) if type(each) in (list, tuple) else function(each) for each in values]
+    )

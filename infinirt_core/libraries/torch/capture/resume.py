@@ -1,0 +1,79 @@
+# cython: annotation_typing=False, binding=True
+"""Finishes a call whose replay has made writes, and has then met a result that it was not captured for.
+
+The function runs from its start, and the operations that the replay has done are skipped. At the break, the
+tensors that Python still has are filled from the graph's memory, and the rest is a plain call.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+from infinirt_core.libraries.torch import compat
+from infinirt_core.libraries.torch.capture.kernels import showing_launches
+from infinirt_core.libraries.torch.capture.outlines import made_from
+from infinirt_core.libraries.torch.capture.schemas import Schema
+from infinirt_core.libraries.torch.capture.watch import Operation, Watch, fit_for_capture, locate
+from infinirt_core.libraries.torch.storages import Storage, Tensor
+from infinirt_core.plugin.errors import StateError
+
+
+class Skipped(NamedTuple):
+    """A captured operation. `addresses` are of its tensors' storages, and then of its result's new ones."""
+
+    kind: object
+    outline: Any
+    addresses: list[int]
+
+
+class Resumption(Watch):
+    """`after` has what to do once so many operations are skipped. `last_result` gives the break's, if any."""
+
+    follows_host = True
+
+    def __init__(
+        self,
+        device: Any,
+        skipped: Sequence[Skipped],
+        after: dict[int, Callable[[], None]],
+        last_result: Callable[[Sequence[Tensor]], Any] | None,
+    ) -> None:
+        super().__init__(device)
+        self._skipped, self._after, self._last_result, self._count = skipped, after, last_result, 0
+        self._sources: WeakKeyDictionary[Storage, int] = WeakKeyDictionary()
+
+    def finish(self, call: Callable[[], Any]) -> Any:
+        with fit_for_capture(), showing_launches(), self.watching():
+            result = call()
+        if self._count < len(self._skipped):
+            self.decline("it returned", call)
+        return result
+
+    def decline(self, what: str, run: Callable[[], Any]) -> Any:
+        raise StateError(f"{locate()[0]}: a call left the path that its replay had taken: {what}")
+
+    def obstacle_to(self, operation: Operation, schema: Schema) -> str:
+        return ""
+
+    def interrupt(self, operation: Operation, what: str) -> Any:
+        return self.perform(operation)
+
+    def perform(self, operation: Operation) -> Any:
+        kind, outline, addresses = self._skipped[self._count]
+        if kind is not operation.kind and kind is not None:
+            self.decline(f"it ran {operation.label}", operation.run)
+        self._count += 1
+        is_last, made = self._count == len(self._skipped), []  # type: ignore[var-annotated]
+        last_result = self._last_result if is_last else None
+        result = None if last_result else made_from(outline, operation.tensors, made)
+        storages = [each.untyped_storage() for each in operation.tensors] + made
+        self._sources.update([pair for pair in zip(storages, addresses, strict=False) if pair[1]])
+        if self._count in self._after:
+            self._after[self._count]()
+        if is_last:
+            self.is_watching = False
+            for storage, address in list(self._sources.items()):
+                storage.copy_(compat.storage_at(address, storage.device, storage.nbytes()))
+        return last_result(operation.tensors) if last_result else result

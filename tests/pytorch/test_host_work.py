@@ -1,0 +1,132 @@
+"""Host tensors in a graphed call. Only copies give the results, so these also run over the stand-in driver."""
+
+import numpy as np
+import pytest
+import torch
+
+import infinirt_core as rt
+from tests.pytorch.support import counts, reasons
+
+pytestmark = pytest.mark.usefixtures("cuda")
+
+
+def device(*values, dtype=None):
+    return torch.tensor(values, dtype=dtype).cuda()
+
+
+def compare(function, times=8, between=lambda number: None):
+    graphed, runs = rt.graphed(function), []
+    for call in (function, graphed):
+        torch.manual_seed(0)
+        results = [(between(number), call(device(1.0, 2.0)).tolist()) for number in range(times)]
+        runs.append((results, torch.rand(2).tolist()))
+    assert runs[1] == runs[0], reasons(graphed)
+    return graphed
+
+
+def test_draws_on_the_host_are_made_again_and_uploaded():
+    generator = torch.Generator()
+
+    def noise(x):
+        total = torch.ones(2)
+        total += torch.randn(2, generator=generator) * torch.rand([])
+        return total.to(x.device)
+
+    graphed = compare(noise, between=lambda number: number or generator.manual_seed(1).initial_seed())
+    assert counts(graphed) == (1, 7, 1), reasons(graphed)
+
+
+def test_a_draw_that_python_tests_is_drawn_once_whichever_way_it_falls():
+    graphed = compare(lambda x: device(0.0, 0.0) if torch.rand([]) < 0.15 else x.clone(), 40)
+    assert graphed.stats().replays > 25, reasons(graphed)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda drawn: drawn.tolist()[0],
+        lambda drawn: float(drawn.numpy()[0]),
+        lambda drawn: float(np.asarray(drawn)[0]),
+        lambda drawn: float(torch.tensor([drawn[0]])),
+        lambda drawn: drawn[0].item(),
+        lambda drawn: len(torch.arange(9).tensor_split((drawn * 9).long())[0]) * 1.0,
+    ],
+)
+def test_no_way_of_reading_a_draw_goes_unseen(read):
+    compare(lambda x: device(read(torch.rand(1))))
+
+
+@pytest.mark.parametrize("length", [10, 100_000])
+def test_a_table_on_the_host_is_followed(length):
+    table = torch.arange(float(length))
+    refill = lambda number: table.data.fill_(number // 4)[0].item()
+    graphed = compare(lambda x: (table[2:4] * 2).to(x.device), between=refill)
+    assert counts(graphed)[:2] == ((2, 6) if length == 10 else (1, 7)), reasons(graphed)
+
+
+def test_numpys_memory_is_read_when_the_call_reads_it():
+    def twice(x):
+        array = np.ones(2, "float32")
+        shared = torch.from_numpy(array)
+        first = shared.to(x.device)
+        array += 1
+        x[:1], x[1:] = first[:1], shared.to(x.device)[:1]
+        return x
+
+    assert compare(twice).stats().replays
+
+
+def test_a_write_to_the_programs_host_tensor_keeps_the_call_eager():
+    count = torch.zeros(2)
+    graphed = compare(lambda x: count.add_(1).cuda(), between=lambda number: number or count.zero_().numel())
+    assert "changes a tensor on the CPU" in reasons(graphed)
+
+
+def test_values_that_are_read_back_guard_what_follows():
+    state = device(0.0, 0.0)
+
+    def step(sizes, x):
+        kept = x.clone()
+        state.copy_(kept)
+        first, second = sizes.clone().tolist()
+        return kept[:first].clone() if sizes[1].clone().item() == second else None
+
+    graphed = rt.graphed(step)
+    for number, first in enumerate([1, 1, 1, 1, 2, 1]):
+        result = graphed(device(first, 5), device(number, -number, dtype=torch.float32))
+        assert (result.tolist(), state.tolist()) == ([number, -number][:first], [number, -number])
+    assert counts(graphed) == (1, 3, 3), reasons(graphed)
+
+
+def test_a_replay_that_stops_leaves_the_devices_generator_as_a_plain_call_does():
+    state = device(0.0)
+
+    def step(x, writes):
+        torch.rand_like(x)
+        if writes:
+            state.copy_(x)
+        if x.view(torch.bool)[3].clone():
+            torch.rand(5000, device=x.device)
+        return torch.rand_like(x)
+
+    for writes in (False, True):
+        offsets = []
+        for call in (step, graphed := rt.graphed(step)):
+            torch.manual_seed(0)
+            for value in (1.0, 1.0, 1.0, 0.0, 1.0):
+                call(device(value), writes)
+                offsets.append(torch.cuda.default_generators[0].get_offset())
+        assert offsets[5:] == offsets[:5] and graphed.stats().replays == 3, reasons(graphed)
+
+
+def test_an_eager_function_runs_between_two_graphs():
+    seen = []
+
+    @rt.eager
+    def swap(x):
+        seen.append(x.tolist())
+        return device(*seen[-1][::-1])
+
+    graphed = rt.graphed(lambda x: swap(x.clone()).clone())
+    assert [graphed(device(each, 0.0)).tolist() for each in range(6)] == [[0, each] for each in range(6)]
+    assert len(seen) == 6 and graphed.stats().replays == 3 and "3 parts" in graphed.explain()
