@@ -1,9 +1,12 @@
 """Times contenders side by side, and reports ours against the best peer."""
 
 import asyncio
+import ctypes
 import fcntl
 import math
+import multiprocessing
 import os
+import sys
 import tempfile
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -30,6 +33,7 @@ class Result:
     others: dict = field(default_factory=dict)
     limit: float | None = None
     unit: str = "µs"
+    note: str = ""
 
     @property
     def best_peer(self):
@@ -55,7 +59,8 @@ class Result:
             line += "" if self.target is None else f"  target {self.target:g}{' MISSED' * self.missed}"
         rest = {"floor": self.floor, **self.others, **self.peers}
         shown = [f"{name} {time:.4g}" for name, time in rest.items() if time and name != self.best_peer]
-        return line + (f"  ({', '.join(shown)})" if shown else "")
+        line += f"  ({', '.join(shown)})" if shown else ""
+        return f"{line}\n    {self.note}" if self.note else line
 
 
 @contextmanager
@@ -65,6 +70,19 @@ def alone(is_wanted=True):
         if is_wanted:
             fcntl.flock(file, fcntl.LOCK_EX)
         yield
+
+
+def forking(needs_gpu):
+    """A context whose processes inherit this one's imports, unless one of those has started CUDA."""
+    context = multiprocessing.get_context("fork")
+    if needs_gpu:
+        probe = context.Process(target=lambda: sys.exit(ctypes.CDLL("libcuda.so.1").cuInit(0)))
+        probe.start()
+        probe.join()
+        if probe.exitcode:
+            print("CUDA does not start after a fork, so each process imports its own packages.", flush=True)
+            return multiprocessing.get_context("spawn")
+    return context
 
 
 def race(contenders, rounds, count=1, settle=lambda: None):
