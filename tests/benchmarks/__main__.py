@@ -16,7 +16,7 @@ from pathlib import Path
 from tests.benchmarks.harness import Result, alone
 
 CPU_SUITES = ["cpu", "cpu-kernels", "cpu-decode", "growth", "startup", "operations", "inside", "triton"]
-GPU_SUITES = ["calls", "capture", "replay", "serving", "emulated", "transfers", "decode", "models"]
+GPU_SUITES = ["calls", "capture", "replay", "serving", "emulated", "transfers", "decode", "models", "jobs"]
 MARK = "result "
 
 
