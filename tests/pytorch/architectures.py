@@ -354,7 +354,7 @@ def main():
         peer = {None: "", True: "torch.cuda.graph captures it; ", False: "torch.cuda.graph fails; "}[
             is_captured
         ]
-        print(f"{name:<36}{verdict:<10}{peer}{note}", flush=True)
+        print(f"{name:<35} {verdict:<9} {peer}{note}", flush=True)
         counts[verdict] += 1
         if is_captured:
             captured[name] = verdict

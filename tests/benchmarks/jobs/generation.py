@@ -46,7 +46,9 @@ def serving(env, model, batch=1, **options):
 @generation(4)
 def greedy(env):
     """Qwen3-0.6B."""
-    return serving(env, env.graphed(decoder(env, "qwen3", QWEN3)))
+    model = decoder(env, "qwen3", QWEN3)
+    model.get_input_embeddings().weight.normal_()  # Small ones drown in so many layers, and one token repeats.
+    return serving(env, env.graphed(model))
 
 
 @generation()

@@ -16,7 +16,7 @@ def mlp(env, *sizes):
     return nn.Sequential(*layers[:-1]).to(env.place)
 
 
-@job(400)
+@job(800)
 def ppo_rollout(env):
     """A categorical policy for 16 environments, whose actions go to the host."""
     actor, critic = mlp(env, 8, 64, 64, 4), mlp(env, 8, 64, 64, 1)
@@ -34,7 +34,7 @@ def ppo_rollout(env):
     return serve, lambda: (env.randn(16, 8),)
 
 
-@job(400)
+@job(800)
 def sac_rollout(env):
     """A squashed Gaussian policy."""
     actor = mlp(env, 17, 256, 256, 12)
@@ -211,7 +211,7 @@ def molecules(env):
     return serve, lambda: (Batch.from_data_list([molecule(env.between(10, 30)) for _ in range(8)]),)
 
 
-@job(200, "transformers.audio_utils")
+@job(400, "transformers.audio_utils")
 def log_mel(env):
     """Whisper's front end, on a second of a stream."""
     from transformers.audio_utils import mel_filter_bank
@@ -228,7 +228,7 @@ def log_mel(env):
     return features, lambda: (env.randn(16000),)
 
 
-@job(200, "torchaudio")
+@job(400, "torchaudio")
 def keyword_spotter(env):
     """torchaudio's resampling and MFCCs, then a small convolutional network."""
     from torchaudio.transforms import MFCC, Resample

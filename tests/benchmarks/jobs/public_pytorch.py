@@ -71,7 +71,7 @@ class RowReader(nn.Module):
         return self.head(self.lstm(images.reshape(-1, 28, 28))[0][:, -1])
 
 
-@job(200)
+@job(400)
 def mnist_rnn(env):
     """`mnist_rnn`: its test loop."""
     return evaluating(env, env.graphed(RowReader().to(env.place).eval()))
@@ -99,7 +99,7 @@ def siamese_network(env):
     return lambda *pair: model(*pair).cpu(), lambda: [env.randn(env.size(64, 2), 1, 28, 28) for _ in range(2)]
 
 
-@job(200)
+@job(400)
 def mnist(env):
     """`mnist`: its test loop."""
     layers = [
@@ -155,7 +155,7 @@ class ActorCritic(nn.Module):
         return self.actor(hidden).softmax(-1), self.critic(hidden)
 
 
-@job(400)
+@job(800)
 def reinforcement_learning(env):
     """`reinforcement_learning`: the choice of an action in `actor_critic.py`."""
     model = env.graphed(ActorCritic().to(env.place))

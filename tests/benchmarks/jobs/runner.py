@@ -1,5 +1,6 @@
 """Runs each job's contenders in processes of their own, compares their results, and times them in turn."""
 
+import gc
 import multiprocessing
 import os
 import sys
@@ -249,7 +250,7 @@ def reason_to_skip(job, is_emulated):
             import_module(module)
     except (ImportError, OSError, RuntimeError) as error:
         return str(error).partition("\n")[0]
-    return None
+    return None if is_emulated or sys.modules["torch"].cuda.is_available() else "PyTorch sees no GPU"
 
 
 def run(names=(), is_emulated=False, requests=None, together=None, limit=90):
@@ -261,8 +262,9 @@ def run(names=(), is_emulated=False, requests=None, together=None, limit=90):
             print(f"{job.module}/{job.name}: skipped, {reason}", flush=True)
         else:
             jobs.append(job)
-    # A program of CuPy's has not imported PyTorch.
-    forks, spawns = forking(not is_emulated), multiprocessing.get_context("spawn")
+    gc.collect()  # Otherwise the imports leave a full collection due, in some contender's round.
+    forks = forking(not is_emulated and not all(job.is_cupy for job in jobs))
+    spawns = multiprocessing.get_context("spawn")  # A program of CuPy's has not imported PyTorch.
     together = together or max(len(os.sched_getaffinity(0)) // 2, 1)
     for first in range(0, len(jobs), together):
         with ExitStack() as stack:
@@ -275,6 +277,12 @@ def run(names=(), is_emulated=False, requests=None, together=None, limit=90):
             for race in races:
                 yield from race.results()
             failed += [race.job.name for race in races if race.failure]
-    yield Result(f"jobs: the time to run {len(jobs)}", perf_counter() - start, {}, unit="s")
+    yield Result(
+        f"jobs: the time to run {len(jobs)}",
+        perf_counter() - start,
+        {},
+        limit=None if is_emulated else 180,
+        unit="s",
+    )
     if failed:
         sys.exit(f"Failed: {', '.join(failed)}")
