@@ -20,6 +20,7 @@ class _Pause(NamedTuple):
     calls: int
     end: float
     failures: int
+    seconds: float
     reason: Any
 
 
@@ -70,18 +71,23 @@ class Backoff:
     def last_reason(self, key: object) -> Any:
         return self._pauses[key].reason if key in self._pauses else ""
 
-    def failures(self, key: object) -> int:
-        return self._pauses[key].failures if key in self._pauses else 0
+    def has_lasting_failure(self, key: object) -> bool:
+        """A first one that counted no time may be of set-up."""
+        pause = self._pauses.get(key)
+        return pause is not None and (pause.failures > 1 or pause.seconds > 0)
 
     def begin(self, key: object, reason: Any, seconds: float = 0.0) -> None:
         """A try of so many seconds has failed. Its call is the first of a pause, which doubles each time.
 
         Other keys pause too, once two tries in a row have failed.
         """
-        failures, self._failures = self.failures(key) + 1, self._failures + 1
+        failures = self._pauses[key].failures + 1 if key in self._pauses else 1
+        self._failures += 1
         length, owed = 1 << min(failures - 1, 30), min(RETRY_PRICE * seconds, _MOST_OWED_SECONDS)
         self._pause_end = self._plain_seconds + owed * (self._failures > 1)
-        pause = _Pause(min(length, _LONGEST_PAUSE) - 1, self._plain_seconds + owed * length, failures, reason)
+        pause = _Pause(
+            min(length, _LONGEST_PAUSE) - 1, self._plain_seconds + owed * length, failures, seconds, reason
+        )
         _below(self._pauses, _MOST_KEYS)[key] = pause
 
     def give_up(self, key: object, reason: Any) -> None:

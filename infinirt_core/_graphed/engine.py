@@ -22,7 +22,7 @@ from infinirt_core._graphed import reasons
 from infinirt_core._graphed.arguments.call import Call
 from infinirt_core._graphed.arguments.pytree import end_trial, leaves_of, tensors_in
 from infinirt_core._graphed.arrays import LibraryArrays, memory_of
-from infinirt_core._graphed.attempt import CHANGES_STATE, Attempt, Options, OtherRoute, settled
+from infinirt_core._graphed.attempt import Attempt, Options, OtherRoute, settled
 from infinirt_core._graphed.backoff import Backoff
 from infinirt_core._graphed.buckets.fit import Buckets, Fit
 from infinirt_core._graphed.buckets.shapes import Outline, ResultShapes, Uncuttable
@@ -156,13 +156,7 @@ class Engine(PlainCalls):
         """Return what is new about a call. It raises `Uncapturable` unless a try has been paid for."""
         backoff, key = self.backoff, call.key
         failure = backoff.last_reason(key)
-        if (
-            self.options.is_strict
-            and failure
-            and (backoff.failures(key) > 1 or CHANGES_STATE not in str(failure))
-        ):
-            raise Uncapturable(failure)
-        if backoff.take_turn(key):
+        if backoff.take_turn(key) or (self.options.is_strict and backoff.has_lasting_failure(key)):
             raise Uncapturable(failure)
         if failure:
             return reasons.obstacle(failure)
@@ -170,7 +164,9 @@ class Engine(PlainCalls):
         state = novelty and novelty.state
         is_back = (novelty is None or state is not None) and backoff.has_seen(key, state)
         novelty = (
-            replace(reasons.WAITING, state=state) if is_back else novelty or self._outlines.compare(call)
+            replace(reasons.WAITING, state=state)
+            if is_back
+            else novelty or self._outlines.compare(call, self.tally.captures > 0)
         )
         is_owed = not backoff.has_paid(key, state, self.replays)
         if is_owed and (not self.options.is_strict or self.tally.is_lasting(novelty)):

@@ -95,7 +95,7 @@ class Outlines:
     def __init__(self) -> None:
         self._last: dict[str, tuple[str, object, str]] | None = None
 
-    def compare(self, call: Call) -> Reason:
+    def compare(self, call: Call, has_captured: bool) -> Reason:
         before, self._last = self._last, _outline(call)
         if before is None:
             return FIRST_CALL
@@ -103,6 +103,8 @@ class Outlines:
             now, earlier = (each.get(name, ("left out", None, "")) for each in (self._last, before))
             if now[:2] != earlier[:2]:
                 return _difference(name, now[0], earlier[0], now[2] or "pass the same arguments each time")
+        if not has_captured:
+            return WARM_UP
         cause = f"{calling_line()}: its graph was dropped, with something that it used or to make room"
         return varying(cause, f"{cause}; keep its tensors, and write to them in place")
 

@@ -75,7 +75,9 @@ def uploads_beside_downloads(cpu, count):
 
 
 def budgeted_cache(cpu, count):
-    step = rt.graphed(lambda stream, x, tag: stream.fill(x, 1), max_graphs=count, max_bytes=count << 8)
+    step = rt.graphed(
+        lambda stream, x, tag: stream.fill(x, 1), max_graphs=count, max_bytes=count << 8, strict=True
+    )
     stream, x = cpu.stream(), cpu.zeros(4)
     return seconds(lambda: [step(stream, x, tag) for tag in range(count)])
 

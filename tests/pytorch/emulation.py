@@ -1,6 +1,7 @@
 """Stands in for a GPU, so that all of `graphed` but the native capture runs on the CPU."""
 
 from functools import partial
+from types import FunctionType
 from weakref import ref
 
 import pytest
@@ -22,8 +23,15 @@ def install(patch=None):
     """From now on, or until `patch` is undone, PyTorch's CPU tensors are captured and replayed."""
     emulated, patch = EmulatedGpu(), patch or pytest.MonkeyPatch()
     patch.setattr(gpu, "gpu_for", lambda tensors, open_backend: emulated)
-    patch.setattr(Watch, "dispatch", _dispatch_with_uploads)
-    patch.setattr(torch.Tensor, "tolist", _download, raising=False)
+    patch.setattr(Watch, "dispatch", _as_machinery(_dispatch_with_uploads))
+    patch.setattr(torch.Tensor, "tolist", _as_machinery(_download), raising=False)
+    # A tape is slower than the plain call.
+    patch.setattr("infinirt_core._graphed.engine.race_for", lambda *arguments: None)
+
+
+def _as_machinery(function):
+    """Reasons never name its lines."""
+    return FunctionType(function.__code__, globals() | {"__name__": gpu.__name__})
 
 
 def _dispatch_with_uploads(watch, op, types, args, kwargs):
@@ -38,7 +46,7 @@ def _download(tensor):
     """`tolist` reads a CPU tensor with no operation that a watch could see."""
     if not torch._C._len_torch_dispatch_stack():
         return _TOLIST(tensor)
-    return [_download(each) for each in tensor] if tensor.ndim else tensor.item()
+    return [each.tolist() for each in tensor] if tensor.ndim else tensor.item()
 
 
 class Tape(Watch):

@@ -290,3 +290,17 @@ def test_graphed_submodules_go_with_their_model(place):
         assert weight() is None and graphed.stats().graphs == 0
     finally:
         gc.enable()
+
+
+def test_a_strict_model_raises_with_the_line_and_both_values(place):
+    graphed = rt.graphed(lambda x: x * x.max().item(), strict=True)
+    for value in (1.0, 2.0):
+        graphed(torch.full((2,), value, device=place))
+    with pytest.raises(rt.StateError, match=r"test_breaks\.py:\d+: .* gave 2\.0, and 1\.0 before"):
+        graphed(torch.ones(2, device=place))
+
+
+def test_a_copied_configuration_does_not_stop_a_replay(place):
+    config = {"sizes": (1, 2)}
+    make = lambda: ((lambda x: x * copy.deepcopy(config)["sizes"][1]), ())
+    assert counts(compare(make, signed(place, [1] * 3))) == (1, 2, 1)

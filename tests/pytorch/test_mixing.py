@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import infinirt_core as rt
+from infinirt_core.libraries.torch import backend
 from tests.support import run_script
 
 
@@ -95,4 +96,25 @@ def test_the_compile_backend_is_registered_and_keeps_its_inputs_in_order(monkeyp
     monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", lambda module, inputs, **_: module.forward)
     model, x = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4)).eval(), torch.randn(2, 4)
     compiled = torch.compile(model, backend="infinirt")
+    before = backend.stats().eager
     assert all(torch.equal(compiled(x), model(x)) for _ in range(3))
+    assert backend.stats().eager == before + 3 and "runs on the CPU" in " ".join(backend.stats().reasons)
+    strict = torch.compile(lambda x: model(x), backend="infinirt", options={"strict": True})
+    with pytest.raises(rt.StateError, match="runs on the CPU"):
+        for _ in range(3):
+            strict(x)
+
+
+def test_an_eager_function_ends_a_compiled_graph_too(place):
+    seen = []
+    note = rt.eager(lambda x: seen.append(x.sum().item()))
+    graphed = rt.graphed(torch.compile(lambda x: (note(x + 1), x * 2)[1], backend="eager"))
+    assert [graphed(torch.full((1,), 1.0 * each, device=place)).item() for each in range(6)] == [
+        0,
+        2,
+        4,
+        6,
+        8,
+        10,
+    ]
+    assert seen == [1, 2, 3, 4, 5, 6] and graphed.stats().replays, graphed.stats()

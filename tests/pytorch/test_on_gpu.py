@@ -119,7 +119,6 @@ def test_constants_from_the_host_are_uploaded_once(mode):
     [
         lambda x: x.cpu().cuda(),
         lambda x: x * x.tolist()[0][0],
-        lambda x: x + torch.rand(4).cuda(),
         lambda x: (torch.cuda.synchronize(), x * 2)[1],
         lambda x: torch.linalg.inv(x) + torch.rand_like(x),
     ],

@@ -13,7 +13,7 @@ try() {
     local over=(timeout 900 "$1" -m tests.vendors.standins.nvidia --pytorch --)
     # The tests would only skip on a build without CUDA.
     "${over[@]}" -c 'import torch; print("==", torch.__version__, "on", torch.cuda.get_device_name())'
-    "${over[@]}" -m pytest --quiet --no-header -p no:cacheprovider tests/pytorch/test_versions.py
+    "${over[@]}" -m pytest --quiet --no-header -p no:cacheprovider tests/pytorch/test_{versions,host_work}.py
 }
 
 if [ $# -gt 0 ]; then

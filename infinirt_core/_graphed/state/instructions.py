@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dis
 import sys
 from typing import TYPE_CHECKING, Any
@@ -298,7 +299,9 @@ class Instructions(Calls):
             elif isinstance(first, tuple) and len(first) == len(second) > 0:
                 # No key tells which tuple an argument is, and no guard which of two equal ones it read.
                 are_known: cython.bint = self.node_of(first) is not None and self.node_of(second) is not None
-                if is_same(first, second) if is_constant(first, 0) else not are_known:
+                is_unsure = is_same(first, second) if is_constant(first, 0) else not are_known
+                # `deepcopy` asks only whether a value is its own copy, which holds for all equal ones alike.
+                if is_unsure and sys._getframe().f_globals is not vars(copy):
                     self.refuse("it asks whether two tuples are one")
         elif action == Action.SET_ITEM:
             self.consume(self.peek(3), Depth.CONTAINERS)
