@@ -55,14 +55,14 @@ class eager:
             wrong_type(function, "what is marked as eager", "callable")
         update_wrapper(self, function, updated=())
 
-    def call_eagerly(self, /, *args: Any, **kwargs: Any) -> Any:
+    def _call_eagerly(self, /, *args: Any, **kwargs: Any) -> Any:
         if (route := _routing.route) is None:
             return self.__wrapped__(*args, **kwargs)
         with routed_to(None):
             return route(self, (args, kwargs))
 
     # An observation tells this method by its name.
-    __call__ = call_eagerly
+    __call__ = _call_eagerly
 
     def __get__(self, instance: object, owner: object = None) -> Any:
         return self if instance is None else MethodType(self, instance)

@@ -17,7 +17,7 @@ from tests.docs.pages import table
 from tests.support import ROOT
 
 # Classes that users make themselves. The others come from calls.
-CONSTRUCTED = {"GraphPool", "Graphed", "Param"}
+CONSTRUCTED = {"GraphPool", "Graphed", "Param", "eager"}
 # A call that returns one of these says how long it lives, or what it keeps alive.
 OWNERS = {"Buffer", "Event", "Graph", "GraphExec", "Kernel", "Module", "Stream", "TensorView"}
 PLAIN_TYPES = {"cython.bint": "bool", "npt.NDArray[Any]": "numpy.ndarray", "np.dtype[Any]": "numpy.dtype"}

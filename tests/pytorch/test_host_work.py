@@ -1,5 +1,7 @@
 """Host tensors in a graphed call. Only copies give the results, so these also run over the stand-in driver."""
 
+import random
+
 import numpy as np
 import pytest
 import torch
@@ -130,3 +132,40 @@ def test_an_eager_function_runs_between_two_graphs():
     graphed = rt.graphed(lambda x: swap(x.clone()).clone())
     assert [graphed(device(each, 0.0)).tolist() for each in range(6)] == [[0, each] for each in range(6)]
     assert len(seen) == 6 and graphed.stats().replays == 3 and "3 parts" in graphed.explain()
+
+
+COPIES = [
+    "{0} = {1}.clone()",
+    "{0} = {1}[:]",
+    "{0}[2:4] = {1}[:2].clone()",
+    "state[{n}:{n} + 2] = {0}[4:6]",
+    "{0}[6:] = state[{n}:{n} + 2]",
+    "x[4:] = {0}[:4].clone()",
+    "{0} = torch.rand(8).to(x.device)",
+    "{0} = torch.tensor([{n}.0] * 8, device=x.device)",
+    "if x[0].clone().item() < 0: {0} = {1}.clone()",
+    "if x[:1].tolist() == [0]: return {0}",
+    "{0} = turn({1})",
+    "if is_two({0}, x): {1} = state.clone()",
+]
+PRELUDE = """
+turn = rt.eager(lambda value: value.cpu().roll(1).cuda())
+is_two = rt.eager(lambda value, x: (value[:1].copy_(x[1:2]), x[0].item() == 2)[1])
+def function(x):
+    a, b, c = x.clone(), state.clone(), x.clone()
+"""
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_copies_and_breaks_in_a_pool_that_reuses_its_memory(seed):
+    rng, runs = random.Random(seed), []
+    lines = [rng.choice(COPIES).format(*rng.choices("abc", k=2), n=rng.randrange(6)) for _ in range(14)]
+    firsts = [1.0] * 5 + rng.choices([1.0, -1.0, 0.0, 2.0], [6, 1, 1, 1], k=12)
+    for wrap in (lambda function: function, rt.graphed):
+        names = {"torch": torch, "rt": rt, "state": device(*[0.0] * 8)}
+        exec(PRELUDE + "".join(f"    {line}\n" for line in [*lines, "return b"]), names)
+        call = wrap(names["function"])
+        torch.manual_seed(0)
+        inputs = [device(first, *torch.rand(7).tolist()) for first in firsts]
+        runs.append([(call(x).tolist(), x.tolist(), names["state"].tolist()) for x in inputs])
+    assert runs[1] == runs[0] and call.stats().replays, reasons(call)

@@ -106,7 +106,7 @@ _TABLE = (
     (Rule.PURE, "numpy._array_converter", "*"),
     # infinirt's own calls that tell the state of the device, and those that only keep their arguments.
     (Rule.IMPURE, "infinirt", "mem_info memory_stats query elapsed_time set_memory_limit trim"),
-    (Rule.SHALLOW, "infinirt", "call eager call_eagerly"),
+    (Rule.SHALLOW, "infinirt", "call eager _call_eagerly"),
 )  # fmt: skip
 RULES = {
     (owner, name): int(rule)
