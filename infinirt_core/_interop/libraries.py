@@ -17,13 +17,10 @@ from infinirt_core.plugin.errors import PluginError
 class Library:
     """A plugin's hooks, as attributes. An optional one that it lacks gives None."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, hooks: dict[str, Any]) -> None:
         from infinirt_core.plugin.arrays import Following
         from infinirt_core.plugin.library_hooks import LIBRARY_HOOK_GROUPS, ArrayHooks, GraphHooks
 
-        claim = choose_claim(name, LIBRARIES)
-        check_core_version(claim)
-        hooks = bind_hooks(claim.entry.load(), name, LIBRARY_HOOK_GROUPS)
         names = {group: {each for each in vars(group) if each[0] != "_"} for group in LIBRARY_HOOK_GROUPS}
         self.name, self.captures = name, not names[GraphHooks].isdisjoint(hooks)
         required = names[ArrayHooks] | names[GraphHooks] if self.captures else names[ArrayHooks]
@@ -46,6 +43,8 @@ def _nothing(*arguments: object) -> None:
 # The libraries that have a plugin and are still to be imported, and the plugins in the order of loading.
 _waiting: list[str] | None = None
 _loaded: list[Library] = []
+# The one hook of each library of models. Those have no arrays, and so are not among the others.
+_graphed_types: list[Any] = []
 _loading = threading.RLock()
 
 
@@ -69,10 +68,28 @@ def _load(name: str) -> None:
         if _waiting is None or name not in _waiting:
             return
         try:
-            _loaded.append(Library(name))
+            hooks = _hooks_of(name)
+            if hooks.keys() == {"graphed_type"}:
+                _graphed_types.append(hooks["graphed_type"])
+            else:
+                _loaded.append(Library(name, hooks))
         except Exception as error:
             warnings.warn(f"infinirt's plugin for {name} cannot be used: {error!r}", RuntimeWarning, 2)
         _waiting = [each for each in _waiting if each != name]
+
+
+def _hooks_of(name: str) -> dict[str, Any]:
+    from infinirt_core.plugin.library_hooks import LIBRARY_HOOK_GROUPS
+
+    claim = choose_claim(name, LIBRARIES)
+    check_core_version(claim)
+    return bind_hooks(claim.entry.load(), name, LIBRARY_HOOK_GROUPS)
+
+
+def graphed_type_for(function: object) -> type | None:
+    """The subclass of `Graphed` that a library of models has for one of them."""
+    loaded_libraries()
+    return next(filter(None, [hook(function) for hook in _graphed_types]), None)
 
 
 def library_of(array_type: type) -> Library | None:

@@ -29,7 +29,7 @@ from infinirt_core.plugin.records import (
 )
 
 PROJECT = "infinirt"
-INTERFACE_VERSION = (1, 2)
+INTERFACE_VERSION = (1, 3)
 
 hookimpl = pluggy.HookimplMarker(PROJECT)
 hookspec = pluggy.HookspecMarker(PROJECT)(firstresult=True)

@@ -139,4 +139,15 @@ class GraphHooks:
         """Give the device of a call with these arrays. `open_backend` takes a DLPack type and an index."""
 
 
-LIBRARY_HOOK_GROUPS = (ArrayHooks, StreamHooks, StateHooks, GraphHooks)
+class ModelHooks:
+    """A library of models that is built on an array library has this hook, and no other."""
+
+    @hookspec
+    def graphed_type(self, function: object) -> type | None:
+        """Give the subclass of `Graphed` that `rt.graphed` makes for one of the library's models, or None.
+
+        It is called as `Graphed` is. A graphed module takes the methods that its `methods` names from it.
+        """
+
+
+LIBRARY_HOOK_GROUPS = (ArrayHooks, StreamHooks, StateHooks, GraphHooks, ModelHooks)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from copy import deepcopy
+from functools import wraps
 from itertools import chain, islice
 from typing import Any
 from weakref import WeakKeyDictionary, ref
@@ -14,8 +15,9 @@ from infinirt_core import Graphed
 from infinirt_core.libraries.torch import compat
 
 _MEMBERS = frozenset({name for name in vars(Graphed) if not name.startswith("_")} | {"__wrapped__"})
-# The graphed class for each module's class. It refers to that, so its instances alone keep it.
-_classes: WeakKeyDictionary[type, ref[type]] = WeakKeyDictionary()
+# The graphed classes for each module's class, by the methods that they take from their `Graphed`. They refer
+# to that class, so their instances alone keep them.
+_classes: WeakKeyDictionary[type, dict[tuple[str, ...], ref[type]]] = WeakKeyDictionary()
 
 
 class GraphedModule:
@@ -73,15 +75,25 @@ def wrap_graphed(graphed: Any) -> Any:
         module = module.graphed.__wrapped__
     if not isinstance(module, torch.nn.Module):
         return None
-    own = type(module)
-    if (cls := _classes[own]() if own in _classes else None) is None:
+    own, methods = type(module), getattr(type(graphed), "methods", ())
+    known = _classes.setdefault(own, {})
+    if (cls := known[methods]() if methods in known else None) is None:
         members = {"__slots__": ("graphed",), "__module__": own.__module__, "__qualname__": own.__qualname__}
-        cls = type(own)(own.__name__, (GraphedModule, own), members)  # type: ignore[misc]
-        _classes[own] = ref(cls)
+        taken = {name: _taken_from_graphed(own, name) for name in methods}
+        cls = type(own)(own.__name__, (GraphedModule, own), members | taken)  # type: ignore[misc]
+        known[methods] = ref(cls)
     twin = object.__new__(cls)
     object.__setattr__(twin, "__dict__", module.__dict__)
     object.__setattr__(twin, "graphed", graphed)
     return twin
+
+
+def _taken_from_graphed(own: type, name: str) -> Callable[..., Any]:
+    @wraps(getattr(own, name))  # Callers look at its signature.
+    def method(self: GraphedModule, /, *args: Any, **kwargs: Any) -> Any:
+        return getattr(self.graphed, name)(*args, **kwargs)
+
+    return method
 
 
 def forward_of(function: Any) -> Callable[..., Any] | None:
