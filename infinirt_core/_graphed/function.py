@@ -24,7 +24,7 @@ from infinirt_core._graphed.cache import GraphCache
 from infinirt_core._graphed.engine import Engine
 from infinirt_core._graphed.method import Bindable, call_natively
 from infinirt_core._graphed.preparation import prepare
-from infinirt_core._interop.libraries import loaded_libraries
+from infinirt_core._interop.libraries import graphed_type_for, loaded_libraries
 from infinirt_core.plugin.errors import ArgumentError, StateError
 
 if TYPE_CHECKING:
@@ -286,7 +286,7 @@ def graphed(
     options = {name: value for name, value in locals().items() if name != "function"}
     if function is None:
         return partial(graphed, **options)
-    made = Graphed(function, **options)
+    made = (graphed_type_for(function) or Graphed)(function, **options)
     wrappers = (library.wrap_graphed(made) for library in loaded_libraries())
     return next((each for each in wrappers if each is not None), made)
 
