@@ -1,0 +1,1 @@
+"""Makes `rt.graphed(model)` replay transformers' `generate`, and sentence-transformers' `encode`."""

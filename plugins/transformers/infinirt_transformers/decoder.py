@@ -1,0 +1,186 @@
+"""Prefill and decode of a regular request, padded to buckets where that is seen to do no harm."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from transformers.masking_utils import create_bidirectional_mask
+
+import infinirt_core as rt
+from infinirt_transformers import steps
+from infinirt_transformers.buckets import round_up
+from infinirt_transformers.parts import Parts
+from infinirt_transformers.precision import agree, is_rough
+from infinirt_transformers.request import Request
+from infinirt_transformers.slots import Slot, halves, new_cache
+
+# The host keeps up with a prefill of more tokens, whose graph would only hold memory.
+_MOST_TOKENS = 4096
+_MOST_VERDICTS = 4096
+
+
+class Shape(NamedTuple):
+    """`source` is the length of an encoder's output."""
+
+    rows: int
+    tokens: int
+    source: int | None
+
+
+class Decoder:
+    """`start` gives the prompt's logits, and `step` those after each later token. They are new tensors."""
+
+    slot: Slot
+
+    def __init__(self, parts: Parts, request: Request) -> None:
+        self._parts, self._request, self._model = parts, request, request.model
+        self._real = Shape(len(request.input_ids), request.input_ids.shape[1], request.source_length)
+        self._is_rough = is_rough(self._model.dtype, request.device)
+        # In half precision, other kernels' rounding would soon choose other tokens.
+        self._keeps_bits = request.returns_dict or (self._is_rough and not parts.buckets.are_given)
+        encoded = request.inputs.get("encoder_outputs")
+        self._encoded_type = None if encoded is None else type(encoded)
+        self._reads_text = encoded is not None and self._model.main_input_name == "input_ids"
+
+    @contextmanager
+    def start(self) -> Iterator[Any]:
+        """The request has its `slot` within the block."""
+        request = self._request
+        for shape in (self._bucket(), self._real):
+            key = request.mode, shape.rows, shape.source, "position_ids" in request.inputs
+            with self._parts.slots.lend(request.device, request.placement, key, request.cache_length) as slot:
+                self.slot, self._rows = slot, shape.rows
+                if (logits := self._prefill(shape)) is not None:
+                    self._set_inputs(shape)
+                    yield logits[: self._real.rows]
+                    return
+
+    def step(self, tokens: Any) -> Any:
+        tokens = _repeat_last(tokens.view(-1, 1), 0, self._rows)
+        logits = self._parts.decode(self._model, self.slot, tokens, self._step_inputs, self._encoded_type)
+        return logits if self._rows == self._real.rows else logits[: self._real.rows]
+
+    def _bucket(self) -> Shape:
+        request, buckets, (rows, tokens, source) = self._request, self._parts.buckets, self._real
+        if getattr(self._model, "hf_quantizer", None) is not None:  # Its scales may depend on every token.
+            return self._real
+        # Which kernels an expert gets depends on the data, so one prompt proves nothing about the next.
+        if request.inputs.get("logits_to_keep") == 1 and not (self._keeps_bits and request.modules.have_experts):
+            room = min(each.max_cache_len for each in request.sample_layers)
+            tokens = bucket if (bucket := round_up(tokens, buckets.tokens)) <= room else tokens
+        if not self._keeps_bits:
+            rows = rows if request.config.num_beams > 1 else round_up(rows, buckets.rows)
+            source = round_up(source, buckets.tokens) if source and self._reads_text else source
+        shape = Shape(rows, tokens, source)
+        return shape if shape == self._real or self._parts.verdicts.get(self._case(shape), True) else self._real
+
+    def _case(self, shape: Shape) -> Hashable:
+        """What a verdict on padding holds for. Rounding depends on the kernels, and those on exact shapes."""
+        request = self._request
+        case = request.placement, request.mode, self._keeps_bits
+        if not self._keeps_bits:
+            return *case, tuple(real != padded for real, padded in zip(self._real, shape, strict=True))
+        mask = request.inputs.get("attention_mask")
+        kernels = request.text_config._attn_implementation, mask is None or bool(mask.all())
+        return *case, *kernels, frozenset(request.modules.adapters), request.cache_length, self._real
+
+    def _prefill(self, shape: Shape) -> Any:
+        """None if the request must start again, in a slot of its own shape."""
+        request, verdicts = self._request, self._parts.verdicts
+        if shape == self._real or verdicts.get(case := self._case(shape)):
+            return self._run(shape)
+        self._parts.count("it is the first prompt of its kind, and shows whether padding changes the result")
+        exact = new_cache(request.layers(self._real.source))
+        logits = steps.last_logits(self._model, exact, *self._padded(self._real), is_first_iteration=True)
+        try:
+            padded = self._run(shape)
+            is_harmless = self._agree(padded[: self._real.rows], logits, exact)
+        except (IndexError, RuntimeError, TypeError, ValueError) as error:
+            if isinstance(error, (rt.Error, torch.OutOfMemoryError)):
+                raise
+            is_harmless = False
+        if len(verdicts) >= _MOST_VERDICTS:
+            verdicts.clear()
+        verdicts[case] = is_harmless
+        if is_harmless:
+            return padded
+        if shape._replace(tokens=self._real.tokens) != self._real:
+            return None
+        self.slot.blank(request.layers(shape.source))
+        self.slot.load(exact)
+        return logits
+
+    def _agree(self, padded: Any, logits: Any, exact: Any) -> bool:
+        if not self._keeps_bits:
+            return agree(padded, logits, self._is_rough)
+        pairs, length = [(padded, logits)], self._real.tokens
+        for ours, theirs in zip(halves(self.slot.cache)[0].layers, halves(exact)[0].layers, strict=True):
+            for name in ("keys", "values") if ours.is_initialized else ():
+                pairs.append((getattr(ours, name)[:, :, :length], getattr(theirs, name)[:, :, :length]))
+        return bool(torch.stack([(first == second).all() for first, second in pairs]).all())
+
+    def _run(self, shape: Shape) -> Any:
+        arguments = self._model, self.slot, *self._padded(shape)
+        if self.slot.cache is None:
+            self._parts.count("it is the first prompt for a new cache")
+            return steps.prefill(*arguments, self._request.layers(shape.source))
+        if shape.rows * shape.tokens > _MOST_TOKENS:
+            self._parts.count(f"a prompt of over {_MOST_TOKENS} tokens gains nothing from a graph")
+            return steps.prefill(*arguments)
+        return self._parts.prefill(*arguments)
+
+    def _padded(self, shape: Shape) -> tuple[Any, dict[str, Any]]:
+        """Rows and tokens repeat the last real ones, which cannot see them. A source gets a masked tail."""
+        request, real = self._request, self._real
+        inputs = dict(request.inputs)
+
+        def pad(tensor: Any, length: int) -> Any:
+            return _repeat_last(_repeat_last(tensor, 0, shape.rows), 1, length).contiguous()
+
+        if self._encoded_type is None:
+            for name in inputs.keys() & {"attention_mask", "position_ids"}:
+                inputs[name] = pad(inputs[name], shape.tokens)
+        else:
+            hidden, mask = inputs["encoder_outputs"][0], inputs.get("attention_mask")
+            inputs["encoder_outputs"] = self._encoded_type(last_hidden_state=pad(hidden, shape.source or 0))
+            if extra := (shape.source or 0) - (real.source or 0):
+                mask = request.input_ids.new_ones(hidden.shape[:2]) if mask is None else mask
+                mask = torch.nn.functional.pad(mask, (0, extra))
+            if mask is not None:
+                inputs["attention_mask"] = pad(mask, 0)
+        if shape.tokens != real.tokens:
+            inputs["logits_to_keep"] = request.input_ids.new_full((1,), real.tokens - 1, dtype=torch.long)
+        return pad(request.input_ids, shape.tokens), inputs
+
+    def _set_inputs(self, shape: Shape) -> None:
+        request, slot = self._request, self.slot
+        self._step_inputs = inputs = self._padded(shape._replace(tokens=self._real.tokens))[1]
+        if "position_ids" in inputs:
+            slot.set_input("position_ids", inputs.pop("position_ids")[:, -1:] + 1)
+        if self._encoded_type is None:
+            # The causal mask hides the places that are not filled yet.
+            mask = request.input_ids.new_ones((shape.rows, request.cache_length), dtype=torch.bool)
+            if "attention_mask" in inputs:
+                mask[:, : self._real.tokens] = inputs.pop("attention_mask")
+            slot.set_input("attention_mask", mask)
+            return
+        hidden = slot.set_input("encoder_outputs", inputs.pop("encoder_outputs")[0])
+        decoder = self._model.get_decoder()
+        takes_4d = hasattr(sys.modules.get(type(decoder).__module__), "create_bidirectional_mask")
+        if self._reads_text and takes_4d and "attention_mask" in inputs:
+            # Given the 2D mask, each step would ask the device whether it is all ones.
+            token = hidden.new_empty((shape.rows, 1, 0), dtype=self._model.dtype)
+            inputs["attention_mask"] = create_bidirectional_mask(
+                decoder.config, token, inputs["attention_mask"], hidden
+            )
+
+
+def _repeat_last(tensor: Any, axis: int, length: int) -> Any:
+    if length <= tensor.shape[axis]:
+        return tensor
+    sizes = [length - size if each == axis else size for each, size in enumerate(tensor.shape)]
+    return torch.cat([tensor, tensor.narrow(axis, -1, 1).expand(sizes)], axis)

@@ -1,0 +1,101 @@
+"""Views on which transformers' own loops run with their steps replayed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from transformers.modeling_outputs import CausalLMOutput
+
+from infinirt_transformers.decoder import Decoder
+from infinirt_transformers.parts import Parts
+from infinirt_transformers.request import Request
+from infinirt_transformers.slots import Slot
+from infinirt_transformers.steps import CACHE
+from infinirt_transformers.views import View, view_of
+
+
+def run_loop(parts: Parts, request: Request, loop: Callable[[Any, dict[str, Any]], Any], is_regular: bool) -> Any:
+    """Return `loop(view, given)`, where `given` replaces some of the model's arguments."""
+    model, name = request.model, request.cache_name
+    if request.has_own_cache:
+        return loop(view_of(model, _Stepping, parts=parts, request=request, slot=None), {})
+    if is_regular:
+        decoder = Decoder(parts, request)
+        with decoder.start() as logits:
+            view = view_of(model, _Regular, parts=parts, decoder=decoder, logits=logits, slot=decoder.slot)
+            return _exported(loop(view, {name: decoder.slot.cache}), request, decoder.slot)
+    key = request.mode, len(request.input_ids), request.source_length
+    with parts.slots.lend(request.device, request.placement, key, request.cache_length) as slot:
+        blank = slot.blank(request.layers(request.source_length))
+        view = view_of(model, _Stepping, parts=parts, request=request, slot=slot)
+        return _exported(loop(view, {name: blank}), request, slot)
+
+
+def _exported(result: Any, request: Request, slot: Slot) -> Any:
+    if request.returns_dict and result.get(CACHE) is slot.cache:
+        result[CACHE] = slot.export(request.cache)
+    return result
+
+
+class _Looping(View):
+    __slots__ = ()
+    _view_parts: Parts
+    _view_slot: Slot | None
+
+    def _valid_auto_compile_criteria(self, *args: Any, **kwargs: Any) -> bool:
+        return False
+
+    def _reorder_cache(self, cache: Any, beams: Any) -> Any:
+        if self._view_slot is not None and cache is self._view_slot.cache:
+            self._view_parts.reorder(self._view_slot, beams)
+        else:
+            cache.reorder_cache(beams)
+        return cache
+
+
+class _Regular(_Looping):
+    """The decoder keeps the model's inputs, and needs only each step's tokens."""
+
+    __slots__ = ()
+    _view_decoder: Decoder
+    _view_logits: Any
+
+    def _prefill(self, *args: Any, **kwargs: Any) -> Any:
+        return CausalLMOutput(logits=self._view_logits[:, None])
+
+    def prepare_inputs_for_generation(self, input_ids: Any, **kwargs: Any) -> dict[str, Any]:
+        return {"tokens": input_ids[:, -1].contiguous()}
+
+    def _update_model_kwargs_for_generation(self, outputs: Any, given: Any, **kwargs: Any) -> Any:
+        return given
+
+    def __call__(self, tokens: Any, **kwargs: Any) -> Any:
+        return CausalLMOutput(logits=self._view_decoder.step(tokens)[:, None])
+
+
+class _Stepping(_Looping):
+    """The model prepares each step's inputs, and only its forward is replayed. The prefill is a plain call."""
+
+    __slots__ = ()
+    _view_request: Request
+
+    def _prefill(self, input_ids: Any, config: Any, given: dict[str, Any], **kwargs: Any) -> Any:
+        model, slot, name = self._view_model, self._view_slot, self._view_request.cache_name
+        self._view_parts.count("it is the prompt of a request that goes through transformers' own loop")
+        outputs = model._prefill(input_ids, config, given, **kwargs)
+        if slot is not None and outputs.get(name, given[name]) is given[name]:
+            slot.load(given[name])
+            given[name] = slot.cache
+            if name in outputs:
+                outputs[name] = slot.cache
+        return outputs
+
+    def __call__(self, **inputs: Any) -> Any:
+        request, slot = self._view_request, self._view_slot
+        cache = request.cache if slot is None else slot.cache
+        if inputs.get(request.cache_name) is not cache:
+            self._view_parts.count("the model has replaced its cache")
+            return self._view_model(**inputs)
+        del inputs[request.cache_name]
+        return self._view_parts.forward(self._view_model, cache, request.cache_name, inputs)

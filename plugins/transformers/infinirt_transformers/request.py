@@ -1,0 +1,164 @@
+"""One call of a decoding method, and how much of it can be replayed."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
+from typing import Any
+
+import torch
+from transformers import DynamicCache, GenerationMixin, MaxLengthCriteria, StaticCache
+from transformers.cache_utils import Cache
+from transformers.utils import ModelOutput
+
+from infinirt_transformers.layers import ATTENTION_LAYERS, KNOWN_LAYERS
+from infinirt_transformers.precision import autocast_dtype
+from infinirt_transformers.slots import halves, new_layers
+from infinirt_transformers.steps import CACHE
+
+_SHORTEST_CACHE, _CACHE_STEP = 256, 2048
+_SETTINGS = ("use_cache", "logits_to_keep")
+
+
+class Request:
+    """The arguments that transformers has prepared for `_sample` or `_beam_search`.
+
+    `inputs` are the model's, apart from the `cache`, which has the `cache_name`.
+    """
+
+    def __init__(self, model: Any, input_ids: Any, config: Any, criteria: Any, given: dict[str, Any]) -> None:
+        self.model, self.input_ids, self.config, self.device = model, input_ids, config, model.device
+        self.cache_name = next((name for name, each in given.items() if isinstance(each, Cache)), CACHE)
+        self.cache = given.get(self.cache_name)
+        self.inputs = {
+            name: each for name, each in given.items() if each is not None and name != self.cache_name
+        }
+        self.returns_dict = bool(config.return_dict_in_generate)
+        limits = [each.max_length for each in criteria if type(each) is MaxLengthCriteria]
+        self.max_length: int | None = min(limits, default=None)
+        self.text_config = model.config.get_text_config(decoder=True)
+        names = ("max_position_embeddings", "max_target_positions")
+        self.positions = next(filter(None, (getattr(self.text_config, each, None) for each in names)), None)
+
+    @property
+    def has_own_cache(self) -> bool:
+        return bool(getattr(self.cache, "_is_user_defined", False))
+
+    def obstacle(self) -> str:
+        """Why no step can be replayed, or nothing."""
+        model, config = self.model, self.config
+        if self.cache is None or not config.use_cache:
+            return "the model is called with no cache of transformers'"
+        kinds = {type(each) for each in halves(self.cache)}
+        if not kinds <= {DynamicCache, StaticCache} or any(each.offloading for each in halves(self.cache)):
+            return "the cache is offloaded, quantised or the model's own"
+        if self.has_own_cache and (kinds != {StaticCache} or config.num_beams > 1):
+            return "the cache that is passed in grows or is reordered; leave it out, or pass a StaticCache"
+        if kinds != {StaticCache} and not model._can_compile_fullgraph:
+            return 'transformers does not vouch for its static cache; pass cache_implementation="static"'
+        if self.text_config._attn_implementation not in ("sdpa", "eager"):
+            return 'its attention is neither "sdpa" nor "eager"'
+        if len(set(getattr(model, "hf_device_map", {}).values())) > 1 or self.input_ids.device != self.device:
+            return "the model and its inputs are on several devices"
+        if config.output_attentions:
+            return "attentions are returned, whose shapes depend on the cache"
+        if self.max_length is None or config.is_assistant or config.prefill_chunk_size is not None:
+            return "it has no plain limit on its length, assists another model, or prefills in chunks"
+        if config.num_beams > 1 and hasattr(model, "_reorder_cache"):
+            return "the model reorders its cache itself"
+        known = ATTENTION_LAYERS if self.returns_dict else KNOWN_LAYERS
+        if not self.has_own_cache and (unknown := [each for each in self.layer_types if each not in known]):
+            return f"its cache has a {unknown[0].__name__}"
+        return ""
+
+    def is_regular(self) -> bool:
+        """Whether a step's inputs follow from the prompt, and nothing could notice padding or a spare step."""
+        model, inputs, shape = self.model, self.inputs, self.input_ids.shape
+        if self.modules.are_watched or not set(self.layer_types) <= set(ATTENTION_LAYERS):
+            return False
+        if self.config.output_hidden_states or not getattr(self.text_config, "is_causal", True):
+            return False
+        for name in ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation", "_prefill"):
+            method = getattr(getattr(model, name), "__func__", None)
+            # Whisper's adds only to a call with a decoder's mask.
+            if method is not getattr(GenerationMixin, name) and model.config.model_type != "whisper":
+                return False
+        others = {name: each for name, each in inputs.items() if each is not False and name not in _SETTINGS}
+        if not model.config.is_encoder_decoder:
+            are_known = others.keys() <= {"attention_mask", "position_ids"} and len(shape) == 2
+            is_masked = "attention_mask" in others or "position_ids" in others
+            return are_known and is_masked and all(each.shape == shape for each in others.values())
+        encoded = others.get("encoder_outputs")
+        is_plain = isinstance(encoded, ModelOutput) and list(encoded) == ["last_hidden_state"]
+        return is_plain and others.keys() <= {"attention_mask", "encoder_outputs"}
+
+    def decoding(self) -> AbstractContextManager[object]:
+        """Some versions of transformers switch a mixture of experts to other kernels after the prefill."""
+        return getattr(self.model, "_optimize_model_for_decode", nullcontext)()
+
+    @cached_property
+    def needed(self) -> int:
+        """The most tokens that the cache must hold."""
+        embeds = None if self.model.config.is_encoder_decoder else self.inputs.get("inputs_embeds")
+        longest = max(self.max_length or 0, self.config.max_length, self.input_ids.shape[1] + 1)
+        is_apart = embeds is not None and embeds.shape[1] != self.input_ids.shape[1]
+        return int(longest - 1 + (embeds.shape[1] if embeds is not None and is_apart else 0))
+
+    @cached_property
+    def cache_length(self) -> int:
+        if (self.config.max_cache_len or 0) >= self.needed:
+            return int(self.config.max_cache_len)
+        power = 1 << (self.needed - 1).bit_length()
+        length = min(max(power, _SHORTEST_CACHE), -(-self.needed // _CACHE_STEP) * _CACHE_STEP)
+        return max(min(length, self.positions or length), self.needed)
+
+    @property
+    def source_length(self) -> int | None:
+        return self.inputs["encoder_outputs"][0].shape[1] if self.model.config.is_encoder_decoder else None
+
+    def layers(self, source: int | None) -> list[list[Any]]:
+        return new_layers(self.model.config, self.cache_length, source)
+
+    @cached_property
+    def sample_layers(self) -> list[Any]:
+        return self.layers(None)[0]
+
+    @property
+    def layer_types(self) -> list[type]:
+        return [type(each) for each in self.sample_layers]
+
+    @cached_property
+    def modules(self) -> Modules:
+        return Modules(self.model)
+
+    @cached_property
+    def placement(self) -> Hashable:
+        return self.device, self.model.dtype, len(self.sample_layers)
+
+    @cached_property
+    def mode(self) -> Hashable:
+        """What else decides the kind of a cache's tensors."""
+        return autocast_dtype(self.device), torch.is_inference_mode_enabled()
+
+
+class Modules:
+    """What a model's modules are like now. They `are_watched` if they have hooks, or may draw for dropout."""
+
+    def __init__(self, model: Any) -> None:
+        self.are_watched, self.adapters, kinds = False, set(), set()
+        waiting = [model]
+        while waiting:  # `modules()` takes several times as long, to name each.
+            kinds.add(type(module := waiting.pop()))
+            state = vars(module)
+            waiting += [each for each in state["_modules"].values() if each is not None]
+            hooks = (*state["_forward_hooks"].values(), *state["_forward_pre_hooks"].values())
+            if state["training"] or (hooks and not all(map(_is_transformers_own, hooks))):
+                self.are_watched = True
+            if "merged_adapters" in state:
+                self.adapters.add((*module.active_adapters, module.disable_adapters, module.merged))
+        self.have_experts = any("expert" in each.__name__.lower() for each in kinds)
+
+
+def _is_transformers_own(hook: Any) -> bool:
+    return str(getattr(hook, "__module__", "")).startswith("transformers.")
