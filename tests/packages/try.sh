@@ -18,7 +18,7 @@ pythons=$(
     done | sort -n | cut -d' ' -f2-
 )
 backends() { env/bin/infinirt info --json | env/bin/python -c 'import json, sys; print(*(each["name"] for each in json.load(sys.stdin)["plugins"]))'; }
-all=$(echo $( (echo cpu; ls "$root/plugins") | sort))
+all=$(echo $( (echo cpu; ls "$root/plugins" | grep -vx transformers) | sort))
 
 # try PYTHON WHAT REQUIREMENT...
 try() {

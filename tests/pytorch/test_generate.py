@@ -4,24 +4,18 @@ import pytest
 import torch
 
 import infinirt_core as rt
-from tests.pytorch.support import counts, reasons, small_llama
+from tests.pytorch.support import reasons, small_llama
 
 transformers = pytest.importorskip("transformers")
 
 
 @pytest.mark.skipif(os.environ.get("HF_HUB_OFFLINE") == "1", reason="it downloads a model")
-def test_the_example_continues_a_text_with_real_weights(place):
-    from examples.pytorch.generate import generate
+def test_the_example_answers_with_real_weights(place, capsys):
+    from examples.pytorch.generate import main
 
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    model = transformers.AutoModelForCausalLM.from_pretrained(name).to(place)
-    prompt, graphed = (
-        tokenizer("one, two, three,", return_tensors="pt").input_ids.to(place),
-        rt.graphed(model),
-    )
-    tokens, _ = generate(model, graphed, prompt, 6)
-    assert tokenizer.decode(tokens) == " four, five, six," and counts(graphed) == (1, 4, 1)
+    main(["What is the capital of France?", "--tokens", "7"])
+    answer, stats = capsys.readouterr().out.splitlines()
+    assert answer == "The capital of France is Paris." and "replays=0" not in stats
 
 
 def test_transformers_own_loop_drives_a_graphed_forward(place):

@@ -26,7 +26,7 @@ print(rows.numpy().tolist())
 
 
 def test_every_plugin_has_a_stand_in():
-    assert {*INSTALLS, "nvidia"} == {path.name for path in (ROOT / "plugins").iterdir()}
+    assert {*INSTALLS, "nvidia", "transformers"} == {path.name for path in (ROOT / "plugins").iterdir()}
 
 
 @pytest.mark.parametrize("backend", INSTALLS)

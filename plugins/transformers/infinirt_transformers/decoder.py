@@ -51,8 +51,9 @@ class Decoder:
         """The request has its `slot` within the block."""
         request = self._request
         for shape in (self._bucket(), self._real):
-            key = request.mode, shape.rows, shape.source, "position_ids" in request.inputs
-            with self._parts.slots.lend(request.device, request.placement, key, request.cache_length) as slot:
+            with self._parts.slots.lend(
+                request, shape.rows, shape.source, "position_ids" in request.inputs
+            ) as slot:
                 self.slot, self._rows = slot, shape.rows
                 if (logits := self._prefill(shape)) is not None:
                     self._set_inputs(shape)
@@ -69,19 +70,23 @@ class Decoder:
         if getattr(self._model, "hf_quantizer", None) is not None:  # Its scales may depend on every token.
             return self._real
         # Which kernels an expert gets depends on the data, so one prompt proves nothing about the next.
-        if request.inputs.get("logits_to_keep") == 1 and not (self._keeps_bits and request.modules.have_experts):
-            room = min(each.max_cache_len for each in request.sample_layers)
+        if request.inputs.get("logits_to_keep") == 1 and not (
+            self._keeps_bits and request.modules.have_experts
+        ):
+            room = min(_MOST_TOKENS // rows, *(each.max_cache_len for each in request.sample_layers))
             tokens = bucket if (bucket := round_up(tokens, buckets.tokens)) <= room else tokens
         if not self._keeps_bits:
             rows = rows if request.config.num_beams > 1 else round_up(rows, buckets.rows)
             source = round_up(source, buckets.tokens) if source and self._reads_text else source
         shape = Shape(rows, tokens, source)
-        return shape if shape == self._real or self._parts.verdicts.get(self._case(shape), True) else self._real
+        return (
+            shape if shape == self._real or self._parts.verdicts.get(self._case(shape), True) else self._real
+        )
 
     def _case(self, shape: Shape) -> Hashable:
         """What a verdict on padding holds for. Rounding depends on the kernels, and those on exact shapes."""
         request = self._request
-        case = request.placement, request.mode, self._keeps_bits
+        case = request.kind, self._keeps_bits
         if not self._keeps_bits:
             return *case, tuple(real != padded for real, padded in zip(self._real, shape, strict=True))
         mask = request.inputs.get("attention_mask")

@@ -15,13 +15,17 @@ from infinirt_transformers.buckets import Buckets, read_buckets
 from infinirt_transformers.loops import run_loop
 from infinirt_transformers.model import GraphedModel, unpacked
 from infinirt_transformers.parts import Parts
+from infinirt_transformers.plain_calls import PlainCalls
+from infinirt_transformers.pool import SlotPool
 from infinirt_transformers.request import Request
 from infinirt_transformers.sampling import sample
 from infinirt_transformers.selection import select
-from infinirt_transformers.slots import Slot, Slots
+from infinirt_transformers.slots import Slot
 from infinirt_transformers.views import View, replaced, view_of
 
-_BUCKETS = Buckets(rows=(1, 2, 4, 8, 16, 24, 32, 48, 64), tokens=(16, 32, 48, 64, 96, 128, 192, 256, 384, 512))
+_BUCKETS = Buckets(
+    rows=(1, 2, 4, 8, 16, 24, 32, 48, 64), tokens=(16, 32, 48, 64, 96, 128, 192, 256, 384, 512)
+)
 
 
 class GraphedGenerator(GraphedModel):
@@ -40,7 +44,7 @@ class GraphedGenerator(GraphedModel):
             select=self.add_part(select),
             reorder=self.add_part(Slot.reorder),
             count=self.plain_calls.count,
-            slots=Slots(options.get("max_bytes")),
+            slots=SlotPool(options.get("max_bytes")),
             buckets=buckets,
         )
 
@@ -55,24 +59,24 @@ class GraphedGenerator(GraphedModel):
         changes it. Threads may call it at once.
         """
         args, kwargs = unpacked(args, kwargs)
-        wrapper: Any = self.__wrapped__
-        model = wrapper if isinstance(wrapper, GenerationMixin) else wrapper.get_base_model()
-        progress = _Progress(self, self.obstacle_on(model.device))
-        if model is not wrapper and wrapper.active_peft_config.is_prompt_learning:
-            progress.refuse("peft's prompt learning prepares the model's inputs itself")
-        elif "generate" in vars(model):
-            progress.refuse("the model has a generate of its own")
-        if progress.obstacle and (model is not wrapper or "generate" in vars(model)):
-            self.plain_calls.count(progress.obstacle)
+        wrapper = _plain(self.__wrapped__)
+        inner = wrapper if isinstance(wrapper, GenerationMixin) else wrapper.get_base_model()
+        model = _plain(inner)
+        if reason := _bypass(wrapper, model):
+            self.plain_calls.refuse(reason)
+            self.plain_calls.count(reason)
             return wrapper.generate(*args, **kwargs)
+        progress = _Progress(self.plain_calls, self.obstacle_on(model.device))
         view = view_of(model, _Generating, parts=self._kept, progress=progress)
         try:
-            result = replaced(wrapper, model, view).generate(*args, **kwargs)
+            result = replaced(wrapper, inner, view).generate(*args, **kwargs)
         except torch.OutOfMemoryError:
             self._kept.slots.clear()  # The next try may fit.
             raise
         if not progress.has_begun:
-            self.plain_calls.count(progress.refuse("the model generates through a submodule; graph that"))
+            progress.refuse("it is not greedy, sampled or beam search of this very module")
+            if not progress.calls:
+                self.plain_calls.count(progress.reason)
         return result
 
     def clear(self) -> None:
@@ -87,17 +91,31 @@ class GraphedGenerator(GraphedModel):
         return replace(stats, nbytes=stats.nbytes + self._kept.slots.nbytes())
 
 
+def _plain(module: Any) -> Any:
+    return _plain(module.graphed.__wrapped__) if hasattr(type(module), "graphed") else module
+
+
+def _bypass(wrapper: Any, model: Any) -> str:
+    """Why `generate` would not run on a view of the model, or nothing."""
+    if wrapper is not model and wrapper.active_peft_config.is_prompt_learning:
+        return "peft's prompt learning prepares the model's inputs itself"
+    return "the model's generate has been replaced" if "generate" in vars(model) else ""
+
+
 class _Progress:
-    """One call of `generate`. With an `obstacle`, none of it is replayed."""
+    """One call of `generate`, on a device that may have an `obstacle` to all replays.
 
-    def __init__(self, graphed: GraphedModel, obstacle: str) -> None:
-        self._graphed, self.obstacle, self.has_begun = graphed, obstacle, False
-        # Why the model's plain calls are such, while they are a loop's.
-        self.reason = ""
+    It `has_begun` once it has reached a decoding method. Plain `calls` are counted for the `reason`.
+    """
 
-    def refuse(self, reason: str) -> str:
-        self.obstacle = self.obstacle or reason
-        return self.obstacle
+    def __init__(self, account: PlainCalls, obstacle: str) -> None:
+        self._account, self.obstacle, self.has_begun, self.calls = account, obstacle, False, 0
+        self.reason = obstacle or "the model is called outside greedy, sampled or beam search"
+
+    def refuse(self, reason: str) -> None:
+        if not self.obstacle:
+            self.reason = reason
+            self._account.refuse(reason)
 
 
 class _Encoder(View):
@@ -117,10 +135,8 @@ class _Generating(View):
     _view_progress: _Progress
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        progress = self._view_progress
-        progress.has_begun = True
-        reason = progress.obstacle or progress.reason or "it is called outside greedy, sampled or beam search"
-        self._view_parts.count(reason)
+        self._view_progress.calls += 1
+        self._view_parts.count(self._view_progress.reason)
         return self._view_model(*args, **kwargs)
 
     def get_encoder(self, *args: Any, **kwargs: Any) -> Any:
@@ -130,27 +146,30 @@ class _Generating(View):
             return encoder
         return view_of(encoder, _Encoder, parts=self._view_parts, whole=model)
 
-    def _sample(self, input_ids: Any, **arguments: Any) -> Any:
-        return _decode(self, "_sample", input_ids, **arguments)
+    def _sample(self, input_ids: Any, *args: Any, **arguments: Any) -> Any:
+        return _decode(self, "_sample", input_ids, *args, **arguments)
 
-    def _beam_search(self, input_ids: Any, **arguments: Any) -> Any:
-        return _decode(self, "_beam_search", input_ids, **arguments)
+    def _beam_search(self, input_ids: Any, *args: Any, **arguments: Any) -> Any:
+        return _decode(self, "_beam_search", input_ids, *args, **arguments)
 
 
-def _decode(view: _Generating, name: str, input_ids: Any, **arguments: Any) -> Any:
+def _decode(view: _Generating, name: str, input_ids: Any, *args: Any, **arguments: Any) -> Any:
     model, parts, progress = view._view_model, view._view_parts, view._view_progress
     method, given, progress.has_begun = getattr(type(model), name), dict(arguments), True
-    config, processors = given.pop("generation_config"), given.pop("logits_processor")
-    criteria, streamer = given.pop("stopping_criteria"), given.pop("streamer", None)
-    reason = progress.obstacle
-    if not reason and (given.pop("synced_gpus", False) or method is not getattr(GenerationMixin, name)):
-        reason = "the ranks of a sharded model keep in step, or the model has a loop of its own"
-    if not reason:
+    names = "generation_config", "logits_processor", "stopping_criteria", "streamer", "synced_gpus"
+    config, processors, criteria, streamer, is_sharded = (given.pop(each, None) for each in names)
+    if progress.obstacle:
+        reason = progress.obstacle
+    elif args or method is not getattr(GenerationMixin, name):
+        reason = "the model or the caller has a decoding loop of its own"
+    elif is_sharded:
+        reason = "the ranks of a sharded model must keep in step"
+    else:
         request = Request(model, input_ids, config, criteria, given)
         reason = request.obstacle()
     if reason:
-        progress.reason = reason
-        return method(view, input_ids, **arguments)
+        progress.refuse(reason)
+        return method(view, input_ids, *args, **arguments)
     is_regular = not request.has_own_cache and request.is_regular()
     if is_regular and name == "_sample":
         return sample(parts, request, processors, criteria, streamer)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from copy import deepcopy
 from typing import Any
 
 from transformers.modeling_outputs import CausalLMOutput
@@ -15,7 +16,9 @@ from infinirt_transformers.steps import CACHE
 from infinirt_transformers.views import View, view_of
 
 
-def run_loop(parts: Parts, request: Request, loop: Callable[[Any, dict[str, Any]], Any], is_regular: bool) -> Any:
+def run_loop(
+    parts: Parts, request: Request, loop: Callable[[Any, dict[str, Any]], Any], is_regular: bool
+) -> Any:
     """Return `loop(view, given)`, where `given` replaces some of the model's arguments."""
     model, name = request.model, request.cache_name
     if request.has_own_cache:
@@ -25,16 +28,16 @@ def run_loop(parts: Parts, request: Request, loop: Callable[[Any, dict[str, Any]
         with decoder.start() as logits:
             view = view_of(model, _Regular, parts=parts, decoder=decoder, logits=logits, slot=decoder.slot)
             return _exported(loop(view, {name: decoder.slot.cache}), request, decoder.slot)
-    key = request.mode, len(request.input_ids), request.source_length
-    with parts.slots.lend(request.device, request.placement, key, request.cache_length) as slot:
+    with parts.slots.lend(request, len(request.input_ids), request.source_length) as slot:
         blank = slot.blank(request.layers(request.source_length))
         view = view_of(model, _Stepping, parts=parts, request=request, slot=slot)
         return _exported(loop(view, {name: blank}), request, slot)
 
 
 def _exported(result: Any, request: Request, slot: Slot) -> Any:
-    if request.returns_dict and result.get(CACHE) is slot.cache:
-        result[CACHE] = slot.export(request.cache)
+    if request.returns_dict and (cache := result.get(CACHE)) is not None:
+        # One that the model has made may still hold the slot's layers.
+        result[CACHE] = slot.export(request.cache) if cache is slot.cache else deepcopy(cache)
     return result
 
 
@@ -75,7 +78,7 @@ class _Regular(_Looping):
 
 
 class _Stepping(_Looping):
-    """The model prepares each step's inputs, and only its forward is replayed. The prefill is a plain call."""
+    """The model prepares each step's inputs, and only its forward is replayed. The prefill is plain."""
 
     __slots__ = ()
     _view_request: Request

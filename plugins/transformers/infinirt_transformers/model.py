@@ -29,7 +29,7 @@ class GraphedModel(rt.Graphed):
         super().__init__(function, **self._options_for_calls(options))
         self._given = options
         self._parts: list[rt.Graphed] = []
-        self.plain_calls = PlainCalls()
+        self.plain_calls = PlainCalls(bool(options.get("strict")))
         self._obstacles: dict[Any, str] = {}
 
     def _options_for_calls(self, options: dict[str, Any]) -> dict[str, Any]:

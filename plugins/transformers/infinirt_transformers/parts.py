@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import infinirt_core as rt
 from infinirt_transformers.buckets import Buckets
-from infinirt_transformers.slots import Slots
+from infinirt_transformers.pool import SlotPool
 
 
 @dataclass
@@ -24,6 +24,6 @@ class Parts:
     select: rt.Graphed
     reorder: rt.Graphed
     count: Callable[[str], None]
-    slots: Slots
+    slots: SlotPool
     buckets: Buckets
     verdicts: dict[Hashable, bool] = field(default_factory=dict)

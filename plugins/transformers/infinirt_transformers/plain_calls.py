@@ -2,19 +2,43 @@
 
 from __future__ import annotations
 
+import inspect
 import threading
+import warnings
 from collections import Counter
+
+import infinirt_core as rt
+
+_LIBRARIES = ("infinirt_core.", "infinirt_transformers.", "peft.", "torch.", "transformers.")
 
 
 class PlainCalls:
-    def __init__(self) -> None:
+    def __init__(self, is_strict: bool) -> None:
+        self._is_strict = is_strict
+        self._told: set[str] = set()
         self._reasons: Counter[str] = Counter()
         self._lock = threading.Lock()
 
-    def count(self, reason: str) -> None:
+    def count(self, reason: str, calls: int = 1) -> None:
         with self._lock:
-            self._reasons[reason] += 1
+            self._reasons[reason] += calls
+
+    def refuse(self, reason: str) -> None:
+        """A whole request is about to run plainly. Warn of that once, or raise if the model is strict."""
+        message = f"generate runs eagerly: {reason}"
+        if self._is_strict:
+            raise rt.StateError(message)
+        if reason not in self._told:
+            self._told.add(reason)
+            warnings.warn(message, getattr(rt, "EagerWarning", RuntimeWarning), stacklevel=_users_level())
 
     def reasons(self) -> Counter[str]:
         with self._lock:
             return self._reasons.copy()
+
+
+def _users_level() -> int:
+    frame, level = inspect.currentframe(), 0
+    while frame is not None and str(frame.f_globals.get("__name__")).startswith(_LIBRARIES):
+        frame, level = frame.f_back, level + 1
+    return level

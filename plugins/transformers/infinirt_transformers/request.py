@@ -17,7 +17,7 @@ from infinirt_transformers.precision import autocast_dtype
 from infinirt_transformers.slots import halves, new_layers
 from infinirt_transformers.steps import CACHE
 
-_SHORTEST_CACHE, _CACHE_STEP = 256, 2048
+_SHORTEST_CACHE, _CACHE_STEP = 128, 2048
 _SETTINGS = ("use_cache", "logits_to_keep")
 
 
@@ -31,8 +31,9 @@ class Request:
         self.model, self.input_ids, self.config, self.device = model, input_ids, config, model.device
         self.cache_name = next((name for name, each in given.items() if isinstance(each, Cache)), CACHE)
         self.cache = given.get(self.cache_name)
+        left_out = self.cache_name, "tokenizer"  # That is for stop strings.
         self.inputs = {
-            name: each for name, each in given.items() if each is not None and name != self.cache_name
+            name: each for name, each in given.items() if each is not None and name not in left_out
         }
         self.returns_dict = bool(config.return_dict_in_generate)
         limits = [each.max_length for each in criteria if type(each) is MaxLengthCriteria]
@@ -73,7 +74,7 @@ class Request:
         return ""
 
     def is_regular(self) -> bool:
-        """Whether a step's inputs follow from the prompt, and nothing could notice padding or a spare step."""
+        """Whether a step's inputs follow from the prompt, and nothing would see padding or a spare step."""
         model, inputs, shape = self.model, self.inputs, self.input_ids.shape
         if self.modules.are_watched or not set(self.layer_types) <= set(ATTENTION_LAYERS):
             return False
@@ -84,6 +85,8 @@ class Request:
             # Whisper's adds only to a call with a decoder's mask.
             if method is not getattr(GenerationMixin, name) and model.config.model_type != "whisper":
                 return False
+        if type(inputs.get("logits_to_keep", 1)) is not int:
+            return False
         others = {name: each for name, each in inputs.items() if each is not False and name not in _SETTINGS}
         if not model.config.is_encoder_decoder:
             are_known = others.keys() <= {"attention_mask", "position_ids"} and len(shape) == 2
@@ -133,13 +136,11 @@ class Request:
         return Modules(self.model)
 
     @cached_property
-    def placement(self) -> Hashable:
-        return self.device, self.model.dtype, len(self.sample_layers)
-
-    @cached_property
-    def mode(self) -> Hashable:
-        """What else decides the kind of a cache's tensors."""
-        return autocast_dtype(self.device), torch.is_inference_mode_enabled()
+    def kind(self) -> Hashable:
+        """What decides a cache's tensors, beside the request's lengths."""
+        modes = autocast_dtype(self.device), torch.is_inference_mode_enabled()
+        layers = tuple((type(each), getattr(each, "max_cache_len", 0)) for each in self.sample_layers)
+        return self.device, self.model.dtype, layers, *modes
 
 
 class Modules:

@@ -24,7 +24,10 @@ def sample(parts: Parts, request: Request, processors: Any, criteria: Any, strea
     """
     config, input_ids, max_length = request.config, request.input_ids, request.max_length or 0
     ends = tuple(
-        end for each in criteria if type(each) is EosTokenCriteria for end in each.eos_token_id.view(-1).tolist()
+        end
+        for each in criteria
+        if type(each) is EosTokenCriteria
+        for end in each.eos_token_id.view(-1).tolist()
     )
     others = StoppingCriteriaList(
         each for each in criteria if type(each) not in (EosTokenCriteria, MaxLengthCriteria)
@@ -36,7 +39,7 @@ def sample(parts: Parts, request: Request, processors: Any, criteria: Any, strea
     # A spare step must not be seen in a cache that is returned, nor pass the model's last position.
     runs_ahead = not request.returns_dict and request.needed <= (request.positions or request.needed)
     rules, decoder = Rules(processors, request.cache_length), Decoder(parts, request)
-    unfinished = input_ids.new_ones(len(input_ids), dtype=torch.long)
+    unfinished = input_ids.new_ones((2, len(input_ids)), dtype=torch.long)[1]  # As `select` lays it out.
     with decoder.start() as logits, request.decoding():
         while True:
             chosen, processed = parts.select(*rules.at(input_ids, logits), unfinished, *settings)

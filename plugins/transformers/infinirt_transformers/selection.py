@@ -39,7 +39,7 @@ def select(
     draws: bool,
     keeps_scores: bool,
 ) -> tuple[Any, Any]:
-    """Return the tokens and the new `unfinished`, stacked, and the scores. A rule that is a mask bans tokens."""
+    """Return the tokens and the new `unfinished`, stacked, and the scores. A mask as a rule bans tokens."""
     for rule in rules:
         is_mask = isinstance(rule, torch.Tensor)
         scores = scores.masked_fill(rule, -torch.inf) if is_mask else rule(history, scores)

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
 from copy import copy
 from typing import Any
 
@@ -18,8 +15,6 @@ from transformers.cache_utils import (
 )
 
 from infinirt_transformers.layers import ATTENTION_LAYERS, WindowLayer, tensors_of
-
-_MOST_IDLE = 16
 
 
 def halves(cache: Any) -> list[Any]:
@@ -139,46 +134,3 @@ class Slot:
 
     def _tensors(self) -> list[Any]:
         return [each for half in self._layers() for layer in half for each in tensors_of(layer)]
-
-
-class Slots:
-    """Lends slots, and keeps the idle ones that were used last."""
-
-    def __init__(self, max_bytes: int | None) -> None:
-        self._max_bytes = max_bytes
-        self._idle: list[tuple[Hashable, Slot, int]] = []
-        self._placement: Hashable = None
-        self._lock = threading.Lock()
-
-    @contextmanager
-    def lend(self, device: Any, placement: Hashable, key: Hashable, length: int) -> Iterator[Slot]:
-        """A new `placement` of the model drops the idle slots. One whose request fails is dropped too."""
-        with self._lock:
-            if placement != self._placement:
-                self._placement, self._idle = placement, []
-            key = placement, key, length
-            place = next((place for place, each in enumerate(self._idle) if each[0] == key), None)
-            slot = Slot(length) if place is None else self._idle.pop(place)[1]
-        yield slot
-        if device.type != "cpu":  # The next request may be on another stream.
-            torch.get_device_module(device).current_stream(device).synchronize()
-        limit = _default_limit(device) if self._max_bytes is None else self._max_bytes
-        with self._lock:
-            self._idle.insert(0, (key, slot, slot.nbytes()))
-            while len(self._idle) > _MOST_IDLE or (len(self._idle) > 1 and self.nbytes() > limit):
-                self._idle.pop()
-
-    def nbytes(self) -> int:
-        return sum(nbytes for _, _, nbytes in self._idle)
-
-    def clear(self) -> bool:
-        """Drop the idle slots, and say whether there were any."""
-        with self._lock:
-            idle, self._idle = self._idle, []
-        return bool(idle)
-
-
-def _default_limit(device: Any) -> int:
-    if device.type == "cpu":
-        return 1 << 30
-    return int(torch.get_device_module(device).get_device_properties(device).total_memory) // 8
