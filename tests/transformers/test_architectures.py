@@ -42,6 +42,16 @@ def test_one_decoding_graph_serves_an_encoders_many_lengths(place, options):
     assert plain_calls == 1, reasons(fast)  # The encoder's.
 
 
+def test_a_decoder_that_would_make_its_own_mask(place):
+    shape = dict.fromkeys(["encoder_layers", "decoder_layers"], 1) | {
+        "encoder_ffn_dim": 8,
+        "decoder_ffn_dim": 8,
+    }
+    config = transformers.BartConfig(vocab_size=96, d_model=32, init_std=0.3, **shape)
+    model = transformers.BartForConditionalGeneration(config).to(place).eval()
+    assert serve(model, [prompt(place, length) for length in (5, 9, 7, 12)], min_new_tokens=7)[1] <= 2
+
+
 def test_lora_adapters_change_with_each_request(place):
     peft = pytest.importorskip("peft")
     config = lambda: peft.LoraConfig(r=4, init_lora_weights=False, task_type="CAUSAL_LM", lora_alpha=64)

@@ -12,7 +12,7 @@ import transformers
 
 import infinirt_core as rt
 from tests.pytorch.support import reasons, small_bert
-from tests.transformers.support import STATIC, both, language_model, prompt, serve, t5
+from tests.transformers.support import CACHE, STATIC, both, language_model, prompt, serve, t5
 
 
 def shapes_seen(model):
@@ -153,3 +153,20 @@ def test_a_tokenizers_output_passes_as_it_is(place):
     for inputs in (encode("a"), encode("b b a", "b")):
         torch.testing.assert_close(fast(inputs).last_hidden_state, model(**inputs).last_hidden_state)
     assert (fast.stats().replays, fast.stats().eager) == (2, 0), reasons(fast)
+
+
+def test_a_model_that_fails_with_a_static_cache_still_generates(place):
+    model = language_model(place)
+    attention = model.model.layers[0].self_attn
+    forward = attention.forward
+
+    def refuse_static(*args, **kwargs):
+        if kwargs[CACHE].is_compileable:
+            raise TypeError
+        return forward(*args, **kwargs)
+
+    attention.forward, fast = refuse_static, rt.graphed(model)
+    with pytest.warns(Warning, match="the model raises TypeError"):
+        both(model, fast, prompt(place, 5), {})
+    with pytest.raises(RuntimeError, match="indices"):
+        fast.generate(torch.ones(1, 3, device=place), max_new_tokens=2)

@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from transformers.masking_utils import create_bidirectional_mask
 
-import infinirt_core as rt
 from infinirt_transformers import steps
 from infinirt_transformers.buckets import round_up
 from infinirt_transformers.parts import Parts
 from infinirt_transformers.precision import agree, is_rough
-from infinirt_transformers.request import Request
+from infinirt_transformers.request import PrefillFailed, Request, first_prefill
 from infinirt_transformers.slots import Slot, halves, new_cache
 
 # The host keeps up with a prefill of more tokens, whose graph would only hold memory.
@@ -100,13 +99,13 @@ class Decoder:
             return self._run(shape)
         self._parts.count("it is the first prompt of its kind, and shows whether padding changes the result")
         exact = new_cache(request.layers(self._real.source))
-        logits = steps.last_logits(self._model, exact, *self._padded(self._real), is_first_iteration=True)
+        with first_prefill():
+            logits = steps.last_logits(self._model, exact, *self._padded(self._real), is_first_iteration=True)
         try:
-            padded = self._run(shape)
+            with first_prefill():
+                padded = self._run(shape)
             is_harmless = self._agree(padded[: self._real.rows], logits, exact)
-        except (IndexError, RuntimeError, TypeError, ValueError) as error:
-            if isinstance(error, (rt.Error, torch.OutOfMemoryError)):
-                raise
+        except PrefillFailed:
             is_harmless = False
         if len(verdicts) >= _MOST_VERDICTS:
             verdicts.clear()
@@ -132,7 +131,8 @@ class Decoder:
         arguments = self._model, self.slot, *self._padded(shape)
         if self.slot.cache is None:
             self._parts.count("it is the first prompt for a new cache")
-            return steps.prefill(*arguments, self._request.layers(shape.source))
+            with first_prefill():
+                return steps.prefill(*arguments, self._request.layers(shape.source))
         if shape.rows * shape.tokens > _MOST_TOKENS:
             self._parts.count(f"a prompt of over {_MOST_TOKENS} tokens gains nothing from a graph")
             return steps.prefill(*arguments)
@@ -166,13 +166,15 @@ class Decoder:
         self._step_inputs = inputs = self._padded(shape._replace(tokens=self._real.tokens))[1]
         if "position_ids" in inputs:
             slot.set_input("position_ids", inputs.pop("position_ids")[:, -1:] + 1)
+        # The causal mask hides the places that are not filled yet.
+        mask = request.input_ids.new_ones((shape.rows, request.cache_length), dtype=torch.bool)
         if self._encoded_type is None:
-            # The causal mask hides the places that are not filled yet.
-            mask = request.input_ids.new_ones((shape.rows, request.cache_length), dtype=torch.bool)
             if "attention_mask" in inputs:
                 mask[:, : self._real.tokens] = inputs.pop("attention_mask")
             slot.set_input("attention_mask", mask)
             return
+        if self._model.config.model_type != "whisper":  # Others may ask for the cache's length to make one.
+            slot.set_input("decoder_attention_mask", mask)
         hidden = slot.set_input("encoder_outputs", inputs.pop("encoder_outputs")[0])
         decoder = self._model.get_decoder()
         takes_4d = hasattr(sys.modules.get(type(decoder).__module__), "create_bidirectional_mask")

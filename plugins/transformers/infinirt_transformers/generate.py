@@ -17,7 +17,7 @@ from infinirt_transformers.model import GraphedModel, unpacked
 from infinirt_transformers.parts import Parts
 from infinirt_transformers.plain_calls import PlainCalls
 from infinirt_transformers.pool import SlotPool
-from infinirt_transformers.request import Request
+from infinirt_transformers.request import PrefillFailed, Request
 from infinirt_transformers.sampling import sample
 from infinirt_transformers.selection import select
 from infinirt_transformers.slots import Slot
@@ -171,6 +171,12 @@ def _decode(view: _Generating, name: str, input_ids: Any, *args: Any, **argument
         progress.refuse(reason)
         return method(view, input_ids, *args, **arguments)
     is_regular = not request.has_own_cache and request.is_regular()
-    if is_regular and name == "_sample":
-        return sample(parts, request, processors, criteria, streamer)
-    return run_loop(parts, request, lambda on, given: method(on, input_ids, **arguments | given), is_regular)
+    try:
+        if is_regular and name == "_sample":
+            return sample(parts, request, processors, criteria, streamer)
+        return run_loop(parts, request, lambda on, new: method(on, input_ids, **arguments | new), is_regular)
+    except PrefillFailed as failure:
+        progress.reason = str(failure)
+    result = method(view, input_ids, **arguments)  # If the request is at fault, this raises.
+    progress.refuse(progress.reason)
+    return result

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from copy import deepcopy
 from typing import Any
 
@@ -10,7 +11,7 @@ from transformers.modeling_outputs import CausalLMOutput
 
 from infinirt_transformers.decoder import Decoder
 from infinirt_transformers.parts import Parts
-from infinirt_transformers.request import Request
+from infinirt_transformers.request import Request, first_prefill
 from infinirt_transformers.slots import Slot
 from infinirt_transformers.steps import CACHE
 from infinirt_transformers.views import View, view_of
@@ -86,7 +87,8 @@ class _Stepping(_Looping):
     def _prefill(self, input_ids: Any, config: Any, given: dict[str, Any], **kwargs: Any) -> Any:
         model, slot, name = self._view_model, self._view_slot, self._view_request.cache_name
         self._view_parts.count("it is the prompt of a request that goes through transformers' own loop")
-        outputs = model._prefill(input_ids, config, given, **kwargs)
+        with first_prefill() if slot is not None and slot.cache is None else nullcontext():
+            outputs = model._prefill(input_ids, config, given, **kwargs)
         if slot is not None and outputs.get(name, given[name]) is given[name]:
             slot.load(given[name])
             given[name] = slot.cache

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +12,7 @@ from transformers import DynamicCache, GenerationMixin, MaxLengthCriteria, Stati
 from transformers.cache_utils import Cache
 from transformers.utils import ModelOutput
 
+import infinirt_core as rt
 from infinirt_transformers.layers import ATTENTION_LAYERS, KNOWN_LAYERS
 from infinirt_transformers.precision import autocast_dtype
 from infinirt_transformers.slots import halves, new_layers
@@ -19,6 +20,20 @@ from infinirt_transformers.steps import CACHE
 
 _SHORTEST_CACHE, _CACHE_STEP = 128, 2048
 _SETTINGS = ("use_cache", "logits_to_keep")
+
+
+class PrefillFailed(Exception):
+    """Nothing of the request has happened, and transformers' default cache may yet serve it."""
+
+
+@contextmanager
+def first_prefill() -> Iterator[None]:
+    try:
+        yield
+    except (rt.Error, torch.OutOfMemoryError):
+        raise
+    except (AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
+        raise PrefillFailed(f"with a static cache, the model raises {type(error).__name__}") from error
 
 
 class Request:
