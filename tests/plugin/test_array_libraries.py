@@ -65,3 +65,20 @@ def test_a_broken_plugin_is_named_and_its_arrays_run_eagerly(tmp_path):
     done = run_python("-c", f"import infinirt_core as rt\n{PROGRAM}", path=[tmp_path])
     assert done.stdout.startswith("0 ") and "no plugin" in done.stdout, done.stderr
     assert "plugin for toy" in done.stderr and "required hooks are missing: lend" in done.stderr
+
+
+def test_a_library_of_models_chooses_the_class_that_graphs_them(tmp_path):
+    plugin = """
+import infinirt_core as rt
+from infinirt_core.plugin import hookimpl
+
+interface_version = (1, 3)
+
+class Special(rt.Graphed): pass
+
+@hookimpl
+def graphed_type(function): return Special if function is abs else None
+"""
+    install(tmp_path, plugin)
+    program = "import toy; print(*(type(rt.graphed(each)).__name__ for each in (abs, len)))"
+    assert run_script(program, path=[tmp_path]) == "Special Graphed"

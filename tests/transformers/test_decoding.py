@@ -135,4 +135,6 @@ def test_where_nothing_is_captured_it_is_transformers_own():
     model = language_model("cpu")
     fast = rt.graphed(model)
     both(model, fast, prompt("cpu", 5), {}, min_new_tokens=8)
-    assert fast.stats().reasons == {"nothing is captured on cpu": 8} and fast.stats().nbytes == 0
+    assert (fast.stats().eager, fast.stats().nbytes) == (8, 0) and reasons(fast).startswith(
+        "it runs on the CPU"
+    )

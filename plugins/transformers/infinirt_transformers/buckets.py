@@ -25,7 +25,7 @@ def read_buckets(options: Mapping[str, Any], defaults: Buckets) -> Buckets:
 
 
 def _lengths(given: Any) -> list[int]:
-    lengths = list(given) if isinstance(given, Iterable) else [None]
+    lengths: list[Any] = list(given) if isinstance(given, Iterable) else [None]
     if not all(hasattr(each, "__index__") and each > 0 for each in lengths):
         raise rt.ArgumentError(f"buckets must be lists of positive lengths, not {given!r}")
     return sorted(map(int, lengths))

@@ -67,6 +67,8 @@ class GraphedGenerator(GraphedModel):
             self.plain_calls.count(reason)
             return wrapper.generate(*args, **kwargs)
         progress = _Progress(self.plain_calls, self.obstacle_on(model.device))
+        if progress.obstacle:
+            self.plain_calls.refuse(progress.obstacle, is_quiet=model.device.type == "cpu")
         view = view_of(model, _Generating, parts=self._kept, progress=progress)
         try:
             result = replaced(wrapper, inner, view).generate(*args, **kwargs)

@@ -23,7 +23,7 @@ class WindowLayer(StaticLayer):  # type: ignore[misc]
     is_sliding = True
 
     def __init__(self, filled: Any, longest: int) -> None:
-        vars(self).update(vars(filled))
+        self.__dict__.update(vars(filled))
         del self.cumulative_length_int
         self._last_offset = longest - self.max_cache_len
 
@@ -62,6 +62,8 @@ class _Offset:
 
 
 def tensors_of(layer: Any) -> list[Any]:
+    if not getattr(layer, "is_initialized", True):
+        return []
     values = [each for value in vars(layer).values() for each in _values(value)]
     return [each for each in values if isinstance(each, torch.Tensor)]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import replace
@@ -95,13 +96,20 @@ class GraphedModel(rt.Graphed):
     def obstacle_on(self, device: Any) -> str:
         """Why nothing is replayed on a device, or nothing."""
         if device not in self._obstacles:
-            probe = rt.Graphed(lambda x: x + 1)
-            try:
-                probe.prepare(torch.zeros(1, device=device))
-            except rt.StateError as error:
-                return str(error)  # It may pass, as a trace does.
-            self._obstacles[device] = "" if probe.stats().graphs else f"nothing is captured on {device}"
+            probe, example = rt.Graphed(_count_up), torch.zeros(1, device=device)
+            for _ in range(2):  # A function's second call is captured.
+                probe(example)
+            stats = probe.stats()
+            if not (stats.captures or stats.reasons):
+                return "it is called in a trace, or in another graphed function"
+            self._obstacles[device] = "" if stats.captures else re.sub(r".+:\d+: ", "", [*stats.reasons][-1])
         return self._obstacles[device]
+
+
+def _count_up(x: Any) -> Any:
+    for _ in range(16):  # Enough kernels to be worth a graph.
+        x = x + 1
+    return x
 
 
 def unpacked(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:

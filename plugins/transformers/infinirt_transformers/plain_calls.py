@@ -23,12 +23,12 @@ class PlainCalls:
         with self._lock:
             self._reasons[reason] += calls
 
-    def refuse(self, reason: str) -> None:
+    def refuse(self, reason: str, is_quiet: bool = False) -> None:
         """A whole request is about to run plainly. Warn of that once, or raise if the model is strict."""
         message = f"generate runs eagerly: {reason}"
         if self._is_strict:
             raise rt.StateError(message)
-        if reason not in self._told:
+        if not is_quiet and reason not in self._told:
             self._told.add(reason)
             warnings.warn(message, getattr(rt, "EagerWarning", RuntimeWarning), stacklevel=_users_level())
 

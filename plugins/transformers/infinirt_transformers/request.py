@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
@@ -64,6 +64,8 @@ class Request:
     def obstacle(self) -> str:
         """Why no step can be replayed, or nothing."""
         model, config = self.model, self.config
+        if config.is_assistant:
+            return "it assists another model"
         if self.cache is None or not config.use_cache:
             return "the model is called with no cache of transformers'"
         kinds = {type(each) for each in halves(self.cache)}
@@ -79,8 +81,10 @@ class Request:
             return "the model and its inputs are on several devices"
         if config.output_attentions:
             return "attentions are returned, whose shapes depend on the cache"
-        if self.max_length is None or config.is_assistant or config.prefill_chunk_size is not None:
-            return "it has no plain limit on its length, assists another model, or prefills in chunks"
+        if config.prefill_chunk_size is not None:
+            return "it prefills in chunks"
+        if self.max_length is None:
+            return "its length has no limit but a criterion of the program's"
         if config.num_beams > 1 and hasattr(model, "_reorder_cache"):
             return "the model reorders its cache itself"
         known = ATTENTION_LAYERS if self.returns_dict else KNOWN_LAYERS
@@ -103,6 +107,8 @@ class Request:
         if type(inputs.get("logits_to_keep", 1)) is not int:
             return False
         others = {name: each for name, each in inputs.items() if each is not False and name not in _SETTINGS}
+        if any(getattr(each, "device", self.device) != self.device for each in others.values()):
+            return False
         if not model.config.is_encoder_decoder:
             are_known = others.keys() <= {"attention_mask", "position_ids"} and len(shape) == 2
             is_masked = "attention_mask" in others or "position_ids" in others
@@ -151,7 +157,7 @@ class Request:
         return Modules(self.model)
 
     @cached_property
-    def kind(self) -> Hashable:
+    def kind(self) -> tuple[Any, ...]:
         """What decides a cache's tensors, beside the request's lengths."""
         modes = autocast_dtype(self.device), torch.is_inference_mode_enabled()
         layers = tuple((type(each), getattr(each, "max_cache_len", 0)) for each in self.sample_layers)

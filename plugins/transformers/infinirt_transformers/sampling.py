@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,9 @@ from infinirt_transformers.parts import Parts
 from infinirt_transformers.request import Request
 from infinirt_transformers.selection import Rules
 from infinirt_transformers.steps import CACHE
+
+# Before 2.13, PyTorch fails a draw while another thread captures one.
+_selecting = threading.RLock()
 
 
 def sample(parts: Parts, request: Request, processors: Any, criteria: Any, streamer: Any) -> Any:
@@ -42,7 +46,9 @@ def sample(parts: Parts, request: Request, processors: Any, criteria: Any, strea
     unfinished = input_ids.new_ones((2, len(input_ids)), dtype=torch.long)[1]  # As `select` lays it out.
     with decoder.start() as logits, request.decoding():
         while True:
-            chosen, processed = parts.select(*rules.at(input_ids, logits), unfinished, *settings)
+            arguments = rules.at(input_ids, logits)
+            with _selecting:
+                chosen, processed = parts.select(*arguments, unfinished, *settings)
             tokens, unfinished = chosen
             input_ids = torch.cat([input_ids, tokens[:, None]], 1)
             scores = None if scores is None else (*scores, processed)

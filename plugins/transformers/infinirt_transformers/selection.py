@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -16,7 +16,7 @@ _STATELESS = (
     hf.RepetitionPenaltyLogitsProcessor,
 )  # fmt: skip
 # Whether each of these does anything, at a length.
-_IS_ACTIVE = {
+_IS_ACTIVE: dict[type, Callable[[Any, int], bool]] = {
     hf.MinLengthLogitsProcessor: lambda each, length: length < each.min_length,
     hf.MinNewTokensLengthLogitsProcessor: (
         lambda each, length: length - each.prompt_length_to_skip < each.min_new_tokens
@@ -70,7 +70,7 @@ class Rules:
                     self._masks[place] = each(input_ids, torch.zeros_like(logits))[0].isinf()
                 rules.append(self._masks[place])
             elif _is_stateless(each):
-                rules.append(_shared(type(each), tuple(vars(each).items())))
+                rules.append(_shared(each.__class__, tuple(vars(each).items())))
                 if type(each) is hf.RepetitionPenaltyLogitsProcessor:  # A token counts once, however often.
                     spare = input_ids[:, :1].expand(-1, self._width - input_ids.shape[1])
                     history = torch.cat([input_ids, spare], 1)

@@ -75,6 +75,8 @@ class Slot:
             layers = [[copy(layer) for layer in half] for half in self._unused]
         elif self.cache is None:
             self._unused = [[copy(layer) for layer in half] for half in layers]
+            for layer in (each for half in self._unused for each in half):
+                layer.cumulative_length = None  # It is on the host, and the kept layer's takes its place.
             return new_cache(layers)
         return _joined([_Refilled(*pair) for pair in zip(layers, self._layers(), strict=True)])
 
@@ -87,7 +89,7 @@ class Slot:
         ours, theirs = self._tensors(), [each for half in layers for one in half for each in tensors_of(one)]
         if [(each.shape, each.dtype) for each in ours] == [(each.shape, each.dtype) for each in theirs]:
             for kept, new in zip(ours, theirs, strict=True):
-                if kept is not new and kept.device == new.device:
+                if kept is not new:
                     kept.copy_(new)
             return
         layers[0] = [
