@@ -12,7 +12,7 @@ import transformers
 
 import infinirt_core as rt
 from tests.pytorch.support import reasons, small_bert
-from tests.transformers.support import CACHE, STATIC, both, language_model, prompt, serve, t5
+from tests.transformers.support import CACHE, both, language_model, prompt, serve, t5
 
 
 def shapes_seen(model):
@@ -29,24 +29,41 @@ def disturb(model, amount):
     model.model.norm.forward = lambda x: forward(x) + amount * (x.shape[1] == 16)
 
 
-@pytest.mark.parametrize(("dtype", "amount"), [(torch.float32, 0.5), (torch.bfloat16, 0.004)])
-def test_padding_that_changes_the_result_is_not_used(place, dtype, amount):
-    model = language_model(place, dtype=dtype)
+@pytest.mark.parametrize(("amount", "options"), [(0.5, {}), (1e-6, {"return_dict_in_generate": True})])
+def test_padding_that_changes_the_result_is_not_used(place, amount, options):
+    model = language_model(place)
     disturb(model, amount)
-    prompts = [prompt(place, 5, 3) for _ in range(6)]
-    serve(model, prompts, reference=STATIC | {"max_cache_len": 128}, do_sample=True)
-    fast = rt.graphed(model)
-    fast.generate(**prompts[0], max_new_tokens=1)
+    fast, _ = serve(model, [prompt(place, 5, 3) for _ in range(3)], do_sample=True, **options)
     shapes = shapes_seen(model)
-    fast.generate(**prompts[1], max_new_tokens=1)
+    fast.generate(**prompt(place, 5, 3), max_new_tokens=1, **options)
     assert shapes == {(3, 5)}
 
 
-def test_in_half_precision_a_batch_is_padded_only_to_the_programs_buckets(place):
+@pytest.mark.parametrize(
+    ("extra", "options"),
+    [
+        ({}, {"do_sample": True, "repetition_penalty": 1.2}),
+        ({"name": "mistral", "sliding_window": 12}, {"num_beams": 2, "return_dict_in_generate": True}),
+        ({"name": "lfm2", "num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]}, {}),
+    ],
+)
+def test_a_cache_grows_only_as_it_fills(place, extra, options, monkeypatch):
+    monkeypatch.setattr("infinirt_transformers.request._SHORTEST_CACHE", 8)
+    monkeypatch.setattr("infinirt_transformers.request._FIRST_TOKENS", 2)
+    model, prompts = language_model(place, **extra), [prompt(place, length, 2) for length in (5, 6)]
+    fast, _ = serve(model, prompts, max_new_tokens=14, min_new_tokens=14, **options)
+    nbytes = fast.graphed._kept.slots.nbytes()
+    fast.generate(
+        **prompts[0], max_new_tokens=2000, stopping_criteria=[lambda ids, _: ids[:, 0] >= 0], **options
+    )
+    assert fast.graphed._kept.slots.nbytes() == nbytes
+
+
+def test_in_half_precision_a_small_model_is_padded_only_to_the_programs_buckets(place):
     model = language_model(place, dtype=torch.bfloat16)
     shapes = shapes_seen(model)
     rt.graphed(model).generate(**prompt(place, 5, 3), max_new_tokens=2)
-    assert {rows for rows, _ in shapes} == {3}
+    assert shapes == {(3, 5), (3, 1)}
     rt.graphed(model, buckets={"B": [6], "T": [10]}).generate(**prompt(place, 5, 3), max_new_tokens=2)
     assert {(6, 10), (6, 1)} <= shapes
 
@@ -105,7 +122,7 @@ def test_new_weights_and_modes_are_followed(place):
 def test_idle_caches_stay_within_max_bytes(place):
     fast = rt.graphed(language_model(place), max_bytes=100_000)
     for length in (100, 200, 400, 300, 50):
-        fast.generate(**prompt(place, 4), max_new_tokens=length, eos_token_id=list(range(96)))
+        fast.generate(**prompt(place, length), max_new_tokens=2, eos_token_id=list(range(96)))
         assert 0 < fast.graphed._kept.slots.nbytes() <= 100_000
     fast.clear()
     assert fast.stats().nbytes == fast.stats().graphs == 0

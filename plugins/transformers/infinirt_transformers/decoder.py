@@ -12,14 +12,17 @@ from transformers.masking_utils import create_bidirectional_mask
 
 from infinirt_transformers import steps
 from infinirt_transformers.buckets import round_up
+from infinirt_transformers.lease import Lease
 from infinirt_transformers.parts import Parts
 from infinirt_transformers.precision import agree, is_rough
 from infinirt_transformers.request import PrefillFailed, Request, first_prefill
-from infinirt_transformers.slots import Slot, halves, new_cache
+from infinirt_transformers.slots import halves, new_cache
 
 # The host keeps up with a prefill of more tokens, whose graph would only hold memory.
 _MOST_TOKENS = 4096
 _MOST_VERDICTS = 4096
+# Half precision hides another order of sums in all but about one value in 30,000.
+_LEAST_VALUES = 1 << 18
 
 
 class Shape(NamedTuple):
@@ -33,7 +36,7 @@ class Shape(NamedTuple):
 class Decoder:
     """`start` gives the prompt's logits, and `step` those after each later token. They are new tensors."""
 
-    slot: Slot
+    lease: Lease
 
     def __init__(self, parts: Parts, request: Request) -> None:
         self._parts, self._request, self._model = parts, request, request.model
@@ -47,40 +50,43 @@ class Decoder:
 
     @contextmanager
     def start(self) -> Iterator[Any]:
-        """The request has its `slot` within the block."""
+        """The request has its `lease` within the block."""
         request = self._request
         for shape in (self._bucket(), self._real):
-            with self._parts.slots.lend(
-                request, shape.rows, shape.source, "position_ids" in request.inputs
-            ) as slot:
-                self.slot, self._rows = slot, shape.rows
+            key = shape.rows, shape.source, "position_ids" in request.inputs
+            with Lease(self._parts.slots, request, shape.source, key) as self.lease:
+                self._rows = shape.rows
                 if (logits := self._prefill(shape)) is not None:
                     self._set_inputs(shape)
                     yield logits[: self._real.rows]
                     return
 
     def step(self, tokens: Any) -> Any:
-        tokens = _repeat_last(tokens.view(-1, 1), 0, self._rows)
-        logits = self._parts.decode(self._model, self.slot, tokens, self._step_inputs, self._encoded_type)
+        tokens, slot = _repeat_last(tokens.view(-1, 1), 0, self._rows), self.lease.make_room()
+        logits = self._parts.decode(self._model, slot, tokens, self._step_inputs, self._encoded_type)
         return logits if self._rows == self._real.rows else logits[: self._real.rows]
 
     def _bucket(self) -> Shape:
         request, buckets, (rows, tokens, source) = self._request, self._parts.buckets, self._real
         if getattr(self._model, "hf_quantizer", None) is not None:  # Its scales may depend on every token.
             return self._real
-        # Which kernels an expert gets depends on the data, so one prompt proves nothing about the next.
-        if request.inputs.get("logits_to_keep") == 1 and not (
-            self._keeps_bits and request.modules.have_experts
-        ):
-            room = min(_MOST_TOKENS // rows, *(each.max_cache_len for each in request.sample_layers))
-            tokens = bucket if (bucket := round_up(tokens, buckets.tokens)) <= room else tokens
         if not self._keeps_bits:
-            rows = rows if request.config.num_beams > 1 else round_up(rows, buckets.rows)
+            is_cheap = buckets.are_given or rows * tokens <= _MOST_TOKENS
+            rows = round_up(rows, buckets.rows) if is_cheap and request.config.num_beams == 1 else rows
             source = round_up(source, buckets.tokens) if source and self._reads_text else source
+        if request.inputs.get("logits_to_keep") == 1 and (not self._keeps_bits or self._shows_rounding()):
+            room = min(_MOST_TOKENS // rows, *(each.max_cache_len for each in request.sample_layers))
+            tokens = max(tokens, min(round_up(tokens, buckets.tokens), room))
         shape = Shape(rows, tokens, source)
-        return (
-            shape if shape == self._real or self._parts.verdicts.get(self._case(shape), True) else self._real
-        )
+        is_refuted = shape != self._real and self._parts.verdicts.get(self._case(shape)) is False
+        return self._real if is_refuted else shape
+
+    def _shows_rounding(self) -> bool:
+        """Whether one prompt's bits speak for all of its shape. An expert's kernels depend on the data."""
+        request = self._request
+        width = getattr(request.text_config, "hidden_size", 0) * len(request.sample_layers)
+        is_enough = not self._is_rough or request.input_ids.numel() * width >= _LEAST_VALUES
+        return is_enough and not request.modules.have_experts
 
     def _case(self, shape: Shape) -> Hashable:
         """What a verdict on padding holds for. Rounding depends on the kernels, and those on exact shapes."""
@@ -114,22 +120,24 @@ class Decoder:
             return padded
         if shape._replace(tokens=self._real.tokens) != self._real:
             return None
-        self.slot.blank(request.layers(shape.source))
-        self.slot.load(exact)
+        self.lease.slot.blank(request.layers(shape.source))
+        self.lease.slot.load(exact)
         return logits
 
     def _agree(self, padded: Any, logits: Any, exact: Any) -> bool:
         if not self._keeps_bits:
             return agree(padded, logits, self._is_rough)
         pairs, length = [(padded, logits)], self._real.tokens
-        for ours, theirs in zip(halves(self.slot.cache)[0].layers, halves(exact)[0].layers, strict=True):
+        for ours, theirs in zip(
+            halves(self.lease.slot.cache)[0].layers, halves(exact)[0].layers, strict=True
+        ):
             for name in ("keys", "values") if ours.is_initialized else ():
                 pairs.append((getattr(ours, name)[:, :, :length], getattr(theirs, name)[:, :, :length]))
         return bool(torch.stack([(first == second).all() for first, second in pairs]).all())
 
     def _run(self, shape: Shape) -> Any:
-        arguments = self._model, self.slot, *self._padded(shape)
-        if self.slot.cache is None:
+        arguments = self._model, self.lease.slot, *self._padded(shape)
+        if self.lease.slot.cache is None:
             self._parts.count("it is the first prompt for a new cache")
             with first_prefill():
                 return steps.prefill(*arguments, self._request.layers(shape.source))
@@ -162,7 +170,7 @@ class Decoder:
         return pad(request.input_ids, shape.tokens), inputs
 
     def _set_inputs(self, shape: Shape) -> None:
-        request, slot = self._request, self.slot
+        request, slot = self._request, self.lease.slot
         self._step_inputs = inputs = self._padded(shape._replace(tokens=self._real.tokens))[1]
         if "position_ids" in inputs:
             slot.set_input("position_ids", inputs.pop("position_ids")[:, -1:] + 1)

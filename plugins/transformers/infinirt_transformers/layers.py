@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -25,10 +26,10 @@ class WindowLayer(StaticLayer):  # type: ignore[misc]
     def __init__(self, filled: Any, longest: int) -> None:
         self.__dict__.update(vars(filled))
         del self.cumulative_length_int
-        self._last_offset = longest - self.max_cache_len
+        self.last_offset = longest - self.max_cache_len
 
     def update(self, key_states: Any, value_states: Any, *args: Any, **kwargs: Any) -> Any:
-        if not self._last_offset:
+        if not self.last_offset:
             return super().update(key_states, value_states, *args, **kwargs)
         window, length = self.max_cache_len, self.cumulative_length
         order = (torch.arange(window, device=self.device) + (length >= window)).clamp(max=window - 1)
@@ -40,9 +41,9 @@ class WindowLayer(StaticLayer):  # type: ignore[misc]
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, Any]:
         window = self.max_cache_len
-        if not self._last_offset:
+        if not self.last_offset:
             return window, 0
-        return window, _Offset((self.cumulative_length - (window - 1)).clamp(min=0), self._last_offset)
+        return window, _Offset((self.cumulative_length - (window - 1)).clamp(min=0), self.last_offset)
 
     def get_seq_length(self) -> Any:
         return self.cumulative_length
@@ -59,6 +60,19 @@ class _Offset:
 
     def __radd__(self, other: Any) -> Any:
         return other + (self._greatest if isinstance(other, int) else self._value)
+
+
+def lengthened(layer: Any, like: Any, longest: int) -> Any:
+    """A copy of a filled layer with as much room as a new one is `like`, in a cache for `longest` tokens."""
+    if not isinstance(layer, StaticLayer):
+        return deepcopy(layer)
+    room = (0, 0, 0, like.max_cache_len - layer.max_cache_len)
+    filled = (layer.keys, layer.values) if layer.is_initialized else ()
+    longer = deepcopy(layer, {id(each): torch.nn.functional.pad(each, room) for each in filled})
+    longer.max_cache_len = like.max_cache_len
+    if isinstance(longer, WindowLayer):
+        longer.last_offset = longest - like.max_cache_len
+    return longer
 
 
 def tensors_of(layer: Any) -> list[Any]:

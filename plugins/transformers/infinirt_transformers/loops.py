@@ -10,9 +10,9 @@ from typing import Any
 from transformers.modeling_outputs import CausalLMOutput
 
 from infinirt_transformers.decoder import Decoder
+from infinirt_transformers.lease import Lease
 from infinirt_transformers.parts import Parts
 from infinirt_transformers.request import Request, first_prefill
-from infinirt_transformers.slots import Slot
 from infinirt_transformers.steps import CACHE
 from infinirt_transformers.views import View, view_of
 
@@ -23,36 +23,36 @@ def run_loop(
     """Return `loop(view, given)`, where `given` replaces some of the model's arguments."""
     model, name = request.model, request.cache_name
     if request.has_own_cache:
-        return loop(view_of(model, _Stepping, parts=parts, request=request, slot=None), {})
+        return loop(view_of(model, _Stepping, parts=parts, request=request, lease=None), {})
     if is_regular:
         decoder = Decoder(parts, request)
         with decoder.start() as logits:
-            view = view_of(model, _Regular, parts=parts, decoder=decoder, logits=logits, slot=decoder.slot)
-            return _exported(loop(view, {name: decoder.slot.cache}), request, decoder.slot)
-    with parts.slots.lend(request, len(request.input_ids), request.source_length) as slot:
-        blank = slot.blank(request.layers(request.source_length))
-        view = view_of(model, _Stepping, parts=parts, request=request, slot=slot)
-        return _exported(loop(view, {name: blank}), request, slot)
+            view = view_of(model, _Regular, parts=parts, decoder=decoder, logits=logits, lease=decoder.lease)
+            return _exported(loop(view, {name: decoder.lease.slot.cache}), request, decoder.lease)
+    source = request.source_length
+    with Lease(parts.slots, request, source, (len(request.input_ids), source)) as lease:
+        view = view_of(model, _Stepping, parts=parts, request=request, lease=lease)
+        return _exported(loop(view, {name: lease.slot.blank(request.layers(source))}), request, lease)
 
 
-def _exported(result: Any, request: Request, slot: Slot) -> Any:
+def _exported(result: Any, request: Request, lease: Lease) -> Any:
     if request.returns_dict and (cache := result.get(CACHE)) is not None:
         # One that the model has made may still hold the slot's layers.
-        result[CACHE] = slot.export(request.cache) if cache is slot.cache else deepcopy(cache)
+        result[CACHE] = lease.slot.export(request.cache) if lease.stands_for(cache) else deepcopy(cache)
     return result
 
 
 class _Looping(View):
     __slots__ = ()
     _view_parts: Parts
-    _view_slot: Slot | None
+    _view_lease: Lease | None
 
     def _valid_auto_compile_criteria(self, *args: Any, **kwargs: Any) -> bool:
         return False
 
     def _reorder_cache(self, cache: Any, beams: Any) -> Any:
-        if self._view_slot is not None and cache is self._view_slot.cache:
-            self._view_parts.reorder(self._view_slot, beams)
+        if self._view_lease is not None and self._view_lease.stands_for(cache):
+            self._view_parts.reorder(self._view_lease.slot, beams)
         else:
             cache.reorder_cache(beams)
         return cache
@@ -85,21 +85,27 @@ class _Stepping(_Looping):
     _view_request: Request
 
     def _prefill(self, input_ids: Any, config: Any, given: dict[str, Any], **kwargs: Any) -> Any:
-        model, slot, name = self._view_model, self._view_slot, self._view_request.cache_name
+        model, lease, name = self._view_model, self._view_lease, self._view_request.cache_name
         self._view_parts.count("it is the prompt of a request that goes through transformers' own loop")
-        with first_prefill() if slot is not None and slot.cache is None else nullcontext():
+        with first_prefill() if lease is not None and lease.slot.cache is None else nullcontext():
             outputs = model._prefill(input_ids, config, given, **kwargs)
-        if slot is not None and outputs.get(name, given[name]) is given[name]:
-            slot.load(given[name])
-            given[name] = slot.cache
+        if lease is not None and outputs.get(name, given[name]) is given[name]:
+            lease.slot.load(given[name])
+            given[name] = lease.slot.cache
             if name in outputs:
-                outputs[name] = slot.cache
+                outputs[name] = lease.slot.cache
         return outputs
 
+    def prepare_inputs_for_generation(self, *args: Any, **given: Any) -> Any:
+        lease, name = self._view_lease, self._view_request.cache_name
+        if lease is not None and lease.stands_for(given.get(name)):
+            given[name] = lease.make_room().cache
+        return self._view_model.prepare_inputs_for_generation(*args, **given)
+
     def __call__(self, **inputs: Any) -> Any:
-        request, slot = self._view_request, self._view_slot
-        cache = request.cache if slot is None else slot.cache
-        if inputs.get(request.cache_name) is not cache:
+        request, lease = self._view_request, self._view_lease
+        cache = request.cache if lease is None else lease.slot.cache
+        if cache is None or inputs.get(request.cache_name) is not cache:
             self._view_parts.count("the model has replaced its cache")
             return self._view_model(**inputs)
         del inputs[request.cache_name]

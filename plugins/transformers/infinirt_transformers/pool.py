@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Hashable
+from itertools import accumulate
 from typing import Any, NamedTuple
 from weakref import ref
 
@@ -17,7 +17,6 @@ _MOST_IDLE, _HOST_BYTES = 16, 1 << 30
 
 
 class _Idle(NamedTuple):
-    key: Hashable
     slot: Slot
     nbytes: int
 
@@ -32,25 +31,23 @@ class SlotPool:
         self._weight: ref[Any] | None = None
         self._lock = threading.Lock()
 
-    @contextmanager
-    def lend(self, request: Request, *shape: Hashable) -> Iterator[Slot]:
+    def take(self, request: Request, shape: Hashable) -> Slot:
         """Any slot will do for a request of the same `shape`, however its last one ended."""
-        device, key = request.device, (request.kind, request.cache_length, shape)
+        key = request.kind, request.cache_length, shape
         self._follow(request.model)
         with self._lock:
-            found = next((each for each in self._idle if each.key == key), None)
+            found = next((each for each in self._idle if each.slot.key == key), None)
             self._idle = [each for each in self._idle if each is not found]
             if found is None:
-                self._idle = self._within_limits(self._idle, device)
-        slot = Slot(request.cache_length) if found is None else found.slot
-        try:
-            yield slot
-        finally:
-            if device.type != "cpu":  # The next request may be on another stream.
-                torch.get_device_module(device).current_stream(device).synchronize()
-            with self._lock:
-                idle = [_Idle(key, slot, slot.nbytes()), *self._idle]
-                self._idle = self._within_limits(idle, device) or idle[:1]
+                self._idle = self._within_limits(self._idle, request.device)
+        return Slot(key, request.cache_length) if found is None else found.slot
+
+    def give_back(self, slot: Slot, device: Any) -> None:
+        if device.type != "cpu":  # The next request may be on another stream.
+            torch.get_device_module(device).current_stream(device).synchronize()
+        with self._lock:
+            idle = [_Idle(slot, slot.nbytes()), *self._idle]
+            self._idle = self._within_limits(idle, device) or idle[:1]
 
     def nbytes(self) -> int:
         return sum(each.nbytes for each in self._idle)
@@ -74,8 +71,5 @@ class SlotPool:
             room = _HOST_BYTES
         elif room is None:
             room = torch.get_device_module(device).get_device_properties(device).total_memory // 8
-        kept = []
-        for each in idle[:_MOST_IDLE]:
-            if (room := room - each.nbytes) >= 0:
-                kept.append(each)
-        return kept
+        totals = accumulate(each.nbytes for each in idle[:_MOST_IDLE])
+        return idle[: sum(total <= room for total in totals)]

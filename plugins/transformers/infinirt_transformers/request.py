@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
@@ -19,6 +20,8 @@ from infinirt_transformers.slots import halves, new_layers
 from infinirt_transformers.steps import CACHE
 
 _SHORTEST_CACHE, _CACHE_STEP = 128, 2048
+# A cache starts with room for so many new tokens.
+_FIRST_TOKENS = 256
 _SETTINGS = ("use_cache", "logits_to_keep")
 
 
@@ -122,20 +125,31 @@ class Request:
         return getattr(self.model, "_optimize_model_for_decode", nullcontext)()
 
     @cached_property
-    def needed(self) -> int:
-        """The most tokens that the cache must hold."""
+    def prompt_length(self) -> int:
         embeds = None if self.model.config.is_encoder_decoder else self.inputs.get("inputs_embeds")
-        longest = max(self.max_length or 0, self.config.max_length, self.input_ids.shape[1] + 1)
-        is_apart = embeds is not None and embeds.shape[1] != self.input_ids.shape[1]
-        return int(longest - 1 + (embeds.shape[1] if embeds is not None and is_apart else 0))
+        length: int = self.input_ids.shape[1]
+        return length if embeds is None or embeds.shape[1] == length else length + int(embeds.shape[1])
+
+    @cached_property
+    def needed(self) -> int:
+        """The most tokens that the cache may have to hold."""
+        new_tokens = max(self.max_length or 0, self.config.max_length) - self.input_ids.shape[1]
+        return self.prompt_length + int(max(new_tokens - 1, 0))
 
     @cached_property
     def cache_length(self) -> int:
         if (self.config.max_cache_len or 0) >= self.needed:
             return int(self.config.max_cache_len)
-        power = 1 << (self.needed - 1).bit_length()
-        length = min(max(power, _SHORTEST_CACHE), -(-self.needed // _CACHE_STEP) * _CACHE_STEP)
-        return max(min(length, self.positions or length), self.needed)
+        return self._rounded(min(self.needed, self.prompt_length + _FIRST_TOKENS))
+
+    def lengthen(self) -> None:
+        self.cache_length = self._rounded(self.cache_length + 1)
+        del self.sample_layers, self.kind
+
+    def _rounded(self, length: int) -> int:
+        power = 1 << (length - 1).bit_length()
+        bucket = min(max(power, _SHORTEST_CACHE), -(-length // _CACHE_STEP) * _CACHE_STEP)
+        return min(bucket, self.positions) if self.positions and length <= self.positions else bucket
 
     @property
     def source_length(self) -> int | None:
@@ -179,7 +193,7 @@ class Modules:
                 self.are_watched = True
             if "merged_adapters" in state:
                 self.adapters.add((*module.active_adapters, module.disable_adapters, module.merged))
-        self.have_experts = any("expert" in each.__name__.lower() for each in kinds)
+        self.have_experts = any(re.search("expert|moe", each.__name__, re.IGNORECASE) for each in kinds)
 
 
 def _is_transformers_own(hook: Any) -> bool:

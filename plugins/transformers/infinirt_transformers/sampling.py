@@ -41,12 +41,12 @@ def sample(parts: Parts, request: Request, processors: Any, criteria: Any, strea
     all_logits: tuple[Any, ...] | None = () if request.returns_dict and config.output_logits else None
     settings = ends, pad, bool(config.do_sample), scores is not None
     # A spare step must not be seen in a cache that is returned, nor pass the model's last position.
-    runs_ahead = not request.returns_dict and request.needed <= (request.positions or request.needed)
-    rules, decoder = Rules(processors, request.cache_length), Decoder(parts, request)
+    furthest = 0 if request.returns_dict else min(request.positions or max_length, max_length - 1)
+    rules, decoder = Rules(processors), Decoder(parts, request)
     unfinished = input_ids.new_ones((2, len(input_ids)), dtype=torch.long)[1]  # As `select` lays it out.
     with decoder.start() as logits, request.decoding():
         while True:
-            arguments = rules.at(input_ids, logits)
+            arguments = rules.at(input_ids, logits, request.cache_length + 1)
             with _selecting:
                 chosen, processed = parts.select(*arguments, unfinished, *settings)
             tokens, unfinished = chosen
@@ -57,7 +57,7 @@ def sample(parts: Parts, request: Request, processors: Any, criteria: Any, strea
                 unfinished &= ~others(input_ids, scores)
             is_last = input_ids.shape[1] >= max_length
             report = _download(chosen) if ends or others or streamer is not None else None
-            logits = decoder.step(tokens) if runs_ahead and not is_last else None
+            logits = decoder.step(tokens) if input_ids.shape[1] <= furthest else None
             if report is not None:
                 sent, are_unfinished = report()
                 is_last = is_last or not any(are_unfinished.tolist())
@@ -66,7 +66,7 @@ def sample(parts: Parts, request: Request, processors: Any, criteria: Any, strea
             if is_last:
                 break
             logits = decoder.step(tokens) if logits is None else logits
-        cache = decoder.slot.export(request.cache) if request.returns_dict else None
+        cache = decoder.lease.slot.export(request.cache) if request.returns_dict else None
     if streamer is not None:
         streamer.end()
     if not request.returns_dict:

@@ -54,12 +54,15 @@ def select(
 class Rules:
     """A request's logits processors. Each request has new ones, which no graph would recognise."""
 
-    def __init__(self, processors: Any, cache_length: int) -> None:
-        self._processors, self._width = processors, cache_length + 1
+    def __init__(self, processors: Any) -> None:
+        self._processors = processors
         self._masks: dict[int, Any] = {}
 
-    def at(self, input_ids: Any, logits: Any) -> tuple[Any, tuple[Any, ...], Any]:
-        """The first arguments of `select`. If a processor needs Python, they all run here."""
+    def at(self, input_ids: Any, logits: Any, width: int) -> tuple[Any, tuple[Any, ...], Any]:
+        """The first arguments of `select`. If a processor needs Python, they all run here.
+
+        The history of tokens is filled up to a `width` that seldom changes.
+        """
         rules, history = [], None
         for place, each in enumerate(self._processors):
             is_active = _IS_ACTIVE.get(type(each))
@@ -72,7 +75,7 @@ class Rules:
             elif _is_stateless(each):
                 rules.append(_shared(each.__class__, tuple(vars(each).items())))
                 if type(each) is hf.RepetitionPenaltyLogitsProcessor:  # A token counts once, however often.
-                    spare = input_ids[:, :1].expand(-1, self._width - input_ids.shape[1])
+                    spare = input_ids[:, :1].expand(-1, width - input_ids.shape[1])
                     history = torch.cat([input_ids, spare], 1)
             else:
                 return self._processors(input_ids, logits), (), None

@@ -14,7 +14,7 @@ from transformers.cache_utils import (
     StaticSlidingWindowLayer,
 )
 
-from infinirt_transformers.layers import ATTENTION_LAYERS, WindowLayer, tensors_of
+from infinirt_transformers.layers import ATTENTION_LAYERS, WindowLayer, lengthened, tensors_of
 
 
 def halves(cache: Any) -> list[Any]:
@@ -63,8 +63,8 @@ def new_cache(layers: list[list[Any]]) -> Any:
 class Slot:
     """One request at a time decodes with its `cache`, and with the `inputs` that each step gets."""
 
-    def __init__(self, length: int) -> None:
-        self._length = length
+    def __init__(self, key: object, length: int) -> None:
+        self.key, self._length = key, length
         self.cache: Any = None
         self.inputs: dict[str, Any] = {}
         self._unused: list[list[Any]] = []
@@ -97,6 +97,15 @@ class Slot:
             for each in layers[0]
         ]
         self.cache = new_cache(layers)
+
+    def continue_from(self, full: Slot, layers: list[list[Any]]) -> None:
+        """Copy a shorter slot's contents. `layers` are new ones of its own length."""
+        self.blank(layers)
+        pairs = [zip(*pair, strict=True) for pair in zip(full._layers(), layers, strict=True)]
+        self.load(new_cache([[lengthened(*pair, self._length) for pair in half] for half in pairs]))
+        for name, tensor in full.inputs.items():
+            extra = self._length - full._length if name.endswith("attention_mask") else 0
+            self.set_input(name, torch.nn.functional.pad(tensor, (0, extra), value=1))
 
     def set_length(self, length: Any) -> None:
         """Forget the padding after the first `length` tokens, which is a tensor."""
