@@ -124,7 +124,7 @@ def test_embeddings_as_the_prompt(place):
 def test_the_rest_goes_through_transformers_and_is_told_once(place, options, cause):
     model = language_model(place)
     fast = rt.graphed(model)
-    with pytest.warns(Warning, match=cause) as told:
+    with pytest.warns(rt.EagerWarning, match=cause) as told:
         for _ in range(2):
             both(model, fast, prompt(place, 5), {}, **options)
     assert [each.filename.endswith("support.py") for each in told if cause in str(each.message)] == [True]

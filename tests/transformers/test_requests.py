@@ -183,7 +183,7 @@ def test_a_model_that_fails_with_a_static_cache_still_generates(place):
         return forward(*args, **kwargs)
 
     attention.forward, fast = refuse_static, rt.graphed(model)
-    with pytest.warns(Warning, match="the model raises TypeError"):
+    with pytest.warns(rt.EagerWarning, match="the model raises TypeError"):
         both(model, fast, prompt(place, 5), {})
     with pytest.raises(RuntimeError, match="indices"):
         fast.generate(torch.ones(1, 3, device=place), max_new_tokens=2)

@@ -30,7 +30,7 @@ class PlainCalls:
             raise rt.StateError(message)
         if not is_quiet and reason not in self._told:
             self._told.add(reason)
-            warnings.warn(message, getattr(rt, "EagerWarning", RuntimeWarning), stacklevel=_users_level())
+            warnings.warn(message, rt.EagerWarning, stacklevel=_users_level())
 
     def reasons(self) -> Counter[str]:
         with self._lock:
