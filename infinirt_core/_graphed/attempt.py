@@ -39,7 +39,8 @@ class OtherRoute(Exception):
 class Options:
     """`frozen` has the rest of each frozen path by its first name.
 
-    `traces` is set once the function is seen to call an extension. Its streams are then checked.
+    `traces` is set once the function is seen to call an extension. Its streams are then checked. One that
+    `is_part` of a plugin's method has keys that the plugin chose, so the program is told only of obstacles.
     """
 
     whole: frozenset[int]
@@ -48,6 +49,7 @@ class Options:
     is_strict: bool
     is_submodule: bool = False
     traces: bool = False
+    is_part: bool = False
 
 
 class Attempt:

@@ -169,6 +169,7 @@ class Engine(PlainCalls):
         novelty = divergence or self._state_difference(call)
         state = novelty and novelty.state
         is_back = (novelty is None or state is not None) and backoff.has_seen(key, state)
+        is_back |= self.options.is_part and divergence is None
         novelty = (
             replace(reasons.WAITING, state=state) if is_back else novelty or self._outlines.compare(call)
         )

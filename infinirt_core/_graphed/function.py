@@ -131,6 +131,7 @@ class Graphed(Bindable, metaclass=ABCMeta):
         for first, *rest in map(read_path, frozen):
             paths.setdefault(first, []).append(tuple(rest))
         options = Options(frozenset(whole), paths, reuse_outputs, bool(strict))
+        options.is_part = getattr(type(self), "is_part", False)
         self._engine = Engine(
             function, signature, static, params, read if read.sizes else None, budget, options, pool
         )

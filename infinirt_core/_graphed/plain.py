@@ -158,7 +158,8 @@ class PlainCalls(Lookup):
         if self.budget.is_frozen or self.options.is_strict or (verdict := race.verdict()) == "":
             entry.race, entry.needs_care = None, False
         elif verdict is not None:
-            self._give_up(entry, call, reason := replace(reasons.obstacle(verdict), spares_submodules=False))
+            reason = reasons.passing(verdict) if self.options.is_part else reasons.obstacle(verdict)
+            self._give_up(entry, call, reason := replace(reason, spares_submodules=False))
             raise Uncapturable(reason)
         if entry.race is None or (is_plain := race.next_turn()) is None:
             return self.counted(replay())
