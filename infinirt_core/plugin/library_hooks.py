@@ -147,6 +147,7 @@ class ModelHooks:
         """Give the subclass of `Graphed` that `rt.graphed` makes for one of the library's models, or None.
 
         It is called as `Graphed` is. A graphed module takes the methods that its `methods` names from it.
+        A subclass for its own functions may set `is_part`, so that their changing shapes give no warning.
         """
 
 

@@ -14,7 +14,7 @@ import infinirt_core as rt
 from tests.benchmarks.harness import OURS, Result, race
 from tests.benchmarks.models import LLAMA, QWEN3
 
-TOKENS, REQUESTS, ROUNDS, WARM_UPS = 64, 4, 5, 20
+TOKENS, REQUESTS, ROUNDS, WARM_UPS = 64, 4, 5, 30
 # Both sides get a cache of this length, so that the peer compiles once.
 LENGTHS, CACHE = range(66, 193), 256
 BUCKETS = {"T": [96, 128, 192]}

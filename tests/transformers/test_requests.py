@@ -187,3 +187,19 @@ def test_a_model_that_fails_with_a_static_cache_still_generates(place):
         both(model, fast, prompt(place, 5), {})
     with pytest.raises(RuntimeError, match="indices"):
         fast.generate(torch.ones(1, 3, device=place), max_new_tokens=2)
+
+
+def test_strict_allows_new_shapes_and_refuses_a_request_that_cannot_be_replayed(place):
+    fast = rt.graphed(language_model(place, dtype=torch.bfloat16), strict=True)
+    for length in range(3, 15):
+        fast.generate(**prompt(place, length), max_new_tokens=1)
+    with pytest.raises(rt.StateError, match="no cache"):
+        fast.generate(**prompt(place, 3), max_new_tokens=2, use_cache=False)
+
+
+def test_requests_that_never_find_their_cache_are_told(place, monkeypatch):
+    monkeypatch.setattr("infinirt_transformers.generate._MOST_MISSES", 2)
+    fast = rt.graphed(t5(place, torch.bfloat16))
+    with pytest.warns(rt.EagerWarning, match="give `buckets`"):
+        for length in (3, 4, 5):
+            fast.generate(**prompt(place, length), max_new_tokens=1)

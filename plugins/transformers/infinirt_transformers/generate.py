@@ -26,6 +26,7 @@ from infinirt_transformers.views import View, replaced, view_of
 _BUCKETS = Buckets(
     rows=(1, 2, 4, 8, 16, 24, 32, 48, 64), tokens=(16, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 )
+_MOST_MISSES = 24
 
 
 class GraphedGenerator(GraphedModel):
@@ -79,6 +80,9 @@ class GraphedGenerator(GraphedModel):
             progress.refuse("it is not greedy, sampled or beam search of this very module")
             if not progress.calls:
                 self.plain_calls.count(progress.reason)
+        if self._kept.slots.misses > _MOST_MISSES:
+            remedy = "give `buckets`, or a larger `max_bytes`"
+            self.plain_calls.warn_once(f"generate keeps making new caches, which need new graphs; {remedy}")
         return result
 
     def clear(self) -> None:

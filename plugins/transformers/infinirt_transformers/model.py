@@ -17,7 +17,10 @@ from infinirt_transformers.plain_calls import PlainCalls
 
 # The options that mean the same for a function that calls the model.
 _SHARED_OPTIONS = ("max_graphs", "max_bytes", "pool", "strict")
-_TOTALS = ("captures", "replays", "eager", "evictions", "graphs", "nbytes", "capture_seconds")
+
+
+class _Part(rt.Graphed):
+    is_part = True
 
 
 class GraphedModel(rt.Graphed):
@@ -65,13 +68,9 @@ class GraphedModel(rt.Graphed):
 
     def stats(self) -> rt.GraphedStats:
         """Return the counts of all the calls that it and its methods have made."""
-        found = [super().stats(), *(part.stats() for part in self._parts)]
-        reasons = self.plain_calls.reasons()
-        totals = {name: sum(getattr(each, name) for each in found) for name in _TOTALS}
-        totals["eager"] += reasons.total()
-        for each in found:
-            reasons.update(each.reasons)
-        return replace(found[0], **totals, reasons=dict(reasons))
+        own, reasons = super().stats(), self.plain_calls.reasons()
+        unseen = rt.GraphedStats(0, 0, reasons.total(), 0, 0, 0, 0, dict(reasons))
+        return replace(sum((part.stats() for part in self._parts), own + unseen), limit=own.limit)
 
     def explain(self) -> str:
         """As `Graphed.explain`, for the model's own call, or else for its main method's."""
@@ -90,7 +89,7 @@ class GraphedModel(rt.Graphed):
         frozen = self._given.get("frozen", ())
         paths = [frozen] if isinstance(frozen, str) else list(frozen)
         paths += [f"model{each[4:]}" for each in paths if each.startswith("self.")]
-        self._parts.append(part := rt.Graphed(function, frozen=paths, **shared, **options))
+        self._parts.append(part := _Part(function, frozen=paths, **shared, **options))
         return part
 
     def obstacle_on(self, device: Any) -> str:

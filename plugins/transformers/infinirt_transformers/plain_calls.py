@@ -28,8 +28,12 @@ class PlainCalls:
         message = f"generate runs eagerly: {reason}"
         if self._is_strict:
             raise rt.StateError(message)
-        if not is_quiet and reason not in self._told:
-            self._told.add(reason)
+        if not is_quiet:
+            self.warn_once(message)
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._told:
+            self._told.add(message)
             warnings.warn(message, rt.EagerWarning, stacklevel=_users_level())
 
     def reasons(self) -> Counter[str]:

@@ -22,10 +22,13 @@ class _Idle(NamedTuple):
 
 
 class SlotPool:
-    """The slot that was used last stays whatever its size, until a request needs another."""
+    """The slot that was used last stays whatever its size, until a request needs another.
+
+    `misses` rises with each slot that it has to make, and falls with each that it finds.
+    """
 
     def __init__(self, max_bytes: int | None) -> None:
-        self._max_bytes = max_bytes
+        self._max_bytes, self.misses = max_bytes, 0
         # The last used comes first. A finaliser may replace the list at any time, with no lock.
         self._idle: list[_Idle] = []
         self._weight: ref[Any] | None = None
@@ -38,6 +41,7 @@ class SlotPool:
         with self._lock:
             found = next((each for each in self._idle if each.slot.key == key), None)
             self._idle = [each for each in self._idle if each is not found]
+            self.misses = self.misses + 1 if found is None else max(self.misses - 1, 0)
             if found is None:
                 self._idle = self._within_limits(self._idle, request.device)
         return Slot(key, request.cache_length) if found is None else found.slot
