@@ -74,7 +74,8 @@ class Decoder:
             is_cheap = buckets.are_given or rows * tokens <= _MOST_TOKENS
             rows = round_up(rows, buckets.rows) if is_cheap and request.config.num_beams == 1 else rows
             source = round_up(source, buckets.tokens) if source and self._reads_text else source
-        if request.inputs.get("logits_to_keep") == 1 and (not self._keeps_bits or self._shows_rounding()):
+        can_pad = tokens > 1 and request.inputs.get("logits_to_keep") == 1  # A start token never varies.
+        if can_pad and (not self._keeps_bits or self._shows_rounding()):
             room = min(_MOST_TOKENS // rows, *(each.max_cache_len for each in request.sample_layers))
             tokens = max(tokens, min(round_up(tokens, buckets.tokens), room))
         shape = Shape(rows, tokens, source)
