@@ -25,7 +25,7 @@ from infinirt_core._graphed.cache import GraphCache
 from infinirt_core._graphed.engine import Engine
 from infinirt_core._graphed.method import Bindable, call_natively
 from infinirt_core._graphed.preparation import prepare
-from infinirt_core._interop.libraries import loaded_libraries
+from infinirt_core._interop.libraries import graphed_type_for, loaded_libraries
 from infinirt_core.plugin.errors import ArgumentError, StateError
 
 if TYPE_CHECKING:
@@ -131,6 +131,7 @@ class Graphed(Bindable, metaclass=ABCMeta):
         for first, *rest in map(read_path, frozen):
             paths.setdefault(first, []).append(tuple(rest))
         options = Options(frozenset(whole), paths, reuse_outputs, bool(strict))
+        options.is_part = getattr(type(self), "is_part", False)
         self._engine = Engine(
             function, signature, static, params, read if read.sizes else None, budget, options, pool
         )
@@ -306,7 +307,7 @@ def graphed(
     options = {name: value for name, value in locals().items() if name != "function"}
     if function is None:
         return partial(graphed, **options)
-    made = Graphed(function, **options)
+    made = (graphed_type_for(function) or Graphed)(function, **options)
     wrappers = (library.wrap_graphed(made) for library in loaded_libraries())
     return next((each for each in wrappers if each is not None), made)
 
