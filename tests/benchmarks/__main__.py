@@ -16,7 +16,18 @@ from pathlib import Path
 from tests.benchmarks.harness import Result, alone
 
 CPU_SUITES = ["cpu", "cpu-kernels", "cpu-decode", "growth", "startup", "operations", "inside", "triton"]
-GPU_SUITES = ["calls", "capture", "replay", "serving", "emulated", "transfers", "decode", "models", "jobs"]
+GPU_SUITES = [
+    "calls",
+    "capture",
+    "replay",
+    "serving",
+    "emulated",
+    "transfers",
+    "decode",
+    "models",
+    "jobs",
+    "generate",
+]
 MARK = "result "
 
 

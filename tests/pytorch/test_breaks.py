@@ -3,7 +3,9 @@
 import copy
 import gc
 import pickle
+import re
 import weakref
+from collections import UserDict
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -304,3 +306,19 @@ def test_a_copied_configuration_does_not_stop_a_replay(place):
     config = {"sizes": (1, 2)}
     make = lambda: ((lambda x: x * copy.deepcopy(config)["sizes"][1]), ())
     assert counts(compare(make, signed(place, [1] * 3))) == (1, 2, 1)
+
+
+def test_a_tokenizers_native_objects_count_only_if_they_are_read(place):
+    class Encoded(UserDict):
+        def __init__(self, x, pattern):
+            super().__init__(ids=x)
+            self.encodings = [re.compile(pattern)]
+
+    inputs = [Encoded(x, "a" * (1 + number)) for number, (x,) in enumerate(signed(place, [1] * 6))]
+    for function, replays in [
+        (lambda batch: batch["ids"] * 2, 5),
+        (lambda batch: batch["ids"] * len(batch.encodings[0].pattern), 0),
+    ]:
+        graphed = rt.graphed(function)
+        assert all(torch.equal(graphed(each), function(each)) for each in inputs)
+        assert graphed.stats().replays - (not replays) * graphed.stats().captures == replays

@@ -146,7 +146,10 @@ class Leaves:
             self.key.append(len(found))
             for step, item in found.items():
                 self.key.append(step)
-                self.add_part(step, item)
+                if self.uses is not None and type(item) is list and _has_only_natives(item):
+                    self.add_in_place(item)
+                else:
+                    self.add_part(step, item)
         self.depth -= 1
         return 0
 
@@ -211,6 +214,12 @@ def rebuilt(value: Any, made: dict[Any, Any]) -> Any:
             else:
                 object.__getattribute__(twin, "__dict__")[name] = rebuilt(item, made)
     return twin
+
+
+@cython.cfunc
+def _has_only_natives(items: list[Any]) -> cython.bint:
+    """As a tokenizer's output has. Their identities would be in the key, where a guard follows only reads."""
+    return bool(items) and all([kind_of(each) == Kind.NATIVE for each in items])
 
 
 @cython.cfunc

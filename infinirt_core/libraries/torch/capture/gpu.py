@@ -22,10 +22,10 @@ from infinirt_core.libraries.torch.capture.lanes import Lane, lane_for
 from infinirt_core.libraries.torch.capture.own_graphs import Keeper, OwnGraph
 from infinirt_core.libraries.torch.capture.recorder import Recorder
 from infinirt_core.libraries.torch.capture.streams import holding_back_device_waits
+from infinirt_core.libraries.torch.capture.submodules import Submodules
 from infinirt_core.libraries.torch.capture.warm_up import OpLog, WarmUpWatch
 from infinirt_core.libraries.torch.capture.watch import fit_for_capture
 from infinirt_core.libraries.torch.storages import Tensor, host_tensor_count
-from infinirt_core.libraries.torch.submodules import Submodules
 from infinirt_core.plugin.arrays import Backend, Captured, EagerCall, LibraryWork, Run, WarmUp
 from infinirt_core.plugin.errors import Uncapturable
 from infinirt_core.plugin.patching import replacing
