@@ -160,7 +160,7 @@ def test_what_a_capture_keeps_stays_out_of_its_pool(device: rt.Device, stream: r
 def test_a_graphed_function_takes_new_tensors_and_keeps_old_results(
     device: rt.Device, stream: rt.Stream, axpy: rt.Kernel
 ) -> None:
-    @rt.graphed
+    @rt.graphed(strict=True)
     def scaled(on: rt.Stream, x: rt.TensorView, factor: float) -> rt.TensorView:
         out = device.zeros(x.shape)
         launch_axpy(on, axpy, x, out, factor, x.size)
