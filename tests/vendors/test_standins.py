@@ -99,7 +99,7 @@ def test_the_graph_cache_finds_a_limit_that_the_library_does_not_state(tmp_path)
     }
     script = """
     device, calls = rt.device("ascend"), []
-    @rt.graphed(buckets=range(1, 21), frozen=["calls"])
+    @rt.graphed(buckets=range(1, 21), frozen=["calls"], strict=True)
     def copied(stream, x):
         calls.append(len(x))
         stream.copy(out := device.empty(x.shape, x.dtype), x)
