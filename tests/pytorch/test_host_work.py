@@ -169,3 +169,27 @@ def test_random_copies_and_breaks_in_a_pool_that_reuses_its_memory(seed):
         inputs = [device(first, *torch.rand(7).tolist()) for first in firsts]
         runs.append([(call(x).tolist(), x.tolist(), names["state"].tolist()) for x in inputs])
     assert runs[1] == runs[0] and call.stats().replays, reasons(call)
+
+
+@pytest.mark.parametrize(
+    "combine",
+    [
+        lambda fixed, drawn: fixed.conj() @ drawn,
+        lambda fixed, drawn: torch.vdot(fixed.conj()[0], drawn[0]),
+        lambda fixed, drawn: drawn.copy_(fixed.conj()),
+        lambda fixed, drawn: drawn.real.copy_(fixed.conj().imag),
+    ],
+)
+def test_a_lazy_conjugate_beside_a_draw_keeps_its_sign(combine):
+    def mixed(x):
+        result = combine(torch.full((2, 2), 1 + 2j), torch.randn(2, 2, dtype=torch.cfloat))
+        return result.to(x.device)
+
+    compare(mixed)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("convert", [torch.Tensor.to, torch.Tensor.type_as])
+def test_a_draw_may_take_its_device_from_another_tensor(convert, mode):
+    with mode():
+        assert compare(lambda x: convert(torch.rand(2), x)).stats().replays

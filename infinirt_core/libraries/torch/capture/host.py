@@ -16,7 +16,12 @@ import torch
 
 from infinirt_core.libraries.torch import compat
 from infinirt_core.libraries.torch.capture.breaks import Stages, Step
-from infinirt_core.libraries.torch.capture.outlines import NoOutline, outline_of, with_other_tensors
+from infinirt_core.libraries.torch.capture.outlines import (
+    NoOutline,
+    layout_of,
+    outline_of,
+    with_other_tensors,
+)
 from infinirt_core.libraries.torch.capture.watch import Operation, Watch, locate
 from infinirt_core.libraries.torch.state import MOST_COMPARED_BYTES
 from infinirt_core.libraries.torch.storages import Storage, Storages, Tensor, is_dense, tensors_in
@@ -98,12 +103,12 @@ class HostWatch(Watch):
     def _add_step(
         self, label: str, run: Any, tensors: Sequence[Tensor], by_value: bool, make: Any = None
     ) -> Any:
-        # The call may yet write to a fixed tensor.
-        given = [each if self._varies(each) else _snapshot(each) for each in tensors]
         call, storages = with_other_tensors(run, tensors), []  # type: ignore[var-annotated]
         before = [each.untyped_storage().data_ptr() for each in tensors]
-        result = run() if make is None else make(run)
         try:
+            # The call may yet write to a fixed tensor.
+            given = [each if self._varies(each) else _snapshot(each) for each in tensors]
+            result = run() if make is None else make(run)
             outline = outline_of(result, tensors, storages, by_value)
             step = Step(f"{locate()[0]}: {label}", call, given, outline, storages, by_value)
         except NoOutline:
@@ -129,10 +134,7 @@ class HostWatch(Watch):
 
 
 def _snapshot(tensor: Tensor) -> Tensor:
-    blank = torch.empty(0, dtype=tensor.dtype, device="cpu")
-    return blank.set_(
-        tensor.untyped_storage().clone(), tensor.storage_offset(), tensor.shape, tensor.stride()
-    )
+    return layout_of(tensor).over(tensor.untyped_storage().clone())
 
 
 def _refill(storage: Storage, contents: Storage) -> None:
