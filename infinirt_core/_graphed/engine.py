@@ -287,12 +287,11 @@ class Engine(PlainCalls):
             self.end_trials(call, warm_up, bool(attempt.change) or _outline_trials(call) != before)
             with suppress(Uncapturable):
                 self.admit(call)
-        obstacle = "" if attempt.eager.captured else warm_up.obstacle or attempt.change
-        if obstacle:
+        if attempt.eager.captured:  # Only an observation tells an eager function's state from its arguments.
+            obstacle = ""
+        elif obstacle := warm_up.obstacle or attempt.change:
             self._fail(call, obstacle, 0.0)
-        elif (
-            not attempt.eager.captured
-        ):  # Only an observation tells an eager function's state from its arguments.
+        else:
             self._keep_warm_up(
                 call, attempt, _Warm(warm_up, True, ResultShapes(call.fit, self.options.whole)), 0.0
             )

@@ -51,6 +51,15 @@ def tensor_count(storage: Storage) -> int:
     return int(compat.storage_use_count(compat.identity_of(storage)) - 1)
 
 
+def start_of(tensor: Tensor) -> int:
+    """Its first byte in its storage."""
+    return int(tensor.storage_offset() * tensor.element_size())
+
+
+def bytes_of(storage: Storage, start: int, span: int) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage, start, (span,))
+
+
 def span_of(tensor: Tensor) -> int:
     """The bytes from its first element to the end of its last."""
     if tensor.is_contiguous():

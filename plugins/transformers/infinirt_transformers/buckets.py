@@ -10,7 +10,7 @@ import infinirt_core as rt
 
 class Buckets(NamedTuple):
     rows: Sequence[int]
-    tokens: Sequence[int]
+    tokens: Sequence[int] = (16, 32, 48, 64, 96, 128, 192, 256, 384, 512)
     are_given: bool = False
 
 

@@ -23,9 +23,7 @@ from infinirt_transformers.selection import select
 from infinirt_transformers.slots import Slot
 from infinirt_transformers.views import View, replaced, view_of
 
-_BUCKETS = Buckets(
-    rows=(1, 2, 4, 8, 16, 24, 32, 48, 64), tokens=(16, 32, 48, 64, 96, 128, 192, 256, 384, 512)
-)
+_BUCKETS = Buckets(rows=(1, 2, 4, 8, 16, 24, 32, 48, 64))
 _MOST_MISSES = 24
 
 

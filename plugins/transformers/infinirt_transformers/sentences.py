@@ -12,7 +12,7 @@ from infinirt_transformers.buckets import Buckets, read_buckets, round_up
 from infinirt_transformers.model import GraphedModel
 from infinirt_transformers.precision import agree, is_rough
 
-_BUCKETS = Buckets(rows=(1, 2, 4, 8, 16, 32, 64), tokens=(16, 32, 48, 64, 96, 128, 192, 256, 384, 512))
+_BUCKETS = Buckets(rows=(1, 2, 4, 8, 16, 32, 64))
 # In tokens times the width squared. Above about this a GPU is behind the host anyway, and padding only costs.
 _MOST_WORK, _MOST_ROUGH_WORK = 1 << 29, 1 << 32
 

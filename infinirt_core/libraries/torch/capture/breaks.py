@@ -13,8 +13,6 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from weakref import ref
 
-import torch
-
 from infinirt_core.libraries.torch import compat
 from infinirt_core.libraries.torch.capture.outlines import (
     Layout,
@@ -23,9 +21,8 @@ from infinirt_core.libraries.torch.capture.outlines import (
     layout_of,
     made_from,
     outline_of,
-    start_of,
 )
-from infinirt_core.libraries.torch.storages import Storage, Tensor, span_of, tensor_count
+from infinirt_core.libraries.torch.storages import Storage, Tensor, bytes_of, span_of, start_of, tensor_count
 from infinirt_core.plugin.errors import StateError
 
 # A copy begins at a multiple of this in its storage, so that it is aligned as the original is.
@@ -152,7 +149,7 @@ class EagerStep(Step):
                 known = spans.get(place.address, (low, high))
                 spans[place.address] = min(low, known[0]), max(high, known[1]), place
         self._spans = {
-            address: (low, Layout(torch.uint8, low, (high - low,), (1,)).over(place.memory()))
+            address: (low, bytes_of(place.memory(), low, high - low))
             for address, (low, high, place) in spans.items()
         }
 

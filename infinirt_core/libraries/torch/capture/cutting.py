@@ -11,8 +11,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import torch
-
 from infinirt_core.libraries.torch.capture.breaks import EagerStep, Mismatch, Stage, Stages, Step
 from infinirt_core.libraries.torch.capture.host import HostWatch
 from infinirt_core.libraries.torch.capture.outlines import (
@@ -22,7 +20,7 @@ from infinirt_core.libraries.torch.capture.outlines import (
     with_other_tensors,
 )
 from infinirt_core.libraries.torch.capture.resume import Resumption, Skipped
-from infinirt_core.libraries.torch.capture.warm_up import OpLog
+from infinirt_core.libraries.torch.capture.warm_up import OpLog, default_generator
 from infinirt_core.libraries.torch.capture.watch import Operation, locate
 from infinirt_core.libraries.torch.settings import in_modes, modes_and_others
 from infinirt_core.libraries.torch.storages import Storage, tensors_in
@@ -143,7 +141,7 @@ class BreakWatch(HostWatch):
             return not address or address in self.inputs or is_temporary(address)
 
         on_device = (
-            [*op_log.generators, _default_generator(self.device)] if op_log.draws and stages.all[1:] else []
+            [*op_log.generators, default_generator(self.device)] if op_log.draws and stages.all[1:] else []
         )
         stages.generators += [each for each in on_device if each.device.type == "cpu"]
         on_device = [each for each in on_device if each.device.type != "cpu"]
@@ -205,7 +203,3 @@ class Breaks:
         last_result = mismatch.result if mismatch.step is stage.steps[0] else None
         resumption = Resumption(self._device, self._skipped[: stage.position], after, last_result)  # type: ignore[arg-type]
         return Divergence(cause, reason, resumption.finish)
-
-
-def _default_generator(device: Any) -> Any:
-    return torch.default_generator if device.type == "cpu" else torch.cuda.default_generators[device.index]

@@ -12,7 +12,16 @@ import torch
 from infinirt_core.libraries.torch.accelerator import accelerator
 from infinirt_core.libraries.torch.capture.warm_up import WarmUpWatch
 from infinirt_core.libraries.torch.capture.watch import Operation, locate
-from infinirt_core.libraries.torch.storages import Storage, Storages, Tensor, is_dense, span_of, tensors_in
+from infinirt_core.libraries.torch.storages import (
+    Storage,
+    Storages,
+    Tensor,
+    bytes_of,
+    is_dense,
+    span_of,
+    start_of,
+    tensors_in,
+)
 from infinirt_core.plugin.arrays import Run
 from infinirt_core.plugin.errors import Uncapturable
 
@@ -24,7 +33,7 @@ _MOST_SAVED_BYTES, _LARGE_BYTES = 256 << 20, 1 << 20
 class DryRun(WarmUpWatch):
     """The inputs are scratch. It stops at what could not be captured, since the rest would go unwatched."""
 
-    def __init__(self, device: Any, run: Run, can_break: bool = True) -> None:
+    def __init__(self, device: Any, run: Run, can_break: bool) -> None:
         super().__init__(device, run, can_break)
         self._scratch: WeakSet[Storage] = WeakSet(each.untyped_storage() for each in run.inputs)
         self._state = Storages(run.state)
@@ -92,15 +101,14 @@ class DryRun(WarmUpWatch):
         """Copy the bytes that are about to be written, and return those that cannot be kept until the end."""
         urgent = []
         for tensor in written:
-            storage, span = tensor.untyped_storage(), span_of(tensor)
-            offset = tensor.storage_offset() * tensor.element_size()
+            storage, offset, span = tensor.untyped_storage(), start_of(tensor), span_of(tensor)
             if storage in self._scratch or (offset, span) in self._saved.get(storage, ()):
                 continue
             if obstacle := accelerator().layout_obstacle(tensor):
                 raise Uncapturable(f"{locate()[0]}: a write to a tensor cannot be undone: {obstacle}")
             if self._log is not None:
                 self._log.untag()  # The copy is none of the function's allocations.
-            old = _bytes_of(storage, offset, span).clone()
+            old = bytes_of(storage, offset, span).clone()
             if storage.data_ptr() in self._state and span > max(self._room, _LARGE_BYTES):
                 urgent.append((storage, offset, span, old))
             else:
@@ -111,8 +119,4 @@ class DryRun(WarmUpWatch):
 
 def _restore(saved: list[tuple[Storage, int, int, Tensor]]) -> None:
     for storage, offset, span, old in saved:
-        _bytes_of(storage, offset, span).copy_(old)
-
-
-def _bytes_of(storage: Storage, offset: int, span: int) -> Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage, offset, (span,))
+        bytes_of(storage, offset, span).copy_(old)

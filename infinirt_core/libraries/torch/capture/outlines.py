@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from infinirt_core.libraries.torch.storages import Storage, Tensor, is_dense
+from infinirt_core.libraries.torch.storages import Storage, Tensor, is_dense, start_of
 
 # A larger result on the host is data, which the next call will not repeat.
 MOST_HOST_BYTES = 4096
@@ -66,11 +66,6 @@ def layout_of(tensor: Tensor, start: int = 0) -> Layout:
         raise NoOutline
     offset = tensor.storage_offset() - start // tensor.element_size()
     return Layout(tensor.dtype, offset, tuple(tensor.shape), tensor.stride())
-
-
-def start_of(tensor: Tensor) -> int:
-    """Its first byte in its storage."""
-    return int(tensor.storage_offset() * tensor.element_size())
 
 
 def outline_of(value: Any, given: Sequence[Tensor], storages: list[Storage], by_value: bool) -> Any:

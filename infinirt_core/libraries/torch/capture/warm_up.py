@@ -48,7 +48,7 @@ class WarmUpWatch(Watch):
 
     follows_host = True
 
-    def __init__(self, device: Any, run: Run, can_break: bool = True) -> None:
+    def __init__(self, device: Any, run: Run, can_break: bool) -> None:
         super().__init__(device)
         self._can_break, self._answers = can_break, []  # type: ignore[var-annotated]
         self._first_offset, self._has_drawn_eagerly = self._offset(), False
@@ -126,7 +126,7 @@ class WarmUpWatch(Watch):
         """How far the device's generator has advanced."""
         if self.device.type != "cuda" or not self._can_break:
             return 0
-        return int(torch.cuda.default_generators[self.device.index].get_offset())
+        return int(default_generator(self.device).get_offset())
 
     def perform(self, operation: Operation) -> Any:
         if operation.is_differentiated():
@@ -166,7 +166,7 @@ class WarmUpWatch(Watch):
         may_pin = operation.schema is not None and operation.schema.may_pin and not compat.TRACKS_CAPTURES
         if not (operation.opaque or may_pin) or self._log is None:
             return operation.run()
-        generator = torch.cuda.default_generators[self.device.index]
+        generator = default_generator(self.device)
         offset, pinned = generator.get_offset(), may_pin and _pinned_count()
         result = operation.run()
         op_log.draws |= bool(operation.opaque) and generator.get_offset() != offset
@@ -199,6 +199,10 @@ def _covered(blocks: Iterable[tuple[int, int]]) -> int:
         total += max(address + size - max(address, end), 0)
         end = max(end, address + size)
     return total
+
+
+def default_generator(device: Any) -> Any:
+    return torch.default_generator if device.type == "cpu" else torch.cuda.default_generators[device.index]
 
 
 def _is_same(generator: Any) -> Callable[[Any], bool]:
