@@ -138,13 +138,18 @@ def test_ctrl_c_at_any_instruction_of_a_capture_leaves_the_thread_usable(device,
         return countdown <= 0
 
     capture()  # An interrupt within a first import can leave Python's own locks held.
-    number = 1
+    gc.collect()
+    device.synchronize()
+    number, held = 1, device.memory_stats().graphs
     while interrupt_at(number):
         assert not (stream.is_capturing or side.is_capturing), number
         stream.fill(x, number % 256)
         assert x.numpy()[0] == number % 256
         number += 1 + number // 500
     assert number > 50
+    gc.collect()
+    device.synchronize()
+    assert device.memory_stats().graphs <= held
 
 
 def test_allocating_while_pytorch_captures_in_another_thread_spoils_neither(gpu):

@@ -159,11 +159,12 @@ class Capture(WorkSink):
                 self._uploads.check()
             if self._is_exposed:
                 self._check_watched()
-            return self._recording()
+            recording = self._recording()  # Cython would leak a returned one if `_abort` raised.
         finally:
             if was_collecting:
                 resume_collector()
             self._abort()
+        return recording
 
     def _recording(self) -> Recording:
         context = self._transfers.context
