@@ -12,9 +12,10 @@ PARTIAL = "barrier that only part of the block reaches"
 
 def check(cpu, code, *declared, threads=64):
     source = f"__global__ void k(int* x, int* y, int n) {{ __shared__ int s[64]; const int t = threadIdx.x;\n{code} }}"
-    kernel, x = cpu.compile(source).kernel("k", *declared), cpu.zeros(128, "int32")
-    # An overrun of one argument must not land in the other.
-    y = max([cpu.zeros(64, "int32") for _ in range(8)], key=lambda each: abs(each._address - x._address))
+    kernel = cpu.compile(source).kernel("k", *declared)
+    # A fault names the nearest argument, so the two lie further apart than any overrun reaches.
+    pages = np.frombuffer(mmap.mmap(-1, 1 << 20), "int32")
+    x, y = rt.from_dlpack(pages[:128]), rt.from_dlpack(pages[-1024:][:64])
     with rt.checking():
         cpu.stream().launch(kernel, 1, threads, x[:64], y, 40)
     return y.numpy()
