@@ -1,3 +1,4 @@
+import gc
 import os
 from math import inf
 
@@ -10,6 +11,9 @@ from tests.vendors.standins.nvidia import MACHINE_VARIABLE
 
 def pytest_configure(config):
     os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # Triton 3.9 warns without it.
+    # Every core has a worker, so OpenMP's threads would spin while they wait for each other.
+    if config.getoption("numprocesses", None):
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
     config.addinivalue_line("markers", "gpu: it runs on an NVIDIA GPU, as its fixtures show")
 
 
@@ -19,6 +23,12 @@ def pytest_collection_modifyitems(items):
         params = item.callspec.params if hasattr(item, "callspec") else {}
         if "gpu" in item.fixturenames or params.get("device") == "nvidia":
             item.add_marker("gpu")
+
+
+def pytest_collection_finish():
+    """Each full collection would otherwise walk the million objects that PyTorch's import leaves."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)
