@@ -1,6 +1,7 @@
 """Compiles the per-call path: each module that has a .pxd beside it."""
 
 import os
+import shlex
 import sys
 import sysconfig
 from importlib.metadata import files
@@ -11,6 +12,7 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 JOBS = len(os.sched_getaffinity(0))
+CFLAGS = shlex.split(os.environ.get("CFLAGS", ""))  # They come again after ours, so that they win.
 SOURCES = [
     declarations.with_suffix(".py")
     for declarations in sorted(Path("infinirt_core").rglob("*.pxd"))
@@ -40,7 +42,7 @@ if __name__ == "__main__":
                     ".".join(path.with_suffix("").parts),
                     [str(path)],
                     include_dirs=[str(Path(DLPACK_HEADER).parents[1])],
-                    extra_compile_args=["-O2", "-g0", "-fno-plt"],
+                    extra_compile_args=["-O2", "-g0", "-fno-plt", *CFLAGS],
                 )
                 for path in SOURCES
             ],

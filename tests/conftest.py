@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 from math import inf
 
 import pytest
@@ -27,8 +28,13 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish():
     """Each full collection would otherwise walk the million objects that PyTorch's import leaves."""
-    gc.collect()
-    gc.freeze()
+    if "torch" in sys.modules:
+        gc.collect()
+        gc.freeze()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # Triton reports what is left uncollected at exit.
 
 
 @pytest.fixture(scope="session", autouse=True)

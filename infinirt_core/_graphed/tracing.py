@@ -114,11 +114,12 @@ class Tracer:
         _log.pause, _log.turn, _log.count = cython.address(observation.paused_in), 0, 0
         _log.thread = PyThread_get_thread_ident()
         try:
-            return call()
+            result = call()
         finally:
             _log.thread, observation.on_extension = 0, None
             self.order()
             self.obstacle = self._first_stray()
+        return result
 
     def _before_extension(self) -> None:
         self._lines.append(users_line())

@@ -1,5 +1,6 @@
 """A graphed call equals the plain call, whatever its arguments hold and whatever else it reads."""
 
+import ctypes
 import dataclasses
 import functools
 import gc
@@ -112,6 +113,21 @@ def test_every_way_to_a_value_is_followed(stream, monkeypatch):
         for engine.unread in range(2):
             assert first(engine.step(stream)) == expected
     assert counts(Engine.step) == (len(changes), 0)
+
+
+def test_a_callback_is_followed_after_the_collector_is_frozen(stream):
+    byte = 1
+    callback = ctypes.CFUNCTYPE(ctypes.c_int)(lambda: byte)
+    step, seen = rt.graphed(lambda stream: of_byte(stream, callback())), []
+    was_frozen = gc.get_freeze_count()
+    gc.freeze()  # Servers do so once they have loaded.
+    try:
+        for byte in (1, 1, 1, 1, 2):  # noqa: B007
+            seen.append(first(step(stream)))
+    finally:
+        if not was_frozen:
+            gc.unfreeze()
+    assert seen == [1, 1, 1, 1, 2]
 
 
 def test_weights_are_used_in_place_and_a_rebound_one_is_seen(device, stream):

@@ -25,7 +25,7 @@ try() {
     echo "== $2 on $("$1" --version)"
     rm -rf env cache
     "$1" -m venv env
-    env/bin/pip install --quiet --disable-pip-version-check pytest mypy cuda-pathfinder "${@:3}"
+    env/bin/pip install --quiet --disable-pip-version-check --no-compile pytest mypy cuda-pathfinder "${@:3}"
     # CuPy and cuda-bindings find their compiler so, and a driver of CUDA 12 must be able to follow it.
     env/bin/python -c 'from cuda.pathfinder import load_nvidia_dynamic_lib as load; print(load("nvrtc").abs_path)' | grep '/env/.*/libnvrtc\.so\.12$'
     env/bin/infinirt demo
@@ -39,14 +39,17 @@ try() {
 }
 
 if [ "$1" = wheels ]; then
-    python -m pip wheel --quiet --disable-pip-version-check --no-build-isolation --no-deps --wheel-dir wheels "$root" "$root"/plugins/*/
+    # A build rewrites the metadata in its folder, which tests that run meanwhile would read.
+    mkdir source
+    (cd "$root" && git ls-files -z --cached --others --exclude-standard | xargs -0 cp -a --parents -t "$work/source" build/{cython,lib.*})
+    python -m pip wheel --quiet --disable-pip-version-check --no-build-isolation --no-deps --wheel-dir wheels ./source ./source/plugins/*/
     for wheel in wheels/*.whl; do
         files=$(python -m zipfile --list "$wheel")
         grep -q '/py\.typed' <<< "$files"
         grep -q '/LICENSE' <<< "$files"
     done
-    grep -q 'service\.ptx' < <(python -m zipfile --list wheels/infinirt_nvidia-*.whl)
-    grep -q 'infinirt_prelude\.h' < <(python -m zipfile --list wheels/infinirt_core-*.whl)
+    grep -q 'service\.ptx' <<< "$(python -m zipfile --list wheels/infinirt_nvidia-*.whl)"
+    grep -q 'infinirt_prelude\.h' <<< "$(python -m zipfile --list wheels/infinirt_core-*.whl)"
     try "$root/.venv/bin/python" wheels wheels/*.whl
     exit
 fi

@@ -101,6 +101,7 @@ class Observation(Instructions):
         """Make the call. Unless it is a plain one, raise `Uncapturable` if it met an obstacle."""
         self.thread = thread = PyThread_get_thread_ident()
         self.is_running, _running[thread] = True, self
+        is_started: cython.bint = False
         try:
             if self.stops_at_libraries and any([not hasattr(each, "_allocation") for each in self.arrays]):
                 self.before_extension(Rule.LIBRARY)
@@ -108,7 +109,7 @@ class Observation(Instructions):
                 self.refuse("this Python is newer than infinirt")
             elif self.mode != Mode.OFF:
                 with _switching:
-                    is_started: cython.bint = _start_watching(self)
+                    is_started = _start_watching(self)
                 if not is_started:
                     self.refuse("other tools have all of sys.monitoring's ids")
             result = call_back(function, *args, **kwargs)
@@ -481,7 +482,7 @@ def _is_interruption(frame: cython.p_void, code: Any) -> cython.bint:
 
 
 @cython.cfunc
-def _functions_with(observation: Observation, code: object) -> list[Any]:
+def _functions_with(observation: Observation, code: Any) -> list[Any]:
     """Python 3.10's frames do not tell their function. Most unknown ones are methods of known classes."""
     node: Node
     members = [
@@ -491,6 +492,8 @@ def _functions_with(observation: Observation, code: object) -> list[Any]:
         for member in vars(node.value).values()
     ]
     found = [each for each in members if type(each) is types.FunctionType and each.__code__ is code]
+    if not found and gc.get_freeze_count():
+        observation.refuse(f"native code calls {code.co_name}, which gc.freeze() hides in Python 3.10")
     return found or [each for each in gc.get_referrers(code) if type(each) is types.FunctionType]
 
 

@@ -41,9 +41,10 @@ class BreakWatch(HostWatch):
 
     def make_call(self, run: Run) -> Any:
         try:
-            return run.call()
+            result = run.call()
         finally:
             self.undo_draws()
+        return result
 
     def can_cut(self) -> bool:
         return False

@@ -88,7 +88,7 @@ class WarmUpWatch(Watch):
             self.op_log.host_results = host_tensor_count(result)
             if self._log is not None and not self.obstacle:
                 self._learn_sizes(self._log.read().by_tag or {})
-            return result
+        return result
 
     def dispatch(self, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if self._tracer is not None:
