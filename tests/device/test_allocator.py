@@ -5,6 +5,7 @@ import pytest
 
 import infinirt_core as rt
 from infinirt_core._graph.record import capture
+from infinirt_core._memory.allocator import drop_caches
 from infinirt_core.conformance.fixtures import gated
 from infinirt_core.plugin._host_memory import usable_host_bytes
 from infinirt_core.plugin.discovery import load_plugin
@@ -36,6 +37,7 @@ def test_memory_comes_back_in_a_program_that_never_waits(device, stream):
 def test_the_cache_is_given_back_before_memory_is_said_to_be_out(cpu, monkeypatch):
     stream, budget = cpu.stream(), 10 << 20
     gc.collect()
+    drop_caches(cpu._context)  # Other tests' graphed functions would give way.
     cpu.trim()
     taken, allocate = cpu.memory_stats().in_use, cpu._driver.hooks["mem_alloc"]
 
