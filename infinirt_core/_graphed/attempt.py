@@ -86,7 +86,8 @@ class Attempt:
             device.device is None or device.device._context.has_host_access,
         )
         self.is_ahead, self._tracer, self._mode = mode == Mode.AHEAD, None, mode
-        self.eager, self._is_padded = EagerCalls(), bool(call.fit.bucket)
+        self.eager = EagerCalls(call, getattr(self, "inputs", None), self._call.arrays)
+        self._is_padded = bool(call.fit.bucket)
         if can_trace(device.device):
             led = [] if call.family.library else libraries_to_lead([*call.arrays, *self.observation.arrays])
             self.observation.are_lenders_led = any(not each.captures for each in led)

@@ -8,12 +8,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial, update_wrapper
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 from infinirt_core._engine.checks import wrong_type
 from infinirt_core._engine.host_call import name_of
 from infinirt_core._engine.param import Param
+from infinirt_core._graphed.arguments.call import Call
 from infinirt_core._graphed.arguments.pytree import Leaves, leaves_of, rebuilt
+from infinirt_core._graphed.inputs import StaticInputs
 from infinirt_core._graphed.state.kinds import Kind, kind_of
 from infinirt_core._graphed.state.observe import Mode
 from infinirt_core.plugin.arrays import EagerCall, GraphDevice
@@ -42,8 +44,8 @@ def routed_to(route: Callable[..., Any] | None) -> Iterator[None]:
 class eager:
     """Marks `function` to run at each replay of a graphed call, between two graphs. Elsewhere it is plain.
 
-    It may print, wait, read values and change state that the graphed function does not read. It gets copies
-    of the graph's tensors, which it may write or keep. The graph goes on if the result has the captured
+    It may print, wait, read values and change state that the graphed function does not read. It may write
+    or keep the tensors that it is given. The graph goes on if the result has the captured
     shapes and Python values, and otherwise the plain call finishes the job. Where that cannot be, the
     graphed call raises `StateError`.
     """
@@ -95,18 +97,39 @@ def _distinct(values: list[Any]) -> list[Any]:
     return list({id(each): each for each in values}.values())
 
 
-class EagerCalls:
-    """The calls of marked functions in one graph. `guard` and `roots` are those of the replay under way.
+class _Replay(NamedTuple):
+    """One that is under way, with what copies its arguments to the caller's tensors, and from them."""
 
-    That replay has `made` so many of them.
+    call: Call
+    copy_out: Callable[[], None]
+    copy_in: Callable[[], None]
+
+
+class EagerCalls:
+    """The calls of marked functions in the graph for one `call`, which has a `guard`.
+
+    A function may reach the graphed call's arguments by any path. So while it runs, their values are in the
+    caller's tensors, and it is given those.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, call: Call, inputs: StaticInputs | None, arrays: Sequence[Any]) -> None:
+        """`arrays` are the function's views of the inputs."""
         self.guard: Any = None
-        self.roots: list[Any] = []
-        self.made = 0
+        self._family, self._inputs, self._argument_ids = call.family, inputs, list(map(id, arrays))
+        self._view = partial(call.family.view, stream=call.stream)
+        self._has_other_layout = [
+            call.makes_dense or each is not None for each in call.fit.dimensions.paddings
+        ]
+        self._replay: _Replay | None = None
+        self._made = 0  # How many the latest replay has made.
         # For each call: its function, and what gives each of the program's objects among its arguments.
         self.captured: list[tuple[object, list[Callable[[], Any]]]] = []
+
+    def begin(self, call: Call, copy_out: Callable[[], None], copy_in: Callable[[], None]) -> None:
+        self._replay, self._made = _Replay(call, copy_out, copy_in), 0
+
+    def end(self) -> None:
+        self._replay = None
 
     def watch(self, observation: Any, mode: int, device: GraphDevice, marked: eager, arguments: Any) -> Any:
         """The route in a warm-up or a capture."""
@@ -127,23 +150,57 @@ class EagerCalls:
                 obstacle = f"takes a {type(each).__name__} that no replay would make"
         template = _template_of(arguments, leaves, arrays + objects)
         call = partial(self._call, function, template, references)
+        state = []
+        if mode != Mode.PLAIN:
+            try:
+                state = [observation.reference(each) or self._in_callers_memory(each) for each in arrays]
+            except Uncapturable as error:
+                obstacle = str(error)
         if mode == Mode.PLAIN or obstacle:
             return _call_as_it_is(device, function, arguments, arrays, leaves, observation.knows, obstacle)
-        state = [observation.reference(each) for each in arrays]
         return _put_together(device.call_eagerly(EagerCall(function, label, arrays, state, call, "")))
+
+    def _in_callers_memory(self, array: Any) -> Callable[[], Any] | None:
+        """For a view of a static input, what gives the same view of a replay's argument."""
+        if self._inputs is None or not (view := self._view(array)).nbytes:
+            return None
+        for place, (_, block) in enumerate(self._inputs.blocks):
+            if block._low <= view._low < block._high:
+                if self._has_other_layout[place]:
+                    raise Uncapturable("takes an argument that is padded or made dense; give it a copy")
+                offset = view._address - self._inputs.tensors[place]._address
+                like = None if id(array) == self._argument_ids[place] else view
+                return partial(self._argument_view, place, self._family.kind_of(array), offset, like)
+        return None
+
+    def _argument_view(self, place: int, kind: object, offset: int, like: Any) -> Any:
+        call, family = self._replay.call, self._family  # type: ignore[union-attr]
+        if like is None:
+            return call.arrays[place]
+        return family.publish(kind, family.alias(call.arrays[place], call.tensors[place], kind, offset, like))
 
     def _call(self, function: Any, template: _Template, references: list[Any], arrays: Sequence[Any]) -> Any:
         objects = [each() for each in references]
         arguments = template.filled([*arrays, *objects])
         is_object = partial(_is_among, objects)
         before = _contents(leaves_of(arguments, is_object))
-        self.made += 1
-        result = function(*arguments[0], **arguments[1])
+        self._made += 1
+        if (replay := self._replay) is not None:
+            replay.copy_out()
+        try:
+            result = function(*arguments[0], **arguments[1])
+        finally:
+            if replay is not None:
+                replay.copy_in()
         if _contents(leaves_of(arguments, is_object)) != before:
             raise StateError(
                 f"{name_of(function)} is marked as eager, and has changed a container that the call made"
             )
-        if self.guard is not None and (difference := self.guard.difference(self.roots)):
+        if (
+            replay
+            and self.guard is not None
+            and (difference := self.guard.difference(replay.call.leaves.roots))
+        ):
             raise StateError(
                 f"{name_of(function)} is marked as eager, and has changed {difference[0]}, which the graphed "
                 "function reads; return the value instead"
@@ -153,7 +210,7 @@ class EagerCalls:
     @contextmanager
     def skipping(self, device: Any) -> Iterator[None]:
         """For the call that finishes a replay. The library gives the results of those that are made."""
-        pending = self.captured[: self.made][::-1]
+        pending = self.captured[: self._made][::-1]
 
         def route(marked: eager, arguments: Any) -> Any:
             if not pending:

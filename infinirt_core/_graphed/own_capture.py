@@ -57,10 +57,13 @@ class OwnDevice:
             return result
         if eager.obstacle:
             raise Uncapturable(f"{what} {eager.obstacle}")
-        call = eager.call
+        call, state = eager.call, eager.state
 
         def segment(stream: Any, *arrays: Any) -> None:
-            if call(arrays)[1] is not None:
+            if (
+                call([give() if give else each for give, each in zip(state, arrays, strict=True)])[1]
+                is not None
+            ):
                 raise StateError(f"{what} {_RETURNS}")
 
         segment.__name__ = eager.label

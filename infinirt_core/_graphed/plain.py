@@ -17,7 +17,6 @@ from infinirt_core._graphed.arguments.call import Call
 from infinirt_core._graphed.arrays import LibraryArrays
 from infinirt_core._graphed.attempt import Options
 from infinirt_core._graphed.backoff import Backoff
-from infinirt_core._graphed.eager import EagerCalls
 from infinirt_core._graphed.lookup import Lookup, interrupting
 from infinirt_core._graphed.own_capture import reachable_from
 from infinirt_core._graphed.reasons import Reason, Tally
@@ -129,13 +128,12 @@ class PlainCalls(Lookup):
         """For an entry that is in a race, or that runs the program's code or may stop on its way."""
         if entry.race is not None:
             return self._race(entry, call, transfer)
-        result, eager = None, entry.eager or EagerCalls()
-        eager.roots, eager.made = call.leaves.roots, 0
+        result = None
         try:
             with interrupting(self.memory_owner):
                 result = entry.run(call, transfer)
         finally:
-            eager.roots, divergence, entry.divergence = [], entry.divergence, None
+            divergence, entry.divergence = entry.divergence, None
             if divergence is not None:
                 self._note_divergence(entry, call, divergence, result is not ANOTHER_PATH)
         if divergence is not None:

@@ -19,6 +19,8 @@ cdef class Transfer:
     cdef list targets, as_spans, underlay, edges, copies, bases, picks
     # The dst and the src of each copy in, with None for the call's tensors.
     cdef list before
+    # Where that list has the padding's.
+    cdef slice pads
 
 
 @cython.final

@@ -15,7 +15,7 @@ from infinirt_core._graph.footprint import Footprint
 from infinirt_core._graph.replay.executable import Executable, launch
 from infinirt_core._graphed.arguments.call import Call
 from infinirt_core._graphed.arrays import Arrays, memory_of
-from infinirt_core._graphed.own_capture import OwnCaptured, reachable_from
+from infinirt_core._graphed.own_capture import OwnCaptured
 from infinirt_core._graphed.state.guards import Guard
 from infinirt_core._memory.region import Region
 
@@ -47,6 +47,7 @@ class Transfer:
         self.before: list[Any] = []
         for target, is_span in zip(self.targets, self.as_spans, strict=True):
             self.before += (span_of(target) if is_span else target, None) if target.nbytes else ()
+        self.pads = slice(len(self.before), len(self.before) + len(pads))
         self.before += pads
         self.copies, self.bases, self.picks = [[tuple(each) for each in part] for part in recipe]
 
@@ -80,12 +81,6 @@ class Entry:
         else:
             accesses = [foreign_access(*each, mode) for each, mode in captured.memory.items()]
             unseen = list(map(memory_of, attempt.state)) if captured.has_unseen_work else []
-            functions = [
-                (function, [each() for each in objects]) for function, objects in attempt.eager.captured
-            ]
-            unseen += [
-                memory_of(each) for each in reachable_from(functions) if isinstance(each, family.library.base)
-            ]
         declared: Footprint = Footprint(accesses)
         self.surely_written = [declared.is_written(block._access(0, 0)) for block in blocks]
         self.written = [any(pair) for pair in zip(self.surely_written, may_write, strict=True)]
@@ -189,6 +184,9 @@ class Entry:
                 is_span = is_span and tensor._below + tensor._above <= tensor.nbytes
                 after += (span_of(tensor), span_of(target)) if is_span else (tensor, target)
                 after += before[first:][::-1]
+        if self.eager is not None:
+            again = before[: transfer.pads.start] + before[transfer.pads.stop :]
+            self.eager.begin(call, partial(self._copy, stream, after), partial(self._copy, stream, again))
         made: list[Any] = []
         enter_locks(self.locks, queue, 0)
         try:
@@ -215,9 +213,17 @@ class Entry:
                 self.executable._extend_events(queue)
         finally:
             leave_locks(self.locks, len(self.locks), queue)
+            if self.eager is not None:
+                self.eager.end()
         if self.device is not None:
             self.captured.replayed(stream, list(compress(call.arrays, self.surely_written)))
         return self.result_of(call, transfer, made)
+
+    def _copy(self, stream: Stream, pairs: list[Any]) -> None:
+        if self.device is None:
+            self.family.copy(stream, pairs)
+        elif pairs:
+            self.device.on_current_stream(lambda current: self.family.copy(current, pairs))
 
     def _diverge(self, divergence: Any, call: Call, stream: Stream, copies_back: list[Any]) -> object:
         self.divergence = divergence._replace(finish=None)

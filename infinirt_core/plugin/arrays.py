@@ -209,7 +209,7 @@ class EagerCall:
     """A call of a `function` that `rt.eager` has marked. `call(arrays)` makes it, with these or others.
 
     That returns a list of the result's arrays, and a value that stands for all else. `state` has what gives
-    each array that the program had before the graphed call. `obstacle` says why no replay could make it.
+    each array that is state, or lies in an argument, at a replay. `obstacle` says why none could make it.
     """
 
     function: object

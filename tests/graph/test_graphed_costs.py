@@ -8,6 +8,7 @@ import pytest
 
 import infinirt_core as rt
 from infinirt_core._graphed import race
+from tests.graph.bytes_support import copy_of, filled
 
 CAPTURE = 20.0
 
@@ -119,6 +120,29 @@ def test_a_graph_whose_copies_cost_more_than_it_saves_gives_way(
     stats = step.stats()
     assert (stats.graphs, stats.replays) == ((1, 21) if is_kept else (0, 15))
     assert any("300 µs, and the plain call 100" in each for each in stats.reasons) != is_kept
+
+
+@pytest.mark.parametrize("given", [lambda x: x, lambda x: x[1:]], ids=["itself", "view"])
+def test_an_eager_function_may_reach_an_argument_through_its_own_state(device, stream, given):
+    box, seen = SimpleNamespace(), []
+
+    @rt.eager
+    def overwrite(stream, part):
+        seen.append(box.tensor.numpy().tolist())
+        stream.fill(box.tensor, 7)
+        stream.fill(part[-1:], 9)
+
+    def step(stream, x):
+        stream.fill(x[:1], 2)
+        overwrite(stream, given(x))
+        return copy_of(stream, x)
+
+    step, box.tensor = rt.graphed(step), filled(device, 0)
+    for _ in range(3):
+        assert step(stream, filled(device, 1)).numpy().tolist() == [2, 1, 1, 9]
+    box.tensor = x = filled(device, 1)
+    assert step(stream, x).numpy().tolist() == x.numpy().tolist() == [7, 7, 7, 9]
+    assert (seen[-1], step.stats().replays) == ([2, 1, 1, 1], 3), step.stats()
 
 
 def test_an_eager_function_becomes_an_eager_segment(device, stream):

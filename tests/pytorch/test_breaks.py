@@ -7,6 +7,7 @@ import re
 import weakref
 from collections import UserDict
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -231,6 +232,47 @@ def test_a_returned_tensor_that_the_program_keeps_is_not_copied(place):
         return (lambda x: fetch().add_(x) * 2), table
 
     compare(make, signed(place, [1] * 8))
+
+
+@pytest.mark.parametrize(
+    "given", [lambda x: x * 1, lambda x: x, lambda x: x[1:3]], ids=["copy", "itself", "view"]
+)
+def test_an_eager_function_may_reach_an_argument_through_its_own_state(place, given):
+    def make():
+        box, seen = SimpleNamespace(), []
+
+        @rt.eager
+        def bump(part):
+            seen.append(box.tensor.tolist())
+            box.tensor.add_(1)
+            seen.append(part.tolist())
+            part.mul_(3)
+
+        def step(x):
+            bump(given(x.add_(1)))
+            return x * 2 if (x > 4).any() else -x
+
+        return step, box, seen
+
+    runs = []
+    for wrap in (lambda step: step, rt.graphed):
+        step, box, seen = make()
+        step, results = wrap(step), []
+        for turn in range(12):
+            x = torch.full((4,), 5 if turn < 10 else 3, device=place)
+            box.tensor = x if turn > 6 else x + 1
+            results.append((step(x).tolist(), x.tolist()))
+        runs.append((results, seen))
+    assert runs[0] == runs[1] and step.stats().replays >= 6, step.stats()
+
+
+def test_an_eager_function_is_given_no_padded_argument(place):
+    shapes = []
+    note = rt.eager(lambda x: shapes.append(len(x)))
+    step = rt.graphed(lambda x: (note(x), x * 2)[1], buckets=[8])
+    for _ in range(6):
+        assert step(torch.ones(3, device=place)).tolist() == [2] * 3
+    assert shapes == [3] * 6 and "give it a copy" in reasons(step)
 
 
 def test_an_eager_function_may_call_its_graphed_caller(place):

@@ -31,6 +31,8 @@ STEPS = [
     "{0} = record({1}, {2})[0]",
     "{0} = {1} + positives(x[:1]).sum()",
     "if halve({0}, x): {1} = {1} + 1",
+    "{0} = through_state({1}) + x",
+    "{0} = through_state(x[1:]).sum() + x",
     "try: check(x)\n    except KeyError: {0} = {0} + 2",
 ]
 PRELUDE = """
@@ -50,6 +52,12 @@ def halve(value, x):
     return bool(x[0] > 1)
 
 @rt.eager
+def through_state(value):
+    log.append(given[-1].clone())
+    given[-1][1:].mul_(0.5)
+    return value
+
+@rt.eager
 def check(x):
     if x[0] > 1:
         raise KeyError
@@ -60,13 +68,14 @@ def function(x):
 
 
 def outcomes(source, wrap, firsts, place):
-    names = {"torch": torch, "rt": rt, "log": [], "state": torch.zeros(8, device=place)}
+    names = {"torch": torch, "rt": rt, "log": [], "given": [], "state": torch.zeros(8, device=place)}
     exec(source, names)
     call, found = wrap(names["function"]), []
     torch.manual_seed(0)
     for first in firsts:
         x = torch.rand(8, device=place)
         x[0] = first
+        names["given"].append(x)
         try:
             found += [call(x), x]
         except ValueError:

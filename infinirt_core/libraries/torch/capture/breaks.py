@@ -133,7 +133,7 @@ class Step:
 class EagerStep(Step):
     """The program's own function, which may keep what it is given. So it gets copies of the graph's tensors.
 
-    `state` has what gives each tensor that the program had before the call. `modes` sets PyTorch's.
+    `state` has what gives each tensor that the program has outside the call. `modes` sets PyTorch's.
     """
 
     state: Sequence[Callable[[], Tensor] | None]

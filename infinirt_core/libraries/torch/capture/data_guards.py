@@ -87,6 +87,10 @@ class DataGuards:
         for tensor in written:
             self._steps.pop(tensor.untyped_storage(), None)
 
+    def forget_all(self) -> None:
+        """Code that no watch sees may write the arguments."""
+        self._steps.clear()
+
     def about(self, schema: Schema, tensors: list[Tensor]) -> _View | None:
         """The question that a read asks, if it is one."""
         is_question = schema.name in _SCALAR_READS and tensors[0].dtype is torch.bool

@@ -169,7 +169,7 @@ class Watch(DispatchMode):
                     f"{what}, and {eager.obstacle or 'takes a tensor on the host'}", operation.run
                 )
             if self.data_guards is not None:
-                self.data_guards.forget(arrays)
+                self.data_guards.forget_all()
             result = self.interrupt(operation, what)
             return self.decline(f"{what}, and {eager.obstacle}", lambda: result) if eager.obstacle else result
         finally:
