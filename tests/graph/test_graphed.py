@@ -165,7 +165,9 @@ def test_graphs_give_way_to_an_allocation_that_needs_their_memory(device, stream
     device.trim()
     device.set_memory_limit(device.memory_stats().in_use + (4 << 20))
     try:
-        device.empty(8 << 20, "uint8")
+        held = []  # Other tests' leftovers may serve the first ones.
+        while step.stats().graphs:
+            held.append(device.empty(8 << 20, "uint8"))
     finally:
         device.set_memory_limit(None)
     assert (step.stats().graphs, step.stats().evictions, frozen.stats().graphs) == (0, 1, 1)

@@ -50,7 +50,7 @@ def test_a_distribution_checks_its_arguments_at_each_replay(place):
         actor = nn.Linear(4, 3).to(place)
 
         def policy(x):
-            choice = torch.distributions.Categorical(logits=actor(x))
+            choice = torch.distributions.Categorical(logits=actor(x), validate_args=True)
             action = choice.sample()
             return action, choice.log_prob(action)
 
