@@ -19,6 +19,8 @@ SHARED_MARGIN = 8192
 # A run of memory is moved whole if at least one element in so many is wanted.
 _SPARSEST = 4
 _SHORT_KERNEL = 256
+# With a smaller displacement, no signed sum of 32 bits both overflows and lands in shared memory.
+_LEAST_WRAPPING = 1 << 30
 _ORDERED = {"volatile", "relaxed", "acquire", "release", "mmio"}
 
 
@@ -40,9 +42,12 @@ class Place:
         return self._warp.read(self._address.base, "i32" if self.is_shared else "i64", is_vector)
 
     def pointer(self, offset: Value) -> Value:
-        if self.is_shared:
+        if not self.is_shared:
+            return self.origin.at(offset).at(self._displacement)
+        if abs(self._address.offset) >= _LEAST_WRAPPING:
             return self.origin.at((offset + self._displacement).resize(64, True))
-        return self.origin.at(offset).at(self._displacement)
+        # Added last, a displacement becomes a part of the processor's instruction.
+        return self.origin.at(offset.resize(64, True)).at(self._displacement.resize(64, True))
 
     def apart(self) -> tuple[Value, Value]:
         """A pointer, and each lane's signed offset from it."""
