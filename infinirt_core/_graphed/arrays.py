@@ -6,6 +6,7 @@ is all that such a view does not tell.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from cython.cimports.infinirt_core._engine.work import READ, WRITE
@@ -100,6 +101,13 @@ class Arrays:
         """All the memory that a kernel may reach from an array."""
         allocation: Allocation = view._allocation
         return byte_view(allocation, 0, allocation.nbytes) if type(array) is TensorView else span_of(view)
+
+    def forms_of(self, arrays: Sequence[Any]) -> object:
+        """What an in-place operation could change of a library's arrays, beside their values."""
+        try:
+            return self.library and list(map(self.library.describe_array, arrays))
+        except Uncapturable:
+            return None
 
     def device_for(self, call: Call) -> GraphDevice:
         return OwnDevice(call.stream)

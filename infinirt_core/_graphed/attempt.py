@@ -100,7 +100,7 @@ class Attempt:
     def warm_up(self, pool: GraphPool, is_dry: bool = False) -> None:
         """Call it, for its `result` and the library's `findings`. Only a dry run raises `Uncapturable`."""
         call, family = self._call, self._call.family
-        describe = partial(_describe, family, call.arrays)
+        describe = partial(family.forms_of, call.arrays)
         before = describe()
         with self._undone_on_failure(is_dry):
             self.result, warm_up = self.device.warm_up(self._run(call.arrays, pool), is_dry)
@@ -273,14 +273,6 @@ def settled(attempt_of: Callable[[], Attempt], to_undo: list[Attempt] | None) ->
     if is_flag and to_undo is not None:
         to_undo.append(first)
     return attempt
-
-
-def _describe(family: Any, arrays: list[Any]) -> object:
-    """What an in-place operation could change of a library's arrays, beside their values."""
-    try:
-        return family.library and list(map(family.library.describe_array, arrays))
-    except Uncapturable:
-        return None
 
 
 def _reference_counts(call: Call) -> list[int]:

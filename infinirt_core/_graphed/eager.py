@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial, update_wrapper
 from types import MethodType
@@ -44,10 +44,10 @@ def routed_to(route: Callable[..., Any] | None) -> Iterator[None]:
 class eager:
     """Marks `function` to run at each replay of a graphed call, between two graphs. Elsewhere it is plain.
 
-    It may print, wait, read values and change state that the graphed function does not read. It may write
-    or keep the tensors that it is given. The graph goes on if the result has the captured
-    shapes and Python values, and otherwise the plain call finishes the job. Where that cannot be, the
-    graphed call raises `StateError`.
+    It may print, wait, read values and change state that the graphed function does not read. It may write or
+    keep its tensors, of which those that the graph has made are copies. The graph goes on if the result has
+    the captured shapes and Python values, and otherwise the plain call finishes the job. Where that cannot
+    be, the graphed call raises `StateError`.
     """
 
     __wrapped__: Callable[..., Any]
@@ -157,7 +157,7 @@ class EagerCalls:
             except Uncapturable as error:
                 obstacle = str(error)
         if mode == Mode.PLAIN or obstacle:
-            return _call_as_it_is(device, function, arguments, arrays, leaves, observation.knows, obstacle)
+            return self._call_as_it_is(device, function, arguments, arrays, observation.knows, obstacle)
         return _put_together(device.call_eagerly(EagerCall(function, label, arrays, state, call, "")))
 
     def _in_callers_memory(self, array: Any) -> Callable[[], Any] | None:
@@ -182,20 +182,19 @@ class EagerCalls:
     def _call(self, function: Any, template: _Template, references: list[Any], arrays: Sequence[Any]) -> Any:
         objects = [each() for each in references]
         arguments = template.filled([*arrays, *objects])
-        is_object = partial(_is_among, objects)
-        before = _contents(leaves_of(arguments, is_object))
+        replay = self._replay
+        tensors = [*arrays, *(replay.call.arrays if replay else ())]
+        find_change = self._change_finder(arguments, partial(_is_among, objects), tensors)
         self._made += 1
-        if (replay := self._replay) is not None:
+        if replay:
             replay.copy_out()
         try:
             result = function(*arguments[0], **arguments[1])
         finally:
-            if replay is not None:
+            if change := find_change():  # An argument's memory may be gone.
+                raise StateError(f"{name_of(function)} is marked as eager, and has changed {change}")
+            if replay:
                 replay.copy_in()
-        if _contents(leaves_of(arguments, is_object)) != before:
-            raise StateError(
-                f"{name_of(function)} is marked as eager, and has changed a container that the call made"
-            )
         if (
             replay
             and self.guard is not None
@@ -206,6 +205,39 @@ class EagerCalls:
                 "function reads; return the value instead"
             )
         return _taken_apart(result)
+
+    def _call_as_it_is(
+        self, device: GraphDevice, function: Any, arguments: Any, arrays: list[Any], knows: Any, obstacle: str
+    ) -> Any:
+        """A plain call gets the very arguments, and gives the very result."""
+        results = []
+
+        def call(given: Sequence[Any]) -> Any:
+            find_change = self._change_finder(arguments, knows, arrays)
+            results.append(function(*arguments[0], **arguments[1]))
+            if change := find_change():
+                eager_call.obstacle = f"changes {change}"
+            return _taken_apart(results[0])
+
+        eager_call = EagerCall(function, name_of(function), arrays, [], call, obstacle)
+        device.call_eagerly(eager_call)
+        return results.pop()
+
+    def _change_finder(self, arguments: Any, is_object: Any, tensors: Sequence[Any]) -> Callable[[], str]:
+        """Return what names the first change since now that the rest of a graph would not follow."""
+
+        def facts() -> dict[str, object]:
+            leaves, library, settings = leaves_of(arguments, is_object), self._family.library, None
+            with suppress(Uncapturable):
+                settings = library and library.settings()
+            return {
+                "a container that the call has made": (leaves.key, list(map(id, leaves.tensors))),
+                "the shape, the type or the memory of a tensor": self._family.forms_of(tensors),
+                "a setting of its library": settings,
+            }
+
+        before = facts()
+        return lambda: next((what for what, now in facts().items() if now != before[what]), "")
 
     @contextmanager
     def skipping(self, device: Any) -> Iterator[None]:
@@ -224,29 +256,6 @@ class EagerCalls:
             yield
 
 
-def _call_as_it_is(
-    device: GraphDevice,
-    function: Any,
-    arguments: Any,
-    arrays: list[Any],
-    leaves: Leaves,
-    knows: Any,
-    obstacle: str,
-) -> Any:
-    """A plain call gets the very arguments, and gives the very result."""
-    results = []
-
-    def call(arrays: Sequence[Any]) -> Any:
-        results.append(function(*arguments[0], **arguments[1]))
-        if _contents(leaves_of(arguments, knows)) != _contents(leaves):
-            eager_call.obstacle = "changes a container that the call has made"
-        return _taken_apart(results[0])
-
-    eager_call = EagerCall(function, name_of(function), arrays, [], call, obstacle)
-    device.call_eagerly(eager_call)
-    return results.pop()
-
-
 def _taken_apart(result: object) -> list[Any]:
     """An object that cannot be copied makes the template equal no other."""
     try:
@@ -262,10 +271,6 @@ def _taken_apart(result: object) -> list[Any]:
 def _put_together(parts: list[Any]) -> Any:
     arrays, template = parts
     return None if template is None else template.filled(arrays)
-
-
-def _contents(leaves: Leaves) -> object:
-    return leaves.key, list(map(id, leaves.tensors))
 
 
 def _is_among(objects: list[Any], value: object) -> bool:

@@ -266,6 +266,24 @@ def test_an_eager_function_may_reach_an_argument_through_its_own_state(place, gi
     assert runs[0] == runs[1] and step.stats().replays >= 6, step.stats()
 
 
+@pytest.mark.parametrize("given", [lambda x: x, lambda x: x + 1], ids=["argument", "temporary"])
+@pytest.mark.parametrize(
+    "change", [lambda x: x.resize_(4000), lambda x: x.unsqueeze_(0), lambda x: setattr(x, "data", x * 5)]
+)
+def test_an_eager_function_must_not_reshape_or_move_a_tensor(place, given, change):
+    def make():
+        judge = rt.eager(lambda value, x: (x[0] < 0 and change(value), None)[1])
+        return (lambda x: (judge(value := given(x), x), value[..., :4] * 2)[1]), ()
+
+    graphed = compare(make, signed(place, [1] * 5))
+    with pytest.raises(rt.StateError, match="has changed the shape, the type or the memory of a tensor"):
+        graphed(*signed(place, [-1])[0])
+    graphed, plain = rt.graphed(make()[0]), make()[0]
+    for (x,) in signed(place, [-1] * 5):
+        assert torch.equal(graphed(x.clone()), plain(x))
+    assert graphed.stats().replays == 0
+
+
 def test_an_eager_function_is_given_no_padded_argument(place):
     shapes = []
     note = rt.eager(lambda x: shapes.append(len(x)))

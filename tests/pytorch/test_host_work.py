@@ -134,6 +134,21 @@ def test_an_eager_function_runs_between_two_graphs():
     assert len(seen) == 6 and graphed.stats().replays == 3 and "3 parts" in graphed.explain()
 
 
+def test_an_eager_function_sees_and_writes_an_argument_that_it_finds_in_its_state():
+    box, seen, nines = {}, [], device(9.0, 9.0)
+
+    @rt.eager
+    def overwrite():
+        seen.append(box["x"].tolist())
+        box["x"][1:] = nines[1:]
+
+    graphed = rt.graphed(lambda x: (x[:1].copy_(nines[:1]), overwrite(), x.clone())[2])
+    for each in range(6):
+        box["x"] = x = device(0.0, each)
+        assert graphed(x).tolist() == x.tolist() == [9, 9] and seen[-1] == [9, each]
+    assert graphed.stats().replays == 3, reasons(graphed)
+
+
 COPIES = [
     "{0} = {1}.clone()",
     "{0} = {1}[:]",
