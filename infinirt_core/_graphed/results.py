@@ -115,8 +115,8 @@ class Results:
                 output = output._replace(argument=inside[0])
             elif has_bytes and any(start <= low < start + size for start, size in state):
                 output = output._replace(base=partial(_identity, array))
-            elif not device.holds(array):
-                output = output._replace(base=partial(deepcopy, deepcopy(array)), is_whole=True)
+            elif not device.holds(array):  # A replay's work on the host may write it.
+                output = output._replace(base=partial(deepcopy, array), is_whole=True)
             elif are_reused:
                 output = output._replace(base=partial(_identity, array), is_whole=True)
             self.outputs.append(output)

@@ -38,6 +38,15 @@ def test_draws_on_the_host_are_made_again_and_uploaded():
     assert counts(graphed) == (1, 7, 1), reasons(graphed)
 
 
+def test_a_draw_among_the_results_is_new_at_each_call():
+    def step(x):
+        drawn = torch.rand(2)
+        x.copy_(drawn)
+        return drawn.mul_(2)
+
+    assert compare(step).stats().replays == 7
+
+
 def test_a_draw_that_python_tests_is_drawn_once_whichever_way_it_falls():
     graphed = compare(lambda x: device(0.0, 0.0) if torch.rand([]) < 0.15 else x.clone(), 40)
     assert graphed.stats().replays > 25, reasons(graphed)
