@@ -4,7 +4,7 @@ from infinirt_core._api.tensor cimport TensorView
 from infinirt_core._engine.queue cimport Queue
 from infinirt_core._graphed.arguments.call cimport Call
 from infinirt_core._memory.allocation cimport Allocation, allocate, borrow
-from infinirt_core._memory.region cimport Region, byte_view
+from infinirt_core._memory.region cimport Region, address_of, byte_view
 from infinirt_core._transfer.gather cimport copy_all
 from infinirt_core._transfer.route cimport Transfers
 

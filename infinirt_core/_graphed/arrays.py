@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from cython.cimports.infinirt_core._engine.work import READ, WRITE
+from cython.cimports.libc.string import memcpy
 
 from infinirt_core._api.current import current_device
 from infinirt_core._api.importing import device_at
@@ -40,13 +41,15 @@ else:
 
 if not cython.compiled:  # The .pxd provides these.
     from infinirt_core._memory.allocation import allocate, borrow
-    from infinirt_core._memory.region import byte_view
+    from infinirt_core._memory.region import address_of, byte_view
     from infinirt_core._transfer.gather import copy_all
 
 # Kernels are chosen, and sums are ordered, by how an address is aligned.
 _LIBRARY_ALIGNMENT = 16
 # A library's allocator orders the reuse of its memory, so views of that need hold nothing.
 _EVERYWHERE = cython.declare(Allocation, borrow(None, None, 0, (1 << 63) - 1, False, False))  # type: ignore[arg-type]
+# The same, for static inputs that lie in the host's pageable memory.
+_ON_HOST = cython.declare(Allocation, borrow(None, None, 0, (1 << 63) - 1, False, False))  # type: ignore[arg-type]
 _DTYPES = cython.declare(dict, {each.value: each for each in DataType})
 # What carries the elements of a type that we do not know, by their size.
 _CARRIERS = {
@@ -198,6 +201,7 @@ class LibraryArrays(Arrays):
 
     def copy(self, stream: Stream, pairs: list[Any]) -> cython.int:
         queue: Queue = stream._use()
+        pairs = _without_host_copies(pairs)
         if not queue.is_diverted():
             return Arrays.copy(self, stream, pairs)
         # The checker cannot see how the library orders and reuses its memory.
@@ -237,6 +241,26 @@ def span_of(view: Region) -> Region:
     if view.is_contiguous:
         return view
     return byte_view(view._allocation, view._offset - view._below, view._below + view._above)
+
+
+def on_host(view: TensorView) -> TensorView:
+    """The same view, marked so that copies into it are made at once."""
+    return view_over(_ON_HOST, view._offset, view, None, None)
+
+
+@cython.cfunc
+def _without_host_copies(pairs: list[Any]) -> list[Any]:
+    """Make those that go to the host, which are spans of bytes, and return the rest."""
+    place: cython.Py_ssize_t
+    for place in range(len(pairs) - 2, -1, -2):
+        dst: Region = pairs[place]
+        if dst._allocation is _ON_HOST:
+            source: cython.size_t = address_of(pairs[place + 1])
+            memcpy(
+                cython.cast(cython.p_void, address_of(dst)), cython.cast(cython.p_void, source), dst.nbytes
+            )
+            pairs = pairs[:place] + pairs[place + 2 :]
+    return pairs
 
 
 @cython.cfunc

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from infinirt_core._api.assigning import element_of
 from infinirt_core._api.tensor import TensorView
 from infinirt_core._graphed.arguments.call import Call
-from infinirt_core._graphed.arrays import span_of, view_over
+from infinirt_core._graphed.arrays import on_host, span_of, view_over
 from infinirt_core._graphed.buckets.dims import EDGE
 from infinirt_core._graphed.buckets.fit import Padding, Shape
 from infinirt_core.plugin.errors import ArgumentError, ArgumentTypeError, Uncapturable
@@ -99,16 +99,19 @@ class StaticInputs:
         self.blocks: list[Any] = [] if larger is None else larger.blocks
         self.constants: dict[int, TensorView] = {} if larger is None else larger.constants
         self.tensors: list[TensorView] = []
+        self.are_on_host = [not device.holds(each) for each in call.arrays]
         for place, (tensor, layout) in enumerate(zip(call.tensors, layouts_for(call, shapes), strict=True)):
             like = view_over(tensor._allocation, 0, tensor, layout.shape, layout.strides)
             start = self.margins.get(place, 0) + layout.offset + like._below
             if larger is None:
                 _check_spread(like, padding := self._paddings[place])
+                if padding is not None and self.are_on_host[place]:
+                    raise Uncapturable("an argument on the host would be padded; leave it out of `dims`")
                 count = (start + like._above + self.margins.get(place, 0)) // tensor.dtype.itemsize
                 self.blocks.append(self._block_for(call, place, count, shared))
                 if padding is not None:
                     self.constants[place] = device.device.full(like.size, _pad_for(padding, like), like.dtype)
-            block = self.blocks[place][1]
+            block = on_host(self.blocks[place][1]) if self.are_on_host[place] else self.blocks[place][1]
             self.tensors.append(view_over(block._allocation, block._offset + start, like, None, None))
 
     def _block_for(

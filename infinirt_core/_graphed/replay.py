@@ -73,8 +73,11 @@ class Entry:
         self.has_breaks, self.divergence, self.record = captured.has_breaks, None, 0
         self.transfers: dict[Any, Transfer] = {}
         blocks = [block for _, block in self.inputs.blocks]
-        self.overrun = [place for place, block in enumerate(blocks) if block._low in captured.overrun]
-        may_write = [captured.has_unseen_work] * len(blocks)
+        on_device = [not each for each in self.inputs.are_on_host]
+        self.overrun = [
+            place for place, block in enumerate(blocks) if on_device[place] and block._low in captured.overrun
+        ]
+        may_write = [captured.has_unseen_work and each for each in on_device]
         if isinstance(captured, OwnCaptured):
             accesses, unseen = list(captured.accesses), list(captured.memory)
             may_write = [captured.has_unseen_work or captured.may_write(each._allocation) for each in blocks]

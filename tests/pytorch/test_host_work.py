@@ -1,5 +1,6 @@
 """Host tensors in a graphed call. Only copies give the results, so these also run over the stand-in driver."""
 
+import copy
 import random
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 import torch
 
 import infinirt_core as rt
-from tests.pytorch.support import counts, reasons
+from tests.pytorch.support import counts, have_same_bits, reasons
 
 pytestmark = pytest.mark.usefixtures("cuda")
 
@@ -217,3 +218,113 @@ def test_a_lazy_conjugate_beside_a_draw_keeps_its_sign(combine):
 def test_a_draw_may_take_its_device_from_another_tensor(convert, mode):
     with mode():
         assert compare(lambda x: convert(torch.rand(2), x)).stats().replays
+
+
+def test_one_graph_serves_each_value_of_an_argument_on_the_host():
+    schedule, steps = torch.arange(50.0) / 8, map(torch.tensor, range(50))
+
+    def step(x, t):
+        x[:1] = t[None].to(x.device, x.dtype)
+        x[1:] = schedule.gather(0, t[None]) * 2
+        return x.clone(), t, t + 1
+
+    graphed = rt.graphed(step)
+    for t in steps:
+        result, same, following = graphed(device(0.0, 0.0), t)
+        assert (result.tolist(), same is t, following) == ([t, t / 4], True, t + 1)
+    assert counts(graphed) == (1, 49, 1), reasons(graphed)
+
+
+def test_a_prepared_function_takes_an_argument_on_the_host():
+    graphed = rt.graphed(
+        lambda x, t: (x.clone(), t.cuda()), dims={"x": ("B",)}, buckets={"B": [4]}, whole=[1]
+    )
+    graphed.prepare(device(1.0, 2.0), torch.ones(3))
+    assert [each.tolist() for each in graphed(device(5.0), torch.arange(3.0))] == [[5], [0, 1, 2]]
+    assert graphed.stats().eager == 0, reasons(graphed)
+
+
+@pytest.mark.parametrize(
+    ("make", "use", "options", "reason"),
+    [
+        (lambda: torch.ones(2), lambda t: t.add_(1), {}, "changes a tensor on the CPU"),
+        (lambda: torch.ones(2), lambda t: t.numpy().fill(2), {}, "changes"),
+        (lambda: torch.ones(2).pin_memory(), len, {}, "move it to cuda:0"),
+        (lambda: torch.ones(100_000), len, {}, "move it to cuda:0"),
+        (lambda: torch.ones(2), len, {"buckets": [4]}, "would be padded"),
+    ],
+)
+def test_some_arguments_on_the_host_keep_the_call_eager(make, use, options, reason):
+    def step(x, t):
+        use(t)
+        return x.copy_(t[: len(x)]).clone()
+
+    graphed = rt.graphed(step, **options)
+    for _ in range(5):
+        theirs, ours = make(), make()
+        assert graphed(device(0.0, 0.0), ours).tolist() == step(device(0.0, 0.0), theirs).tolist()
+        assert torch.equal(ours, theirs)
+    assert graphed.stats().replays == 0 and reason in reasons(graphed)
+
+
+HOST_STEPS = [
+    "{0} = {1} * 2 + {2}",
+    "{0} = {1}.flip(0)",
+    "{0} = {1}[:]",
+    "{0} = torch.rand(4)",
+    "{0} = torch.full((4,), {n}.0)",
+    "{0} = small[{n} : {n} + 4] + {1}",
+    "{0} = large[{n} : {n} + 4].clone()",
+    "{0} = t",
+    "{0} = torch.stack([t[0], {1}[1], {2}[2], scalar])",
+    "{0} = torch.from_numpy({1}.numpy() * 2)",
+    "{0} = torch.tensor({1}.tolist())",
+    "{0} = copy.deepcopy({1})",
+    "{0} = x.cpu()",
+    "{0} = {1}.clone(); {0}[1:3] += {2}[:2] * 2",
+    "{0} = {1}.clone(); part = {0}[:2]; part.uniform_()",
+    "{0} = small[int(scalar) : int(scalar) + 4].clone()",
+    "{0} = large[torch.arange(4) + scalar.long()]",
+    "y = {0}.to(x.device)",
+    "y = torch.as_tensor({0}, device=x.device)",
+    "y[:2] = {0}[2:]",
+    "x.copy_(y)",
+    "state[{n} : {n} + 4] = {0}",
+    "if scalar > 0: {0} = -{1}",
+    "if {0}[0] > 0.9: y = x.clone()",
+    "if x[0].item() > 1: {0} = {1} + 1",
+    "y = turn(y)",
+    "bump()",
+]
+HOST_PRELUDE = """
+turn = rt.eager(lambda value: value.cpu().roll(1).cuda())
+bump = rt.eager(lambda: (given[-1].add_(1), large[:9].add_(1), None)[2])
+def function(x, t, scalar):
+    a, b, c, y = t + 1, small[:4] * 2, torch.ones(4), x.clone()
+"""
+
+
+def check_host_work(seed):
+    """Return the count of replays."""
+    rng, runs = random.Random(seed), []
+    lines = [rng.choice(HOST_STEPS).format(*rng.choices("abc", k=3), n=rng.randrange(4)) for _ in range(6)]
+    values = [(0, 0, 0)] * 6 + [rng.choices([0, 1, 2], [6, 1, 1], k=3) for _ in range(10)]
+    source = HOST_PRELUDE + "".join(f"    {line}\n" for line in [*lines, "return a, b, y"])
+    for wrap in (lambda function: function, rt.graphed):
+        names = {"torch": torch, "rt": rt, "copy": copy, "given": [], "state": device(*[0.0] * 8)}
+        exec(source, names := names | {"small": torch.arange(9.0), "large": torch.arange(50_000.0)})
+        call, run = wrap(names["function"]), []
+        torch.manual_seed(0)
+        for first, second, third in values:
+            x, t = device(first, 1.0, 2.0, 3.0), torch.arange(8.0)[::2].add_(second)
+            names["given"].append(t)
+            names["large"][:9] += third
+            results = *call(x, t, torch.tensor(float(third))), x, t, names["state"], torch.rand(1)
+            run += [each.cpu().clone() for each in results]
+        runs.append(run)
+    assert have_same_bits(*runs), (seed, lines)
+    return call.stats().replays
+
+
+def test_random_work_on_the_host():
+    assert sum(check_host_work(seed) > 0 for seed in range(60)) >= 20

@@ -33,6 +33,7 @@ class TensorKind(NamedTuple):
     requires_grad: bool
     is_inference: bool
     is_conj: bool
+    is_pinned: bool
     attributes: bytes
 
 
@@ -51,7 +52,17 @@ def describe_array(array: Tensor) -> ArrayInfo:
     if theirs.has_private_formats and (obstacle := theirs.layout_obstacle(array)):
         raise Uncapturable(f"an argument or a result cannot be copied: {obstacle}")
     dtype, attributes = array.dtype, _pickled(array.__dict__) if array.__dict__ else b""
-    kind = cls, dtype, array.device, requires_grad, array.is_inference(), array.is_conj(), attributes
+    is_pinned = array.is_cpu and array.is_pinned()
+    kind = (
+        cls,
+        dtype,
+        array.device,
+        requires_grad,
+        array.is_inference(),
+        array.is_conj(),
+        is_pinned,
+        attributes,
+    )
     layout = array.data_ptr(), array.shape, array.stride(), dtype.itemsize, _DTYPE_NAMES[dtype]
     return _new_record(ArrayInfo, (*layout, _new_record(TensorKind, kind)))
 

@@ -161,7 +161,8 @@ class TorchCaptured(Captured):
         # Autograd would record the call if one of these were unfrozen.
         frozen = [each for each in state if watch.had_gradients_on and not each.requires_grad]
         self._frozen = list(map(run.refer_to, frozen))
-        self._own, self._counts, self._stream = [*run.inputs, *watch.uploads], watch.counts, None
+        self._own = [each for each in (*run.inputs, *watch.uploads) if each.device == watch.device]
+        self._counts, self._stream = watch.counts, None
         self._made = WeakSet(each for each in watch.seen if each.nbytes() and is_temporary(each.data_ptr()))
         self.kept: object = None
         self._lent = watch.lent

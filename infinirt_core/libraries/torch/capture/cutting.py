@@ -37,13 +37,14 @@ class BreakWatch(HostWatch):
         self._written: set[int] = set()
         self._has_effects = False
         self._no_resumption = "is padded to a bucket" if run.is_padded else ""
-        self.follow_host(run.watch_natives)
+        self.follow_host(run)
 
     def make_call(self, run: Run) -> Any:
         try:
             result = run.call()
         finally:
             self.undo_draws()
+        self.check_arguments()
         return result
 
     def can_cut(self) -> bool:
@@ -115,6 +116,8 @@ class BreakWatch(HostWatch):
             step = EagerStep(*parts)
         except NoOutline:
             return self.decline(f"{what}, and takes a tensor that is not plain", operation.run)  # type: ignore[no-any-return]
+        if self.has_read_programs_tensors:  # The function may change what a plain call would read again.
+            self._no_resumption = "reads tensors on the host before an eager function"
         step.state, (modes, others) = operation.state, modes_and_others()
         if others != self._settings[1]:
             self.decline(

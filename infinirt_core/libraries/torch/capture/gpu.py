@@ -25,7 +25,8 @@ from infinirt_core.libraries.torch.capture.streams import holding_back_device_wa
 from infinirt_core.libraries.torch.capture.submodules import Submodules
 from infinirt_core.libraries.torch.capture.warm_up import OpLog, WarmUpWatch
 from infinirt_core.libraries.torch.capture.watch import fit_for_capture
-from infinirt_core.libraries.torch.storages import Tensor, host_tensor_count
+from infinirt_core.libraries.torch.state import MOST_COMPARED_BYTES
+from infinirt_core.libraries.torch.storages import Tensor, host_tensor_count, span_of
 from infinirt_core.plugin.arrays import Backend, Captured, EagerCall, LibraryWork, Run, WarmUp
 from infinirt_core.plugin.errors import Uncapturable
 from infinirt_core.plugin.patching import replacing
@@ -167,15 +168,20 @@ _gpus: dict[tuple[Any, bool], Gpu] = {}
 
 
 def gpu_for(tensors: Collection[Tensor], open_backend: Callable[[int, int], Backend]) -> Gpu:
-    """The device of all of them, or with no tensors at all, the current one."""
+    """The device of all but small ones on the host, or with no tensors at all, the current one."""
     theirs = accelerator()
     place = next((each.device for each in tensors if each.device.type == theirs.type), None)
     if place is None and not tensors and theirs.module.is_initialized():
         place = torch.device(theirs.type, theirs.module.current_device())
     if place is None:
         raise Uncapturable("it runs on the CPU, or on a device that is not NVIDIA's, AMD's or Ascend's")
-    if any(each.device != place for each in tensors):
-        raise Uncapturable("an argument is on the CPU, or on another device")
+    for tensor in [each for each in tensors if each.device != place]:
+        # The device may still be writing pinned memory.
+        if not tensor.is_cpu or tensor.is_pinned() or span_of(tensor) > MOST_COMPARED_BYTES:
+            raise Uncapturable(
+                f"an argument is on another device, or is on the CPU and pinned or over "
+                f"{MOST_COMPARED_BYTES >> 10} KiB; move it to {place} first"
+            )
     if theirs.module.get_allocator_backend() != "native":
         raise Uncapturable("PyTorch does not use its own caching allocator")
     if (key := (place, theirs.has_readable_graphs)) not in _gpus:

@@ -1,14 +1,15 @@
 # cython: annotation_typing=False, binding=True
 """Sorts a captured call's work on the host: what is the same at each call, and what each replay must repeat.
 
-A tensor *varies* if it comes from a draw, or from a table of the program's that no guard compares. Where the
-graph or Python takes such a tensor's value, rather than an upload of it, a replay checks that value.
+A tensor *varies* if it comes from an argument, a draw, or a table of the program's that no guard compares.
+Where the graph or Python takes its value, rather than an upload of it, a replay checks that value.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from ctypes import string_at
+from functools import cache, partial
 from typing import Any
 from weakref import WeakSet
 
@@ -25,12 +26,13 @@ from infinirt_core.libraries.torch.capture.outlines import (
 from infinirt_core.libraries.torch.capture.watch import Operation, Watch, locate
 from infinirt_core.libraries.torch.state import MOST_COMPARED_BYTES
 from infinirt_core.libraries.torch.storages import Storage, Storages, Tensor, is_dense, tensors_in
+from infinirt_core.plugin.arrays import Run
+from infinirt_core.plugin.errors import Uncapturable
 
-# These native functions read a tensor's values only through operations, which a watch sees.
+# These are made of other operations, and yet read a tensor's values only through those, which a watch sees.
 _SEEN = (
     "to cuda cpu float double half bfloat16 long int bool type type_as item size dim numel stride "
-    "is_contiguous contiguous clone detach reshape view flatten squeeze unsqueeze expand expand_as repeat "
-    "transpose permute cat stack where clamp sqrt exp log sin cos add sub mul div copy_ uniform_ normal_"
+    "is_contiguous contiguous reshape flatten expand_as broadcast_to chunk where square outer matmul min max"
 )
 _SEEN_NATIVES = frozenset(_SEEN.split())
 
@@ -42,12 +44,22 @@ class HostWatch(Watch):
     stages: Stages
     state: Storages
 
-    def follow_host(self, watch_natives: Callable[[Callable[[Any, list[Any]], None]], None]) -> None:
+    def follow_host(self, run: Run) -> None:
         self._varying: WeakSet[Storage] = WeakSet()
         # Those over NumPy's memory, which is the call's own or is guarded.
         self._lifted: WeakSet[Storage] = WeakSet()
-        self._watch_natives = watch_natives
+        self._watch_natives = run.watch_natives
         self._states: list[Tensor] = []
+        self.has_read_programs_tensors = False
+        storages = [each.untyped_storage() for each in run.inputs if each.device != self.device]
+        self._arguments = [(each, _contents(each)) for each in storages]
+        for storage in storages:
+            self._vary(storage)
+
+    def check_arguments(self) -> None:
+        """NumPy or an extension may have written one, unseen."""
+        if any([_contents(storage) != before for storage, before in self._arguments]):
+            raise Uncapturable("it changes an argument on the CPU")
 
     def undo_draws(self) -> None:
         for generator, state in zip(self.stages.generators, self._states, strict=False):
@@ -116,6 +128,7 @@ class HostWatch(Watch):
         if before != [each.untyped_storage().data_ptr() for each in tensors]:
             return self.decline(f"{label} resizes a tensor on the host", run)
         self.stages.all[-1].steps.append(step)
+        self.has_read_programs_tensors |= not self.are_own([each for each in tensors if self._varies(each)])
         self.stages.kept += [each.untyped_storage() for each in given] + storages
         for storage in () if by_value or make else storages:
             self._vary(storage)
@@ -126,11 +139,36 @@ class HostWatch(Watch):
         self._watch_natives(self._before_native)
 
     def _before_native(self, function: Any, args: list[Any]) -> None:
-        if getattr(function, "__name__", "") not in _SEEN_NATIVES:
+        if not _is_seen(function):
             with compat.without_modes():
                 for tensor in tensors_in(args):
                     if is_dense(tensor) and tensor.untyped_storage() in self._varying:
                         self._check(tensor)
+
+
+def _is_seen(function: Any) -> bool:
+    """Whether a native function takes values only in operations. A composite one may read memory itself."""
+    owner = getattr(function, "__objclass__", None) or type(getattr(function, "__self__", None))
+    is_torchs = issubclass(torch.Tensor, owner) or f"{getattr(function, '__module__', '')}.".startswith(
+        "torch."
+    )
+    name = getattr(function, "__name__", "")
+    return is_torchs and (name in _SEEN_NATIVES or _is_one_operation(name))
+
+
+@cache
+def _is_one_operation(name: str) -> bool:
+    packet = getattr(torch.ops.aten, name, None)
+    # The overloads for named axes only look up an axis, and those with no kernel are TorchScript's.
+    overloads = [
+        getattr(packet, each) for each in getattr(packet, "overloads", list)() if "name" not in each.lower()
+    ]
+    operations = [each for each in overloads if compat.has_kernel(each.name())]
+    return bool(operations) and not any(map(compat.is_composite, operations))
+
+
+def _contents(storage: Storage) -> bytes:
+    return string_at(storage.data_ptr(), storage.nbytes())
 
 
 def _snapshot(tensor: Tensor) -> Tensor:
