@@ -115,6 +115,34 @@ def test_every_way_to_a_value_is_followed(stream, monkeypatch):
     assert counts(Engine.step) == (len(changes), 0)
 
 
+def test_a_read_through_a_native_descriptor_is_followed(stream):
+    @dataclasses.dataclass(slots=True)
+    class Options:
+        byte: int
+
+    def default(byte=1):
+        pass
+
+    options, defaults_of = Options(1), type(default).__defaults__.__get__
+    step = rt.graphed(lambda stream: of_byte(stream, Options.byte.__get__(options) + defaults_of(default)[0]))
+    seen = []
+    for options.byte, default.__defaults__ in ((1, (1,)), (1, (1,)), (2, (1,)), (2, (5,))):
+        seen.append(first(step(stream)))
+    assert (seen, counts(step)) == ([2, 2, 3, 7], (3, 0)), step.stats()
+
+
+def test_a_cached_property_of_a_new_object_is_no_effect(stream):
+    class Options:
+        @functools.cached_property
+        def byte(self):
+            return byte
+
+    step, seen = rt.graphed(lambda stream: of_byte(stream, Options().byte)), []
+    for byte in (1, 1, 2):  # noqa: B007
+        seen.append(first(step(stream)))
+    assert (seen, counts(step)) == ([1, 1, 2], (2, 0)), step.stats()
+
+
 def test_a_callback_is_followed_after_the_collector_is_frozen(stream):
     byte = 1
     callback = ctypes.CFUNCTYPE(ctypes.c_int)(lambda: byte)

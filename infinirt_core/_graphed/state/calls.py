@@ -10,7 +10,7 @@ import types
 import warnings
 from abc import get_cache_token
 from collections import defaultdict
-from functools import partial
+from functools import cached_property, partial
 from importlib import _bootstrap
 from operator import methodcaller
 from typing import TYPE_CHECKING, Any
@@ -52,6 +52,8 @@ _IS_HEAP_TYPE = 1 << 9
 _FIELD_WITH_PARTS = re.compile(r"\{[^{}:!]*\.")
 # What `importlib.import_module` comes to.
 _FIND_MODULE = cython.declare(object, _bootstrap._find_and_load)  # type: ignore[attr-defined]
+# Before Python 3.12 it takes a lock, which guards only a write that is followed anyway.
+_FILLS_PROPERTY = cached_property.__get__.__code__
 # Each native function's rule, by its module's name or its class, and its own name.
 _rules = cython.declare(dict, {})
 # Stands for arguments that an iterator has still to give.
@@ -173,6 +175,9 @@ class Calls(Effects):
                 else:
                     self.write_attribute(first, name)
                 self.consume_all(args[2:], Depth.CONTAINERS)
+        elif rule == Rule.GET_DESCRIBED:  # `__torch_function__` is given an attribute's read in this form.
+            if len(args) > 1:
+                self.read_descriptor(args[1], self.node_of(args[1]), first, first.__name__)
         elif rule == Rule.GET_ATTRIBUTES:
             for path in first.__reduce__()[1]:
                 owner, (*steps, last) = args[-1], path.split(".")
@@ -230,7 +235,8 @@ class Calls(Effects):
             self.read_attribute(self.anchor(warnings, "warnings").value, "filters")
             self.consume_all([*args, warnings.filters], Depth.CONTAINERS)
         elif rule == Rule.LOCK and node is not None and not node.is_frozen:
-            self.before_set_up(f"it takes the lock {self.path_of(first)}", True)
+            if sys._getframe().f_code is not _FILLS_PROPERTY:
+                self.before_set_up(f"it takes the lock {self.path_of(first)}", True)
         return 0
 
     def read_module(self, name: Any) -> cython.int:

@@ -15,6 +15,7 @@ cpdef enum Rule:
     # The rest are each followed in their own way.
     GET_ATTRIBUTE
     GET_ATTRIBUTES
+    GET_DESCRIBED
     SET_ATTRIBUTE
     SETTER
     FORMAT

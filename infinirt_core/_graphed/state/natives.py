@@ -62,6 +62,7 @@ _TABLE = (
     (Rule.PURE, "_thread", "allocate_lock"),
     (Rule.PURE, "weakref.ReferenceType", "__call__ __init__ __hash__ __eq__"),
     (Rule.FORMAT, "builtins.str", "format format_map"),
+    (Rule.GET_DESCRIBED, "builtins.getset_descriptor builtins.member_descriptor", "__get__"),
     (Rule.GET_ATTRIBUTES, "operator.attrgetter", "__call__"),
     (Rule.FORWARD,
      "functools.partial numpy._ArrayFunctionDispatcher builtins.instancemethod builtins.staticmethod",
