@@ -19,6 +19,7 @@ from cython.cimports.infinirt_core.plugin._threads.posix import (
     atomic_load,
     atomic_replace,
     atomic_swap,
+    sched_getcpu,
 )
 from cython.cimports.infinirt_core.plugin._threads.structs import (
     CLOSING,
@@ -35,6 +36,7 @@ from cython.cimports.infinirt_core.plugin._threads.threads import (
     counter_await,
     counter_init,
     counter_value,
+    leave_core,
     now,
     start_thread,
 )
@@ -178,6 +180,7 @@ def _lead(crew: cython.pointer[Crew], job: cython.pointer[Job]) -> cython.int:
             offered = True
             while crew.started + 1 < crew.size and start_thread(_help, crew):
                 crew.started += 1
+            atomic_swap(cython.address(crew.leaders_core), sched_getcpu(), IN_ORDER)
             counter_advance(cython.address(crew.offers))
         if not _run_next(job, 0, cython.address(share)):
             break
@@ -199,6 +202,7 @@ def _help(argument: cython.p_void) -> cython.p_void:
     while True:
         counter_await(cython.address(crew.offers), seen + 1, FOREVER)
         seen = counter_value(cython.address(crew.offers))
+        leave_core(atomic_load(cython.address(crew.leaders_core), IN_ORDER))
         if atomic_load(cython.address(crew.job), IN_ORDER) <= CLOSING:
             continue
         atomic_add(cython.address(crew.visitors), 1, IN_ORDER)

@@ -11,7 +11,13 @@ cdef extern from "pthread.h" nogil:
     int pthread_detach(pthread_t)
 
 cdef extern from "sched.h" nogil:
+    ctypedef struct cpu_set_t:
+        pass
     int sched_yield()
+    int sched_getcpu()
+    int sched_getaffinity(int, size_t, cpu_set_t*)
+    int sched_setaffinity(int, size_t, cpu_set_t*)
+    void CPU_CLR(int, cpu_set_t*)
 
 cdef extern from "linux/futex.h":
     enum:

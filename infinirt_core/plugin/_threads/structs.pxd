@@ -60,6 +60,8 @@ cdef struct Crew:
     # How many helpers have taken a number.
     size_t numbered
     size_t job
+    # The core of the thread that offered the latest job.
+    size_t leaders_core
     Counter offers
     # Each helper writes `visitors` twice a job, while the others read the fields above.
     char apart[64]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from cython.cimports.infinirt_core.plugin._threads.posix import (
+    CPU_CLR,
     FOREVER,
     FUTEX_WAIT_PRIVATE,
     FUTEX_WAKE_PRIVATE,
@@ -15,9 +16,13 @@ from cython.cimports.infinirt_core.plugin._threads.posix import (
     atomic_load,
     atomic_replace,
     atomic_swap,
+    cpu_set_t,
     pthread_create,
     pthread_detach,
     pthread_t,
+    sched_getaffinity,
+    sched_getcpu,
+    sched_setaffinity,
     sched_yield,
     syscall,
 )
@@ -48,6 +53,20 @@ def start_thread(body: ThreadBody, argument: cython.p_void) -> cython.bint:
         return False
     pthread_detach(thread)
     return True
+
+
+def leave_core(core: cython.size_t) -> None:
+    """Move this thread to another core, if it is on that one and may. The system takes milliseconds to."""
+    allowed = cython.declare(cpu_set_t)
+    size: cython.size_t = cython.sizeof(cpu_set_t)
+    if cython.cast(cython.size_t, sched_getcpu()) != core or sched_getaffinity(
+        0, size, cython.address(allowed)
+    ):
+        return
+    others: cpu_set_t = allowed
+    CPU_CLR(core, cython.address(others))
+    if sched_setaffinity(0, size, cython.address(others)) == 0:
+        sched_setaffinity(0, size, cython.address(allowed))
 
 
 def counter_init(counter: cython.pointer[Counter]) -> None:
