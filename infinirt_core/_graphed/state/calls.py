@@ -52,8 +52,6 @@ _IS_HEAP_TYPE = 1 << 9
 _FIELD_WITH_PARTS = re.compile(r"\{[^{}:!]*\.")
 # What `importlib.import_module` comes to.
 _FIND_MODULE = cython.declare(object, _bootstrap._find_and_load)  # type: ignore[attr-defined]
-# Before Python 3.12 it takes a lock, which guards only a write that is followed anyway.
-_FILLS_PROPERTY = cached_property.__get__.__code__
 # Each native function's rule, by its module's name or its class, and its own name.
 _rules = cython.declare(dict, {})
 # Stands for arguments that an iterator has still to give.
@@ -234,9 +232,8 @@ class Calls(Effects):
         elif rule == Rule.WARN:  # If it is shown, Python code runs.
             self.read_attribute(self.anchor(warnings, "warnings").value, "filters")
             self.consume_all([*args, warnings.filters], Depth.CONTAINERS)
-        elif rule == Rule.LOCK and node is not None and not node.is_frozen:
-            if sys._getframe().f_code is not _FILLS_PROPERTY:
-                self.before_set_up(f"it takes the lock {self.path_of(first)}", True)
+        elif rule == Rule.LOCK and node is not None and not node.is_frozen and not _is_filling_property():
+            self.before_set_up(f"it takes the lock {self.path_of(first)}", True)
         return 0
 
     def read_module(self, name: Any) -> cython.int:
@@ -308,6 +305,11 @@ def fills_on_lookup(container: Any, key: object) -> cython.bint:
         return not dict.__contains__(container, key)
     except TypeError:
         return False
+
+
+def _is_filling_property() -> bool:
+    """Before Python 3.12 that takes a lock, which guards only a write that is followed anyway."""
+    return sys._getframe().f_code is cached_property.__get__.__code__
 
 
 @cython.cfunc
