@@ -2,6 +2,7 @@
 
 import copy
 import random
+from collections import deque
 
 import numpy as np
 import pytest
@@ -61,6 +62,10 @@ def test_a_draw_that_python_tests_is_drawn_once_whichever_way_it_falls():
         lambda drawn: float(np.asarray(drawn)[0]),
         lambda drawn: float(torch.tensor([drawn[0]])),
         lambda drawn: drawn[0].item(),
+        lambda drawn: float(torch.tensor([0, drawn[0]])[1]),
+        lambda drawn: float(torch.tensor(deque([drawn[0]]))),
+        lambda drawn: next(map(torch.Tensor.tolist, [drawn]))[0],
+        lambda drawn: float(torch.arange(9)[None, [(drawn[0] * 9).long()]]),
         lambda drawn: len(torch.arange(9).tensor_split((drawn * 9).long())[0]) * 1.0,
     ],
 )
@@ -74,6 +79,14 @@ def test_a_table_on_the_host_is_followed(length):
     refill = lambda number: table.data.fill_(number // 4)[0].item()
     graphed = compare(lambda x: (table[2:4] * 2).to(x.device), between=refill)
     assert counts(graphed)[:2] == ((2, 6) if length == 10 else (1, 7)), reasons(graphed)
+
+
+@pytest.mark.parametrize("read", [lambda part: part.tolist(), lambda part: part.numpy().tolist()])
+def test_no_way_of_reading_a_large_table_goes_unseen(read):
+    table = torch.zeros(100_000)
+    compare(
+        lambda x: device(*read(table[2:4])), between=lambda number: table.data.fill_(number // 4)[0].item()
+    )
 
 
 def test_numpys_memory_is_read_when_the_call_reads_it():

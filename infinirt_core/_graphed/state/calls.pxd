@@ -20,6 +20,7 @@ cdef class Calls(Effects):
     cdef int call(self, function, list args, tuple keywords) except -1
     cdef int call_class(self, cls, list args) except -1
     cdef int call_native(self, function, Rule rule, list args, tuple keywords) except -1
+    cdef int read_item(self, value, key) except -1
     cdef int read_module(self, name) except -1
     cdef int consume_all(self, list args, Depth depth) except -1
     cdef int call_cache(self, cache, list args, tuple keywords) except -1

@@ -236,6 +236,13 @@ class Calls(Effects):
             self.before_set_up(f"it takes the lock {self.path_of(first)}", True)
         return 0
 
+    def read_item(self, value: Any, key: Any) -> cython.int:
+        """A library turns the sequences in a subscript into arrays, as its functions would."""
+        if self.on_native is not None and _is_array(value):
+            parts = key if type(key) is tuple else (key,)
+            self.on_native(None, [each for each in parts if not _is_array(each)])
+        return Effects.read_item(self, value, key)
+
     def read_module(self, name: Any) -> cython.int:
         """An import reads `sys.modules`. The modules that it runs for the first time are not watched."""
         modules: Node = self.anchor(sys.modules, "sys.modules")
@@ -305,6 +312,11 @@ def fills_on_lookup(container: Any, key: object) -> cython.bint:
         return not dict.__contains__(container, key)
     except TypeError:
         return False
+
+
+@cython.cfunc
+def _is_array(value: object) -> cython.bint:
+    return kind_of(value) in (Kind.ARRAY, Kind.WEIGHT)
 
 
 def _is_filling_property() -> bool:

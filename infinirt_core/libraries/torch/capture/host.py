@@ -13,6 +13,7 @@ from functools import cache, partial
 from typing import Any
 from weakref import WeakSet
 
+import numpy as np
 import torch
 
 from infinirt_core.libraries.torch import compat
@@ -25,7 +26,7 @@ from infinirt_core.libraries.torch.capture.outlines import (
 )
 from infinirt_core.libraries.torch.capture.watch import Operation, Watch, locate
 from infinirt_core.libraries.torch.state import MOST_COMPARED_BYTES
-from infinirt_core.libraries.torch.storages import Storage, Storages, Tensor, is_dense, tensors_in
+from infinirt_core.libraries.torch.storages import Storage, Storages, Tensor, bytes_of, is_dense
 from infinirt_core.plugin.arrays import Run
 from infinirt_core.plugin.errors import Uncapturable
 
@@ -35,6 +36,8 @@ _SEEN = (
     "is_contiguous contiguous reshape flatten expand_as broadcast_to chunk where square outer matmul min max"
 )
 _SEEN_NATIVES = frozenset(_SEEN.split())
+# What can be indexed, and yet gives PyTorch no tensor as a sequence's item.
+_FLAT = str, bytes, range, dict, np.ndarray, np.generic
 
 
 class HostWatch(Watch):
@@ -48,13 +51,12 @@ class HostWatch(Watch):
         self._varying: WeakSet[Storage] = WeakSet()
         # Those over NumPy's memory, which is the call's own or is guarded.
         self._lifted: WeakSet[Storage] = WeakSet()
-        self._watch_natives = run.watch_natives
         self._states: list[Tensor] = []
         self.has_read_programs_tensors = False
         storages = [each.untyped_storage() for each in run.inputs if each.device != self.device]
         self._arguments = [(each, _contents(each)) for each in storages]
-        for storage in storages:
-            self._vary(storage)
+        self._varying.update(storages)
+        run.watch_natives(self._before_native)
 
     def check_arguments(self) -> None:
         """NumPy or an extension may have written one, unseen."""
@@ -79,7 +81,7 @@ class HostWatch(Watch):
         for storage in {each.untyped_storage() for each in operation.written}:
             if storage not in self._varying:
                 self._add_step(operation.label, partial(_refill, storage, storage.clone()), [], False)
-                self._vary(storage)
+                self._varying.add(storage)
         return self._add_step(operation.label, operation.run, operation.tensors, False)
 
     def upload(self, run: Any, tensors: Sequence[Tensor]) -> Tensor:
@@ -130,20 +132,37 @@ class HostWatch(Watch):
         self.stages.all[-1].steps.append(step)
         self.has_read_programs_tensors |= not self.are_own([each for each in tensors if self._varies(each)])
         self.stages.kept += [each.untyped_storage() for each in given] + storages
-        for storage in () if by_value or make else storages:
-            self._vary(storage)
+        self._varying.update(() if by_value or make else storages)
         return result
 
-    def _vary(self, storage: Storage) -> None:
-        self._varying.add(storage)
-        self._watch_natives(self._before_native)
-
     def _before_native(self, function: Any, args: list[Any]) -> None:
-        if not _is_seen(function):
-            with compat.without_modes():
-                for tensor in tensors_in(args):
-                    if is_dense(tensor) and tensor.untyped_storage() in self._varying:
-                        self._check(tensor)
+        if _is_seen(function):
+            return
+        with compat.without_modes():
+            tensors: list[Tensor] = []
+            if not _find_tensors(args, tensors):
+                tensors += [bytes_of(each, 0, each.nbytes()) for each in self._varying]
+            for tensor in tensors:
+                if tensor.is_cpu and is_dense(tensor) and self._is_known_to_vary(tensor.untyped_storage()):
+                    self._check(tensor)
+
+    def _is_known_to_vary(self, storage: Storage) -> bool:
+        is_large = storage.device != self.device and storage.nbytes() > MOST_COMPARED_BYTES
+        return storage in self._varying or (is_large and storage.data_ptr() in self.state)
+
+
+def _find_tensors(values: Any, found: list[Tensor]) -> bool:
+    """Add those that native code may take from some values, and say whether that is all of them."""
+    is_all = True
+    for value in values:
+        cls = type(value)
+        if issubclass(cls, torch.Tensor):
+            found.append(value)
+        elif issubclass(cls, (list, tuple)):
+            is_all &= _find_tensors(value, found)
+        elif cls is object or (hasattr(cls, "__getitem__") and not issubclass(cls, _FLAT)):
+            is_all = False
+    return is_all
 
 
 def _is_seen(function: Any) -> bool:
