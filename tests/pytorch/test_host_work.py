@@ -238,7 +238,7 @@ def test_one_graph_serves_each_value_of_an_argument_on_the_host():
 
     def step(x, t):
         x[:1] = t[None].to(x.device, x.dtype)
-        x[1:] = schedule.gather(0, t[None]) * 2
+        x[1:] = 1 - (1 - schedule.gather(0, torch.as_tensor(t)[None]) * 2)
         return x.clone(), t, t + 1
 
     graphed = rt.graphed(step)

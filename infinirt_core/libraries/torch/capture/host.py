@@ -30,10 +30,12 @@ from infinirt_core.libraries.torch.storages import Storage, Storages, Tensor, by
 from infinirt_core.plugin.arrays import Run
 from infinirt_core.plugin.errors import Uncapturable
 
-# These are made of other operations, and yet read a tensor's values only through those, which a watch sees.
+# These are no single operation, and yet take a tensor's values only in operations, which a watch sees.
 _SEEN = (
     "to cuda cpu float double half bfloat16 long int bool type type_as item size dim numel stride "
-    "is_contiguous contiguous reshape flatten expand_as broadcast_to chunk where square outer matmul min max"
+    "is_contiguous contiguous reshape flatten expand_as broadcast_to chunk where square outer matmul min max "
+    "view_as clip pad softmax split atleast_1d broadcast_tensors is_floating_point ndimension result_type "
+    "_has_torch_function _has_torch_function_unary _has_torch_function_variadic"
 )
 _SEEN_NATIVES = frozenset(_SEEN.split())
 # What can be indexed, and yet gives PyTorch no tensor as a sequence's item.
@@ -136,7 +138,7 @@ class HostWatch(Watch):
         return result
 
     def _before_native(self, function: Any, args: list[Any]) -> None:
-        if _is_seen(function):
+        if _is_seen(function) or (function is torch.as_tensor and isinstance(args[0], torch.Tensor)):
             return
         with compat.without_modes():
             tensors: list[Tensor] = []
