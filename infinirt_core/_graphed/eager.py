@@ -5,7 +5,6 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
 from functools import partial, update_wrapper
 from types import MethodType
 from typing import Any, NamedTuple
@@ -14,7 +13,14 @@ from infinirt_core._engine.checks import wrong_type
 from infinirt_core._engine.host_call import name_of
 from infinirt_core._engine.param import Param
 from infinirt_core._graphed.arguments.call import Call
-from infinirt_core._graphed.arguments.pytree import Leaves, leaves_of, rebuilt
+from infinirt_core._graphed.arguments.pytree import leaves_of
+from infinirt_core._graphed.arguments.templates import (
+    Template,
+    distinct,
+    put_together,
+    taken_apart,
+    template_of,
+)
 from infinirt_core._graphed.inputs import StaticInputs
 from infinirt_core._graphed.state.kinds import Kind, kind_of
 from infinirt_core._graphed.state.observe import Mode
@@ -45,9 +51,9 @@ class eager:
     """Marks `function` to run at each replay of a graphed call, between two graphs. Elsewhere it is plain.
 
     It may print, wait, read values and change state that the graphed function does not read. It may write or
-    keep its tensors, of which those that the graph has made are copies. The graph goes on if the result has
-    the captured shapes and Python values, and otherwise the plain call finishes the job. Where that cannot
-    be, the graphed call raises `StateError`.
+    keep its tensors. What the graph has made reaches it as a copy. The graph goes on if the result has the
+    captured shapes and Python values, and otherwise the plain call finishes the job. Where that cannot be,
+    the graphed call raises `StateError`.
     """
 
     __wrapped__: Callable[..., Any]
@@ -71,30 +77,6 @@ class eager:
 
     def __reduce__(self) -> str:
         return self.__wrapped__.__qualname__
-
-
-@dataclass
-class _Template:
-    """A value with markers in the place of its arrays and objects. Two are equal if all the rest is."""
-
-    key: list[Any]
-    value: Any = field(compare=False)
-    markers: list[object] = field(compare=False)
-
-    def filled(self, parts: Sequence[Any]) -> Any:
-        return rebuilt(self.value, dict(zip(map(id, self.markers), parts, strict=True)))
-
-    def __repr__(self) -> str:
-        return "" if self.markers else f"{self.value!r:.60}"
-
-
-def _template_of(value: object, leaves: Leaves, parts: Sequence[Any]) -> _Template:
-    markers = {id(each): object() for each in parts}
-    return _Template(leaves.key, rebuilt(value, dict(markers)), list(markers.values()))
-
-
-def _distinct(values: list[Any]) -> list[Any]:
-    return list({id(each): each for each in values}.values())
 
 
 class _Replay(NamedTuple):
@@ -140,7 +122,7 @@ class EagerCalls:
         if mode == Mode.OFF or observation.obstacle:
             return function(*arguments[0], **arguments[1])
         leaves = leaves_of(arguments, observation.knows)
-        arrays, objects = _distinct(leaves.tensors), _distinct(leaves.roots)
+        arrays, objects = distinct(leaves.tensors), distinct(leaves.roots)
         references += [observation.reference(each) or partial(_identity, each) for each in objects]
         obstacle = "is made in the call" * (not observation.knows(marked))
         if written := observation.unsettled_write():
@@ -148,7 +130,7 @@ class EagerCalls:
         for each in objects:
             if type(each) is Param or not (observation.knows(each) or kind_of(each) in _LASTING):
                 obstacle = f"takes a {type(each).__name__} that no replay would make"
-        template = _template_of(arguments, leaves, arrays + objects)
+        template = template_of(arguments, leaves, arrays + objects)
         call = partial(self._call, function, template, references)
         state = []
         if mode != Mode.PLAIN:
@@ -158,7 +140,7 @@ class EagerCalls:
                 obstacle = str(error)
         if mode == Mode.PLAIN or obstacle:
             return self._call_as_it_is(device, function, arguments, arrays, observation.knows, obstacle)
-        return _put_together(device.call_eagerly(EagerCall(function, label, arrays, state, call, "")))
+        return put_together(device.call_eagerly(EagerCall(function, label, arrays, state, call, "")))
 
     def _in_callers_memory(self, array: Any) -> Callable[[], Any] | None:
         """For a view of a static input, what gives the same view of a replay's argument."""
@@ -179,7 +161,7 @@ class EagerCalls:
             return call.arrays[place]
         return family.publish(kind, family.alias(call.arrays[place], call.tensors[place], kind, offset, like))
 
-    def _call(self, function: Any, template: _Template, references: list[Any], arrays: Sequence[Any]) -> Any:
+    def _call(self, function: Any, template: Template, references: list[Any], arrays: Sequence[Any]) -> Any:
         objects = [each() for each in references]
         arguments = template.filled([*arrays, *objects])
         replay = self._replay
@@ -189,7 +171,7 @@ class EagerCalls:
         if replay:
             replay.copy_out()
         try:
-            result = function(*arguments[0], **arguments[1])
+            results = [function(*arguments[0], **arguments[1])]
         finally:
             if change := find_change():  # An argument's memory may be gone.
                 raise StateError(f"{name_of(function)} is marked as eager, and has changed {change}")
@@ -204,7 +186,7 @@ class EagerCalls:
                 f"{name_of(function)} is marked as eager, and has changed {difference[0]}, which the graphed "
                 "function reads; return the value instead"
             )
-        return _taken_apart(result)
+        return taken_apart(results)
 
     def _call_as_it_is(
         self, device: GraphDevice, function: Any, arguments: Any, arrays: list[Any], knows: Any, obstacle: str
@@ -215,9 +197,14 @@ class EagerCalls:
         def call(given: Sequence[Any]) -> Any:
             find_change = self._change_finder(arguments, knows, arrays)
             results.append(function(*arguments[0], **arguments[1]))
+            parts = taken_apart(results)
             if change := find_change():
                 eager_call.obstacle = f"changes {change}"
-            return _taken_apart(results[0])
+            elif parts[1] is not None and parts[1].is_unique:
+                eager_call.obstacle = (
+                    "returns an object that no copy can stand for; return a copy of its values"
+                )
+            return parts
 
         eager_call = EagerCall(function, name_of(function), arrays, [], call, obstacle)
         device.call_eagerly(eager_call)
@@ -248,29 +235,12 @@ class EagerCalls:
             if not pending:
                 return marked(*arguments[0], **arguments[1])
             objects = [each() for each in pending.pop()[1]]
-            arrays = _distinct(leaves_of(arguments, partial(_is_among, objects)).tensors)
+            arrays = distinct(leaves_of(arguments, partial(_is_among, objects)).tensors)
             skipped = EagerCall(marked.__wrapped__, name_of(marked), arrays, [], _identity, "")
-            return _put_together(device.call_eagerly(skipped))
+            return put_together(device.call_eagerly(skipped))
 
         with routed_to(route):
             yield
-
-
-def _taken_apart(result: object) -> list[Any]:
-    """An object that cannot be copied makes the template equal no other."""
-    try:
-        leaves = leaves_of(result)
-    except Uncapturable:
-        return [[], _Template([object()], result, [])]
-    arrays = _distinct(leaves.tensors)
-    template = _template_of(result, leaves, arrays)
-    template.key += [object() for each in leaves.roots if kind_of(each) not in _LASTING]
-    return [arrays, None if result is None else template]
-
-
-def _put_together(parts: list[Any]) -> Any:
-    arrays, template = parts
-    return None if template is None else template.filled(arrays)
 
 
 def _is_among(objects: list[Any], value: object) -> bool:

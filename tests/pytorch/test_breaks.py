@@ -7,7 +7,7 @@ import re
 import weakref
 from collections import UserDict
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import pytest
 import torch
@@ -282,6 +282,29 @@ def test_an_eager_function_must_not_reshape_or_move_a_tensor(place, given, chang
     for (x,) in signed(place, [-1] * 5):
         assert torch.equal(graphed(x.clone()), plain(x))
     assert graphed.stats().replays == 0
+
+
+@pytest.mark.parametrize("first_shared", [0, 6])
+@pytest.mark.parametrize("pack", [lambda queue: [queue], lambda queue: (queue,), lambda queue: {0: queue}])
+def test_a_container_that_an_eager_function_keeps_is_not_copied(place, pack, first_shared):
+    queue, calls = [], []
+    packed = pack(queue)
+    fetch = rt.eager(lambda: packed if len(calls) > first_shared else pack([2]))
+    step = rt.graphed(lambda x: x * fetch()[0].pop())
+    for turn in range(9):
+        calls.append(turn)
+        queue[:] = [2]
+        assert step(torch.ones(1, device=place)).item() == 2 and len(queue) == (turn < first_shared)
+    assert step.stats().replays == first_shared // 2, step.stats()
+
+
+def test_a_module_that_an_eager_function_returns_is_read_again(place):
+    settings = ModuleType("settings")
+    fetch = rt.eager(lambda: settings)
+    step = rt.graphed(lambda x: x * fetch().scale)
+    for settings.scale in [1] * 5 + [3]:
+        assert step(torch.ones(1, device=place)).item() == settings.scale
+    assert "no copy can stand for" in reasons(step)
 
 
 def test_an_eager_function_is_given_no_padded_argument(place):
