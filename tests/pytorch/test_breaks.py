@@ -307,6 +307,12 @@ def test_a_module_that_an_eager_function_returns_is_read_again(place):
     assert "no copy can stand for" in reasons(step)
 
 
+def test_a_function_that_uses_vmap_is_replayed(place):
+    signs = torch.vmap(lambda each: each.new_ones(()).to(each.device) * each.sign())
+    graphed = compare(lambda: ((lambda x: signs(x) + x), ()), signed(place, [1, -1] * 3))
+    assert graphed.stats().replays >= 3, reasons(graphed)
+
+
 def test_an_eager_function_is_given_no_padded_argument(place):
     shapes = []
     note = rt.eager(lambda x: shapes.append(len(x)))

@@ -144,7 +144,7 @@ class HostWatch(Watch):
             tensors: list[Tensor] = []
             if not _find_tensors(args, tensors):
                 tensors += [bytes_of(each, 0, each.nbytes()) for each in self._varying]
-            for tensor in tensors:
+            for tensor in filter(compat.has_storage, tensors):  # Those under `vmap` have none.
                 if tensor.is_cpu and is_dense(tensor) and self._is_known_to_vary(tensor.untyped_storage()):
                     self._check(tensor)
 
