@@ -30,7 +30,8 @@ def test_prompts_of_changing_length_and_batch_are_replayed_whole(place, way):
 @pytest.mark.parametrize("options", [{}, SAMPLE | {"num_return_sequences": 2}])
 def test_beams(place, options):
     prompts = [prompt(place, length, 2) for length in (5, 9, 7, 6)]
-    assert serve(language_model(place), prompts, num_beams=3, **options)[1] == 0
+    fast, plain_calls = serve(language_model(place), prompts, num_beams=3, **options)
+    assert plain_calls == 0, reasons(fast)
 
 
 def test_a_prompt_may_come_alone_or_as_a_tokenizers_output(place):
