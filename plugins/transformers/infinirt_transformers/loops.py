@@ -52,7 +52,8 @@ class _Looping(View):
 
     def _reorder_cache(self, cache: Any, beams: Any) -> Any:
         if self._view_lease is not None and self._view_lease.stands_for(cache):
-            self._view_parts.reorder(self._view_lease.slot, beams)
+            # `beams` is a column of a table, and each step's layout would take a graph of its own.
+            self._view_parts.reorder(self._view_lease.slot, beams.clone())
         else:
             cache.reorder_cache(beams)
         return cache
