@@ -104,8 +104,8 @@ class EagerCalls:
         ]
         self._replay: _Replay | None = None
         self._made = 0  # How many the latest replay has made.
-        # For each call: its function, and what gives each of the program's objects among its arguments.
-        self.captured: list[tuple[object, list[Callable[[], Any]]]] = []
+        # For each call, what gives each of the program's objects among its arguments.
+        self.captured: list[list[Callable[[], Any]]] = []
 
     def begin(self, call: Call, copy_out: Callable[[], None], copy_in: Callable[[], None]) -> None:
         self._replay, self._made = _Replay(call, copy_out, copy_in), 0
@@ -116,7 +116,8 @@ class EagerCalls:
     def watch(self, observation: Any, mode: int, device: GraphDevice, marked: eager, arguments: Any) -> Any:
         """The route in a warm-up or a capture."""
         function, label = marked.__wrapped__, name_of(marked.__wrapped__)
-        self.captured.append((function, references := []))
+        references: list[Callable[[], Any]] = []
+        self.captured.append(references)
         if mode == Mode.FIRST_CAPTURE:
             raise Uncapturable(f"{label} is marked as eager, and no plain call has shown its result")
         if mode == Mode.OFF or observation.obstacle:
@@ -144,16 +145,13 @@ class EagerCalls:
 
     def _in_callers_memory(self, array: Any) -> Callable[[], Any] | None:
         """For a view of a static input, what gives the same view of a replay's argument."""
-        if self._inputs is None or not (view := self._view(array)).nbytes:
+        if self._inputs is None or (place := self._inputs.place_of(view := self._view(array))) is None:
             return None
-        for place, (_, block) in enumerate(self._inputs.blocks):
-            if block._low <= view._low < block._high:
-                if self._has_other_layout[place]:
-                    raise Uncapturable("takes an argument that is padded or made dense; give it a copy")
-                offset = view._address - self._inputs.tensors[place]._address
-                like = None if id(array) == self._argument_ids[place] else view
-                return partial(self._argument_view, place, self._family.kind_of(array), offset, like)
-        return None
+        if self._has_other_layout[place]:
+            raise Uncapturable("takes an argument that is padded or made dense; give it a copy")
+        offset = view._address - self._inputs.tensors[place]._address
+        like = None if id(array) == self._argument_ids[place] else view
+        return partial(self._argument_view, place, self._family.kind_of(array), offset, like)
 
     def _argument_view(self, place: int, kind: object, offset: int, like: Any) -> Any:
         call, family = self._replay.call, self._family  # type: ignore[union-attr]
@@ -234,7 +232,7 @@ class EagerCalls:
         def route(marked: eager, arguments: Any) -> Any:
             if not pending:
                 return marked(*arguments[0], **arguments[1])
-            objects = [each() for each in pending.pop()[1]]
+            objects = [each() for each in pending.pop()]
             arrays = distinct(leaves_of(arguments, partial(_is_among, objects)).tensors)
             skipped = EagerCall(marked.__wrapped__, name_of(marked), arrays, [], _identity, "")
             return put_together(device.call_eagerly(skipped))

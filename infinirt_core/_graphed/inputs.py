@@ -135,6 +135,13 @@ class StaticInputs:
         self._held.append(block)
         return block.pair
 
+    def place_of(self, view: TensorView) -> int | None:
+        """That of the input in whose block a view begins. An empty view is in none."""
+        inside = [
+            place for place, (_, block) in enumerate(self.blocks) if block._low <= view._low < block._high
+        ]
+        return inside[0] if inside and view.nbytes else None
+
     def arrays(self) -> list[Any]:
         """New views for the function, so that it can be seen to keep one."""
         family, made = self._family, []

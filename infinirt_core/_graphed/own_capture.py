@@ -60,10 +60,8 @@ class OwnDevice:
         call, state = eager.call, eager.state
 
         def segment(stream: Any, *arrays: Any) -> None:
-            if (
-                call([give() if give else each for give, each in zip(state, arrays, strict=True)])[1]
-                is not None
-            ):
+            given = [give() if give else each for give, each in zip(state, arrays, strict=True)]
+            if call(given)[1] is not None:
                 raise StateError(f"{what} {_RETURNS}")
 
         segment.__name__ = eager.label

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from infinirt_core._api.tensor import TensorView
 from infinirt_core._graphed.arguments.call import Call
 from infinirt_core._graphed.arguments.pytree import Leaves, leaves_of, rebuilt
+from infinirt_core._graphed.arguments.templates import distinct
 from infinirt_core._graphed.arrays import memory_of, span_of, view_over
 from infinirt_core._graphed.buckets.fit import Shape
 from infinirt_core._graphed.buckets.shapes import Outline
@@ -77,7 +78,7 @@ def take_apart(
         )
         if not (is_fixed or id(value) in given or is_state(value)):
             raise Uncapturable(f"it returns a new {type(value).__name__}, which no replay would make")
-    arrays = list({id(each): each for each in leaves.tensors}.values())
+    arrays = distinct(leaves.tensors)
     return leaves, arrays, Outline(leaves.key, [tuple(each.shape) for each in arrays])
 
 
@@ -106,13 +107,12 @@ class Results:
             block = memory_of(array)[0]
             output = Output(call.family.kind_of(array), call.family.view(array, call.stream), block)
             low, has_bytes = output.view._low, bool(output.view.nbytes)
-            inside = [place for place, (_, each) in enumerate(inputs.blocks) if each._low <= low < each._high]
             if id(array) in given:
                 output = output._replace(argument=given[id(array)], is_whole=True)
             elif (reference := observation.reference(array)) is not None:
                 output = output._replace(base=reference, is_whole=True)
-            elif inside and has_bytes:
-                output = output._replace(argument=inside[0])
+            elif (argument := inputs.place_of(output.view)) is not None:
+                output = output._replace(argument=argument)
             elif has_bytes and any(start <= low < start + size for start, size in state):
                 output = output._replace(base=partial(_identity, array))
             elif not device.holds(array):  # A replay's work on the host may write it.

@@ -8,7 +8,6 @@ Where the graph or Python takes its value, rather than an upload of it, a replay
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from ctypes import string_at
 from functools import cache, partial
 from typing import Any
 from weakref import WeakSet
@@ -20,6 +19,7 @@ from infinirt_core.libraries.torch import compat
 from infinirt_core.libraries.torch.capture.breaks import Stages, Step
 from infinirt_core.libraries.torch.capture.outlines import (
     NoOutline,
+    contents_of,
     layout_of,
     outline_of,
     with_other_tensors,
@@ -56,13 +56,13 @@ class HostWatch(Watch):
         self._states: list[Tensor] = []
         self.has_read_programs_tensors = False
         storages = [each.untyped_storage() for each in run.inputs if each.device != self.device]
-        self._arguments = [(each, _contents(each)) for each in storages]
+        self._arguments = [(each, contents_of(each)) for each in storages]
         self._varying.update(storages)
         run.watch_natives(self._before_native)
 
     def check_arguments(self) -> None:
         """NumPy or an extension may have written one, unseen."""
-        if any([_contents(storage) != before for storage, before in self._arguments]):
+        if any([contents_of(storage) != before for storage, before in self._arguments]):
             raise Uncapturable("it changes an argument on the CPU")
 
     def undo_draws(self) -> None:
@@ -124,6 +124,7 @@ class HostWatch(Watch):
         try:
             # The call may yet write to a fixed tensor.
             given = [each if self._varies(each) else _snapshot(each) for each in tensors]
+            varying = [each for each, kept in zip(tensors, given, strict=True) if each is kept]
             result = run() if make is None else make(run)
             outline = outline_of(result, tensors, storages, by_value)
             step = Step(f"{locate()[0]}: {label}", call, given, outline, storages, by_value)
@@ -132,7 +133,7 @@ class HostWatch(Watch):
         if before != [each.untyped_storage().data_ptr() for each in tensors]:
             return self.decline(f"{label} resizes a tensor on the host", run)
         self.stages.all[-1].steps.append(step)
-        self.has_read_programs_tensors |= not self.are_own([each for each in tensors if self._varies(each)])
+        self.has_read_programs_tensors |= not self.are_own(varying)
         self.stages.kept += [each.untyped_storage() for each in given] + storages
         self._varying.update(() if by_value or make else storages)
         return result
@@ -186,10 +187,6 @@ def _is_one_operation(name: str) -> bool:
     ]
     operations = [each for each in overloads if compat.has_kernel(each.name())]
     return bool(operations) and not any(map(compat.is_composite, operations))
-
-
-def _contents(storage: Storage) -> bytes:
-    return string_at(storage.data_ptr(), storage.nbytes())
 
 
 def _snapshot(tensor: Tensor) -> Tensor:

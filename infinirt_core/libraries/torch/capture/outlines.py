@@ -60,6 +60,11 @@ class _Constant:
     value: object = field(compare=False)
 
 
+def contents_of(storage: Storage) -> bytes:
+    """The bytes of one on the host."""
+    return string_at(storage.data_ptr(), storage.nbytes())
+
+
 def layout_of(tensor: Tensor, start: int = 0) -> Layout:
     is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and is_dense(tensor)
     if not is_plain or tensor.is_conj() or tensor.is_neg() or tensor.is_quantized:
@@ -87,7 +92,7 @@ def outline_of(value: Any, given: Sequence[Tensor], storages: list[Storage], by_
         raise NoOutline
     if storage not in storages:
         storages.append(storage)
-    contents = string_at(storage.data_ptr(), storage.nbytes()) if by_value and value.is_cpu else None
+    contents = contents_of(storage) if by_value and value.is_cpu else None
     return _New(storages.index(storage), layout, storage.device, storage.nbytes(), contents)
 
 
