@@ -21,6 +21,7 @@ from infinirt_core._graphed.buckets.shapes import Outline
 from infinirt_core._graphed.eager import EagerCalls, routed_to
 from infinirt_core._graphed.inputs import StaticInputs
 from infinirt_core._graphed.own_capture import OwnCaptured, is_users_function, libraries_to_lead, works_of
+from infinirt_core._graphed.reasons import programs_line
 from infinirt_core._graphed.results import Results, take_apart
 from infinirt_core._graphed.state.guards import Guard
 from infinirt_core._graphed.state.observe import Mode, Observation
@@ -89,8 +90,9 @@ class Attempt:
         self.eager = EagerCalls(call, getattr(self, "inputs", None), self._call.arrays)
         self._is_padded = bool(call.fit.bucket)
         if can_trace(device.device):
-            led = [] if call.family.library else libraries_to_lead([*call.arrays, *self.observation.arrays])
-            self.observation.are_lenders_led = any(not each.captures for each in led)
+            library = call.family.library
+            led = [library] if library else libraries_to_lead([*call.arrays, *self.observation.arrays])
+            self.observation.are_lenders_led = any(not each.is_watched for each in led)
             self.observation.stops_at_extensions = not options.traces and mode > Mode.PLAIN
             if options.traces and mode in (Mode.PLAIN, Mode.AHEAD):
                 self._tracer = Tracer(device.device, self.observation)
@@ -248,7 +250,7 @@ class Attempt:
             if not isinstance(error, Exception):
                 raise
             reason = observation.obstacle or (self._tracer and self._tracer.obstacle)
-            reason = reason or f"its capture raised {error!r}".partition("\\n")[0]
+            reason = reason or f"{programs_line(error)}: its capture raised {error!r}".partition("\\n")[0]
             raise Uncapturable(reason) from error
 
 

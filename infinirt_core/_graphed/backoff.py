@@ -11,6 +11,8 @@ RETRY_PRICE = 50.0
 _LONGEST_PAUSE, _MOST_OWED_SECONDS = 64, 30.0
 # So many tries that lead to no replay cost no more than the first.
 _PATIENCE = 3
+# So many in a row are free if they may have been of set-up.
+_FREE_TRIES = 8
 _MOST_KEYS, _MOST_STATES = 4096, 64
 
 
@@ -32,7 +34,7 @@ class Backoff:
         # For each key with no graph, the seconds of its plain calls in each state.
         self._earned: dict[object, dict[object, float]] = {}
         self._plain_seconds = self._pause_end = self._try_seconds = 0.0
-        self._failures = self._idle_tries = self._replays = 0
+        self._failures = self._idle_tries = self._free_tries = self._replays = 0
         self._has_captured = False
 
     def earn(self, key: object, state: object, seconds: float) -> None:
@@ -56,6 +58,11 @@ class Backoff:
         price = CAPTURE_PRICE * self._try_seconds * 2 ** min(max(self._idle_tries - _PATIENCE, 0) / 2, 20)
         return bool(self._earned.get(key, {}).get(state, 0.0) >= price)
 
+    def cost_of(self, seconds: float, may_be_set_up: bool) -> float:
+        """What a try counts for. Set-up is not repeated, unless each key has its own."""
+        self._free_tries += may_be_set_up
+        return 0.0 if may_be_set_up and self._free_tries <= _FREE_TRIES else seconds
+
     def note_warm_up(self, seconds: float) -> None:
         self._idle_tries += 1
         if not self._has_captured:
@@ -65,7 +72,7 @@ class Backoff:
         """`replays` includes the one that serves the captured call."""
         self._has_captured, self._try_seconds, self._replays = True, seconds, replays
         self._idle_tries += 1
-        self._failures, self._pause_end = 0, 0.0
+        self._failures, self._free_tries, self._pause_end = 0, 0, 0.0
         self._earned.pop(key, None)
 
     def last_reason(self, key: object) -> Any:

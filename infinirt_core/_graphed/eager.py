@@ -22,7 +22,7 @@ from infinirt_core._graphed.arguments.templates import (
     template_of,
 )
 from infinirt_core._graphed.inputs import StaticInputs
-from infinirt_core._graphed.state.kinds import Kind, kind_of
+from infinirt_core._graphed.state.kinds import Kind, is_own_module, kind_of
 from infinirt_core._graphed.state.observe import Mode
 from infinirt_core.plugin.arrays import EagerCall, GraphDevice
 from infinirt_core.plugin.errors import StateError, Uncapturable
@@ -125,7 +125,8 @@ class EagerCalls:
         leaves = leaves_of(arguments, observation.knows)
         arrays, objects = distinct(leaves.tensors), distinct(leaves.roots)
         references += [observation.reference(each) or partial(_identity, each) for each in objects]
-        obstacle = "is made in the call" * (not observation.knows(marked))
+        is_lasting = observation.knows(marked) or is_own_module(getattr(function, "__module__", None))
+        obstacle = "is made in the call" * (not is_lasting)
         if written := observation.unsettled_write():
             obstacle = f"would not see the call's change to {written}"
         for each in objects:

@@ -126,9 +126,9 @@ class Engine(PlainCalls):
         if self.budget.is_frozen:
             lengths = call.fit.dimensions.describe(call.fit.bucket) if call.fit.bucket else ""
             bucket = lengths and f" in the bucket for {lengths}"
-            raise Uncapturable(
-                divergence or f"it is frozen, and no graph{bucket} is for these arguments and this state"
-            )
+            text = f"it is frozen, and no graph{bucket} is for these arguments and this state"
+            difference = self._state_difference(call) or self._outlines.compare_with_captured(call)
+            raise Uncapturable(divergence or reasons.with_difference(text, difference))
         if self._is_in_first_call:
             raise Uncapturable(FIRST_CALL)
         variants = self.matching(self._warm_ups.variants, call)
@@ -143,7 +143,7 @@ class Engine(PlainCalls):
         except Uncapturable as obstacle:
             is_final = warm is not None or call.family.library or has_failed_before
             may_pass = not is_final or REFUSED in str(obstacle)
-            self._fail(call, obstacle.args[0], 0.0 if may_pass else perf_counter() - began)
+            self._fail(call, obstacle.args[0], self.backoff.cost_of(perf_counter() - began, may_pass))
             if is_final:
                 raise
             is_rerouted = False
@@ -263,7 +263,7 @@ class Engine(PlainCalls):
                 self.admit(call)
                 shapes = ResultShapes(call.fit, self.options.whole)
                 shapes.learn(call.fit.lengths, outline)
-        seconds = 0.0 if attempt.observation.has_set_up else perf_counter() - began
+        seconds = self.backoff.cost_of(perf_counter() - began, attempt.observation.has_set_up)
         if not (attempt.has_unchecked_extensions() or obstacle or learners):
             warm = _Warm(warm_up, not call.fit.is_short, shapes, is_traced, earlier is not None)
             self._keep_warm_up(call, attempt, warm, seconds)
@@ -411,7 +411,7 @@ class Engine(PlainCalls):
         if is_wrong or is_state or entry.needs_care or call.fit.is_short or entry.is_aliased(call):
             attempt.observation.undo()
             raise Uncapturable(reason)
-        self.backoff.begin(call.key, reason, seconds * (reason != SETS_UP))
+        self.backoff.begin(call.key, reason, self.backoff.cost_of(seconds, reason == SETS_UP))
         self.tally.captures += 1
         result = self.replay(entry, call)
         entry.captured.evacuate()
@@ -422,6 +422,7 @@ class Engine(PlainCalls):
     ) -> Attempt:
         attempt = Attempt(self.options, call, device, mode, inputs)
         capturing = [each for each in loaded_libraries() if each.captures]
+        capturing.sort(key=lambda each: not each.is_watched)
         is_open = not (
             call.arrays or call.leaves.stream or call.values or self.library_arrays or len(self.cache)
         )
@@ -460,9 +461,10 @@ class Engine(PlainCalls):
 
     def keep(self, call: Call, entry: Entry, guard: Guard) -> Variant:
         self.tally.captures += 1
-        if not (entry.needs_care or self.buckets):
+        self._outlines.note_capture(call)
+        if not self.buckets:
             entry.race = race_for(entry, bool(call.family.library))
-            entry.needs_care = entry.race is not None
+            entry.needs_care |= entry.race is not None
         self.cache.keep_below_limit()
         variant: Variant = self.cache.add(call.key, entry, guard, self.calls)
         self.budget.enforce()

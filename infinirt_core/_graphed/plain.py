@@ -11,7 +11,6 @@ from time import perf_counter
 from typing import Any
 
 from infinirt_core._engine.host_call import name_of
-from infinirt_core._graph.nodes import calling_line
 from infinirt_core._graphed import reasons
 from infinirt_core._graphed.arguments.call import Call
 from infinirt_core._graphed.arrays import LibraryArrays
@@ -90,7 +89,7 @@ class PlainCalls(Lookup):
         if self.options.is_strict and reason.warns_at:
             raise StateError(f"{name} is strict, and this call would run eagerly: {reason}")
         if not self.options.is_submodule and self.tally.is_news(reason):
-            warnings.warn_explicit(f"{name} keeps running eagerly: {reason}", EagerWarning, *calling_line())
+            warnings.warn_explicit(f"{name} keeps running eagerly: {reason}", EagerWarning, *reasons.programs_line())
 
     def _seek_submodules(self, reason: Reason, args: Sequence[Any]) -> None:
         if not (reason.spares_submodules and self.tally.is_lasting(reason)):
@@ -128,6 +127,9 @@ class PlainCalls(Lookup):
         """For an entry that is in a race, or that runs the program's code or may stop on its way."""
         if entry.race is not None:
             return self._race(entry, call, transfer)
+        return self._replay(entry, call, transfer)
+
+    def _replay(self, entry: Entry, call: Call, transfer: Transfer) -> Any:
         result = None
         try:
             with interrupting(self.memory_owner):
@@ -152,18 +154,18 @@ class PlainCalls(Lookup):
             self.divergence = reason
 
     def _race(self, entry: Entry, call: Call, transfer: Transfer) -> Any:
-        race, replay = entry.race, partial(entry.run, call, transfer)
+        race, replay = entry.race, partial(self._replay, entry, call, transfer)
         if self.budget.is_frozen or self.options.is_strict or (verdict := race.verdict()) == "":
-            entry.race, entry.needs_care = None, False
+            entry.race, entry.needs_care = None, entry.runs_python()
         elif verdict is not None:
             reason = reasons.passing(verdict) if self.options.is_part else reasons.obstacle(verdict)
             self._give_up(entry, call, reason := replace(reason, spares_submodules=False))
             raise Uncapturable(reason)
         if entry.race is None or (is_plain := race.next_turn()) is None:
-            return self.counted(replay())
+            return replay()
         device = call.family.device_for(call)
         if not is_plain:
-            return self.counted(race.time(device, False, replay))
+            return race.time(device, False, replay)
         self.count(reasons.TIMED)
         args, kwargs = call.split(call.args)
         self.unlock()

@@ -185,7 +185,10 @@ class _Preparation:
         return [engine.keep(call, *each) for each in reversed(made)]
 
     def _dry_run(self, call: Call, inputs: StaticInputs) -> Attempt:
-        return settled(partial(self._engine.dry_run, call, self._device, inputs), self._to_undo)
+        attempt = settled(partial(self._engine.dry_run, call, self._device, inputs), self._to_undo)
+        if call.family.library.settings() != call.context:  # PyTorch's first attention orders its kernels.
+            raise OtherRoute
+        return attempt
 
     def _record(self, call: Call, inputs: StaticInputs, warm_up: WarmUp | None, is_all_padding: bool) -> Any:
         """Return an entry and its guard."""

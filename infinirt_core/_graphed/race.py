@@ -13,6 +13,8 @@ from infinirt_core.plugin.arrays import GraphDevice
 
 # A graph is in doubt if it has so few nodes, or copies so many bytes for each.
 FEW_NODES, BYTES_PER_NODE = 4, 64 << 10
+# An eager segment costs a replay up to so many times what all else on the host does.
+_SEGMENT_WEIGHT = 8
 # The first replays choose the graph's schedule. With many times those bytes, that hardly counts.
 _UNTIMED, _MANY_TIMES = 12, 64
 _IS_PLAIN = (False, True) * 3
@@ -24,9 +26,9 @@ def race_for(entry: Any, is_librarys: bool) -> Race | None:
     recording = entry.graph._use()
     nodes = len(recording.works)
     weight = entry.copied_bytes() / (BYTES_PER_NODE * max(nodes, 1))
-    if not (
-        recording.context.capabilities["timing"] and (weight >= 1 or (is_librarys and nodes <= FEW_NODES))
-    ):
+    segments = sum(work.kind == "eager" for work in recording.works)
+    is_short = is_librarys and nodes <= FEW_NODES * (1 + segments * _SEGMENT_WEIGHT)
+    if not (recording.context.capabilities["timing"] and (weight >= 1 or is_short)):
         return None
     return Race(1 if weight >= _MANY_TIMES else _UNTIMED)
 

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import os
 import re
+import sys
+import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from time import perf_counter
-from typing import Any
+from traceback import walk_stack, walk_tb
+from typing import Any, TypeAlias
 
-from infinirt_core._graph.nodes import calling_line, printable
+from infinirt_core._graph.nodes import Source, calling_line, printable
 from infinirt_core._graphed.arguments.call import Call, Role
 from infinirt_core._graphed.state.guards import ABSENT
 from infinirt_core._graphed.state.kinds import Kind, kind_of
@@ -18,6 +23,10 @@ _MOST_REASONS = 64
 _LOCATED = re.compile(r".+:\d+: ")
 # A function keeps running eagerly once so many calls have had one obstacle, or one thing that differs.
 _OBSTACLES, _DIFFERENCES = 3, 8
+_INSTALLED = tuple(sysconfig.get_path(each) + os.sep for each in ("stdlib", "purelib", "platlib"))
+
+_Outline: TypeAlias = dict[str, tuple[str, object, str]]
+"""For each part of a call: its text, what else tells it apart, and the remedy if it varies."""
 
 
 @dataclass
@@ -53,13 +62,30 @@ KEEP_ON_DEVICE = "compute with it on the device, or move that step out of the fu
 TIMED = passing("it is timed against the replay")
 
 
+def programs_line(error: BaseException | None = None) -> Source:
+    """The innermost line outside the installed packages, of the stack or of where an error was raised."""
+    raised = list(walk_tb(error and error.__traceback__))[::-1]
+    for frame, line in chain(raised, walk_stack(sys._getframe())):
+        file, module = frame.f_code.co_filename, str(frame.f_globals.get("__name__"))
+        if not (file.startswith(_INSTALLED) or module.startswith("infinirt_") or file.endswith(".pyx")):
+            return Source(file, line)
+    return calling_line()
+
+
 def obstacle(reason: Reason | str) -> Reason:
     """A text that names no line gets the call's."""
     if isinstance(reason, Reason):
         return reason
     is_general = "largest bucket" in reason
-    text = reason if is_general or _LOCATED.match(reason) else f"{calling_line()}: {reason}"
+    text = reason if is_general or _LOCATED.match(reason) else f"{programs_line()}: {reason}"
     return Reason(text, text, _OBSTACLES, None, not is_general)
+
+
+def with_difference(text: str, difference: Reason | None) -> Reason:
+    found = obstacle(text)
+    if difference is not None:
+        found.text += f": {_LOCATED.sub('', difference.text, 1)}"
+    return found
 
 
 def varying(cause: str, text: str, state: object = None, spares_submodules: bool = True) -> Reason:
@@ -67,7 +93,7 @@ def varying(cause: str, text: str, state: object = None, spares_submodules: bool
 
 
 def _difference(what: str, now: str, before: str, remedy: str, state: object = None) -> Reason:
-    cause = f"{calling_line()}: {printable(what)}"
+    cause = f"{programs_line()}: {printable(what)}"
     both = f"is {now}, and was {before}" if now != before else "has changed"
     return varying(cause, f"{cause} {both}; {remedy}", state, "`dims`" not in remedy)
 
@@ -93,29 +119,46 @@ class Outlines:
     """Keeps what chose the graph of the last call with a new key, to tell what differs in the next."""
 
     def __init__(self) -> None:
-        self._last: dict[str, tuple[str, object, str]] | None = None
+        self._last: _Outline | None = None
+        self._captured: _Outline | None = None
+
+    def note_capture(self, call: Call) -> None:
+        self._captured = _outline(call)
+
+    def compare_with_captured(self, call: Call) -> Reason | None:
+        """Buckets' shapes differ anyway."""
+        if self._captured is None:
+            return None
+        passed_over = ("the shape", "the layout") if call.fit.bucket else ()
+        return _first_difference(_outline(call), self._captured, passed_over)
 
     def compare(self, call: Call, has_captured: bool) -> Reason:
         before, self._last = self._last, _outline(call)
         if before is None:
             return FIRST_CALL
-        for name in self._last | before:
-            now, earlier = (each.get(name, ("left out", None, "")) for each in (self._last, before))
-            if now[:2] != earlier[:2]:
-                return _difference(name, now[0], earlier[0], now[2] or "pass the same arguments each time")
+        if difference := _first_difference(self._last, before):
+            return difference
         if not has_captured:
             return WARM_UP
-        cause = f"{calling_line()}: its graph was dropped, with something that it used or to make room"
+        cause = f"{programs_line()}: its graph was dropped, with something that it used or to make room"
         return varying(cause, f"{cause}; keep its tensors, and write to them in place")
 
 
-def _outline(call: Call) -> dict[str, tuple[str, object, str]]:
-    """For each part: its text, what else tells it apart, and the remedy if it varies."""
+def _first_difference(new: _Outline, old: _Outline, passed_over: tuple[str, ...] = ()) -> Reason | None:
+    for name in new | old:
+        now, earlier = (each.get(name, ("left out", None, "")) for each in (new, old))
+        if now[:2] != earlier[:2] and not name.startswith(passed_over):
+            remedy = now[2] if name in new and name in old else "pass the same arguments each time"
+            return _difference(name, now[0], earlier[0], remedy)
+    return None
+
+
+def _outline(call: Call) -> _Outline:
     views = dict(
         zip(map(id, call.arrays), zip(call.tensors, call.kinds or call.tensors, strict=True), strict=True)
     )
     roots = set(map(id, call.leaves.roots))
-    found: dict[str, tuple[str, object, str]] = {}
+    found: _Outline = {}
     parts = {".".join(path): value for path, (value, _) in call.parts().items()}
     parts |= {
         name: value

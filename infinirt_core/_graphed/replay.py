@@ -92,7 +92,10 @@ class Entry:
             accesses + [each.view._access(READ, 0) for each in self.results.outputs if each.base]
         )
         self.race: Any = None
-        self.needs_care = self.has_breaks or self.eager is not None
+        self.needs_care = self.runs_python()
+
+    def runs_python(self) -> bool:
+        return bool(self.has_breaks or self.eager is not None)
 
     def copied_bytes(self) -> int:
         """Those that a call copies in and out."""

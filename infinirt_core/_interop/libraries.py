@@ -23,6 +23,8 @@ class Library:
 
         names = {group: {each for each in vars(group) if each[0] != "_"} for group in LIBRARY_HOOK_GROUPS}
         self.name, self.captures = name, not names[GraphHooks].isdisjoint(hooks)
+        # One that has no watcher cannot tell when its work goes to a stream outside a capture.
+        self.is_watched = "watch_capture" in hooks
         required = names[ArrayHooks] | names[GraphHooks] if self.captures else names[ArrayHooks]
         if missing := sorted(required - hooks.keys()):
             raise PluginError(f"required hooks are missing: {', '.join(missing)}")

@@ -41,6 +41,7 @@ def test_a_graphed_transformer(gpu, layers):
     graphed, tokens = rt.graphed(model), torch.arange(16, device="cuda")[None]
     given = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
     with torch.no_grad():
+        model(**given)  # A process's first attention changes a setting of PyTorch's.
         graphed(**given), graphed(**given)
         assert graphed.stats().replays == 1, graphed.stats()
         profile, clean = graphed.profile(**given), graphed.find_nan(**given)

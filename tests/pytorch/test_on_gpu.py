@@ -415,7 +415,8 @@ def test_the_programs_own_memory_history_is_left_on(entries):
 @pytest.mark.parametrize("setting", ["expandable_segments:True", "backend:cudaMallocAsync"])
 def test_other_allocator_settings_give_the_same_bits(setting):
     script = """
-    import torch
+    import torch, warnings
+    warnings.filterwarnings("ignore", ".*its own caching allocator", rt.EagerWarning)
     torch.set_grad_enabled(False)
     model = torch.nn.TransformerEncoderLayer(256, 4, batch_first=True).cuda().eval()
     graphed = rt.graphed(model)

@@ -82,5 +82,5 @@ def test_a_cross_encoder(place, folder):
 def test_gradients_still_flow(place, folder):
     fast = rt.graphed(st.SentenceTransformer(folder, device=place))
     with torch.enable_grad():
-        fast(fast.preprocess(["a b"]).to(place))["sentence_embedding"].sum().backward()
+        fast(fast.preprocess(["a b"]).to(place))["sentence_embedding"][0, 0].backward()
     assert next(fast.parameters()).grad.any()

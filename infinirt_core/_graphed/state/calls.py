@@ -23,6 +23,7 @@ from infinirt_core._graphed.state.guards import ABSENT, Node
 from infinirt_core._graphed.state.natives import RULES
 from infinirt_core._interop.libraries import library_of, loaded_libraries
 from infinirt_core.plugin.callbacks import call_back
+from infinirt_core.plugin.errors import Uncapturable
 
 if TYPE_CHECKING:
     from cython.cimports.infinirt_core._graphed.state.guards import Via, code_of
@@ -146,7 +147,10 @@ class Calls(Effects):
             self.before_extension(rule)
             self.consume_all(args, Depth.OBJECTS)
             if self.on_native is not None:
-                self.on_native(function, args)
+                try:
+                    self.on_native(function, args)
+                except Uncapturable as obstacle:
+                    self.refuse(str(obstacle))
         elif rule == Rule.SETTER and is_seen:
             self.write_attribute(first, library_of(type(first)).rules.setters[function])  # type: ignore[union-attr]
         elif rule == Rule.OWN or (rule == Rule.SHALLOW and kind_of(first) == Kind.HANDLE):
@@ -390,7 +394,7 @@ def _look_up(home: Any, name: Any) -> Any:
                 if any([each is member for each in members]):
                     return rule
             if library.name == module.partition(".")[0]:
-                return Rule.LIBRARY if library.captures else Rule.LENDER
+                return Rule.LIBRARY if library.is_watched else Rule.LENDER
         return Rule.EXTENSION
     if is_class:
         families = [home, *[each for each in _FAMILIES if issubclass(home, each)]]

@@ -75,6 +75,7 @@ if not cython.compiled:  # The .pxd provides these.
 ABSENT = object()
 _ABSENT = cython.declare(object, ABSENT)
 _OrderedDict = cython.declare(object, OrderedDict)
+_originals = cython.declare(dict, originals)
 # From Python 3.12 the interpreter tells of each change to a watched dict. Dicts that collide share a counter.
 _changes = cython.declare(cython.p_size_t, cython.cast(cython.p_size_t, zeroed(COUNTERS, 8)))
 _change_count = cython.declare(cython.size_t, 1)
@@ -134,11 +135,10 @@ def _fetch_or_absent(owner: Any, via: Via, key: Any) -> Any:
 def _callables_in(table: dict[Any, Any]) -> tuple[Any, ...]:
     """A class's, each after its name."""
     found: list[Any] = []
-    replaced: dict[int, Any] = originals
     for name, member in table.items():
         if callable(member) or is_descriptor(member):
             found.append(name)
-            found.append(replaced.get(id_of(member), member) if replaced else member)
+            found.append(_originals.get(id_of(member), member) if _originals else member)
     return tuple(found)
 
 
@@ -147,6 +147,8 @@ def fetch(owner: Any, via: Via, key: Any) -> Any:
     found: cython.pointer[PyObject] = cython.NULL
     if via == Via.KEY:
         found = look_up(owner, key)
+        if _originals and found != cython.NULL:
+            return _originals.get(id_of(cython.cast(object, found)), cython.cast(object, found))
     elif via == Via.INDEX:
         if cython.cast(cython.Py_ssize_t, key) < size_of(owner):
             found = items_of(owner)[cython.cast(cython.Py_ssize_t, key)]

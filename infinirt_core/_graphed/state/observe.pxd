@@ -36,7 +36,7 @@ cdef class Observation(Instructions):
     cdef public bint stops_at_libraries
     cdef readonly bint has_met_library
     # What is called before code that may queue work on any stream, and whether there was such. If it
-    # `stops_at_extensions`, only a plain call goes on. Libraries that lend arrays count unless `are_lenders_led`.
+    # `stops_at_extensions`, only a plain call goes on. Libraries with no watcher count unless `are_lenders_led`.
     cdef public object on_extension
     cdef readonly bint has_met_extension
     cdef public bint stops_at_extensions, are_lenders_led

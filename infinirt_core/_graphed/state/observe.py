@@ -7,6 +7,7 @@ import sys
 import threading
 import types
 import warnings
+from importlib import _bootstrap
 from inspect import CO_VARARGS
 from typing import TYPE_CHECKING, Any
 from weakref import ReferenceType
@@ -56,7 +57,9 @@ _MOST_REFUSALS = 64
 NOT_FOLLOWED = "a step could not be followed"
 _CALL_BACK = cython.declare(object, call_back.__code__)
 _CALL_EXTENSION = cython.declare(object, call_extension.__code__)
+# By default a warning is shown only the first time, and native code comes to import a module only once.
 _SHOW_WARNING = cython.declare(object, warnings._showwarnmsg.__code__)  # type: ignore[attr-defined]
+_LOAD_MODULE = cython.declare(object, _bootstrap._find_and_load.__code__)  # type: ignore[attr-defined]
 _monitoring = cython.declare(object, getattr(sys, "monitoring", None))
 # The ids of `sys.monitoring` that are not set aside for debuggers, coverage, profilers and optimisers.
 _FREE_TOOLS = 4, 3
@@ -143,7 +146,7 @@ class Observation(Instructions):
 
     def meet(self, node: Node) -> cython.int:
         if node.kind != Kind.FUNCTION:
-            return self.before_extension(Rule.LIBRARY if library_of(node.cls).captures else Rule.LENDER)  # type: ignore[union-attr]
+            return self.before_extension(Rule.LIBRARY if library_of(node.cls).is_watched else Rule.LENDER)  # type: ignore[union-attr]
         self.functions.setdefault(id_of(node.value.__code__), []).append(node.value)
         return 0
 
@@ -206,8 +209,9 @@ class Observation(Instructions):
             record.is_unwatched = is_own_module(module) or any(
                 [(module, each) in self.unwatched for each in names]
             )
-        if record.is_unwatched or code is _SHOW_WARNING:
-            self.has_set_up |= code is _SHOW_WARNING  # By default, a warning is shown only the first time.
+        is_set_up: cython.bint = code is _SHOW_WARNING or code is _LOAD_MODULE
+        if record.is_unwatched or is_set_up:
+            self.has_set_up |= is_set_up
             self.paused_in, self.is_paused_for_one = frame, False
             return False
         found: cython.pointer[PyObject] = function_of(frame)

@@ -4,9 +4,9 @@
 
 A name is that of a job, or of its module. Weights are random, and every request is new. The plain program, ours and
 `torch.cuda.graph` by hand each have a process of their own, and only ours imports infinirt. Each serves the same
-requests: first to warm up, then in timed rounds, where they take turns and nothing else runs. All results are compared.
-The time is the mean of those rounds, so a late capture counts. Several jobs warm up at once, which makes that figure
-rough unless `--together 1` is given.
+requests, in turns and while nothing else runs: first to warm up, until ours has stopped capturing or has had five times
+the job's number, and then in timed rounds. All results are compared. The time is the mean of those rounds, so a late
+capture counts.
 """
 
 from functools import partial

@@ -18,10 +18,10 @@ def main():
         "--emulate", action="store_true", help="check results and count replays on the CPU, at small sizes"
     )
     parser.add_argument(
-        "--requests", type=int, help="so many to warm up, and as many again; each job has its own number"
+        "--requests", type=int, help="so many are timed; each job has its own number"
     )
     parser.add_argument(
-        "--together", type=int, help="jobs that warm up at once; by default, one for two cores"
+        "--together", type=int, help="jobs that start at once; by default, one for two cores"
     )
     parser.add_argument("--seconds", type=float, default=90, help="the limit for a warm-up or a round")
     parser.add_argument("--json", type=Path, help="write the results here too, after each")

@@ -31,6 +31,11 @@ class Job:
     def is_cupy(self):
         return "cupy" in self.needs
 
+    @property
+    def is_spawned(self):
+        """A program of CuPy's has not imported PyTorch, and PyG's import starts CUDA, which no fork inherits."""
+        return self.is_cupy or "torch_geometric" in self.needs
+
 
 def job(requests, needs="torch", tolerance=0.0, by_hand=True):
     def register(build):

@@ -20,7 +20,7 @@ from tests.benchmarks.jobs.job import JOBS, Environment
 
 MODULES = ("generation", "text", "models", "simulations", "public_pytorch", "public_pipelines", "public_cupy")
 PLAIN, BY_HAND = "plain", "torch.cuda.graph"
-ROUNDS, EMULATED_REQUESTS = 4, 16
+ROUNDS, MOST_WARM_UPS, EMULATED_REQUESTS = 4, 5, 16
 # transformers chooses other kernels when it sees a capture.
 BY_HAND_TOLERANCE = 0.05
 SETTINGS = {
@@ -80,8 +80,14 @@ def work(job, contender, is_emulated, pipe):
     """In the contender's process. It is sent a number of requests, and answers with seconds, results and stats."""
     warnings.simplefilter("ignore")
     try:
-        wait, wrapped = seed_and_wait(job, is_emulated), []
-        serve, request = job.build(Environment(wrapper_for(contender, is_emulated, wrapped), is_emulated))
+        wrapper = wrapper_for(contender, is_emulated, wrapped := [])
+        # A plain copy of the program starts the libraries, which takes every contender as long.
+        seed_and_wait(job, is_emulated)
+        serve, request = job.build(Environment(lambda function: function, is_emulated))
+        serve(*request())
+        wait = seed_and_wait(job, is_emulated)
+        serve, request = job.build(Environment(wrapper, is_emulated))
+        gc.collect()
         while True:
             requests = [request() for _ in range(pipe.recv())]
             wait()
@@ -143,7 +149,7 @@ def difference(found, expected, tolerance):
 
 
 class Race:
-    """One job's contenders. It starts their warm-up."""
+    """One job's contenders. It starts their processes."""
 
     def __init__(self, job, context, is_emulated, requests, limit):
         self.job, self.is_emulated, self.limit = job, is_emulated, limit
@@ -152,7 +158,7 @@ class Race:
         self.workers = {each: Worker(context, job, each, is_emulated) for each in contenders}
         self.failure, self.peers_failure = None, None
         for worker in self.workers.values():
-            worker.ask(self.requests)
+            worker.ask(0)
 
     def close(self):
         for worker in self.workers.values():
@@ -187,12 +193,20 @@ class Race:
                 self.drop(contender, f"{contender}: wrong result: {how}")
         return expected
 
-    def finish_warm_up(self):
-        results = self.collect(list(self.workers))
-        if not self.failure and len(results) > 1 and not any(difference(each, results[0], self.job.tolerance) for each in results):  # fmt: skip
-            self.drop(PLAIN, "all requests have one result, so a stale one would pass")
+    def warm_up(self):
+        """Until a later half of it has no capture, and nearly no call that waits for one."""
+        for number in range(2 * MOST_WARM_UPS):
+            results = self.collect(list(self.workers), -(-self.requests // 2))
+            if self.failure:
+                return
+            if len(results) > 1 and not any(difference(each, results[0], self.job.tolerance) for each in results):  # fmt: skip
+                return self.drop(PLAIN, "all requests have one result, so a stale one would pass")
+            counts, _ = counts_between(*self.workers[OURS].stats[-2:])
+            if number and not counts["captures"] and counts["waiting"] <= 0.05 * counts["replays"]:
+                return
 
     def results(self):
+        self.warm_up()
         count = -(-self.requests // ROUNDS)
         for number in range(ROUNDS):
             self.collect(list(self.workers)[:: -1 if number % 2 else 1], count)
@@ -200,14 +214,14 @@ class Race:
         if self.failure:
             yield Result(f"{name}: failed", 1, {}, limit=0, unit="", note=self.failure)
             return
-        note, replayed = steady_state(self.workers[OURS].stats[0], self.workers[OURS].stats[-1])
+        note, replayed = steady_state(self.workers[OURS].stats[-ROUNDS - 1], self.workers[OURS].stats[-1])
         if self.is_emulated:
             yield Result(name, 100 * replayed, {}, unit="% of calls replayed", note=note)
             return
-        times = {key: 1e3 * sum(each.seconds[1:]) / (ROUNDS * count) for key, each in self.workers.items()}
+        times = {key: 1e3 * sum(each.seconds[-ROUNDS:]) / (ROUNDS * count) for key, each in self.workers.items()}
         warm_up = {
-            "warm-up": 1e3 * self.workers[OURS].seconds[0],
-            "plain warm-up": 1e3 * self.workers[PLAIN].seconds[0],
+            "warm-up": 1e3 * sum(self.workers[OURS].seconds[:-ROUNDS]),
+            "plain warm-up": 1e3 * sum(self.workers[PLAIN].seconds[:-ROUNDS]),
         }
         note += f"\n    {self.peers_failure:.150}" if self.peers_failure else ""
         yield Result(name, times[OURS], {PLAIN: times[PLAIN]}, 0.95, others=warm_up, unit="ms", note=note)
@@ -215,14 +229,21 @@ class Race:
             yield Result(f"{name}: by hand", times[OURS], {BY_HAND: times[BY_HAND]}, unit="ms")
 
 
-def steady_state(before, after):
-    """A line about the calls between two lists of stats, and the share of them that were replays."""
+def counts_between(before, after):
+    """Those of the calls between two lists of stats, and of their reasons."""
     counts, reasons = Counter(), Counter()
     for old, new in zip(before, after, strict=True):
         counts.update(
             {name: getattr(new, name) - getattr(old, name) for name in ("replays", "eager", "captures")}
         )
         reasons += Counter(new.reasons) - Counter(old.reasons)
+    counts["waiting"] = sum(count for reason, count in reasons.items() if "its graph waits" in reason)
+    return counts, reasons
+
+
+def steady_state(before, after):
+    """A line about those calls, and the share of them that were replays."""
+    counts, reasons = counts_between(before, after)
     line = f"{counts['replays']} replays, {counts['eager']} eager, {counts['captures']} captures"
     line += f" after {sum(each.captures for each in before)} in the warm-up"
     for reason, count in reasons.most_common(1):
@@ -243,8 +264,10 @@ def chosen_jobs(names):
 
 def reason_to_skip(job, is_emulated):
     """It also imports what the job needs, once for all the processes that are forked from this one."""
-    if job.is_cupy:
-        return "CuPy needs a GPU" if is_emulated else None if find_spec("cupy") else "CuPy is not installed"
+    if job.is_cupy and is_emulated:
+        return "CuPy needs a GPU"
+    if job.is_spawned:
+        return next((f"{each} is not installed" for each in job.needs if not find_spec(each)), None)
     try:
         for module in (*job.needs, "torch._dynamo"):
             import_module(module)
@@ -263,17 +286,17 @@ def run(names=(), is_emulated=False, requests=None, together=None, limit=90):
         else:
             jobs.append(job)
     gc.collect()  # Otherwise the imports leave a full collection due, in some contender's round.
-    forks = forking(not is_emulated and not all(job.is_cupy for job in jobs))
-    spawns = multiprocessing.get_context("spawn")  # A program of CuPy's has not imported PyTorch.
+    forks = forking(not is_emulated and not all(job.is_spawned for job in jobs))
+    spawns = multiprocessing.get_context("spawn")
     together = together or max(len(os.sched_getaffinity(0)) // 2, 1)
     for first in range(0, len(jobs), together):
         with ExitStack() as stack:
             races = []
             for job in jobs[first : first + together]:
-                races.append(Race(job, spawns if job.is_cupy else forks, is_emulated, requests, limit))
+                races.append(Race(job, spawns if job.is_spawned else forks, is_emulated, requests, limit))
                 stack.callback(races[-1].close)
             for race in races:
-                race.finish_warm_up()
+                race.collect(list(race.workers))
             for race in races:
                 yield from race.results()
             failed += [race.job.name for race in races if race.failure]

@@ -97,6 +97,7 @@ class AllocationLog:
                     context=None,
                     stacks="python",
                     max_entries=_MOST_ENTRIES,
+                    global_record_annotations=True,  # Another thread may be the one that turns it off.
                     skip_actions=["free_requested", "free_completed"],
                 )
                 shared._was_off = True

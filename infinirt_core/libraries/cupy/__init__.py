@@ -1,0 +1,1 @@
+"""CuPy's plugin. `hooks` is its entry point."""

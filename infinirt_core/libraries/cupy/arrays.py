@@ -1,0 +1,84 @@
+"""Describes, makes and views the arrays that a graphed function takes and returns."""
+
+from __future__ import annotations
+
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
+
+import cupy
+
+from infinirt_core.plugin.arrays import ArrayInfo, Memory
+from infinirt_core.plugin.errors import Uncapturable
+
+_MOST_LAYOUTS = 4096
+
+
+class ArrayKind(NamedTuple):
+    dtype: Any
+    device: int
+
+
+def memory_of(array: Any) -> Memory:
+    memory = array.data.mem
+    return memory.ptr, memory.size
+
+
+def layout_of(array: Any) -> object:
+    return array.data.ptr, array.shape, array.strides, array.dtype
+
+
+def describe_array(array: Any) -> ArrayInfo:
+    if type(array) is not cupy.ndarray:
+        raise Uncapturable(f"it takes or returns a {type(array).__name__}, which is no plain array")
+    dtype, data = array.dtype, array.data
+    name, kind = _name_and_kind(dtype, data.device_id)
+    strides = _in_elements(array.strides, dtype.itemsize)
+    return ArrayInfo(data.ptr, array.shape, strides, dtype.itemsize, name, kind)
+
+
+@cache
+def _name_and_kind(dtype: Any, device: int) -> tuple[str, ArrayKind]:
+    if dtype.fields is not None:
+        raise Uncapturable("it takes or returns an array of records")
+    return dtype.name, ArrayKind(dtype, device)
+
+
+@lru_cache(_MOST_LAYOUTS)
+def _in_elements(strides: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    if any(each % itemsize for each in strides):
+        raise Uncapturable("it takes or returns an array whose strides are not whole elements")
+    return tuple(each // itemsize for each in strides)
+
+
+def new_array(kind: Any, shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[Any, int]:
+    if (span := _span_unless_dense(shape, strides)) is None:
+        array = cupy.ndarray(shape, kind.dtype)
+    else:
+        below, count = span
+        array = view_array(cupy.ndarray(count, kind.dtype), kind, below * kind.dtype.itemsize, shape, strides)
+    return array, array.data.ptr
+
+
+@lru_cache(_MOST_LAYOUTS)
+def _span_unless_dense(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, int] | None:
+    """The elements below the first, and all that it spans. None for the strides of C's order."""
+    step, is_dense = 1, True
+    for length, stride in zip(shape[::-1], strides[::-1], strict=True):
+        is_dense, step = is_dense and stride == step, step * length
+    if is_dense or not step:
+        return None
+    reaches = [stride * (length - 1) for length, stride in zip(shape, strides, strict=True)]
+    return -sum(each for each in reaches if each < 0), 1 + sum(map(abs, reaches))
+
+
+def view_array(base: Any, kind: Any, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
+    in_bytes = [each * kind.dtype.itemsize for each in strides]
+    return cupy.ndarray(shape, kind.dtype, base.data + offset, in_bytes)
+
+
+def unowned(array: Any) -> Any:
+    """The same view, which leaves its memory to be reused or freed."""
+    address, nbytes = memory_of(array)
+    memory = cupy.cuda.UnownedMemory(address, nbytes, None, array.data.device_id)
+    data = cupy.cuda.MemoryPointer(memory, array.data.ptr - address)
+    return cupy.ndarray(array.shape, array.dtype, data, array.strides)

@@ -1,0 +1,57 @@
+"""The stream and the memory of a pool's captures."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any
+from weakref import WeakValueDictionary
+
+import cupy
+
+from infinirt_core.plugin.arrays import Backend
+
+_lanes: WeakValueDictionary[tuple[int, int], Lane] = WeakValueDictionary()
+_lock = threading.Lock()
+
+
+class Loan:
+    """It lives as long as the program has an array in its `block`."""
+
+    def __init__(self, block: Any) -> None:
+        self.block = block
+
+
+class Lane:
+    """The graphs that use one share their temporaries, and never overlap. CuPy reuses blocks by stream.
+
+    It `is_spoilt` once the program has kept a block, which its graphs would overwrite.
+    """
+
+    def __init__(self, backend: Backend, owner: object) -> None:
+        self.stream, self._owner = backend.device.stream(name="CuPy's capture"), owner
+        self.lock, self.is_spoilt = threading.RLock(), False
+        # A pool frees its idle segments when the device is full, and graphs still use those.
+        self.segments: list[Any] = []
+        segments = self.segments
+
+        def grow(nbytes: int) -> Any:
+            segments.append(segment := cupy.cuda.Memory(nbytes))
+            return cupy.cuda.MemoryPointer(segment, 0)
+
+        self._pool = cupy.cuda.MemoryPool(grow)
+
+    def lend(self, loans: WeakValueDictionary[int, Loan], nbytes: int) -> Any:
+        """An allocator, which notes each block by its address."""
+        block = self._pool.malloc(nbytes)
+        if not nbytes:
+            return block
+        loan = loans[block.ptr] = Loan(block)
+        return cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(block.ptr, nbytes, loan, block.device_id), 0)
+
+
+def lane_for(backend: Backend, pool: object) -> Lane:
+    backend.collect()
+    with _lock:
+        if (lane := _lanes.get(key := (backend.index, id(pool)))) is None or lane.is_spoilt:
+            lane = _lanes[key] = Lane(backend, pool)
+        return lane
