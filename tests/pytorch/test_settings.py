@@ -113,3 +113,26 @@ def test_adapters_are_switched_disabled_and_merged(place):
         agree()
     model.merge_adapter()
     agree()
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x[:, :3].contiguous() @ x[:1],
+        lambda x: x[:, :1].contiguous() @ x[:1],
+        lambda x: x[:, :1].contiguous() @ x[:1].squeeze(0),
+        lambda x: x[:1] @ x,
+        torch.linalg.svdvals,
+        lambda x: torch.linalg.svd(x).S,
+        lambda x: torch.linalg.matrix_norm(x, 2),
+        lambda x: torch.linalg.eigvalsh(x, "U"),
+        lambda x: torch.linalg.eigh(x).eigenvalues,
+        torch.linalg.eigvals,
+    ],
+)
+def test_a_watch_leaves_composites_on_the_plain_calls_path(place, mode, function):
+    graphed = rt.graphed(function)
+    with mode():
+        for x in torch.randn(4, 5, 48, 48, device=place):
+            assert have_same_bits(graphed(x), function(x)), reasons(graphed)

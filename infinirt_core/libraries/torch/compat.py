@@ -74,6 +74,9 @@ storage_use_count = _find("_C._storage_Use_Count")
 identity_of = _attribute("_C.StorageBase", "_cdata")
 MODULE_CALL = _find("nn.Module._call_impl").__code__
 raw_stream = _find("_C._cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream)
+SVD, EIGH = _find("ops.aten._linalg_svd.default"), _find("ops.aten._linalg_eigh.default")
+EIGENVALUES = _find("ops.aten._linalg_eigvals.default")
+_native_stack = _find("_C._get_cpp_backtrace")
 is_capturing = _find("_C._cuda_isCurrentStreamCapturing")
 begin_pool = _find("_C._cuda_beginAllocateCurrentThreadToPool")
 end_pool = _find("_C._cuda_endAllocateToPool")
@@ -129,6 +132,11 @@ def npu_raw_stream(index: int) -> int:
 
 def is_npu_capturing() -> bool:
     return bool(sys.modules["torch_npu"]._C._npu_isCurrentStreamCapturing())
+
+
+def is_inside_operation(name: str) -> bool:
+    """Whether the operation that is being dispatched is a part of one of ATen's. It takes milliseconds."""
+    return f"at::_ops::{name}::call" in _native_stack(0, 64)
 
 
 def is_under_transform() -> bool:

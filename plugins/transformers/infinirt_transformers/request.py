@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from torch import nn
 from transformers import DynamicCache, GenerationMixin, MaxLengthCriteria, StaticCache
 from transformers.cache_utils import Cache
 from transformers.utils import ModelOutput
@@ -23,6 +24,8 @@ _SHORTEST_CACHE, _CACHE_STEP = 128, 2048
 # A cache starts with room for so many new tokens.
 _FIRST_TOKENS = 256
 _SETTINGS = ("use_cache", "logits_to_keep")
+# A new module is in training mode, as a replaced head is, and that changes nothing in these.
+_MODELESS = (nn.Linear, nn.Embedding, nn.LayerNorm, nn.Identity, nn.ModuleDict, nn.ModuleList, nn.ParameterDict)
 
 
 class PrefillFailed(Exception):
@@ -189,7 +192,8 @@ class Modules:
             state = vars(module)
             waiting += [each for each in state["_modules"].values() if each is not None]
             hooks = (*state["_forward_hooks"].values(), *state["_forward_pre_hooks"].values())
-            if state["training"] or (hooks and not all(map(_is_transformers_own, hooks))):
+            may_draw = state["training"] and type(module) not in _MODELESS
+            if may_draw or (hooks and not all(map(_is_transformers_own, hooks))):
                 self.are_watched = True
             if "merged_adapters" in state:
                 self.adapters.add((*module.active_adapters, module.disable_adapters, module.merged))

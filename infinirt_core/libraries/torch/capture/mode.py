@@ -8,11 +8,12 @@ from typing import Any
 from torch.overrides import TorchFunctionMode
 
 from infinirt_core.libraries.torch import compat
+from infinirt_core.libraries.torch.capture.composites import SUSPECTS, PlainParts
 
 _HOST_READS = {"tolist", "numpy", "__array__", "__repr__", "__format__"}
 
 
-class DispatchMode(compat.QuietMode):
+class DispatchMode(PlainParts, compat.QuietMode):
     supports_higher_order_operators = True
 
     @classmethod
@@ -23,6 +24,8 @@ class DispatchMode(compat.QuietMode):
         raise NotImplementedError
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self.fold or id(op) in SUSPECTS:
+            return self.dispatch_plainly(op, types, args, kwargs or {})
         return self.dispatch(op, types, args, kwargs or {})
 
 
