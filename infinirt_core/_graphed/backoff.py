@@ -31,18 +31,22 @@ class Backoff:
 
     def __init__(self) -> None:
         self._pauses: dict[object, _Pause] = {}
-        # For each key with no graph, the seconds of its plain calls in each state.
-        self._earned: dict[object, dict[object, float]] = {}
+        # For each key with no graph, the seconds of its plain calls in each state, and how many were seen.
+        self._earned: dict[object, dict[object, tuple[float, int]]] = {}
         self._plain_seconds = self._pause_end = self._try_seconds = 0.0
         self._failures = self._idle_tries = self._free_tries = self._replays = 0
         self._has_captured = False
 
-    def earn(self, key: object, state: object, seconds: float) -> None:
-        """Count a plain call's time. `key` is None if the call had none."""
-        self._plain_seconds += seconds
+    def earn(self, key: object, state: object, seconds: float, skips: int = 0) -> None:
+        """Count a plain call's time, and that of those after it which are not looked up.
+
+        `key` is None if the call had none. One that has seldom been seen says little of those others.
+        """
+        self._plain_seconds += seconds * (1 + skips)
         if key is not None:
             states = _below(self._earned, _MOST_KEYS).setdefault(key, {})
-            _below(states, _MOST_STATES)[state] = states.get(state, 0.0) + seconds
+            earned, seen = states.get(state, (0.0, 0))
+            _below(states, _MOST_STATES)[state] = earned + seconds * (1 + min(skips, seen**2)), seen + 1
 
     def has_seen(self, key: object, state: object) -> bool:
         return state in self._earned.get(key, ())
@@ -56,7 +60,7 @@ class Backoff:
         if not self._has_captured and self._idle_tries < _PATIENCE:
             return True
         price = CAPTURE_PRICE * self._try_seconds * 2 ** min(max(self._idle_tries - _PATIENCE, 0) / 2, 20)
-        return bool(self._earned.get(key, {}).get(state, 0.0) >= price)
+        return bool(self._earned.get(key, {}).get(state, (0.0,))[0] >= price)
 
     def cost_of(self, seconds: float, may_be_set_up: bool) -> float:
         """What a try counts for. Set-up is not repeated, unless each key has its own."""

@@ -80,7 +80,7 @@ class PlainCalls(Lookup):
                 wanted = int(self._lookup_seconds / (_LOOKUP_SHARE * seconds + 1e-9))
                 self.skips = min(wanted, self.misses, _MOST_SKIPS)
                 self.misses += self.skips
-            self.backoff.earn(call and call.key, reason.state, seconds * (1 + self.skips))
+            self.backoff.earn(call and call.key, reason.state, seconds, self.skips)
         return result
 
     def _announce(self, reason: Reason) -> None:
@@ -89,7 +89,9 @@ class PlainCalls(Lookup):
         if self.options.is_strict and reason.warns_at:
             raise StateError(f"{name} is strict, and this call would run eagerly: {reason}")
         if not self.options.is_submodule and self.tally.is_news(reason):
-            warnings.warn_explicit(f"{name} keeps running eagerly: {reason}", EagerWarning, *reasons.programs_line())
+            warnings.warn_explicit(
+                f"{name} keeps running eagerly: {reason}", EagerWarning, *reasons.programs_line()
+            )
 
     def _seek_submodules(self, reason: Reason, args: Sequence[Any]) -> None:
         if not (reason.spares_submodules and self.tally.is_lasting(reason)):

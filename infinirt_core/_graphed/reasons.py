@@ -64,7 +64,7 @@ TIMED = passing("it is timed against the replay")
 
 def programs_line(error: BaseException | None = None) -> Source:
     """The innermost line outside the installed packages, of the stack or of where an error was raised."""
-    raised = list(walk_tb(error and error.__traceback__))[::-1]
+    raised = [] if error is None else list(walk_tb(error.__traceback__))[::-1]
     for frame, line in chain(raised, walk_stack(sys._getframe())):
         file, module = frame.f_code.co_filename, str(frame.f_globals.get("__name__"))
         if not (file.startswith(_INSTALLED) or module.startswith("infinirt_") or file.endswith(".pyx")):

@@ -7,12 +7,12 @@ Every request has a prompt of another length, and in the rows for new lengths no
 import random
 from copy import deepcopy
 from functools import partial
-from itertools import cycle
+from itertools import cycle, repeat
 from time import perf_counter
 
 import infinirt_core as rt
-from tests.benchmarks.harness import OURS, Result, alone, race
-from tests.benchmarks.models import LLAMA, QWEN3, beside_others
+from tests.benchmarks.harness import OURS, Result, alone, beside_others, race
+from tests.benchmarks.models import LLAMA, QWEN3, schedule_of
 
 TOKENS, REQUESTS, ROUNDS, WARM_UPS = 64, 4, 5, 30
 # Both sides get a cache of this length, so that the peer compiles once.
@@ -93,13 +93,15 @@ def measured(label, model, batch, options, target, compiled, compile_seconds):
             request(generate, model, batch, next(lengths))
 
     for kind, lengths in (("recurring", recurring), ("new", new)):
-        serving = {each: partial(serve, generate, cycle(lengths)) for each, generate in contenders.items()}
+        # cuDNN plans its attention once for each length, so a new one must be new to all.
+        streams = repeat(iter(lengths)) if lengths is new else map(cycle, repeat(lengths))
+        serving = {each: partial(serve, generate, next(streams)) for each, generate in contenders.items()}
         times = race(serving, ROUNDS, REQUESTS * TOKENS)
         peers = {"compiled": times["compiled"]}
         yield Result(f"{label}: {kind} lengths", times[OURS], peers, target)
         yield Result(f"{label}: {kind} lengths, buckets", times["buckets"], peers, target)
     yield Result(f"{label}: warm-up", warm_up[OURS], {"compiled": warm_up["compiled"]}, None, unit="s")
-    print(f"{label}:", exact.stats(), padded.stats(), sep="\n    ")
+    print(f"{label}:", exact.stats(), padded.stats(), *schedule_of(exact), sep="\n    ")
 
 
 def shortened(generate, *args, **options):

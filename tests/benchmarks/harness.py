@@ -64,12 +64,23 @@ class Result:
 
 
 @contextmanager
-def alone(is_wanted=True):
-    """Wait for other benchmarks, and for whatever holds `LOCK`. Slow set-up can run beside them."""
+def locked(kind):
     with open(LOCK, "a") as file:
-        if is_wanted:
-            fcntl.flock(file, fcntl.LOCK_EX)
-        yield
+        fcntl.flock(file, kind)
+        try:
+            yield
+        finally:
+            fcntl.flock(file, fcntl.LOCK_UN)  # A forked process has the file open too.
+
+
+def alone(is_wanted=True):
+    """Wait for other benchmarks, and for whatever holds `LOCK`."""
+    return locked(fcntl.LOCK_EX if is_wanted else fcntl.LOCK_UN)
+
+
+def beside_others():
+    """Workloads prepare side by side, and never while one is timed."""
+    return locked(fcntl.LOCK_SH)
 
 
 def forking(needs_gpu):

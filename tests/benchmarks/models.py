@@ -4,16 +4,15 @@ The architectures are public, and the weights random. Ours is timed through the 
 the copies in and out, which PyTorch's bare replay has not.
 """
 
-import fcntl
 import gc
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from functools import partial
 from statistics import geometric_mean, median
 from time import perf_counter
 from unittest.mock import patch
 
 import infinirt_core as rt
-from tests.benchmarks.harness import LOCK, OURS, Result, alone, race
+from tests.benchmarks.harness import OURS, Result, alone, beside_others, race
 
 CALLS, ROUNDS, MIB = 20, 5, 1 << 20
 QWEN3 = {
@@ -94,12 +93,8 @@ MODELS = {
 }
 
 
-@contextmanager
-def beside_others():
-    """Workloads prepare side by side, and never while one is timed."""
-    with open(LOCK, "a") as file:
-        fcntl.flock(file, fcntl.LOCK_SH)
-        yield
+def schedule_of(graphed):
+    return [line for line in graphed.explain().splitlines()[1:] if "chain" in line or "µs" in line]
 
 
 def memory_in_use():
@@ -216,11 +211,7 @@ def workload(label, build, batch, is_compiled):
                 times = timed({OURS: partial(graphed, **given), **peers}, reset, waits)
                 best = {peer: min(times[peer], before[peer]) for peer in peers}
                 yield Result(f"{label}: {name}", times[OURS], best, target)
-        print(
-            f"{label}:",
-            *[line for line in graphed.explain().splitlines()[1:] if "chain" in line or "µs" in line],
-            sep="\n    ",
-        )
+        print(f"{label}:", *schedule_of(graphed), sep="\n    ")
         assert graphed.stats().captures == 1 and graphed.stats().eager <= 2, graphed.stats()
         yield Result(f"{label}: memory", our_memory, {"torch.cuda.graph": their_memory}, 1 / 1.25, unit="MiB")
         if not is_compiled:

@@ -169,3 +169,21 @@ def test_an_eager_function_becomes_an_eager_segment(device, stream):
     assert "returns a value" in " ".join(step.stats().reasons)
     with pytest.raises(rt.ArgumentTypeError):
         rt.eager(3)
+
+
+def test_an_obstacle_is_not_tried_again_for_each_new_scalar(clock, cpu):
+    stream, x = cpu.stream(), cpu.zeros(4)
+    step = timed(clock, lambda stream, x, t: stream.assign(x, t + 0 * time.time()))
+    for t in range(2000):
+        step(stream, x, t)
+    assert clock.now <= 1e-3 * (10 * CAPTURE + 1.05 * 2000) and x.numpy()[0] == 1999
+
+
+def test_a_frozen_function_says_what_differs_from_its_graphs(cpu):
+    stream = cpu.stream()
+    step = rt.graphed(lambda stream, x, **options: copy_of(stream, x), buckets=[4, 8])
+    step.prepare(stream, filled(cpu, 1, 3))
+    step.freeze()
+    step(stream, filled(cpu, 1, 7), return_dict=True)
+    (reason,) = step.stats().reasons
+    assert reason.startswith(__file__) and "`return_dict` is True, and was left out" in reason

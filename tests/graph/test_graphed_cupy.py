@@ -231,6 +231,34 @@ def test_what_no_replay_could_do_runs_eagerly(function, cause):
     is_eager(agree(function), cause)
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda u: cp.sort(u, axis=None) + cp.argsort(u).ravel(),
+        lambda u: u.cumsum() + u.sum() + u.argmax(),
+        lambda u: cp.linalg.solve(u, u[0]),
+        lambda u: cp.einsum("ij,jk,k->i", u, u, u[0]),
+        lambda u: cp.unique((u * 4).astype(int)),
+        lambda u: cp.stack([u, u])[:, cp.arange(4) * 2] @ u,
+        lambda u: cp.random.shuffle(u) or cp.random.permutation(u) + cp.random.randint(9, size=SIDE),
+        lambda u: cp.random.seed(3) or u + cp.random.rand(SIDE),
+        lambda u: u + cp.random.default_rng(1).random(SIDE),
+        lambda u: u + cp.random.gamma(2.0, size=SIDE),
+    ],
+)
+def test_other_routines_give_the_plain_calls_bits(function):
+    agree(function)
+
+
+def test_a_generator_of_the_programs_keeps_its_sequence():
+    sides = []
+    for wrap in (lambda function: function, rt.graphed):
+        generator = cp.random.default_rng(1)
+        kick = wrap(lambda u, generator: u + generator.standard_normal(u.shape))
+        sides.append([kick(field(), generator).tolist() for _ in range(6)])
+    assert sides[0] == sides[1]
+
+
 def test_buckets_are_prepared_with_nothing_run():
     calls = cp.zeros(1)
 

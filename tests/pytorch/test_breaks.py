@@ -371,12 +371,12 @@ def test_the_largest_submodules_are_graphed_where_shapes_depend_on_data(place):
 def test_graphed_submodules_go_with_their_model(place):
     models, calls = [stack(place)], []
     graphed = rt.graphed(lambda x: (calls.append(1), models[0](x))[1])
-    for _ in range(12):
-        graphed(torch.ones(4, device=place))
-    assert graphed.stats().graphs == 1 and len(calls) == 12
     weight = weakref.ref(models[0][0].weight)
     gc.disable()
     try:
+        for _ in range(12):
+            graphed(torch.ones(4, device=place))
+        assert graphed.stats().graphs == 1 and len(calls) == 12
         models.clear()
         assert weight() is None and graphed.stats().graphs == 0
     finally:

@@ -217,3 +217,28 @@ def test_a_pad_that_does_not_fit_is_refused(place, pad, dtype):
     graphed = rt.graphed(lambda x: torch.clone(x), buckets=[4], pad=pad)
     with pytest.raises(rt.ArgumentError, match="does not fit"):
         graphed.prepare(torch.zeros(3, dtype=dtype, device=place))
+
+
+def test_prepare_follows_a_setting_that_its_first_run_changes(place, monkeypatch):
+    """As PyTorch's first attention does on Hopper, where it puts cuDNN first."""
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
+
+    @torch.library.custom_op(f"tests::settle_{torch.device(place).type}", mutates_args=())
+    def settle(x: torch.Tensor) -> torch.Tensor:
+        if not torch.backends.cudnn.benchmark:
+            torch._C._set_cudnn_benchmark(True)
+        return x + 1
+
+    graphed = rt.graphed(lambda x: settle(x), buckets=[2, 4], frozen=["settle"])
+    graphed.prepare(torch.ones(1, 3, device=place))
+    graphed.freeze()
+    assert [graphed(torch.ones(rows, 3, device=place)).sum().item() for rows in (2, 4)] == [12, 24]
+    assert counts(graphed)[1:] == (2, 0), reasons(graphed)
+
+
+def test_a_reason_names_the_line_that_calls_a_model(place):
+    pytest.importorskip("transformers")
+    graphed = rt.graphed(small_bert(place))
+    for length in (3, 4):
+        graphed(**text(place, 1, length, False))
+    assert f"{__file__}:" in reasons(graphed) and "the shape of `input_ids` is (1, 4)" in reasons(graphed)

@@ -136,3 +136,15 @@ def test_a_watch_leaves_composites_on_the_plain_calls_path(place, mode, function
     with mode():
         for x in torch.randn(4, 5, 48, 48, device=place):
             assert have_same_bits(graphed(x), function(x)), reasons(graphed)
+
+
+def test_compiled_code_elsewhere_leaves_graphs_alone(place):
+    """Dynamo tags each new module, such as a list's slice, with its count of compiled calls."""
+    compiled = torch.compile(lambda x: x + 1, backend="eager")
+    layers = torch.nn.ModuleList([torch.nn.Linear(4, 4), torch.nn.ReLU()]).to(place)
+    graphed, x = rt.graphed(lambda x: layers[:1][0](x)), torch.ones(4, device=place)
+    for _ in range(6):
+        other = torch.nn.Identity()
+        compiled(other(x))
+        assert have_same_bits(graphed(x), layers[0](x))
+    assert graphed.stats().replays == 5, reasons(graphed)

@@ -124,6 +124,7 @@ def test_a_rocm_array_on_the_default_stream_is_ordered_through_handle_zero(tmp_p
     script = """
     import sys, types
     null = types.SimpleNamespace(get_current_stream=lambda index: types.SimpleNamespace(ptr=0))
+    null.runtime = types.SimpleNamespace(getDevice=int, runtimeGetVersion=int)
     protocol = {"__dlpack__": staticmethod(y.__dlpack__), "__dlpack_device__": staticmethod(y.__dlpack_device__)}
     array = type("ndarray", (), {"__module__": "cupy", "device": types.SimpleNamespace(id=0), **protocol})()
     sys.modules["cupy"] = types.SimpleNamespace(cuda=null, ndarray=type(array))

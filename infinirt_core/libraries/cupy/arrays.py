@@ -1,4 +1,4 @@
-"""Describes, makes and views the arrays that a graphed function takes and returns."""
+"""Describes, makes and views CuPy's arrays, and gives it our streams."""
 
 from __future__ import annotations
 
@@ -82,3 +82,16 @@ def unowned(array: Any) -> Any:
     memory = cupy.cuda.UnownedMemory(address, nbytes, None, array.data.device_id)
     data = cupy.cuda.MemoryPointer(memory, array.data.ptr - address)
     return cupy.ndarray(array.shape, array.dtype, data, array.strides)
+
+
+class StreamHandle:
+    """It keeps its `owner` alive. CuPy's streams have this protocol only from 14 on."""
+
+    def __init__(self, handle: int, owner: object = None) -> None:
+        self.__cuda_stream__, self._owner = lambda: (0, handle), owner
+
+
+def stream_with(handle: int) -> Any:
+    if hasattr(cupy.cuda.Stream, "from_external"):  # CuPy 14 deprecates the other.
+        return cupy.cuda.Stream.from_external(StreamHandle(handle))
+    return cupy.cuda.ExternalStream(handle)

@@ -13,12 +13,13 @@ from weakref import WeakValueDictionary
 import cupy
 
 from infinirt_core import Error, Stream
-from infinirt_core.libraries.cupy.arrays import describe_array, memory_of, new_array, unowned
-from infinirt_core.libraries.cupy.breaks import breaking_at_libraries, is_break
+from infinirt_core.libraries.cupy.arrays import StreamHandle, memory_of, stream_with
+from infinirt_core.libraries.cupy.breaks import breaking_at_libraries
 from infinirt_core.libraries.cupy.fft_plans import taking_plans
 from infinirt_core.libraries.cupy.memory import Lane, Loan, lane_for
-from infinirt_core.plugin.arrays import REFUSED, Backend, Captured, EagerCall, LibraryWork, Run, WarmUp
-from infinirt_core.plugin.errors import StateError, Uncapturable
+from infinirt_core.libraries.cupy.segments import note_result, queue_call
+from infinirt_core.plugin.arrays import Backend, Captured, EagerCall, LibraryWork, Run, WarmUp
+from infinirt_core.plugin.errors import Uncapturable
 
 _DLPACK_CUDA, _DLPACK_ROCM = 2, 10
 _MOST_STREAMS, _PER_THREAD_STREAM = 64, 2
@@ -44,7 +45,9 @@ class Gpu:
 
     def __init__(self, backend: Backend) -> None:
         self._backend, self.device = backend, backend.device
-        self._wrap = lru_cache(_MOST_STREAMS)(lambda identity, stream: self.device.wrap_stream(stream))
+        self._wrap = lru_cache(_MOST_STREAMS)(
+            lambda identity, stream: backend.device.wrap_stream(StreamHandle(stream.ptr, stream))
+        )
         self._relay = lru_cache(_MOST_STREAMS)(lambda thread, handle: cupy.cuda.Stream(non_blocking=True))
 
     def holds(self, array: Any) -> bool:
@@ -82,7 +85,7 @@ class Gpu:
         if is_dry:
             return self.capture(run, findings)[0], findings
         with ExitStack() as stack:
-            stack.enter_context(self._watching(run, partial(_note_result, findings)))
+            stack.enter_context(self._watching(run, partial(note_result, findings)))
             if run.tracer is not None:
                 handle = run.tracer.stand_in_for(cupy.cuda.get_current_stream().ptr)
                 stack.enter_context(stream_with(handle))
@@ -97,7 +100,7 @@ class Gpu:
             run.capture(lane.stream, None) as graph,  # type: ignore[arg-type]
             stream_with(lane.stream.handle),
             cupy.cuda.using_allocator(partial(lane.lend, loans)),
-            self._watching(run, partial(_queue_call, lane.stream, iter(warm_up.notes))),
+            self._watching(run, partial(queue_call, lane.stream, iter(warm_up.notes))),
         ):
             result = run.call()
         for address in plans.work_areas():  # Other graphs may overwrite those.
@@ -119,57 +122,21 @@ class Gpu:
 
     def _check_native(self, function: object, args: list[Any]) -> None:
         """Work on another stream or device would run at once, and be in no replay."""
+        is_wait = getattr(function, "__name__", "") == "synchronize"
         for each in args:
-            is_wait = getattr(function, "__name__", "") == "synchronize"
-            if (isinstance(each, cupy.cuda.Device) and (is_wait or each.id != self._backend.index)) or isinstance(each, _OUTSIDERS):
+            is_device = isinstance(each, cupy.cuda.Device)
+            if isinstance(each, _OUTSIDERS) or (is_device and (is_wait or each.id != self._backend.index)):
                 raise Uncapturable(f"it uses CuPy's {type(each).__name__}; do that outside the function")
-
-
-def _note_result(findings: WarmUp, eager: EagerCall) -> Any:
-    """Its array, if any, is noted as the place of an argument, or as a description."""
-    arrays, rest = result = eager.call(eager.arrays)
-    obstacle = eager.obstacle
-    if rest is not None and not (is_break(eager.function) and len(arrays) == 1):
-        obstacle = obstacle or "returns a value; among CuPy's calls, it must write to an array that it is given"
-    if obstacle:
-        findings.obstacle = findings.obstacle or f"{eager.label} is marked as eager, and {obstacle}"
-        return result
-    given = list(map(id, eager.arrays))
-    made = [given.index(id(each)) if id(each) in given else describe_array(each) for each in arrays]
-    findings.notes.append((eager.label, _layouts(eager.arrays), made, rest))
-    return result
-
-
-def _queue_call(stream: Stream, notes: Iterator[Any], eager: EagerCall) -> Any:
-    if eager.obstacle:
-        raise Uncapturable(f"{eager.label} is marked as eager, and {eager.obstacle}")
-    label, layouts, made, rest = next(notes, (None,) * 4)
-    if label != eager.label or (made and layouts != _layouts(eager.arrays)):
-        raise Uncapturable(f"{eager.label} {REFUSED}, and no plain call has shown its result")
-    results = [
-        eager.arrays[each] if isinstance(each, int) else new_array(each.kind, each.shape, each.strides)[0]
-        for each in made
-    ]
-    targets = [None if isinstance(each, int) else unowned(array) for each, array in zip(made, results, strict=True)]
-    givers = [give or partial(_identity, unowned(each)) for give, each in zip(eager.state, eager.arrays, strict=True)]
-    call = eager.call
-
-    def segment(_: Stream) -> None:
-        arrays, found = call([give() for give in givers])
-        if found != rest or any(target is not None and target.shape != array.shape for target, array in zip(targets, arrays, strict=True)):
-            raise StateError(f"{label} is marked as eager, and has returned something else than before")
-        for target, array in zip(targets, arrays, strict=True):
-            if target is not None:
-                target[...] = array
-
-    segment.__name__ = label
-    stream.eager(segment)
-    return [results, rest]
 
 
 class _Captured(Captured):
     def __init__(
-        self, graph: Any, lane: Lane, loans: WeakValueDictionary[int, Loan], inputs: Sequence[Any], counts: list[int]
+        self,
+        graph: Any,
+        lane: Lane,
+        loans: WeakValueDictionary[int, Loan],
+        inputs: Sequence[Any],
+        counts: list[int],
     ) -> None:
         super().__init__(graph)
         self.memory, self.has_unseen_work, self.inputs = {}, True, list(inputs)
@@ -181,7 +148,10 @@ class _Captured(Captured):
     def survivors(self) -> list[int]:
         # The first counts include the view of each input that the function was given.
         counts = zip(self.inputs, _reference_counts(self.inputs), self._counts, strict=True)
-        return [*self._loans, *[memory_of(each)[0] for each, now, first in counts if each.size and now >= first]]
+        return [
+            *self._loans,
+            *[memory_of(each)[0] for each, now, first in counts if each.size and now >= first],
+        ]
 
     def evacuate(self) -> None:
         self._lane.is_spoilt |= bool(self._loans)
@@ -190,25 +160,6 @@ class _Captured(Captured):
 def _reference_counts(arrays: Sequence[Any]) -> list[int]:
     """Those of their blocks, to which each view refers."""
     return [sys.getrefcount(each.data.mem) for each in arrays]
-
-
-def _layouts(arrays: Sequence[Any]) -> list[Any]:
-    return [(each.shape, each.strides, each.dtype) for each in arrays]
-
-
-def _identity(value: Any) -> Any:
-    return value
-
-
-class _Handle:
-    def __init__(self, handle: int) -> None:
-        self.__cuda_stream__ = lambda: (0, handle)
-
-
-def stream_with(handle: int) -> Any:
-    if hasattr(cupy.cuda.Stream, "from_external"):  # CuPy 14 deprecates the other.
-        return cupy.cuda.Stream.from_external(_Handle(handle))
-    return cupy.cuda.ExternalStream(handle)
 
 
 _gpus: dict[int, Gpu] = {}

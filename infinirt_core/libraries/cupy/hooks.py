@@ -8,7 +8,7 @@ from typing import Any
 
 import cupy
 
-from infinirt_core.libraries.cupy import arrays, gpu
+from infinirt_core.libraries.cupy import arrays
 from infinirt_core.plugin import LEGACY_STREAM, hookimpl
 from infinirt_core.plugin.arrays import Backend, Following, GraphDevice
 
@@ -49,7 +49,7 @@ def from_tensor(tensor: Any) -> Any:
 
 @hookimpl
 def use_stream(stream: Any) -> AbstractContextManager[object]:
-    return gpu.stream_with(stream.handle)  # type: ignore[no-any-return]
+    return arrays.stream_with(stream.handle)  # type: ignore[no-any-return]
 
 
 @hookimpl
@@ -78,4 +78,6 @@ def settings() -> Hashable:
 
 @hookimpl
 def graph_device(function: object, arrays: Any, open_backend: Callable[[int, int], Backend]) -> GraphDevice:
-    return gpu.gpu_for(arrays, open_backend)
+    from infinirt_core.libraries.cupy.gpu import gpu_for  # Programs that only lend arrays need none of it.
+
+    return gpu_for(arrays, open_backend)

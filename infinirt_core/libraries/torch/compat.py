@@ -228,6 +228,7 @@ MACHINERY = (
     ("torch._functorch._aot_autograd.runtime_wrappers", "_FirstInvocationContext.__call__"),
     ("torch._inductor.runtime.autotune_cache", "end_compile"),
     ("torch._dynamo.mutation_guard", "install_generation_tagging_init"),
+    ("torch._dynamo.mutation_guard", "tag"),
 )
 
 # The compiler. Its Python modules take seconds to import, so their names are looked up only once it has run.

@@ -25,7 +25,15 @@ _SHORTEST_CACHE, _CACHE_STEP = 128, 2048
 _FIRST_TOKENS = 256
 _SETTINGS = ("use_cache", "logits_to_keep")
 # A new module is in training mode, as a replaced head is, and that changes nothing in these.
-_MODELESS = (nn.Linear, nn.Embedding, nn.LayerNorm, nn.Identity, nn.ModuleDict, nn.ModuleList, nn.ParameterDict)
+_MODELESS = (
+    nn.Linear,
+    nn.Embedding,
+    nn.LayerNorm,
+    nn.Identity,
+    nn.ModuleDict,
+    nn.ModuleList,
+    nn.ParameterDict,
+)
 
 
 class PrefillFailed(Exception):

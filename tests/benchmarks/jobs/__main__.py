@@ -4,7 +4,6 @@ from dataclasses import asdict
 from pathlib import Path
 
 from tests.benchmarks import jobs
-from tests.benchmarks.harness import alone
 
 
 def main():
@@ -17,12 +16,8 @@ def main():
     parser.add_argument(
         "--emulate", action="store_true", help="check results and count replays on the CPU, at small sizes"
     )
-    parser.add_argument(
-        "--requests", type=int, help="so many are timed; each job has its own number"
-    )
-    parser.add_argument(
-        "--together", type=int, help="jobs that start at once; by default, one for two cores"
-    )
+    parser.add_argument("--requests", type=int, help="so many are timed; each job has its own number")
+    parser.add_argument("--together", type=int, help="jobs that start at once; by default, one for two cores")
     parser.add_argument("--seconds", type=float, default=90, help="the limit for a warm-up or a round")
     parser.add_argument("--json", type=Path, help="write the results here too, after each")
     options, results = parser.parse_args(), []
@@ -33,15 +28,14 @@ def main():
         if options.json:
             options.json.write_text(json.dumps([asdict(each) for each in results], indent=1) + "\n")
 
-    with alone(not options.emulate):
-        try:
-            for result in jobs.run(
-                options.names, options.emulate, options.requests, options.together, options.seconds
-            ):
-                publish(result)
-        finally:
-            for result in list(jobs.summary(results)):
-                publish(result)
+    try:
+        for result in jobs.run(
+            options.names, options.emulate, options.requests, options.together, options.seconds
+        ):
+            publish(result)
+    finally:
+        for result in list(jobs.summary(results)):
+            publish(result)
 
 
 if __name__ == "__main__":

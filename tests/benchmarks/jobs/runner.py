@@ -15,7 +15,7 @@ from time import perf_counter
 
 import numpy as np
 
-from tests.benchmarks.harness import OURS, Result, forking
+from tests.benchmarks.harness import OURS, Result, alone, beside_others, forking
 from tests.benchmarks.jobs.job import JOBS, Environment
 
 MODULES = ("generation", "text", "models", "simulations", "public_pytorch", "public_pipelines", "public_cupy")
@@ -218,7 +218,9 @@ class Race:
         if self.is_emulated:
             yield Result(name, 100 * replayed, {}, unit="% of calls replayed", note=note)
             return
-        times = {key: 1e3 * sum(each.seconds[-ROUNDS:]) / (ROUNDS * count) for key, each in self.workers.items()}
+        times = {
+            key: 1e3 * sum(each.seconds[-ROUNDS:]) / (ROUNDS * count) for key, each in self.workers.items()
+        }
         warm_up = {
             "warm-up": 1e3 * sum(self.workers[OURS].seconds[:-ROUNDS]),
             "plain warm-up": 1e3 * sum(self.workers[PLAIN].seconds[:-ROUNDS]),
@@ -279,7 +281,7 @@ def reason_to_skip(job, is_emulated):
 def run(names=(), is_emulated=False, requests=None, together=None, limit=90):
     """Yields the results. It exits with an error at the end if a job has failed."""
     os.environ.update(SETTINGS)
-    start, jobs, failed = perf_counter(), [], []
+    jobs, failed = [], []
     for job in chosen_jobs(names):
         if reason := reason_to_skip(job, is_emulated):
             print(f"{job.module}/{job.name}: skipped, {reason}", flush=True)
@@ -292,20 +294,16 @@ def run(names=(), is_emulated=False, requests=None, together=None, limit=90):
     for first in range(0, len(jobs), together):
         with ExitStack() as stack:
             races = []
-            for job in jobs[first : first + together]:
-                races.append(Race(job, spawns if job.is_spawned else forks, is_emulated, requests, limit))
-                stack.callback(races[-1].close)
-            for race in races:
-                race.collect(list(race.workers))
+            with beside_others():
+                for job in jobs[first : first + together]:
+                    races.append(Race(job, spawns if job.is_spawned else forks, is_emulated, requests, limit))
+                    stack.callback(races[-1].close)
+                for race in races:
+                    race.collect(list(race.workers))
+            stack.enter_context(alone(not is_emulated))
             for race in races:
                 yield from race.results()
+                race.close()
             failed += [race.job.name for race in races if race.failure]
-    yield Result(
-        f"jobs: the time to run {len(jobs)}",
-        perf_counter() - start,
-        {},
-        limit=None if is_emulated else 180,
-        unit="s",
-    )
     if failed:
         sys.exit(f"Failed: {', '.join(failed)}")

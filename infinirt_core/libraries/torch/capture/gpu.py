@@ -77,9 +77,11 @@ class Gpu:
 
     def memory(self) -> tuple[int, int]:
         module, index = self._module, self.place.index
-        (free, total), used = module.mem_get_info(index), module.memory_allocated(index)
+        # `memory_allocated` and its like take ten times as long, to flatten all the statistics.
+        (free, total), stats = module.mem_get_info(index), module.memory_stats_as_nested_dict(index)
+        used, reserved = (stats[each]["all"]["current"] for each in ("allocated_bytes", "reserved_bytes"))
         most = int(total * self._theirs.memory_fraction(index))
-        return min(free + module.memory_reserved(index), most) - used, most
+        return min(free + reserved, most) - used, most
 
     def warm_up(self, run: Run, is_dry: bool) -> tuple[Any, WarmUp]:
         watch = (DryRun if is_dry else WarmUpWatch)(self.place, run, self.can_break)

@@ -36,7 +36,7 @@ class _Survey(Watch):
         super().__init__(device)
         self.uses: dict[int, _Use] = {}
         self._outermost = id(outermost)
-        self._open: dict[FrameType, _Use] = {}
+        self.open: dict[FrameType, _Use] = {}
 
     def _running(self) -> Collection[_Use]:
         frames, frame = [], sys._getframe()
@@ -44,15 +44,15 @@ class _Survey(Watch):
             if frame.f_code is compat.MODULE_CALL:
                 frames.append(frame)
             frame = frame.f_back
-        before, self._open = self._open, {}
+        before, self.open = self.open, {}
         for frame in reversed(frames):
             if (use := before.get(frame)) is None:
                 module = frame.f_locals["self"]
                 use = self.uses.setdefault(id(module), _Use(module))
                 use.calls += 1
-                use.callers.update(id(each.module) for each in self._open.values())
-            self._open[frame] = use
-        return self._open.values()
+                use.callers.update(id(each.module) for each in self.open.values())
+            self.open[frame] = use
+        return self.open.values()
 
     def perform(self, operation: Operation) -> Any:
         for use in self._running():
@@ -103,8 +103,11 @@ class Submodules:
 
     def _survey(self, call: Callable[[], Any]) -> Any:
         survey = _Survey(self._device, sys._getframe())
-        with fit_for_capture(), showing_launches(), survey.watching():
-            result = call()
+        try:
+            with fit_for_capture(), showing_launches(), survey.watching():
+                result = call()
+        finally:
+            survey.open.clear()  # Those frames lead back to it, and would keep the model until a collection.
         pays = {
             key: use
             for key, use in survey.uses.items()
