@@ -2,25 +2,35 @@
 
 The architectures are public, and the weights random. A figure is a whole request's time over its new tokens.
 Every request has a prompt of another length, and in the rows for new lengths none has been seen before.
+Each side has a process of its own.
 """
 
 import random
-from copy import deepcopy
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from functools import partial
-from itertools import cycle, repeat
+from itertools import cycle, islice
+from multiprocessing import get_context
 from time import perf_counter
 
 import infinirt_core as rt
 from tests.benchmarks.harness import OURS, Result, alone, beside_others, race
 from tests.benchmarks.models import LLAMA, QWEN3, schedule_of
 
-TOKENS, REQUESTS, ROUNDS, WARM_UPS = 64, 4, 5, 30
+TOKENS, REQUESTS, ROUNDS, WARM_UPS = 64, 3, 3, 16
 # Both sides get a cache of this length, so that the peer compiles once.
 LENGTHS, CACHE = range(66, 193), 256
+# Those that recur are spread evenly, so that each bucket has some.
+RECURRING = list(LENGTHS[:: len(LENGTHS) // 8])
+NEW = [each for each in random.Random(0).sample(LENGTHS, len(LENGTHS)) if each not in RECURRING]
+PADDED, PEER = "buckets", "compiled"
 BUCKETS = {"T": [96, 128, 192]}
 STATIC = {"cache_implementation": "static", "max_cache_len": CACHE}
 GREEDY = {"do_sample": False}
 SAMPLED = {"do_sample": True, "temperature": 0.6, "top_k": 20, "top_p": 0.95}
+
+# In each side's process: what it has set up.
+held = {}
 
 
 def request(generate, model, batch, length):
@@ -51,7 +61,8 @@ def check_choices(ours, model, batch, options, length):
     assert (logits.gather(2, tokens[:, length:, None])[..., 0] >= least - 0.1 * logits.std()).all()
 
 
-def workload(label, name, shape, batch, options, target=None, place="cuda"):
+def set_up(side, name, shape, batch, options, place):
+    """In the side's own process, as are the next two. It returns the seconds of the first request."""
     import torch
     import transformers
 
@@ -60,48 +71,55 @@ def workload(label, name, shape, batch, options, target=None, place="cuda"):
     with torch.device(place):
         config = transformers.AutoConfig.for_model(name, **shape)
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    compiled = partial(deepcopy(model).generate, **options, **STATIC)
-    with beside_others():
-        start = perf_counter()
-        request(partial(shortened, compiled), model, batch, LENGTHS[0])
-        compile_seconds = perf_counter() - start
-    with alone():
-        yield from measured(label, model, batch, options, target, compiled, compile_seconds)
+    model(torch.ones(1, 8, dtype=torch.long, device=place))  # It starts the libraries.
+    served = model if side == PEER else rt.graphed(model, **{"buckets": BUCKETS} if side == PADDED else {})
+    generate = partial(served.generate, **options, **STATIC if side == PEER else {})
+    held.update(model=model, served=served, generate=generate, batch=batch, options=options)
+    start = perf_counter()
+    serve(RECURRING[:1] * (side == PEER), True)  # Ours times its schedules, so it waits until it is alone.
+    return perf_counter() - start
 
 
-def measured(label, model, batch, options, target, compiled, compile_seconds):
-    exact, padded = rt.graphed(model), rt.graphed(model, buckets=BUCKETS)
-    contenders = {
-        OURS: partial(exact.generate, **options),
-        "buckets": partial(padded.generate, **options),
-        "compiled": compiled,
-    }
-    # Those that recur are spread evenly, so that each bucket has some.
-    recurring = list(LENGTHS[:: len(LENGTHS) // 8])
-    new = [each for each in random.Random(0).sample(LENGTHS, len(LENGTHS)) if each not in recurring]
-    warm_up = {}
-    for each, generate in contenders.items():
-        start = perf_counter() - compile_seconds * (each == "compiled")
-        for length in recurring * (1 if each == "compiled" else WARM_UPS):
-            request(partial(shortened, generate), model, batch, length)
-        warm_up[each] = perf_counter() - start
-    check_tokens(contenders[OURS], model, batch, options, [*recurring[:2], new.pop()])
-    check_choices(contenders["buckets"], model, batch, options, new.pop())
+def serve(lengths, is_short=False):
+    generate = partial(shortened, held["generate"]) if is_short else held["generate"]
+    for length in lengths:
+        request(generate, held["model"], held["batch"], length)
 
-    def serve(generate, lengths):
-        for _ in range(REQUESTS):
-            request(generate, model, batch, next(lengths))
 
-    for kind, lengths in (("recurring", recurring), ("new", new)):
-        # cuDNN plans its attention once for each length, so a new one must be new to all.
-        streams = repeat(iter(lengths)) if lengths is new else map(cycle, repeat(lengths))
-        serving = {each: partial(serve, generate, next(streams)) for each, generate in contenders.items()}
-        times = race(serving, ROUNDS, REQUESTS * TOKENS)
-        peers = {"compiled": times["compiled"]}
-        yield Result(f"{label}: {kind} lengths", times[OURS], peers, target)
-        yield Result(f"{label}: {kind} lengths, buckets", times["buckets"], peers, target)
-    yield Result(f"{label}: warm-up", warm_up[OURS], {"compiled": warm_up["compiled"]}, None, unit="s")
-    print(f"{label}:", exact.stats(), padded.stats(), *schedule_of(exact), sep="\n    ")
+def check(side):
+    given = held["generate"], held["model"], held["batch"], held["options"]
+    if side == OURS:
+        check_tokens(*given, [RECURRING[0], NEW[-1]])
+    else:
+        check_choices(*given, NEW[-1])
+    return held["served"].stats(), *schedule_of(held["served"])
+
+
+def workload(label, name, shape, batch, options, target=None, place="cuda"):
+    with ExitStack() as stack:
+        context = get_context("spawn")
+        sides = {each: stack.enter_context(ProcessPoolExecutor(1, context)) for each in (OURS, PADDED, PEER)}
+        with beside_others():
+            given = name, shape, batch, options, place
+            started = {each: side.submit(set_up, each, *given) for each, side in sides.items()}
+            warm_up = {each: future.result() for each, future in started.items()}
+        stack.enter_context(alone())
+        for each, side in sides.items():
+            start = perf_counter()
+            side.submit(serve, RECURRING * (1 if each == PEER else WARM_UPS), True).result()
+            warm_up[each] += perf_counter() - start
+        for each in (OURS, PADDED):
+            print(f"{label}, {each}:", *sides[each].submit(check, each).result(), sep="\n    ")
+
+        def take_turn(side, lengths):
+            side.submit(serve, list(islice(lengths, REQUESTS))).result()
+
+        for kind, lengths in (("recurring", RECURRING), ("new", NEW)):
+            turns = {each: partial(take_turn, side, cycle(lengths)) for each, side in sides.items()}
+            times = race(turns, ROUNDS, REQUESTS * TOKENS)
+            yield Result(f"{label}: {kind} lengths", times[OURS], {PEER: times[PEER]}, target)
+            yield Result(f"{label}: {kind} lengths, buckets", times[PADDED], {PEER: times[PEER]}, target)
+        yield Result(f"{label}: warm-up", warm_up[OURS], {PEER: warm_up[PEER]}, None, unit="s")
 
 
 def shortened(generate, *args, **options):

@@ -209,6 +209,11 @@ def test_an_eager_function_runs_at_each_replay():
     is_eager(agree(lambda u: u / largest(u)), "returns a value")
 
 
+def in_another_pool(u):
+    with cp.cuda.using_allocator(cp.get_default_memory_pool().malloc):
+        return u * 2 + 1
+
+
 def on_another_stream(u):
     with cp.cuda.Stream.null:
         return u + 1
@@ -222,6 +227,13 @@ def on_another_stream(u):
         (lambda u: u + cp.asarray(np.arange(SIDE)), "capturing"),
         (lambda u: u + cp.array([1.0] * SIDE), "capturing"),
         (lambda u: u + np.random.default_rng(0).random(), "no replay"),
+        (in_another_pool, "another allocator"),
+        (
+            lambda u: cp.add(
+                u, 1, cp.ndarray(u.shape, float, cp.cuda.MemoryPointer(cp.cuda.Memory(u.nbytes), 0))
+            ),
+            "allocator",
+        ),
         (on_another_stream, "CuPy's Stream"),
         (lambda u: (cp.cuda.Stream.null.synchronize(), u + 1)[1], "CuPy's Stream"),
         (lambda u: (cp.cuda.Device().synchronize(), u + 1)[1], "CuPy's Device"),
@@ -257,6 +269,37 @@ def test_a_generator_of_the_programs_keeps_its_sequence():
         kick = wrap(lambda u, generator: u + generator.standard_normal(u.shape))
         sides.append([kick(field(), generator).tolist() for _ in range(6)])
     assert sides[0] == sides[1]
+
+
+def test_the_programs_own_kernels_replay():
+    raw = cp.RawKernel('extern "C" __global__ void twice(double* x) { x[threadIdx.x] *= 2; }', "twice")
+    square = cp.ElementwiseKernel("T x", "T y", "y = x * x", "square")
+    fused = cp.fuse(kernel_name="fused")(lambda x, y: x * y + 1)
+
+    def step(u, scale):
+        raw((1,), (SIDE,), (squares := square(u),))
+        return fused(squares, u) * scale
+
+    replays(agree(step, lambda seed: (field(seed), cp.asarray(seed / 2))))
+
+
+@pytest.mark.parametrize("is_current", [False, True])
+def test_an_extensions_stream_is_checked(is_current):
+    def step(u):
+        stream = cp.cuda.get_current_stream().ptr if is_current else 0
+        cp.cuda.runtime.memsetAsync((more := u + 1).data.ptr, 0, 64, stream)
+        return more * 2
+
+    graphed = agree(step, calls=10)
+    replays(graphed) if is_current else is_eager(graphed, "default stream")
+
+
+def test_overlapping_arguments_run_eagerly():
+    def shift(target, source):
+        target += 1
+        return source * 2
+
+    is_eager(agree(shift, lambda seed: ((u := field(seed))[1:], u[:-1])), "overlaps")
 
 
 def test_buckets_are_prepared_with_nothing_run():

@@ -1,5 +1,6 @@
 """A tensor is more than its values, and a graphed call sees all of it."""
 
+import copy
 import gc
 import random
 import weakref
@@ -321,3 +322,19 @@ def test_weights_that_take_turns_keep_their_graphs(place):
         with torch.no_grad():
             assert torch.equal(graphed(x := torch.randn(2, device=place)), model(x))
     assert graphed.stats().captures == 2, reasons(graphed)
+
+
+@pytest.mark.parametrize("is_changed", [False, True])
+def test_setting_a_weights_data_is_a_change_only_if_its_memory_is_another(place, is_changed):
+    def step(layer, x):
+        layer.to(place, torch.float32)
+        if is_changed:
+            layer.weight.data = layer.weight.data + 1
+        return layer(x)
+
+    ours, x = torch.nn.Linear(4, 4).to(place), torch.ones(4, device=place)
+    theirs, graphed = copy.deepcopy(ours), rt.graphed(step)
+    for _ in range(6):
+        assert torch.equal(graphed(ours, x), step(theirs, x))
+    assert torch.equal(ours.weight, theirs.weight)
+    assert (graphed.stats().replays <= 1) if is_changed else (graphed.stats().replays == 5), graphed.stats()

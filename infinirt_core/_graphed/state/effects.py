@@ -74,9 +74,10 @@ class Effects(Reads):
         is_native: cython.bint = type(descriptor) is types.GetSetDescriptorType or (
             type(descriptor) is property and kind_of(descriptor.fset) == Kind.NATIVE
         )
+        is_array: cython.bint = kind == Kind.ARRAY or kind == Kind.WEIGHT
         if node is None:
             self.has_written |= id_of(value) in self.inputs
-            if kind == Kind.ARRAY or kind == Kind.WEIGHT:
+            if is_array:
                 rules = library_of(type(value)).rules  # type: ignore[union-attr]
                 is_hidden = is_native and name not in rules.layout and name not in rules.guarded
                 if is_hidden or id_of(value) in self.inputs:
@@ -87,6 +88,12 @@ class Effects(Reads):
         if type(descriptor) is types.MemberDescriptorType:
             self.write_place(
                 node, Via.MEMBER, descriptor, descriptor, name, partial(_set_through, descriptor, value)
+            )
+        elif is_native and is_array and name in library_of(type(value)).rules.layout:  # type: ignore[union-attr]
+            # Its layout shows any change. `module.to` sets `data` even where it has nothing to do.
+            self.before_write(node, name)
+            self.undoing.append(
+                partial(_set_through, descriptor, value, fetch(value, Via.GETTER, descriptor))
             )
         elif is_native:
             self.write_place(

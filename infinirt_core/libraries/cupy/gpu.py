@@ -23,6 +23,11 @@ from infinirt_core.plugin.errors import Uncapturable
 
 _DLPACK_CUDA, _DLPACK_ROCM = 2, 10
 _MOST_STREAMS, _PER_THREAD_STREAM = 64, 2
+# The graph would not hold the memory that these give.
+_OTHER_ALLOCATORS = {
+    "_set_thread_local_allocator", "Memory", "ManagedMemory", "malloc_managed", "malloc_async",
+    "malloc_system", "alloc_pinned_memory",
+}  # fmt: skip
 _OUTSIDERS = (
     cupy.cuda.Stream.__base__,
     cupy.cuda.Event,
@@ -122,7 +127,10 @@ class Gpu:
 
     def _check_native(self, function: object, args: list[Any]) -> None:
         """Work on another stream or device would run at once, and be in no replay."""
-        is_wait = getattr(function, "__name__", "") == "synchronize"
+        name = getattr(function, "__name__", "")
+        if name in _OTHER_ALLOCATORS and str(function.__module__).startswith("cupy.cuda."):
+            raise Uncapturable("it takes memory from another allocator than CuPy's current one")
+        is_wait = name == "synchronize"
         for each in args:
             is_device = isinstance(each, cupy.cuda.Device)
             if isinstance(each, _OUTSIDERS) or (is_device and (is_wait or each.id != self._backend.index)):

@@ -229,6 +229,8 @@ MACHINERY = (
     ("torch._inductor.runtime.autotune_cache", "end_compile"),
     ("torch._dynamo.mutation_guard", "install_generation_tagging_init"),
     ("torch._dynamo.mutation_guard", "tag"),
+    # Under `vmap`, it makes a class for each subscript.
+    ("torch._dynamo._trace_wrapped_higher_order_op", "__torch_function__"),
 )
 
 # The compiler. Its Python modules take seconds to import, so their names are looked up only once it has run.

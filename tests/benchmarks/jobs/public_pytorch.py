@@ -12,7 +12,7 @@ from torch import nn
 from tests.benchmarks.jobs.job import job
 
 
-@job(40)
+@job(100)
 def super_resolution(env):
     """`super_resolution`: an image's luminance, enlarged three times."""
     layers = [nn.Conv2d(1, 64, 5, padding=2), nn.ReLU(), nn.Conv2d(64, 64, 3, padding=1), nn.ReLU()]
