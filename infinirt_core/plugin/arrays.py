@@ -188,7 +188,7 @@ class Run:
     `room` is not zero, the pool's graphs were dropped, and a capture starts a new one with so many bytes. The
     graph of one that `is_padded` also serves shorter calls. After `watch_natives(callback)`, that gets each
     extension's function that Python calls, with its arguments, or None with the parts of an array's subscript
-    that are not arrays. A bare `object` stands for arguments that are not known.
+    that are not arrays. A bare `object` stands for arguments that are not known. It may raise `Uncapturable`.
     """
 
     call: Callable[[], Any]

@@ -176,6 +176,27 @@ def models(results):
     return f"{table(['', 'Ratio'], overall)}\n\n{each_model}"
 
 
+def generate(results):
+    rows = [
+        [name, f"{number(each['ours'])} {each['unit']}", against(each), ratio(each)]
+        for name, each in results.items()
+    ]
+    return table(["", "Ours", "Against", "Ratio"], rows)
+
+
+def jobs(results):
+    def row(name):
+        result = results[name]
+        warm_up = " / ".join(f"{each / 1000:.1f}" for each in result["others"].values())
+        return [name, number(result["ours"]), ratio(result), ratio(results.get(f"{name}: by hand")), warm_up]
+
+    overall = [
+        [name.removeprefix("jobs: "), ratio(each)] for name, each in results.items() if "/" not in name
+    ]
+    heading = ["", "A request, ms", "Ratio", "Against a graph by hand", "Warm-up, ours / plain, s"]
+    return f"{table(['', 'Ratio'], overall)}\n\n{table(heading, [row(name) for name in results if ':' not in name])}"
+
+
 def cpu_kernels(results):
     def row(name):
         both = [results[f"{name}, {cores}"] for cores in ("one core", "all cores")]
@@ -210,6 +231,8 @@ def main(reports):
     page = ROOT / "docs/performance.md"
     text = page.read_text()
     for suites, layout in {
+        "jobs": jobs,
+        "generate": generate,
         "models": models,
         "decode cpu-decode": listed,
         "replay": listed,
