@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import os
 import re
 import sys
-import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,13 +15,13 @@ from typing import Any, TypeAlias
 from infinirt_core._graph.nodes import Source, calling_line, printable
 from infinirt_core._graphed.arguments.call import Call, Role
 from infinirt_core._graphed.state.guards import ABSENT
-from infinirt_core._graphed.state.kinds import Kind, kind_of
+from infinirt_core._graphed.state.kinds import Kind, is_pythons, kind_of
+from infinirt_core.plugin.distributions import LIBRARIES, claims
 
 _MOST_REASONS = 64
 _LOCATED = re.compile(r".+:\d+: ")
 # A function keeps running eagerly once so many calls have had one obstacle, or one thing that differs.
 _OBSTACLES, _DIFFERENCES = 3, 8
-_INSTALLED = tuple(sysconfig.get_path(each) + os.sep for each in ("stdlib", "purelib", "platlib"))
 
 _Outline: TypeAlias = dict[str, tuple[str, object, str]]
 """For each part of a call: its text, what else tells it apart, and the remedy if it varies."""
@@ -63,12 +61,12 @@ TIMED = passing("it is timed against the replay")
 
 
 def programs_line(error: BaseException | None = None) -> Source:
-    """The innermost line outside the installed packages, of the stack or of where an error was raised."""
+    """The innermost line of the stack, or of where an error was raised, outside the libraries that we know."""
+    libraries = "infinirt_", *claims(LIBRARIES)
     raised = [] if error is None else list(walk_tb(error.__traceback__))[::-1]
     for frame, line in chain(raised, walk_stack(sys._getframe())):
-        file, module = frame.f_code.co_filename, str(frame.f_globals.get("__name__"))
-        if not (file.startswith(_INSTALLED) or module.startswith("infinirt_") or file.endswith(".pyx")):
-            return Source(file, line)
+        if not (is_pythons(module := str(frame.f_globals.get("__name__"))) or module.startswith(libraries)):
+            return Source(frame.f_code.co_filename, line)
     return calling_line()
 
 

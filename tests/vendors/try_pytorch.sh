@@ -14,6 +14,8 @@ try() {
     # The tests would only skip on a build without CUDA.
     "${over[@]}" -c 'import torch; print("==", torch.__version__, "on", torch.cuda.get_device_name())'
     "${over[@]}" -m pytest --quiet --no-header -p no:cacheprovider tests/pytorch/test_{versions,host_work}.py
+    # A CUDA build is also what pip gives a machine with no GPU.
+    "$1" -m pytest --quiet --no-header -p no:cacheprovider -rf tests/pytorch/test_{settings,graphed_module,mixing}.py
 }
 
 if [ $# -gt 0 ]; then

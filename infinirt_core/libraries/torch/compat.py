@@ -148,6 +148,11 @@ def _enumerated(getter: Callable[[], Any]) -> Callable[[], int]:
     return lambda: index(getter())
 
 
+def _once_started(getter: Callable[[], Any]) -> Callable[[], Any]:
+    """It asks the driver, which a program on the CPU may lack."""
+    return lambda: torch.cuda.is_initialized() and getter()
+
+
 _precision, _attention_order = _find("_C._get_fp32_precision_getter"), _find("_C._get_sdp_priority_order")
 # What tells each setting that chooses a kernel. One that this release lacks gives zero.
 KERNEL_SETTINGS: tuple[Callable[[], object], ...] = (
@@ -175,7 +180,7 @@ KERNEL_SETTINGS: tuple[Callable[[], object], ...] = (
     _find("_C._cuda_get_cudnn_benchmark_limit", int),
     _find("_C._cuda_tunableop_is_enabled", int),
     *[
-        getattr(NATIVES, name)
+        _once_started(getattr(NATIVES, name)) if name.startswith("_cuda") else getattr(NATIVES, name)
         for name in (
             "_get_cudnn_depthwise_kernel",
             "_get_cublaslt_prefer_grouped_gemm",
