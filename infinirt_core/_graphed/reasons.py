@@ -61,7 +61,7 @@ TIMED = passing("it is timed against the replay")
 
 
 def programs_line(error: BaseException | None = None) -> Source:
-    """The innermost line of the stack, or of where an error was raised, outside the libraries that we know."""
+    """The innermost line outside the libraries that we know, of the stack or of an error's traceback."""
     libraries = "infinirt_", *claims(LIBRARIES)
     raised = [] if error is None else list(walk_tb(error.__traceback__))[::-1]
     for frame, line in chain(raised, walk_stack(sys._getframe())):
