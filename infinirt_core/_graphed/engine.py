@@ -124,11 +124,13 @@ class Engine(PlainCalls):
         if call.fit.obstacle and not is_made_dense:
             raise Uncapturable(call.fit.obstacle)
         if self.budget.is_frozen:
+            if divergence:
+                raise Uncapturable(divergence)
             lengths = call.fit.dimensions.describe(call.fit.bucket) if call.fit.bucket else ""
             bucket = lengths and f" in the bucket for {lengths}"
             text = f"it is frozen, and no graph{bucket} is for these arguments and this state"
             difference = self._state_difference(call) or self._outlines.compare_with_captured(call)
-            raise Uncapturable(divergence or reasons.with_difference(text, difference))
+            raise Uncapturable(reasons.with_difference(text, difference))
         if self._is_in_first_call:
             raise Uncapturable(FIRST_CALL)
         variants = self.matching(self._warm_ups.variants, call)

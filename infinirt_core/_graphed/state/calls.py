@@ -23,7 +23,6 @@ from infinirt_core._graphed.state.guards import ABSENT, Node
 from infinirt_core._graphed.state.natives import RULES
 from infinirt_core._interop.libraries import library_of, loaded_libraries
 from infinirt_core.plugin.callbacks import call_back
-from infinirt_core.plugin.errors import Uncapturable
 
 if TYPE_CHECKING:
     from cython.cimports.infinirt_core._graphed.state.guards import Via, code_of
@@ -147,10 +146,7 @@ class Calls(Effects):
             self.before_extension(rule)
             self.consume_all(args, Depth.OBJECTS)
             if self.on_native is not None:
-                try:
-                    self.on_native(function, args)
-                except Uncapturable as obstacle:
-                    self.refuse(str(obstacle))
+                self.on_native(function, args)
         elif rule == Rule.SETTER and is_seen:
             self.write_attribute(first, library_of(type(first)).rules.setters[function])  # type: ignore[union-attr]
         elif rule == Rule.OWN or (rule == Rule.SHALLOW and kind_of(first) == Kind.HANDLE):

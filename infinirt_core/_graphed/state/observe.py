@@ -306,6 +306,8 @@ class Observation(Instructions):
         self.frame = frame
         try:
             return self.step(self.code_for(code), offset)
+        except Uncapturable as obstacle:  # A library's `on_native` says why.
+            return self.refuse(str(obstacle))
         except Exception as error:
             return self.refuse(f"{NOT_FOLLOWED} ({error!r})")
 

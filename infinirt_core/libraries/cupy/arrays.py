@@ -23,7 +23,8 @@ def memory_of(array: Any) -> Memory:
     return memory.ptr, memory.size
 
 
-def layout_of(array: Any) -> object:
+def layout_of(array: Any) -> tuple[Any, ...]:
+    """Its address, and then all that a copy of it would share."""
     return array.data.ptr, array.shape, array.strides, array.dtype
 
 

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from infinirt_core import Stream
-from infinirt_core.libraries.cupy.arrays import describe_array, new_array, unowned
+from infinirt_core.libraries.cupy.arrays import describe_array, layout_of, new_array, unowned
 from infinirt_core.libraries.cupy.breaks import is_break
 from infinirt_core.plugin.arrays import REFUSED, ArrayInfo, EagerCall, WarmUp
 from infinirt_core.plugin.errors import StateError, Uncapturable
@@ -50,15 +50,15 @@ def queue_call(stream: Stream, notes: Iterator[Note], eager: EagerCall) -> Any:
         results = [new_array(note.result.kind, note.result.shape, note.result.strides)[0]]
         target = unowned(results[0])
     pairs = zip(eager.state, eager.arrays, strict=True)
-    givers = [give or partial(_identity, unowned(each)) for give, each in pairs]
-    segment = partial(_run, eager.call, givers, note, target)
+    sources = [(give, None if give else unowned(each)) for give, each in pairs]
+    segment = partial(_run, eager.call, sources, note, target)
     segment.__name__ = eager.label  # type: ignore[attr-defined]
     stream.eager(segment)
     return [results, note.rest]
 
 
-def _run(call: Any, givers: list[Any], note: Note, target: Any, stream: Stream) -> None:
-    arrays, rest = call([give() for give in givers])
+def _run(call: Any, sources: list[Any], note: Note, target: Any, stream: Stream) -> None:
+    arrays, rest = call([give() if give else fixed for give, fixed in sources])
     if rest != note.rest or (target is not None and target.shape != arrays[0].shape):
         raise StateError(f"{note.label} is marked as eager, and has returned something else than before")
     if target is not None:
@@ -66,8 +66,4 @@ def _run(call: Any, givers: list[Any], note: Note, target: Any, stream: Stream) 
 
 
 def _layouts(arrays: Sequence[Any]) -> list[Any]:
-    return [(each.shape, each.strides, each.dtype) for each in arrays]
-
-
-def _identity(value: Any) -> Any:
-    return value
+    return [layout_of(each)[1:] for each in arrays]
