@@ -89,7 +89,7 @@ def serve(lengths, is_short=False):
 def check(side):
     given = held["generate"], held["model"], held["batch"], held["options"]
     if side == OURS:
-        check_tokens(*given, [RECURRING[0], NEW[-1]])
+        check_tokens(*given, [*RECURRING[:2], NEW[-1]])
     else:
         check_choices(*given, NEW[-1])
     return held["served"].stats(), *schedule_of(held["served"])

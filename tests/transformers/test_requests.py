@@ -116,7 +116,7 @@ def test_new_weights_and_modes_are_followed(place):
     both(model, fast, prompt(place, 5))
     fast.double()
     # The graphs that choose tokens use no weights, and stay, with the least that PyTorch's pool can hold.
-    assert fast.stats().graphs <= 2 and fast.stats().nbytes % (2 << 20) < 4096
+    assert fast.stats().graphs <= 2 and fast.stats().nbytes < 4096 + (2 << 20) * (place == "cuda")
     both(model, fast, prompt(place, 5))
 
 
