@@ -106,9 +106,9 @@ class Arrays:
         return byte_view(allocation, 0, allocation.nbytes) if type(array) is TensorView else span_of(view)
 
     def forms_of(self, arrays: Sequence[Any]) -> object:
-        """What an in-place operation could change of a library's arrays, beside their values."""
+        """What an in-place operation could change of a library's arrays' memory and layouts."""
         try:
-            return self.library and list(map(self.library.describe_array, arrays))
+            return self.library and [self.library.describe_array(each)[:-1] for each in arrays]
         except Uncapturable:
             return None
 

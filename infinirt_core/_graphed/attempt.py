@@ -15,6 +15,7 @@ from typing import Any
 from infinirt_core._graph.record.operations import adopt
 from infinirt_core._graph.record.pool import GraphPool
 from infinirt_core._graphed.arguments.call import Call
+from infinirt_core._graphed.arguments.pytree import tensors_in
 from infinirt_core._graphed.arrays import memory_of
 from infinirt_core._graphed.buckets.dims import Path
 from infinirt_core._graphed.buckets.shapes import Outline
@@ -26,7 +27,7 @@ from infinirt_core._graphed.results import Results, take_apart
 from infinirt_core._graphed.state.guards import Guard
 from infinirt_core._graphed.state.observe import Mode, Observation
 from infinirt_core._graphed.tracing import Tracer, can_trace
-from infinirt_core.plugin.arrays import COLLECTIVE, Captured, GraphDevice, Run, WarmUp
+from infinirt_core.plugin.arrays import COLLECTIVE, Answer, Captured, GraphDevice, Run, WarmUp
 from infinirt_core.plugin.errors import Uncapturable
 
 CHANGES_STATE = "it changes Python state"
@@ -51,6 +52,8 @@ class Options:
     is_submodule: bool = False
     traces: bool = False
     is_part: bool = False
+    # Makes the `Graphed` for a part of the work that comes after a call, from a pool and a function.
+    graph_part: Any = None
 
 
 class Attempt:
@@ -88,6 +91,7 @@ class Attempt:
         )
         self.is_ahead, self._tracer, self._mode = mode == Mode.AHEAD, None, mode
         self.eager = EagerCalls(call, getattr(self, "inputs", None), self._call.arrays)
+        self.earlier_answers: Sequence[Answer] = ()
         self._is_padded = bool(call.fit.bucket)
         if can_trace(device.device):
             library = call.family.library
@@ -215,6 +219,12 @@ class Attempt:
             self._tracer,
             self._is_padded,
             partial(setattr, observation, "on_native"),
+            call.arrays,
+            partial(tensors_in, is_state=observation.knows),
+            partial(setattr, observation, "on_attribute"),
+            observation,
+            partial(self._options.graph_part, pool),
+            self.earlier_answers,
         )
 
     def _judge(self, are_arrays_as_before: bool) -> None:

@@ -15,11 +15,16 @@ from infinirt_core._graphed.replay import Variant
 from infinirt_core._graphed.state.guards import Guard
 from infinirt_core._memory.allocation import Allocation
 from infinirt_core._memory.region import Region
+from infinirt_core.plugin.arrays import Condition
 
 _LONGEST_WAIT = 1.0
 
 
 class Cached(Protocol):
+    @property
+    def condition(self) -> Condition | None:
+        """What a call must meet beside the guard."""
+
     def blocks(self) -> dict[int, int]:
         """The size of each block that dropping it would free, by a number that all its users give."""
 
@@ -53,7 +58,7 @@ class GraphCache:
         """The variant is released as soon as its state or a part of its guard is dropped or closed."""
         self.sweep()
         variant = Variant()
-        variant.last_use = use
+        variant.last_use, variant.condition = use, entry.condition
         variant.key, variant.guard, variant.entry, variant.blocks = key, guard, entry, entry.blocks()
         release = partial(_release, ref(variant), self._released)
         watched = *(guard.watched() if guard else ()), *entry.lend_state()
@@ -120,7 +125,7 @@ class GraphCache:
             if not self._users[block]:
                 del self._users[block]
                 self.nbytes -= size
-        variant.guard = variant.entry = variant.watches = variant.key = None
+        variant.guard = variant.entry = variant.condition = variant.watches = variant.key = None
 
 
 def _watchable(value: Any) -> object:
@@ -135,7 +140,7 @@ def _watchable(value: Any) -> object:
 def _release(reference: ref[Variant], released: list[ref[Variant]], dead: object) -> None:
     if (variant := reference()) is not None and variant.entry is not None:
         released.append(reference)
-        variant.guard = variant.entry = None
+        variant.guard = variant.entry = variant.condition = None
         if dead is not None and variant.replayer and variant.replayer != get_ident():
             # The state's memory is freed once this returns, and that thread has passed the guard.
             deadline = monotonic() + _LONGEST_WAIT

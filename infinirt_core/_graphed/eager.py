@@ -24,7 +24,7 @@ from infinirt_core._graphed.arguments.templates import (
 from infinirt_core._graphed.inputs import StaticInputs
 from infinirt_core._graphed.state.kinds import Kind, is_own_module, kind_of
 from infinirt_core._graphed.state.observe import Mode
-from infinirt_core.plugin.arrays import EagerCall, GraphDevice
+from infinirt_core.plugin.arrays import Deferred, EagerCall, GraphDevice
 from infinirt_core.plugin.errors import StateError, Uncapturable
 
 _LASTING = Kind.CLASS, Kind.MODULE, Kind.HANDLE
@@ -130,7 +130,9 @@ class EagerCalls:
         if written := observation.unsettled_write():
             obstacle = f"would not see the call's change to {written}"
         for each in objects:
-            if type(each) is Param or not (observation.knows(each) or kind_of(each) in _LASTING):
+            if issubclass(type(each), (Param, Deferred)) or not (
+                observation.knows(each) or kind_of(each) in _LASTING
+            ):
                 obstacle = f"takes a {type(each).__name__} that no replay would make"
         template = template_of(arguments, leaves, arrays + objects)
         call = partial(self._call, function, template, references)

@@ -37,7 +37,7 @@ from infinirt_core._graphed.replay import ANOTHER_PATH, Entry, Variant
 from infinirt_core._graphed.state.guards import Guard
 from infinirt_core._graphed.state.observe import CollectorPaused, Mode
 from infinirt_core._interop.libraries import library_of, loaded_libraries
-from infinirt_core.plugin.arrays import REFUSED, GraphDevice, WarmUp
+from infinirt_core.plugin.arrays import REFUSED, Condition, GraphDevice, WarmUp
 from infinirt_core.plugin.errors import ArgumentError, ResourceLimitError, Uncapturable
 
 KEEPS_TENSOR = "it keeps a tensor that it made or was given"
@@ -56,6 +56,10 @@ class _Warm:
     shapes: ResultShapes
     is_traced: bool = False
     is_confirmed: bool = False
+
+    @property
+    def condition(self) -> Condition | None:
+        return self.warm_up.condition
 
     def blocks(self) -> dict[int, int]:
         return {}
@@ -185,6 +189,8 @@ class Engine(PlainCalls):
             if (guard := variant.guard) is not None:
                 with call.family.library.rules.unhooked() if call.family.library else nullcontext():
                     found = guard.difference(call.leaves.roots)
+                if not found and variant.condition and (unmet := variant.condition(call.arrays)):
+                    return reasons.unmet_condition(unmet)
                 return reasons.changed_state(*found) if found else reasons.OTHER_ANSWER
         return None
 
@@ -245,6 +251,7 @@ class Engine(PlainCalls):
         self.budget.give_way()
         is_traced = self.options.traces
         attempt = Attempt(self.options, call, device, Mode.PLAIN)
+        attempt.earlier_answers = earlier.answers if earlier else ()
         self._watch(attempt, device)
         result, warm_up = attempt.result, attempt.findings
         self._uses_runtime = self._uses_runtime or attempt.observation.uses_runtime
@@ -266,7 +273,7 @@ class Engine(PlainCalls):
                 shapes = ResultShapes(call.fit, self.options.whole)
                 shapes.learn(call.fit.lengths, outline)
         seconds = self.backoff.cost_of(perf_counter() - began, attempt.observation.has_set_up)
-        if not (attempt.has_unchecked_extensions() or obstacle or learners):
+        if not (attempt.has_unchecked_extensions() or obstacle or learners or warm_up.has_set_up):
             warm = _Warm(warm_up, not call.fit.is_short, shapes, is_traced, earlier is not None)
             self._keep_warm_up(call, attempt, warm, seconds)
         elif obstacle and not is_retry:
@@ -289,7 +296,8 @@ class Engine(PlainCalls):
             self.end_trials(call, warm_up, bool(attempt.change) or _outline_trials(call) != before)
             with suppress(Uncapturable):
                 self.admit(call)
-        if attempt.eager.captured:  # Only an observation tells an eager function's state from its arguments.
+        # Only an observation tells the state that an eager function gets, or that a condition is about.
+        if attempt.eager.captured or warm_up.condition or warm_up.has_set_up:
             obstacle = ""
         elif obstacle := warm_up.obstacle or attempt.change:
             self._fail(call, obstacle, 0.0)
@@ -350,6 +358,9 @@ class Engine(PlainCalls):
                     break
                 attempt.observation.undo()
                 self.widen_margins(margins)
+            if entry.condition is not None and (unmet := entry.condition(call.arrays)):
+                attempt.observation.undo()  # The static inputs have only the arguments' values.
+                raise Uncapturable(unmet)
             keeps_tensors, keeps_inputs = attempt.survivors()
             guard = None
             if not (attempt.change or keeps_tensors or attempt.observation.has_set_up):
@@ -379,7 +390,8 @@ class Engine(PlainCalls):
         if warm is None or call.family.library is None:
             inputs = StaticInputs(call, device, shapes, self.margins, None)
             return self.record(call, device, inputs, None, Mode.CAPTURE if warm else Mode.FIRST_CAPTURE), 0
-        warm_up, may_share = warm.warm_up, not self.options.reuse_outputs
+        warm_up = warm.warm_up
+        may_share = not (self.options.reuse_outputs or warm_up.keeps_inputs)
         given = sum(each.nbytes for each in call.tensors)
         is_renewed = self.budget.admit(given + warm_up.nbytes, may_share)
         inputs = StaticInputs(
@@ -410,6 +422,7 @@ class Engine(PlainCalls):
             attempt.has_changed_arguments or (keeps_inputs and attempt.change) or entry.margins_needed(call)
         )
         is_state = any(attempt.observation.knows(each) for _, each in (call.leaves.containers or {}).values())
+        is_state |= entry.condition is not None
         if is_wrong or is_state or entry.needs_care or call.fit.is_short or entry.is_aliased(call):
             attempt.observation.undo()
             raise Uncapturable(reason)
@@ -535,8 +548,7 @@ def _changed_answer(first: WarmUp, second: WarmUp) -> Reason | None:
         if before.what != now.what or (now.is_truth and before.value != now.value):
             break
         if before.value != now.value:
-            text = f"{now.what}, and gave {now.text}, and {before.text} before; {reasons.KEEP_ON_DEVICE}"
-            return replace(reasons.obstacle(text), cause=now.what)
+            return replace(reasons.obstacle(now.compared_with(before)), cause=now.what)
     return None
 
 

@@ -13,6 +13,7 @@ from functools import partial, update_wrapper
 from operator import attrgetter
 from types import CodeType
 from typing import TYPE_CHECKING, Any, overload
+from weakref import WeakSet
 
 from infinirt_core._engine.checks import as_int, as_size, wrong_type
 from infinirt_core._graph.record.pool import GraphPool
@@ -42,8 +43,8 @@ class GraphedStats:
     `captures`, `replays` and `eager` count graphs made, calls replayed and calls run plainly. `reasons`
     counts the `eager` calls by their cause, which names the line where it can. `capture_seconds` is the
     host's time in captures and in `prepare`. The cache has `graphs`, which hold `nbytes` of memory; it keeps
-    at most `limit`, and `evictions` counts those that it dropped to make room. Where a function's
-    submodules are graphed in its place, all but `eager`, `reasons` and `limit` include theirs.
+    at most `limit`, and `evictions` counts those that it dropped to make room. All but `eager`,
+    `reasons` and `limit` include the graphs of its backward passes, and of submodules that are graphed for it.
     """
 
     captures: int
@@ -132,6 +133,8 @@ class Graphed(Bindable, metaclass=ABCMeta):
             paths.setdefault(first, []).append(tuple(rest))
         options = Options(frozenset(whole), paths, reuse_outputs, bool(strict))
         options.is_part = getattr(type(self), "is_part", False)
+        self._backward_passes: WeakSet[Graphed] = WeakSet()
+        options.graph_part = partial(_graph_part, self._backward_passes)
         self._engine = Engine(
             function, signature, static, params, read if read.sizes else None, budget, options, pool
         )
@@ -187,15 +190,18 @@ class Graphed(Bindable, metaclass=ABCMeta):
     def freeze(self) -> None:
         """Forbid calls to capture. One that finds no graph then runs eagerly, and `stats` counts it."""
         self._engine.budget.is_frozen, self._engine.skips = True, 0
-        for submodule in self._engine.submodules:
-            submodule.freeze()
+        for part in (*self._engine.submodules, *self._backward_passes):
+            part.freeze()
 
     def stats(self) -> GraphedStats:
         """Return the counts of its calls so far, and of what its cache holds."""
         engine, cache, tally = self._engine, self._engine.cache, self._engine.tally
         with engine.lock:
             engine.count_skipped()
-            parts, reasons = [each.stats() for each in engine.submodules], tally.reasons
+            parts, reasons = (
+                [each.stats() for each in (*engine.submodules, *self._backward_passes)],
+                tally.reasons,
+            )
             counts = tally.captures, engine.replays, sum(reasons.values()), cache.evictions
             own = GraphedStats(*counts, len(cache), cache.nbytes, cache.limit, reasons, tally.seconds)
         return replace(sum(parts, own), eager=own.eager, limit=own.limit, reasons=reasons) if parts else own
@@ -315,6 +321,12 @@ def graphed(
 def _graph_submodule(pool: GraphPool, function: Callable[..., Any]) -> Graphed:
     made = Graphed(function, pool=pool)
     made._engine.options.is_submodule = True
+    return made
+
+
+def _graph_part(parts: WeakSet[Graphed], pool: GraphPool, function: Callable[..., Any]) -> Graphed:
+    parts.add(made := _graph_submodule(pool, function))
+    made._engine.graph_submodule = None
     return made
 
 

@@ -205,6 +205,8 @@ class Lookup:
         self.calls += 1
         for variant in variants.get(call.key, ()):
             guard = variant.guard
+            if variant.condition is not None and variant.condition(call.arrays):
+                continue
             verdict: Verdict = Verdict.FAILS if guard is None else guard.recheck(call.leaves.roots)
             if verdict == Verdict.MOVED:
                 moved = [*(moved or ()), variant]

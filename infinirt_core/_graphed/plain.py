@@ -21,7 +21,7 @@ from infinirt_core._graphed.own_capture import reachable_from
 from infinirt_core._graphed.reasons import Reason, Tally
 from infinirt_core._graphed.replay import ANOTHER_PATH, Entry, Transfer, Variant
 from infinirt_core._interop.libraries import loaded_libraries
-from infinirt_core.plugin.arrays import Divergence
+from infinirt_core.plugin.arrays import KEEP_ON_DEVICE, Divergence
 from infinirt_core.plugin.errors import EagerWarning, StateError, Uncapturable
 
 # After so many plain calls in a row, its submodules are graphed, and only some calls are looked up.
@@ -146,7 +146,7 @@ class PlainCalls(Lookup):
         return self.counted(result)
 
     def _note_divergence(self, entry: Entry, call: Call, divergence: Divergence, is_finished: bool) -> None:
-        reason = reasons.varying(divergence.cause, f"{divergence.reason}; {reasons.KEEP_ON_DEVICE}")
+        reason = reasons.varying(divergence.cause, f"{divergence.reason}; {KEEP_ON_DEVICE}")
         entry.record -= 2
         if entry.record <= _WORST_RECORD:
             self._give_up(entry, call, reason)

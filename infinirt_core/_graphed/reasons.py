@@ -56,7 +56,6 @@ WAITING = passing(
     "its graph waits until calls like it have taken as long as a capture; `prepare` does not wait"
 )
 OTHER_ANSWER = passing("a test of an argument has an answer that no graph is for yet")
-KEEP_ON_DEVICE = "compute with it on the device, or move that step out of the function"
 TIMED = passing("it is timed against the replay")
 
 
@@ -111,6 +110,11 @@ def changed_state(path: str, now: Any, before: Any, is_known: bool) -> Reason:
         return _difference(f"`{path}`", f"a {now.__name__}", f"a {before.__name__}", remedy)
     remedy = "keep it in a tensor on the device, or if it changes no result, name it in `frozen`"
     return _difference(f"`{path}`", _shown(now), _shown(before), remedy, _shown(now))
+
+
+def unmet_condition(difference: str) -> Reason:
+    text = f"{programs_line()}: {difference}"
+    return varying(text, text, difference, False)
 
 
 class Outlines:

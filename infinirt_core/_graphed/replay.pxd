@@ -40,6 +40,7 @@ cdef class Entry:
     cdef readonly list overrun
     cdef readonly bint has_data_guards, has_collectives
     cdef bint has_bare_result, has_breaks
+    cdef readonly object condition
     # Its `EagerCalls`, its `Race`, and the `Divergence` of its latest replay. Each may be None.
     cdef public object eager, race, divergence
     # Whether it has breaks or one of the first two, and how its replays with breaks have ended.
@@ -59,6 +60,8 @@ cdef class Variant:
     # Both are None once it is released.
     cdef public Guard guard
     cdef public object entry
+    # Its entry's `Condition`, or None.
+    cdef public object condition
     # The count of calls at its last use.
     cdef public unsigned long long last_use
     # Its key, the sizes of the blocks that releasing it frees, by their ids, and its weak references.

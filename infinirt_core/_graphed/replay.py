@@ -67,6 +67,8 @@ class Entry:
         recording = self.graph._use()
         self.locks = tuple([lock for lock in recording.locks if lock is not recording.own_lock])
         self.has_data_guards, self.has_bare_result = captured.has_data_guards, self.results.is_bare
+        self.condition = captured.condition
+        self.has_bare_result &= self.condition is None
         self.has_collectives: bool = captured.has_collectives
         self.exclusive: Guard | None = None
         self.eager = attempt.eager if attempt.eager.captured else None
@@ -202,12 +204,16 @@ class Entry:
                 family.copy(stream, transfer.edges[place : place + 2])
             if self.has_data_guards and not self.captured.data_guards_hold():
                 return ANOTHER_PATH
+            if self.condition is not None:
+                self.captured.before_launch(call.arrays)
             if not self.has_breaks:
                 self.executable._launch(stream, queue, self._values_for(call.values) if call.values else None)
             elif divergence := self.captured.replay_with_breaks(
                 partial(launch, self.executable, stream, queue, {})
             ):
                 return self._diverge(divergence, call, stream, after)
+            if self.condition is not None:
+                self.captured.after_launch(call.arrays)
             for kind, like, source, is_span in transfer.copies:
                 made.append(pair := family.empty(stream, kind, like))
                 tensor = pair[1]
@@ -261,6 +267,8 @@ class Entry:
         if results.others:
             containers = list((call.leaves.containers or {}).values())
             outputs += [containers[each][1] if type(each) is int else each() for each in results.others]
+        if self.condition is not None:
+            self.captured.finish_results(outputs, call.arrays)
         return rebuilt(
             results.template,
             {id_of(marker): value for marker, value in zip(results.markers, outputs, strict=True)},
@@ -297,6 +305,7 @@ class Variant:
     if not cython.compiled:
         guard: Guard | None
         entry: Any
+        condition: Any
         last_use: int
         key: Any
         blocks: dict[int, int]

@@ -13,6 +13,7 @@ READ, WRITE = 1, 2
 COLLECTIVE = "it has a collective, which all ranks must capture together; call `prepare` and `freeze` on each"
 # In a reason, it says that the next try will leave that operation out of the graph.
 REFUSED = "refuses capture"
+KEEP_ON_DEVICE = "compute with it on the device, or move that step out of the function"
 
 Memory: TypeAlias = tuple[int, int]
 """An address and a size in bytes."""
@@ -39,7 +40,8 @@ class Following:
     Instances of `values` never change, and are equal if `==` says so. Arrays of the `weights` types are used
     in place, even as arguments. An array's `layout` attributes follow from its memory and its `guarded` ones,
     which run no Python code within the block that `unhooked` gives. `setters` has the native methods that set
-    such an attribute, with its name. An array in an instance of `owners` gets no weak reference.
+    such an attribute, with its name. An array in an instance of `owners` gets no weak reference. Uses of the
+    `reported` attributes go to `Run.watch_attributes`. Instances of `stateful` are never copied as arguments.
 
     `getters` has the native functions that read or write a setting, each with the one that tells it. Those in
     `impure` read or change other state that their arguments do not show. The Python functions in `unwatched`,
@@ -56,6 +58,8 @@ class Following:
     impure: Collection[object] = ()
     unhooked: Callable[[], AbstractContextManager[object]] = nullcontext
     unwatched: Collection[tuple[str, str]] = ()
+    reported: Collection[str] = ()
+    stateful: tuple[type, ...] = ()
 
 
 class Backend(Protocol):
@@ -176,6 +180,23 @@ class StreamTracer(Protocol):
         """Make those two wait for each other, as is needed before and after each operation."""
 
 
+class Observer(Protocol):
+    """What follows a run's Python code, and makes its guard. A function's first call shows it nothing."""
+
+    def reference(self, value: object) -> Callable[[], Any] | None:
+        """Have the guard need this very object, and give a weak reference. None if the call did not reach it."""
+
+    def guard(self, value: object, name: str) -> None:
+        """Count an attribute of an object that the call has reached as read, with the containers in it."""
+
+    def keys_read(self, table: dict[Any, Any]) -> Collection[object]:
+        """Those that the call has read or written of a dict from before it."""
+
+
+Condition: TypeAlias = Callable[[Sequence[Any]], str]
+"""Given a call's arrays, it says what differs in state that only the library follows, or gives ""."""
+
+
 @dataclass
 class Run:
     """One run of a graphed function, which `call` makes. `inputs` are the arrays that it gets.
@@ -189,6 +210,12 @@ class Run:
     graph of one that `is_padded` also serves shorter calls. After `watch_natives(callback)`, that gets each
     extension's function that Python calls, with its arguments, or None with the parts of an array's subscript
     that are not arrays. A bare `object` stands for arguments that are not known. It may raise `Uncapturable`.
+
+    The function gets `arguments`, which in a capture are other views of the inputs. `arrays_in` lists those of
+    its result. After `watch_attributes(callback)`, that gets an array, the name of a reported attribute that
+    is about to be used, and whether it is to be written. It returns true if the library follows that use.
+    `graph_part(function)` makes a `Graphed` that shares this function's pool, and counts in its `stats`.
+    A second warm-up has the `earlier_answers` of the first, and is followed by a capture only if it gives those.
     """
 
     call: Callable[[], Any]
@@ -203,6 +230,12 @@ class Run:
     tracer: StreamTracer | None = None
     is_padded: bool = False
     watch_natives: Callable[[Callable[[Any, list[Any]], None]], None] = lambda callback: None
+    arguments: Sequence[Any] = ()
+    arrays_in: Callable[[object], list[Any]] = lambda result: []
+    watch_attributes: Callable[[Callable[[Any, str, bool], bool]], None] = lambda callback: None
+    observer: Observer = None  # type: ignore[assignment]
+    graph_part: Any = None
+    earlier_answers: Sequence[Answer] = ()
 
 
 @dataclass
@@ -221,6 +254,10 @@ class EagerCall:
     obstacle: str
 
 
+class Deferred:
+    """Stands for a Python value in a capture. `Captured.finish_results` puts each replay's own in its place."""
+
+
 class Answer(NamedTuple):
     """What a graph break gave. `what` names it, and `text` shows its `value`, which may be a yes or a no."""
 
@@ -228,6 +265,10 @@ class Answer(NamedTuple):
     value: object
     text: str
     is_truth: bool
+
+    def compared_with(self, earlier: Answer) -> str:
+        """Say why a call whose break gives this one after another is not replayed."""
+        return f"{self.what}, and gave {self.text}, and {earlier.text} before; {KEEP_ON_DEVICE}"
 
 
 class Divergence(NamedTuple):
@@ -248,7 +289,8 @@ class WarmUp:
 
     `written` has the address of each block of memory that it wrote. It `can_be_undone` if the library saw all
     its work. Its temporaries and results took about `nbytes`. `notes` are the library's own, for the capture,
-    which expects the same `answers`.
+    which expects the same `answers`, and is made only of a call that meets the `condition`. None follows one
+    that `has_set_up` what later calls will find. A graph that `keeps_inputs` needs them after its replay.
     """
 
     obstacle: str = ""
@@ -259,6 +301,9 @@ class WarmUp:
     notes: Any = None
     nbytes: int = 0
     answers: Sequence[Answer] = ()
+    condition: Condition | None = None
+    has_set_up: bool = False
+    keeps_inputs: bool = False
 
 
 class Captured:
@@ -267,7 +312,8 @@ class Captured:
     `memory` has the mode of each block that existed before the capture. With `has_unseen_work`, the graph may
     also touch the inputs and any of the state. Its kernels may reach past the inputs in the `overrun` blocks.
     With `has_data_guards`, it serves only some values. One that `has_breaks` has steps outside its graph. One
-    that `has_collectives` is replayed only once its function is frozen.
+    that `has_collectives` is replayed only once its function is frozen. One with a `condition` serves only the
+    calls that meet it, and its replays call `before_launch`, `after_launch` and `finish_results`.
     """
 
     memory: dict[Memory, int]
@@ -276,12 +322,22 @@ class Captured:
     has_data_guards = has_breaks = has_collectives = False
     # The work that no watcher has reported.
     work: LibraryWork | None = None
+    condition: Condition | None = None
 
     def __init__(self, graph: Any) -> None:
         self.graph = graph
 
     def replayed(self, stream: Any, written: Sequence[Any]) -> None:
         """A replay has been queued on a `Stream`, and has written these arguments."""
+
+    def before_launch(self, arrays: Sequence[Any]) -> None:
+        """A call with these arrays is about to be replayed, and no other graph in its memory is."""
+
+    def after_launch(self, arrays: Sequence[Any]) -> None:
+        """All of that replay is queued, and the same still holds."""
+
+    def finish_results(self, outputs: list[Any], arrays: Sequence[Any]) -> None:
+        """Replace any of a replay's `outputs`: the arrays that `keep_results` got, then its other objects."""
 
     def data_guards_hold(self) -> bool:
         """Whether the values that the inputs hold now lead down the path that was captured."""

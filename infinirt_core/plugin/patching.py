@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 # The stand-in for each attribute, once for each of its users.
-_stand_ins: dict[tuple[Any, str], list[Any]] = {}
+_stand_ins: dict[tuple[int, str], list[Any]] = {}
 # What each stand-in has replaced, by its id.
 originals: dict[int, Any] = {}
 
@@ -19,7 +19,7 @@ def replacing(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[Non
     """
     current = getattr(owner, name)
     original = originals.get(id(current), current)
-    stand_in, uses = wrap(original), _stand_ins.setdefault((owner, name), [])
+    stand_in, uses = wrap(original), _stand_ins.setdefault((id(owner), name), [])
     if not uses:
         originals[id(stand_in)] = original
         setattr(owner, name, stand_in)

@@ -27,6 +27,7 @@ GPU_SUITES = [
     "models",
     "jobs",
     "generate",
+    "training",
 ]
 MARK = "result "
 
@@ -38,7 +39,7 @@ def module_of(suite):
 def measure(suite, name):
     """In the workload's own process. Some take the lock themselves, after their peers have compiled."""
     workload = module_of(suite).WORKLOADS[name]
-    with alone(suite not in ("decode", "models", "generate", "jobs")):
+    with alone(suite not in ("decode", "models", "generate", "jobs", "training")):
         for result in workload():
             print(MARK + json.dumps(asdict(result)), flush=True)
 

@@ -332,6 +332,7 @@ def test_our_kernels_may_join_it(gpu):
 
 def test_threads_share_it_on_streams_of_their_own():
     graphed, wrong = rt.graphed(heat), []
+    graphed(field(0))  # All calls are plain ones for as long as the first compiles.
 
     def serve(seed):
         with cp.cuda.Stream(non_blocking=True):

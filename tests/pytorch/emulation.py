@@ -2,7 +2,7 @@
 
 from functools import partial
 from types import FunctionType
-from weakref import ref
+from weakref import WeakKeyDictionary, ref
 
 import pytest
 import torch
@@ -13,9 +13,12 @@ from infinirt_core.libraries.torch.capture import gpu
 from infinirt_core.libraries.torch.capture.captured import FunctionWatch, TorchCaptured
 from infinirt_core.libraries.torch.capture.watch import Watch, locate
 from infinirt_core.libraries.torch.storages import tensor_count, tensors_in
+from infinirt_core.libraries.torch.training import gradients
+from infinirt_core.libraries.torch.training.capturing import clear_the_way
 from infinirt_core.plugin.errors import Uncapturable
 
 CPU = torch.device("cpu")
+_moved = WeakKeyDictionary()
 _DISPATCH, _TOLIST = Watch.dispatch, torch.Tensor.tolist
 
 
@@ -25,8 +28,17 @@ def install(patch=None):
     patch.setattr(gpu, "gpu_for", lambda tensors, open_backend: emulated)
     patch.setattr(Watch, "dispatch", _as_machinery(_dispatch_with_uploads))
     patch.setattr(torch.Tensor, "tolist", _as_machinery(_download), raising=False)
+    patch.setattr(gradients, "disown", lambda storage, pool: setattr(storage, "pool", pool))
+    patch.setattr(gradients, "move_out", _move_out)
     # A tape is slower than the plain call.
     patch.setattr("infinirt_core._graphed.engine.race_for", lambda *arguments: None)
+
+
+def _move_out(storage):
+    """The tape keeps the memory, and the storage gets a copy."""
+    _moved[storage] = memory = storage.clone()
+    storage._swap_data_ptr_(memory)
+    del storage.pool
 
 
 def _as_machinery(function):
@@ -112,7 +124,11 @@ class Tape(Watch):
 class _View:
     def __init__(self, tensor, made):
         storage = tensor.untyped_storage()
-        self._storage = (lambda: storage) if storage in made or not storage.nbytes() else ref(storage)
+        self._storage = (
+            (lambda: _moved.get(storage, storage))
+            if storage in made or not storage.nbytes()
+            else ref(storage)
+        )
         self._layout = tensor.storage_offset(), tensor.shape, tensor.stride()
         self._dtype, self._is_conj, self._is_neg = tensor.dtype, tensor.is_conj(), tensor.is_neg()
 
@@ -127,7 +143,7 @@ def _run_again(function, args, kwargs, storages):
         args, kwargs = tree_map_only(_View, _View.tensor, (args, kwargs))
         for storage, fresh in zip(storages, tensors_in([function(*args, **kwargs)]), strict=True):
             if storage is not None:
-                storage.copy_(fresh.untyped_storage())
+                _moved.get(storage, storage).copy_(fresh.untyped_storage())
 
 
 class _FunctionTape(FunctionWatch, Tape):
@@ -137,6 +153,10 @@ class _FunctionTape(FunctionWatch, Tape):
     def upload_once(self, run):
         self.uploads.append(run())
         return self.uploads[-1]
+
+    def use_generator(self, access):
+        super().use_generator(access)
+        self.steps += [(access, [])] * self._op_log.draws
 
     def can_cut(self):
         return True
@@ -179,10 +199,11 @@ class EmulatedGpu(gpu.Gpu):
             self._stream.synchronize()
 
     def capture(self, run, warm_up):
+        clear_the_way(run, warm_up.notes.training)
         tape = _FunctionTape()
         tape.prepare(run, warm_up.notes)
         with gpu.fit_for_capture():
-            result = tape.record(partial(tape.make_call, run))
+            result = tape.record(partial(tape.call, run, warm_up.notes))
         steps = [again for again, _ in tape.steps]
         with run.capture(self._stream, []) as graph:
             self._stream.eager(lambda stream: (stream.synchronize(), [again() for again in steps]))

@@ -186,7 +186,7 @@ def test_operations_with_no_trustworthy_schema_keep_their_place():
 
 
 def test_a_block_is_reused_only_after_its_users_or_past_the_budget():
-    held, size = HeldBlocks("cpu"), 1 << 19
+    held, size = HeldBlocks("cpu", 0), 1 << 19
 
     def hold(user):
         storage = torch.empty(size, dtype=torch.uint8).untyped_storage()

@@ -201,7 +201,7 @@ def test_what_cannot_be_captured_runs_eagerly_and_names_its_line(place, function
     )
 
 
-def test_autograd_runs_eagerly(place):
+def test_weights_that_are_unfrozen_get_gradients(place):
     model = network(place).requires_grad_(False)
     graphed = rt.graphed(model)
     with torch.enable_grad():
@@ -210,7 +210,7 @@ def test_autograd_runs_eagerly(place):
         for _ in range(3):
             graphed(torch.ones(4, 8, device=place)).sum().backward()
     assert model[4].bias.grad.tolist() == [12] * 4
-    assert counts(graphed) == (1, 2, 4) and "autograd" in reasons(graphed)
+    assert "requires_grad" in reasons(graphed)
 
 
 def test_a_function_that_reseeds_runs_eagerly(place):

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from infinirt_core._api.stream import Stream
 from infinirt_core._api.tensor import TensorView
 from infinirt_core._graphed.state.reads import slots_of
+from infinirt_core._interop.libraries import loaded_libraries
 from infinirt_core._kernels.launch import Strided
 from infinirt_core.plugin.errors import Uncapturable
 
@@ -78,7 +79,8 @@ class Leaves:
         cls: Any = type(value)
         use = None if self.uses is None else self.uses.get(cls)
         if use is None:
-            if callable(value) or hasattr(cls, "__del__"):
+            is_stateful = any([issubclass(cls, each.rules.stateful) for each in loaded_libraries()])
+            if is_stateful or callable(value) or hasattr(cls, "__del__"):
                 use = Use.IN_PLACE
             elif self.uses is None or isinstance(value, (Mapping, SimpleNamespace)) or is_dataclass(value):
                 use = Use.COPIED

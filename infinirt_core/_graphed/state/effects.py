@@ -75,6 +75,8 @@ class Effects(Reads):
             type(descriptor) is property and kind_of(descriptor.fset) == Kind.NATIVE
         )
         is_array: cython.bint = kind == Kind.ARRAY or kind == Kind.WEIGHT
+        if is_array and self.is_reported(value, name, True):
+            return 0
         if node is None:
             self.has_written |= id_of(value) in self.inputs
             if is_array:

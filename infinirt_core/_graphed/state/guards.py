@@ -147,8 +147,6 @@ def fetch(owner: Any, via: Via, key: Any) -> Any:
     found: cython.pointer[PyObject] = cython.NULL
     if via == Via.KEY:
         found = look_up(owner, key)
-        if _originals and found != cython.NULL:
-            return _originals.get(id_of(cython.cast(object, found)), cython.cast(object, found))
     elif via == Via.INDEX:
         if cython.cast(cython.Py_ssize_t, key) < size_of(owner):
             found = items_of(owner)[cython.cast(cython.Py_ssize_t, key)]
@@ -175,6 +173,8 @@ def fetch(owner: Any, via: Via, key: Any) -> Any:
         return [each for pair in base.items(owner) for each in pair]
     else:
         return _fetch_or_absent(owner, via, key)
+    if _originals and found != cython.NULL:
+        return _originals.get(id_of(cython.cast(object, found)), cython.cast(object, found))
     return _ABSENT if found == cython.NULL else cython.cast(object, found)
 
 
@@ -306,6 +306,12 @@ def path_to(node: Node | None, read: Read | None) -> str:
     if read is not None and read.via == Via.KEY:
         is_named = cython.cast(Node, node).step is None or not path_to(node, None)
         path = f".{read.key}" if is_named else f"[{read.key!r}]"
+    elif (
+        read is not None
+        and read.via == Via.MEMBER
+        and cython.cast(Node, node).kind in (Kind.ARRAY, Kind.WEIGHT)
+    ):
+        path = f".{read.key.__name__}"
     while node is not None:
         if type(node.step) is tuple:
             is_attribute = node.parent is not None and node.parent.step is None

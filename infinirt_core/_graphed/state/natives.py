@@ -59,6 +59,7 @@ _TABLE = (
     (Rule.PURE, "builtins.property", "__init__"),
     (Rule.PURE, "operator.attrgetter functools._lru_cache_wrapper weakref.ReferenceType", "__new__"),
     (Rule.PURE, "_contextvars.ContextVar _thread.lock _thread.RLock", "__new__"),
+    (Rule.PURE, "_contextvars.Context", "run"),
     (Rule.PURE, "_thread", "allocate_lock"),
     (Rule.PURE, "weakref.ReferenceType", "__call__ __init__ __hash__ __eq__"),
     (Rule.FORMAT, "builtins.str", "format format_map"),

@@ -124,7 +124,7 @@ class Observation(Instructions):
                 self.refuse("a debugger took the interpreter's trace function")
         finally:
             self.stop_watching()
-            self.is_running, self.on_obstacle, self.on_native = False, None, None
+            self.is_running, self.on_obstacle, self.on_native, self.on_attribute = False, None, None, None
             del _running[thread]
             self.find_change()
         if self.obstacle and self.mode > Mode.PLAIN:

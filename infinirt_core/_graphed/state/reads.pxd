@@ -45,6 +45,8 @@ cdef class Reads:
     cdef set frozen_places
     # Set once a value that it read is seen to have been changed by other code.
     cdef readonly str change
+    # What gets each use of an array's reported attributes.
+    cdef public object on_attribute
 
     cdef int refuse(self, str reason) except -1
     cdef int meet(self, Node node) except -1
@@ -57,6 +59,7 @@ cdef class Reads:
     cdef Node know_class(self, cls)
     cdef object read_class_attribute(self, cls, name)
     cdef int read_attribute(self, value, name) except -1
+    cdef bint is_reported(self, value, name, bint is_write) except -1
     cdef int read_descriptor(self, value, Node node, descriptor, name) except -1
     cdef int read_variable(self, Node holder, Via via, key, name) except -1
     cdef bint is_key(self, key, int depth) except -1

@@ -67,6 +67,7 @@ class Reads:
     if not cython.compiled:
         recent: Any
         present: Any
+        on_attribute: Any
 
     def __init__(
         self, roots: list[Any], inputs: set[int], frozen: dict[str, Any], host_is_device: bool
@@ -271,6 +272,24 @@ class Reads:
                 self.read(own, Via.KEY, "__getattr__", None, "__getattr__")
         return 0
 
+    def guard(self, value: object, name: str) -> None:
+        """Read an attribute that a library's native code does."""
+        self.read_attribute(value, name)
+        self.consume(getattr(value, name), Depth.CONTAINERS)
+
+    def keys_read(self, table: Any) -> list[Any]:
+        read: Read
+        node: Node | None = self.node_of(table)
+        if node is None or node.is_read_whole:
+            return [] if node is None else list(table)
+        return [read.key for read in node.reads if read.via == Via.KEY]
+
+    def is_reported(self, value: Any, name: Any, is_write: cython.bint) -> cython.bint:
+        """Whether an array's library follows this use of an attribute itself."""
+        if self.on_attribute is None or name not in library_of(type(value)).rules.reported:  # type: ignore[union-attr]
+            return False
+        return bool(self.on_attribute(value, name, is_write))
+
     def read_descriptor(self, value: Any, node: Node | None, descriptor: Any, name: Any) -> cython.int:
         """What one of a class's native descriptors reads of an instance."""
         if type(descriptor) is property and kind_of(descriptor.fget) == Kind.NATIVE:
@@ -291,6 +310,8 @@ class Reads:
             return self.consume(own.value, Depth.CONTAINERS) if kind == Kind.CLASS else 0
         if kind == Kind.ARRAY or kind == Kind.WEIGHT:
             library: Any = library_of(type(value))
+            if self.is_reported(value, name, False):
+                return 0
             if name in library.rules.guarded and node is not None:
                 self.read(node, Via.MEMBER, descriptor, descriptor, name)
             if name in library.rules.layout or name in library.rules.guarded or name == "__dict__":

@@ -14,12 +14,13 @@ from infinirt_core.plugin import LEGACY_STREAM
 from infinirt_core.plugin.errors import ArgumentError, DeviceMismatchError
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
-AUTOGRAD = "autograd records it; call it under torch.no_grad() or torch.inference_mode()"
 
 
 class _Watches(threading.local):
     def __init__(self) -> None:
         self.active: list[Any] = []
+        # How many are set aside for an eager function, and how many backward passes they have been shown.
+        self.set_aside = self.backward_passes = 0
 
 
 # The watches of this thread, innermost last.

@@ -27,7 +27,8 @@ def compile_graph(
     settings = {**(options or {}), "triton.cudagraphs": False, "allow_buffer_reuse": False}
     is_strict = settings.pop("strict", False)
     # This is `backend="inductor"` itself, which torch_npu patches to load its own code generator.
-    compiled = compat.InductorBackend(mode, settings, None)(module, list(inputs))
+    with compat.without_donated_buffers():
+        compiled = compat.InductorBackend(mode, settings, None)(module, list(inputs))
     # Dynamo passes weights, buffers and caches as inputs, and marks them as keeping their addresses.
     is_static = [isinstance(each, torch.nn.Parameter) or compat.keeps_address(each) for each in inputs]
     order = sorted(range(len(inputs)), key=is_static.__getitem__)

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from importlib import import_module
 from operator import attrgetter, index, methodcaller
@@ -19,6 +19,7 @@ from typing import Any
 import torch
 
 from infinirt_core.plugin.errors import UnsupportedError
+from infinirt_core.plugin.patching import replacing
 
 OLDEST, NEWEST = (2, 11), (2, 14)
 TRUST_VARIABLE = "INFINIRT_TRUST_TORCH"
@@ -121,6 +122,21 @@ DEVICE_WAITS = [
     name for name in ("_cuda_synchronize", "_accelerator_synchronizeDevice") if hasattr(NATIVES, name)
 ]
 
+# Autograd's.
+
+RUN_BACKWARD = "_engine_run_backward"
+run_backward = _find(f"autograd.{RUN_BACKWARD}")
+AccumulateGrad = _find("_C._functions.AccumulateGrad")
+next_node_number = _find("autograd._get_sequence_nr")
+number_of = methodcaller("_sequence_nr")
+current_pass = _find("_C._current_graph_task_id")
+keeps_graph = _find("_C._autograd._get_current_graph_task_keep_graph")
+saved_tensors_hooks = _find("_C._autograd._top_saved_tensors_default_hooks")
+swap_tensors = _find("_C._swap_tensor_impl")
+owner_count = _find("Tensor._use_count")
+copy_each = _find("_foreach_copy_")
+free_in_place = _find("_C._free_And_Remove_DeleterFn") if torch.backends.cuda.is_built() else id
+
 PLAN_CLEARERS = "_cufft_clear_plan_cache", "_cufft_set_plan_cache_max_size"
 for _name in PLAN_CLEARERS:
     _find(_name)
@@ -212,7 +228,7 @@ SETTING_GETTERS = {
 }  # fmt: skip
 # Native functions that read or change what no guard follows: memory, pools, and the progress of streams.
 _IMPURE = (
-    "_ImperativeEngine.run_backward _accelerator_synchronizeDevice _accelerator_emptyCache "
+    "_accelerator_synchronizeDevice _accelerator_emptyCache "
     "_cuda_synchronize _cuda_memoryStats _cuda_memorySnapshot _cuda_emptyCache _cuda_clearCublasWorkspaces "
     "_cuda_beginAllocateCurrentThreadToPool Stream.query Stream.synchronize Stream.record_event "
     "Stream.wait_event Event.record Event.wait Event.query Event.synchronize Event.elapsed_time"
@@ -283,7 +299,24 @@ def without_buffer_reuse() -> AbstractContextManager[object]:
     if "torch._inductor.compile_fx" not in sys.modules:  # The program has not called `torch.compile`.
         return nullcontext()
     import_module(INDUCTOR_LAUNCHER)
-    return import_module("torch._inductor.config").patch(allow_buffer_reuse=False)  # type: ignore[no-any-return]
+    return _with_compilers_settings()
+
+
+@contextmanager
+def _with_compilers_settings() -> Iterator[None]:
+    with import_module("torch._inductor.config").patch(allow_buffer_reuse=False), without_donated_buffers():
+        yield
+
+
+def without_donated_buffers() -> AbstractContextManager[object]:
+    """A backward pass that is compiled in the block leaves its saved tensors as they are."""
+    # With the setting `donated_buffer` off, PyTorch would refuse `retain_graph` once that is on again.
+    compiler = import_module("torch._functorch._aot_autograd.graph_compile")
+    return replacing(compiler, "collect_bw_donated_buffer_idxs", lambda original: lambda *arguments: [])
+
+
+def overwrites_saved_tensors(node: Any) -> bool:
+    return bool(getattr(getattr(node._forward_cls, "metadata", None), "bw_donated_idxs", None))
 
 
 def compilers_entrance() -> CodeType | None:

@@ -16,6 +16,8 @@ import torch
 
 from infinirt_core.libraries.torch import compat
 from infinirt_core.libraries.torch.storages import Tensor, has_memory, is_dense, span_of
+from infinirt_core.libraries.torch.training.following import HOOKS, REPORTED
+from infinirt_core.libraries.torch.training.optimizers import STATEFUL
 from infinirt_core.plugin.arrays import Following
 
 Read: TypeAlias = tuple[str, Any, Any]
@@ -34,13 +36,15 @@ def following() -> Following:
         values=(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.qscheme),
         weights=(torch.nn.Parameter,),
         layout=frozenset(_LAYOUT.split()),
-        guarded=("requires_grad", "is_leaf", "grad_fn"),
+        guarded=("requires_grad", "is_leaf", "grad_fn", *HOOKS),
         setters={torch.Tensor.requires_grad_: "requires_grad"},
         owners=(torch.nn.Module,),
         getters=compat.SETTING_GETTERS,
         impure=[*generators, *compat.IMPURE],
         unhooked=compat.without_function_modes,
         unwatched=compat.MACHINERY,
+        reported=REPORTED,
+        stateful=STATEFUL,
     )
 
 

@@ -12,7 +12,7 @@ import torch
 
 from infinirt_core.libraries.torch import compat
 from infinirt_core.libraries.torch.accelerator import accelerator
-from infinirt_core.libraries.torch.arrays import AUTOGRAD, PLAIN_TYPES
+from infinirt_core.libraries.torch.arrays import PLAIN_TYPES
 from infinirt_core.libraries.torch.storages import Tensor, has_memory
 from infinirt_core.plugin.arrays import ArrayInfo, Memory
 from infinirt_core.plugin.errors import Uncapturable
@@ -47,8 +47,6 @@ def describe_array(array: Tensor) -> ArrayInfo:
         or array.is_quantized
     ):
         raise Uncapturable(f"it takes or returns a {cls.__name__} that is no plain, dense tensor")
-    if (requires_grad := array.requires_grad) and torch.is_grad_enabled():
-        raise Uncapturable(AUTOGRAD)
     if theirs.has_private_formats and (obstacle := theirs.layout_obstacle(array)):
         raise Uncapturable(f"an argument or a result cannot be copied: {obstacle}")
     dtype, attributes = array.dtype, _pickled(array.__dict__) if array.__dict__ else b""
@@ -57,7 +55,7 @@ def describe_array(array: Tensor) -> ArrayInfo:
         cls,
         dtype,
         array.device,
-        requires_grad,
+        array.requires_grad,
         array.is_inference(),
         array.is_conj(),
         is_pinned,

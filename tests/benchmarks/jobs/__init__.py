@@ -4,7 +4,7 @@
 
 A name is that of a job, or of its module. Weights are random, and every request is new. The plain program, ours and
 `torch.cuda.graph` by hand each have a process of their own, and only ours imports infinirt. Each serves the same
-requests, in turns and while nothing else runs: first to warm up, until ours has stopped capturing or has had five times
+requests, in turns and while nothing else runs: first to warm up, until ours has stopped capturing or has had twenty times
 the job's number, and then in timed rounds. All results are compared. The time is the mean of those rounds, so a late
 capture counts.
 """

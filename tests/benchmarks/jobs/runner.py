@@ -18,9 +18,18 @@ import numpy as np
 from tests.benchmarks.harness import OURS, Result, alone, beside_others, forking
 from tests.benchmarks.jobs.job import JOBS, Environment
 
-MODULES = ("generation", "text", "models", "simulations", "public_pytorch", "public_pipelines", "public_cupy")
+MODULES = (
+    "generation",
+    "text",
+    "models",
+    "simulations",
+    "training",
+    "public_pytorch",
+    "public_pipelines",
+    "public_cupy",
+)
 PLAIN, BY_HAND = "plain", "torch.cuda.graph"
-ROUNDS, MOST_WARM_UPS, EMULATED_REQUESTS = 4, 5, 16
+ROUNDS, MOST_WARM_UPS, EMULATED_REQUESTS = 4, 20, 16
 # transformers chooses other kernels when it sees a capture.
 BY_HAND_TOLERANCE = 0.05
 SETTINGS = {

@@ -133,11 +133,13 @@ class Step:
 class EagerStep(Step):
     """The program's own function, which may keep what it is given. So it gets copies of the graph's tensors.
 
-    `state` has what gives each tensor that the program has outside the call. `modes` sets PyTorch's.
+    `state` has what gives each tensor that the program has outside the call. `modes` sets PyTorch's, and
+    `gradients` the leaves'.
     """
 
     state: Sequence[Callable[[], Tensor] | None]
     modes: Callable[[], AbstractContextManager[object]] = nullcontext
+    gradients: Callable[[], AbstractContextManager[object]] = nullcontext
     needs_sole_result = True
 
     def finish(self, is_scratch: Callable[[int], bool]) -> None:
@@ -156,7 +158,7 @@ class EagerStep(Step):
     def run(self) -> None:
         copies = {address: (low, span.clone()) for address, (low, span) in self._spans.items()}
         try:
-            with self.modes():
+            with self.gradients(), self.modes():
                 self._run_on(
                     [_argument(*each, copies) for each in zip(self._places, self.state, strict=True)]
                 )

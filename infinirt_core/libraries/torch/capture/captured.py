@@ -4,20 +4,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 from weakref import WeakSet, ref
 
 import torch
 
+from infinirt_core.libraries.torch import compat
 from infinirt_core.libraries.torch.accelerator import accelerator
-from infinirt_core.libraries.torch.arrays import AUTOGRAD
 from infinirt_core.libraries.torch.capture.cutting import BreakWatch
 from infinirt_core.libraries.torch.capture.data_guards import DataGuards, have_same_answers
 from infinirt_core.libraries.torch.capture.fft_plans import watch_plans
 from infinirt_core.libraries.torch.capture.schemas import Schema
 from infinirt_core.libraries.torch.capture.streams import Events, measures_time, showing_events
-from infinirt_core.libraries.torch.capture.warm_up import OpLog
+from infinirt_core.libraries.torch.capture.warm_up import ONLY_NVIDIA, OpLog
 from infinirt_core.libraries.torch.capture.watch import Operation
 from infinirt_core.libraries.torch.storages import (
     Storage,
@@ -27,7 +28,8 @@ from infinirt_core.libraries.torch.storages import (
     tensor_count,
     tensors_in,
 )
-from infinirt_core.plugin.arrays import WRITE, Captured, Divergence, Run
+from infinirt_core.libraries.torch.training.capturing import CapturedTraining
+from infinirt_core.plugin.arrays import Captured, Divergence, Run
 from infinirt_core.plugin.errors import Uncapturable
 
 
@@ -36,6 +38,7 @@ class FunctionWatch(BreakWatch):
 
     _callers_stream: Any
     outliving: Sequence[Any] = ()
+    can_train = True
 
     def prepare(self, run: Run, op_log: OpLog) -> None:
         self.lent: WeakSet[Storage] = WeakSet()
@@ -47,8 +50,16 @@ class FunctionWatch(BreakWatch):
         self.seen: WeakSet[Storage] = WeakSet()
         self.overrun: set[int] = set()
         self.uploads: list[Tensor] = []
-        self.had_gradients_on, self.allows_collectives = torch.is_grad_enabled(), run.is_ahead
+        self.allows_collectives = run.is_ahead
+        # The version of each of the state's tensors before the capture's operations.
+        self.versions: list[int] = []
         self.expect_breaks(run, op_log)
+
+    def call(self, run: Run, op_log: OpLog) -> Any:
+        obstacle = "`prepare` takes no such call" if run.is_ahead else "" if self.can_train else ONLY_NVIDIA
+        is_in_call = partial(_is_in_call, self.seen, self.existing)
+        self.autograd = CapturedTraining(run, obstacle, op_log.training, is_in_call)
+        return self.make_call(run, self.autograd)
 
     def follow_events(self) -> None:
         """The capture's stream is the current one."""
@@ -102,9 +113,10 @@ class FunctionWatch(BreakWatch):
         super().allocated(tensor)
 
     def perform(self, operation: Operation) -> Any:
-        self.had_gradients_on |= torch.is_grad_enabled()
-        if operation.is_differentiated():
-            return self.decline(AUTOGRAD, operation.run)
+        if obstacle := self.autograd.obstacle_to(operation):
+            return self.decline(obstacle, operation.run)
+        if len(self.versions) < len(self.state.arrays):
+            self.versions += map(_version_of, self.state.arrays[len(self.versions) :])
         result = super().perform(operation)
         for tensor in [result] if type(result) is torch.Tensor else tensors_in([result, operation.written]):
             if tensor.layout is torch.strided:
@@ -112,6 +124,14 @@ class FunctionWatch(BreakWatch):
         if operation.may_overrun:
             self.overrun.update(each.untyped_storage().data_ptr() for each in operation.tensors)
         return result
+
+
+def _version_of(array: Any) -> int:
+    return compat.version_of(array) if has_memory(array) and not array.is_inference() else 0  # type: ignore[no-any-return]
+
+
+def _is_in_call(seen: Container[Storage], existing: Container[int], storage: Storage) -> bool:
+    return storage in seen or storage.data_ptr() in existing
 
 
 class _Either:
@@ -125,7 +145,8 @@ class _Either:
 class TorchCaptured(Captured):
     """`external` has each storage from before the capture, with its mode.
 
-    It keeps `kept` alive, and those storages that no guard follows.
+    It keeps `kept` alive, and those storages that no guard follows. It shares `pool` with other graphs, and
+    `lock` is that of the capture's stream.
     """
 
     def __init__(
@@ -136,10 +157,13 @@ class TorchCaptured(Captured):
         external: Iterable[tuple[Storage, int]],
         is_temporary: Callable[[int], bool],
         has_unseen_work: bool,
+        pool: Any = None,
+        lock: Any = None,
     ) -> None:
         super().__init__(graph)
         modes = {storage: mode for storage, mode in external if storage.device == watch.device}
         followed = watch.state.by_address()
+        followed.update({each.data_ptr(): each for each in watch.autograd.gradients_in_use()})
         self.memory = {(each.data_ptr(), each.nbytes()): mode for each, mode in modes.items()}
         self.has_unseen_work, self.overrun = has_unseen_work, watch.overrun
         self._breaks = watch.finish_breaks(is_temporary, has_unseen_work)
@@ -153,14 +177,11 @@ class TorchCaptured(Captured):
         self._state, self._is_new = set(followed), True
         self._has_lost_plans = watch_plans(watch.device.index) if watch.uses_fft_plans else None
         self._events = watch.outliving
-        # The pool that it shares with other graphs, and that pool's generation at the capture.
-        self.pool: Any = None
-        self.generation = 0
-        state = [each for each in run.state if has_memory(each)]
-        self._written = [run.refer_to(each) for each in state if modes.get(each.untyped_storage(), 0) & WRITE]
-        # Autograd would record the call if one of these were unfrozen.
-        frozen = [each for each in state if watch.had_gradients_on and not each.requires_grad]
-        self._frozen = list(map(run.refer_to, frozen))
+        self.pool, self.generation = pool, pool and pool.generation
+        versions = zip(run.state, watch.versions, strict=False)
+        self._written = [run.refer_to(each) for each, version in versions if _version_of(each) != version]
+        self._training = watch.autograd.finish(is_temporary, pool, lock or nullcontext())
+        self.condition = self._training and self._training.condition
         self._own = [each for each in (*run.inputs, *watch.uploads) if each.device == watch.device]
         self._counts, self._stream = watch.counts, None
         self._made = WeakSet(each for each in watch.seen if each.nbytes() and is_temporary(each.data_ptr()))
@@ -186,9 +207,32 @@ class TorchCaptured(Captured):
         return have_same_answers(self._asked)
 
     def replay_with_breaks(self, launch: Callable[[], object]) -> Divergence | None:
-        return None if self._breaks is None else self._breaks.replay(launch)
+        if self._breaks is None or self._training is None:
+            return None if self._breaks is None else self._breaks.replay(launch)
+        try:
+            divergence = self._breaks.replay(launch)
+        except BaseException:
+            self._training.gradients.abandon(False)
+            raise
+        if divergence is not None:
+            self._training.gradients.abandon(True)
+        return divergence
+
+    def before_launch(self, arrays: Sequence[Any]) -> None:
+        self._training.gradients.before_launch(arrays)  # type: ignore[union-attr]
+
+    def after_launch(self, arrays: Sequence[Any]) -> None:
+        self._training.after_launch(arrays)  # type: ignore[union-attr]
+
+    def finish_results(self, outputs: list[Any], arrays: Sequence[Any]) -> None:
+        self._training.finish_results(outputs, arrays)  # type: ignore[union-attr]
 
     def keep_results(self, arrays: Sequence[Any]) -> None:
+        if self._training is not None:
+            self._training.keep_results(arrays)
+            self._made -= self._training.storages
+            if self._training.history is not None:  # Autograd's graph has them.
+                self._made, self._counts = WeakSet(), {}
         storages = [each.untyped_storage() for each in arrays if has_memory(each)]
         foreign = [each for each in storages if not self._is_temporary(each.data_ptr())]
         self._followed += [ref(each) for each in foreign if each.data_ptr() in self._state]
@@ -214,8 +258,6 @@ class TorchCaptured(Captured):
         if self.pool is not None and self.pool.generation != self.generation:
             return True
         if self._has_lost_plans is not None and self._has_lost_plans():
-            return True
-        if self._frozen and any([getattr(each(), "requires_grad", False) for each in self._frozen]):
             return True
         return bool(self._unfollowed) and not all(map(self.is_in_use, self._unfollowed))
 

@@ -21,6 +21,8 @@ _WRAPPERS = {
     id(compat.EIGH): "linalg_eigvalsh",
     id(_aten.linalg_eig.default): "linalg_eigvals",
 }
+# It is the caller of every derivative's operations, which are the same under any mode.
+_ENGINE = compat.run_backward.__code__
 SUSPECTS = {id(_SQUEEZE), *_WRAPPERS}
 
 
@@ -37,7 +39,7 @@ class PlainParts:
         caller = sys._getframe(2)
         site, fold, self.fold = (id(caller), caller.f_lasti), self.fold, ()
         first = args[0] if args and not types and isinstance(args[0], torch.Tensor) else None
-        if first is None or (first.requires_grad and torch.is_grad_enabled()):
+        if first is None or (first.requires_grad and torch.is_grad_enabled()) or caller.f_code is _ENGINE:
             pass
         elif op is _SQUEEZE and first.shape[:1] == (1,) and first.ndim == 3 and not first.requires_grad:
             self.fold = site, first

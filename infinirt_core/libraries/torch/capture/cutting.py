@@ -11,7 +11,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from infinirt_core.libraries.torch import compat
 from infinirt_core.libraries.torch.capture.breaks import EagerStep, Mismatch, Stage, Stages, Step
+from infinirt_core.libraries.torch.capture.deferred import deferring
 from infinirt_core.libraries.torch.capture.host import HostWatch
 from infinirt_core.libraries.torch.capture.outlines import (
     NoOutline,
@@ -24,6 +26,8 @@ from infinirt_core.libraries.torch.capture.warm_up import OpLog, default_generat
 from infinirt_core.libraries.torch.capture.watch import Operation, locate
 from infinirt_core.libraries.torch.settings import in_modes, modes_and_others
 from infinirt_core.libraries.torch.storages import Storage, tensors_in
+from infinirt_core.libraries.torch.training.capturing import CapturedTraining
+from infinirt_core.libraries.torch.training.interception import Interceptor, intercepting
 from infinirt_core.plugin.arrays import Divergence, Run
 from infinirt_core.plugin.errors import StateError, Uncapturable
 
@@ -37,15 +41,40 @@ class BreakWatch(HostWatch):
         self._written: set[int] = set()
         self._has_effects = False
         self._no_resumption = "is padded to a bucket" if run.is_padded else ""
+        # The lines that have needed a deferred number's value.
+        self.needed_at: list[object] = []
         self.follow_host(run)
 
-    def make_call(self, run: Run) -> Any:
+    def make_call(self, run: Run, training: CapturedTraining) -> Any:
+        self._eager_steps = training.eager_steps
         try:
-            result = run.call()
+            with (
+                deferring(self._op_log.deferred, self.needed_at),
+                training.capturing(),
+                intercepting(self, training),
+            ):
+                result = run.call()
+                training.conclude(result, self.device)
         finally:
             self.undo_draws()
         self.check_arguments()
+        if training.has_rewound and self.stages.generators:
+            raise Uncapturable("it sets a generator's state, and draws on the host")
         return result
+
+    def defers(self, line: object) -> bool:
+        """Whether an `.item()` there is read after the replay."""
+        if is_deferred := line in self._op_log.deferred:
+            self.training.has_numbers = True
+            self._no_resumption = "reads a value back" if self._findings else self._no_resumption
+        return is_deferred
+
+    def use_generator(self, access: Callable[[], None]) -> None:
+        """Get or set a generator's state. In a capture, the device's is relative to each replay's start."""
+        self._no_resumption = "saves a generator's state"
+        if self._op_log.draws:
+            with compat.without_modes():
+                access()
 
     def can_cut(self) -> bool:
         return False
@@ -118,6 +147,9 @@ class BreakWatch(HostWatch):
             return self.decline(f"{what}, and takes a tensor that is not plain", operation.run)  # type: ignore[no-any-return]
         if self.has_read_programs_tensors:  # The function may change what a plain call would read again.
             self._no_resumption = "reads tensors on the host before an eager function"
+        if self._op_log.training.sets_gradients:
+            effects = self.training.effects
+            step.gradients = partial(effects.shown_to, effects.note_stage(), operation.label)
         step.state, (modes, others) = operation.state, modes_and_others()
         if others != self._settings[1]:
             self.decline(
@@ -167,15 +199,22 @@ class BreakWatch(HostWatch):
                 : stages.all[-1].position * stages.all[-1].has_effects
             ]
         ]
-        return Breaks(self.device, stages, skipped, on_device, obstacle)
+        return Breaks(self.device, stages, skipped, on_device, obstacle, self._eager_steps)
 
 
 class Breaks:
     """`generators` are the device's that the graph draws from. `obstacle` says why no call can be resumed."""
 
     def __init__(
-        self, device: Any, stages: Stages, skipped: list[Skipped], generators: list[Any], obstacle: str
+        self,
+        device: Any,
+        stages: Stages,
+        skipped: list[Skipped],
+        generators: list[Any],
+        obstacle: str,
+        eager_steps: dict[int, bool],
     ) -> None:
+        self._eager_steps = eager_steps
         self._device, self._stages, self._skipped = device, stages, skipped
         self._generators, self._obstacle = generators, obstacle
 
@@ -206,4 +245,4 @@ class Breaks:
         after = {stages.all[each].position: partial(stages.rewind, each) for each in range(1, number + 1)}
         last_result = mismatch.result if mismatch.step is stage.steps[0] else None
         resumption = Resumption(self._device, self._skipped[: stage.position], after, last_result)  # type: ignore[arg-type]
-        return Divergence(cause, reason, resumption.finish)
+        return Divergence(cause, reason, partial(resumption.finish, Interceptor(self._eager_steps)))

@@ -17,7 +17,7 @@ import torch
 from infinirt_core.libraries.torch.capture.schemas import Schema
 from infinirt_core.libraries.torch.storages import Storage, Tensor, replaced
 
-_MOST_STEPS = 16
+_MOST_STEPS, _MOST_CONSTANT_STEPS = 16, 64
 _SCALAR_READS = {"_local_scalar_dense", "item", "is_nonzero"}
 # Beside pointwise operations, these are cheap, and safe on any values.
 _SAFE = {
@@ -36,6 +36,8 @@ class _Step:
     dtype: Any
     # How many operations lead to it, at most.
     cost: int
+    # Whether no argument leads to it, as with positions from `arange`. It then needs asking only once.
+    is_constant: bool = False
 
     def value(self) -> Tensor:
         return self.args if self.op is None else self.op(*_evaluated(self.args), **self.kwargs)
@@ -78,9 +80,15 @@ class DataGuards:
         if operation.draws:
             return
         views = {id(each): self._view_of(each) for each in operation.tensors}
-        cost = 1 + sum(_MOST_STEPS if each is None else each.step.cost for each in views.values())
-        if cost <= _MOST_STEPS and not any(id(each) in views for each in kwargs.values()):
-            step = _Step(op, replaced(args, views), kwargs, result.dtype, cost)
+        earlier = [each.step for each in views.values() if each is not None]
+        if len(earlier) < len(views) or any(id(each) in views for each in kwargs.values()):
+            return
+        cost, is_constant = (
+            1 + sum([each.cost for each in earlier]),
+            all([each.is_constant for each in earlier]),
+        )
+        if cost <= (_MOST_CONSTANT_STEPS if is_constant else _MOST_STEPS):
+            step = _Step(op, replaced(args, views), kwargs, result.dtype, cost, is_constant)
             self._steps.setdefault(result.untyped_storage(), step)
 
     def forget(self, written: Iterable[Tensor]) -> None:
@@ -97,8 +105,10 @@ class DataGuards:
         return self._view_of(tensors[0]) if is_question else None
 
     def ask(self, question: _View) -> bool:
-        self.asked.append((question, bool(question.value())))
-        return self.asked[-1][1]
+        answer = bool(question.value())
+        if not question.step.is_constant:
+            self.asked.append((question, answer))
+        return answer
 
     def _view_of(self, tensor: Tensor) -> _View | None:
         step = self._steps.get(tensor.untyped_storage())

@@ -77,7 +77,7 @@ class DryRun(WarmUpWatch):
 
     def compute_on_host(self, operation: Operation) -> Any:
         self._save_generator(operation.generator)
-        return operation.run()
+        return super().compute_on_host(operation)
 
     def _save_generator(self, generator: Any) -> None:
         if generator is not None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from infinirt_core import Error, Stream
+from infinirt_core import Error, GraphPool, Stream
 from infinirt_core.libraries.torch import compat
 from infinirt_core.libraries.torch.accelerator import accelerator
 from infinirt_core.libraries.torch.arrays import watches
@@ -27,9 +27,14 @@ from infinirt_core.libraries.torch.capture.warm_up import OpLog, WarmUpWatch
 from infinirt_core.libraries.torch.capture.watch import fit_for_capture
 from infinirt_core.libraries.torch.state import MOST_COMPARED_BYTES
 from infinirt_core.libraries.torch.storages import Tensor, host_tensor_count, span_of
+from infinirt_core.libraries.torch.training.capturing import clear_the_way
+from infinirt_core.libraries.torch.training.following import TrainingNotes
+from infinirt_core.libraries.torch.training.gradients import lender_for
 from infinirt_core.plugin.arrays import Backend, Captured, EagerCall, LibraryWork, Run, WarmUp
 from infinirt_core.plugin.errors import Uncapturable
 from infinirt_core.plugin.patching import replacing
+
+_WORTH_EMPTYING = 16 << 20
 
 
 class Gpu:
@@ -101,12 +106,14 @@ class Gpu:
         return Submodules(self.place, whole, graph)
 
     def capture(self, run: Run, warm_up: WarmUp) -> tuple[Any, Captured]:
+        clear_the_way(run, warm_up.notes.training)
         lane, recorder = lane_for(self._backend, self.place, run.pool), _FunctionRecorder(warm_up.notes, run)
         with holding_back_device_waits(), lane.lock, fit_for_capture(), recorder.recording_events_again():
-            if run.room:
-                torch.cuda.empty_cache()  # The pool that has been outgrown.
+            recorder.sharers = sharers = _sharers_for(run, warm_up.notes.training)
+            if run.room or (sharers is not run.pool and warm_up.nbytes > _WORTH_EMPTYING):
+                torch.cuda.empty_cache()  # The pool that has been outgrown, or the warm-up's activations.
             with on_stream(lane.stream.handle, self.place):
-                pool = pool_beside(run.pool, self.place.index, run.room)
+                pool = pool_beside(sharers, self.place.index, run.room)
             lane.make_workspaces()
             recorder.lanes[lane.stream.handle] = lane
             with (
@@ -117,15 +124,29 @@ class Gpu:
                 recorder.prepare(run, warm_up.notes)
                 recorder.follow_events()
                 recorder.lane = lane
-                result = recorder.make_call(run)
+                result = recorder.call(run, warm_up.notes)
         if host_tensor_count(result) != warm_up.notes.host_results:  # As attention's seed is.
             raise Uncapturable("a result is on the host in a plain call, and on the device in a capture")
         external = {key: use for key, use in recorder.external.items() if not recorder.is_in_pool(key)}
         captured = TorchCaptured(
-            graph, run, recorder, external.values(), recorder.is_in_pool, not recorder.work.is_whole
+            graph,
+            run,
+            recorder,
+            external.values(),
+            recorder.is_in_pool,
+            not recorder.work.is_whole,
+            pool,
+            lane.lock,
         )
-        captured.kept, captured.pool, captured.generation = recorder.kept, pool, pool.generation
+        captured.kept = recorder.kept
         return result, captured
+
+
+def _sharers_for(run: Run, notes: TrainingNotes) -> object:
+    """Saved activations outlast a replay, so no other graph has their pool. Only those that know share a loan's."""
+    if notes.has_history:
+        return GraphPool()
+    return lender_for(run.pool) if notes.sets_gradients else run.pool
 
 
 class OwnGraphsGpu(Gpu):
@@ -233,6 +254,8 @@ class _FunctionRecorder(FunctionWatch, Recorder):
 
 
 class _FunctionKeeper(FunctionWatch, Keeper):
+    can_train = False
+
     def __init__(self, place: Any, graph: OwnGraph) -> None:
         Keeper.__init__(self, place, graph)
         self._callers_stream = accelerator().module.current_stream(place)
@@ -242,6 +265,6 @@ class _FunctionKeeper(FunctionWatch, Keeper):
         self.follow_events()
         try:
             with hiding_capture(), showing_launches(), self.watching():
-                return self.make_call(run)
+                return self.call(run, op_log)
         finally:
             torch.clear_autocast_cache()  # A cast from the capture holds no values yet.

@@ -24,6 +24,7 @@ from infinirt_core.libraries.torch.capture.outlines import (
     outline_of,
     with_other_tensors,
 )
+from infinirt_core.libraries.torch.capture.warm_up import ON_HOST
 from infinirt_core.libraries.torch.capture.watch import Operation, Watch, locate
 from infinirt_core.libraries.torch.state import MOST_COMPARED_BYTES
 from infinirt_core.libraries.torch.storages import Storage, Storages, Tensor, bytes_of, is_dense
@@ -73,6 +74,8 @@ class HostWatch(Watch):
         self._lifted.add(tensor.untyped_storage())
 
     def compute_on_host(self, operation: Operation) -> Any:
+        if operation.is_differentiated():
+            return self.decline(ON_HOST, operation.run)
         if not (operation.draws or any(map(self._varies, operation.tensors))):
             return operation.run()
         if operation.draws:
@@ -139,6 +142,7 @@ class HostWatch(Watch):
         return result
 
     def _before_native(self, function: Any, args: list[Any]) -> None:
+        self.training.before_native(function)
         if _is_seen(function) or (function is torch.as_tensor and isinstance(args[0], torch.Tensor)):
             return
         with compat.without_modes():

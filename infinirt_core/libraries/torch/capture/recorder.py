@@ -57,6 +57,8 @@ class Recorder(Watch):
         # The lane for each stream that has called cuBLAS, and the stream that the caller's work goes to.
         self.lanes: dict[int, Lane] = {}
         self._callers_stream: Any = None
+        # What stands for the graphs that share its memory, if not the capture's own pool.
+        self.sharers: object = None
 
     def begin(self, site: CaptureSite) -> None:
         self._site, backend, theirs = site, site.backend, accelerator()
@@ -87,7 +89,7 @@ class Recorder(Watch):
         # A backend that cannot list its nodes replays them as captured, so none is described.
         can_describe = backend.has_hook("capture_tail")
         self._tail: Callable[[int], int] = partial(backend.call, "capture_tail") if can_describe else _no_tail
-        self._held, self._count = HeldBlocks(self.device), 0
+        self._held, self._count = HeldBlocks(self.device, self._op_log.spare_bytes), 0
         self._foreseen, self._has_lanes, root = self._op_log.operations, can_describe, 0
         # The addresses of what was allocated in the capture, and of what may have been, with its storage.
         self._made: set[int] = set()
@@ -96,7 +98,7 @@ class Recorder(Watch):
             if can_describe and not compat.OBSTACLE and torch.cuda.get_allocator_backend() == "native":
                 self._log = stack.enter_context(AllocationLog(self.device).open())
             torch.cuda.current_blas_handle()  # cuBLAS cannot make a thread's handle in a capture.
-            pool = pool_beside(site.pool, self.device.index)
+            pool = pool_beside(self.sharers or site.pool, self.device.index)
             # Before 2.13, no other thread can draw while PyTorch captures, so it does only where it must.
             if compat.TRACKS_CAPTURES or self._op_log.draws or self._op_log.pins:
                 hosting = HostingGraph(backend, self.device, self._op_log.generators)
@@ -115,7 +117,7 @@ class Recorder(Watch):
     def end_native(self, has_succeeded: bool) -> LibraryWork | None:
         if self._pool is None:
             return None
-        pool, self._pool, self._held = self._pool, None, HeldBlocks(self.device)
+        pool, self._pool, self._held = self._pool, None, HeldBlocks(self.device, 0)
         self.is_watching = False
         with self._native:
             if not has_succeeded:
@@ -283,7 +285,7 @@ class Recorder(Watch):
             first, *names = self._path_of(module).split(_SUBMODULE)
             path = ".".join([first, *[each.replace("']", "", 1) for each in names]]).replace("._orig_mod", "")
             label += f" in {path.removeprefix('self').lstrip('.') or type(module).__name__}"
-        may_use_workspace = schema is not None and not schema.is_pointwise
+        may_use_workspace = schema is not None and schema.may_call_blas
         span = OperationSpan(before, last, label, source, ranges, operation.opaque, may_use_workspace)
         self._spans.append((index, span))
 

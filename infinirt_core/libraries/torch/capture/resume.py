@@ -17,6 +17,7 @@ from infinirt_core.libraries.torch.capture.outlines import made_from
 from infinirt_core.libraries.torch.capture.schemas import Schema
 from infinirt_core.libraries.torch.capture.watch import Operation, Watch, fit_for_capture, locate
 from infinirt_core.libraries.torch.storages import Storage, Tensor
+from infinirt_core.libraries.torch.training.interception import Interceptor, intercepting
 from infinirt_core.plugin.errors import StateError
 
 
@@ -44,8 +45,8 @@ class Resumption(Watch):
         self._skipped, self._after, self._last_result, self._count = skipped, after, last_result, 0
         self._sources: WeakKeyDictionary[Storage, int] = WeakKeyDictionary()
 
-    def finish(self, call: Callable[[], Any]) -> Any:
-        with fit_for_capture(), showing_launches(), self.watching():
+    def finish(self, training: Interceptor, call: Callable[[], Any]) -> Any:
+        with fit_for_capture(), showing_launches(), self.watching(), intercepting(self, training):
             result = call()
         if self._count < len(self._skipped):
             self.decline("it returned", call)

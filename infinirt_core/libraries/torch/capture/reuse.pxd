@@ -14,7 +14,7 @@ cdef class _Block:
 cdef class HeldBlocks:
     cdef object _device
     cdef dict _untaken, _by_size
-    cdef tuple _by_class
+    cdef tuple _by_class, _budgets
     cdef list _held
 
     @cython.locals(size=Py_ssize_t, is_large=bint, blocks=dict, block=_Block)

@@ -50,8 +50,9 @@ class _Block:
 class HeldBlocks:
     """Each of its tables is by address, with the block that has been unused longest first."""
 
-    def __init__(self, device: Any) -> None:
-        self._device = device
+    def __init__(self, device: Any, spare_bytes: int) -> None:
+        """Each class of sizes may hold `spare_bytes` beyond its usual budget."""
+        self._device, self._budgets = device, tuple([each + spare_bytes for each in _BUDGETS])
         # The size and the users of blocks that were let go for an operation, which then got another.
         self._untaken: dict[int, tuple[int, int]] = {}
         self._by_class: tuple[dict[int, _Block], ...] = {}, {}
@@ -64,14 +65,14 @@ class HeldBlocks:
         if (untaken := self._untaken.pop(address, None)) is not None and untaken[0] > size:
             self._untaken[address + size] = untaken[0] - size, untaken[1]
         is_large = size > _LARGEST_SMALL
-        if size > _BUDGETS[is_large]:
+        if size > self._budgets[is_large]:
             return
         blocks = self._by_class[is_large]
         block = self._release(address, is_large) if address in blocks else _Block(storage, size)
         block.users |= users
         blocks[address] = self._by_size.setdefault(block.size, {})[address] = block
         self._held[is_large] += block.size
-        while self._held[is_large] > _BUDGETS[is_large]:
+        while self._held[is_large] > self._budgets[is_large]:
             self._release(next(iter(blocks)), is_large)
 
     def release_for(self, foreseen: Foreseen, index: int) -> None:
@@ -96,7 +97,7 @@ class HeldBlocks:
 
     def _fill_holes(self, size: int, ancestors: int) -> None:
         """Take back what the allocator would give for a size, until that is free of unrelated users."""
-        for _ in range(_MOST_CANDIDATES if size <= _BUDGETS[size > _LARGEST_SMALL] else 0):
+        for _ in range(_MOST_CANDIDATES if size <= self._budgets[size > _LARGEST_SMALL] else 0):
             storage = torch.UntypedStorage(size, device=self._device)
             start, users = storage.data_ptr(), 0
             for address, (length, theirs) in self._untaken.items():

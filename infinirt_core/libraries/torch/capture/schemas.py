@@ -46,6 +46,7 @@ _SOLVER = re.compile(
 # These come only within an operation that has a rule of autocast, and their own parts have rules too.
 _PARTS_OF_RULED = {"_euclidean_dist", "_cdist_forward", "_trilinear"}
 _RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu", "_cudnn_rnn"}
+_FUSED_STEPS = {"_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_"}
 _UPLOADS = {"_to_copy", "to", "type_as", "copy_", "index", "index_put", "index_put_", "_index_put_impl_"}
 # Normalisations and rrelu write these in training, and their schemas do not all say so.
 _WRITTEN_IN_TRAINING = {"running_mean", "running_var", "noise"}
@@ -95,8 +96,12 @@ class Schema:
         self.touches_nothing = is_view or is_metadata or is_reshaping
         self.is_allocation = self.name in _ALLOCATIONS or self.is_lift
         self.is_pointwise = torch.Tag.pointwise in tags
+        self.is_fused_step = self.name in _FUSED_STEPS
+        self.is_listwise = self.is_fused_step or (self.name.startswith("_foreach_") and name != "_foreach_mm")
         self.may_upload = self.name in _UPLOADS
-        self.may_call_blas = not (self.is_pointwise or self.may_upload or self.name in _WITHOUT_BLAS)
+        self.may_call_blas = not (
+            self.is_pointwise or self.is_listwise or self.may_upload or self.name in _WITHOUT_BLAS
+        )
         self.may_pin = self.may_call_blas and not (
             self.is_aten and (self.may_be_view or _COMMON.search(name))
         )

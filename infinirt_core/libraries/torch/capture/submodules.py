@@ -13,6 +13,7 @@ from weakref import ref
 from infinirt_core.libraries.torch import compat
 from infinirt_core.libraries.torch.capture.kernels import showing_launches
 from infinirt_core.libraries.torch.capture.watch import Operation, Watch, fit_for_capture
+from infinirt_core.libraries.torch.training.interception import intercepting
 
 # With fewer operations in a call, a replay saves less than its lookup and its copies cost.
 _FEWEST_OPERATIONS = 10
@@ -57,7 +58,6 @@ class _Survey(Watch):
     def perform(self, operation: Operation) -> Any:
         for use in self._running():
             use.operations += 1
-            use.has_obstacle |= operation.is_differentiated()
         return operation.run()
 
     def decline(self, what: str, run: Callable[[], Any]) -> Any:
@@ -104,7 +104,7 @@ class Submodules:
     def _survey(self, call: Callable[[], Any]) -> Any:
         survey = _Survey(self._device, sys._getframe())
         try:
-            with fit_for_capture(), showing_launches(), survey.watching():
+            with fit_for_capture(), showing_launches(), survey.watching(), intercepting(survey, None):
                 result = call()
         finally:
             survey.open.clear()  # Those frames lead back to it, and would keep the model until a collection.

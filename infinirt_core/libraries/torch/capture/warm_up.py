@@ -3,7 +3,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,7 +12,7 @@ import torch
 
 from infinirt_core.libraries.torch import compat
 from infinirt_core.libraries.torch.accelerator import accelerator
-from infinirt_core.libraries.torch.arrays import AUTOGRAD
+from infinirt_core.libraries.torch.arrays import watches
 from infinirt_core.libraries.torch.capture.allocator import AllocationLog
 from infinirt_core.libraries.torch.capture.breaks import Finding
 from infinirt_core.libraries.torch.capture.data_guards import DataGuards
@@ -22,11 +22,18 @@ from infinirt_core.libraries.torch.capture.reuse import Foreseen, bit_of, is_wor
 from infinirt_core.libraries.torch.capture.schemas import schema_of
 from infinirt_core.libraries.torch.capture.streams import Events, showing_events
 from infinirt_core.libraries.torch.capture.watch import Operation, Watch, locate
-from infinirt_core.libraries.torch.storages import host_tensor_count, is_dense, tensors_in
+from infinirt_core.libraries.torch.storages import host_tensor_count, is_dense, tensor_count, tensors_in
+from infinirt_core.libraries.torch.training.following import Following, TrainingNotes
+from infinirt_core.libraries.torch.training.interception import intercepting
 from infinirt_core.plugin.arrays import Answer, Run, WarmUp
+from infinirt_core.plugin.errors import Uncapturable
 
 # An operation that tunes itself at its first run allocates far more than it will later.
 _MOST_TEMPORARIES = 8
+# A backward pass has much work that can wait. It may hold back this much memory for that, and this share.
+_LEAST_SPARE_BYTES, _SPARE_SHARE = 8 << 20, 1 / 8
+ON_HOST = "autograd records work on the CPU"
+ONLY_NVIDIA = "training is replayed only on NVIDIA's GPUs"
 
 
 @dataclass
@@ -41,6 +48,10 @@ class OpLog:
     # The generators that it draws from, beside the device's default one.
     generators: list[Any] = field(default_factory=list)
     breaks: list[Finding] = field(default_factory=list)
+    training: TrainingNotes = field(default_factory=TrainingNotes)
+    spare_bytes: int = 0
+    # The lines whose `.item()` can wait until the replay is over, with how it has varied.
+    deferred: dict[object, str] = field(default_factory=dict)
 
 
 class WarmUpWatch(Watch):
@@ -54,7 +65,11 @@ class WarmUpWatch(Watch):
         self._first_offset, self._has_drawn_eagerly = self._offset(), False
         self.data_guards, self.allows_collectives = DataGuards(run.inputs), run.is_ahead
         self.inputs = {each.untyped_storage().data_ptr() for each in run.inputs if each.numel()}
-        self._tracer = run.tracer
+        self._tracer, self._earlier = run.tracer, () if run.is_padded else run.earlier_answers
+        # For each break that reads a number back, by its place: the line and the operation's index.
+        self._reads: dict[int, tuple[object, int]] = {}
+        obstacle = "`prepare` takes no such call" if run.is_ahead else "" if can_break else ONLY_NVIDIA
+        self._following, self._has_backward = Following(run, obstacle, {}), False
         # The size of each block that the operations were given for their results and temporaries.
         self._blocks: dict[int, int] = {}
         self._has_half_precision, self._sees_all = False, True
@@ -67,13 +82,34 @@ class WarmUpWatch(Watch):
         )
 
     def findings(self) -> WarmUp:
+        if self._reads and self._earlier:
+            self._defer_reads(self._earlier)
         op_log, nbytes = self.op_log, _covered(self._blocks.items())
         facts = op_log.draws, self._has_half_precision, self._sees_all
         if self._has_drawn_eagerly and op_log.draws:
             self.obstacle = (
                 self.obstacle or "it draws random numbers both inside an eager function and outside"
             )
-        return WarmUp(self.obstacle, set(self._writers), *facts, op_log, nbytes, self._answers)
+        found = WarmUp(self.obstacle, set(self._writers), *facts, op_log, nbytes, self._answers)
+        if self._has_backward:
+            op_log.spare_bytes = _LEAST_SPARE_BYTES + int(nbytes * _SPARE_SHARE)
+        if not self.obstacle:
+            op_log.training, found.condition = self._following.notes(), self._following.condition(False)
+            found.has_set_up, found.keeps_inputs = self._following.has_set_up, op_log.training.has_history
+        return found
+
+    def _defer_reads(self, earlier: Sequence[Answer]) -> None:
+        """Leave out the breaks at each line whose number differs from that of the `earlier` warm-up."""
+        op_log, answers = self.op_log, self._answers
+        if [each.what for each in earlier] != [each.what for each in answers]:
+            return
+        for place, (line, _) in self._reads.items():
+            if answers[place].value != earlier[place].value:
+                op_log.deferred.setdefault(line, answers[place].compared_with(earlier[place]))
+        for place, (line, index) in reversed(self._reads.items()):
+            if line in op_log.deferred:
+                answers[place], op_log.operations[index].kind = earlier[place], torch.ops.aten.copy_.default
+                del op_log.breaks[place]
 
     def watch(self, call: Callable[[], Any]) -> Any:
         with ExitStack() as stack:
@@ -84,7 +120,13 @@ class WarmUpWatch(Watch):
             if self._log is not None:
                 stack.enter_context(self._log.open())
             stack.enter_context(self.watching())
-            result = call()
+            with intercepting(self, self._following):
+                result = call()
+            try:
+                if self.is_watching:
+                    self._following.conclude(result, self.device)
+            except Uncapturable as obstacle:
+                self.decline(str(obstacle), tuple)
             self.op_log.host_results = host_tensor_count(result)
             if self._log is not None and not self.obstacle:
                 self._learn_sizes(self._log.read().by_tag or {})
@@ -111,16 +153,39 @@ class WarmUpWatch(Watch):
         if not self._can_break:
             return self.decline(what, operation.run)
         draws, before, shapes = self.op_log.draws, self._offset(), [each.shape for each in operation.tensors]
+        gradients, count, index = self._following.gradients, watches.backward_passes, len(self._results)
+        gradients.note_branch()
+        earlier = [(each, holders_of(each)) for each in gradients.current()]
         result = self.perform(operation)
+        now = [(each, holders_of(each)) for each in gradients.current()]
+        if [(id(each), holders) for each, holders in now] != [
+            (id(each), holders) for each, holders in earlier
+        ]:
+            return self.decline(f"{what}, and replaces or keeps a gradient", lambda: result)
+        if watches.backward_passes != count and any(each.requires_grad for each in operation.tensors):
+            return self.decline(f"{what}, and differentiates an argument", lambda: result)
         self.op_log.draws, offset = draws, self._offset()
         self._has_drawn_eagerly |= offset != before
         try:
             outline = outline_of(result, operation.tensors, [], self.device.type != "cpu")
         except NoOutline:
             return self.decline(what, lambda: result) if self.is_watching else result
+        if type(result) in (int, float) and operation.state is None and len(self._results) > index:
+            self._reads[len(self._answers)] = locate()[0], index
         self.op_log.breaks.append(Finding(operation.kind, shapes, outline, offset - self._first_offset))
         self._answers.append(Answer(f"{locate()[0]}: {what}", outline, describe(outline), is_truth(outline)))
         return result
+
+    def answer(self, data_guards: DataGuards, question: Any, run: Callable[[], Any]) -> Any:
+        if not question.step.is_constant:
+            self._following.gradients.note_branch()
+        return run()
+
+    def compute_on_host(self, operation: Operation) -> Any:
+        self._following.gradients.note_branch()
+        if operation.is_differentiated():
+            return self.decline(ON_HOST, operation.run)
+        return operation.run()
 
     def _offset(self) -> int:
         """How far the device's generator has advanced."""
@@ -129,8 +194,9 @@ class WarmUpWatch(Watch):
         return int(default_generator(self.device).get_offset())
 
     def perform(self, operation: Operation) -> Any:
-        if operation.is_differentiated():
-            return self.decline(AUTOGRAD, operation.run)
+        if obstacle := self._following.obstacle_to(operation):
+            return self.decline(obstacle, operation.run)
+        self._has_backward |= self._following.depth > 0
         index, log, writers = len(self._results), self._log, self._writers
         if log is not None:
             log.tag("tuning" if operation.schema is None else index)
@@ -187,6 +253,10 @@ class WarmUpWatch(Watch):
             foreseen.temporaries = [
                 size for address, size in latest.items() if address not in results and is_worth_holding(size)
             ]
+
+
+def holders_of(gradient: Any) -> int:
+    return tensor_count(gradient.untyped_storage()) if gradient is not None and is_dense(gradient) else 0
 
 
 def _pinned_count() -> int:

@@ -20,6 +20,7 @@ from infinirt_core.libraries.torch.accelerator import accelerator
 from infinirt_core.libraries.torch.arrays import watches
 from infinirt_core.libraries.torch.capture.data_guards import DataGuards
 from infinirt_core.libraries.torch.capture.fft_plans import may_evict
+from infinirt_core.libraries.torch.capture.listwise import parts_of
 from infinirt_core.libraries.torch.capture.mode import DispatchMode
 from infinirt_core.libraries.torch.capture.schemas import Schema, schema_of
 from infinirt_core.libraries.torch.capture.streams import Events
@@ -117,6 +118,7 @@ class Watch(DispatchMode):
         self.inputs: Container[int] = ()
         # Only the watch of a graphed call has these.
         self.events: Events | None = None
+        self.training: Any = None
         self.allows_collectives, self.has_collectives, self.uses_fft_plans = True, False, False
 
     def watch_device(self, device: Any) -> None:
@@ -163,6 +165,7 @@ class Watch(DispatchMode):
             )
         compat.pop_mode(None)
         watches.active.remove(self)
+        watches.set_aside += 1
         try:
             if eager.obstacle or any(each.device != self.device for each in arrays):
                 return self.decline(
@@ -173,6 +176,7 @@ class Watch(DispatchMode):
             result = self.interrupt(operation, what)
             return self.decline(f"{what}, and {eager.obstacle}", lambda: result) if eager.obstacle else result
         finally:
+            watches.set_aside -= 1
             watches.active.append(self)
             compat.push_mode(self)
 
@@ -239,6 +243,8 @@ class Watch(DispatchMode):
             return schema.call(*args, **kwargs)
         if types and any(each.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for each in types):
             return NotImplemented  # The subclass turns it into plain operations, which come back here.
+        if schema.name == "_efficientzerotensor":  # A few derivatives give one.
+            return self.decline("it makes a tensor with no memory", partial(op, *args, **kwargs))
         if schema.is_allocation:
             return self._note_allocation(schema.call(*args, **kwargs))
         tensors = tensors_in((*args, *kwargs.values()) if kwargs else args)
@@ -343,6 +349,13 @@ class Watch(DispatchMode):
         return self._on_device(op, schema, args, kwargs, tensors_in(args))
 
     def _on_device(self, op: Any, schema: Schema, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
+        if (
+            schema.is_listwise
+            and self.follows_host
+            and (parts := parts_of(args, kwargs, schema.is_fused_step))
+        ):
+            results = [self.dispatch(op, (), each, kwargs) for each in parts]
+            return None if results[0] is None else [each for result in results for each in result]
         operation = _operation(op, schema, args, kwargs, tensors)
         if self.follows_host and self.device != _CPU:
             self.take_values([each for each in tensors if each.is_cpu])

@@ -1,0 +1,1 @@
+# Compiled as it stands, since it looks at each tensor of an optimiser's operations.

@@ -1,0 +1,49 @@
+# cython: annotation_typing=False, binding=True
+"""Cuts an optimiser's operations on lists of tensors into parts, so that each waits only for its own."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+# One launch takes a few dozen tensors, and this many elements keep about half of a large GPU busy.
+_MOST_TENSORS, _MOST_ELEMENTS = 24, 4 << 20
+
+
+def parts_of(args: tuple[Any, ...], kwargs: dict[str, Any], is_fused: bool) -> list[tuple[Any, ...]]:
+    """The arguments of each part, or nothing if it must stay whole. Each tensor keeps its kernel and its bits."""
+    first, starts, elements = args[0], [0], 0
+    if type(first) is not list:
+        return []
+    for place, tensor in enumerate(first):
+        if place - starts[-1] == _MOST_TENSORS or elements >= _MOST_ELEMENTS:
+            starts, elements = [*starts, place], 0
+        elements += tensor.numel()
+    lists = [each for each in args if type(each) is list and each]
+    has_other_lists = any([type(each) is list for each in kwargs.values()])
+    has_packed_scalars = any([torch.is_tensor(each) and each.ndim for each in args])
+    if len(starts) == 1 or has_other_lists or has_packed_scalars or {*map(len, lists)} != {len(first)}:
+        return []
+    if not (is_fused or _is_uniform(lists)):
+        return []
+    return [
+        tuple([each[start:end] if type(each) is list else each for each in args])
+        for start, end in zip(starts, [*starts[1:], len(first)], strict=True)
+    ]
+
+
+def _is_uniform(lists: list[list[Any]]) -> bool:
+    """PyTorch chooses between one kernel for all and a loop by looking at every tensor."""
+    dtype = lists[0][0].dtype
+    for first, *others in zip(*lists, strict=True):
+        is_dense = first.is_contiguous() or first.is_contiguous(memory_format=torch.channels_last)
+        if not (is_dense and first.dtype is dtype and first.numel()):
+            return False
+        for other in others:
+            if torch.is_tensor(other):
+                if (other.dtype, other.shape, other.stride()) != (dtype, first.shape, first.stride()):
+                    return False
+            elif type(other) not in (int, float):
+                return False
+    return bool(dtype.is_floating_point)

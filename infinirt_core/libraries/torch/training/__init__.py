@@ -1,0 +1,1 @@
+"""What a graphed call needs in order to differentiate, and to step an optimiser."""

@@ -1,0 +1,242 @@
+"""Gives a replay's results a history, whose backward pass is a graphed function too.
+
+The capture's own autograd graph is kept, and with it the saved tensors, which each replay fills anew. A
+backward pass differentiates that graph. So the forward graph serves no other call until autograd lets go.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Container, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from copy import copy
+from functools import partial
+from typing import Any
+from weakref import ref
+
+import torch
+
+from infinirt_core.libraries.torch import compat
+from infinirt_core.libraries.torch.storages import Storage, Tensor
+from infinirt_core.libraries.torch.training.gradients import LeafReference, alias_of, leaves_at
+from infinirt_core.libraries.torch.training.interception import run_own_backward
+from infinirt_core.libraries.torch.training.nodes import Edge, Node, Subgraph, is_python
+from infinirt_core.plugin.errors import StateError
+
+# A leaf with up to so many uses gets each one's gradient apart, so that autograd adds them in its own order.
+_MOST_PARTS = 8
+_PLAIN = bool, int, float, str, type(None), type(...), slice, torch.dtype, torch.device, torch.Tensor
+
+
+def obstacle_in(node: Node) -> str:
+    """Why a node cannot serve one backward pass after another, if it cannot."""
+    if not is_python(node):
+        return ""
+    if compat.overwrites_saved_tensors(node):
+        return "its compiled backward pass overwrites what it saves; compile it in the graphed call"
+    odd = next((name for name, value in vars(node).items() if not _is_plain(value)), "")
+    return odd and f"{node.name()} keeps an object in `ctx.{odd}`"
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, (list, tuple, dict)):
+        return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, _PLAIN)
+
+
+class SavedTensors:
+    """Autograd's hooks for a capture. They check the versions from the latest replay, and not the capture's."""
+
+    def __init__(self) -> None:
+        self._packed: list[Tensor] = []
+        # Those of the program's that are saved, their storages, and their versions at the latest replay.
+        self._state: list[Callable[[], Tensor]] = []
+        self._storages: list[ref[Storage]] = []
+        self._versions: list[int] = []
+        self._places: dict[int, list[int]] = {}
+
+    def pack(self, tensor: Tensor) -> Tensor:
+        self._packed.append(packed := tensor.detach())
+        return packed
+
+    def unpack(self, packed: Tensor) -> Tensor:
+        for place in self._places.get(id(packed), ()):
+            if _version_of(self._state[place]()) != self._versions[place]:
+                raise RuntimeError(
+                    "one of the variables needed for gradient computation has been modified by an inplace "
+                    f"operation: a tensor of shape {tuple(packed.shape)}"
+                )
+        return packed
+
+    def finish(self, state: Sequence[Tensor], refer_to: Callable[[Tensor], Any]) -> None:
+        """Let go of the `state`'s memory, which the graph must not outlive."""
+        by_storage: dict[Storage, list[Tensor]] = {}
+        for tensor in state:
+            by_storage.setdefault(tensor.untyped_storage(), []).append(tensor)
+        places: dict[Storage, list[int]] = {}
+        for packed in self._packed:
+            if (storage := packed.untyped_storage()) in by_storage:
+                if storage not in places:
+                    places[storage] = [*range(len(self._state), len(self._state) + len(by_storage[storage]))]
+                    self._state += map(refer_to, by_storage[storage])
+                self._places[id(packed)], packed.data = places[storage], alias_of(packed)
+        self._storages = list(map(ref, places))
+
+    def note_replay(self) -> list[Any]:
+        """Return what keeps the saved memory alive."""
+        self._versions = self._now()
+        return [each() for each in self._storages]
+
+    def are_unchanged(self) -> bool:
+        return self._now() == self._versions
+
+    def _now(self) -> list[int]:
+        return [_version_of(each()) for each in self._state]
+
+
+def _version_of(tensor: Tensor | None) -> int:
+    return -1 if tensor is None else compat.version_of(tensor)  # type: ignore[no-any-return]
+
+
+class Derivative:
+    """A function from the gradients of `outputs` to one for each of `leaves`, in which a leaf may recur.
+
+    Those are the ones whose ids are `wanted`. It runs on the stream of the capture, which `lock` keeps from being captured again meanwhile.
+    """
+
+    def __init__(
+        self, outputs: list[Tensor], lock: AbstractContextManager[Any], wanted: Container[int]
+    ) -> None:
+        self.outputs, self.lock, self.__name__ = outputs, lock, "a backward pass"
+        graph = Subgraph(outputs)
+        self._distinct = [leaf for key, leaf in graph.leaves.items() if key in wanted]
+        self._contexts = [(each, dict(vars(each))) for each in graph.nodes if is_python(each)]
+        uses = Counter(id(each.leaf) for each in graph.edges if id(each.leaf) in wanted)
+        self._edges = [each for each in graph.edges if 1 < uses[id(each.leaf)] <= _MOST_PARTS]
+        parted = {id(each.leaf) for each in self._edges}
+        self._whole = [place for place, each in enumerate(self._distinct) if id(each) not in parted]
+        self.leaves = [self._distinct[each] for each in self._whole] + [each.leaf for each in self._edges]
+
+    def __call__(self, *gradients: Tensor | None) -> list[Tensor | None]:
+        parts: list[Tensor | None] = [None] * len(self._edges)
+        with self.lock:
+            hooks = [
+                edge.node.register_hook(partial(_take_part, parts, number, edge))
+                for number, edge in enumerate(self._edges)
+            ]
+            try:
+                found = self.of(gradients, self._distinct, False)
+            finally:
+                for hook in hooks:
+                    hook.remove()
+        return [found[each] for each in self._whole] + parts
+
+    def of(self, gradients: Sequence[Tensor | None], leaves: list[Tensor], makes_graph: bool) -> Any:
+        pairs = [pair for pair in zip(self.outputs, gradients, strict=True) if pair[1] is not None]
+        for node, attributes in self._contexts:
+            vars(node).update({name: _copied(each) for name, each in attributes.items()})
+        return run_own_backward(*zip(*pairs, strict=True), True, makes_graph, tuple(leaves))
+
+
+def _copied(value: Any) -> Any:
+    return copy(value) if isinstance(value, (list, dict)) else value
+
+
+def _take_part(parts: list[Any], number: int, edge: Edge, gradients: Any, given: object) -> tuple[Any, ...]:
+    parts[number] = gradients[edge.place]
+    return (*gradients[: edge.place], None, *gradients[edge.place + 1 :])
+
+
+class _Replayed(torch.autograd.Function):  # type: ignore[misc]
+    """Its inputs are the program's tensors that stand for a derivative's leaves."""
+
+    @staticmethod
+    def forward(ctx: Any, call: tuple[Any, ...], *inputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.history, ctx.derivative, ctx.replay, ctx.storages, outputs = call
+        ctx.inputs = inputs
+        ctx.save_for_backward(ctx.history.lease)
+        ctx.set_materialize_grads(False)
+        return tuple([each.detach() for each in outputs])
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        _ = ctx.saved_tensors  # It raises if an earlier pass has let go of them.
+        inputs, storages = ctx.inputs, ctx.storages
+        if not compat.keeps_graph():
+            ctx.inputs = ctx.storages = None
+        if all([each is None for each in gradients]):
+            return (None,) * (1 + len(inputs))
+        if torch.is_grad_enabled():
+            return None, *_differentiable(ctx, gradients, inputs, storages)
+        return None, *(ctx.replay if ctx.history.saved.are_unchanged() else ctx.derivative)(*gradients)
+
+
+def _differentiable(
+    ctx: Any, gradients: Sequence[Any], inputs: Sequence[Tensor], storages: Any
+) -> list[Tensor | None]:
+    """For a pass with `create_graph`. Later calls are plain ones."""
+    history, derivative = ctx.history, ctx.derivative
+    history.is_differentiated_twice = True
+    given = [None if each is None else each.detach().requires_grad_(each.requires_grad) for each in gradients]
+    real = dict(zip(map(id, (*derivative.leaves, *given)), (*inputs, *gradients), strict=True))
+    leaves = list({id(each): each for each in derivative.leaves}.values())
+    with derivative.lock:
+        found = dict(zip(map(id, leaves), derivative.of(given, leaves, True), strict=True))
+    results = [found.pop(id(each), None) for each in derivative.leaves]
+    live = [place for place, each in enumerate(results) if each is not None and each.requires_grad]
+    if live:
+        # A view gives a node to a gradient that is itself a leaf.
+        second = Derivative([results[each].view_as(results[each]) for each in live], derivative.lock, real)
+        call = history, second, second, storages, second.outputs
+        outputs = _Replayed.apply(call, *[real[id(each)] for each in second.leaves])
+        for place, output in zip(live, outputs, strict=True):
+            results[place] = output
+    return results
+
+
+class History:
+    """That of one graph's results."""
+
+    def __init__(self, saved: SavedTensors) -> None:
+        self.saved, self.is_differentiated_twice = saved, False
+        # Autograd holds this for as long as it would hold the saved tensors.
+        self.lease = torch.empty(0, device="cpu")
+        self._parts: list[tuple[list[int], Derivative, Any, list[LeafReference]]] = []
+
+    def add(
+        self, places: list[int], derivative: Derivative, graph: Any, references: dict[int, LeafReference]
+    ) -> None:
+        """`places` are those of the derivative's outputs among the results. `references` are by a leaf's id."""
+        inputs = [references[id(each)] for each in derivative.leaves]
+        self._parts.append((places, derivative, graph(derivative), inputs))
+
+    def __call__(self, arrays: Sequence[Tensor]) -> str:
+        """A `Condition`."""
+        if self.is_differentiated_twice:
+            return TWICE
+        return BUSY if compat.owner_count(self.lease) > 1 else ""
+
+    def attach(self, outputs: list[Any], arrays: Sequence[Tensor]) -> None:
+        storages = self.saved.note_replay()
+        with nullcontext() if torch.is_grad_enabled() else torch.enable_grad():
+            for places, derivative, replay, references in self._parts:
+                call = self, derivative, replay, storages, [outputs[each] for each in places]
+                attached = _Replayed.apply(call, *leaves_at(references, arrays))
+                for place, output in zip(places, attached, strict=True):
+                    outputs[place] = output
+
+
+TWICE = "its backward pass is differentiated again; graph the whole step"
+BUSY = "its graphs hold the activations of earlier calls, whose backward passes have not run"
+
+
+class Spent(torch.autograd.Function):  # type: ignore[misc]
+    """For a result that the call itself has differentiated."""
+
+    @staticmethod
+    def forward(ctx: Any, result: Tensor) -> Tensor:
+        return result.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        raise StateError("Trying to backward through the graph a second time: the graphed call has done so")

@@ -1,0 +1,1 @@
+# Compiled as it stands, since each replay runs it for every weight.

@@ -1,0 +1,291 @@
+# cython: annotation_typing=False, binding=True
+"""Follows `.grad`, which autograd sets unseen, and leaves it after a replay as a plain call would.
+
+A graph lends the program the very memory in which it has computed the gradients. The next replay in that pool
+overwrites it, so any gradient that the program still has then is moved out first. From then on, the graph
+gives copies.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+from weakref import WeakKeyDictionary, ref
+
+import torch
+
+from infinirt_core.libraries.torch import compat
+from infinirt_core.libraries.torch.capture.outlines import NoOutline, layout_of
+from infinirt_core.libraries.torch.storages import Storage, Tensor, is_dense, tensor_count
+from infinirt_core.plugin.errors import StateError, Uncapturable
+
+LeafReference: TypeAlias = "int | Callable[[], Tensor | None]"
+"""An argument's place, or a weak reference."""
+
+
+def leaves_at(references: Sequence[LeafReference], arrays: Sequence[Tensor]) -> list[Tensor]:
+    return [arrays[each] if isinstance(each, int) else each() for each in references]
+
+
+def _memory_of(gradient: Tensor) -> object:
+    return is_dense(gradient) and (gradient.data_ptr(), gradient.stride(), gradient.requires_grad)
+
+
+def alias_of(tensor: Tensor) -> Tensor:
+    """The same memory, through a storage that does not own it."""
+    storage = tensor.untyped_storage()
+    return layout_of(tensor).over(compat.storage_at(storage.data_ptr(), storage.device, storage.nbytes()))
+
+
+def placeholder_for(leaf: Tensor) -> Tensor:
+    """It stands for a gradient that the function drops unread."""
+    return torch.zeros((), dtype=leaf.dtype, device=leaf.device).expand(leaf.shape)
+
+
+@dataclass(slots=True)
+class Incoming:
+    """A leaf's gradient as a run found it. One that `is_dropped` goes before anything can change the path."""
+
+    leaf: Tensor
+    reference: LeafReference
+    name: str
+    gradient: Any
+    storage: Any
+    memory: object
+    is_used: bool = False
+    is_dropped: bool = False
+
+
+class GradientLog:
+    """`incoming` has each leaf that a run has come to, by its id. It holds their gradients weakly."""
+
+    def __init__(self) -> None:
+        self.incoming: dict[int, Incoming] = {}
+        self._by_address: dict[int, list[Incoming]] = {}
+        self._has_branched = False
+
+    def touch(self, leaf: Tensor, reference: LeafReference, name: str) -> None:
+        gradient, found = leaf.grad, Incoming(leaf, reference, name, None, None, None)
+        self.incoming[id(leaf)] = found
+        if gradient is not None:
+            found.gradient, found.memory = ref(gradient), _memory_of(gradient)
+            if found.memory:
+                found.storage = ref(gradient.untyped_storage())
+                self._by_address.setdefault(gradient.untyped_storage().data_ptr(), []).append(found)
+
+    def note_uses(self, tensors: Sequence[Tensor]) -> None:
+        for tensor in tensors if self._by_address else ():
+            if is_dense(tensor):
+                for found in self._by_address.get((storage := tensor.untyped_storage()).data_ptr(), ()):
+                    found.is_used |= found.storage() is storage
+
+    def note_branch(self) -> None:
+        """The call ends, or its path may now depend on values."""
+        for found in () if self._has_branched else self.incoming.values():
+            found.is_dropped = found.gradient is not None and found.gradient() is None
+        self._has_branched = True
+
+    def dropped(self) -> list[LeafReference]:
+        return [each.reference for each in self.incoming.values() if each.is_dropped and not each.is_used]
+
+    def current(self) -> list[Tensor | None]:
+        return [each.leaf.grad for each in self.incoming.values()]
+
+    def has_new_ones(self) -> bool:
+        return any([_is_replaced(each) and each.leaf.grad is not None for each in self.incoming.values()])
+
+
+def _is_replaced(found: Incoming) -> bool:
+    now = found.leaf.grad
+    return now is not None if found.gradient is None else now is None or now is not found.gradient()
+
+
+class ExpectedGradients:
+    """A `Condition`. `by_address` also holds the gradients that the graph uses to their memory."""
+
+    def __init__(self, log: GradientLog, by_address: bool) -> None:
+        found = list(log.incoming.values())
+        self._references, self._names = [each.reference for each in found], [each.name for each in found]
+        self._expected = [
+            None if each.gradient is None else (by_address and each.is_used and each.memory) or True
+            for each in found
+        ]
+
+    def __call__(self, arrays: Sequence[Tensor]) -> str:
+        place = 0
+        for leaf in leaves_at(self._references, arrays):
+            gradient, expected = None if leaf is None else leaf.grad, self._expected[place]
+            if (gradient is None) is not (expected is None):
+                was, now = ("None", "a tensor") if expected is None else ("a tensor", "None")
+                return f"`{self._names[place]}.grad` is {now}, and was {was}"
+            if type(expected) is tuple and _memory_of(gradient) != expected:
+                return f"`{self._names[place]}.grad` is another tensor; use zero_grad(set_to_none=False)"
+            place += 1
+        return ""
+
+
+class Lender:
+    """That of the graphs which share a pool. `buffers` are those that copies go to, by their leaf's id."""
+
+    def __init__(self) -> None:
+        self.buffers: dict[int, Tensor] = {}
+        # Each storage on loan, with the number of tensors that its graph has on it; and that graph's part.
+        self.lent: list[tuple[ref[Storage], int]] = []
+        self.owner: Callable[[], Gradients | None] = lambda: None
+
+    def take_back(self) -> None:
+        owner, moved = self.owner(), False
+        for reference, count in self.lent:
+            if (storage := reference()) is not None and tensor_count(storage) > (count if owner else 0):
+                move_out(storage)
+                moved = True
+        self.lent = []
+        if moved and owner is not None:
+            owner.give_copies()
+
+
+_lenders: WeakKeyDictionary[object, Lender] = WeakKeyDictionary()
+
+
+def lender_for(pool: object) -> Lender:
+    return _lenders.setdefault(pool, Lender())
+
+
+def disown(storage: Storage, pool: object) -> None:
+    """Give a block back to its pool, for other graphs' captures. The storage still points at it."""
+    compat.free_in_place(compat.identity_of(storage))
+    storage.pool = pool
+
+
+def move_out(storage: Storage) -> None:
+    storage.resize_(storage.nbytes())  # This copies it to a new block.
+    del storage.pool
+
+
+@dataclass(slots=True)
+class _Left:
+    """A gradient that the graph has made. `source` is always in its memory, and `lent` until it is moved."""
+
+    source: Tensor
+    lent: Tensor | None
+
+
+class Gradients:
+    """What one graph's replays do to `.grad`. The capture fills it, with `note_stage` and `finish`."""
+
+    def __init__(self, log: GradientLog, lender: Lender) -> None:
+        self._log, self._lender = log, lender
+        # For each eager function and then for the end: each changed leaf's place, with its gradient or None.
+        self._stages: list[list[tuple[int, Any]]] = []
+        self._leaves: list[Tensor] = []
+
+    def note_stage(self) -> int:
+        """Return the number of the eager function that is about to be called."""
+        found = enumerate(self._log.incoming.values())
+        earlier = {place for stage in self._stages[-1:] for place, _ in stage}
+        self._stages.append(
+            [(place, each.leaf.grad) for place, each in found if place in earlier or _is_replaced(each)]
+        )
+        return len(self._stages) - 1
+
+    def finish(self, dropped: list[Any], is_temporary: Callable[[int], bool], pool: object) -> list[Storage]:
+        """Return the storages of the gradients that the graph makes. `note_stage` has seen the call's end."""
+        found = list(self._log.incoming.values())
+        self._references, self._dropped = [each.reference for each in found], dropped
+        made: dict[int, _Left] = {}
+        for place, gradient in [pair for stage in self._stages for pair in stage if pair[1] is not None]:
+            try:
+                if gradient.requires_grad or not (
+                    is_temporary(gradient.untyped_storage().data_ptr()) or not gradient.numel()
+                ):
+                    raise NoOutline
+                made.setdefault(id(gradient), _Left(alias_of(gradient), gradient.detach()))
+            except NoOutline:
+                raise Uncapturable(f"it sets `{found[place].name}.grad` to no new, plain tensor") from None
+        self._stages = [
+            [(place, None if each is None else made[id(each)]) for place, each in stage]
+            for stage in self._stages
+        ]
+        final = {id(left) for _, left in self._stages[-1]}
+        for left in made.values():
+            left.lent = left.lent if id(left) in final else None
+        counts = Counter(
+            [
+                each.lent.untyped_storage()
+                for each in made.values()
+                if each.lent is not None and each.lent.numel()
+            ]
+        )
+        for storage in counts:
+            disown(storage, pool)
+        self._loan, self._log = [(ref(each), count) for each, count in counts.items()], None  # type: ignore[assignment]
+        return list(counts)
+
+    def before_launch(self, arrays: Sequence[Tensor]) -> None:
+        self._leaves = leaves_at(self._references, arrays)
+        for leaf in leaves_at(self._dropped, arrays):
+            leaf.grad = None
+        if self._references:
+            self._lender.take_back()
+        self._arrays, self._before = arrays, [leaf.grad for leaf in self._leaves] if self._stages[1:] else []
+
+    @contextmanager
+    def shown_to(self, stage: int, name: str) -> Iterator[None]:
+        """A block round an eager function, in which the leaves have the graph's gradients."""
+        leaves, made = self._leaves, [each for _, each in self._stages[stage] if each is not None]
+        for place, left in self._stages[stage]:
+            leaves[place].grad = None if left is None else left.source.detach()
+        before = [id(leaf.grad) for leaf in leaves]
+        yield
+        is_kept = any([tensor_count(each.source.untyped_storage()) > 2 for each in made])
+        if is_kept or before != [id(leaf.grad) for leaf in leaves]:
+            raise StateError(
+                f"{name} has {'kept' if is_kept else 'replaced'} a gradient, unlike in its warm-up"
+            )
+
+    def after_launch(self) -> None:
+        leaves, buffers, copies, sources = self._leaves, self._lender.buffers, [], []
+        self._leaves, self._before, self._arrays = [], [], ()
+        for place, left in self._stages[-1]:
+            leaf = leaves[place]
+            if left is None or left.lent is not None:
+                leaf.grad = None if left is None else left.lent.detach()
+                continue
+            leaf.grad, buffer, source = None, buffers.get(id(leaf)), left.source
+            if buffer is None or tensor_count(buffer.untyped_storage()) > 1 or not _is_like(buffer, source):
+                buffer = torch.empty_like(source)
+                if not isinstance(self._references[place], int):
+                    buffers[id(leaf)] = buffer
+            copies.append(buffer)
+            sources.append(source)
+            leaf.grad = buffer.detach()
+        if copies:
+            compat.copy_each(copies, sources)
+        if self._loan:
+            self._lender.lent, self._lender.owner = self._loan, ref(self)
+
+    def give_copies(self) -> None:
+        """For those of its gradients that have been moved. Their new memory takes the next copies."""
+        for place, left in self._stages[-1]:
+            if left is not None and left.lent is not None and left.lent.data_ptr() != left.source.data_ptr():
+                if not isinstance(reference := self._references[place], int):
+                    self._lender.buffers[id(reference())] = left.lent
+                left.lent = None
+        self._loan = [each for each in self._loan if hasattr(each[0](), "pool")]
+
+    def abandon(self, is_resumed: bool) -> None:
+        """A replay has stopped. One that `is_resumed` starts again, and any other leaves what it has shown."""
+        for leaf, before in zip(self._leaves, self._before, strict=False):
+            if leaf.grad is not before:
+                leaf.grad = before if is_resumed else None if leaf.grad is None else leaf.grad.clone()
+        for leaf in leaves_at(self._dropped, self._arrays) if is_resumed else ():
+            leaf.grad = placeholder_for(leaf)
+        self._leaves, self._before, self._arrays = [], [], ()
+
+
+def _is_like(buffer: Tensor, source: Tensor) -> bool:
+    layouts = [(each.dtype, each.device, each.shape, each.stride()) for each in (buffer, source)]
+    return layouts[0] == layouts[1]
