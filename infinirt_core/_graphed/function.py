@@ -324,9 +324,11 @@ def _graph_submodule(pool: GraphPool, function: Callable[..., Any]) -> Graphed:
     return made
 
 
-def _graph_part(parts: WeakSet[Graphed], pool: GraphPool, function: Callable[..., Any]) -> Graphed:
+def _graph_part(
+    parts: WeakSet[Graphed], pool: GraphPool, function: Callable[..., Any], reuse_outputs: bool
+) -> Graphed:
     parts.add(made := _graph_submodule(pool, function))
-    made._engine.graph_submodule = None
+    made._engine.graph_submodule, made._engine.options.reuse_outputs = None, reuse_outputs
     return made
 
 

@@ -214,7 +214,7 @@ class Run:
     The function gets `arguments`, which in a capture are other views of the inputs. `arrays_in` lists those of
     its result. After `watch_attributes(callback)`, that gets an array, the name of a reported attribute that
     is about to be used, and whether it is to be written. It returns true if the library follows that use.
-    `graph_part(function)` makes a `Graphed` that shares this function's pool, and counts in its `stats`.
+    `graph_part(function, reuse_outputs)` makes a `Graphed` with this function's pool, which counts in its `stats`.
     A second warm-up has the `earlier_answers` of the first, and is followed by a capture only if it gives those.
     """
 

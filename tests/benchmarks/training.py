@@ -41,7 +41,7 @@ class Loop:
             self.model = getattr(trained_models, task)().train()
             batches = [self.model.batch(scale) for _ in range(3)]
         options = {} if is_default else {"fused": True, "capturable": True}
-        optimizers = [
+        self.optimizers = optimizers = [
             torch.optim.AdamW(each.parameters(), 1e-4, **options) for each in self.model.trained_apart()
         ]
         schedule = partial(torch.optim.lr_scheduler.CosineAnnealingLR, T_max=1000)
@@ -166,10 +166,10 @@ def compare(
     name, peer_name, make_peer, make_ours, make_plain, count=CHECKED_STEPS, target=None, has_memory=False
 ):
     """The peer is also timed before ours exists, and counts at its best."""
-    import torch
-
-    torch.set_float32_matmul_precision("high")
     with beside_others():
+        import torch
+
+        torch.set_float32_matmul_precision("high")
         (peer, _), theirs = with_peak(lambda: ((loop := make_peer()), loop.run(5)))
     with alone():
         before = race({peer_name: peer.run}, ROUNDS, STEPS)[peer_name]

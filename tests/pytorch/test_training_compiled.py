@@ -29,10 +29,11 @@ def train(place, prepare, wrap=lambda step: step):
 
 
 @pytest.mark.parametrize("how", ["the backend", "the module", "the step"])
-def test_a_compiled_model_trains_as_under_inductor(cuda, how):
+def test_a_compiled_model_trains_as_under_inductor(cuda, how, monkeypatch):
+    monkeypatch.setattr("torch._inductor.config.deterministic", True)  # No reduction is chosen by timing.
     expected = train(cuda, torch.compile)[0]
     if how == "the backend":
-        found, *_ = train(cuda, lambda model: torch.compile(model, backend="infinirt"))
+        found, _fast, _ = train(cuda, lambda model: torch.compile(model, backend="infinirt"))
         stats = backend.stats()
     elif how == "the module":
         found, fast, _ = train(cuda, lambda model: rt.graphed(torch.compile(model)))
@@ -40,7 +41,7 @@ def test_a_compiled_model_trains_as_under_inductor(cuda, how):
     else:
         found, _, step = train(cuda, torch.compile, rt.graphed)
         stats = step.stats()
-    assert have_same_bits(found, expected)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
     assert stats.replays >= (STEPS - 3) * (1 if how == "the step" else 2) - 2, stats
 
 

@@ -79,8 +79,9 @@ _originals = cython.declare(dict, originals)
 # From Python 3.12 the interpreter tells of each change to a watched dict. Dicts that collide share a counter.
 _changes = cython.declare(cython.p_size_t, cython.cast(cython.p_size_t, zeroed(COUNTERS, 8)))
 _change_count = cython.declare(cython.size_t, 1)
-# The place of a word that never holds.
+# The place of a word that never holds. Its content is 1, or this, or a `Read` that is made again alone.
 _zero = cython.declare(cython.size_t, 0)
+_ASK_OWNER = cython.declare(cython.size_t, 2)
 
 
 @cython.cfunc
@@ -259,7 +260,10 @@ class Node:
         if type(value) is not self.cls or (self.layout is not None and not self.has_layout(value)):
             return Verdict.FAILS
         for read in self.reads:
-            if read.via >= Via.GETTER:
+            if _are_plain_items(value, read):
+                if not _gives_the_same(read, value):
+                    return Verdict.FAILS
+            elif read.via >= Via.GETTER:
                 late.append(read)
                 late.append(value)
             elif cython.cast(cython.p_void, found := fetch(value, read.via, read.key)) != read.last:
@@ -283,6 +287,8 @@ class Node:
         if self.is_pinned and self.is_weak:
             is_owned: cython.bint = type(self.holder) is Owned
             count = _note(words, count, cython.NULL if is_owned else referent_place(self.holder))
+            if is_owned:
+                words[count - 1].content = _ASK_OWNER
         if _watcher < 0 or not (self.cls is dict or self.cls is _OrderedDict):  # A watcher sees these go.
             count = _note(words, count, class_place(value))
         if is_dict and _watcher >= 0:
@@ -295,8 +301,10 @@ class Node:
             if isinstance(value, list):
                 count = _note(words, count, items_place(value))
         for read in self.reads:
-            if not (is_dict and read.via <= Via.CALLABLES):
+            if not (is_dict and (read.via <= Via.CALLABLES or _are_plain_items(value, read))):
                 count = _note(words, count, _place_of(value, read))
+                if read.via == Via.MEMBER and words[count - 1].place == cython.address(_zero):
+                    words[count - 1].content = cython.cast(cython.size_t, cython.cast(cython.p_void, read))
         return count
 
 
@@ -404,6 +412,23 @@ def _has_layout(check: cython.pointer[ArrayCheck]) -> cython.bint:
 
 
 @cython.cfunc
+@cython.inline
+def _are_plain_items(owner: object, read: Read) -> cython.bint:
+    """A dict's word shows any change to them, though not to the order of an `OrderedDict`."""
+    return read.via == Via.ITEMS and isinstance(owner, dict) and not isinstance(owner, _OrderedDict)  # type: ignore[arg-type]
+
+
+@cython.cfunc
+def _holds_alone(node: Node, content: cython.size_t) -> cython.bint:
+    """Each weight has a few words that no memory holds. This spares it the check of its whole node."""
+    if content <= _ASK_OWNER:
+        return content == _ASK_OWNER and cython.cast(cython.p_void, found := node.held()) == node.bound
+    read: Read = cython.cast(Read, cython.cast(cython.p_void, content))
+    found = _fetch_or_absent(cython.cast(object, node.bound), Via.MEMBER, read.key)
+    return cython.cast(cython.p_void, found) == read.last  # type: ignore[no-any-return]
+
+
+@cython.cfunc
 def _gives_the_same(read: Read, owner: object) -> cython.bint:
     found = fetch(owner, read.via, read.key)
     if read.via == Via.FINGERPRINT:
@@ -475,6 +500,8 @@ class Guard:
                 if words[place].place[0] == words[place].content or place < checked:
                     continue
                 node = cython.cast(Node, self.owners[place])
+                if words[place].place == cython.address(_zero) and _holds_alone(node, words[place].content):
+                    continue
                 if node.is_pinned and id_of(node.held()) != cython.cast(cython.size_t, node.bound):
                     return Verdict.FAILS
                 verdict: Verdict = node.recheck(cython.cast(object, node.bound), late)

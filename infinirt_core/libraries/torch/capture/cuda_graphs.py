@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 
 from infinirt_core.libraries.torch import compat
-from infinirt_core.plugin import NativeGraph
+from infinirt_core.plugin import LEGACY_STREAM, NativeGraph
 from infinirt_core.plugin.arrays import Backend
 from infinirt_core.plugin.errors import ArgumentError, UnsupportedError
 
@@ -117,5 +117,6 @@ class HostingGraph:
             self._callers.wait_stream(self._stream)
 
     def prepare_replay(self, stream: int) -> None:
-        with on_stream(stream, self._device):
+        is_current = (compat.raw_stream(self._device.index) or LEGACY_STREAM) == (stream or LEGACY_STREAM)
+        with nullcontext() if is_current and not compat.mode_count() else on_stream(stream, self._device):
             self._graph.replay()

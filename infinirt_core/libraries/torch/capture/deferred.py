@@ -94,6 +94,7 @@ def _deferred_item(original: Any) -> Any:
         with compat.without_modes():
             kept = watch.upload_once(partial(torch.empty_like, tensor))
         kept.copy_(tensor.detach())
+        watch.seen.discard(kept.untyped_storage())  # The program does not get it.
         return Number(
             partial(original, kept),
             float if tensor.is_floating_point() else int,

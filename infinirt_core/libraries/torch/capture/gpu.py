@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from infinirt_core import Error, GraphPool, Stream
+from infinirt_core import Error, Stream
 from infinirt_core.libraries.torch import compat
 from infinirt_core.libraries.torch.accelerator import accelerator
 from infinirt_core.libraries.torch.arrays import watches
@@ -28,8 +28,6 @@ from infinirt_core.libraries.torch.capture.watch import fit_for_capture
 from infinirt_core.libraries.torch.state import MOST_COMPARED_BYTES
 from infinirt_core.libraries.torch.storages import Tensor, host_tensor_count, span_of
 from infinirt_core.libraries.torch.training.capturing import clear_the_way
-from infinirt_core.libraries.torch.training.following import TrainingNotes
-from infinirt_core.libraries.torch.training.gradients import lender_for
 from infinirt_core.plugin.arrays import Backend, Captured, EagerCall, LibraryWork, Run, WarmUp
 from infinirt_core.plugin.errors import Uncapturable
 from infinirt_core.plugin.patching import replacing
@@ -109,7 +107,7 @@ class Gpu:
         clear_the_way(run, warm_up.notes.training)
         lane, recorder = lane_for(self._backend, self.place, run.pool), _FunctionRecorder(warm_up.notes, run)
         with holding_back_device_waits(), lane.lock, fit_for_capture(), recorder.recording_events_again():
-            recorder.sharers = sharers = _sharers_for(run, warm_up.notes.training)
+            recorder.sharers = sharers = warm_up.notes.training.sharers or run.pool
             if run.room or (sharers is not run.pool and warm_up.nbytes > _WORTH_EMPTYING):
                 torch.cuda.empty_cache()  # The pool that has been outgrown, or the warm-up's activations.
             with on_stream(lane.stream.handle, self.place):
@@ -140,13 +138,6 @@ class Gpu:
         )
         captured.kept = recorder.kept
         return result, captured
-
-
-def _sharers_for(run: Run, notes: TrainingNotes) -> object:
-    """Saved activations outlast a replay, so no other graph has their pool. Only those that know share a loan's."""
-    if notes.has_history:
-        return GraphPool()
-    return lender_for(run.pool) if notes.sets_gradients else run.pool
 
 
 class OwnGraphsGpu(Gpu):

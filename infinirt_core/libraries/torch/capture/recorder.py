@@ -294,6 +294,8 @@ class Recorder(Watch):
         for size in self._foreseen[index].temporaries:
             storage = torch.UntypedStorage(size, device=self.device)
             self._held.hold(storage, storage.data_ptr(), size, bit_of(index))
+        if not index:
+            self._held.reserve(self._foreseen[1:])
         if index + 1 < len(self._foreseen):
             self._held.release_for(self._foreseen[index + 1], index + 1)
 

@@ -1,6 +1,6 @@
 cimport cython
 
-cdef Py_ssize_t _ROUNDING, _LARGEST_SMALL, _TINY, _TINY_REST, _MOST_CANDIDATES, _MOST_BITS
+cdef Py_ssize_t _ROUNDING, _LARGEST_SMALL, _TINY, _TINY_REST, _MOST_CANDIDATES, _MOST_RESERVED, _MOST_BITS
 cdef tuple _BUDGETS
 
 
@@ -15,7 +15,7 @@ cdef class HeldBlocks:
     cdef object _device
     cdef dict _untaken, _by_size
     cdef tuple _by_class, _budgets
-    cdef list _held
+    cdef list _held, _unused
 
     @cython.locals(size=Py_ssize_t, is_large=bint, blocks=dict, block=_Block)
     cpdef hold(self, storage, address, Py_ssize_t nbytes, users)

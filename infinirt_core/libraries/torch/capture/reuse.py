@@ -9,6 +9,7 @@ that has been unused longest goes, since memory is then worth more than the edge
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -24,7 +25,7 @@ _BUDGETS = (4 << 20, 8 << 20)
 # Kernels that prepare an operation, such as a fill of its counters, need only tiny blocks, and can run early
 # if no recent operation has used those.
 _TINY, _TINY_REST = 16 << 10, 64
-_MOST_CANDIDATES = 24
+_MOST_CANDIDATES, _MOST_RESERVED = 24, 1024
 _MOST_BITS = 1 << 14
 _ONE = 1  # As a Python integer, which does not overflow.
 
@@ -52,12 +53,19 @@ class HeldBlocks:
 
     def __init__(self, device: Any, spare_bytes: int) -> None:
         """Each class of sizes may hold `spare_bytes` beyond its usual budget."""
+        self._unused: list[Storage] = []
         self._device, self._budgets = device, tuple([each + spare_bytes for each in _BUDGETS])
         # The size and the users of blocks that were let go for an operation, which then got another.
         self._untaken: dict[int, tuple[int, int]] = {}
         self._by_class: tuple[dict[int, _Block], ...] = {}, {}
         self._by_size: dict[int, dict[int, _Block]] = {}
         self._held = [0, 0]
+
+    def reserve(self, operations: Sequence[Foreseen]) -> None:
+        """Take a block for each of the smallest allocations, which would otherwise fit in any hole."""
+        count = sum([size <= _ROUNDING for each in operations for size in each.sizes])
+        blocks = [torch.UntypedStorage(1, device=self._device) for _ in range(min(count, _MOST_RESERVED))]
+        self._unused = blocks[::-1]
 
     def hold(self, storage: Storage, address: int, nbytes: int, users: int) -> None:
         """`users` has a bit for each operation that is to count as a user."""
@@ -78,6 +86,9 @@ class HeldBlocks:
     def release_for(self, foreseen: Foreseen, index: int) -> None:
         """Let go of a block for each that the operation with this index will ask for."""
         sizes = [_rounded(each) for each in foreseen.sizes]
+        while _ROUNDING in sizes and self._unused:
+            sizes.remove(_ROUNDING)
+            self._unused.pop()
         if any([users & foreseen.ancestors != users for _, users in self._untaken.values()]):
             for size in sizes:
                 self._fill_holes(size, foreseen.ancestors)

@@ -30,6 +30,7 @@ _HIDDEN_STATE = (
     "geqrf",
     "ormqr",
 )
+_STATELESS = re.compile(r"norm$|^_thnn_fused_")
 _COLLECTIVE_NAMESPACES = ("c10d", "_c10d_functional", "_dtensor", "symm_mem")
 # The operations of these are PyTorch's own, and keep to the current stream.
 _OWN_NAMESPACES = ("aten", "prims", "inductor", "higher_order", *_COLLECTIVE_NAMESPACES)
@@ -47,6 +48,8 @@ _SOLVER = re.compile(
 _PARTS_OF_RULED = {"_euclidean_dist", "_cdist_forward", "_trilinear"}
 _RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu", "_cudnn_rnn"}
 _FUSED_STEPS = {"_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_"}
+# Their last argument says which gradients to compute, and the input's has kernels of its own.
+_MASKED_DERIVATIVES = {"convolution_backward", "native_layer_norm_backward", "_fused_rms_norm_backward"}
 _UPLOADS = {"_to_copy", "to", "type_as", "copy_", "index", "index_put", "index_put_", "_index_put_impl_"}
 # Normalisations and rrelu write these in training, and their schemas do not all say so.
 _WRITTEN_IN_TRAINING = {"running_mean", "running_var", "noise"}
@@ -98,6 +101,7 @@ class Schema:
         self.is_pointwise = torch.Tag.pointwise in tags
         self.is_fused_step = self.name in _FUSED_STEPS
         self.is_listwise = self.is_fused_step or (self.name.startswith("_foreach_") and name != "_foreach_mm")
+        self.has_parts = self.is_listwise or self.name in _MASKED_DERIVATIVES
         self.may_upload = self.name in _UPLOADS
         self.may_call_blas = not (
             self.is_pointwise or self.is_listwise or self.may_upload or self.name in _WITHOUT_BLAS
@@ -116,7 +120,7 @@ class Schema:
         self.opaque = ""
         if not self.is_aten:
             self.opaque = "it is not one of ATen's operations, so its schema may not tell all"
-        elif any(word in name for word in _HIDDEN_STATE) and not name.endswith("norm"):
+        elif any(word in name for word in _HIDDEN_STATE) and not _STATELESS.search(name):
             self.opaque = "its library keeps state of its own"
 
     def argument(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], absent: Any = None) -> Any:

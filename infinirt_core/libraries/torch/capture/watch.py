@@ -20,9 +20,9 @@ from infinirt_core.libraries.torch.accelerator import accelerator
 from infinirt_core.libraries.torch.arrays import watches
 from infinirt_core.libraries.torch.capture.data_guards import DataGuards
 from infinirt_core.libraries.torch.capture.fft_plans import may_evict
-from infinirt_core.libraries.torch.capture.listwise import parts_of
 from infinirt_core.libraries.torch.capture.mode import DispatchMode
 from infinirt_core.libraries.torch.capture.schemas import Schema, schema_of
+from infinirt_core.libraries.torch.capture.splitting import in_parts
 from infinirt_core.libraries.torch.capture.streams import Events
 from infinirt_core.libraries.torch.storages import Storage, Tensor, is_dense, replaced, span_of, tensors_in
 from infinirt_core.plugin.arrays import COLLECTIVE, READ, WRITE, EagerCall
@@ -349,13 +349,10 @@ class Watch(DispatchMode):
         return self._on_device(op, schema, args, kwargs, tensors_in(args))
 
     def _on_device(self, op: Any, schema: Schema, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
-        if (
-            schema.is_listwise
-            and self.follows_host
-            and (parts := parts_of(args, kwargs, schema.is_fused_step))
-        ):
-            results = [self.dispatch(op, (), each, kwargs) for each in parts]
-            return None if results[0] is None else [each for result in results for each in result]
+        if schema.has_parts and self.follows_host:
+            result = in_parts(schema, args, kwargs, partial(self._dispatch_part, op, kwargs))
+            if result is not NotImplemented:
+                return result
         operation = _operation(op, schema, args, kwargs, tensors)
         if self.follows_host and self.device != _CPU:
             self.take_values([each for each in tensors if each.is_cpu])
@@ -375,6 +372,9 @@ class Watch(DispatchMode):
         if self.data_guards is not None:
             self.data_guards.note(op, operation, args, kwargs, result)
         return result
+
+    def _dispatch_part(self, op: Any, kwargs: Any, args: Any) -> Any:
+        return self.dispatch(op, (), args, kwargs)
 
     def _interrupted(self, operation: Operation, what: str) -> Any:
         if operation.draws or operation.only_writes or not (operation.schema and operation.schema.is_aten):

@@ -11,15 +11,17 @@ from collections.abc import Callable, Container, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from copy import copy
 from functools import partial
+from operator import gt, is_
 from typing import Any
 from weakref import ref
 
 import torch
 
+from infinirt_core import GraphPool
 from infinirt_core.libraries.torch import compat
 from infinirt_core.libraries.torch.storages import Storage, Tensor
 from infinirt_core.libraries.torch.training.gradients import LeafReference, alias_of, leaves_at
-from infinirt_core.libraries.torch.training.interception import run_own_backward
+from infinirt_core.libraries.torch.training.interception import run_own_backward, training_watch
 from infinirt_core.libraries.torch.training.nodes import Edge, Node, Subgraph, is_python
 from infinirt_core.plugin.errors import StateError
 
@@ -147,6 +149,42 @@ def _take_part(parts: list[Any], number: int, edge: Edge, gradients: Any, given:
     return (*gradients[: edge.place], None, *gradients[edge.place + 1 :])
 
 
+class GraphedDerivative:
+    """One graph gives its very results, which become `.grad`. While any is still in use, another gives copies."""
+
+    def __init__(self, derivative: Derivative, graph: Callable[..., Any]) -> None:
+        self._lending = graph(_WithOwnPool(derivative), True)
+        self._copying, self._lock = graph(derivative, False), derivative.lock
+        # The results that were lent last, their storages' addresses, and how many owners each had before.
+        self._lent: list[Tensor] = []
+        self._storages: list[int] = []
+        self._counts: list[int] = []
+
+    def __call__(self, *gradients: Tensor | None) -> list[Tensor | None]:
+        with self._lock:
+            if any(map(gt, map(compat.storage_use_count, self._storages), self._counts)):
+                return self._copying(*gradients)  # type: ignore[no-any-return]
+            results = self._lending(*gradients)
+            lent = [each for each in results if each is not None and each.layout is torch.strided]
+            if len(lent) != len(self._lent) or not all(map(is_, lent, self._lent)):
+                self._storages = [compat.identity_of(each.untyped_storage()) for each in lent]
+            self._lent, self._counts = lent, list(map(compat.storage_use_count, self._storages))
+            # Autograd copies a gradient that has another owner.
+            return [None if each is None else each.detach() for each in results]
+
+
+class _WithOwnPool:
+    """No other graph may have temporaries where this one's results lie."""
+
+    def __init__(self, derivative: Derivative) -> None:
+        self._derivative, self._pool, self.__name__ = derivative, GraphPool(), derivative.__name__
+
+    def __call__(self, *gradients: Tensor | None) -> list[Tensor | None]:
+        if (watch := training_watch()) is not None:
+            watch.training.sharers = self._pool
+        return self._derivative(*gradients)
+
+
 class _Replayed(torch.autograd.Function):  # type: ignore[misc]
     """Its inputs are the program's tensors that stand for a derivative's leaves."""
 
@@ -208,7 +246,7 @@ class History:
     ) -> None:
         """`places` are those of the derivative's outputs among the results. `references` are by a leaf's id."""
         inputs = [references[id(each)] for each in derivative.leaves]
-        self._parts.append((places, derivative, graph(derivative), inputs))
+        self._parts.append((places, derivative, GraphedDerivative(derivative, graph), inputs))
 
     def __call__(self, arrays: Sequence[Tensor]) -> str:
         """A `Condition`."""

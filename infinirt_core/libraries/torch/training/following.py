@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from infinirt_core import GraphPool
 from infinirt_core.libraries.torch import compat
 from infinirt_core.libraries.torch.arrays import PLAIN_TYPES
 from infinirt_core.libraries.torch.storages import Tensor, has_memory
@@ -19,6 +20,7 @@ from infinirt_core.libraries.torch.training.gradients import (
     GradientLog,
     LeafReference,
     leaves_at,
+    lender_for,
 )
 from infinirt_core.libraries.torch.training.interception import Interceptor, outside_watch
 from infinirt_core.libraries.torch.training.nodes import Subgraph
@@ -47,6 +49,8 @@ class TrainingNotes:
     has_history: bool = False
     sets_gradients: bool = False
     is_differentiated_twice: bool = False
+    # What stands for the graphs that may share its memory, unless that is the function's own pool.
+    sharers: object = None
 
 
 class Following(Interceptor):
@@ -70,6 +74,7 @@ class Following(Interceptor):
         self.has_backward = self.has_set_up = self.has_numbers = False
         # The program's leaves that it has differentiated, with their references, by their ids.
         self.leaves: dict[int, tuple[Tensor, LeafReference]] = {}
+        self.sharers: object = None
         self.live: list[Tensor] = []
         self.spent: list[Tensor] = []
         self._used_up: set[int] = set()
@@ -228,6 +233,10 @@ class Following(Interceptor):
         leaves = [each for _, each in self.leaves.values() if not isinstance(each, int)]
         notes = TrainingNotes(leaves, self.gradients.dropped(), self.eager_steps, self.has_backward)
         notes.has_history, notes.sets_gradients = bool(self.live), bool(self.gradients.incoming)
+        # Saved activations outlast a replay, and so do gradients, which only graphs that know of them may overwrite.
+        notes.sharers = (
+            GraphPool() if self.live else lender_for(self._run.pool) if notes.sets_gradients else self.sharers
+        )
         for result in self.live:
             result.grad_fn.register_prehook(partial(_note_order, notes))
         return notes

@@ -1,18 +1,45 @@
 # cython: annotation_typing=False, binding=True
-"""Cuts an optimiser's operations on lists of tensors into parts, so that each waits only for its own."""
+"""Cuts an operation into parts that run the same kernels, so that each waits only for its own tensors.
+
+An optimiser's work on lists can then begin with the first gradients, and a layer's backward pass can hand on
+its input's gradient before it has those of its weights.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
+
+from infinirt_core.libraries.torch.capture.schemas import Schema
 
 # One launch takes a few dozen tensors, and this many elements keep about half of a large GPU busy.
 _MOST_TENSORS, _MOST_ELEMENTS = 24, 4 << 20
 
 
-def parts_of(args: tuple[Any, ...], kwargs: dict[str, Any], is_fused: bool) -> list[tuple[Any, ...]]:
-    """The arguments of each part, or nothing if it must stay whole. Each tensor keeps its kernel and its bits."""
+def in_parts(schema: Schema, args: tuple[Any, ...], kwargs: dict[str, Any], run: Callable[[Any], Any]) -> Any:
+    """Its result, by `run(args)` for each part, or `NotImplemented` if it must stay whole."""
+    if schema.is_listwise:
+        results = list(map(run, _list_parts(args, kwargs, schema.is_fused_step)))
+        if not results:
+            return NotImplemented
+        return None if results[0] is None else [each for result in results for each in result]
+    *given, (for_input, *for_weights) = args
+    if not (for_input and any(for_weights) and _need_no_copies(given)):
+        return NotImplemented
+    of_input = run((*given, [True, *[False] * len(for_weights)]))[0]
+    return of_input, *run((*given, [False, *for_weights]))[1:]
+
+
+def _need_no_copies(args: list[Any]) -> bool:
+    """Each part would make its own."""
+    large = [each for each in args if torch.is_tensor(each) and each.ndim == args[0].ndim]
+    formats = torch.contiguous_format, torch.channels_last
+    return any([all([each.is_contiguous(memory_format=layout) for each in large]) for layout in formats])
+
+
+def _list_parts(args: tuple[Any, ...], kwargs: dict[str, Any], is_fused: bool) -> list[tuple[Any, ...]]:
     first, starts, elements = args[0], [0], 0
     if type(first) is not list:
         return []
