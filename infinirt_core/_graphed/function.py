@@ -43,8 +43,8 @@ class GraphedStats:
     `captures`, `replays` and `eager` count graphs made, calls replayed and calls run plainly. `reasons`
     counts the `eager` calls by their cause, which names the line where it can. `capture_seconds` is the
     host's time in captures and in `prepare`. The cache has `graphs`, which hold `nbytes` of memory; it keeps
-    at most `limit`, and `evictions` counts those that it dropped to make room. All but `eager`,
-    `reasons` and `limit` include the graphs of its backward passes, and of submodules that are graphed for it.
+    at most `limit`, and `evictions` counts those that it dropped to make room. All but `eager`, `reasons` and
+    `limit` include the graphs of its backward passes, and of the submodules that are graphed in its place.
     """
 
     captures: int

@@ -184,7 +184,7 @@ class Observer(Protocol):
     """What follows a run's Python code, and makes its guard. A function's first call shows it nothing."""
 
     def reference(self, value: object) -> Callable[[], Any] | None:
-        """Have the guard need this very object, and give a weak reference. None if the call did not reach it."""
+        """Have the guard need this very object, and give a weak reference. None if it is not known."""
 
     def guard(self, value: object, name: str) -> None:
         """Count an attribute of an object that the call has reached as read, with the containers in it."""
@@ -211,11 +211,12 @@ class Run:
     extension's function that Python calls, with its arguments, or None with the parts of an array's subscript
     that are not arrays. A bare `object` stands for arguments that are not known. It may raise `Uncapturable`.
 
-    The function gets `arguments`, which in a capture are other views of the inputs. `arrays_in` lists those of
-    its result. After `watch_attributes(callback)`, that gets an array, the name of a reported attribute that
-    is about to be used, and whether it is to be written. It returns true if the library follows that use.
-    `graph_part(function, reuse_outputs)` makes a `Graphed` with this function's pool, which counts in its `stats`.
-    A second warm-up has the `earlier_answers` of the first, and is followed by a capture only if it gives those.
+    The function gets `arguments`, which in a capture are other views of the inputs, and `arrays_in` lists the
+    arrays of its result. After `watch_attributes(callback)`, that gets an array, the name of a reported
+    attribute that is about to be used, and whether it is written. It returns true if the library follows that
+    use. `graph_part(function, reuse_outputs)` makes a `Graphed` with this function's pool, which counts in
+    its `stats`. A second warm-up has the first one's `earlier_answers`, and must give those for a capture to
+    follow.
     """
 
     call: Callable[[], Any]
@@ -255,7 +256,7 @@ class EagerCall:
 
 
 class Deferred:
-    """Stands for a Python value in a capture. `Captured.finish_results` puts each replay's own in its place."""
+    """Stands for a Python value in a capture. `Captured.finish_results` gives each replay's own."""
 
 
 class Answer(NamedTuple):
@@ -312,8 +313,8 @@ class Captured:
     `memory` has the mode of each block that existed before the capture. With `has_unseen_work`, the graph may
     also touch the inputs and any of the state. Its kernels may reach past the inputs in the `overrun` blocks.
     With `has_data_guards`, it serves only some values. One that `has_breaks` has steps outside its graph. One
-    that `has_collectives` is replayed only once its function is frozen. One with a `condition` serves only the
-    calls that meet it, and its replays call `before_launch`, `after_launch` and `finish_results`.
+    that `has_collectives` is replayed only once its function is frozen. One with a `condition` serves only
+    the calls that meet it, and its replays call `before_launch`, `after_launch` and `finish_results`.
     """
 
     memory: dict[Memory, int]

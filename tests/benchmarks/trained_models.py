@@ -3,6 +3,8 @@
 The last four were chosen before any was tried.
 """
 
+from itertools import pairwise
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -162,7 +164,7 @@ class Gru(Task):
 
     def forward(self, series):
         hidden, total = series.new_zeros(series.shape[1], 256), 0
-        for now, later in zip(series, series[1:], strict=False):
+        for now, later in pairwise(series):
             hidden = self.cell(now, hidden)
             total = total + F.mse_loss(self.head(hidden), later)
         return total

@@ -11,10 +11,16 @@ from tests.pytorch.training import adam, batch, loss_of, network, snapshot
 STEPS = 8
 
 
+class Attention(torch.nn.Module):
+    def forward(self, x):
+        heads = x.view(len(x), 1, 4, 8)
+        return torch.nn.functional.scaled_dot_product_attention(heads, heads, heads, dropout_p=0.1).flatten(1)
+
+
 def train(place, prepare, wrap=lambda step: step):
     torch.manual_seed(0)
     torch.compiler.reset()
-    model = network(place, torch.nn.LayerNorm(32), torch.nn.Dropout(0.1))
+    model = network(place, torch.nn.LayerNorm(32), Attention(), torch.nn.Dropout(0.1))
     fast, optimizer = prepare(model), adam(place, model)
 
     @wrap

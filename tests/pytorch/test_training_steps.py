@@ -501,3 +501,60 @@ def test_a_number_that_the_step_looks_at_is_the_real_one(place, use):
             yield step(*batch(place)), model
 
     assert train_both(place, loop).eager == STEPS
+
+
+def test_a_teacher_is_an_averaged_model(place):
+    def loop(wrap):
+        model = network(place)
+        average = torch.optim.swa_utils.get_ema_multi_avg_fn(0.9)
+        teacher = torch.optim.swa_utils.AveragedModel(model, multi_avg_fn=average).requires_grad_(False)
+        update = simple_step(lambda x: model(x) + teacher(x), adam(place, model))
+        step = wrap(lambda x, y: (update(x, y), teacher.update_parameters(model)))
+        for _ in range(STEPS):
+            yield step(*batch(place)), model, teacher
+
+    stats = train_both(place, loop)
+    assert stats.replays == STEPS - 3, stats
+
+
+@pytest.mark.parametrize("draws_more", [False, True])
+def test_draws_that_the_call_takes_back_follow_the_generator(place, draws_more):
+    def noisy(x):
+        with torch.random.fork_rng([0] * (place == "cuda")):
+            x = x + torch.randn_like(x)
+        return x * torch.rand_like(x) if draws_more else x
+
+    def loop(wrap):
+        call = wrap(noisy)
+        for _ in range(6):
+            yield call(batch(place)[0])
+
+    train_both(place, loop)
+
+
+@pytest.mark.parametrize("is_whole", [False, True])
+def test_convolutions_norms_attention_and_an_lstm(cuda, is_whole, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+
+    class Mixed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.images = nn.Sequential(
+                nn.Conv2d(1, 8, 3), nn.Conv2d(8, 8, 3, groups=8), nn.ConvTranspose2d(8, 16, 2)
+            )
+            self.layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+            self.norm, self.lstm = nn.RMSNorm(16), nn.LSTM(16, 4, batch_first=True)
+
+        def forward(self, x):
+            tokens = self.images((x[:, :, None] * x[:, None])[:, None]).flatten(2).mT
+            return self.lstm(self.norm(self.layer(tokens)))[0][:, -1]
+
+    def loop(wrap):
+        model = Mixed().to(cuda)
+        step = simple_step(model if is_whole else wrap(model), adam(cuda, model))
+        step = wrap(step) if is_whole else step
+        for _ in range(STEPS):
+            yield step(*batch(cuda)), model
+
+    stats = train_both(cuda, loop)
+    assert stats.replays >= (STEPS - 3) * (2 - is_whole), stats

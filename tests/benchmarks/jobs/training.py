@@ -1,6 +1,7 @@
 """Programs that train. A request is a batch, and its result the loss, which shows every earlier update."""
 
 import copy
+from itertools import pairwise
 
 from tests.benchmarks.jobs.job import job
 
@@ -14,11 +15,7 @@ def mlp(env, *sizes):
     import torch
 
     torch.set_grad_enabled(True)
-    layers = [
-        each
-        for pair in zip(sizes, sizes[1:], strict=False)
-        for each in (torch.nn.Linear(*pair), torch.nn.ReLU())
-    ]
+    layers = [each for pair in pairwise(sizes) for each in (torch.nn.Linear(*pair), torch.nn.ReLU())]
     return torch.nn.Sequential(*layers[:-1]).to(env.place)
 
 

@@ -118,6 +118,7 @@ class FunctionWatch(BreakWatch):
         if len(self.versions) < len(self.state.arrays):
             self.versions += map(_version_of, self.state.arrays[len(self.versions) :])
         result = super().perform(operation)
+        self.autograd.note_result(operation.schema, result)
         for tensor in [result] if type(result) is torch.Tensor else tensors_in([result, operation.written]):
             if tensor.layout is torch.strided:
                 self.seen.add(tensor.untyped_storage())
@@ -127,7 +128,7 @@ class FunctionWatch(BreakWatch):
 
 
 def _version_of(array: Any) -> int:
-    return compat.version_of(array) if has_memory(array) and not array.is_inference() else 0  # type: ignore[no-any-return]
+    return compat.version_of(array) if has_memory(array) and not array.is_inference() else 0
 
 
 def _is_in_call(seen: Container[Storage], existing: Container[int], storage: Storage) -> bool:
@@ -181,7 +182,7 @@ class TorchCaptured(Captured):
         versions = zip(run.state, watch.versions, strict=False)
         self._written = [run.refer_to(each) for each, version in versions if _version_of(each) != version]
         self._training = watch.autograd.finish(is_temporary, pool, lock or nullcontext())
-        self.condition = self._training and self._training.condition
+        self.condition = None if self._training is None else self._training.condition
         self._own = [each for each in (*run.inputs, *watch.uploads) if each.device == watch.device]
         self._counts, self._stream = watch.counts, None
         self._made = WeakSet(each for each in watch.seen if each.nbytes() and is_temporary(each.data_ptr()))

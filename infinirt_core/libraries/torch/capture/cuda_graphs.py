@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -118,5 +118,8 @@ class HostingGraph:
 
     def prepare_replay(self, stream: int) -> None:
         is_current = (compat.raw_stream(self._device.index) or LEGACY_STREAM) == (stream or LEGACY_STREAM)
-        with nullcontext() if is_current and not compat.mode_count() else on_stream(stream, self._device):
+        if is_current and not compat.mode_count():
+            self._graph.replay()
+            return
+        with on_stream(stream, self._device):
             self._graph.replay()

@@ -74,7 +74,7 @@ for _name in {*vars(int), *vars(float), "__str__", "__reduce_ex__"} - {
 
 @contextmanager
 def deferring(lines: Mapping[object, str], uses: list[object]) -> Iterator[None]:
-    """A block round a capture. `lines` has how each one's number varies, and `uses` those that are looked at."""
+    """A block round a capture. `lines` tells how each one's number varies, and `uses` has those looked at."""
     try:
         with replacing(torch.Tensor, "item", _deferred_item) if lines else nullcontext():
             yield

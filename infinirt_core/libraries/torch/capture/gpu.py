@@ -125,6 +125,13 @@ class Gpu:
                 result = recorder.call(run, warm_up.notes)
         if host_tensor_count(result) != warm_up.notes.host_results:  # As attention's seed is.
             raise Uncapturable("a result is on the host in a plain call, and on the device in a capture")
+        # PyTorch gives a replay its generator's seed only if the capture has advanced that.
+        if (
+            recorder.autograd.has_rewound
+            and warm_up.draws
+            and (warm_up.notes.generators or not recorder.work.draws)
+        ):
+            raise Uncapturable("it takes back all its draws from a generator")
         external = {key: use for key, use in recorder.external.items() if not recorder.is_in_pool(key)}
         captured = TorchCaptured(
             graph,

@@ -1,3 +1,4 @@
+# cython: annotation_typing=False, binding=True
 """Gives a replay's results a history, whose backward pass is a graphed function too.
 
 The capture's own autograd graph is kept, and with it the saved tensors, which each replay fills anew. A
@@ -13,14 +14,15 @@ from copy import copy
 from functools import partial
 from operator import gt, is_
 from typing import Any
-from weakref import ref
+from weakref import WeakSet, ref
 
 import torch
 
 from infinirt_core import GraphPool
 from infinirt_core.libraries.torch import compat
-from infinirt_core.libraries.torch.storages import Storage, Tensor
-from infinirt_core.libraries.torch.training.gradients import LeafReference, alias_of, leaves_at
+from infinirt_core.libraries.torch.accelerator import accelerator
+from infinirt_core.libraries.torch.storages import Storage, Tensor, is_dense, tensor_count
+from infinirt_core.libraries.torch.training.gradients import LeafReference, alias_of, is_plain, leaves_at
 from infinirt_core.libraries.torch.training.interception import run_own_backward, training_watch
 from infinirt_core.libraries.torch.training.nodes import Edge, Node, Subgraph, is_python
 from infinirt_core.plugin.errors import StateError
@@ -36,18 +38,18 @@ def obstacle_in(node: Node) -> str:
         return ""
     if compat.overwrites_saved_tensors(node):
         return "its compiled backward pass overwrites what it saves; compile it in the graphed call"
-    odd = next((name for name, value in vars(node).items() if not _is_plain(value)), "")
+    odd = next((name for name, value in vars(node).items() if not _is_constant_or_tensor(value)), "")
     return odd and f"{node.name()} keeps an object in `ctx.{odd}`"
 
 
-def _is_plain(value: Any) -> bool:
+def _is_constant_or_tensor(value: Any) -> bool:
     if isinstance(value, (list, tuple, dict)):
-        return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
+        return all(map(_is_constant_or_tensor, value.values() if isinstance(value, dict) else value))
     return isinstance(value, _PLAIN)
 
 
 class SavedTensors:
-    """Autograd's hooks for a capture. They check the versions from the latest replay, and not the capture's."""
+    """Autograd's hooks for a capture. They check versions against the latest replay's."""
 
     def __init__(self) -> None:
         self._packed: list[Tensor] = []
@@ -56,6 +58,8 @@ class SavedTensors:
         self._storages: list[ref[Storage]] = []
         self._versions: list[int] = []
         self._places: dict[int, list[int]] = {}
+        # Attention keeps its seeds on the device in a capture, and elsewhere reads them on the host.
+        self.seeds: WeakSet[Storage] = WeakSet()
 
     def pack(self, tensor: Tensor) -> Tensor:
         self._packed.append(packed := tensor.detach())
@@ -68,7 +72,15 @@ class SavedTensors:
                     "one of the variables needed for gradient computation has been modified by an inplace "
                     f"operation: a tensor of shape {tuple(packed.shape)}"
                 )
+        if is_dense(packed) and packed.untyped_storage() in self.seeds and not accelerator().is_capturing():
+            with compat.without_modes():
+                return packed.cpu()
         return packed
+
+    def are_all_seeds_packed(self) -> bool:
+        """Whether no backward pass can come to one in another way."""
+        counts = Counter(each.untyped_storage() for each in self._packed if is_dense(each))
+        return all(tensor_count(each) <= counts[each] for each in self.seeds)
 
     def finish(self, state: Sequence[Tensor], refer_to: Callable[[Tensor], Any]) -> None:
         """Let go of the `state`'s memory, which the graph must not outlive."""
@@ -77,11 +89,12 @@ class SavedTensors:
             by_storage.setdefault(tensor.untyped_storage(), []).append(tensor)
         places: dict[Storage, list[int]] = {}
         for packed in self._packed:
-            if (storage := packed.untyped_storage()) in by_storage:
+            if is_dense(packed) and (storage := packed.untyped_storage()) in by_storage:
                 if storage not in places:
                     places[storage] = [*range(len(self._state), len(self._state) + len(by_storage[storage]))]
                     self._state += map(refer_to, by_storage[storage])
-                self._places[id(packed)], packed.data = places[storage], alias_of(packed)
+                self._places[id(packed)] = places[storage]
+                packed.data = alias_of(packed) if is_plain(packed) else packed
         self._storages = list(map(ref, places))
 
     def note_replay(self) -> list[Any]:
@@ -97,13 +110,14 @@ class SavedTensors:
 
 
 def _version_of(tensor: Tensor | None) -> int:
-    return -1 if tensor is None else compat.version_of(tensor)  # type: ignore[no-any-return]
+    return -1 if tensor is None else compat.version_of(tensor)
 
 
 class Derivative:
     """A function from the gradients of `outputs` to one for each of `leaves`, in which a leaf may recur.
 
-    Those are the ones whose ids are `wanted`. It runs on the stream of the capture, which `lock` keeps from being captured again meanwhile.
+    Those are the ones whose ids are `wanted`. It runs on the stream of the capture, which `lock` keeps
+    from being captured again meanwhile.
     """
 
     def __init__(
@@ -136,8 +150,9 @@ class Derivative:
     def of(self, gradients: Sequence[Tensor | None], leaves: list[Tensor], makes_graph: bool) -> Any:
         pairs = [pair for pair in zip(self.outputs, gradients, strict=True) if pair[1] is not None]
         for node, attributes in self._contexts:
-            vars(node).update({name: _copied(each) for name, each in attributes.items()})
-        return run_own_backward(*zip(*pairs, strict=True), True, makes_graph, tuple(leaves))
+            node.__dict__.update({name: _copied(each) for name, each in attributes.items()})
+        outputs, given = zip(*pairs, strict=True)
+        return run_own_backward(outputs, given, makes_graph, tuple(leaves))
 
 
 def _copied(value: Any) -> Any:
@@ -150,7 +165,7 @@ def _take_part(parts: list[Any], number: int, edge: Edge, gradients: Any, given:
 
 
 class GraphedDerivative:
-    """One graph gives its very results, which become `.grad`. While any is still in use, another gives copies."""
+    """One graph gives its very results, which become `.grad`. While any is in use, another gives copies."""
 
     def __init__(self, derivative: Derivative, graph: Callable[..., Any]) -> None:
         self._lending = graph(_WithOwnPool(derivative), True)
@@ -244,7 +259,7 @@ class History:
     def add(
         self, places: list[int], derivative: Derivative, graph: Any, references: dict[int, LeafReference]
     ) -> None:
-        """`places` are those of the derivative's outputs among the results. `references` are by a leaf's id."""
+        """`places` are its outputs' among the results, and `references` are by a leaf's id."""
         inputs = [references[id(each)] for each in derivative.leaves]
         self._parts.append((places, derivative, GraphedDerivative(derivative, graph), inputs))
 

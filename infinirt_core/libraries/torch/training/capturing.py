@@ -1,7 +1,8 @@
+# cython: annotation_typing=False, binding=True
 """Autograd's part in a capture, and in the replays of its graph.
 
-The capture differentiates twins of the program's leaves. A leaf's own accumulator may be from an earlier call,
-and would then tie the backward pass to that call's stream, which no capture can include.
+The capture differentiates twins of the program's leaves. A leaf's own accumulator may be from an earlier
+call, and would then tie the backward pass to that call's stream, which no capture can include.
 """
 
 from __future__ import annotations
@@ -30,6 +31,7 @@ from infinirt_core.plugin.arrays import Deferred, Run
 from infinirt_core.plugin.errors import Uncapturable
 
 _ADDS_HOOK = "register_hook", "register_prehook", "_register_hook_dict", "_push_saved_tensors_default_hooks"
+_GIVE_SEEDS = "_scaled_dot_product_efficient_attention", "_efficient_attention_forward"
 _OTHER_PATH = "it takes another path through autograd than in its warm-up"
 
 
@@ -61,7 +63,7 @@ class CapturedTraining(Following):
 
     @contextmanager
     def capturing(self) -> Iterator[None]:
-        """A block round the call and `conclude`. It leaves the program's leaves and gradients as they were."""
+        """A block round the call and `conclude`, after which the leaves and gradients are as before."""
         with self._restoring as stack:
             with compat.without_modes():
                 for leaf in [each() for each in self._notes.leaves]:
@@ -107,6 +109,10 @@ class CapturedTraining(Following):
                 "it leaves a hook or a checkpoint for a later backward pass; graph the whole step"
             )
 
+    def note_result(self, schema: Any, result: Any) -> None:
+        if self._saved is not None and schema is not None and schema.name in _GIVE_SEEDS:
+            self._saved.seeds.update(each.untyped_storage() for each in result[2:4])
+
     def get_state(self, watch: Any, get: Callable[[], Any]) -> Any:
         """The state differs at each replay, so the call can do nothing with it but set it again."""
         if self._saved is not None:
@@ -125,6 +131,10 @@ class CapturedTraining(Following):
     def conclude(self, result: object, device: Any) -> None:
         super().conclude(result, device)
         self.effects.note_stage()
+        if self._saved is not None and not self._saved.are_all_seeds_packed():
+            raise Uncapturable(
+                "it keeps attention's seed for a backward pass, and not by `save_for_backward`"
+            )
         used = {id(each.leaf) for each in self.gradients.incoming.values() if each.is_used}
         dropped = leaves_at(self._notes.dropped, self._run.arguments)
         is_unforeseen = not self._notes.sets_gradients and self.gradients.has_new_ones()

@@ -1,3 +1,4 @@
+# cython: annotation_typing=False, binding=True
 """Follows autograd through a warm-up or a capture, and finds what a replay could not do alike."""
 
 from __future__ import annotations
@@ -233,7 +234,7 @@ class Following(Interceptor):
         leaves = [each for _, each in self.leaves.values() if not isinstance(each, int)]
         notes = TrainingNotes(leaves, self.gradients.dropped(), self.eager_steps, self.has_backward)
         notes.has_history, notes.sets_gradients = bool(self.live), bool(self.gradients.incoming)
-        # Saved activations outlast a replay, and so do gradients, which only graphs that know of them may overwrite.
+        # Activations outlast a replay. So do gradients, which only the graphs that know of them overwrite.
         notes.sharers = (
             GraphPool() if self.live else lender_for(self._run.pool) if notes.sets_gradients else self.sharers
         )

@@ -12,13 +12,13 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from sys import getrefcount
 from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary, ref
 
 import torch
 
 from infinirt_core.libraries.torch import compat
-from infinirt_core.libraries.torch.capture.outlines import NoOutline, layout_of
 from infinirt_core.libraries.torch.storages import Storage, Tensor, is_dense, tensor_count
 from infinirt_core.plugin.errors import StateError, Uncapturable
 
@@ -37,7 +37,14 @@ def _memory_of(gradient: Tensor) -> object:
 def alias_of(tensor: Tensor) -> Tensor:
     """The same memory, through a storage that does not own it."""
     storage = tensor.untyped_storage()
-    return layout_of(tensor).over(compat.storage_at(storage.data_ptr(), storage.device, storage.nbytes()))
+    memory = compat.storage_at(storage.data_ptr(), storage.device, storage.nbytes())
+    blank = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+    return blank.set_(memory, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether its layout and its memory tell all of it."""
+    return type(tensor) is torch.Tensor and is_dense(tensor) and not (tensor.is_conj() or tensor.is_neg())
 
 
 def placeholder_for(leaf: Tensor) -> Tensor:
@@ -127,6 +134,10 @@ class ExpectedGradients:
         return ""
 
 
+def _nobody() -> None:
+    return None
+
+
 class Lender:
     """That of the graphs which share a pool. `buffers` are those that copies go to, by their leaf's id."""
 
@@ -134,7 +145,7 @@ class Lender:
         self.buffers: dict[int, Tensor] = {}
         # Each storage on loan, with the number of tensors that its graph has on it; and that graph's part.
         self.lent: list[tuple[ref[Storage], int]] = []
-        self.owner: Callable[[], Gradients | None] = lambda: None
+        self.owner: Callable[[], Gradients | None] = _nobody
 
     def take_back(self) -> None:
         owner, moved = self.owner(), False
@@ -142,7 +153,7 @@ class Lender:
             if (storage := reference()) is not None and tensor_count(storage) > (count if owner else 0):
                 move_out(storage)
                 moved = True
-        self.lent = []
+        self.lent, self.owner = [], _nobody
         if moved and owner is not None:
             owner.give_copies()
 
@@ -181,6 +192,9 @@ class Gradients:
         # For each eager function and then for the end: each changed leaf's place, with its gradient or None.
         self._stages: list[list[tuple[int, Any]]] = []
         self._leaves: list[Tensor] = []
+        # These show that its lent gradients are untouched, where a replay only drops and lends them again.
+        self._marks: list[Any] = []
+        self._is_renewed = False
 
     def note_stage(self) -> int:
         """Return the number of the eager function that is about to be called."""
@@ -197,14 +211,10 @@ class Gradients:
         self._references, self._dropped = [each.reference for each in found], dropped
         made: dict[int, _Left] = {}
         for place, gradient in [pair for stage in self._stages for pair in stage if pair[1] is not None]:
-            try:
-                if gradient.requires_grad or not (
-                    is_temporary(gradient.untyped_storage().data_ptr()) or not gradient.numel()
-                ):
-                    raise NoOutline
-                made.setdefault(id(gradient), _Left(alias_of(gradient), gradient.detach()))
-            except NoOutline:
-                raise Uncapturable(f"it sets `{found[place].name}.grad` to no new, plain tensor") from None
+            is_new = is_plain(gradient) and (is_temporary(gradient.data_ptr()) or not gradient.numel())
+            if gradient.requires_grad or not is_new:
+                raise Uncapturable(f"it sets `{found[place].name}.grad` to no new, plain tensor")
+            made.setdefault(id(gradient), _Left(alias_of(gradient), gradient.detach()))
         self._stages = [
             [(place, None if each is None else made[id(each)]) for place, each in stage]
             for stage in self._stages
@@ -222,15 +232,29 @@ class Gradients:
         for storage in counts:
             disown(storage, pool)
         self._loan, self._log = [(ref(each), count) for each, count in counts.items()], None  # type: ignore[assignment]
+        self._lent_storages = list(map(compat.identity_of, counts))
         return list(counts)
 
     def before_launch(self, arrays: Sequence[Tensor]) -> None:
         self._leaves = leaves_at(self._references, arrays)
-        for leaf in leaves_at(self._dropped, arrays):
+        self._is_renewed = (
+            bool(self._marks) and self._lender.owner() is self and self._marks == self._marks_now()
+        )
+        for leaf in () if self._is_renewed else leaves_at(self._dropped, arrays):
             leaf.grad = None
-        if self._references:
+        if self._references and not self._is_renewed:
             self._lender.take_back()
         self._arrays, self._before = arrays, [leaf.grad for leaf in self._leaves] if self._stages[1:] else []
+
+    def _marks_now(self) -> list[Any]:
+        """Each gradient's identity, its version, and the counts of all that has it or its memory."""
+        gradients = [self._leaves[place].grad for place, _ in self._stages[0]]
+        if any([each is None for each in gradients]):
+            return []
+        marks = [
+            list(map(mark, gradients)) for mark in (id, getrefcount, compat.owner_count, compat.version_of)
+        ]
+        return [*marks, list(map(compat.storage_use_count, self._lent_storages))]
 
     @contextmanager
     def shown_to(self, stage: int, name: str) -> Iterator[None]:
@@ -247,8 +271,15 @@ class Gradients:
             )
 
     def after_launch(self) -> None:
-        leaves, buffers, copies, sources = self._leaves, self._lender.buffers, [], []
+        if not self._is_renewed:
+            self._set_gradients()
+            final = self._stages[0] if len(self._stages) == 1 else []
+            is_renewable = len(final) == len(self._dropped) > 0 and all([_is_lent(each) for _, each in final])
+            self._marks = self._marks_now() if is_renewable else []
         self._leaves, self._before, self._arrays = [], [], ()
+
+    def _set_gradients(self) -> None:
+        leaves, buffers, copies, sources = self._leaves, self._lender.buffers, [], []
         for place, left in self._stages[-1]:
             leaf = leaves[place]
             if left is None or left.lent is not None:
@@ -273,17 +304,21 @@ class Gradients:
             if left is not None and left.lent is not None and left.lent.data_ptr() != left.source.data_ptr():
                 if not isinstance(reference := self._references[place], int):
                     self._lender.buffers[id(reference())] = left.lent
-                left.lent = None
+                left.lent, self._marks = None, []
         self._loan = [each for each in self._loan if hasattr(each[0](), "pool")]
 
     def abandon(self, is_resumed: bool) -> None:
-        """A replay has stopped. One that `is_resumed` starts again, and any other leaves what it has shown."""
+        """A replay has stopped. If the call `is_resumed`, it must find the gradients as they were."""
         for leaf, before in zip(self._leaves, self._before, strict=False):
             if leaf.grad is not before:
                 leaf.grad = before if is_resumed else None if leaf.grad is None else leaf.grad.clone()
         for leaf in leaves_at(self._dropped, self._arrays) if is_resumed else ():
             leaf.grad = placeholder_for(leaf)
         self._leaves, self._before, self._arrays = [], [], ()
+
+
+def _is_lent(left: _Left | None) -> bool:
+    return left is not None and left.lent is not None
 
 
 def _is_like(buffer: Tensor, source: Tensor) -> bool:

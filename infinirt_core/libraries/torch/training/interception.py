@@ -19,7 +19,7 @@ from infinirt_core.plugin.patching import replacing
 
 
 class Interceptor:
-    """A watch's `training`. It changes only where things run. `eager_steps` is by the id of a step's owner."""
+    """A watch's `training`, which changes only where things run. `eager_steps` is by each owner's id."""
 
     def __init__(self, eager_steps: dict[int, bool]) -> None:
         self.eager_steps, self.depth = eager_steps, 0
@@ -117,9 +117,9 @@ def outside_watch(run: Callable[[], Any]) -> Any:
         compat.push_mode(watch)
 
 
-def run_own_backward(roots: Any, gradients: Any, keeps_graph: bool, makes_graph: bool, leaves: Any) -> Any:
-    """Return the leaves' gradients. The graph is a capture's, and a watch need not check it."""
-    engine = partial(compat.run_backward, roots, gradients, keeps_graph, makes_graph, leaves, True)
+def run_own_backward(roots: Any, gradients: Any, makes_graph: bool, leaves: Any) -> Any:
+    """Return the leaves' gradients. The graph is a capture's, which stays, and needs no check."""
+    engine = partial(compat.run_backward, roots, gradients, True, makes_graph, leaves, True)
     run, watch = partial(engine, accumulate_grad=False), training_watch()
     return (watch.training if watch else Interceptor({})).run_engine(run)
 

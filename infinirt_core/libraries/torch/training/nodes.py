@@ -95,7 +95,7 @@ def is_python(node: Node) -> bool:
 
 
 def has_node_hooks(leaf: Tensor) -> bool:
-    """Whether Python code has hooks on the node that accumulates its gradient. A handle shows its siblings."""
+    """Whether Python has hooks on the node that accumulates its gradient. A handle shows the others."""
     node = torch.autograd.graph.get_gradient_edge(leaf).node
     with node.register_hook(print) as after, node.register_prehook(print) as before:
         return len(after.hooks_dict_ref()) > 1 or len(before.hooks_dict_ref()) > 1

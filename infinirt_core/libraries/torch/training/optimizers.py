@@ -1,18 +1,25 @@
-"""Decides which steps of optimisers, schedulers and gradient scalers run at each replay, outside the graph."""
+"""Decides which steps of optimisers, schedulers, scalers and averages run outside the graph."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.swa_utils import AveragedModel
 
 from infinirt_core.plugin.arrays import Observer
 
-STATEFUL = Optimizer, LRScheduler, torch.amp.GradScaler
+# These keep counts on the host, whatever their options.
+_HOST_STEPS: dict[type, list[str]] = {
+    LRScheduler: ["step"],
+    torch.amp.GradScaler: ["unscale_", "step", "update"],
+    AveragedModel: ["update_parameters"],
+}
+STATEFUL = Optimizer, *_HOST_STEPS
 # Each optimiser's numbers at its last watched step, or None once they have been seen to change.
 _numbers: WeakKeyDictionary[Any, object] = WeakKeyDictionary()
 
@@ -20,17 +27,17 @@ _numbers: WeakKeyDictionary[Any, object] = WeakKeyDictionary()
 def entry_points() -> Iterator[tuple[Any, str]]:
     """The owner and the name of each function that makes such a step.
 
-    A scheduler binds its optimiser's `step` for good, so that one is reached in the closure of PyTorch's wrapper.
+    A scheduler binds its optimiser's `step` for good, so the original is reached in PyTorch's wrapper.
     """
     for cls in _with_subclasses(Optimizer):
         wrapper = vars(cls).get("step")
         if getattr(wrapper, "hooked", False) and "func" in wrapper.__code__.co_freevars:  # type: ignore[union-attr]
             yield wrapper.__closure__[wrapper.__code__.co_freevars.index("func")], "cell_contents"  # type: ignore[union-attr]
-    for base, names in ((LRScheduler, ["step"]), (torch.amp.GradScaler, ["unscale_", "step", "update"])):
+    for base, names in _HOST_STEPS.items():
         yield from [(cls, name) for cls in _with_subclasses(base) for name in names if name in vars(cls)]
 
 
-def _with_subclasses(cls: type) -> dict[type, None]:
+def _with_subclasses(cls: Any) -> dict[type, None]:
     return {cls: None} | {each: None for child in cls.__subclasses__() for each in _with_subclasses(child)}
 
 
@@ -42,7 +49,7 @@ def is_new(owner: object) -> bool:
 def steps_on_host(owner: Any, device: Any) -> bool:
     """Whether a step changes or depends on numbers that the host changes."""
     if not isinstance(owner, Optimizer):
-        return isinstance(owner, LRScheduler) or bool(owner.is_enabled())
+        return not isinstance(owner, torch.amp.GradScaler) or bool(owner.is_enabled())
     was_new, groups = is_new(owner), owner.param_groups
     numbers = [
         (name, value)
@@ -69,13 +76,18 @@ def _is_on(device: Any, value: Any) -> bool:
 
 def state_read_of(owner: Any, observer: Observer, device: Any) -> str:
     """Name something that an eager step may change, and that the rest of the call has read."""
-    keys_read: Callable[[Any], set[object]] = lambda table: set(observer.keys_read(table)) & table.keys()  # noqa: E731
+
+    def keys_read(table: dict[str, Any]) -> set[str]:
+        return table.keys() & observer.keys_read(table)
+
     if isinstance(owner, Optimizer):
         found = {"state"} & keys_read(vars(owner))
     elif isinstance(owner, LRScheduler):
         found = keys_read(vars(owner)) - {"optimizer"}
         groups = [each for each in owner.optimizer.param_groups if not _is_on(device, each["lr"])]
         found |= {"lr"} & {key for each in groups for key in keys_read(each)}
+    elif isinstance(owner, AveragedModel):
+        found = {"n_averaged"} & keys_read(vars(owner)["_buffers"])
     else:
         found = {"_per_optimizer_states"} & keys_read(vars(owner))
-    return next((f"`{each}`, which {type(owner).__name__}.step changes" for each in found), "")
+    return next((f"`{each}`, which {type(owner).__name__} changes" for each in found), "")
