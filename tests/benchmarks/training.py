@@ -169,6 +169,8 @@ def compare(
     with beside_others():
         import torch
 
+        from infinirt_core.libraries.torch import backend as compile_backend
+
         torch.set_float32_matmul_precision("high")
         (peer, _), theirs = with_peak(lambda: ((loop := make_peer()), loop.run(5)))
     with alone():
@@ -179,13 +181,10 @@ def compare(
         loop.run(20)  # Its first replays choose the schedule.
     with alone():
         times = race({OURS: loop.run, peer_name: peer.run}, ROUNDS, STEPS)
-    for graphed in (each for each in (loop.step, loop.forward) if isinstance(each, rt.Graphed)):
-        stats = graphed.stats()
-        print(
-            f"{name}: {stats.replays} replays, {stats.reasons}",
-            *(schedule_of(graphed) if stats.graphs else ()),
-            sep="\n    ",
-        )
+    graphed = next((each for each in (loop.step, loop.forward) if isinstance(each, rt.Graphed)), None)
+    stats = compile_backend.stats() if graphed is None else graphed.stats()
+    schedule = schedule_of(graphed) if graphed is not None and stats.graphs else ()
+    print(f"{name}: {stats.replays} replays, {stats.reasons}", *schedule, sep="\n    ")
     yield Result(name, times[OURS], {peer_name: min(before, times[peer_name])}, target, note=note)
     if has_memory:
         yield Result(f"{name}, memory", memory, {peer_name: theirs}, 1 / 1.25, unit="MiB")
@@ -213,23 +212,23 @@ def module(label, task):
 
 def backend(label, task):
     """It must equal Inductor's loop, whose settings are ours but for the graphs."""
-    import torch
 
     def loop(**options):
+        import torch
+
         return Loop(task, around_model=lambda model, *batch: torch.compile(model, dynamic=False, **options))
 
     def peer():
+        import torch
+
         made = loop(mode="reduce-overhead")
         made.step = partial(
             lambda step, *batch: (torch.compiler.cudagraph_mark_step_begin(), step(*batch))[1], made.step
         )
         return made
 
-    from infinirt_core.libraries.torch.backend import stats
-
     plain = partial(loop, options={"triton.cudagraphs": False, "allow_buffer_reuse": False})
-    yield from compare(f"{label}: backend", "reduce-overhead", peer, partial(loop, backend="infinirt"), plain)
-    print(f"{label}: backend: {stats()}")
+    return compare(f"{label}: backend", "reduce-overhead", peer, partial(loop, backend="infinirt"), plain)
 
 
 def summary(results):
