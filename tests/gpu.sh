@@ -32,6 +32,8 @@ if [[ $steps == *" stress "* ]]; then
         beside programs$part python3 -m tests.graph.test_random_programs nvidia $((5000 * part)) 5000
     done
     for part in 0 1 2 3; do beside operators$part python3 -m tests.pytorch.operators $part 4; done
+    for part in 0 1; do beside derivatives$part python3 -m tests.pytorch.derivatives cuda $part 2; done
+    beside training python3 -m tests.pytorch.test_random_training cuda 0 100
     beside exits python3 -m tests.device.test_processes nvidia 48
 fi
 if [[ $steps == *" sanitize "* ]]; then

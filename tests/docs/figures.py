@@ -197,6 +197,32 @@ def jobs(results):
     return f"{table(['', 'Ratio'], overall)}\n\n{table(heading, [row(name) for name in results if ':' not in name])}"
 
 
+def training(results):
+    def row(name):
+        def memory(kind):
+            result = results.get(f"{name}: {kind}, memory")
+            return f"{result['ours']:,.0f} / {min(result['peers'].values()):,.0f}" if result else ""
+
+        ratios = [ratio(results.get(f"{name}: {kind}")) for kind in kinds]
+        return [name, number(results[f"{name}: step"]["ours"]), *ratios, memory("step"), memory("large step")]
+
+    kinds = "step", "large step", "default optimiser", "module", "backend"
+    overall = [
+        [name.partition(": ")[2], ratio(each)]
+        for name, each in results.items()
+        if name.startswith("training")
+    ]
+    heading = [
+        "",
+        "Step, µs",
+        *(each.capitalize() for each in kinds),
+        "Peak MiB, ours / PyTorch's",
+        "At the large step",
+    ]
+    names = [name.removesuffix(": step") for name in results if name.endswith(": step")]
+    return f"{table(['', 'Ratio'], overall)}\n\n{table(heading, map(row, names))}"
+
+
 def cpu_kernels(results):
     def row(name):
         both = [results[f"{name}, {cores}"] for cores in ("one core", "all cores")]
@@ -232,6 +258,7 @@ def main(reports):
     text = page.read_text()
     for suites, layout in {
         "jobs": jobs,
+        "training": training,
         "generate": generate,
         "models": models,
         "decode cpu-decode": listed,

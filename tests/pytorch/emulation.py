@@ -14,7 +14,6 @@ from infinirt_core.libraries.torch.capture.captured import FunctionWatch, TorchC
 from infinirt_core.libraries.torch.capture.watch import Watch, locate
 from infinirt_core.libraries.torch.storages import tensor_count, tensors_in
 from infinirt_core.libraries.torch.training import gradients
-from infinirt_core.libraries.torch.training.capturing import clear_the_way
 from infinirt_core.plugin.errors import Uncapturable
 
 CPU = torch.device("cpu")
@@ -189,6 +188,9 @@ class EmulatedGpu(gpu.Gpu):
     def synchronize(self):
         self._stream.synchronize()
 
+    def peak_bytes(self):
+        return 0
+
     def memory(self):
         return self.device._driver.mem_info()
 
@@ -199,7 +201,7 @@ class EmulatedGpu(gpu.Gpu):
             self._stream.synchronize()
 
     def capture(self, run, warm_up):
-        clear_the_way(run, warm_up.notes.training)
+        self.make_way(warm_up)
         tape = _FunctionTape()
         tape.prepare(run, warm_up.notes)
         with gpu.fit_for_capture():

@@ -210,7 +210,7 @@ def test_weights_that_are_unfrozen_get_gradients(place):
         for _ in range(3):
             graphed(torch.ones(4, 8, device=place)).sum().backward()
     assert model[4].bias.grad.tolist() == [12] * 4
-    assert "requires_grad" in reasons(graphed)
+    assert "requires_grad` is True" in reasons(graphed) or "only on NVIDIA" in reasons(graphed)
 
 
 def test_a_function_that_reseeds_runs_eagerly(place):

@@ -1,5 +1,7 @@
 """Inductor's forward and backward passes, replayed."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -35,17 +37,19 @@ def train(place, prepare, wrap=lambda step: step):
 
 
 @pytest.mark.parametrize("how", ["the backend", "the module", "the step"])
-def test_a_compiled_model_trains_as_under_inductor(cuda, how, monkeypatch):
-    monkeypatch.setattr("torch._inductor.config.deterministic", True)  # No reduction is chosen by timing.
-    expected = train(cuda, torch.compile)[0]
+def test_a_compiled_model_trains_as_under_inductor(cuda, how):
+    compile_model = partial(
+        torch.compile, options={"deterministic": True}
+    )  # No reduction is chosen by timing.
+    expected = train(cuda, compile_model)[0]
     if how == "the backend":
-        found, _fast, _ = train(cuda, lambda model: torch.compile(model, backend="infinirt"))
+        found, _fast, _ = train(cuda, partial(compile_model, backend="infinirt"))
         stats = backend.stats()
     elif how == "the module":
-        found, fast, _ = train(cuda, lambda model: rt.graphed(torch.compile(model)))
+        found, fast, _ = train(cuda, lambda model: rt.graphed(compile_model(model)))
         stats = fast.stats()
     else:
-        found, _, step = train(cuda, torch.compile, rt.graphed)
+        found, _, step = train(cuda, compile_model, rt.graphed)
         stats = step.stats()
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
     assert stats.replays >= (STEPS - 3) * (1 if how == "the step" else 2) - 2, stats

@@ -293,3 +293,12 @@ def test_gradients_that_accumulate_or_are_kept_are_not_overwritten(place):
                 model.zero_grad()
 
     assert train_both(place, loop).replays >= 26
+
+
+def test_a_program_that_fills_the_device_keeps_no_activations(place, monkeypatch):
+    from infinirt_core.libraries.torch.capture import gpu
+
+    device = gpu.gpu_for([torch.ones(1, device=place)], None) if place == "cpu" else gpu.Gpu
+    monkeypatch.setattr(device, "peak_bytes", lambda *self: 1 << 50)
+    stats = loop_with(place, lambda: network(place), loss_of)
+    assert stats.captures == 0 and "too much of the device's memory" in str(stats.reasons)

@@ -558,3 +558,15 @@ def test_convolutions_norms_attention_and_an_lstm(cuda, is_whole, monkeypatch):
 
     stats = train_both(cuda, loop)
     assert stats.replays >= (STEPS - 3) * (2 - is_whole), stats
+
+
+def test_the_example_learns_by_replays(place, capsys):
+    from examples.pytorch import train
+
+    if place == "cpu" and torch.cuda.is_available():
+        pytest.skip("the example would take the GPU")
+    with torch.enable_grad():
+        train.main()
+    *losses, stats = capsys.readouterr().out.splitlines()
+    assert float(losses[-1].split()[-1]) < 0.1 * float(losses[0].split()[-1])
+    assert f"replays={train.STEPS - 3}" in stats

@@ -45,6 +45,8 @@ cdef class Observation(Instructions):
     cdef unsigned long thread
     # The frame that it is paused in, and whether that frame's own instructions end the pause.
     cdef void* paused_in
+    # That frame again, if it is of a function that stands in for a library's.
+    cdef void* stand_in
     cdef bint is_paused_for_one
     # For each open call back: its frame, and the pause that it interrupts.
     cdef list pauses

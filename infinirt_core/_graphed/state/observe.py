@@ -15,7 +15,7 @@ from weakref import ReferenceType
 from infinirt_core._graphed.state.guards import Node
 from infinirt_core._graphed.state.instructions import NEWEST_MINOR, Code, Instructions
 from infinirt_core._interop.libraries import library_of, loaded_libraries
-from infinirt_core.plugin.callbacks import call_back, call_extension
+from infinirt_core.plugin.callbacks import call_back, call_extension, pass_on
 from infinirt_core.plugin.errors import Uncapturable
 
 if TYPE_CHECKING:
@@ -56,6 +56,7 @@ _MOST_REFUSALS = 64
 # Objects can raise anything when they are looked at, which the program must never see.
 NOT_FOLLOWED = "a step could not be followed"
 _CALL_BACK = cython.declare(object, call_back.__code__)
+_PASS_ON = cython.declare(object, pass_on.__code__)
 _CALL_EXTENSION = cython.declare(object, call_extension.__code__)
 # By default a warning is shown only the first time, and native code comes to import a module only once.
 _SHOW_WARNING = cython.declare(object, warnings._showwarnmsg.__code__)  # type: ignore[attr-defined]
@@ -96,6 +97,7 @@ class Observation(Instructions):
         is_watching: bool
         refusals: int
         paused_in: Any
+        stand_in: Any
         is_paused_for_one: bool
         outer_tracer: Any
         outer_argument: Any
@@ -189,7 +191,7 @@ class Observation(Instructions):
         frame: cython.p_void = running_frame()
         if code is _CALL_EXTENSION:
             self.before_extension(Rule.EXTENSION)
-        if code is _CALL_BACK:
+        if code is _CALL_BACK or (code is _PASS_ON and self.paused_in == self.stand_in):
             self.pauses.append(
                 (
                     cython.cast(cython.size_t, frame),
@@ -200,6 +202,8 @@ class Observation(Instructions):
             self.paused_in = cython.NULL
             return True
         if self.paused_in != cython.NULL:
+            if self.stand_in != cython.NULL and code.co_name == "_call_eagerly":
+                self.stand_in = cython.NULL
             return False
         self.frame = frame
         record: Code = self.code_for(code)
@@ -212,6 +216,7 @@ class Observation(Instructions):
         is_set_up: cython.bint = code is _SHOW_WARNING or code is _LOAD_MODULE
         if record.is_unwatched or is_set_up:
             self.has_set_up |= is_set_up
+            self.stand_in = frame if code.co_name == "call" else cython.NULL
             self.paused_in, self.is_paused_for_one = frame, False
             return False
         found: cython.pointer[PyObject] = function_of(frame)
@@ -288,7 +293,7 @@ class Observation(Instructions):
         """A frame returns, yields or is left by an exception."""
         frame: cython.p_void = running_frame()
         if self.paused_in == frame:
-            self.paused_in = cython.NULL
+            self.paused_in = self.stand_in = cython.NULL
         caller: cython.size_t = self.pauses[-1][0] if self.pauses else 0
         if caller == cython.cast(cython.size_t, frame):
             _, outer, self.is_paused_for_one = self.pauses.pop()

@@ -19,8 +19,8 @@ PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 class _Watches(threading.local):
     def __init__(self) -> None:
         self.active: list[Any] = []
-        # How many are set aside for an eager function, and how many backward passes they have been shown.
-        self.set_aside = self.backward_passes = 0
+        # How many backward passes they have been shown.
+        self.backward_passes = 0
 
 
 # The watches of this thread, innermost last.

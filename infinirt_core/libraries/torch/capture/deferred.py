@@ -18,7 +18,7 @@ from infinirt_core.libraries.torch.capture.watch import locate
 from infinirt_core.libraries.torch.storages import Tensor
 from infinirt_core.libraries.torch.training.interception import stand_in_for, training_watch
 from infinirt_core.plugin.arrays import Deferred
-from infinirt_core.plugin.callbacks import call_back
+from infinirt_core.plugin.callbacks import pass_on
 from infinirt_core.plugin.errors import Uncapturable
 from infinirt_core.plugin.patching import replacing
 
@@ -90,7 +90,7 @@ def _deferred_item(original: Any) -> Any:
         watch, line = training_watch(), locate()[0]
         is_number = tensor.numel() == 1 and not (tensor.is_complex() or tensor.dtype is torch.bool)
         if watch is None or not is_number or tensor.device != watch.device or not watch.defers(line):
-            return call_back(original, tensor)
+            return pass_on(original, tensor)
         with compat.without_modes():
             kept = watch.upload_once(partial(torch.empty_like, tensor))
         kept.copy_(tensor.detach())

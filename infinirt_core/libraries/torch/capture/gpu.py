@@ -33,6 +33,8 @@ from infinirt_core.plugin.errors import Uncapturable
 from infinirt_core.plugin.patching import replacing
 
 _WORTH_EMPTYING = 16 << 20
+# Graphs take at most a quarter of the device, so a program that peaks below this share still fits.
+_MOST_PEAK_SHARE = 0.7
 
 
 class Gpu:
@@ -103,8 +105,18 @@ class Gpu:
             raise Uncapturable("it has no modules")
         return Submodules(self.place, whole, graph)
 
+    def peak_bytes(self) -> int:
+        return int(self._module.max_memory_allocated(self.place))
+
+    def make_way(self, warm_up: WarmUp) -> None:
+        """A plain backward pass frees activations as it goes, and a program may need that to fit."""
+        notes = warm_up.notes.training
+        if notes.has_history and self.peak_bytes() + warm_up.nbytes > _MOST_PEAK_SHARE * self.memory()[1]:
+            raise Uncapturable("the program needs too much of the device's memory to keep its activations")
+        clear_the_way(notes)
+
     def capture(self, run: Run, warm_up: WarmUp) -> tuple[Any, Captured]:
-        clear_the_way(run, warm_up.notes.training)
+        self.make_way(warm_up)
         lane, recorder = lane_for(self._backend, self.place, run.pool), _FunctionRecorder(warm_up.notes, run)
         with holding_back_device_waits(), lane.lock, fit_for_capture(), recorder.recording_events_again():
             recorder.sharers = sharers = warm_up.notes.training.sharers or run.pool

@@ -165,7 +165,6 @@ class Watch(DispatchMode):
             )
         compat.pop_mode(None)
         watches.active.remove(self)
-        watches.set_aside += 1
         try:
             if eager.obstacle or any(each.device != self.device for each in arrays):
                 return self.decline(
@@ -176,7 +175,6 @@ class Watch(DispatchMode):
             result = self.interrupt(operation, what)
             return self.decline(f"{what}, and {eager.obstacle}", lambda: result) if eager.obstacle else result
         finally:
-            watches.set_aside -= 1
             watches.active.append(self)
             compat.push_mode(self)
 

@@ -23,7 +23,6 @@ from infinirt_core.libraries.torch.training.gradients import (
     Lender,
     alias_of,
     leaves_at,
-    lender_for,
     placeholder_for,
 )
 from infinirt_core.libraries.torch.training.nodes import Subgraph, has_node_hooks
@@ -35,14 +34,14 @@ _GIVE_SEEDS = "_scaled_dot_product_efficient_attention", "_efficient_attention_f
 _OTHER_PATH = "it takes another path through autograd than in its warm-up"
 
 
-def clear_the_way(run: Run, notes: TrainingNotes) -> None:
+def clear_the_way(notes: TrainingNotes) -> None:
     """Before a capture: move lent gradients out of its pool, and free those that the call would drop."""
     if notes.is_differentiated_twice:
         raise Uncapturable(TWICE)
     for leaf in leaves_at([each for each in notes.dropped if not isinstance(each, int)], ()):
         leaf.grad = placeholder_for(leaf)
     if notes.sets_gradients:
-        lender_for(run.pool).take_back()
+        notes.sharers.take_back()
 
 
 class CapturedTraining(Following):
@@ -55,7 +54,7 @@ class CapturedTraining(Following):
         self._notes, self._is_in_call = notes, is_in_call
         self._twins: dict[int, Tensor] = {}
         self._saved = SavedTensors() if notes.has_history else None
-        self.effects = Gradients(self.gradients, lender_for(run.pool) if notes.sets_gradients else Lender())
+        self.effects = Gradients(self.gradients, notes.sharers if notes.sets_gradients else Lender())
         self._restoring = ExitStack()
         # The generators' states that the call has saved, by the objects that it got for them.
         self._states: dict[object, list[Tensor]] = {}

@@ -51,7 +51,7 @@ class TrainingNotes:
     sets_gradients: bool = False
     is_differentiated_twice: bool = False
     # What stands for the graphs that may share its memory, unless that is the function's own pool.
-    sharers: object = None
+    sharers: Any = None
 
 
 class Following(Interceptor):

@@ -158,11 +158,14 @@ class Lender:
             owner.give_copies()
 
 
-_lenders: WeakKeyDictionary[object, Lender] = WeakKeyDictionary()
+_lenders: WeakKeyDictionary[object, ref[Lender]] = WeakKeyDictionary()
 
 
 def lender_for(pool: object) -> Lender:
-    return _lenders.setdefault(pool, Lender())
+    """It lasts as long as its graphs and their warm-ups."""
+    lender = (_lenders[pool]() if pool in _lenders else None) or Lender()
+    _lenders[pool] = ref(lender)
+    return lender
 
 
 def disown(storage: Storage, pool: object) -> None:

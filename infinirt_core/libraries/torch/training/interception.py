@@ -14,7 +14,7 @@ from infinirt_core.libraries.torch import compat
 from infinirt_core.libraries.torch.accelerator import accelerator
 from infinirt_core.libraries.torch.arrays import watches
 from infinirt_core.libraries.torch.training import optimizers
-from infinirt_core.plugin.callbacks import call_back
+from infinirt_core.plugin.callbacks import call_back, pass_on
 from infinirt_core.plugin.patching import replacing
 
 
@@ -83,11 +83,6 @@ def training_watch() -> Any:
     return watch if watch is not None and watch.is_watching and watch.training is not None else None
 
 
-def _followed(run: Callable[[], Any]) -> Any:
-    """An observation goes on into the original, unless that is a part of an eager function."""
-    return run() if watches.set_aside else call_back(run)
-
-
 def stand_in_for(call: Any, original: Any) -> Any:
     """An observation takes a function named `call` to read nothing of its arguments."""
     compat.hide_from_compiler(call.__code__)
@@ -109,7 +104,7 @@ def _shown_backward(original: Any) -> Any:
 def outside_watch(run: Callable[[], Any]) -> Any:
     """Under any dispatch mode, a few derivatives take another path, which rounds otherwise."""
     if (watch := _innermost_watch()) is None:
-        return _followed(run)
+        return pass_on(run)
     compat.pop_mode(None)
     try:
         return run()
@@ -139,7 +134,7 @@ def _shown_step(original: Any) -> Any:
     def call(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
         if (watch := training_watch()) is not None and watch.training.is_eager(watch, owner):
             return _marked(original)(owner, *args, **kwargs)
-        return _followed(partial(original, owner, *args, **kwargs))
+        return pass_on(original, owner, *args, **kwargs)
 
     return stand_in_for(call, original)
 
@@ -147,7 +142,7 @@ def _shown_step(original: Any) -> Any:
 def _shown_getter(original: Any) -> Any:
     def call(*args: Any, **kwargs: Any) -> Any:
         get, watch = partial(original, *args, **kwargs), training_watch()
-        return _followed(get) if watch is None else watch.training.get_state(watch, get)
+        return pass_on(get) if watch is None else watch.training.get_state(watch, get)
 
     return stand_in_for(call, original)
 
@@ -158,7 +153,7 @@ def _shown_setter(original: Any) -> Any:
             original(state, *args, **kwargs)
 
         if (watch := training_watch()) is None:
-            return _followed(partial(put, new_state))  # type: ignore[no-any-return]
+            return pass_on(original, new_state, *args, **kwargs)  # type: ignore[no-any-return]
         return watch.training.set_state(watch, put, new_state)  # type: ignore[no-any-return]
 
     return stand_in_for(call, original)
