@@ -7,6 +7,7 @@ import weakref
 
 import pytest
 import torch
+import torch.utils.checkpoint
 from torch import nn
 
 import infinirt_core as rt
@@ -261,3 +262,33 @@ def test_graphs_go_when_the_program_runs_out_of_memory(limit):
         scratch_of(x, 800)
     assert graphed.stats().graphs == 0
     scratch_of(x, 800)
+
+
+@pytest.mark.parametrize("options", [{"fused": True}, {"capturable": True}, {}])
+def test_a_training_step_replays_and_lends_its_gradients(options):
+    model = nn.Sequential(widening(16), nn.Dropout(0.1))
+    optimizer = torch.optim.AdamW(model.parameters(), **options)
+
+    @rt.graphed
+    def step(x):
+        optimizer.zero_grad()
+        (loss := torch.utils.checkpoint.checkpoint(model, x, use_reentrant=False).sum()).backward()
+        optimizer.step()
+        return loss
+
+    x, weight = torch.ones(4, 16, device="cuda"), model[0][0].weight
+    with torch.enable_grad():
+        losses = [step(x) for _ in range(5)]
+        address, kept = weight.grad.data_ptr(), weight.grad[1:]
+        losses.append(step(x))
+    assert counts(step)[:2] == (1, 4 if options else 3), reasons(step)
+    assert len({address, kept.untyped_storage().data_ptr(), weight.grad.data_ptr()}) == 3
+
+
+def test_a_module_with_attention_replays_its_backward_pass():
+    layer = rt.graphed(nn.TransformerEncoderLayer(32, 2, 64, batch_first=True).cuda())
+    with torch.enable_grad():
+        for _ in range(6):
+            layer.zero_grad()
+            layer(torch.ones(2, 8, 32, device="cuda")).sum().backward()
+    assert counts(layer) == (2, 7, 2), reasons(layer)

@@ -126,6 +126,8 @@ DEVICE_WAITS = [
 
 RUN_BACKWARD = "_engine_run_backward"
 run_backward = _find(f"autograd.{RUN_BACKWARD}")
+CAPTURE_CHECK = "_accelerator_graph_capture_health_check"
+_find(f"optim.Optimizer.{CAPTURE_CHECK}")
 AccumulateGrad = _find("_C._functions.AccumulateGrad")
 next_node_number = _find("autograd._get_sequence_nr")
 number_of = methodcaller("_sequence_nr")

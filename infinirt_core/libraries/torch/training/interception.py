@@ -61,6 +61,7 @@ def intercepting(watch: Any, training: Interceptor | None) -> Iterator[None]:
         stack.enter_context(replacing(torch.autograd, compat.RUN_BACKWARD, _shown_backward))
         for owner, name in optimizers.entry_points():
             stack.enter_context(replacing(owner, name, _shown_step))
+        stack.enter_context(replacing(torch.optim.Optimizer, compat.CAPTURE_CHECK, _hiding_capture))
         for module in (torch, accelerator().module):
             stack.enter_context(replacing(module, "get_rng_state", _shown_getter))
             stack.enter_context(replacing(module, "set_rng_state", _shown_setter))
@@ -135,6 +136,16 @@ def _shown_step(original: Any) -> Any:
         if (watch := training_watch()) is not None and watch.training.is_eager(watch, owner):
             return _marked(original)(owner, *args, **kwargs)
         return pass_on(original, owner, *args, **kwargs)
+
+    return stand_in_for(call, original)
+
+
+def _hiding_capture(original: Any) -> Any:
+    """An optimiser's check would refuse a fused one that is not also marked as capturable."""
+
+    def call(optimizer: Any) -> None:
+        if training_watch() is None:
+            pass_on(original, optimizer)
 
     return stand_in_for(call, original)
 
