@@ -92,7 +92,7 @@ class Attempt:
         self.is_ahead, self._tracer, self._mode = mode == Mode.AHEAD, None, mode
         self.eager = EagerCalls(call, getattr(self, "inputs", None), self._call.arrays)
         self.earlier_answers: Sequence[Answer] = ()
-        self._is_padded = bool(call.fit.bucket)
+        self._is_padded, self.has_other_callers = bool(call.fit.bucket), False
         if can_trace(device.device):
             library = call.family.library
             led = [library] if library else libraries_to_lead([*call.arrays, *self.observation.arrays])
@@ -225,6 +225,7 @@ class Attempt:
             observation,
             partial(self._options.graph_part, pool),
             self.earlier_answers,
+            self.has_other_callers,
         )
 
     def _judge(self, are_arrays_as_before: bool) -> None:

@@ -436,6 +436,7 @@ class Engine(PlainCalls):
         self, call: Call, device: GraphDevice, inputs: StaticInputs, warm_up: Any, mode: int, room: int = 0
     ) -> Attempt:
         attempt = Attempt(self.options, call, device, mode, inputs)
+        attempt.has_other_callers = self.calls_until_alone > 0
         capturing = [each for each in loaded_libraries() if each.captures]
         capturing.sort(key=lambda each: not each.is_watched)
         is_open = not (

@@ -90,6 +90,7 @@ class Graphed(Bindable, metaclass=ABCMeta):
 
     A PyTorch module or function takes no stream: it is ordered with PyTorch's current one, and takes and
     returns PyTorch's tensors. Its first call is a plain one, and the next with the same key is captured.
+    It may make a whole training step, and a result that has a history gets a replayed backward pass.
     """
 
     __wrapped__: Callable[..., Any]

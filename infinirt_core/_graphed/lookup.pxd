@@ -32,6 +32,9 @@ cdef class Lookup:
     cdef readonly unsigned long long calls, replays
     # The plain calls since the last replay, those to make with no lookup, and those so made and not yet tallied.
     cdef public unsigned long long misses, skips, skipped
+    # The thread that called it last, and how many more calls that must make before it counts as the only one.
+    cdef unsigned long caller
+    cdef readonly int calls_until_alone
 
     cpdef object call(self, tuple args, dict kwargs)
     cpdef Call bind(self, tuple args, dict kwargs)

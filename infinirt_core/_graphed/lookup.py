@@ -38,6 +38,7 @@ ALIASED = "something that it writes overlaps an argument"
 _UNFROZEN = "it has a collective, which is replayed only after `freeze`, so that all ranks agree"
 _OWN_ARRAYS = cython.declare(Arrays, Arrays())
 _interrupted = cython.declare(list, [])
+_CALLS_UNTIL_ALONE = cython.declare(cython.int, 32)
 _ANOTHER_PATH = cython.declare(object, ANOTHER_PATH)
 
 
@@ -63,7 +64,7 @@ class Lookup:
         self.uses: dict[type, int] = {}
         self.library_arrays: LibraryArrays | None = None
         self.prefers_own, self.calls, self.replays = False, 0, 0
-        self.misses = self.skips = self.skipped = 0
+        self.misses = self.skips = self.skipped = self.caller = self.calls_until_alone = 0
         self.makes_dense: bool | None = None
         declared = signature.parameters.values()
         self._names: tuple[Any, ...] = tuple(
@@ -90,10 +91,14 @@ class Lookup:
         if observation is not None:  # It is a part of another graphed function.
             observation.include(self.function)
             return call_back(self.function, *args, **kwargs)
+        if (thread := PyThread_get_thread_ident()) != self.caller:
+            self.caller, self.calls_until_alone = thread, _CALLS_UNTIL_ALONE if self.caller else 0
+        elif self.calls_until_alone:
+            self.calls_until_alone -= 1
         if self.skips:
             self.skips, self.skipped = self.skips - 1, self.skipped + 1
             return self.plain(*args, **kwargs)
-        if _interrupted and (PyThread_get_thread_ident(), self.memory_owner) in _interrupted:
+        if _interrupted and (thread, self.memory_owner) in _interrupted:
             return self.function(*args, **kwargs)
         started: cython.double = perf_counter() if self.misses else 0.0
         call: Call | None = None

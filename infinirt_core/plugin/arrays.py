@@ -216,7 +216,7 @@ class Run:
     attribute that is about to be used, and whether it is written. It returns true if the library follows that
     use. `graph_part(function, reuse_outputs)` makes a `Graphed` with this function's pool, which counts in
     its `stats`. A second warm-up has the first one's `earlier_answers`, and must give those for a capture to
-    follow.
+    follow. In a capture, `has_other_callers` tells that another thread has lately called the function.
     """
 
     call: Callable[[], Any]
@@ -237,6 +237,7 @@ class Run:
     observer: Observer = None  # type: ignore[assignment]
     graph_part: Any = None
     earlier_answers: Sequence[Answer] = ()
+    has_other_callers: bool = False
 
 
 @dataclass

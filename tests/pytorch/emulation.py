@@ -201,7 +201,7 @@ class EmulatedGpu(gpu.Gpu):
             self._stream.synchronize()
 
     def capture(self, run, warm_up):
-        self.make_way(warm_up)
+        self.make_way(run, warm_up)
         tape = _FunctionTape()
         tape.prepare(run, warm_up.notes)
         with gpu.fit_for_capture():

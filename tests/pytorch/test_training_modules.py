@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -302,3 +303,31 @@ def test_a_program_that_fills_the_device_keeps_no_activations(place, monkeypatch
     monkeypatch.setattr(device, "peak_bytes", lambda *self: 1 << 50)
     stats = loop_with(place, lambda: network(place), loss_of)
     assert stats.captures == 0 and "too much of the device's memory" in str(stats.reasons)
+
+
+def test_a_batch_of_gradients_goes_through_a_replayed_forward_pass(place):
+    def loop(wrap):
+        fast = wrap(network(place))
+        for number in range(8):
+            yield torch.autograd.functional.jacobian(fast, batch(place, 2)[0], vectorize=number > 4)
+
+    assert train_both(place, loop).replays >= 6
+
+
+def test_threads_that_share_a_model_get_its_weights_gradients(place):
+    def loop(wrap):
+        fast = wrap(model := network(place))
+        inputs, found = [batch(place)[0] for _ in range(16)], {}
+
+        def differentiate(number):
+            found[number] = torch.autograd.grad(fast(inputs[number % 16]).square().sum(), model[0].weight)
+
+        differentiate(0)
+        with ThreadPoolExecutor(3) as threads:
+            list(threads.map(differentiate, range(1, 30)))
+        assert not hasattr(fast, "stats") or "several threads" in str(fast.stats().reasons)
+        for number in range(30, 170):
+            differentiate(number)
+        yield [found[number] for number in range(170)]
+
+    assert train_both(place, loop).replays > 0

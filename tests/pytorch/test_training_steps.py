@@ -570,3 +570,18 @@ def test_the_example_learns_by_replays(place, capsys):
     *losses, stats = capsys.readouterr().out.splitlines()
     assert float(losses[-1].split()[-1]) < 0.1 * float(losses[0].split()[-1])
     assert f"replays={train.STEPS - 3}" in stats
+
+
+def test_a_gradient_that_native_code_is_given_keeps_its_memory(place):
+    """An extension's kernel would read it at that address, unseen, before the step drops it."""
+    weight, gradients = nn.Parameter(torch.zeros(2, device=place)), torch.rand(8, 2, device=place)
+
+    @rt.graphed
+    def update():
+        address, weight.grad = weight.grad.data_ptr(), None
+        return weight + 1, address
+
+    for gradient in [0, 0, 0, 0, 1, 2, 0]:
+        weight.grad = gradients[gradient]
+        assert update()[1] == gradients[gradient].data_ptr() and weight.grad is None
+    assert update.stats().replays >= 2, reasons(update)

@@ -109,6 +109,8 @@ class BreakWatch(HostWatch):
         finding = self._findings[-1] if self._findings else None
         shapes = [each.shape for each in operation.tensors]
         if finding is None or finding.kind is not operation.kind or finding.shapes != shapes:
+            if (line := locate()[0]) in self._op_log.deferred:
+                self.needed_at.append(line)  # It is read in another way than by `item`.
             return self.decline(
                 f"{what}, which it did not do with these shapes in the warm-up", operation.run
             )

@@ -108,15 +108,15 @@ class Gpu:
     def peak_bytes(self) -> int:
         return int(self._module.max_memory_allocated(self.place))
 
-    def make_way(self, warm_up: WarmUp) -> None:
+    def make_way(self, run: Run, warm_up: WarmUp) -> None:
         """A plain backward pass frees activations as it goes, and a program may need that to fit."""
         notes = warm_up.notes.training
         if notes.has_history and self.peak_bytes() + warm_up.nbytes > _MOST_PEAK_SHARE * self.memory()[1]:
             raise Uncapturable("the program needs too much of the device's memory to keep its activations")
-        clear_the_way(notes)
+        clear_the_way(run, notes)
 
     def capture(self, run: Run, warm_up: WarmUp) -> tuple[Any, Captured]:
-        self.make_way(warm_up)
+        self.make_way(run, warm_up)
         lane, recorder = lane_for(self._backend, self.place, run.pool), _FunctionRecorder(warm_up.notes, run)
         with holding_back_device_waits(), lane.lock, fit_for_capture(), recorder.recording_events_again():
             recorder.sharers = sharers = warm_up.notes.training.sharers or run.pool

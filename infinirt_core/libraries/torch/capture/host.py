@@ -142,7 +142,7 @@ class HostWatch(Watch):
         return result
 
     def _before_native(self, function: Any, args: list[Any]) -> None:
-        self.training.before_native(function)
+        self.training.before_native(function, args)
         if _is_seen(function) or (function is torch.as_tensor and isinstance(args[0], torch.Tensor)):
             return
         with compat.without_modes():

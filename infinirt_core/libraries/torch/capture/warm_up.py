@@ -70,6 +70,7 @@ class WarmUpWatch(Watch):
         self._reads: dict[int, tuple[object, int]] = {}
         obstacle = "`prepare` takes no such call" if run.is_ahead else "" if can_break else ONLY_NVIDIA
         self._following, self._has_backward = Following(run, obstacle, {}), False
+        run.watch_natives(self._following.before_native)
         # The size of each block that the operations were given for their results and temporaries.
         self._blocks: dict[int, int] = {}
         self._has_half_precision, self._sees_all = False, True

@@ -180,6 +180,8 @@ class Watch(DispatchMode):
 
     def note_lent(self, storage: Storage) -> None:
         """Our own work may now write it."""
+        if self.training is not None:
+            self.training.note_lent(storage)
         if self._own is not None:
             self._own.discard(storage)
 

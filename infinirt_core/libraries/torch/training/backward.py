@@ -221,7 +221,9 @@ class _Replayed(torch.autograd.Function):  # type: ignore[misc]
             return (None,) * (1 + len(inputs))
         if torch.is_grad_enabled():
             return None, *_differentiable(ctx, gradients, inputs, storages)
-        return None, *(ctx.replay if ctx.history.saved.are_unchanged() else ctx.derivative)(*gradients)
+        is_batched = not all([each is None or compat.has_storage(each) for each in gradients])
+        is_plain_pass = is_batched or not ctx.history.saved.are_unchanged()
+        return None, *(ctx.derivative if is_plain_pass else ctx.replay)(*gradients)
 
 
 def _differentiable(

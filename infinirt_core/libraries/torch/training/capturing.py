@@ -34,10 +34,14 @@ _GIVE_SEEDS = "_scaled_dot_product_efficient_attention", "_efficient_attention_f
 _OTHER_PATH = "it takes another path through autograd than in its warm-up"
 
 
-def clear_the_way(notes: TrainingNotes) -> None:
+def clear_the_way(run: Run, notes: TrainingNotes) -> None:
     """Before a capture: move lent gradients out of its pool, and free those that the call would drop."""
     if notes.is_differentiated_twice:
         raise Uncapturable(TWICE)
+    if notes.leaves and run.has_other_callers:  # They would differentiate the twins.
+        raise Uncapturable(
+            "several threads differentiate its weights; freeze those, or give each thread a model"
+        )
     for leaf in leaves_at([each for each in notes.dropped if not isinstance(each, int)], ()):
         leaf.grad = placeholder_for(leaf)
     if notes.sets_gradients:
@@ -99,7 +103,8 @@ class CapturedTraining(Following):
         if not (is_programs or is_wrapper or (has_memory(leaf) and self._is_in_call(leaf.untyped_storage()))):
             raise Uncapturable("it differentiates a tensor that only native code or a frozen path leads to")
 
-    def before_native(self, function: Any) -> None:
+    def before_native(self, function: Any, args: list[Any]) -> None:
+        super().before_native(function, args)
         name = getattr(function, "__name__", "")
         if name == "prepare_for_forward":
             raise Uncapturable("DistributedDataParallel counts its calls; graph the module that it wraps")

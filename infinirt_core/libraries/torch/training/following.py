@@ -13,7 +13,7 @@ import torch
 from infinirt_core import GraphPool
 from infinirt_core.libraries.torch import compat
 from infinirt_core.libraries.torch.arrays import PLAIN_TYPES
-from infinirt_core.libraries.torch.storages import Tensor, has_memory
+from infinirt_core.libraries.torch.storages import Tensor, has_memory, tensors_in
 from infinirt_core.libraries.torch.training import optimizers
 from infinirt_core.libraries.torch.training.backward import obstacle_in
 from infinirt_core.libraries.torch.training.gradients import (
@@ -94,6 +94,14 @@ class Following(Interceptor):
             return ""
         self.is_recorded = True
         return self._obstacle and f"autograd records it, and {self._obstacle}; {NO_GRAD}"
+
+    def before_native(self, function: Any, args: list[Any]) -> None:
+        """An extension uses a gradient with no operation, given it or its address."""
+        if self.gradients.incoming:
+            self.gradients.note_uses(tensors_in(args))
+
+    def note_lent(self, storage: Any) -> None:
+        self.gradients.note_use(storage)
 
     def _before_attribute(self, tensor: Tensor, name: str, is_write: bool) -> bool:
         place = self._places.get(id(tensor))

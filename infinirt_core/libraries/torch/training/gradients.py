@@ -19,7 +19,7 @@ from weakref import WeakKeyDictionary, ref
 import torch
 
 from infinirt_core.libraries.torch import compat
-from infinirt_core.libraries.torch.storages import Storage, Tensor, is_dense, tensor_count
+from infinirt_core.libraries.torch.storages import Storage, Tensor, has_memory, is_dense, tensor_count
 from infinirt_core.plugin.errors import StateError, Uncapturable
 
 LeafReference: TypeAlias = "int | Callable[[], Tensor | None]"
@@ -85,9 +85,12 @@ class GradientLog:
 
     def note_uses(self, tensors: Sequence[Tensor]) -> None:
         for tensor in tensors if self._by_address else ():
-            if is_dense(tensor):
-                for found in self._by_address.get((storage := tensor.untyped_storage()).data_ptr(), ()):
-                    found.is_used |= found.storage() is storage
+            if has_memory(tensor) and compat.has_storage(tensor):
+                self.note_use(tensor.untyped_storage())
+
+    def note_use(self, storage: Storage) -> None:
+        for found in self._by_address.get(storage.data_ptr(), ()):
+            found.is_used |= found.storage() is storage
 
     def note_branch(self) -> None:
         """The call ends, or its path may now depend on values."""

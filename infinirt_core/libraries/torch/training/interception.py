@@ -38,6 +38,9 @@ class Interceptor:
         finally:
             self.depth -= 1
 
+    def note_lent(self, storage: Any) -> None:
+        """Our own work is given it."""
+
     def is_eager(self, watch: Any, owner: object) -> bool:
         if id(owner) not in self.eager_steps:
             self.eager_steps[id(owner)] = optimizers.steps_on_host(owner, watch.device)
