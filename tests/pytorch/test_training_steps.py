@@ -585,3 +585,22 @@ def test_a_gradient_that_native_code_is_given_keeps_its_memory(place):
         weight.grad = gradients[gradient]
         assert update()[1] == gradients[gradient].data_ptr() and weight.grad is None
     assert update.stats().replays >= 2, reasons(update)
+
+
+@pytest.mark.parametrize("keep", [lambda each: each, torch.Tensor.detach])
+def test_an_optimiser_that_keeps_the_last_gradients_gets_them(place, keep):
+    class Optimistic(torch.optim.Optimizer):
+        @torch.no_grad()
+        def step(self):
+            for weight in self.param_groups[0]["params"]:
+                state = self.state[weight]
+                weight -= 0.2 * weight.grad - 0.1 * state.get("last", 0)
+                state.update(last=keep(weight.grad), step=state.get("step", 0) + 1)
+
+    def loop(wrap):
+        model = network(place)
+        step = wrap(simple_step(model, Optimistic(model.parameters(), {})))
+        for _ in range(STEPS):
+            yield step(*batch(place)), model
+
+    assert "keeps a gradient" in str(train_both(place, loop).reasons)

@@ -18,7 +18,7 @@ from infinirt_core.libraries.torch.capture.data_guards import DataGuards, have_s
 from infinirt_core.libraries.torch.capture.fft_plans import watch_plans
 from infinirt_core.libraries.torch.capture.schemas import Schema
 from infinirt_core.libraries.torch.capture.streams import Events, measures_time, showing_events
-from infinirt_core.libraries.torch.capture.warm_up import ONLY_NVIDIA, OpLog
+from infinirt_core.libraries.torch.capture.warm_up import OpLog
 from infinirt_core.libraries.torch.capture.watch import Operation
 from infinirt_core.libraries.torch.storages import (
     Storage,
@@ -56,9 +56,8 @@ class FunctionWatch(BreakWatch):
         self.expect_breaks(run, op_log)
 
     def call(self, run: Run, op_log: OpLog) -> Any:
-        obstacle = "`prepare` takes no such call" if run.is_ahead else "" if self.can_train else ONLY_NVIDIA
         is_in_call = partial(_is_in_call, self.seen, self.existing)
-        self.autograd = CapturedTraining(run, obstacle, op_log.training, is_in_call)
+        self.autograd = CapturedTraining(run, self.can_train, op_log.training, is_in_call)
         return self.make_call(run, self.autograd)
 
     def follow_events(self) -> None:

@@ -22,8 +22,9 @@ from infinirt_core.libraries.torch.capture.reuse import Foreseen, bit_of, is_wor
 from infinirt_core.libraries.torch.capture.schemas import schema_of
 from infinirt_core.libraries.torch.capture.streams import Events, showing_events
 from infinirt_core.libraries.torch.capture.watch import Operation, Watch, locate
-from infinirt_core.libraries.torch.storages import host_tensor_count, is_dense, tensor_count, tensors_in
+from infinirt_core.libraries.torch.storages import host_tensor_count, is_dense, tensors_in
 from infinirt_core.libraries.torch.training.following import Following, TrainingNotes
+from infinirt_core.libraries.torch.training.gradients import HeldGradients
 from infinirt_core.libraries.torch.training.interception import intercepting
 from infinirt_core.plugin.arrays import Answer, Run, WarmUp
 from infinirt_core.plugin.errors import Uncapturable
@@ -33,7 +34,6 @@ _MOST_TEMPORARIES = 8
 # A backward pass has much work that can wait. It may hold back this much memory for that, and this share.
 _LEAST_SPARE_BYTES, _SPARE_SHARE = 8 << 20, 1 / 8
 ON_HOST = "autograd records work on the CPU"
-ONLY_NVIDIA = "training is replayed only on NVIDIA's GPUs"
 
 
 @dataclass
@@ -68,8 +68,7 @@ class WarmUpWatch(Watch):
         self._tracer, self._earlier = run.tracer, () if run.is_padded else run.earlier_answers
         # For each break that reads a number back, by its place: the line and the operation's index.
         self._reads: dict[int, tuple[object, int]] = {}
-        obstacle = "`prepare` takes no such call" if run.is_ahead else "" if can_break else ONLY_NVIDIA
-        self._following, self._has_backward = Following(run, obstacle, {}), False
+        self._following, self._has_backward = Following(run, can_break, {}), False
         run.watch_natives(self._following.before_native)
         # The size of each block that the operations were given for their results and temporaries.
         self._blocks: dict[int, int] = {}
@@ -156,12 +155,9 @@ class WarmUpWatch(Watch):
         draws, before, shapes = self.op_log.draws, self._offset(), [each.shape for each in operation.tensors]
         gradients, count, index = self._following.gradients, watches.backward_passes, len(self._results)
         gradients.note_branch()
-        earlier = [(each, holders_of(each)) for each in gradients.current()]
+        held = HeldGradients(gradients.leaves())
         result = self.perform(operation)
-        now = [(each, holders_of(each)) for each in gradients.current()]
-        if [(id(each), holders) for each, holders in now] != [
-            (id(each), holders) for each, holders in earlier
-        ]:
+        if operation.state is not None and held.have_changed():
             return self.decline(f"{what}, and replaces or keeps a gradient", lambda: result)
         if watches.backward_passes != count and any(each.requires_grad for each in operation.tensors):
             return self.decline(f"{what}, and differentiates an argument", lambda: result)
@@ -254,10 +250,6 @@ class WarmUpWatch(Watch):
             foreseen.temporaries = [
                 size for address, size in latest.items() if address not in results and is_worth_holding(size)
             ]
-
-
-def holders_of(gradient: Any) -> int:
-    return tensor_count(gradient.untyped_storage()) if gradient is not None and is_dense(gradient) else 0
 
 
 def _pinned_count() -> int:

@@ -52,9 +52,9 @@ class CapturedTraining(Following):
     """`is_in_call` tells whether a storage is an input's, the state's, or one that the call has made."""
 
     def __init__(
-        self, run: Run, obstacle: str, notes: TrainingNotes, is_in_call: Callable[[Storage], bool]
+        self, run: Run, can_train: bool, notes: TrainingNotes, is_in_call: Callable[[Storage], bool]
     ) -> None:
-        super().__init__(run, obstacle, dict(notes.eager_steps))
+        super().__init__(run, can_train, dict(notes.eager_steps))
         self._notes, self._is_in_call = notes, is_in_call
         self._twins: dict[int, Tensor] = {}
         self._saved = SavedTensors() if notes.has_history else None

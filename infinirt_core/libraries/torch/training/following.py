@@ -55,15 +55,14 @@ class TrainingNotes:
 
 
 class Following(Interceptor):
-    """For one run. `obstacle` says why autograd must not record it, if it must not.
+    """For one run, on a device that `can_train` or that must leave autograd's work to plain calls.
 
     After `conclude`, `live` and `spent` have the results with a history that the call has kept or used up.
     """
 
-    def __init__(self, run: Run, obstacle: str, eager_steps: dict[int, bool]) -> None:
+    def __init__(self, run: Run, can_train: bool, eager_steps: dict[int, bool]) -> None:
         super().__init__(eager_steps)
-        self._run, self._obstacle = run, obstacle or "its arguments are padded" * run.is_padded
-        self._obstacle = self._obstacle or _context_obstacle()
+        self._run, self._obstacle = run, _obstacle_to(run, can_train)
         self._first_node, self._task = compat.next_node_number(), compat.current_pass()
         self._places = {id(each): place for place, each in enumerate(run.arguments)}
         self._at_start = [(each.requires_grad, each.grad_fn) for each in run.arguments]
@@ -253,6 +252,15 @@ class Following(Interceptor):
 
 def _note_order(notes: TrainingNotes, gradients: object) -> None:
     notes.is_differentiated_twice |= torch.is_grad_enabled()
+
+
+def _obstacle_to(run: Run, can_train: bool) -> str:
+    """Why autograd must not record a run, if it must not."""
+    if run.is_ahead:
+        return "`prepare` takes no such call"
+    if not can_train:
+        return "training is replayed only on NVIDIA's GPUs"
+    return "its arguments are padded" if run.is_padded else _context_obstacle()
 
 
 def _context_obstacle() -> str:

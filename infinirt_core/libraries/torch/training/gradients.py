@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from operator import is_
 from sys import getrefcount
 from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary, ref
@@ -101,8 +102,8 @@ class GradientLog:
     def dropped(self) -> list[LeafReference]:
         return [each.reference for each in self.incoming.values() if each.is_dropped and not each.is_used]
 
-    def current(self) -> list[Tensor | None]:
-        return [each.leaf.grad for each in self.incoming.values()]
+    def leaves(self) -> list[Tensor]:
+        return [each.leaf for each in self.incoming.values()]
 
     def has_new_ones(self) -> bool:
         return any([_is_replaced(each) and each.leaf.grad is not None for each in self.incoming.values()])
@@ -111,6 +112,25 @@ class GradientLog:
 def _is_replaced(found: Incoming) -> bool:
     now = found.leaf.grad
     return now is not None if found.gradient is None else now is None or now is not found.gradient()
+
+
+class HeldGradients:
+    """Those of some leaves before an eager function, which must neither replace nor keep any."""
+
+    def __init__(self, leaves: list[Tensor]) -> None:
+        self._leaves, self._gradients = leaves, [each.grad for each in leaves]
+        self._dense = [each for each in self._gradients if each is not None and each.layout is torch.strided]
+        self._held = [each.untyped_storage() for each in self._dense]  # The function may set their `data`.
+        self._storages = list(map(compat.identity_of, self._held))
+        self._counts = self._owners()
+
+    def _owners(self) -> list[list[int]]:
+        of_tensors = [list(map(count, self._dense)) for count in (getrefcount, compat.owner_count)]
+        return [*of_tensors, list(map(compat.storage_use_count, self._storages))]
+
+    def have_changed(self) -> bool:
+        is_same = all(map(is_, self._gradients, [each.grad for each in self._leaves]))
+        return not is_same or self._owners() != self._counts
 
 
 class ExpectedGradients:
@@ -265,16 +285,12 @@ class Gradients:
     @contextmanager
     def shown_to(self, stage: int, name: str) -> Iterator[None]:
         """A block round an eager function, in which the leaves have the graph's gradients."""
-        leaves, made = self._leaves, [each for _, each in self._stages[stage] if each is not None]
         for place, left in self._stages[stage]:
-            leaves[place].grad = None if left is None else left.source.detach()
-        before = [id(leaf.grad) for leaf in leaves]
+            self._leaves[place].grad = None if left is None else left.source.detach()
+        held = HeldGradients(self._leaves)
         yield
-        is_kept = any([tensor_count(each.source.untyped_storage()) > 2 for each in made])
-        if is_kept or before != [id(leaf.grad) for leaf in leaves]:
-            raise StateError(
-                f"{name} has {'kept' if is_kept else 'replaced'} a gradient, unlike in its warm-up"
-            )
+        if held.have_changed():
+            raise StateError(f"{name} has replaced or kept a gradient, unlike in its warm-up")
 
     def after_launch(self) -> None:
         if not self._is_renewed:
