@@ -6,15 +6,14 @@ The backward pass is inside the graphed function once, and after it once. The CP
 """
 
 import sys
-import warnings
-from collections import Counter
+from functools import partial
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import infinirt_core as rt
 from tests.pytorch import emulation
-from tests.pytorch.operators import copy_of, plain_operator
+from tests.pytorch.operators import copy_of, plain_operator, sweep
 from tests.pytorch.support import have_same_bits
 
 
@@ -55,32 +54,22 @@ def check(function, given):
         yield "replayed" if graphed.stats().replays else "eager"
 
 
-def main(place, part=0, parts=1, most_samples=3):
-    torch.backends.cudnn.deterministic = True
-    from torch.testing._internal import common_methods_invocations as catalogue
+def checks_of_derivatives(place, most_samples, info):
+    if not (info.supports_autograd and torch.float32 in info.supported_backward_dtypes(place)):
+        return None
+    if place == "cpu" and info.variant_test_name == "reduction_no_dim":
+        return None  # Only the CPU has a second formula for it, which differs in the signs of zeros.
+    samples = list(info.sample_inputs(place, torch.float32, requires_grad=True))
+    return [
+        (torch.float32, partial(check, plain_operator(info), ((sample.input, *sample.args), sample.kwargs)))
+        for sample in samples[:: -max(len(samples) // most_samples, 1)]
+    ]
 
-    warnings.simplefilter("ignore")
+
+def main(place, part=0, parts=1, most_samples=3):
     if place == "cpu":
         emulation.install()
-    catalogue.wrapper_set_seed = lambda operator, *args, **kwargs: operator(*args, **kwargs)
-    counts = Counter()
-    for info in catalogue.op_db[int(part) :: int(parts)]:
-        if not (info.supports_autograd and torch.float32 in info.supported_backward_dtypes(place)):
-            continue
-        if place == "cpu" and info.variant_test_name == "reduction_no_dim":
-            continue  # Only the CPU has a second formula for it, which differs in the signs of zeros.
-        samples, failures = list(info.sample_inputs(place, torch.float32, requires_grad=True)), []
-        for sample in samples[:: -max(len(samples) // int(most_samples), 1)]:
-            try:
-                counts.update(check(plain_operator(info), ((sample.input, *sample.args), sample.kwargs)))
-            except Exception as error:
-                failures.append(f"{error!r:.300}")
-        if failures:
-            counts["failed"] += len(failures)
-            print(f"FAILED {info.name} {info.variant_test_name} x{len(failures)} {failures[0]}", flush=True)
-        counts["operators"] += 1
-    print(dict(counts))
-    return bool(counts["failed"])
+    return sweep(partial(checks_of_derivatives, place, int(most_samples)), part, parts)
 
 
 if __name__ == "__main__":

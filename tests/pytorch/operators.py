@@ -74,7 +74,11 @@ def plain_operator(info):
     return lambda *args, **kwargs: operator(*args, **kwargs)
 
 
-def main(part=0, parts=1, most_samples=6):
+def sweep(checks_of, part, parts):
+    """Run one part of the catalogue, and return whether any check failed.
+
+    `checks_of(info)` gives an operator's labelled checks, or None to skip it. A check names its outcomes.
+    """
     # Some of cuDNN's kernels add atomically, and may agree three times by chance.
     torch.backends.cudnn.deterministic = True
     from torch.testing._internal import common_methods_invocations as catalogue
@@ -82,23 +86,16 @@ def main(part=0, parts=1, most_samples=6):
     warnings.simplefilter("ignore")
     # The catalogue seeds random operators inside the call, which would keep them eager.
     catalogue.wrapper_set_seed = lambda operator, *args, **kwargs: operator(*args, **kwargs)
-    modes = [(grad, autocast) for grad in (torch.no_grad, torch.inference_mode) for autocast in (False, True)]
     counts = Counter()
     for info in catalogue.op_db[int(part) :: int(parts)]:
-        supported, failures = info.supported_dtypes("cuda"), []
-        preferred = [each for each in (torch.float32, torch.float16, torch.int64, torch.complex64, torch.bool) if each in supported]  # fmt: skip
-        for grad_mode, is_autocast in modes if preferred else ():
-            # Autocast's rules show on half precision, and its casts on single.
-            with_complex = [each for each in preferred[1:] if each.is_complex]
-            for dtype in preferred[:2] if is_autocast else [preferred[0], *with_complex]:
-                samples = list(info.sample_inputs("cuda", dtype))
-                for sample in samples[:: max(len(samples) // int(most_samples), 1)]:
-                    run = partial(check, plain_operator(info), ((sample.input, *sample.args), sample.kwargs))
-                    try:
-                        with mode_of(grad_mode, is_autocast):
-                            counts[run(not info.name.startswith(UNINITIALISED))] += 1
-                    except Exception as error:
-                        failures.append(f"{grad_mode.__name__} {is_autocast=} {dtype}: {error!r:.500}")
+        checks, failures = checks_of(info), []
+        if checks is None:
+            continue
+        for label, run in checks:
+            try:
+                counts.update(run())
+            except Exception as error:
+                failures.append(f"{label}: {error!r:.500}")
         if failures:
             counts["failed"] += len(failures)
             print(f"FAILED {info.name} {info.variant_test_name} x{len(failures)} {failures[0]}", flush=True)
@@ -106,6 +103,30 @@ def main(part=0, parts=1, most_samples=6):
     del counts[""]
     print(dict(counts))
     return bool(counts["failed"])
+
+
+def check_under(grad_mode, is_autocast, info, sample):
+    given = (sample.input, *sample.args), sample.kwargs
+    with mode_of(grad_mode, is_autocast):
+        return [check(plain_operator(info), given, not info.name.startswith(UNINITIALISED))]
+
+
+def checks_in_every_mode(most_samples, info):
+    modes = [(grad, autocast) for grad in (torch.no_grad, torch.inference_mode) for autocast in (False, True)]
+    supported = info.supported_dtypes("cuda")
+    preferred = [each for each in (torch.float32, torch.float16, torch.int64, torch.complex64, torch.bool) if each in supported]  # fmt: skip
+    for grad_mode, is_autocast in modes if preferred else ():
+        # Autocast's rules show on half precision, and its casts on single.
+        with_complex = [each for each in preferred[1:] if each.is_complex]
+        for dtype in preferred[:2] if is_autocast else [preferred[0], *with_complex]:
+            samples = list(info.sample_inputs("cuda", dtype))
+            label = f"{grad_mode.__name__} {is_autocast=} {dtype}"
+            for sample in samples[:: max(len(samples) // most_samples, 1)]:
+                yield label, partial(check_under, grad_mode, is_autocast, info, sample)
+
+
+def main(part=0, parts=1, most_samples=6):
+    return sweep(partial(checks_in_every_mode, int(most_samples)), part, parts)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
@@ -14,6 +14,20 @@ Tensor: TypeAlias = Any
 Storage: TypeAlias = Any
 _Tensor, _STRIDED = torch.Tensor, torch.strided
 _LAZY = torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer
+
+
+class Layout(NamedTuple):
+    """`offset` counts elements from the start of a storage, or of another tensor."""
+
+    dtype: Any
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    def over(self, storage: Storage, start: int = 0) -> Tensor:
+        """`start` is a byte of the storage to count from."""
+        blank = torch.empty(0, dtype=self.dtype, device=storage.device)
+        return blank.set_(storage, start // self.dtype.itemsize + self.offset, self.shape, self.strides)
 
 
 class Storages:

@@ -15,14 +15,21 @@ from weakref import ref
 
 from infinirt_core.libraries.torch import compat
 from infinirt_core.libraries.torch.capture.outlines import (
-    Layout,
     NoOutline,
     describe,
     layout_of,
     made_from,
     outline_of,
 )
-from infinirt_core.libraries.torch.storages import Storage, Tensor, bytes_of, span_of, start_of, tensor_count
+from infinirt_core.libraries.torch.storages import (
+    Layout,
+    Storage,
+    Tensor,
+    bytes_of,
+    span_of,
+    start_of,
+    tensor_count,
+)
 from infinirt_core.plugin.errors import StateError
 
 # A copy begins at a multiple of this in its storage, so that it is aligned as the original is.

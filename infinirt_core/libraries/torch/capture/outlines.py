@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 from ctypes import memmove, string_at
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from infinirt_core.libraries.torch.storages import Storage, Tensor, is_dense, start_of
+from infinirt_core.libraries.torch.storages import Layout, Storage, Tensor, is_dense, start_of
 
 # A larger result on the host is data, which the next call will not repeat.
 MOST_HOST_BYTES = 4096
@@ -19,20 +19,6 @@ MOST_HOST_BYTES = 4096
 
 class NoOutline(Exception):
     """The result has a tensor that cannot be made from its layout."""
-
-
-class Layout(NamedTuple):
-    """`offset` counts elements from the start of a storage, or of another tensor."""
-
-    dtype: Any
-    offset: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-
-    def over(self, storage: Storage, start: int = 0) -> Tensor:
-        """`start` is a byte of the storage to count from."""
-        blank = torch.empty(0, dtype=self.dtype, device=storage.device)
-        return blank.set_(storage, start // self.dtype.itemsize + self.offset, self.shape, self.strides)
 
 
 @dataclass(slots=True)

@@ -30,7 +30,7 @@ from infinirt_core.plugin.errors import Uncapturable
 
 REPORTED = "grad", "requires_grad", "is_leaf", "grad_fn"
 HOOKS = "_backward_hooks", "_post_accumulate_grad_hooks"
-NO_GRAD = "call it under torch.no_grad() or torch.inference_mode()"
+RECORDED = "autograd records it, and {}; call it under torch.no_grad() or torch.inference_mode()"
 # A plain call chooses these derivatives' formulas by the values, and under a dispatch mode there is only one.
 _CHOSEN_BY_VALUES = "ProdBackward", "CumprodBackward", "MaskedFillBackward1", "LinalgDetBackward"
 _OLD_HISTORY = "it differentiates a tensor with a history from before the call; detach that"
@@ -92,7 +92,7 @@ class Following(Interceptor):
         if not operation.is_differentiated():
             return ""
         self.is_recorded = True
-        return self._obstacle and f"autograd records it, and {self._obstacle}; {NO_GRAD}"
+        return self._obstacle and RECORDED.format(self._obstacle)
 
     def before_native(self, function: Any, args: list[Any]) -> None:
         """An extension uses a gradient with no operation, given it or its address."""
@@ -208,7 +208,7 @@ class Following(Interceptor):
         passed_on = {*self._places, *map(id, run.state)}
         tracked = [each for each in arrays if each.grad_fn is not None and id(each) not in passed_on]
         if tracked and self._obstacle:
-            raise Uncapturable(f"autograd records it, and {self._obstacle}; {NO_GRAD}")
+            raise Uncapturable(RECORDED.format(self._obstacle))
         self.is_recorded |= bool(tracked)
         if self.is_recorded:
             self._sort_results(tracked, arrays)

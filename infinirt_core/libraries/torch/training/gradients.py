@@ -20,7 +20,7 @@ from weakref import WeakKeyDictionary, ref
 import torch
 
 from infinirt_core.libraries.torch import compat
-from infinirt_core.libraries.torch.storages import Storage, Tensor, has_memory, is_dense, tensor_count
+from infinirt_core.libraries.torch.storages import Layout, Storage, Tensor, has_memory, is_dense, tensor_count
 from infinirt_core.plugin.errors import StateError, Uncapturable
 
 LeafReference: TypeAlias = "int | Callable[[], Tensor | None]"
@@ -39,8 +39,7 @@ def alias_of(tensor: Tensor) -> Tensor:
     """The same memory, through a storage that does not own it."""
     storage = tensor.untyped_storage()
     memory = compat.storage_at(storage.data_ptr(), storage.device, storage.nbytes())
-    blank = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
-    return blank.set_(memory, tensor.storage_offset(), tensor.shape, tensor.stride())
+    return Layout(tensor.dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride()).over(memory)
 
 
 def is_plain(tensor: Tensor) -> bool:
