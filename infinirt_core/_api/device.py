@@ -225,6 +225,10 @@ class Device(DeviceCalls):
 
         return triton_kernel(self, function)
 
+    def extension(self, name: str) -> Any:
+        """Return what the device's plugin offers under `name`, or None. The plugin documents and owns it."""
+        return self._driver.call("extension", name) if "extension" in self._driver.hooks else None
+
     def _module(self, name: str, again: Callable[[], Module], hook: str, *arguments: object) -> Module:
         self._context.collect()
         return Module(self._transfers, self._driver.call(hook, *arguments), name, again)

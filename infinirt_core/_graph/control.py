@@ -85,9 +85,10 @@ class EventWork(_AddedWork):
 
 
 class ForeignWork(_AddedWork):
-    """Another library's node of a native graph."""
+    """Another library's node of a native graph. `early_reads` is as in `OperationSpan`."""
 
     kind = "foreign"
+    early_reads: tuple[ByteAccess, ...] | None = None
 
     def __init__(
         self,

@@ -116,7 +116,8 @@ class OperationSpan:
     """One operation's native nodes: those after `before`, up to `last`, as `capture_tail` gives them.
 
     `ranges` has the address, size, mode and dtype of all the memory that it touches, unless `opaque` says why
-    that is not known. `source` is a file and a line.
+    that is not known. `source` is a file and a line. If it is one kernel that waits by itself for the one
+    before it, `early_reads` has the memory that it reads first.
     """
 
     before: int
@@ -126,6 +127,26 @@ class OperationSpan:
     ranges: list[tuple[int, int, int, object]]
     opaque: str
     may_use_workspace: bool
+    early_reads: Sequence[Memory] | None = None
+
+
+class CompilerExtension(Protocol):
+    """A device plugin's kernels for `torch.compile(backend="infinirt")`.
+
+    `operations` are the PyTorch operations that launch one. They use the current stream, and no memory but
+    their tensors'.
+    """
+
+    operations: Collection[Any]
+
+    def compiling(self, module: Any, options: Mapping[str, Any]) -> AbstractContextManager[Mapping[str, Any]]:
+        """Give a block in which Inductor compiles Dynamo's graph, and options to add. It may change the graph."""
+
+    def early_reads(self, arguments: Sequence[Any]) -> Sequence[Any] | None:
+        """Give the tensors that one of `operations` reads before it waits, or None if it may not wait."""
+
+    def waits_at_entry(self, ptx: str) -> bool:
+        """Say whether one of Inductor's kernels waits before it touches memory, on every path."""
 
 
 @dataclass

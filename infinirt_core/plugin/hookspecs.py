@@ -168,6 +168,10 @@ class SharingHooks:
         """Undo `shared_alloc` or `shared_open`."""
 
     @hookspec
+    def extension(self, device: object, name: str) -> object:
+        """Give what the backend offers under a name, or None. `"inductor"` is a `CompilerExtension`."""
+
+    @hookspec
     def can_reach(self, device: object, address: int) -> bool:
         """Say whether the device's kernels can use another library's address."""
 

@@ -25,6 +25,7 @@ GPU_SUITES = [
     "transfers",
     "decode",
     "models",
+    "compiled",
     "jobs",
     "generate",
     "training",
@@ -39,7 +40,7 @@ def module_of(suite):
 def measure(suite, name):
     """In the workload's own process. Some take the lock themselves, after their peers have compiled."""
     workload = module_of(suite).WORKLOADS[name]
-    with alone(suite not in ("decode", "models", "generate", "jobs", "training")):
+    with alone(suite not in ("decode", "models", "compiled", "generate", "jobs", "training")):
         for result in workload():
             print(MARK + json.dumps(asdict(result)), flush=True)
 

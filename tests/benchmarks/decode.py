@@ -12,20 +12,16 @@ from multiprocessing import get_context
 import numpy as np
 import torch
 import transformers
-from torch._inductor.compile_fx import compile_fx
 
 import infinirt_core as rt
 from examples.decode.generate import Generator
 from examples.decode.sampling import Sampling
 from examples.decode.serve import Server
-from tests.benchmarks.harness import Result, alone, race
+from tests.benchmarks.harness import INDUCTOR, Result, alone, beside_others, race
 from tests.examples import reference
 
 CACHE, TOKENS, PROMPT = 576, 512, [9707]
 TEXT, POSITIONS = np.random.default_rng(0).integers(0, 151936, 560).tolist(), [0, 3, 64, 300, 550]
-# A batch of one is all reductions, where tuning always wins.
-TUNED = {"torch.compile, tuned": {"coordinate_descent_tuning": True}}
-SETTINGS = {1: TUNED, 8: TUNED | {"torch.compile": {}}}
 
 # In each side's process: what it has set up, by name.
 held = {}
@@ -36,18 +32,13 @@ def set_up_theirs(folder, batch, name):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).cuda()
     cache = transformers.StaticCache(model.config, max_cache_len=CACHE)
     token = torch.tensor([PROMPT] * batch, device=model.device)
-    position, stack = torch.zeros_like(token), ExitStack()
+    position = torch.zeros_like(token)
 
     @torch.no_grad()
     def step():
         logits = model(input_ids=token, position_ids=position, past_key_values=cache, use_cache=True).logits
         token.copy_(logits.argmax(-1))
         position.add_(1)
-
-    def inductor(graph, inputs):
-        compiled = compile_fx(graph, inputs, config_patches=SETTINGS[batch][name])
-        stack.enter_context(alone())  # The kernels are tuned at their first run, which needs the GPU alone.
-        return compiled
 
     def generate(advance, count):
         cache.reset()
@@ -58,8 +49,8 @@ def set_up_theirs(folder, batch, name):
         return token[0].item()
 
     step()
-    with stack:
-        compiled_step = torch.compile(step, fullgraph=True, backend=inductor)
+    with beside_others():
+        compiled_step = torch.compile(step, fullgraph=True, options=INDUCTOR[name])
         for _ in range(3):
             compiled_step()
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
@@ -129,9 +120,9 @@ def times_at(batch):
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         ours, *theirs = (
             stack.enter_context(ProcessPoolExecutor(1, get_context("spawn")))
-            for _ in range(1 + len(SETTINGS[batch]))
+            for _ in range(1 + len(INDUCTOR))
         )
-        sides = dict(zip(SETTINGS[batch], theirs, strict=True))
+        sides = dict(zip(INDUCTOR, theirs, strict=True))
         for side in (ours, *theirs):
             side.submit(load_module)
         model = reference.save_random_model(folder, "bfloat16", "cuda", **reference.QWEN3_06B)
@@ -143,7 +134,7 @@ def times_at(batch):
             sides |= dict.fromkeys(ours.submit(set_up_ours).result(), ours)
             turns = {name: partial(wait_for_turn, side, name) for name, side in sides.items()}
             times = race(turns, 3, TOKENS)
-    peers = {name: times.pop(name) for name in SETTINGS[batch]}
+    peers = {name: times.pop(name) for name in INDUCTOR}
     return times, peers
 
 

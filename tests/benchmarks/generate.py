@@ -23,7 +23,7 @@ LENGTHS, CACHE = range(66, 193), 256
 # Those that recur are spread evenly, so that each bucket has some.
 RECURRING = list(LENGTHS[:: len(LENGTHS) // 8])
 NEW = [each for each in random.Random(0).sample(LENGTHS, len(LENGTHS)) if each not in RECURRING]
-PADDED, PEER = "buckets", "compiled"
+PADDED, BACKEND, PEER = "buckets", "backend", "compiled"
 BUCKETS = {"T": [96, 128, 192]}
 STATIC = {"cache_implementation": "static", "max_cache_len": CACHE}
 GREEDY = {"do_sample": False}
@@ -73,10 +73,12 @@ def set_up(side, name, shape, batch, options, place):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     model(torch.ones(1, 8, dtype=torch.long, device=place))  # It starts the libraries.
     served = model if side == PEER else rt.graphed(model, **{"buckets": BUCKETS} if side == PADDED else {})
-    generate = partial(served.generate, **options, **STATIC if side == PEER else {})
+    own = {PEER: STATIC, BACKEND: {"compile_config": transformers.CompileConfig(backend="infinirt")}}
+    generate = partial(served.generate, **options, **own.get(side, {}))
     held.update(model=model, served=served, generate=generate, batch=batch, options=options)
     start = perf_counter()
-    serve(RECURRING[:1] * (side == PEER), True)  # Ours times its schedules, so it waits until it is alone.
+    # Only what compiles. Ours times its schedules, so the rest waits until it is alone.
+    serve(RECURRING[:1] * (side in (PEER, BACKEND)), True)
     return perf_counter() - start
 
 
@@ -98,7 +100,7 @@ def check(side):
 def workload(label, name, shape, batch, options, target=None, place="cuda"):
     with ExitStack() as stack:
         context = get_context("spawn")
-        sides = {each: stack.enter_context(ProcessPoolExecutor(1, context)) for each in (OURS, PADDED, PEER)}
+        sides = {each: stack.enter_context(ProcessPoolExecutor(1, context)) for each in (OURS, PADDED, BACKEND, PEER)}
         with beside_others():
             given = name, shape, batch, options, place
             started = {each: side.submit(set_up, each, *given) for each, side in sides.items()}
@@ -108,7 +110,7 @@ def workload(label, name, shape, batch, options, target=None, place="cuda"):
             start = perf_counter()
             side.submit(serve, RECURRING * (1 if each == PEER else WARM_UPS), True).result()
             warm_up[each] += perf_counter() - start
-        for each in (OURS, PADDED):
+        for each in (OURS, PADDED, BACKEND):
             print(f"{label}, {each}:", *sides[each].submit(check, each).result(), sep="\n    ")
 
         def take_turn(side, lengths):
@@ -119,7 +121,9 @@ def workload(label, name, shape, batch, options, target=None, place="cuda"):
             times = race(turns, ROUNDS, REQUESTS * TOKENS)
             yield Result(f"{label}: {kind} lengths", times[OURS], {PEER: times[PEER]}, target)
             yield Result(f"{label}: {kind} lengths, buckets", times[PADDED], {PEER: times[PEER]}, target)
+            yield Result(f"{label}: {kind} lengths, backend", times[BACKEND], {PEER: times[PEER]}, target and 5)
         yield Result(f"{label}: warm-up", warm_up[OURS], {PEER: warm_up[PEER]}, None, unit="s")
+        yield Result(f"{label}: warm-up, backend", warm_up[BACKEND], {PEER: warm_up[PEER]}, None, unit="s")
 
 
 def shortened(generate, *args, **options):

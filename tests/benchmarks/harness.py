@@ -16,6 +16,13 @@ from time import perf_counter
 
 OURS = "infinirt"
 LOCK = os.path.join(tempfile.gettempdir(), "infinirt-benchmarks.lock")
+# Inductor's settings. A compiled peer is the best of these.
+INDUCTOR = {
+    "default": {},
+    "tuned": {"coordinate_descent_tuning": True},
+    "combined": {"coordinate_descent_tuning": True, "combo_kernels": True, "triton.enable_pdl": True},
+    "max-autotune": {"coordinate_descent_tuning": True, "max_autotune": True, "triton.enable_pdl": True},
+}
 
 
 @dataclass

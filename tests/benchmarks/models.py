@@ -1,4 +1,4 @@
-"""PyTorch models behind `graphed`, against PyTorch's own graph and `mode="reduce-overhead"`.
+"""PyTorch models behind `graphed`, against PyTorch's own graph.
 
 The architectures are public, and the weights random. Ours is timed through the public call, so its replay has
 the copies in and out, which PyTorch's bare replay has not.
@@ -34,7 +34,7 @@ def from_transformers(name, kind="AutoModel", **shape):
         return getattr(transformers, kind).from_config(config, dtype=torch.bfloat16).eval()
 
 
-def decoder(name, shape):
+def decoder(name, shape, filled=4):
     """Each of these gives a model, and a function from the batch to its inputs and what restores them."""
     import torch
     import transformers
@@ -43,27 +43,29 @@ def decoder(name, shape):
 
     def inputs(batch):
         cache = transformers.StaticCache(config=model.config, max_cache_len=576)
-        model(torch.randint(1000, (batch, 4), device="cuda"), past_key_values=cache, use_cache=True)
+        model(torch.randint(1000, (batch, filled), device="cuda"), past_key_values=cache, use_cache=True)
         lengths = [layer.cumulative_length for layer in cache.layers]
         given = {"input_ids": torch.randint(1000, (batch, 1), device="cuda"), "past_key_values": cache}
-        given |= {"position_ids": torch.full((1, 1), 4, device="cuda"), "use_cache": True}
-        return given, lambda: (torch._foreach_zero_(lengths), torch._foreach_add_(lengths, 4))
+        given |= {"position_ids": torch.full((1, 1), filled, device="cuda"), "use_cache": True}
+        return given, lambda: (torch._foreach_zero_(lengths), torch._foreach_add_(lengths, filled))
 
     return model, inputs
 
 
-def encoder(name):
+def encoder(name, **shape):
     import torch
 
     def inputs(batch):
         given = {"input_ids": torch.randint(1000, (batch, 64), device="cuda")}
         if name == "t5":
             given |= {"decoder_input_ids": given["input_ids"][:, :16].clone(), "use_cache": False}
-        if name == "clip":
+        if name == "vit":
+            given = {}
+        if name in ("clip", "vit"):
             given["pixel_values"] = torch.randn(batch, 3, 224, 224, device="cuda", dtype=torch.bfloat16)
         return given, lambda: None
 
-    return from_transformers(name), inputs
+    return from_transformers(name, **shape), inputs
 
 
 def classifier(name):
@@ -137,14 +139,12 @@ def check(graphed, plain, given, reset):
         assert have_same_bits(graphed(**given), expected), graphed.explain()
 
 
-def timed(contenders, reset, waits):
+def timed(contenders, reset):
     import torch
 
     def batch(call):
         for _ in range(CALLS):
             call()
-            if waits:
-                torch.cuda.synchronize()
         torch.cuda.synchronize()
 
     settle = lambda: (reset(), torch.cuda.synchronize())
@@ -178,76 +178,44 @@ def large_batch(label, model, inputs):
     return Result(f"{label}: memory at batch 64", ours, {"torch.cuda.graph": theirs}, 1 / 1.25, unit="MiB")
 
 
-def workload(label, build, batch, is_compiled):
+def workload(label, build):
     import torch
 
     torch.set_grad_enabled(False)
     torch.manual_seed(0)
     with beside_others():
         model, inputs = build()
-        given, reset = inputs(batch)
-        plain = torch.compile(model) if is_compiled else model
-        graphed = rt.graphed(plain)
-        graphed(**given)  # A plain call, which compiles, and captures nothing yet.
-        graph, their_memory = pytorchs_graph(partial(plain, **given))
-        graphs, whole = {"torch.cuda.graph": graph.replay}, {}
-        if is_compiled:
-            whole["reduce-overhead"] = partial(torch.compile(model, mode="reduce-overhead"), **given)
-            for _ in range(3):
-                whole["reduce-overhead"]()
-        else:
-            graphs["as it comes"] = (unhidden := pytorchs_graph(partial(plain, **given), False)[0]).replay
+        given, reset = inputs(1)
+        graphed = rt.graphed(model)
+        graphed(**given)  # A plain call, which captures nothing yet.
+        graph, their_memory = pytorchs_graph(partial(model, **given))
+        unhidden = pytorchs_graph(partial(model, **given), False)[0]
+        peers = {"torch.cuda.graph": graph.replay, "as it comes": unhidden.replay}
     with alone():
         # The peers are timed first in a process that has no graph of ours, and count at their best.
-        before = timed(graphs, reset, False) | timed(whole, reset, True)
-        plain(**given)  # "reduce-overhead" has dropped cuBLAS's workspace, whose return is no cost of ours.
+        before = timed(peers, reset)
         our_memory = capture_ours(graphed, given)
-        check(graphed, plain, given, reset)
-        for name, peers, waits, target in (
-            ("replay", graphs, False, 0.99),
-            ("whole call", whole, True, None),
-        ):
-            if peers:
-                times = timed({OURS: partial(graphed, **given), **peers}, reset, waits)
-                best = {peer: min(times[peer], before[peer]) for peer in peers}
-                yield Result(f"{label}: {name}", times[OURS], best, target)
+        check(graphed, model, given, reset)
+        times = timed({OURS: partial(graphed, **given), **peers}, reset)
+        yield Result(f"{label}: replay", times[OURS], {each: min(times[each], before[each]) for each in peers}, 0.99)
         print(f"{label}:", *schedule_of(graphed), sep="\n    ")
         assert graphed.stats().captures == 1 and graphed.stats().eager <= 2, graphed.stats()
         yield Result(f"{label}: memory", our_memory, {"torch.cuda.graph": their_memory}, 1 / 1.25, unit="MiB")
-        if not is_compiled:
-            yield from first_calls(label, model, given, reset)
-    if not is_compiled:
-        with beside_others():
-            yield large_batch(label, model, inputs)
-        del unhidden
+        yield from first_calls(label, model, given, reset)
+    with beside_others():
+        yield large_batch(label, model, inputs)
 
 
 def summary(results):
     """Ratios, as one's own figure against a peer of one."""
-
-    def ratios(name):
-        return [result.ratio for result in results if result.name.endswith(f": {name}")]
-
-    for name, measure, kind, target in (
-        ("replay, geometric mean", geometric_mean, "replay", 1.2),
-        ("replay, best", max, "replay", 1.6),
-        ("replay, worst", min, "replay", 0.99),
-        ("whole call, geometric mean", geometric_mean, "whole call", 1.4),
-    ):
-        if found := ratios(kind):
-            yield Result(f"models: {name} of {len(found)}", 1.0, {"PyTorch": measure(found)}, target, unit="")
+    ratios = [result.ratio for result in results if result.name.endswith(": replay")]
+    for name, measure, target in (("geometric mean", geometric_mean, 1.2), ("best", max, 1.6), ("worst", min, 0.99)):
+        if ratios:
+            yield Result(f"models: replay, {name} of {len(ratios)}", 1.0, {"PyTorch": measure(ratios)}, target, unit="")
 
 
-def entry(name, batch, is_compiled):
-    label = f"{name}{f', batch {batch}' * (batch > 1)}, {'compiled' if is_compiled else 'eager'}"
-    return label.lower().replace(",", "").replace(" ", "-"), partial(
-        workload, label, MODELS[name], batch, is_compiled
-    )
+def key_of(label):
+    return label.lower().replace(",", "").replace(" ", "-")
 
 
-WORKLOADS = dict(
-    [
-        entry("Qwen3-0.6B decode", 8, True),
-        *(entry(name, 1, is_compiled) for is_compiled in (True, False) for name in MODELS),
-    ]
-)
+WORKLOADS = {key_of(name): partial(workload, name, build) for name, build in MODELS.items()}

@@ -1,7 +1,8 @@
 """Lets a kernel start while the one before it finishes (programmatic dependent launch).
 
 Both are replaced by variants that wait by themselves, before they first touch memory. A kernel whose
-author placed the wait later keeps it there only if no earlier node writes what it reads before.
+author placed the wait later keeps it there only if no earlier node writes what it reads before. Another
+library's kernel has no variant, and starts early if it is known to wait as it is.
 """
 
 from __future__ import annotations
@@ -48,8 +49,34 @@ def run(plan: Plan) -> cython.int:
             step.early = follows_a_variant and step.variant != 0
             follows_a_variant = step.variant != 0
             count += step.early
+    if "foreign" in plan.recording.kinds:
+        count += _start_foreign_kernels(plan, chooser)
     text = f"{count} kernels start early, and {chooser.placed} wait where their authors placed the wait"
     return plan.note(NAME, text)
+
+
+@cython.cfunc
+def _start_foreign_kernels(plan: Plan, chooser: _Chooser) -> cython.Py_ssize_t:
+    """`scratch` says whether work of unknown reach may still be running when a step starts."""
+    step: PlannedStep
+    earlier: PlannedStep
+    count: cython.Py_ssize_t = 0
+    for step in plan.steps:
+        step.scratch = False
+        if len(step.after) != 1 or plan.kind_of(earlier := step.after[0]) != "foreign":
+            continue
+        step.scratch = earlier.scratch or bool(cython.cast(Work, plan.works[earlier.first]).opaque)
+        reads = None if step.is_fixed else getattr(plan.works[step.first], "early_reads", None)
+        if reads is None:
+            continue
+        if reads and (step.scratch or any([chooser.is_written_before(step.first, each) for each in reads])):
+            plan.blocked(NAME, step.first, "cannot start early: an earlier node may write what it reads first")
+            step.scratch = False
+        else:
+            step.early = True
+            chooser.placed += bool(reads)
+            count += 1
+    return count
 
 
 @cython.cfunc

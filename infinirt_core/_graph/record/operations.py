@@ -70,7 +70,10 @@ class OperationNodes:
 
     def _node(self, node: int, opaque: str, accesses: list[ByteAccess]) -> Work:
         label = self._span.label
-        return ForeignWork(ForeignOp(node, label), label, opaque, tuple(accesses), Source(*self._span.source))
+        work = ForeignWork(ForeignOp(node, label), label, opaque, tuple(accesses), Source(*self._span.source))
+        if self._span.early_reads is not None and self.count == 1:
+            work.early_reads = tuple([foreign_access(*each, READ) for each in self._span.early_reads])
+        return work
 
     def _workspaces_of(self, kernels: list[int], moves: list[ByteAccess]) -> list[ByteAccess]:
         """A workspace is set for each call, so a kernel can use it only if it is passed an address in it."""

@@ -190,7 +190,7 @@ def _changes_nothing(plan: Plan) -> cython.bint:
         return False
     for step in plan.steps:
         captured: tuple[Any, ...] = plan.recording.after[step.first]
-        if step.op is not None or step.variant or len(step.after) != len(captured):
+        if step.op is not None or step.variant or step.early or len(step.after) != len(captured):
             return False
         if step.after and {earlier.first for earlier in step.after} != set(captured):
             return False

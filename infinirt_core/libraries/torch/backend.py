@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from operator import itemgetter
 from typing import Any
 from weakref import WeakSet
 
 import torch
 
-from infinirt_core import Graphed, GraphedStats, GraphPool
+from infinirt_core import Error, Graphed, GraphedStats, GraphPool, from_dlpack
 from infinirt_core.libraries.torch import compat
+from infinirt_core.libraries.torch.capture.schemas import extensions
 
 # Results are copied out at once, so every compiled graph of a device can share its temporaries' memory.
 _pools: dict[object, GraphPool] = {}
@@ -27,8 +29,11 @@ def compile_graph(
     settings = {**(options or {}), "triton.cudagraphs": False, "allow_buffer_reuse": False}
     is_strict = settings.pop("strict", False)
     # This is `backend="inductor"` itself, which torch_npu patches to load its own code generator.
-    with compat.without_donated_buffers():
-        compiled = compat.InductorBackend(mode, settings, None)(module, list(inputs))
+    inductor = compat.InductorBackend(mode, settings, None)
+    device = next((each.device for each in inputs if torch.is_tensor(each) and not each.is_cpu), None)
+    with compat.without_donated_buffers(), _extended(device, module, inductor.config) as added:
+        inductor.config.update(added)
+        compiled = inductor(module, list(inputs))
     # Dynamo passes weights, buffers and caches as inputs, and marks them as keeping their addresses.
     is_static = [isinstance(each, torch.nn.Parameter) or compat.keeps_address(each) for each in inputs]
     order = sorted(range(len(inputs)), key=is_static.__getitem__)
@@ -38,7 +43,6 @@ def compile_graph(
     def step(given: tuple[Any, ...], state: tuple[Any, ...]) -> Any:
         return compiled(*restore(given + state))
 
-    device = next((each.device for each in inputs if torch.is_tensor(each) and not each.is_cpu), None)
     pool = _pools.setdefault(device, GraphPool())
     step.__name__ = "a compiled graph"
     _graphs.add(graphed := Graphed(step, static=["state"], frozen=["compiled"], pool=pool, strict=is_strict))
@@ -48,6 +52,15 @@ def compile_graph(
         return graphed(args[:count], args[count:])
 
     return call
+
+
+def _extended(device: Any, module: Any, options: dict[str, Any]) -> AbstractContextManager[Mapping[str, Any]]:
+    """The block in which the device's plugin adds kernels of its own, if it has any."""
+    if device is not None and device not in extensions and not compat.OBSTACLE:
+        with suppress(Error):
+            if found := from_dlpack(torch.empty(1, device=device)).device.extension("inductor"):
+                extensions[device] = found
+    return extensions[device].compiling(module, options) if device in extensions else nullcontext({})
 
 
 def stats() -> GraphedStats:

@@ -12,6 +12,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from importlib import import_module
 from operator import attrgetter, index, methodcaller
+from pathlib import Path
 from pkgutil import resolve_name
 from types import CodeType
 from typing import Any
@@ -315,6 +316,14 @@ def without_donated_buffers() -> AbstractContextManager[object]:
     # With the setting `donated_buffer` off, PyTorch would refuse `retain_graph` once that is on again.
     compiler = import_module("torch._functorch._aot_autograd.graph_compile")
     return replacing(compiler, "collect_bw_donated_buffer_idxs", lambda original: lambda *arguments: [])
+
+
+def ptx_of(generated: Any, index: int) -> str:
+    """The PTX of the one variant that a kernel of Inductor's has settled on, if Triton's cache still has it."""
+    if len(generated.launchers) != 1:
+        return ""
+    folder = Path(sys.modules[INDUCTOR_LAUNCHER].triton_cache_dir(index), generated.launchers[0].cache_hash)
+    return "".join(each.read_text() for each in folder.glob("*.ptx"))
 
 
 def overwrites_saved_tensors(node: Any) -> bool:

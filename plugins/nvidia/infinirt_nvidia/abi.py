@@ -42,6 +42,7 @@ CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES = 1
 CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES = 3
 CU_FUNC_ATTRIBUTE_NUM_REGS = 4
 CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
+CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT = 9
 CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED = 14
 CU_POINTER_ATTRIBUTE_MEMORY_TYPE = 2
 CU_POINTER_ATTRIBUTE_DEVICE_POINTER = 3
@@ -57,6 +58,7 @@ CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS = 1
 CU_JIT_ERROR_LOG_BUFFER = 5
 CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES = 6
 CU_JIT_INPUT_PTX = 1
+CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION = 6
 CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT = 1
 CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT = 2
 CU_USER_OBJECT_NO_DESTRUCTOR_SYNC = 1
@@ -86,6 +88,18 @@ class CUDA_KERNEL_NODE_PARAMS(Structure):
         ("func", c_size_t),
         *_fields(c_uint, "gridDimX gridDimY gridDimZ blockDimX blockDimY blockDimZ sharedMemBytes"),
         *_fields(c_size_t, "kernelParams extra kern ctx"),
+    )
+
+
+class CUlaunchAttribute(Structure):
+    _fields_ = (("id", c_int), ("value", c_size_t * 8))
+
+
+class CUlaunchConfig(Structure):
+    _fields_ = (
+        *_fields(c_uint, "gridDimX gridDimY gridDimZ blockDimX blockDimY blockDimZ sharedMemBytes"),
+        *_fields(c_size_t, "hStream attrs"),
+        ("numAttrs", c_uint),
     )
 
 

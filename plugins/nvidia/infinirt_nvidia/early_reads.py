@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
+
 from infinirt_core.backends.ptx.access import Analysis, global_accesses
+from infinirt_core.backends.ptx.facts import analyse
 from infinirt_core.backends.ptx.syntax import LABEL, WAIT, Statement
-from infinirt_core.plugin.errors import UnsupportedError
+from infinirt_core.backends.ptx.unit import read_ptx
+from infinirt_core.plugin.errors import Error, UnsupportedError
 
 
 def is_wait(statement: Statement) -> bool:
@@ -43,3 +47,28 @@ def early_params(analysis: Analysis, early: list[Statement]) -> frozenset[int]:
                 raise refusal
             found |= params
     return frozenset(found)
+
+
+def is_constant_load(statement: Statement) -> bool:
+    """The assembler may move such a load above the wait."""
+    return statement.opcode == "ldu" or (statement.opcode == "ld" and "nc" in statement.modifiers)
+
+
+@lru_cache(1024)
+def params_before_wait(ptx: str) -> frozenset[int] | None:
+    """What a module's one kernel may read through before its wait. None unless it can start early as it is.
+
+    It must wait on every path, since the next kernel waits only for this one.
+    """
+    try:
+        if "griddepcontrol.wait" not in ptx or (unit := read_ptx(ptx.encode())) is None or len(unit.kernels) != 1:
+            return None
+        (kernel,) = unit.parsed.kernels.values()
+        statements = kernel.code.statements
+        early = before_wait(statements)
+        if len(statements) - 1 in early or any(statements[at].opcode in ("ret", "exit") for at in early):
+            return None
+        analysis = analyse(unit.parsed, kernel, unit.describe(*unit.kernels).params or ())
+        return early_params(analysis, [each for at, each in enumerate(statements) if at in early or is_constant_load(each)])
+    except Error:
+        return None

@@ -11,7 +11,7 @@ from infinirt_core.backends.ptx.syntax import DIRECTIVE, Address, Function, Stat
 from infinirt_core.backends.ptx.unit import Unit
 from infinirt_core.plugin import SLOT_BYTES, Wait
 from infinirt_core.plugin.errors import UnsupportedError
-from infinirt_nvidia.early_reads import before_wait, early_params, is_wait
+from infinirt_nvidia.early_reads import before_wait, early_params, is_constant_load, is_wait
 from infinirt_nvidia.printing import print_body, print_module, with_modifiers, without_marks
 
 _WAIT = Statement("griddepcontrol", ("wait",), text="griddepcontrol.wait;")
@@ -110,8 +110,7 @@ def _may_fuse(statements: list[Statement]) -> bool:
 
 
 def _ordinary_load(statement: Statement) -> Statement:
-    """The assembler may move a load that is marked as constant above the wait."""
-    if statement.opcode != "ldu" and not (statement.opcode == "ld" and "nc" in statement.modifiers):
+    if not is_constant_load(statement):
         return statement
     modifiers = tuple(each for each in statement.modifiers if each != "nc")
     return replace(

@@ -42,8 +42,10 @@ class Decoder:
         self._parts, self._request, self._model = parts, request, request.model
         self._real = Shape(len(request.input_ids), request.input_ids.shape[1], request.source_length)
         self._is_rough = is_rough(self._model.dtype, request.device)
+        self._call = parts.step_of(request)
         # In half precision, other kernels' rounding would soon choose other tokens.
-        self._keeps_bits = request.returns_dict or (self._is_rough and not parts.buckets.are_given)
+        may_round = parts.buckets.are_given or self._call is not self._model
+        self._keeps_bits = request.returns_dict or (self._is_rough and not may_round)
         encoded = request.inputs.get("encoder_outputs")
         self._encoded_type = None if encoded is None else type(encoded)
         self._reads_text = encoded is not None and self._model.main_input_name == "input_ids"
@@ -63,7 +65,7 @@ class Decoder:
 
     def step(self, tokens: Any) -> Any:
         tokens, slot = _repeat_last(tokens.view(-1, 1), 0, self._rows), self.lease.make_room()
-        logits = self._parts.decode(self._model, slot, tokens, self._step_inputs, self._encoded_type)
+        logits = self._parts.decode(self._model, self._call, slot, tokens, self._step_inputs, self._encoded_type)
         return logits if self._rows == self._real.rows else logits[: self._real.rows]
 
     def _bucket(self) -> Shape:

@@ -36,7 +36,7 @@ class GraphedGenerator(GraphedModel):
         buckets = read_buckets(options, _BUCKETS)
         super().__init__(function, **options)
         self._kept = Parts(
-            decode=self.add_part(steps.decode, static=("model", "slot")),
+            decode=self.add_part(steps.decode, static=("model", "call", "slot")),
             forward=self.add_part(steps.forward, static=("model", "cache")),
             prefill=self.add_part(steps.prefill, static=("model", "slot")),
             encode=self.add_part(steps.encode, static=("model", "encoder")),

@@ -110,4 +110,4 @@ class _Stepping(_Looping):
             self._view_parts.count("the model has replaced its cache")
             return self._view_model(**inputs)
         del inputs[request.cache_name]
-        return self._view_parts.forward(self._view_model, cache, request.cache_name, inputs)
+        return self._view_parts.forward(self._view_parts.step_of(request), cache, request.cache_name, inputs)

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from typing import Any
+
+import torch
 
 import infinirt_core as rt
 from infinirt_transformers.buckets import Buckets
 from infinirt_transformers.pool import SlotPool
+from infinirt_transformers.request import Request
 
 
 @dataclass
@@ -27,3 +31,15 @@ class Parts:
     slots: SlotPool
     buckets: Buckets
     verdicts: dict[Hashable, bool] = field(default_factory=dict)
+    compiled: dict[str, Any] = field(default_factory=dict)
+
+    def step_of(self, request: Request) -> Any:
+        """What a step calls: the model, compiled if the request's `compile_config` names our backend."""
+        config = request.config.compile_config
+        if config is None or config.backend != "infinirt" or request.config.disable_compile:
+            return request.model
+        # The backend's own kernels need sizes that are known.
+        options = config.to_dict() | {"dynamic": bool(config.dynamic)}
+        if (key := repr(options)) not in self.compiled:
+            self.compiled.setdefault(key, torch.compile(request.model.__call__, **options))
+        return self.compiled[key]

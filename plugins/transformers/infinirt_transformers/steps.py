@@ -15,9 +15,12 @@ _PARAMETERS = inspect.signature(GenerationMixin.prepare_inputs_for_generation).p
 CACHE = "cache" if "cache" in _PARAMETERS else "past_key_values"
 
 
-def last_logits(model: Any, cache: Any, input_ids: Any, inputs: dict[str, Any], **options: Any) -> Any:
+def last_logits(
+    model: Any, cache: Any, input_ids: Any, inputs: dict[str, Any], call: Any = None, **options: Any
+) -> Any:
+    """`call` is the model as it is compiled, if it is."""
     prepared = model.prepare_inputs_for_generation(input_ids, **inputs, **{CACHE: cache}, **options)
-    return model(**prepared, return_dict=True).logits[:, -1].to(copy=True, dtype=torch.float32)
+    return (model if call is None else call)(**prepared, return_dict=True).logits[:, -1].to(copy=True, dtype=torch.float32)
 
 
 def prefill(model: Any, slot: Slot, input_ids: Any, inputs: dict[str, Any], layers: Any = None) -> Any:
@@ -30,12 +33,12 @@ def prefill(model: Any, slot: Slot, input_ids: Any, inputs: dict[str, Any], laye
     return logits
 
 
-def decode(model: Any, slot: Slot, tokens: Any, inputs: dict[str, Any], encoded_type: type | None) -> Any:
+def decode(model: Any, call: Any, slot: Slot, tokens: Any, inputs: dict[str, Any], encoded_type: type | None) -> Any:
     """`inputs` are those that the slot does not hold."""
     inputs = inputs | slot.inputs
     if encoded_type is not None:
         inputs["encoder_outputs"] = encoded_type(last_hidden_state=inputs["encoder_outputs"])
-    logits = last_logits(model, slot.cache, tokens, inputs, next_sequence_length=1)
+    logits = last_logits(model, slot.cache, tokens, inputs, call, next_sequence_length=1)
     if "position_ids" in inputs:
         inputs["position_ids"].add_(1)
     return logits

@@ -13,6 +13,7 @@ import torch
 
 from infinirt_core.libraries.torch import compat
 from infinirt_core.libraries.torch.arrays import watches
+from infinirt_core.libraries.torch.capture.schemas import extensions
 from infinirt_core.libraries.torch.capture.watch import Operation
 from infinirt_core.libraries.torch.storages import tensors_in
 from infinirt_core.plugin.callbacks import call_back
@@ -72,9 +73,13 @@ def _describe_generated(kernel: Any, launch: Callable[[], Any], args: Any, kwarg
     read = [tensor for name, tensor in named if not name.startswith("out_ptr")]
     written = [tensor for name, tensor in named if not name.startswith("in_ptr") or name in mutated]
     has_descriptors = any("Descriptor" in type(each).__name__ for each in args)
-    return Operation(
-        kernel, label, launch, read + written, written, True, _UNKNOWN_REACH if has_descriptors else ""
-    )
+    opaque, early_reads = _UNKNOWN_REACH if has_descriptors else "", partial(_early_reads, kernel, tensors[0].device)
+    return Operation(kernel, label, launch, read + written, written, True, opaque, early_reads=early_reads)
+
+
+def _early_reads(kernel: Any, device: Any) -> list[Any] | None:
+    extension = extensions.get(device)
+    return [] if extension is not None and extension.waits_at_entry(compat.ptx_of(kernel, device.index)) else None
 
 
 def _describe_handwritten(kernel: Any, launch: Callable[[], Any], args: Any, kwargs: Any) -> Operation:

@@ -21,7 +21,7 @@ from infinirt_core.libraries.torch.capture.mode import HostReads
 from infinirt_core.libraries.torch.capture.reuse import HeldBlocks, bit_of
 from infinirt_core.libraries.torch.capture.warm_up import OpLog
 from infinirt_core.libraries.torch.capture.watch import Operation, Watch, locate
-from infinirt_core.libraries.torch.storages import Storage, Tensor, tensors_in
+from infinirt_core.libraries.torch.storages import Storage, Tensor, span_of, tensors_in
 from infinirt_core.plugin.arrays import READ, REFUSED, WRITE, CaptureSite, LibraryWork, OperationSpan
 from infinirt_core.plugin.errors import CaptureError
 
@@ -287,6 +287,8 @@ class Recorder(Watch):
             label += f" in {path.removeprefix('self').lstrip('.') or type(module).__name__}"
         may_use_workspace = schema is not None and schema.may_call_blas
         span = OperationSpan(before, last, label, source, ranges, operation.opaque, may_use_workspace)
+        if operation.early_reads is not None and (early := operation.early_reads()) is not None:
+            span.early_reads = [(each.data_ptr(), span_of(each)) for each in early]
         self._spans.append((index, span))
 
     def _steer_reuse(self, index: int) -> None:

@@ -11,6 +11,7 @@ import torch
 
 from infinirt_core.libraries.torch import compat
 from infinirt_core.libraries.torch.storages import Tensor, tensors_in
+from infinirt_core.plugin.arrays import CompilerExtension
 from infinirt_core.plugin.callbacks import call_back, call_extension
 
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
@@ -56,6 +57,9 @@ _WRITTEN_IN_TRAINING = {"running_mean", "running_var", "noise"}
 # An operation that is tagged as random draws nothing if one of these is false or zero.
 _RANDOM_SWITCHES = {"dropout_p", "dropout", "train", "training"}
 
+# The `CompilerExtension` of each device that the compile backend has used, if it has one.
+extensions: dict[Any, CompilerExtension] = {}
+
 
 class Schema:
     """`opaque` says why the operation may touch more than its tensors and what it allocates."""
@@ -69,13 +73,14 @@ class Schema:
         # An overload's own `__call__` is a Python function.
         self.op, self.call = op, compat.native_call_of(op) if type(op) is compat.OpOverload else op
         self.is_aten = namespace == "aten"
+        self.is_kernel = any(op in each.operations for each in list(extensions.values()))
         self._is_overload = is_overload
         # The solvers' libraries wait for the device and use streams of their own, as an extension may.
         is_solver = self.is_aten and bool(_SOLVER.match(name))
-        self.is_extensions = is_solver or namespace not in _OWN_NAMESPACES
+        self.is_extensions = is_solver or not (namespace in _OWN_NAMESPACES or self.is_kernel)
         # A custom operation's body is the program's code.
         caller = call_extension if self.is_extensions else call_back
-        self._call = self.call if self.is_aten and not is_solver else partial(caller, op)
+        self._call = self.call if self.is_kernel or (self.is_aten and not is_solver) else partial(caller, op)
         # A dispatch mode ignores the lazy conjugates and negations that an operation's parts make.
         for key in compat.LAZY_VIEW_KEYS if is_overload else ():
             self._call = partial(_with_key, key, self._call)
@@ -104,7 +109,7 @@ class Schema:
         self.has_parts = self.is_listwise or self.name in _MASKED_DERIVATIVES
         self.may_upload = self.name in _UPLOADS
         self.may_call_blas = not (
-            self.is_pointwise or self.is_listwise or self.may_upload or self.name in _WITHOUT_BLAS
+            self.is_pointwise or self.is_listwise or self.may_upload or self.is_kernel or self.name in _WITHOUT_BLAS
         )
         self.may_pin = self.may_call_blas and not (
             self.is_aten and (self.may_be_view or _COMMON.search(name))
@@ -118,7 +123,7 @@ class Schema:
         # The lines at which a capture of it has failed.
         self.refused_at: set[object] = set()
         self.opaque = ""
-        if not self.is_aten:
+        if not (self.is_aten or self.is_kernel):
             self.opaque = "it is not one of ATen's operations, so its schema may not tell all"
         elif any(word in name for word in _HIDDEN_STATE) and not _STATELESS.search(name):
             self.opaque = "its library keeps state of its own"

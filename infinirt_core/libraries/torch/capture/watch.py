@@ -21,7 +21,7 @@ from infinirt_core.libraries.torch.arrays import watches
 from infinirt_core.libraries.torch.capture.data_guards import DataGuards
 from infinirt_core.libraries.torch.capture.fft_plans import may_evict
 from infinirt_core.libraries.torch.capture.mode import DispatchMode
-from infinirt_core.libraries.torch.capture.schemas import Schema, schema_of
+from infinirt_core.libraries.torch.capture.schemas import Schema, extensions, schema_of
 from infinirt_core.libraries.torch.capture.splitting import in_parts
 from infinirt_core.libraries.torch.capture.streams import Events
 from infinirt_core.libraries.torch.storages import Storage, Tensor, is_dense, replaced, span_of, tensors_in
@@ -70,6 +70,8 @@ class Operation:
     may_overrun: bool = False
     # Only an eager function has this, which is that of its `EagerCall`.
     state: Any = None
+    # Once it has run, this gives the tensors that its kernel reads before it waits, or None if it may not wait.
+    early_reads: Callable[[], Sequence[Tensor] | None] | None = None
 
     def is_differentiated(self) -> bool:
         """Autocast turns gradients on for a weight's cast, even under `no_grad`, so a cast does not count."""
@@ -405,12 +407,13 @@ def _operation(op: Any, schema: Schema, args: Any, kwargs: Any, tensors: list[Te
         schema.label,
         partial(schema.call_for(tensors), *args, **kwargs),
         tensors,
-        tensors if not schema.is_aten else schema.written(args, kwargs),
+        schema.written(args, kwargs) if schema.is_aten or schema.is_kernel else tensors,
         schema.only_writes,
         schema.opaque,
         schema,
         draws,
         schema.argument("generator", args, kwargs) if draws else None,
+        early_reads=partial(extensions[tensors[0].device].early_reads, args) if schema.is_kernel else None,
     )
 
 

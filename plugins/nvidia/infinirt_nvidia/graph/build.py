@@ -109,6 +109,9 @@ class _Builder:
         for step in steps if self._early else ():
             # Elsewhere such a kernel gets a plain edge, which is always safe.
             step.early |= len(step.after) == 1 and (nodes[step.after[0]], nodes[step]) in self._early
+        for step in steps:
+            if step.early and isinstance(step.after[0].op, ForeignOp):
+                step.early = node_type(self._gpu.cuda, nodes[step.after[0]]) == KERNEL
         calls.add_edges(self._graph, nodes, self._entrances)
         return nodes
 

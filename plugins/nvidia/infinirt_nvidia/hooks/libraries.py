@@ -68,6 +68,14 @@ def trace_calls(device: Gpu, callback: int) -> AbstractContextManager[Tracing]:
 
 
 @hookimpl
+def extension(device: Gpu, name: str) -> object:
+    # The kernels need Ampere's tensor cores and asynchronous copies, and NVRTC a driver for CUDA 12.
+    if name != "inductor" or device.architecture < 80 or device.cuda.version < 12000:
+        return None
+    return import_module("infinirt_nvidia.inductor.extension").Extension(device)
+
+
+@hookimpl
 def range_push(label: str) -> None:
     import_module("nvtx").push_range(label, domain="infinirt")
 

@@ -1,0 +1,1 @@
+"""Kernels for `torch.compile(backend="infinirt")`. Only that backend loads this package."""
