@@ -98,8 +98,8 @@ class Expression:
         kind = COMPUTED[tensor_of(node).dtype]
         if node.target is aten.cat.default:
             return self._joined(node, index, kind)
-        if node.target is aten.full.default:
-            return self.define(kind, literal(node.args[1], kind))
+        if node.target in (aten.full.default, aten.scalar_tensor.default):
+            return self.define(kind, literal(node.args[-1], kind))
         if node.target is prims.iota.default:
             return self.define(kind, f"{node.kwargs['start']}LL + {node.kwargs['step']}LL * (long long){index[0]}")
         if node.target is CAST and COMPUTED[tensor_of(node.args[0]).dtype] == kind:

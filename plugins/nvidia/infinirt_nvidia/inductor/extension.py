@@ -22,7 +22,7 @@ from infinirt_nvidia.inductor.operations import HALVES
 from infinirt_nvidia.inductor.rewriting import rewrite
 
 _PASS, _TUNING = "post_grad_custom_post_pass", "coordinate_descent_tuning"
-_ENTRY = re.compile(r"^( *)def KERNEL_NAME\(.*\):\n", re.MULTILINE)
+_ENTRY = re.compile(r"^( *)def Placeholder\.KERNEL_NAME\(.*\):\n", re.MULTILINE)
 # Signalling the next kernel costs each block some time, so a large grid lets it start as its last block ends.
 _WAIT = r"""\g<0>\1    if tl.num_programs(0) * tl.num_programs(1) * tl.num_programs(2) <= 1000:
 \1        tl.extra.cuda.gdc_launch_dependents()

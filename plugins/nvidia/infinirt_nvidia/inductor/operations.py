@@ -54,7 +54,7 @@ COSTLY = {
     aten.sigmoid.default: "divide(1.0f, 1.0f + expf(-{0}))",
 }
 POWERS = {2: "{0} * {0}", 3: "{0} * {0} * {0}", -0.5: "rsqrtf({0})"}
-CONSTANTS = aten.full.default, prims.iota.default
+CONSTANTS = aten.full.default, aten.scalar_tensor.default, prims.iota.default
 MEANS = aten.mean.dim, aten.var_mean.correction
 
 _RESHAPES = (
@@ -63,7 +63,7 @@ _RESHAPES = (
 )
 _VIEWS = *_RESHAPES, aten.permute.default, aten.expand.default, aten.slice.Tensor, aten.select.int
 _SPLITS = aten.split_with_sizes.default, aten.split.Tensor
-_MOST_NODES = 96
+_MOST_NODES, _MOST_CONSTANT_NODES = 96, 24
 
 
 def tensor_of(node: Node) -> Any:
@@ -108,8 +108,16 @@ def is_row_mean(node: Node) -> bool:
 
 def is_free(node: Node) -> bool:
     """Whether computing it again for each of its users costs nothing."""
-    is_simple = node.target in CONSTANTS or node.target is CAST
-    return is_view(node) or (is_simple and has_plain_tensors(node))
+    if is_view(node) or (node.target is CAST and has_plain_tensors(node)):
+        return True
+    # A mask is often a small formula of positions alone.
+    sources = reached([node], lambda each: each.all_input_nodes, _MOST_CONSTANT_NODES)
+    if len(sources) == _MOST_CONSTANT_NODES or not all(each.all_input_nodes or each.target in CONSTANTS for each in sources):
+        return False
+    return all(
+        has_plain_tensors(each) if each.target in CONSTANTS else is_view(each) or (is_pointwise(each) and each.target not in COSTLY)
+        for each in sources
+    )
 
 
 def is_cheap(node: Node) -> bool:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch._inductor import config
+from torch._inductor import config, inductor_prims
 from torch._inductor.codegen.triton import TritonScheduling
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.pattern_matcher import stable_topological_sort
@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 __all__ = ["CustomGraphPass", "TritonScheduling", "config", "real_tensors", "stable_topological_sort"]
 
 add_to_each: Any = torch.ops.aten._foreach_add_.Scalar
+materialise: Any = inductor_prims.force_stride_order
 
 
 @contextmanager

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from operator import getitem
 from typing import Any
 
 from infinirt_nvidia.inductor import operations, private
 from infinirt_nvidia.inductor.attention import fuse_attention
-from infinirt_nvidia.inductor.kernel import Target, traced
+from infinirt_nvidia.inductor.kernel import LAUNCHES, Target, traced
 from infinirt_nvidia.inductor.linear import Choose, fuse_linear_layers
 from infinirt_nvidia.inductor.operations import Node, aten, tensor_of
 
@@ -17,7 +18,19 @@ def rewrite(graph: Any, target: Target, choose: Choose) -> None:
     fuse_linear_layers(graph, target, choose)
     fuse_attention(graph, target)
     _merge_counters(graph)
+    _store_operands_once(graph)
     private.stable_topological_sort(graph)
+
+
+def _store_operands_once(graph: Any) -> None:
+    """Inductor would compute a pointwise operand, such as a mask, again for each launch that reads it."""
+    for node in list(graph.nodes):
+        launches = [each for each in node.users if each.target in LAUNCHES]
+        if len(launches) > 1 and node.op != "placeholder" and node.target not in (getitem, *LAUNCHES):
+            with graph.inserting_after(node):
+                stored = traced(graph, private.materialise, node, tensor_of(node).stride())
+            for launch in launches:
+                launch.replace_input_with(node, stored)
 
 
 def _merge_counters(graph: Any) -> None:
