@@ -145,6 +145,6 @@ class Model:
         x: rt.TensorView,
         out: rt.TensorView,
     ) -> None:
-        blocks, _, shared, _ = self._tuning.projections[name]
+        blocks, _, shared = self._tuning.projections[name]
         kernel = self._kernels[f"project_{name}"]
         stream.launch(kernel, blocks, self._tuning.threads, matrix, gain, x, out, len(x), shared=shared)

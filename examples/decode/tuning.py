@@ -12,15 +12,9 @@ import numpy as np
 import infinirt_core as rt
 from examples.decode.checkpoint import Array, Checkpoint
 
-_Shapes = Mapping[str, tuple[int, int]]
-
 _SOURCES = Path(__file__).with_name("kernels")
-_WEIGHT_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
-_NORMALISED = ("qkv", "gated", "logits")
+_WEIGHT_TYPES = "bfloat16", "float16", "float32"
 _MOST_TILES = 6
-# Every projection's block asks for this much, so that two fit on one of Hopper's multiprocessors, beside a
-# block of attention. Each then takes the place of the kernel two before it, and the work stays evenly spread.
-_SLAB_BYTES = (100 << 10) + 128
 
 
 class Geometry(NamedTuple):
@@ -28,8 +22,7 @@ class Geometry(NamedTuple):
 
     blocks: int
     rows: int
-    shared: int
-    registers: int = 128
+    shared: int = 0
 
 
 @dataclass(frozen=True)
@@ -62,7 +55,7 @@ def tune(model: Checkpoint, backend: str, dtype: str, capacity: int, gpu: rt.Dev
     """Without `gpu`, NVIDIA's kernels use no instruction that the CPU lacks."""
     if backend not in ("cpu", "nvidia"):
         raise rt.UnsupportedError(f"this example has kernels for cpu and nvidia, not {backend}")
-    if dtype not in _WEIGHT_BYTES:
+    if dtype not in _WEIGHT_TYPES:
         raise rt.UnsupportedError(f"weights of type {dtype} are not supported")
     shapes = {
         "qkv": ((model.heads + 2 * model.kv_heads) * model.head_dim, model.hidden),
@@ -89,42 +82,22 @@ def tune(model: Checkpoint, backend: str, dtype: str, capacity: int, gpu: rt.Dev
         files, panel, threads, row_threads, splits = ["cpu.cu"], 32, 32, 32, 0
         macros["REGISTERS(count)"] = ""
     else:
-        projections = (staged := _staged(shapes, dtype, gpu)) or _streamed(shapes)
-        # A cluster's shares of attention take shared memory, of which little is left beside the weights.
-        macros["CLUSTERS"] = int(bool(staged) and model.heads // model.kv_heads * model.head_dim <= 256)
+        multiprocessors = gpu.capabilities["kernels"].limits["multiprocessors"] if gpu else 1
+        projections = {name: _geometry(rows, multiprocessors) for name, (rows, _) in shapes.items()}
         files = ["gpu_project.cu", "gpu_attend.cu"]
         panel, threads, row_threads, splits = 1, 256, 1024, 8
         macros |= {"REGISTERS(count)": "__maxnreg__(count)", "ON_GPU": int(gpu is not None), "SPLITS": splits}
     macros |= {"PANEL": panel, "THREADS": threads, "ROW_THREADS": row_threads}
     for name, geometry in projections.items():
-        macros[f"{name.upper()}_BLOCK"] = f"{geometry.rows}, {int(geometry.shared > 0)}"
-        macros[f"{name.upper()}_REGISTERS"] = geometry.registers
+        macros[f"{name.upper()}_BLOCK"] = geometry.rows
     lines = [f"#define {name} {value}" for name, value in macros.items()]
     for name in ("common.cu", "sample.cu", *files):
         lines += [f'#line 1 "{name}"', (_SOURCES / name).read_text()]
     return Tuning("\n".join(lines), projections, panel, threads, row_threads, splits)
 
 
-def _staged(shapes: _Shapes, dtype: str, gpu: rt.Device | None) -> dict[str, Geometry] | None:
-    """If a layer's matrices each fit the GPU's shared memory: a block for each multiprocessor, with tiles of
-    eight rows."""
-    if gpu is None or not gpu.capabilities["early_launch"]:
-        return None
-    limits, projections = gpu.capabilities["kernels"].limits, {}
-    for name, (rows, columns) in shapes.items():
-        tiles = min(-(-rows // (8 * limits["multiprocessors"])), _MOST_TILES)
-        pitch = -(-columns * _WEIGHT_BYTES[dtype] // 128) * 128
-        needed = 8 * tiles * pitch + 128 + (4 * columns if name in _NORMALISED else 0)
-        if needed > _SLAB_BYTES or 2 * _SLAB_BYTES > limits["shared_bytes"]:
-            return None
-        # Neighbours in the chain share a multiprocessor's registers.
-        registers = 128 if tiles > 4 else 80 if name == "down" else 96
-        blocks = max(-(-rows // (8 * tiles)), limits["multiprocessors"])
-        projections[name] = Geometry(blocks, 8 * tiles, _SLAB_BYTES, registers)
-    return projections
-
-
-def _streamed(shapes: _Shapes) -> dict[str, Geometry]:
-    """Many small blocks, which read their weights where they lie."""
-    block_rows = {name: 16 if name in _NORMALISED else 8 for name in shapes}
-    return {name: Geometry(-(-shapes[name][0] // rows), rows, 0) for name, rows in block_rows.items()}
+def _geometry(rows: int, multiprocessors: int) -> Geometry:
+    """A block for each multiprocessor leaves room for the next kernel. A larger matrix takes many small ones."""
+    tiles = -(-rows // (8 * multiprocessors))
+    block_rows = 8 * (tiles if tiles <= _MOST_TILES else 2)
+    return Geometry(-(-rows // block_rows), block_rows)

@@ -32,9 +32,8 @@ MODELS = {
     "llama3": {"model_type": "llama", "dtype": "float16", "head_dim": 48, "rope_parameters": LLAMA3_ROPE},
     "sharded": {"model_type": "llama", "dtype": "float32", "head_dim": 64, "shard": "2MB"},
 }
-# Two heads to a group let a cluster share their attention.
 MODELS["qwen3"]["num_attention_heads"] = 4
-# Rows this long do not fit a GPU's shared memory.
+# Rows this long take several sweeps, and so many take several waves of blocks.
 MODELS["llama3"]["intermediate_size"] = 6600
 
 needs_the_hub = pytest.mark.skipif(os.environ.get("HF_HUB_OFFLINE") == "1", reason="it downloads a model")

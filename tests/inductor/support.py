@@ -58,8 +58,9 @@ class Compiler:
     def names(self):
         return [each.name for each in self.kernels]
 
-    def _choose(self, device, kernels, peer):
-        return kernels[min(self.tiling, len(kernels) - 1)]
+    def _choose(self, device, ways):
+        """Of the ways that fuse the most."""
+        return min(self.tiling, sum(each.small_kernels == ways[0].small_kernels for each in ways[:-1]) - 1)
 
     def _on_cpu(self, module, inputs):
         def rewritten(module, inputs):

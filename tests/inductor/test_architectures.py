@@ -18,7 +18,7 @@ TWO_HALVES = SHAPE | {"decoder_layers": 2, "decoder_attention_heads": 4, "encode
 PICTURES = WIDE | {"image_size": 64}
 # These take a step over a static cache.
 DECODERS = {
-    "cohere": GROUPED, "gemma": GROUPED, "gemma2": FULL, "gemma3_text": FULL, "glm": GROUPED, "gpt2": SHAPE,
+    "cohere": GROUPED, "gemma": GROUPED, "gemma2": FULL | {"attn_logit_softcapping": None}, "gemma3_text": FULL, "glm": GROUPED, "gpt2": SHAPE,
     "gpt_neox": WIDE, "granite": GROUPED, "llama": GROUPED, "mistral": GROUPED | {"sliding_window": None},
     "olmo2": GROUPED, "opt": SHAPE | {"ffn_dim": 520, "word_embed_proj_dim": 256}, "phi": GROUPED, "phi3": GROUPED,
     "qwen2": GROUPED, "qwen3": GROUPED, "stablelm": GROUPED, "starcoder2": GROUPED,

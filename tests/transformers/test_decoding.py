@@ -139,3 +139,15 @@ def test_where_nothing_is_captured_it_is_transformers_own():
     assert (fast.stats().eager, fast.stats().nbytes) == (8, 0) and reasons(fast).startswith(
         "it runs on the CPU"
     )
+
+
+def test_a_compile_config_that_names_our_backend_compiles_the_steps_once(place, monkeypatch):
+    compiled = []
+    if place == "cpu":  # Inductor's C++ takes half a minute.
+        monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", lambda module, inputs, **options: module)
+    monkeypatch.setattr("infinirt_core.libraries.torch.backend.Graphed", lambda *args, **options: compiled.append(rt.Graphed(*args, **options)) or compiled[-1])
+    torch.compiler.reset()
+    config = transformers.CompileConfig(backend="infinirt")
+    prompts = [prompt(place, length, 2) for length in (5, 9, 7, 6)]
+    fast, plain_calls = serve(language_model(place), prompts, compile_config=config)
+    assert (plain_calls, len(compiled)) == (0, 1), reasons(fast)

@@ -47,8 +47,8 @@ enum Ending { STORE, ADD, GATE };
 __device__ inline float gate(float even, float odd) { return __fdividef(even, 1.0f + __expf(-even)) * odd; }
 
 // Multiplies a ROWS x COLUMNS matrix by `count` rows of x, which are RMS-normalised first unless it ends in ADD.
-// A block takes BLOCK_ROWS of the matrix, and may have dynamic shared memory.
-template <int ROWS, int COLUMNS, Ending ENDING, int BLOCK_ROWS, bool HAS_SHARED>
+// A block takes BLOCK_ROWS of the matrix.
+template <int ROWS, int COLUMNS, Ending ENDING, int BLOCK_ROWS>
 __device__ void project(const Weight* matrix, const float* gain, const float* x, float* out, int count);
 
 // A head, spread over a warp.
@@ -130,7 +130,7 @@ extern "C" __global__ void pass_chunk(const int* slots, int* positions, int coun
 #endif
 
 #define PROJECTION(name, NAME, ROWS, COLUMNS, ENDING)                                      \
-    extern "C" __global__ void REGISTERS(NAME##_REGISTERS)                                 \
+    extern "C" __global__ void REGISTERS(128)                                              \
         name(const Weight* matrix, const float* gain, const float* x, float* out, int count) { \
         project<ROWS, COLUMNS, ENDING, NAME##_BLOCK>(matrix, gain, x, out, count);         \
     }

@@ -50,9 +50,9 @@ __device__ void project_panel(const Weight* panel, const float* gain, const floa
     }
 }
 
-template <int ROWS, int COLUMNS, Ending ENDING, int BLOCK_ROWS, bool HAS_SHARED>
+template <int ROWS, int COLUMNS, Ending ENDING, int BLOCK_ROWS>
 __device__ void project(const Weight* matrix, const float* gain, const float* x, float* out, int count) {
-    static_assert(BLOCK_ROWS == PANEL && HAS_SHARED);
+    static_assert(BLOCK_ROWS == PANEL);
     extern __shared__ float inputs[];
     matrix += (size_t)blockIdx.x * 32 * COLUMNS;
     if (count == 1) return project_panel<ROWS, COLUMNS, ENDING, 1>(matrix, gain, x, out, 1, inputs);

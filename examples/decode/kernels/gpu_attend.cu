@@ -192,26 +192,6 @@ struct Scratch {
     unsigned finished;
 };
 
-#if CLUSTERS
-#define CLUSTERED __cluster_dims__(1, 1, SPLITS)
-
-// A block's shared memory can be written only once that block has started.
-__device__ inline void meet_splits() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
-
-// The splits' shares meet in the first block's shared memory. `meanwhile` need not be waited for.
-template <class Meanwhile>
-__device__ void combine_splits(const Attention<SPLITS>& attention, Scratch*, float* attended, Meanwhile meanwhile) {
-    __shared__ Scratch gathered;
-    attention.store(((Scratch*)__cluster_map_shared_rank(&gathered, 0))->partials, blockIdx.z);
-    asm volatile("barrier.cluster.arrive;" ::: "memory");
-    meanwhile();
-    asm volatile("barrier.cluster.wait;" ::: "memory");
-    if (blockIdx.z == 0) combine(gathered.partials, attended);
-}
-#else
-#define CLUSTERED
-__device__ inline void meet_splits() {}
-
 // The splits' shares meet in global memory, and the last block to end combines them.
 template <class Meanwhile>
 __device__ void combine_splits(const Attention<SPLITS>& attention, Scratch* scratch, float* attended, Meanwhile meanwhile) {
@@ -225,11 +205,10 @@ __device__ void combine_splits(const Attention<SPLITS>& attention, Scratch* scra
                      : "=r"(before) : "l"(&scratch->finished), "r"(SPLITS - 1) : "memory");
     if (__syncthreads_or(threadIdx.x == 0 && before == SPLITS - 1)) combine(scratch->partials, attended);
 }
-#endif
 
 // For rows of different sequences: it stores the new key and value too. SPLITS blocks take a group's positions in
 // turn. The first window is fetched while earlier kernels run.
-extern "C" __global__ void REGISTERS(GROUP * HEAD_DIM <= 256 ? 64 : 128) CLUSTERED
+extern "C" __global__ void REGISTERS(GROUP * HEAD_DIM <= 256 ? 64 : 128)
     attend_new(const float* gains, const float* rotary, const int* slots, const int* positions, const float* qkv,
                float* cache, float* attended, Scratch* scratch) {
     __shared__ Own own;
@@ -249,7 +228,6 @@ extern "C" __global__ void REGISTERS(GROUP * HEAD_DIM <= 256 ? 64 : 128) CLUSTER
         asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(head), "n"(HEAD_DIM * 4));
     }
 #endif
-    meet_splits();
     INFINIRT_WAIT();
 
     const bool is_owner = row.position % SPLITS == blockIdx.z;

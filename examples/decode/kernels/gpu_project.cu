@@ -71,78 +71,14 @@ struct alignas(16) Inputs {
 };
 #endif
 
-// A block's rows of the matrix, and the norm's gain, where they lie.
-template <int ROWS, int COLUMNS, int BLOCK_ROWS>
-struct Slab {
-    const Weight* matrix;
-    const float* gain;
-
-    __device__ const Pack* row(int number) const {
-        return (const Pack*)(matrix + (size_t)min(int(blockIdx.x) * BLOCK_ROWS + number, ROWS - 1) * COLUMNS);
-    }
-    __device__ const float* gains() const { return gain; }
-    // Weights are read once a token, so they should not push anything out of the cache.
-    __device__ Pack pack(int number, int place) const {
-        uint4 quads[sizeof(Pack) / sizeof(uint4)];
-        for (int i = 0; i < sizeof(Pack) / sizeof(uint4); ++i) quads[i] = __ldcs((const uint4*)(row(number) + place) + i);
-        Pack loaded;
-        memcpy(&loaded, quads, sizeof loaded);
-        return loaded;
-    }
-};
-
-// A slab that the copy engine has brought to shared memory, while earlier kernels ran.
-template <int COLUMNS, int BLOCK_ROWS, int LOADERS>
-struct StagedSlab {
-    static constexpr int ROW_BYTES = COLUMNS * sizeof(Weight), PITCH = (ROW_BYTES + 127) / 128 * 128;
-
-    __device__ static char* start() {
-        extern __shared__ __align__(128) char bytes[];
-        return bytes;
-    }
-    // Odd rows follow the even ones, in the other half of the banks.
-    __device__ const Pack* row(int number) const {
-        return (const Pack*)(start() + number / 2 * PITCH + number % 2 * (BLOCK_ROWS / 2 * PITCH + 64));
-    }
-    __device__ const float* gains() const { return (const float*)(start() + BLOCK_ROWS * PITCH + 128); }
-    __device__ Pack pack(int number, int place) const { return row(number)[place]; }
-
-    // A few threads each fetch a piece at a time. With all of it asked for at once, the running kernel's own
-    // loads would wait behind it.
-    template <class Source>
-    __device__ StagedSlab(Source source, bool has_gain) {
-        constexpr int PIECE = 2048, PIECES = (ROW_BYTES + PIECE - 1) / PIECE, GAIN_BYTES = COLUMNS * sizeof(float);
-        constexpr int OF_ROWS = BLOCK_ROWS * PIECES;
-        __shared__ unsigned long long arrivals[32];
-        const int loader = threadIdx.x % 32 * WARPS + threadIdx.x / 32;
-        const unsigned barrier = __cvta_generic_to_shared(arrivals + loader % 32);
-        if (loader < LOADERS)
-            asm volatile("mbarrier.init.shared.b64 [%0], 1; fence.proxy.async.shared::cta;" ::"r"(barrier) : "memory");
-        __syncwarp();
-        if (loader < LOADERS) {
-            const int end = OF_ROWS + has_gain * ((GAIN_BYTES + PIECE - 1) / PIECE);
-            for (int piece = loader, phase = 0; piece < end; piece += LOADERS, phase ^= 1) {
-                const bool is_gain = piece >= OF_ROWS;
-                const int offset = (is_gain ? piece - OF_ROWS : piece % PIECES) * PIECE;
-                const char* from = is_gain ? (const char*)source.gains() : (const char*)source.row(piece / PIECES);
-                const char* to = is_gain ? (const char*)gains() : (const char*)row(piece / PIECES);
-                copy(to + offset, from + offset, min(PIECE, (is_gain ? GAIN_BYTES : ROW_BYTES) - offset), barrier, phase);
-            }
-        }
-        __syncthreads();
-    }
-    __device__ static void copy(const char* to, const char* from, int size, unsigned barrier, int phase) {
-        unsigned long long policy;
-        asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-        asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%3], %2;"
-                     "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
-                     "[%0], [%1], %2, [%3], %4;" ::"r"(unsigned(__cvta_generic_to_shared(to))),
-                     "l"(__cvta_generic_to_global(from)), "r"(size), "r"(barrier), "l"(policy) : "memory");
-        for (unsigned has_arrived = 0; !has_arrived;)
-            asm volatile("{.reg .pred done; mbarrier.try_wait.parity.shared.b64 done, [%1], %2; selp.u32 %0, 1, 0, done;}"
-                         : "=r"(has_arrived) : "r"(barrier), "r"(phase) : "memory");
-    }
-};
+// Weights are read once a token, so they should not push anything out of the cache.
+__device__ inline Pack streamed(const Pack* from) {
+    uint4 quads[sizeof(Pack) / sizeof(uint4)];
+    for (int i = 0; i < sizeof(Pack) / sizeof(uint4); ++i) quads[i] = __ldcs((const uint4*)from + i);
+    Pack loaded;
+    memcpy(&loaded, quads, sizeof loaded);
+    return loaded;
+}
 
 // Applies the gain to eight floats that were loaded in place of inputs, and adds up their squares.
 __device__ inline Inputs normalised(const Inputs& loaded, const float* gain, float& square) {
@@ -157,11 +93,11 @@ __device__ inline Inputs normalised(const Inputs& loaded, const float* gain, flo
     return inputs;
 }
 
-template <int ROWS, int COLUMNS, Ending ENDING, int BLOCK_ROWS, bool IS_STAGED, class Rows>
-__device__ void multiply(const Rows& slab, const float* x, float* out, int count) {
+template <int ROWS, int COLUMNS, Ending ENDING, int BLOCK_ROWS>
+__device__ void project(const Weight* matrix, const float* gain, const float* x, float* out, int count) {
     // A warp takes 32 columns in a round, and loads the inputs of several rounds in a sweep.
     constexpr int TILES = BLOCK_ROWS / 8, PACKS = COLUMNS / 8, ROUNDS = (PACKS + 4 * WARPS - 1) / (4 * WARPS);
-    constexpr int ROUNDS_IN_FLIGHT = (ENDING == ADD && TILES == 1 ? 8 : 4) / (IS_STAGED ? 1 : sizeof(Weight) / 2);
+    constexpr int ROUNDS_IN_FLIGHT = (ENDING == ADD && TILES == 1 ? 8 : TILES <= 4 ? 4 : 2) / (sizeof(Weight) / 2);
     constexpr int SWEEPS = (ROUNDS + ROUNDS_IN_FLIGHT - 1) / ROUNDS_IN_FLIGHT, IN_FLIGHT = (ROUNDS + SWEEPS - 1) / SWEEPS;
     constexpr bool IS_EVEN = SWEEPS * IN_FLIGHT * 4 * WARPS == PACKS;
     // Each product must wait for the last one of its chain.
@@ -177,6 +113,25 @@ __device__ void multiply(const Rows& slab, const float* x, float* out, int count
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
     const int row = blockIdx.x * BLOCK_ROWS + warp * 8 + lane % 4 * 2;
 
+    auto pack_of = [=](int sweep, int round) { return 4 * ((sweep * WARPS + warp) * IN_FLIGHT + round) + lane % 4; };
+    auto place_of = [=](int sweep, int round) { return IS_EVEN ? pack_of(sweep, round) : min(pack_of(sweep, round), PACKS - 1); };
+    auto each_pack = [=](int sweep, auto visit) {
+#pragma unroll
+        for (int round = 0; round < IN_FLIGHT; ++round)
+#pragma unroll
+            for (int tile = 0; tile < TILES; ++tile) {
+                const size_t own_row = min(int(blockIdx.x) * BLOCK_ROWS + 8 * tile + lane / 4, ROWS - 1);
+                visit(round, tile, (const Pack*)(matrix + own_row * COLUMNS) + place_of(sweep, round));
+            }
+    };
+    Pack packs[IN_FLIGHT][TILES];
+    auto load = [&](int round, int tile, const Pack* from) { packs[round][tile] = streamed(from); };
+    // While earlier kernels run, the first sweep's weights come to registers, and the second's to the cache.
+    each_pack(0, load);
+    if (SWEEPS > 1) each_pack(1, [](int, int, const Pack* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); });
+    if (ENDING != ADD && 8 * threadIdx.x < COLUMNS) asm volatile("prefetch.global.L2 [%0];" ::"l"(gain + 8 * threadIdx.x));
+    INFINIRT_WAIT();
+
     for (int first = 0; first < count; first += 8) {
         const size_t token = first + lane / 4;
         const bool is_token = token < size_t(count), finishes = is_token && warp < TILES && row < ROWS;
@@ -186,27 +141,14 @@ __device__ void multiply(const Rows& slab, const float* x, float* out, int count
         float square = 0;
 #pragma unroll 1
         for (int sweep = 0; sweep < SWEEPS; ++sweep) {
-            // From global memory, a warp's rounds lie side by side.
-            auto pack_of = [=](int round) {
-                return 4 * (sweep * IN_FLIGHT * WARPS + (IS_STAGED ? round * WARPS + warp : warp * IN_FLIGHT + round)) + lane % 4;
-            };
-            auto place_of = [=](int round) { return IS_EVEN ? pack_of(round) : min(pack_of(round), PACKS - 1); };
-            Pack packs[IN_FLIGHT][TILES];
-            auto load = [&](int round) {
-#pragma unroll
-                for (int tile = 0; tile < TILES; ++tile) packs[round][tile] = slab.pack(8 * tile + lane / 4, place_of(round));
-            };
-#pragma unroll
-            for (int round = 0; round < IN_FLIGHT * !IS_STAGED; ++round) load(round);
+            if (first || sweep) each_pack(sweep, load);
             Inputs given[IN_FLIGHT] = {};
 #pragma unroll
             for (int round = 0; round < IN_FLIGHT; ++round)
-                if (is_token && (IS_EVEN || pack_of(round) < PACKS)) given[round] = own[pack_of(round)];
+                if (is_token && (IS_EVEN || pack_of(sweep, round) < PACKS)) given[round] = own[pack_of(sweep, round)];
 #pragma unroll
             for (int round = 0; round < IN_FLIGHT; ++round) {
-                const float* gain = slab.gains() + 8 * place_of(round);
-                const Inputs inputs = ENDING == ADD ? given[round] : normalised(given[round], gain, square);
-                if (IS_STAGED) load(round);
+                const Inputs inputs = ENDING == ADD ? given[round] : normalised(given[round], gain + 8 * place_of(sweep, round), square);
 #pragma unroll
                 for (int tile = 0; tile < TILES; ++tile) inputs.multiply(packs[round][tile], sums[tile][round % CHAINS]);
             }
@@ -244,26 +186,5 @@ __device__ void multiply(const Rows& slab, const float* x, float* out, int count
             out[token * ROWS + row] = even * scale;
             if (ROWS % 2 == 0 || row + 1 < ROWS) out[token * ROWS + row + 1] = odd * scale;
         }
-    }
-}
-
-template <int ROWS, int COLUMNS, Ending ENDING, int BLOCK_ROWS, bool HAS_SHARED>
-__device__ void project(const Weight* matrix, const float* gain, const float* x, float* out, int count) {
-    if (blockIdx.x * BLOCK_ROWS >= ROWS) return;
-    const Slab<ROWS, COLUMNS, BLOCK_ROWS> slab{matrix, gain};
-    if constexpr (HAS_SHARED) {
-        // A kernel of many waves has the memory to itself.
-        constexpr int LOADERS = WARPS * (ROWS > 256 * BLOCK_ROWS ? 3 : (BLOCK_ROWS + 15) / 16);
-        const StagedSlab<COLUMNS, BLOCK_ROWS, LOADERS> staged(slab, ENDING != ADD);
-        INFINIRT_WAIT();
-        multiply<ROWS, COLUMNS, ENDING, BLOCK_ROWS, true>(staged, x, out, count);
-    } else {
-        // The start of each row is on its way while earlier kernels run.
-        if (threadIdx.x < 16 * BLOCK_ROWS) {
-            const Pack* early = slab.row(threadIdx.x / 16) + min(threadIdx.x % 16 * 4, COLUMNS / 8 - 1);
-            asm volatile("prefetch.global.L2 [%0];" ::"l"(early));
-        }
-        INFINIRT_WAIT();
-        multiply<ROWS, COLUMNS, ENDING, BLOCK_ROWS, false>(slab, x, out, count);
     }
 }

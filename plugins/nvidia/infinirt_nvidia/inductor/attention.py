@@ -15,8 +15,8 @@ from infinirt_nvidia.inductor import operations
 from infinirt_nvidia.inductor.expressions import Expression, Operands, column_of, literal
 from infinirt_nvidia.inductor.indices import Index, offset_of
 from infinirt_nvidia.inductor.kernel import Kernel, Layout, Target, library, prefetches
-from infinirt_nvidia.inductor.linear import Choose
 from infinirt_nvidia.inductor.operations import HALVES, Node, aten, reached, tensor_of, through_views
+from infinirt_nvidia.inductor.timing import Choose, Way
 
 _THREADS, _STEP_KEYS = 128, 64
 _MOST_WIDTH, _MOST_SPLITS = 256, 8
@@ -80,7 +80,7 @@ def _is_faster(tensors: Sequence[Any], rest: tuple[Any, ...], target: Target, ch
         is_grouped = key.shape[1] != query.shape[1]
         return scaled_dot_product_attention(query, key, value, mask, 0.0, rest[0], scale=rest[1], enable_gqa=is_grouped)
 
-    return choose(tensors[0].device, [kernel], library_way) is not None
+    return choose(tensors[0].device, [Way(kernel), Way(kernel, library=library_way)]) == 0
 
 
 def fuse_attention(graph: Any, target: Target) -> None:

@@ -16,16 +16,15 @@ from infinirt_nvidia.inductor.indices import Index, flattened
 from infinirt_nvidia.inductor.kernel import Kernel, Layout, Target, prefetches, traced
 from infinirt_nvidia.inductor.operations import CAST, HALVES, Node, aten, reached, tensor_of, users_of
 from infinirt_nvidia.inductor.products import Ending, Part, Product, is_widened, parts_of, product_at
-
-Choose = Callable[[Any, Sequence[Kernel], Callable[[Sequence[Any]], object]], "Kernel | None"]
+from infinirt_nvidia.inductor.timing import Choose, Way
 
 _THREADS, _SLOT_BYTES = 256, 4096
 _MOST_PARTS = 16
-# The packs of input that a thread has room for: as they were loaded, and as floats while it normalises them.
-_MOST_PACKS, _MOST_NORMALISED_PACKS = 12, 8
+# The packs of input that a thread has room for: all at once, in each of two sweeps, and as floats for a norm.
+_MOST_PACKS, _MOST_SWEPT_PACKS, _MOST_NORMALISED_PACKS = 12, 8, 8
 # The tiles of sums that a thread holds, in a block's only pass and in each of several.
 _MOST_SUMS, _MOST_SUMS_IN_TURN = 12, 4
-TUNING = {"SLOTS": 24, "IN_FLIGHT": 8, "BEYOND": 0, "COPY_HINT": '""'}
+TUNING = {"SLOTS": 24, "IN_FLIGHT": 8, "BEYOND": 24, "COPY_HINT": '".L2::128B"'}
 
 
 class _Tiling(NamedTuple):
@@ -60,36 +59,42 @@ def fuse_linear_layers(graph: Any, target: Target, choose: Choose) -> None:
             readers = reached([first.source[0]], lambda node: node.users if node is first.source[0] or operations.is_view(node) else ())
             group = [each for node in pending if node in readers and (each := product_at(node)) and each.kind == first.kind]
             parts = parts_of(group[:_MOST_PARTS])
-            parts = [each for each in parts if each.matrices == parts[0].matrices]
+            parts = [each for each in parts if len(each.matrices) == len(parts[0].matrices)]
             for node in (node for part in parts for node in part.products):
                 del pending[node]
             if parts:
-                _fuse(_launch_for(first, parts), target, choose)
+                _fuse(_launches_for(first, parts), target, choose)
         pending.pop(start, None)
 
 
-def _launch_for(product: Product, parts: list[Part]) -> _Launch:
-    """A norm is fused if a thread can hold its share of a row. Any other work is left to Inductor."""
+def _launches_for(product: Product, parts: list[Part]) -> list[_Launch]:
+    """The launch that leaves its input to Inductor, and before it any that computes a norm."""
     (source, index), (rows, depth) = product.source, tensor_of(product.input).shape
     products = [node for part in parts for node in part.products]
     views = operations.region_before([product.input], lambda node: False) | {product.input}
     plain = _Launch(product, parts, set(filter(operations.is_free, views)), False)
-    if -(-depth // _THREADS) > _MOST_NORMALISED_PACKS or not (operations.is_cheap(source) and tensor_of(source).dtype in HALVES):
-        return plain
+    if not (operations.is_cheap(source) and tensor_of(source).dtype in HALVES):
+        return [plain]
     users = reached([source], lambda node: node.users if node is source or operations.is_view(node) else ()) - {source}
     is_shared = any(not operations.is_view(each) and each not in products for each in users)
     fused = _Launch(product, parts, operations.region_before([source]) | {source}, is_shared)
     is_whole = flattened(index, tensor_of(source).shape) == Index.variable("row(i)", rows) * depth + column_of(depth)
     can_keep = is_whole and tensor_of(source).numel() == rows * depth and tensor_of(source).is_contiguous()
     is_read_by_ending = not reached([source], users_of).isdisjoint(each for part in parts for each in part.operands)
-    return fused if fused.has_norm and not is_read_by_ending and (can_keep or not is_shared) else plain
+    return [fused, plain] if fused.has_norm and not is_read_by_ending and (can_keep or not is_shared) else [plain]
 
 
-def _fuse(launch: _Launch, target: Target, choose: Choose) -> None:
-    generated = [_generate(launch, each, target) for each in _tilings(launch, target)]
-    operands, anchor = generated[0][1], launch.product.node
-    if (kernel := choose(tensor_of(anchor).device, [each for each, _ in generated], _library_way(launch))) is None:
+def _fuse(launches: Sequence[_Launch], target: Target, choose: Choose) -> None:
+    anchor, parts, has_norm = launches[0].product.node, launches[0].parts, launches[0].has_norm
+    made = [(launch, *_generate(launch, each, target)) for launch in launches for each in _tilings(launch, target)]
+    if tensor_of(anchor).shape[0] <= 8:  # So few rows are always normalised sooner than a kernel starts.
+        made = made[:1]
+    ways = [Way(kernel, has_norm and not launch.has_norm) for launch, kernel, _ in made]
+    has_ending = any(part.root not in part.products for part in parts)
+    library = Way(made[-1][1], has_norm + has_ending, _library_call(made[-1][0], made[-1][2]))
+    if (choice := choose(tensor_of(anchor).device, [*ways, library])) == len(ways):
         return
+    launch, kernel, operands = made[choice]
     graph = anchor.graph
     roots = [part.root for part in launch.parts] + [launch.product.source[0]] * launch.keeps_input
     for root, result in zip(roots, kernel.insert(anchor, operands), strict=True):
@@ -101,24 +106,16 @@ def _fuse(launch: _Launch, target: Target, choose: Choose) -> None:
     operations.erase_unused(roots)
 
 
-def _library_way(launch: _Launch) -> Callable[[Sequence[Any]], object]:
-    """cuBLAS's products, and a small kernel for a norm and for an ending, as Inductor would have."""
-    given, matrix = tensor_of(launch.product.input), launch.product.matrix
-    rows, depth = given.shape
+def _library_call(launch: _Launch, operands: list[Node]) -> Callable[[Sequence[Any]], object]:
+    """cuBLAS's products, on the tensors of the launch's kernel."""
+    (rows, depth), matrix = tensor_of(launch.product.input).shape, launch.product.matrix
     strides = (matrix.pitch, 1) if matrix.is_transposed else (1, matrix.pitch)
-    operands = Operands()
-    weights = [(operands.name_of(each.node), each.start, part.width) for part in launch.parts for each in Ending(Operands(), part, 0).matrices]
-    has_ending = any(part.root not in part.products for part in launch.parts)
-    inputs: list[Any] = []
+    weights = [(operands.index(each.node), each.start, part.width) for part in launch.parts for each in part.matrices]
 
     def run(tensors: Sequence[Any]) -> None:
-        inputs[:] = inputs or [tensors[0].new_ones((rows, depth))]
-        if launch.has_norm:
-            inputs[0].neg_()
-        for name, start, width in weights:
-            result = inputs[0] @ tensors[int(name.removeprefix("operand"))].as_strided((depth, width), strides, start)
-        if has_ending:
-            result.neg_()
+        given = tensors[0].new_empty((rows, depth))
+        for number, start, width in weights:
+            torch.mm(given, tensors[number].as_strided((depth, width), strides, start))
 
     return run
 
@@ -126,7 +123,7 @@ def _library_way(launch: _Launch) -> Callable[[Sequence[Any]], object]:
 def _tilings(launch: _Launch, target: Target) -> Iterator[_Tiling]:
     """For each height of block, the narrowest with which no multiprocessor has two."""
     rows, depth = tensor_of(launch.product.input).shape
-    chunks, matrices = -(-depth // _THREADS), launch.parts[0].matrices
+    chunks, matrices = -(-depth // _THREADS), len(launch.parts[0].matrices)
     widths = [-(-part.width // 8) for part in launch.parts]
     for groups in (1, 2, 4):
         is_idle, is_too_many = 4 * groups >= rows and groups > 1, launch.has_norm and groups * chunks > _MOST_NORMALISED_PACKS
@@ -136,7 +133,7 @@ def _tilings(launch: _Launch, target: Target) -> Iterator[_Tiling]:
         share = next(each for each in count(-(-sum(widths) // most)) if sum(-(-width // each) for width in widths) <= most)
         sums = matrices * -(-groups // 2)
         tiles = share if share * sums <= _MOST_SUMS else max(_MOST_SUMS_IN_TURN // sums, 1)
-        sweeps = -(-chunks // (_MOST_PACKS // groups))
+        sweeps = 1 if groups * chunks <= _MOST_PACKS else -(-chunks // (_MOST_SWEPT_PACKS // groups))
         yield _Tiling(groups, share, tiles, -(-chunks // sweeps))
 
 
@@ -144,7 +141,7 @@ def _generate(launch: _Launch, tiling: _Tiling, target: Target) -> tuple[Kernel,
     given, matrix, parts = tensor_of(launch.product.input), launch.product.matrix, launch.parts
     (rows, depth), operands = given.shape, Operands()
     for part in parts:
-        for each in Ending(Operands(), part, 0).matrices:
+        for each in part.matrices:
             operands.name_of(each.node)
     weights = len(operands.nodes)
     beginning = Expression(operands, launch.region, depth)
@@ -165,10 +162,11 @@ def _generate(launch: _Launch, tiling: _Tiling, target: Target) -> tuple[Kernel,
     if launch.keeps_input:
         code["KEPT_INPUT"] = f"result{len(results)}"
         results.append(Layout((rows, depth), (depth, 1), "float32"))
-    packs, sums = tiling.groups * tiling.sweep, tiling.tiles * parts[0].matrices * -(-tiling.groups // 2)
+    packs = tiling.groups * tiling.sweep * (1 if tiling.sweep * _THREADS >= depth else 2)
+    sums = tiling.tiles * len(parts[0].matrices) * -(-tiling.groups // 2)
     macros = {
         "HALF": HALVES[given.dtype], "ROWS": rows, "DEPTH": depth, "PITCH": matrix.pitch,
-        "IS_TRANSPOSED": int(matrix.is_transposed), "MATRICES": parts[0].matrices, "GROUPS": tiling.groups,
+        "IS_TRANSPOSED": int(matrix.is_transposed), "MATRICES": len(parts[0].matrices), "GROUPS": tiling.groups,
         "TILES": tiling.tiles, "PASSES": -(-tiling.share // tiling.tiles), "SWEEP": tiling.sweep,
         "SUMS": operands.sums, "PREFETCHES": prefetches(operands.nodes, weights),
         "RESIDENT_BLOCKS": 3 if max(12 * packs * launch.has_norm, 4 * (packs + sums)) <= 52 else 2,

@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 __all__ = ["CustomGraphPass", "TritonScheduling", "config", "real_tensors", "stable_topological_sort"]
 
 add_to_each: Any = torch.ops.aten._foreach_add_.Scalar
+hold_stream: Any = torch.cuda._sleep
 materialise: Any = inductor_prims.force_stride_order
 
 

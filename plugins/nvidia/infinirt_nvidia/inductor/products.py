@@ -95,7 +95,7 @@ class Part:
     rows: int
     width: int
     # What its ending reads.
-    matrices: int = 0
+    matrices: Sequence[Matrix] = ()
     operands: Sequence[Node] = ()
 
 
@@ -131,13 +131,13 @@ def _candidates(start: Node, products: Mapping[Node, Product], later: set[Node])
 
 def _can_end(part: Part) -> bool:
     try:
-        part.matrices = len(Ending(operands := Operands(), part, 0).matrices)
+        part.matrices = Ending(operands := Operands(), part, 0).matrices
     except _Misplaced:
         return False
     part.operands = operands.nodes
     is_transposed = any(each.matrix.is_transposed for each in part.products.values())
     is_whole = part.region.isdisjoint(operands.nodes) and not (is_transposed and part.width % 8)
-    return is_whole and 0 < part.matrices <= _MOST_MATRICES
+    return is_whole and 0 < len(part.matrices) <= _MOST_MATRICES
 
 
 def is_widened(root: Node) -> bool:

@@ -9,8 +9,9 @@ from typing import Any
 from infinirt_nvidia.inductor import operations, private
 from infinirt_nvidia.inductor.attention import fuse_attention
 from infinirt_nvidia.inductor.kernel import LAUNCHES, Target, traced
-from infinirt_nvidia.inductor.linear import Choose, fuse_linear_layers
+from infinirt_nvidia.inductor.linear import fuse_linear_layers
 from infinirt_nvidia.inductor.operations import Node, aten, tensor_of
+from infinirt_nvidia.inductor.timing import Choose
 
 
 def rewrite(graph: Any, target: Target, choose: Choose) -> None:

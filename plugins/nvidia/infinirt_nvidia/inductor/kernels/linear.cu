@@ -87,8 +87,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) linear(PA
     fill_ring(part);
     wait_for_earlier_kernels();
 
-    Pack inputs[GROUPS * SWEEP];
-    // One lane of four loads each of a row's packs. The others in the warp have other rows, or are idle.
+    // A load returns after the copies that were asked for before it, so each sweep's inputs are loaded during the last one.
+    Pack inputs[GROUPS * SWEEP], next_inputs[GROUPS * SWEEP];
     auto load_inputs = [&](unsigned sweep) {
         constexpr int COUNT = 8 * GROUPS * SWEEP;
         auto any_row = [&](int i) { return top + i / 8 / SWEEP * 8; };
@@ -111,7 +111,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) linear(PA
             }
         };
         INPUT
-        EACH(8) inputs[i / 8] = exists(i) ? pack_of(result, i) : Pack{};
+        EACH(8) next_inputs[i / 8] = exists(i) ? pack_of(result, i) : Pack{};
 #ifdef KEPT_INPUT
         EACH(8) if (any_row(i) < ROWS && exists(i) && i / 8 % gridDim.x == blockIdx.x) {
             float4* to = (float4*)(KEPT_INPUT + row(i) * DEPTH + 8 * pack(i));
@@ -133,10 +133,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) linear(PA
         };
         ENDING_LOADS
 
+        if (pass == 0) load_inputs(0);
         float4 sums[STEP_SLOTS][PAIRS] = {};
 #pragma unroll 1
         for (unsigned sweep = 0; sweep < SWEEPS; ++sweep) {
-            if (SWEEPS > 1 || pass == 0) load_inputs(sweep);
+            UNROLLED for (int number = 0; number < GROUPS * SWEEP; ++number) inputs[number] = next_inputs[number];
+            if (SWEEPS > 1 && (sweep + 1 < SWEEPS || pass + 1 < PASSES)) load_inputs((sweep + 1) % SWEEPS);
             if (!STREAMS) await_copies<0>();
             UNROLLED for (int chunk = 0; chunk < SWEEP; ++chunk) {
                 if (CHUNKS % SWEEP && sweep * SWEEP + chunk >= CHUNKS) break;
