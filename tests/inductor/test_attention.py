@@ -81,14 +81,15 @@ def test_a_cache_that_others_read_is_updated_by_inductor(compiler, noise, is_rea
     assert [each.macros["NEW"] for each in compiler.kernels] == [0] and "clone" not in compiler.left
 
 
-def test_counters_are_advanced_together(compiler):
-    def count(first, second, third):
-        total = first * second
-        first.add_(1), second.add_(1), third.add_(2)
+def test_counters_that_nothing_else_reads_are_advanced_together(compiler):
+    def count(*counters):
+        total = counters[0] * counters[1]
+        for counter, step in zip(counters, (1, 1, 1, 1, 2), strict=True):
+            counter.add_(step)
         return total.bfloat16()
 
-    check(compiler, count, *[torch.tensor(each, device=compiler.place) for each in (3, 4, 5)])
-    assert compiler.left["_foreach_add_"] == compiler.left["copy_"] == 1
+    check(compiler, count, *[torch.tensor(each, device=compiler.place) for each in range(3, 8)])
+    assert (compiler.left["_foreach_add_"], compiler.left["copy_"]) == (1, 3)
 
 
 def test_other_attention_is_left(compiler, noise):

@@ -15,7 +15,7 @@ from infinirt_nvidia.inductor import operations
 from infinirt_nvidia.inductor.expressions import Expression, Operands, column_of, literal
 from infinirt_nvidia.inductor.indices import Index, offset_of
 from infinirt_nvidia.inductor.kernel import Kernel, Layout, Target, library, prefetches
-from infinirt_nvidia.inductor.operations import HALVES, Node, aten, reached, tensor_of, through_views
+from infinirt_nvidia.inductor.operations import HALVES, Node, aten, tensor_of, through_views
 from infinirt_nvidia.inductor.timing import Choose, Way
 
 _THREADS, _STEP_KEYS = 128, 64
@@ -113,8 +113,7 @@ def _update_behind(attention: Node, given: Node, index: tuple[Index, ...], wante
     if not operations.has_plain_tensors(node):
         return None
     write_back = next(each for each in cache.users if each is not node)
-    readers = reached([node], lambda each: each.users if each is node or operations.is_view(each) else ())
-    is_private = {each for each in readers if not operations.is_view(each)} == {node, attention, write_back}
+    is_private = operations.readers_of(node) == {attention, write_back}
     is_written = write_back.target is aten.copy_.default and write_back.args == (cache, node) and not write_back.users
     positions, whole = tensor_of(indices[2]), tensor_of(cache)
     are_few = positions.ndim == 1 and positions.dtype is torch.int64 and len(positions) <= _FEW_TOKENS
@@ -153,7 +152,6 @@ def _generate(node: Node, target: Target) -> tuple[Kernel, list[Node], list[_Upd
     if len({each.node for each in updates}) != 2 or len({each.positions for each in updates}) != 1:
         updates = []
     region = operations.region_before([node, *(each.node for each in updates)])
-    free = set(filter(operations.is_free, region))
 
     def code(given: Node, index: tuple[Index, ...], computed: set[Node]) -> str:
         expression = Expression(operands, computed, width)
@@ -163,7 +161,7 @@ def _generate(node: Node, target: Target) -> tuple[Kernel, list[Node], list[_Upd
     names = zip((key, value), ("KEY", "VALUE_OF_KEY"), ("KEY", "VALUE"), strict=True)
     for number, (given, name, kind) in enumerate(names):
         if not updates:
-            macros[name] = code(given, of_key, free)
+            macros[name] = code(given, of_key, operations.views_before(given))
             continue
         update, count = updates[number], len(tensor_of(updates[0].positions))
         layout = tensor_of(update.cache).stride()
@@ -197,5 +195,5 @@ def _generate(node: Node, target: Target) -> tuple[Kernel, list[Node], list[_Upd
         "RESULT": f"result0[{offset_of((*of_query, Index.variable('column', width)), strides)}]",
         "RESIDENT_BLOCKS": 4 if width <= 64 else 3 if width <= 128 else 2,
     }  # fmt: skip
-    layouts = [[Layout.of(tensor_of(each)) for each in nodes] for nodes in (operands.nodes, [each.cache for each in updates])]
+    layouts = [list(map(Layout.as_operand, nodes)) for nodes in (operands.nodes, [each.cache for each in updates])]
     return Kernel("attention", macros, (blocks * splits, 1), _THREADS, 0, layouts[0], layouts[1], [layout]), operands.nodes, updates

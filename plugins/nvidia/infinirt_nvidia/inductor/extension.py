@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +19,12 @@ from infinirt_nvidia.early_reads import params_before_wait
 from infinirt_nvidia.inductor import launching, private, timing
 from infinirt_nvidia.inductor.attention import claim_attention
 from infinirt_nvidia.inductor.kernel import LAUNCHES, Target
-from infinirt_nvidia.inductor.operations import HALVES
+from infinirt_nvidia.inductor.operations import HALVES, is_plain
+from infinirt_nvidia.inductor.products import MOST_ROWS
 from infinirt_nvidia.inductor.rewriting import rewrite
 
-_PASS, _TUNING = "post_grad_custom_post_pass", "coordinate_descent_tuning"
+_PASS, _TUNING, _PADDING = "post_grad_custom_post_pass", "coordinate_descent_tuning", "shape_padding"
+_PRODUCTS = "linear", "addmm", "mm", "matmul"
 _ENTRY = re.compile(r"^( *)def Placeholder\.KERNEL_NAME\(.*\):\n", re.MULTILINE)
 # Signalling the next kernel costs each block some time, so a large grid lets it start as its last block ends.
 _WAIT = r"""\g<0>\1    if tl.num_programs(0) * tl.num_programs(1) * tl.num_programs(2) <= 1000:
@@ -56,7 +59,9 @@ class Extension:
             module.recompile()
         ours = _Pass(self._index, self._target, fuses, setting(_PASS), setting(_TUNING))
         with replacing(private.TritonScheduling, "define_kernel", _with_wait):
-            yield {_PASS: ours, _TUNING: ours.tunes and not fuses}
+            # Padding would hide a weight behind a copy of it.
+            pads = setting(_PADDING) and not (fuses and _has_few_rows(module.graph))
+            yield {_PASS: ours, _TUNING: ours.tunes and not fuses, _PADDING: pads}
 
     def early_reads(self, arguments: Sequence[Any]) -> list[Any] | None:
         text, *lists = arguments
@@ -85,6 +90,13 @@ class _Pass(private.CustomGraphPass):  # type: ignore[misc]
         """Inductor's cache has it in its key. None turns that off."""
         theirs = "" if self._theirs is None else getattr(self._theirs, "uuid", lambda: None)()
         return None if theirs is None else repr((_own_digest(), self.target, self._fuses, self.tunes, theirs))
+
+
+def _has_few_rows(graph: Any) -> bool:
+    """Whether every product in Dynamo's graph is of a size that our kernel may take."""
+    calls = [node for node in graph.nodes if getattr(node.target, "__name__", node.target) in _PRODUCTS]
+    results = [node.meta.get("example_value") for node in calls]
+    return all(is_plain(each) and prod(each.shape[:-1]) <= MOST_ROWS for each in results)
 
 
 @cache

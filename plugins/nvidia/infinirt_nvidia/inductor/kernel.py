@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from infinirt_nvidia.inductor.operations import STORED, Node, tensor_of
+from infinirt_nvidia.inductor.operations import CAST, STORED, Node, is_pointwise, stored_type, tensor_of
 
 # A weight of up to this size, such as a bias or a norm's, is brought to L2 before the wait.
 _PREFETCHED_BYTES = 64 << 10
@@ -42,6 +42,12 @@ class Layout(NamedTuple):
     @staticmethod
     def of(tensor: Any) -> Layout:
         return Layout(tuple(tensor.shape), tensor.stride(), str(tensor.dtype).removeprefix("torch."))
+
+    @staticmethod
+    def as_operand(node: Node) -> Layout:
+        """What Inductor computes for a norm, such as a scaled embedding, it gives us unrounded."""
+        layout, is_computed = Layout.of(tensor_of(node)), is_pointwise(node) and node.target is not CAST
+        return layout._replace(type_name="float32") if is_computed and stored_type(node) is torch.float32 else layout
 
     @property
     def dtype(self) -> Any:
@@ -95,8 +101,9 @@ class Kernel:
 
     def insert(self, before: Node, operands: Sequence[Node], caches: Sequence[Node] = ()) -> list[Node]:
         """Add its launch to a graph, and return the nodes of its results."""
-        arguments = (str(self), list(operands), list(caches))[: 3 if caches else 2]
         with before.graph.inserting_before(before):
+            given = [as_type(before.graph, node, layout.dtype) for node, layout in zip(operands, self.operands, strict=True)]
+            arguments = (str(self), given, list(caches))[: 3 if caches else 2]
             launch = traced(before.graph, LAUNCHES[bool(caches)], *arguments)
             launch.meta["eager_input_vals"] = torch.fx.map_arg(arguments, tensor_of), {}  # Inductor keeps these strides.
             numbers = range(len(self.results))
@@ -119,6 +126,10 @@ def traced(graph: Any, function: Any, *args: Any) -> Node:
     with (example[0] if isinstance(example, list) else example).fake_mode:
         node.meta["val"] = function(*values)
     return node
+
+
+def as_type(graph: Any, node: Node, dtype: Any) -> Node:
+    return node if tensor_of(node).dtype == dtype else traced(graph, CAST, node, dtype)
 
 
 def prefetches(operands: Sequence[Node], first: int = 0) -> str:

@@ -13,9 +13,9 @@ import torch
 from infinirt_nvidia.inductor import operations
 from infinirt_nvidia.inductor.expressions import Expression, Operands, column_of
 from infinirt_nvidia.inductor.indices import Index, flattened
-from infinirt_nvidia.inductor.kernel import Kernel, Layout, Target, prefetches, traced
-from infinirt_nvidia.inductor.operations import CAST, HALVES, Node, aten, reached, tensor_of, users_of
-from infinirt_nvidia.inductor.products import Ending, Part, Product, is_widened, parts_of, product_at
+from infinirt_nvidia.inductor.kernel import Kernel, Layout, Target, as_type, prefetches, traced
+from infinirt_nvidia.inductor.operations import HALVES, Node, aten, reached, tensor_of, users_of
+from infinirt_nvidia.inductor.products import Ending, Part, Product, parts_of, product_at
 from infinirt_nvidia.inductor.timing import Choose, Way
 
 _THREADS, _SLOT_BYTES = 256, 4096
@@ -24,7 +24,7 @@ _MOST_PARTS = 16
 _MOST_PACKS, _MOST_SWEPT_PACKS, _MOST_NORMALISED_PACKS = 12, 8, 8
 # The tiles of sums that a thread holds, in a block's only pass and in each of several.
 _MOST_SUMS, _MOST_SUMS_IN_TURN = 12, 4
-TUNING = {"SLOTS": 24, "IN_FLIGHT": 8, "BEYOND": 24, "COPY_HINT": '".L2::128B"'}
+TUNING = {"SLOTS": 24, "IN_FLIGHT": 8, "BEYOND": 0, "COPY_HINT": '".L2::128B"'}
 
 
 class _Tiling(NamedTuple):
@@ -56,7 +56,7 @@ def fuse_linear_layers(graph: Any, target: Target, choose: Choose) -> None:
     while pending:
         first = product_at(start := next(iter(pending)))
         if first is not None:
-            readers = reached([first.source[0]], lambda node: node.users if node is first.source[0] or operations.is_view(node) else ())
+            readers = operations.readers_of(first.source[0])
             group = [each for node in pending if node in readers and (each := product_at(node)) and each.kind == first.kind]
             parts = parts_of(group[:_MOST_PARTS])
             parts = [each for each in parts if len(each.matrices) == len(parts[0].matrices)]
@@ -71,12 +71,10 @@ def _launches_for(product: Product, parts: list[Part]) -> list[_Launch]:
     """The launch that leaves its input to Inductor, and before it any that computes a norm."""
     (source, index), (rows, depth) = product.source, tensor_of(product.input).shape
     products = [node for part in parts for node in part.products]
-    views = operations.region_before([product.input], lambda node: False) | {product.input}
-    plain = _Launch(product, parts, set(filter(operations.is_free, views)), False)
+    plain = _Launch(product, parts, operations.views_before(product.input), False)
     if not (operations.is_cheap(source) and tensor_of(source).dtype in HALVES):
         return [plain]
-    users = reached([source], lambda node: node.users if node is source or operations.is_view(node) else ()) - {source}
-    is_shared = any(not operations.is_view(each) and each not in products for each in users)
+    is_shared = not operations.readers_of(source) <= set(products)
     fused = _Launch(product, parts, operations.region_before([source]) | {source}, is_shared)
     is_whole = flattened(index, tensor_of(source).shape) == Index.variable("row(i)", rows) * depth + column_of(depth)
     can_keep = is_whole and tensor_of(source).numel() == rows * depth and tensor_of(source).is_contiguous()
@@ -100,9 +98,7 @@ def _fuse(launches: Sequence[_Launch], target: Target, choose: Choose) -> None:
     for root, result in zip(roots, kernel.insert(anchor, operands), strict=True):
         with graph.inserting_before(anchor):
             whole = traced(graph, aten.reshape.default, result, list(tensor_of(root).shape))
-            if tensor_of(whole).dtype != tensor_of(root).dtype:
-                whole = traced(graph, CAST, whole, tensor_of(root).dtype)
-        root.replace_all_uses_with(whole)
+            root.replace_all_uses_with(as_type(graph, whole, tensor_of(root).dtype))
     operations.erase_unused(roots)
 
 
@@ -155,9 +151,9 @@ def _generate(launch: _Launch, tiling: _Tiling, target: Target) -> tuple[Kernel,
         code["CHOOSE_PART"] += f"if (blockIdx.x >= {starts[number]}) " * bool(number)
         code["CHOOSE_PART"] += f"part = {{{number}, {first}, min({first} + {columns}, {part.width}), {{{addresses}}}}}; "
         code["ENDING_LOADS"] += " ".join([*ending.loads, ""])
-        store = f"EACH(1) if (finishes({number}, i)) store(result{number}[row(i) * {part.width} + column(i)], result[i]);"
+        store = f"EACH(1) if (exists(i)) store(result{number}[row(i) * {part.width} + column(i)], result[i]);"
         code["ENDINGS"] += f"if (part.number == {number}) {{ {ending.code(ending.result, False)} {store} }} "
-        dtype = given.dtype if tensor_of(part.root).dtype == given.dtype and not is_widened(part.root) else torch.float32
+        dtype = given.dtype if operations.stored_type(part.root) == given.dtype else torch.float32
         results.append(Layout((rows, part.width), (part.width, 1), str(dtype).removeprefix("torch.")))
     if launch.keeps_input:
         code["KEPT_INPUT"] = f"result{len(results)}"
@@ -172,5 +168,5 @@ def _generate(launch: _Launch, tiling: _Tiling, target: Target) -> tuple[Kernel,
         "RESIDENT_BLOCKS": 3 if max(12 * packs * launch.has_norm, 4 * (packs + sums)) <= 52 else 2,
         **TUNING,
     }  # fmt: skip
-    grid, layouts = (starts[-1], -(-rows // (8 * tiling.groups))), [Layout.of(tensor_of(each)) for each in operands.nodes]
+    grid, layouts = (starts[-1], -(-rows // (8 * tiling.groups))), list(map(Layout.as_operand, operands.nodes))
     return Kernel("linear", macros | code, grid, _THREADS, macros["SLOTS"] * _SLOT_BYTES, layouts, [], results), operands.nodes

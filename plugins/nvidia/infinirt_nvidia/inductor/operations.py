@@ -163,6 +163,31 @@ def region_before(consumers: Collection[Node], is_wanted: Callable[[Node], bool]
     return reached(consumers, lambda node: [each for each in node.all_input_nodes if each in private or is_free(each)]) - set(consumers)
 
 
+def views_before(node: Node) -> set[Node]:
+    """What a kernel computes of a tensor that it takes as it is: views, and casts of what is stored anyway."""
+    chain = [node]
+    while _is_viewing(chain[-1]) or (chain[-1].target is CAST and is_free(chain[-1])):
+        chain.append(chain[-1].args[0])
+    is_stored = chain[-1].op == "placeholder" or chain[-1].target is getitem
+    return set(chain[:-1] if is_stored else filter(is_view, chain))
+
+
+def readers_of(node: Node) -> set[Node]:
+    """The nodes that use it, or a view of it, and are no views themselves."""
+    found = reached([node], lambda each: each.users if each is node or _is_viewing(each) else ())
+    return {each for each in found if each is not node and not _is_viewing(each)}
+
+
+def _is_viewing(node: Node) -> bool:
+    return node.target in _SPLITS or is_view(node)
+
+
+def stored_type(node: Node) -> Any:
+    """Float32 for what a user takes as that, as a norm does. Inductor would not have rounded it on the way."""
+    is_widened = any(each.target is CAST and each.args[1] is torch.float32 for each in readers_of(node))
+    return torch.float32 if is_widened and tensor_of(node).dtype in HALVES else tensor_of(node).dtype
+
+
 def reached(starts: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]], most: float = float("inf")) -> set[Node]:
     """The starts and the nodes that they lead to, nearest first, until there are `most`."""
     queue = list(dict.fromkeys(starts))

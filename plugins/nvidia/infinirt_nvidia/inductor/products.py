@@ -12,7 +12,7 @@ from infinirt_nvidia.inductor.expressions import Expression, Operands, column_of
 from infinirt_nvidia.inductor.indices import Index, offset_of, unflattened
 from infinirt_nvidia.inductor.operations import CAST, HALVES, Node, Place, aten, reached, tensor_of, users_of
 
-_MOST_ROWS = 256
+MOST_ROWS = 256
 _MOST_ENDING_NODES = 48
 _MOST_MATRICES = 2
 
@@ -45,7 +45,7 @@ def product_at(node: Node) -> Product | None:
         return None
     given, weight = node.args[-2:]
     (rows, depth), width = tensor_of(given).shape, tensor_of(node).shape[1]
-    if tensor_of(node).dtype not in HALVES or rows > _MOST_ROWS or depth % 8 or width < 8:
+    if tensor_of(node).dtype not in HALVES or rows > MOST_ROWS or depth % 8 or width < 8:
         return None
     along, across = Index.variable("depth", depth), Index.variable("column", width)
     base, index = operations.through_views(weight, (along, across))
@@ -68,7 +68,7 @@ class Ending(Expression):
     """Computes `root` from products in the same row, each at the same column or a fixed way off."""
 
     def __init__(self, operands: Operands, part: Part, number: int) -> None:
-        super().__init__(operands, part.region, guard=f"finishes({number}, i)")
+        super().__init__(operands, part.region, guard=f"part.number == {number}")
         self._products = part.products
         self.matrices: list[Matrix] = []
         self._row, self._column = Index.variable("row(i)", part.rows), Index.variable("column(i)", part.width)
@@ -119,7 +119,8 @@ def _candidates(start: Node, products: Mapping[Node, Product], later: set[Node])
     rows, following = tensor_of(start).shape[0], lambda node: filter(_follows_in_place, node.users)
     for root in sorted(reached([start], following, _MOST_ENDING_NODES), key=lambda node: node.name):
         result = tensor_of(root)
-        if operations.is_free(root) or not result.dtype.is_floating_point or not result.is_contiguous() or result.numel() % rows:
+        is_rounded = root.target is CAST and result.dtype in HALVES
+        if (operations.is_free(root) and not is_rounded) or not result.dtype.is_floating_point or not result.is_contiguous() or result.numel() % rows:
             continue
         region = reached([root], lambda node: [each for each in node.all_input_nodes if each in later], _MOST_ENDING_NODES)
         is_closed = all(each in region for node in region for each in node.all_input_nodes if each in later)
@@ -138,9 +139,3 @@ def _can_end(part: Part) -> bool:
     is_transposed = any(each.matrix.is_transposed for each in part.products.values())
     is_whole = part.region.isdisjoint(operands.nodes) and not (is_transposed and part.width % 8)
     return is_whole and 0 < len(part.matrices) <= _MOST_MATRICES
-
-
-def is_widened(root: Node) -> bool:
-    """Whether a user takes it as float32, as a norm does. Inductor would not have rounded it on the way."""
-    users = reached([root], lambda node: node.users if node is root or operations.is_view(node) else ())
-    return any(each.target is CAST and tensor_of(each).dtype.itemsize == 4 for each in users - {root})

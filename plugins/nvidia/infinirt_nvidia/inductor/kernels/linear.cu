@@ -36,11 +36,12 @@ __device__ void each_pack(const Part& part, unsigned step, Visit visit) {
     const unsigned lane = threadIdx.x % 32, start = (step % CHUNKS * WARPS + threadIdx.x / 32) * 32;
     // In a matrix that lies depth by depth, a lane takes the depth that `ldmatrix` will put in its place.
     const unsigned depth = start + (IS_TRANSPOSED ? lane % 8 / 2 * 8 + lane / 8 * 2 + lane % 2 : lane % 4 * 8);
+    const int column = part.first + step / CHUNKS * TILES * 8 + (IS_TRANSPOSED ? 0 : lane / 4);
+    constexpr size_t ACROSS = IS_TRANSPOSED ? 1 : PITCH, ALONG = IS_TRANSPOSED ? PITCH : 1;
+    const int columns_left = DEPTH % THREADS == 0 || depth < DEPTH ? part.end - column : 0;
     UNROLLED for (int place = 0; place < STEP_SLOTS; ++place) {
-        const unsigned column = part.first + (step / CHUNKS * TILES + place / MATRICES) * 8 + (IS_TRANSPOSED ? 0 : lane / 4);
-        const bool exists = column < part.end && (DEPTH % THREADS == 0 || depth < DEPTH);
-        const size_t offset = IS_TRANSPOSED ? size_t(depth) * PITCH + column : size_t(column) * PITCH + depth;
-        visit(step % STAGES * STEP_SLOTS + place, part.matrices[place % MATRICES] + (exists ? offset : 0), exists);
+        const Half* first = part.matrices[place % MATRICES] + (column * ACROSS + depth * ALONG);
+        visit(step % STAGES * STEP_SLOTS + place, first + place / MATRICES * 8 * ACROSS, place / MATRICES * 8 < columns_left);
     }
 }
 
@@ -75,7 +76,7 @@ __device__ inline void fill_ring(const Part& part) {
     }
 #pragma unroll 1
     for (int step = STAGES; step < STEPS && step < STAGES + BEYOND / STEP_SLOTS; ++step)
-        each_pack(part, step, [](int, const Half* from, bool) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); });
+        each_pack(part, step, [](int, const Half* from, bool exists) { if (exists) asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); });
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) linear(PARAMETERS) {
@@ -121,19 +122,20 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) linear(PA
 #endif
     };
 
+    if (PASSES > 1) load_inputs(0);
 #pragma unroll 1
     for (unsigned pass = 0; pass < PASSES; ++pass) {
         // A warp finishes a tile at a time, for a pair of groups.
         constexpr int OWN = GROUPS == 1 ? 2 : 4, COUNT = (TILES * PAIRS + WARPS - 1) / WARPS * OWN;
         auto job = [&](int i) { return i / OWN * WARPS + warp; };
-        auto row = [&](int i) { return top + job(i) % PAIRS * 16 + i % OWN / 2 * 8; };
-        auto column = [&](int i) { return part.first + (pass * TILES + job(i) / PAIRS) * 8 + lane % 4 * 2 + i % 2; };
-        auto finishes = [&](int number, int i) {
-            return part.number == number && job(i) < TILES * PAIRS && row(i) < ROWS && column(i) < part.end;
-        };
+        auto any_row = [&](int i) { return top + warp % PAIRS * 16 + i % OWN / 2 * 8; };
+        auto any_column = [&](int i) { return part.first + (pass * TILES + job(i) / PAIRS) * 8 + lane % 4 * 2 + i % 2; };
+        auto row = [&](int i) { return min(any_row(i), ROWS - 1); };
+        auto column = [&](int i) { return min(any_column(i), part.end - 1); };
+        auto exists = [&](int i) { return job(i) < TILES * PAIRS && any_row(i) < ROWS && any_column(i) < part.end; };
         ENDING_LOADS
 
-        if (pass == 0) load_inputs(0);
+        if (PASSES == 1) load_inputs(0);
         float4 sums[STEP_SLOTS][PAIRS] = {};
 #pragma unroll 1
         for (unsigned sweep = 0; sweep < SWEEPS; ++sweep) {
