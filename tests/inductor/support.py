@@ -15,7 +15,7 @@ from infinirt_nvidia.inductor.kernel import LAUNCHES, Kernel, Layout, Target, li
 from tests.pytorch.support import have_same_bits
 
 # Few multiprocessors give small layers several tiles and passes. Clusters do not run on the CPU.
-SMALL_GPU = Target(80, 4, 227 << 10)
+SMALL_GPU = Target(80, 4)
 
 
 @cache
@@ -28,7 +28,7 @@ def queue_on_cpu(text, tensors):
     kernel, stream = Kernel.parse(text), rt.device("cpu").default_stream
     spans = [each.detach().as_strided([Layout.of(each).span], [1]) for each in tensors]
     given = [each.view(torch.uint8) if each.dtype is torch.bool else each for each in spans]
-    stream.launch(cpu_kernel(text), tuple(kernel.grid), kernel.threads, *given, shared=kernel.shared_bytes)
+    stream.launch(cpu_kernel(text), kernel.blocks, kernel.threads, *given, shared=kernel.shared_bytes)
     stream.synchronize()
 
 

@@ -196,4 +196,4 @@ def _generate(node: Node, target: Target) -> tuple[Kernel, list[Node], list[_Upd
         "RESIDENT_BLOCKS": 4 if width <= 64 else 3 if width <= 128 else 2,
     }  # fmt: skip
     layouts = [list(map(Layout.as_operand, nodes)) for nodes in (operands.nodes, [each.cache for each in updates])]
-    return Kernel("attention", macros, (blocks * splits, 1), _THREADS, 0, layouts[0], layouts[1], [layout]), operands.nodes, updates
+    return Kernel("attention", macros, blocks * splits, _THREADS, 0, layouts[0], layouts[1], [layout]), operands.nodes, updates

@@ -40,7 +40,7 @@ class Extension:
 
     def __init__(self, gpu: Gpu) -> None:
         self._index = gpu.index
-        self._target = Target(gpu.architecture, gpu.multiprocessors, gpu.max_shared)
+        self._target = Target(gpu.architecture, gpu.multiprocessors)
 
     @contextmanager
     def compiling(self, module: Any, options: Mapping[str, Any]) -> Iterator[dict[str, Any]]:

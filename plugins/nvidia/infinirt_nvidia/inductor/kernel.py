@@ -27,11 +27,10 @@ LAUNCHES = torch.ops.infinirt.launch.default, torch.ops.infinirt.launch.cached
 
 
 class Target(NamedTuple):
-    """What kernels need to know of a GPU. `shared_bytes` is the most that a block can have."""
+    """What kernels need to know of a GPU."""
 
     architecture: int
     multiprocessors: int
-    shared_bytes: int
 
 
 class Layout(NamedTuple):
@@ -68,7 +67,7 @@ class Kernel:
 
     name: str
     macros: Mapping[str, object]
-    grid: Sequence[int]
+    blocks: int
     threads: int
     shared_bytes: int
     operands: Sequence[Layout]

@@ -58,7 +58,7 @@ def queue(text: str, tensors: Sequence[Any], is_early: bool = False) -> None:
     start = ctypes.addressof(addresses)
     parameters = (ctypes.c_uint64 * len(tensors))(*range(start, start + ctypes.sizeof(addresses), 8))
     early = abi.CUlaunchAttribute(abi.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, value=(1,))
-    geometry = *kernel.grid, 1, kernel.threads, 1, 1, kernel.shared_bytes
+    geometry = kernel.blocks, 1, 1, kernel.threads, 1, 1, kernel.shared_bytes
     stream = torch.cuda.current_stream(device).cuda_stream
     config = abi.CUlaunchConfig(*geometry, stream, ctypes.addressof(early), is_early)
     handle = loaded(device.index, text).handle

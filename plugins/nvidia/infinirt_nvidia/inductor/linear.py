@@ -24,7 +24,9 @@ _MOST_PARTS = 16
 _MOST_PACKS, _MOST_SWEPT_PACKS, _MOST_NORMALISED_PACKS = 12, 8, 8
 # The tiles of sums that a thread holds, in a block's only pass and in each of several.
 _MOST_SUMS, _MOST_SUMS_IN_TURN = 12, 4
-TUNING = {"SLOTS": 24, "IN_FLIGHT": 8, "BEYOND": 0, "COPY_HINT": '".L2::128B"'}
+# On Hopper, two blocks of so many slots fit on a multiprocessor beside one of attention. Every kernel asks for
+# the same, so that each takes the place of the one two before it.
+_SLOTS = 24
 
 
 class _Tiling(NamedTuple):
@@ -147,11 +149,11 @@ def _generate(launch: _Launch, tiling: _Tiling, target: Target) -> tuple[Kernel,
     for number, part in enumerate(parts):
         ending, columns = Ending(operands, part, number), 8 * tiling.share
         addresses = ", ".join(f"{operands.name_of(each.node)} + {each.start}LL" for each in ending.matrices)
-        first = f"int(blockIdx.x - {starts[number]}) * {columns}"
-        code["CHOOSE_PART"] += f"if (blockIdx.x >= {starts[number]}) " * bool(number)
+        first = f"int(block - {starts[number]}) * {columns}"
+        code["CHOOSE_PART"] += f"if (block >= {starts[number]}) " * bool(number)
         code["CHOOSE_PART"] += f"part = {{{number}, {first}, min({first} + {columns}, {part.width}), {{{addresses}}}}}; "
         code["ENDING_LOADS"] += " ".join([*ending.loads, ""])
-        store = f"EACH(1) if (exists(i)) store(result{number}[row(i) * {part.width} + column(i)], result[i]);"
+        store = f"finish(result{number}, {part.width}, result);"
         code["ENDINGS"] += f"if (part.number == {number}) {{ {ending.code(ending.result, False)} {store} }} "
         dtype = given.dtype if operations.stored_type(part.root) == given.dtype else torch.float32
         results.append(Layout((rows, part.width), (part.width, 1), str(dtype).removeprefix("torch.")))
@@ -166,7 +168,7 @@ def _generate(launch: _Launch, tiling: _Tiling, target: Target) -> tuple[Kernel,
         "TILES": tiling.tiles, "PASSES": -(-tiling.share // tiling.tiles), "SWEEP": tiling.sweep,
         "SUMS": operands.sums, "PREFETCHES": prefetches(operands.nodes, weights),
         "RESIDENT_BLOCKS": 3 if max(12 * packs * launch.has_norm, 4 * (packs + sums)) <= 52 else 2,
-        **TUNING,
+        "COLUMN_BLOCKS": starts[-1], "SLOTS": _SLOTS, "IN_FLIGHT": 4,
     }  # fmt: skip
-    grid, layouts = (starts[-1], -(-rows // (8 * tiling.groups))), list(map(Layout.as_operand, operands.nodes))
-    return Kernel("linear", macros | code, grid, _THREADS, macros["SLOTS"] * _SLOT_BYTES, layouts, [], results), operands.nodes
+    blocks, layouts = max(starts[-1] * -(-rows // (8 * tiling.groups)), target.multiprocessors), list(map(Layout.as_operand, operands.nodes))
+    return Kernel("linear", macros | code, blocks, _THREADS, _SLOTS * _SLOT_BYTES, layouts, [], results), operands.nodes

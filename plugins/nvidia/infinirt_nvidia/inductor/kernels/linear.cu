@@ -7,11 +7,15 @@
 constexpr int WARPS = 8, THREADS = 32 * WARPS;
 constexpr int CHUNKS = (DEPTH + THREADS - 1) / THREADS, SWEEPS = (CHUNKS + SWEEP - 1) / SWEEP, STEPS = PASSES * CHUNKS;
 constexpr int PAIRS = (GROUPS + 1) / 2, STEP_SLOTS = TILES * MATRICES;
-// After the only pass, the ring's room takes the warps' sums.
-constexpr int RING_SLOTS = PASSES == 1 ? SLOTS : SLOTS - STEP_SLOTS * PAIRS, SUMS_START = RING_SLOTS % SLOTS;
+constexpr int BLOCK_ROWS = ROWS < 8 * GROUPS ? ROWS : 8 * GROUPS, ROW_BLOCKS = (ROWS + BLOCK_ROWS - 1) / BLOCK_ROWS;
+// Each warp's sums, in pairs. An odd number of tiles to a row keeps rows in different banks.
+using Sums = float2[WARPS][MATRICES][BLOCK_ROWS][4 * (TILES | 1)];
+// After the only pass, they take the ring's room.
+constexpr int SUMS_SLOTS = (sizeof(Sums) + 16 * THREADS - 1) / (16 * THREADS);
+constexpr int RING_SLOTS = PASSES == 1 ? SLOTS : SLOTS - SUMS_SLOTS;
 constexpr bool STREAMS = STEPS * STEP_SLOTS > RING_SLOTS;
 constexpr int STAGES = STREAMS ? RING_SLOTS / STEP_SLOTS : STEPS;
-static_assert(STAGES > 0 && STEP_SLOTS * PAIRS <= SLOTS);
+static_assert(STAGES > 0 && SUMS_SLOTS <= SLOTS);
 
 // A block's columns, and the matrices that have them.
 struct Part {
@@ -30,29 +34,22 @@ __device__ void await_copies() {
     if (IS_TRANSPOSED) __syncwarp();
 }
 
-// Calls `visit` with each of this thread's packs of a step: its slot, its address, and whether the matrix has it.
-template <class Visit>
-__device__ void each_pack(const Part& part, unsigned step, Visit visit) {
+// A pack that the matrix does not have is filled with zeros. Past the last step, the group of copies is empty.
+__device__ inline void fetch(const Part& part, unsigned step) {
+    constexpr size_t ACROSS = IS_TRANSPOSED ? 1 : PITCH, ALONG = IS_TRANSPOSED ? PITCH : 1;
     const unsigned lane = threadIdx.x % 32, start = (step % CHUNKS * WARPS + threadIdx.x / 32) * 32;
     // In a matrix that lies depth by depth, a lane takes the depth that `ldmatrix` will put in its place.
     const unsigned depth = start + (IS_TRANSPOSED ? lane % 8 / 2 * 8 + lane / 8 * 2 + lane % 2 : lane % 4 * 8);
     const int column = part.first + step / CHUNKS * TILES * 8 + (IS_TRANSPOSED ? 0 : lane / 4);
-    constexpr size_t ACROSS = IS_TRANSPOSED ? 1 : PITCH, ALONG = IS_TRANSPOSED ? PITCH : 1;
     const int columns_left = DEPTH % THREADS == 0 || depth < DEPTH ? part.end - column : 0;
-    UNROLLED for (int place = 0; place < STEP_SLOTS; ++place) {
-        const Half* first = part.matrices[place % MATRICES] + (column * ACROSS + depth * ALONG);
-        visit(step % STAGES * STEP_SLOTS + place, first + place / MATRICES * 8 * ACROSS, place / MATRICES * 8 < columns_left);
-    }
-}
-
-__device__ inline void fetch(const Part& part, unsigned step) {
     if (IS_TRANSPOSED) __syncwarp();
-    if (step < STEPS)
-        each_pack(part, step, [](int number, const Half* from, bool exists) {
-            asm volatile("cp.async.cg.shared.global" COPY_HINT " [%0], [%1], 16, %2;"
-                         ::"r"(unsigned(__cvta_generic_to_shared(slot(number) + threadIdx.x))),
-                         "l"(__cvta_generic_to_global(from)), "r"(16 * exists) : "memory");
-        });
+    UNROLLED for (int place = 0; place < STEP_SLOTS; ++place) {
+        if (step >= STEPS) break;
+        const Half* from = part.matrices[place % MATRICES] + (column * ACROSS + depth * ALONG) + place / MATRICES * 8 * ACROSS;
+        asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
+                     ::"r"(unsigned(__cvta_generic_to_shared(slot(step % STAGES * STEP_SLOTS + place) + threadIdx.x))),
+                     "l"(__cvta_generic_to_global(from)), "r"(place / MATRICES * 8 < columns_left ? 16 : 0) : "memory");
+    }
     asm volatile("cp.async.commit_group;" ::: "memory");
 }
 
@@ -74,14 +71,14 @@ __device__ inline void fill_ring(const Part& part) {
         await_copies<PENDING>();
         fetch(part, step);
     }
-#pragma unroll 1
-    for (int step = STAGES; step < STEPS && step < STAGES + BEYOND / STEP_SLOTS; ++step)
-        each_pack(part, step, [](int, const Half* from, bool exists) { if (exists) asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); });
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) linear(PARAMETERS) {
     let_next_kernel_start();
-    const unsigned warp = threadIdx.x / 32, lane = threadIdx.x % 32, top = blockIdx.y * 8 * GROUPS + lane / 4;
+    // A spare block keeps a multiprocessor from getting two of the next kernel's, which would take twice as long.
+    if (blockIdx.x >= ROW_BLOCKS * COLUMN_BLOCKS) return wait_for_earlier_kernels();
+    const unsigned warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+    const unsigned block = blockIdx.x % COLUMN_BLOCKS, top = blockIdx.x / COLUMN_BLOCKS * 8 * GROUPS;
     Part part;
     CHOOSE_PART
     PREFETCHES
@@ -92,7 +89,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) linear(PA
     Pack inputs[GROUPS * SWEEP], next_inputs[GROUPS * SWEEP];
     auto load_inputs = [&](unsigned sweep) {
         constexpr int COUNT = 8 * GROUPS * SWEEP;
-        auto any_row = [&](int i) { return top + i / 8 / SWEEP * 8; };
+        auto any_row = [&](int i) { return top + i / 8 / SWEEP * 8 + lane / 4; };
         auto any_pack = [&](int i) { return ((sweep * SWEEP + i / 8 % SWEEP) * WARPS + warp) * 4 + lane % 4; };
         auto row = [&](int i) { return ROWS % (8 * GROUPS) ? min(any_row(i), ROWS - 1) : any_row(i); };
         auto exists = [&](int i) { return SWEEPS * SWEEP * THREADS == DEPTH || any_pack(i) < DEPTH / 8; };
@@ -114,7 +111,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) linear(PA
         INPUT
         EACH(8) next_inputs[i / 8] = exists(i) ? pack_of(result, i) : Pack{};
 #ifdef KEPT_INPUT
-        EACH(8) if (any_row(i) < ROWS && exists(i) && i / 8 % gridDim.x == blockIdx.x) {
+        EACH(8) if (any_row(i) < ROWS && exists(i) && i / 8 % COLUMN_BLOCKS == block) {
             float4* to = (float4*)(KEPT_INPUT + row(i) * DEPTH + 8 * pack(i));
             to[0] = {result[i], result[i + 1], result[i + 2], result[i + 3]};
             to[1] = {result[i + 4], result[i + 5], result[i + 6], result[i + 7]};
@@ -125,14 +122,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) linear(PA
     if (PASSES > 1) load_inputs(0);
 #pragma unroll 1
     for (unsigned pass = 0; pass < PASSES; ++pass) {
-        // A warp finishes a tile at a time, for a pair of groups.
-        constexpr int OWN = GROUPS == 1 ? 2 : 4, COUNT = (TILES * PAIRS + WARPS - 1) / WARPS * OWN;
-        auto job = [&](int i) { return i / OWN * WARPS + warp; };
-        auto any_row = [&](int i) { return top + warp % PAIRS * 16 + i % OWN / 2 * 8; };
-        auto any_column = [&](int i) { return part.first + (pass * TILES + job(i) / PAIRS) * 8 + lane % 4 * 2 + i % 2; };
+        // Neighbouring threads finish neighbouring pairs of columns, so that they write whole sectors.
+        constexpr int COUNT = 2 * ((BLOCK_ROWS * 4 * TILES + THREADS - 1) / THREADS);
+        auto own_row = [&](int i) { return (i / 2 * THREADS + threadIdx.x) / (4 * TILES); };
+        auto own_pair = [&](int i) { return (i / 2 * THREADS + threadIdx.x) % (4 * TILES); };
+        auto any_row = [&](int i) { return top + own_row(i); };
+        auto any_column = [&](int i) { return part.first + pass * TILES * 8 + 2 * own_pair(i) + i % 2; };
         auto row = [&](int i) { return min(any_row(i), ROWS - 1); };
         auto column = [&](int i) { return min(any_column(i), part.end - 1); };
-        auto exists = [&](int i) { return job(i) < TILES * PAIRS && any_row(i) < ROWS && any_column(i) < part.end; };
+        auto exists = [&](int i) { return own_row(i) < BLOCK_ROWS && any_row(i) < ROWS && any_column(i) < part.end; };
         ENDING_LOADS
 
         if (PASSES == 1) load_inputs(0);
@@ -157,25 +155,31 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) linear(PA
             }
         }
 
-        auto sums_of = [](int place, int pair) { return (float4*)slot(SUMS_START + place * PAIRS + pair); };
-        if (pass) __syncthreads();
-        if (IS_TRANSPOSED) __syncwarp();
-        const bool has_row = ROWS >= 8 || top < ROWS;
-        UNROLLED for (int place = 0; place < STEP_SLOTS; ++place)
-            UNROLLED for (int pair = 0; pair < PAIRS; ++pair)
-                if (has_row) sums_of(place, pair)[threadIdx.x] = sums[place][pair];
+        Sums& of_warps = *(Sums*)slot(RING_SLOTS % SLOTS);
         __syncthreads();
-        if (warp >= TILES * PAIRS || !has_row) continue;
-        float products[MATRICES][COUNT] = {};
-        EACH(OWN) UNROLLED for (int matrix = 0; matrix < MATRICES; ++matrix) {
-            if (job(i) >= TILES * PAIRS) break;
-            UNROLLED for (int other = 0; other < WARPS; ++other) {
-                const float4 sum = sums_of(job(i) / PAIRS * MATRICES + matrix, job(i) % PAIRS)[32 * other + lane];
-                float* to = products[matrix] + i;
-                to[0] += sum.x, to[1] += sum.y;
-                if (OWN == 4) to[2] += sum.z, to[3] += sum.w;
+        UNROLLED for (int place = 0; place < STEP_SLOTS; ++place)
+            UNROLLED for (int group = 0; group < GROUPS; ++group) {
+                const float4 both = sums[place][group / 2];
+                if (8 * group + lane / 4 < BLOCK_ROWS)
+                    of_warps[warp][place % MATRICES][8 * group + lane / 4][place / MATRICES * 4 + lane % 4] =
+                        group % 2 ? float2{both.z, both.w} : float2{both.x, both.y};
             }
-        }
+        __syncthreads();
+        if (own_row(0) >= BLOCK_ROWS) continue;
+        float products[MATRICES][COUNT] = {};
+        EACH(2) UNROLLED for (int matrix = 0; matrix < MATRICES; ++matrix)
+            UNROLLED for (int other = 0; other < WARPS; ++other) {
+                const float2 pair = of_warps[other][matrix][min(own_row(i), BLOCK_ROWS - 1)][own_pair(i)];
+                products[matrix][i] += pair.x, products[matrix][i + 1] += pair.y;
+            }
+        auto finish = [&](auto* matrix, size_t width, const auto& values) {
+            EACH(2) {
+                auto* to = matrix + (any_row(i) * width + any_column(i));
+                if (width % 2 == 0 && exists(i)) store(to, values[i], values[i + 1]);
+                if (width % 2 && exists(i)) store(to[0], values[i]);
+                if (width % 2 && exists(i + 1)) store(to[1], values[i + 1]);
+            }
+        };
         ENDINGS
     }
 }

@@ -62,6 +62,8 @@ __device__ inline float widen(Float16 element) { return Float16::widen(element.b
 
 __device__ inline void store(float& to, float value) { to = value; }
 __device__ inline void store(Half& to, float value) { to.bits = Half::narrow(value, 0.0f); }
+__device__ inline void store(float* to, float even, float odd) { *(float2*)to = {even, odd}; }
+__device__ inline void store(Half* to, float even, float odd) { *(unsigned*)to = Half::narrow(even, odd); }
 
 // Loaded elements stay as they came until they are used, so that no load waits for the one before it.
 template <class Element, int COUNT>
@@ -77,11 +79,7 @@ struct Packed {
 
     __device__ void load(int first, const Element* from) {
         UNROLLED for (int part = 0; part < sizeof(Element) / 2; ++part) {
-            #ifdef X_CG
-            const uint4 quad = sizeof(Element) == 2 ? __ldcg((const uint4*)from) : ((const uint4*)from)[part];
-#else
-            const uint4 quad = ((const uint4*)from)[part];
-#endif
+                        const uint4 quad = ((const uint4*)from)[part];
             unsigned* to = words + first * sizeof(Element) / 4 + 4 * part;
             to[0] = quad.x, to[1] = quad.y, to[2] = quad.z, to[3] = quad.w;
         }
