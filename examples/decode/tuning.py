@@ -97,7 +97,7 @@ def tune(model: Checkpoint, backend: str, dtype: str, capacity: int, gpu: rt.Dev
 
 
 def _geometry(rows: int, multiprocessors: int) -> Geometry:
-    """A block for each multiprocessor leaves room for the next kernel. A larger matrix takes many small ones."""
+    """One block to a multiprocessor leaves room for the next kernel. A larger matrix takes many blocks."""
     tiles = -(-rows // (8 * multiprocessors))
     block_rows = 8 * (tiles if tiles <= _MOST_TILES else 2)
     return Geometry(-(-rows // block_rows), block_rows)

@@ -140,7 +140,7 @@ class CompilerExtension(Protocol):
     operations: Collection[Any]
 
     def compiling(self, module: Any, options: Mapping[str, Any]) -> AbstractContextManager[Mapping[str, Any]]:
-        """Give a block in which Inductor compiles Dynamo's graph, and options to add. It may change the graph."""
+        """Give the block in which Inductor compiles a graph, and options to add. It may change the graph."""
 
     def early_reads(self, arguments: Sequence[Any]) -> Sequence[Any] | None:
         """Give the tensors that one of `operations` reads before it waits, or None if it may not wait."""

@@ -85,7 +85,9 @@ def set_up(label, side, folder):
     torch.manual_seed(0)
     model, inputs = build()
     given, reset = inputs(batch)
-    compiled = torch.compile(model, **{"backend": "infinirt"} if side == OURS else {"options": INDUCTOR[side]})
+    compiled = torch.compile(
+        model, **{"backend": "infinirt"} if side == OURS else {"options": INDUCTOR[side]}
+    )
     graphed, start = rt.graphed(compiled), perf_counter()
     result = tree_leaves(compiled(**given))[0].float()
     seconds = perf_counter() - start
@@ -146,10 +148,15 @@ def workload(label):
             for each in failed:
                 print(f"{label}: {each} fails: {str(started.pop(each).exception()).splitlines()[0]}")
             seconds = {each: future.result()[0] for each, future in started.items()}
-            errors = {each: float(np.linalg.norm(future.result()[1] - exact) / np.linalg.norm(exact)) for each, future in started.items()}
+            errors = {
+                each: float(np.linalg.norm(future.result()[1] - exact) / np.linalg.norm(exact))
+                for each, future in started.items()
+            }
         with alone():
             print(f"{label}:", *sides[OURS].submit(add_ours, True).result(), sep="\n    ")
-            rounds = [{each: sides[each].submit(take_turn).result() for each in started} for _ in range(ROUNDS)]
+            rounds = [
+                {each: sides[each].submit(take_turn).result() for each in started} for _ in range(ROUNDS)
+            ]
             time_of = lambda side, call: median(each[side][call] for each in rounds)
             peers = {each: time_of(each, PEER) for each in started if each != OURS}
             best = sides[min(peers, key=peers.get)]
@@ -160,14 +167,22 @@ def workload(label):
     yield Result(f"{label}: backend alone", time_of(OURS, BARE), peers, None)
     yield Result(f"{label}: graphed Inductor", rescheduled, peers, None)
     yield Result(f"{label}: compiling", seconds[OURS], {"tuned": seconds["tuned"]}, 1 / 1.5, unit="s")
-    yield Result(f"{label}: error", 100 * errors.pop(OURS), {each: 100 * error for each, error in errors.items()}, None, unit="%")
+    yield Result(
+        f"{label}: error",
+        100 * errors.pop(OURS),
+        {each: 100 * error for each, error in errors.items()},
+        None,
+        unit="%",
+    )
 
 
 def summary(results):
     ratios = [each.ratio for each in results if each.name.removesuffix(": step") in TRANSFORMERS]
     for name, measure, target in (("geometric mean", geometric_mean, 1.7), ("worst", min, 1)):
         if ratios:
-            yield Result(f"compiled: {name} of {len(ratios)}", 1.0, {"Inductor": measure(ratios)}, target, unit="")
+            yield Result(
+                f"compiled: {name} of {len(ratios)}", 1.0, {"Inductor": measure(ratios)}, target, unit=""
+            )
 
 
 WORKLOADS = {models.key_of(label): partial(workload, label) for label in TRANSFORMERS | OTHERS}

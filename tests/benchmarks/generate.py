@@ -100,7 +100,10 @@ def check(side):
 def workload(label, name, shape, batch, options, target=None, place="cuda"):
     with ExitStack() as stack:
         context = get_context("spawn")
-        sides = {each: stack.enter_context(ProcessPoolExecutor(1, context)) for each in (OURS, PADDED, BACKEND, PEER)}
+        sides = {
+            each: stack.enter_context(ProcessPoolExecutor(1, context))
+            for each in (OURS, PADDED, BACKEND, PEER)
+        }
         with beside_others():
             given = name, shape, batch, options, place
             started = {each: side.submit(set_up, each, *given) for each, side in sides.items()}
@@ -121,7 +124,9 @@ def workload(label, name, shape, batch, options, target=None, place="cuda"):
             times = race(turns, ROUNDS, REQUESTS * TOKENS)
             yield Result(f"{label}: {kind} lengths", times[OURS], {PEER: times[PEER]}, target)
             yield Result(f"{label}: {kind} lengths, buckets", times[PADDED], {PEER: times[PEER]}, target)
-            yield Result(f"{label}: {kind} lengths, backend", times[BACKEND], {PEER: times[PEER]}, target and 5)
+            yield Result(
+                f"{label}: {kind} lengths, backend", times[BACKEND], {PEER: times[PEER]}, target and 5
+            )
         yield Result(f"{label}: warm-up", warm_up[OURS], {PEER: warm_up[PEER]}, None, unit="s")
         yield Result(f"{label}: warm-up, backend", warm_up[BACKEND], {PEER: warm_up[PEER]}, None, unit="s")
 

@@ -197,7 +197,9 @@ def workload(label, build):
         our_memory = capture_ours(graphed, given)
         check(graphed, model, given, reset)
         times = timed({OURS: partial(graphed, **given), **peers}, reset)
-        yield Result(f"{label}: replay", times[OURS], {each: min(times[each], before[each]) for each in peers}, 0.99)
+        yield Result(
+            f"{label}: replay", times[OURS], {each: min(times[each], before[each]) for each in peers}, 0.99
+        )
         print(f"{label}:", *schedule_of(graphed), sep="\n    ")
         assert graphed.stats().captures == 1 and graphed.stats().eager <= 2, graphed.stats()
         yield Result(f"{label}: memory", our_memory, {"torch.cuda.graph": their_memory}, 1 / 1.25, unit="MiB")
@@ -209,9 +211,15 @@ def workload(label, build):
 def summary(results):
     """Ratios, as one's own figure against a peer of one."""
     ratios = [result.ratio for result in results if result.name.endswith(": replay")]
-    for name, measure, target in (("geometric mean", geometric_mean, 1.2), ("best", max, 1.6), ("worst", min, 0.99)):
+    for name, measure, target in (
+        ("geometric mean", geometric_mean, 1.2),
+        ("best", max, 1.6),
+        ("worst", min, 0.99),
+    ):
         if ratios:
-            yield Result(f"models: replay, {name} of {len(ratios)}", 1.0, {"PyTorch": measure(ratios)}, target, unit="")
+            yield Result(
+                f"models: replay, {name} of {len(ratios)}", 1.0, {"PyTorch": measure(ratios)}, target, unit=""
+            )
 
 
 def key_of(label):

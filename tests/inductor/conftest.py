@@ -5,6 +5,15 @@ from tests.pytorch.conftest import cuda, without_gradients  # noqa: F401
 pytest.importorskip("triton")
 
 
+@pytest.fixture(autouse=True)
+def without_inductors_cache():
+    """A cached graph would skip our passes."""
+    from torch._inductor import config
+
+    with config.patch(fx_graph_cache=False):
+        yield
+
+
 @pytest.fixture(params=["cpu", "cuda"])
 def compiler(request, monkeypatch):
     from tests.inductor.support import Compiler

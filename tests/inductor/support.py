@@ -5,13 +5,13 @@ from copy import deepcopy
 from functools import cache
 
 import torch
+from infinirt_nvidia.inductor import attention, launching, rewriting
+from infinirt_nvidia.inductor.kernel import LAUNCHES, Kernel, Layout, Target, library
 from torch._dynamo.backends.common import aot_autograd
 from torch._inductor.decomposition import select_decomp_table
 from torch.utils._pytree import tree_leaves
 
 import infinirt_core as rt
-from infinirt_nvidia.inductor import attention, launching, rewriting
-from infinirt_nvidia.inductor.kernel import LAUNCHES, Kernel, Layout, Target, library
 from tests.pytorch.support import have_same_bits
 
 # Few multiprocessors give small layers several tiles and passes. Clusters do not run on the CPU.
@@ -47,12 +47,12 @@ class Compiler:
         if place == "cuda":
             monkeypatch.setattr("infinirt_nvidia.inductor.timing.fastest", self._choose)
             monkeypatch.setattr("infinirt_nvidia.inductor.extension.rewrite", self._rewrite)
-            monkeypatch.setattr("torch._inductor.config.fx_graph_cache", False)
-            monkeypatch.setattr("torch._functorch.config.enable_autograd_cache", False)
 
     def __call__(self, function, **options):
         torch.compiler.reset()
-        return torch.compile(function, backend="infinirt" if self.place == "cuda" else self._on_cpu, **options)
+        return torch.compile(
+            function, backend="infinirt" if self.place == "cuda" else self._on_cpu, **options
+        )
 
     @property
     def names(self):
@@ -120,5 +120,8 @@ def widened(value):
 def error_of(found, exact):
     """The largest relative error among some results."""
     pairs = zip(*(filter(torch.is_tensor, tree_leaves(each)) for each in (found, exact)), strict=True)
-    errors = [(ours.double() - theirs.double()).norm() / theirs.double().norm().clamp(min=1e-30) for ours, theirs in pairs]
+    errors = [
+        (ours.double() - theirs.double()).norm() / theirs.double().norm().clamp(min=1e-30)
+        for ours, theirs in pairs
+    ]
     return torch.stack(errors).max().item()

@@ -14,7 +14,12 @@ SHAPE = {"hidden_size": 256, "num_attention_heads": 4, "num_hidden_layers": 2, "
 WIDE = SHAPE | {"intermediate_size": 520, "pad_token_id": 0}
 GROUPED = WIDE | {"num_key_value_heads": 2, "head_dim": 64}
 FULL = GROUPED | {"layer_types": ["full_attention"] * 2}
-TWO_HALVES = SHAPE | {"decoder_layers": 2, "decoder_attention_heads": 4, "encoder_ffn_dim": 520, "decoder_ffn_dim": 520}
+TWO_HALVES = SHAPE | {
+    "decoder_layers": 2,
+    "decoder_attention_heads": 4,
+    "encoder_ffn_dim": 520,
+    "decoder_ffn_dim": 520,
+}
 PICTURES = WIDE | {"image_size": 64}
 # These take a step over a static cache.
 DECODERS = {
@@ -42,10 +47,17 @@ def build(name, place, dtype):
         cache = transformers.StaticCache(config=config, max_cache_len=150)
         model(tokens[:, :20], attention_mask=mask[:, :20], past_key_values=cache)
         positions = torch.full((3, 1), 20, device=place)
-        return model, {"input_ids": tokens[:, 20:].clone(), "attention_mask": mask, "position_ids": positions, "past_key_values": cache}
+        return model, {
+            "input_ids": tokens[:, 20:].clone(),
+            "attention_mask": mask,
+            "position_ids": positions,
+            "past_key_values": cache,
+        }
     if hasattr(config, "image_size") and model.main_input_name == "pixel_values":
         return model, {"pixel_values": torch.randn(3, 3, 64, 64).to(place, dtype)}
-    targets = {"decoder_input_ids": tokens[:, :5].clone(), "use_cache": False} if config.is_encoder_decoder else {}
+    targets = (
+        {"decoder_input_ids": tokens[:, :5].clone(), "use_cache": False} if config.is_encoder_decoder else {}
+    )
     return model, {"input_ids": tokens, "attention_mask": mask[:, :21].clone(), **targets}
 
 

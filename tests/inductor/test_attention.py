@@ -13,7 +13,11 @@ def mask_of(kind, batch, heads, tokens, length, place):
     seen = (torch.rand(batch, 1, tokens, length) < 0.7) & (torch.arange(length) // 32 != 1)
     seen[-1, :, -1] = False
     lowest = torch.zeros(length).masked_fill(torch.arange(length) > length // 2, -60000.0)
-    masks = {"bool": seen, "bias": torch.randn(tokens, length, heads).permute(2, 0, 1), "lowest": lowest[None]}
+    masks = {
+        "bool": seen,
+        "bias": torch.randn(tokens, length, heads).permute(2, 0, 1),
+        "lowest": lowest[None],
+    }
     return masks[kind].to(place) if kind in masks else None
 
 
@@ -58,7 +62,14 @@ def step_inputs(noise, group, width, length, positions):
     new = [noise(2, heads, len(positions), width) for heads in (2 * group, 2, 2)]
     angles = noise(len(positions), width // 2)
     caches = noise(2, 2, length, width), noise(2, 2, length, width)
-    return *new, noise(width), angles.cos(), angles.sin(), *caches, torch.tensor(positions, device=angles.device)
+    return (
+        *new,
+        noise(width),
+        angles.cos(),
+        angles.sin(),
+        *caches,
+        torch.tensor(positions, device=angles.device),
+    )
 
 
 @pytest.mark.parametrize(
@@ -94,7 +105,11 @@ def test_counters_that_nothing_else_reads_are_advanced_together(compiler):
 
 def test_other_attention_is_left(compiler, noise):
     def function(query, key, value):
-        return attend(query, key, value), attend(query[0], key[0], key[0]), attend(query.float(), key.float(), key.float())
+        return (
+            attend(query, key, value),
+            attend(query[0], key[0], key[0]),
+            attend(query.float(), key.float(), key.float()),
+        )
 
     check(compiler, function, noise(1, 2, 3, 16), noise(1, 2, 9, 16), noise(1, 2, 9, 24))
     assert not compiler.names

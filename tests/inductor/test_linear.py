@@ -73,7 +73,15 @@ def test_a_result_that_feeds_its_own_launch_waits_for_another(compiler, noise):
         normal = rms_norm(x, gain)
         return normal + normal @ weight.T + normal @ down.T @ up.T
 
-    check(compiler, adapted, noise(4, 64), noise(64), noise(64, 64, scale=0.1), noise(8, 64, scale=0.1), noise(64, 8))
+    check(
+        compiler,
+        adapted,
+        noise(4, 64),
+        noise(64),
+        noise(64, 64, scale=0.1),
+        noise(8, 64, scale=0.1),
+        noise(64, 8),
+    )
     assert compiler.names == ["linear"] * 2
 
 

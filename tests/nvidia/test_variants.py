@@ -8,6 +8,7 @@ import subprocess
 
 import pytest
 from infinirt_nvidia import abi, kernels
+from infinirt_nvidia.early_reads import params_before_wait
 from infinirt_nvidia.relocation import relocate
 from infinirt_nvidia.variants import Request, rewrite
 
@@ -83,9 +84,9 @@ def test_our_structures_are_cudas(name):
     from cuda.bindings import driver
 
     ours = getattr(abi, name)()
-    names = [
-        field for field, _ in ours._fields_ if not field.startswith(("reserved", "kernelParams", "phGraph"))
-    ]
+    # cuda-bindings gives these as objects, not numbers.
+    nested = "reserved", "kernelParams", "phGraph", "attrs", "value"
+    names = [field for field, _ in ours._fields_ if not field.startswith(nested)]
     for number, field in enumerate(names):
         setattr(ours, field, number % 4 + 1 if field.endswith("Type") else number + 1)
     theirs = getattr(driver, name)(ctypes.addressof(ours))
@@ -116,6 +117,27 @@ def test_a_placed_wait_reports_the_reads_before_it():
     assert early_params == {0}
     assert "ld.global.nc" not in text.partition(WAIT)[2]
     assert text.count(WAIT) == 2, "a thread that leaves early must wait too"
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("WAIT *y = *x * *w;", set()),
+        ("float weight = *(volatile float*)w; WAIT *y = *x * weight;", {0}),
+        ("WAIT *y = __ldg(x);", {1}),  # The assembler may move a constant load up.
+        ("*y = *x;", None),
+        ("if (n) WAIT *y = *x;", None),
+        ("if (n) return; WAIT *y = *x;", None),
+        ("*y = 0; WAIT y[n] = *x;", None),
+        ("float far = **(volatile float**)w; WAIT *y = far;", None),
+    ],
+)
+def test_a_kernel_starts_early_as_it_is_only_if_it_waits_on_every_path(body, expected):
+    source = f'extern "C" __global__ void f(float* w, float* x, float* y, int n) {{ {body} }}'
+    assert (
+        params_before_wait(unit_of(source.replace("WAIT", f'asm volatile("{WAIT}" ::: "memory");')).ptx)
+        == expected
+    )
 
 
 @pytest.mark.parametrize("name", ["atomic", "calls", "spelled"])

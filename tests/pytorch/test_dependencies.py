@@ -19,6 +19,7 @@ from infinirt_core.libraries.torch.capture.reuse import Foreseen, HeldBlocks
 from infinirt_core.libraries.torch.capture.schemas import schema_of
 from infinirt_core.plugin import ForeignOp
 from infinirt_core.plugin.arrays import LibraryWork, OperationSpan
+from tests.graph.every_pass import every_pass_device
 from tests.pytorch.emulation import Tape
 from tests.pytorch.support import have_same_bits, small_bert, small_llama
 
@@ -80,8 +81,9 @@ PROGRAMS = {"decoder": decoder, "encoder": encoder, "statistics": shared_statist
 PROGRAMS |= {f"random {seed}": random_program(seed) for seed in range(8)}
 
 
-def span(ranges, temporaries=(), arguments_of=None, workspaces=()):
-    described = OperationSpan(0, 0, "op", Source("", 0), [(*each, None)[:4] for each in ranges], "", True)
+def span(ranges, temporaries=(), arguments_of=None, workspaces=(), early_reads=None):
+    typed = [(*each, None)[:4] for each in ranges]
+    described = OperationSpan(0, 0, "op", Source("", 0), typed, "", True, early_reads)
     work = LibraryWork([], workspaces, is_atens, is_elementwise)
     return OperationNodes(with_temporaries(described, temporaries), work, arguments_of)
 
@@ -146,6 +148,19 @@ def test_hidden_temporaries_and_workspaces_are_conflicts(cpu):
         ranges, arguments_of = [((index + 1) * size, size, WRITE)], lambda node: arguments.get(node, bytes(8))
         works += span(ranges, temporaries.get(index, ()), arguments_of, workspaces).describe(kernel(index))
     assert predecessors(planned_steps(cpu, works)) == {0: [], 1: [0], 2: [], 3: [2], 4: []}
+
+
+@pytest.mark.parametrize(("is_explained", "expected"), [(True, [1, 3, 4]), (False, [3, 4])])
+def test_a_kernel_starts_early_only_if_nothing_that_may_run_writes_what_it_reads_first(
+    is_explained, expected
+):
+    size, works = 1 << 20, []
+    weight, result = (100 * size, size), lambda index: ((index + 1) * size, size)
+    for index, early_reads in enumerate([None, [weight], [result(0)], [weight], [], None]):
+        ranges = [(*weight, READ), (*result(index - 1), READ), (*result(index), WRITE)]
+        temporaries = () if index or is_explained else None
+        works += span(ranges, temporaries, early_reads=early_reads).describe(kernel(index))
+    assert [step.first for step in planned_steps(every_pass_device(), works) if step.early] == expected
 
 
 def test_an_operation_is_opaque_if_its_temporaries_or_fills_are_unexplained():

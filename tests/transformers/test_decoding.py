@@ -145,7 +145,10 @@ def test_a_compile_config_that_names_our_backend_compiles_the_steps_once(place, 
     compiled = []
     if place == "cpu":  # Inductor's C++ takes half a minute.
         monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", lambda module, inputs, **options: module)
-    monkeypatch.setattr("infinirt_core.libraries.torch.backend.Graphed", lambda *args, **options: compiled.append(rt.Graphed(*args, **options)) or compiled[-1])
+    monkeypatch.setattr(
+        "infinirt_core.libraries.torch.backend.Graphed",
+        lambda *args, **options: compiled.append(rt.Graphed(*args, **options)) or compiled[-1],
+    )
     torch.compiler.reset()
     config = transformers.CompileConfig(backend="infinirt")
     prompts = [prompt(place, length, 2) for length in (5, 9, 7, 6)]

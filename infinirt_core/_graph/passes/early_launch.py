@@ -70,7 +70,9 @@ def _start_foreign_kernels(plan: Plan, chooser: _Chooser) -> cython.Py_ssize_t:
         if reads is None:
             continue
         if reads and (step.scratch or any([chooser.is_written_before(step.first, each) for each in reads])):
-            plan.blocked(NAME, step.first, "cannot start early: an earlier node may write what it reads first")
+            plan.blocked(
+                NAME, step.first, "cannot start early: an earlier node may write what it reads first"
+            )
             step.scratch = False
         else:
             step.early = True

@@ -319,7 +319,7 @@ def without_donated_buffers() -> AbstractContextManager[object]:
 
 
 def ptx_of(generated: Any, index: int) -> str:
-    """The PTX of the one variant that a kernel of Inductor's has settled on, if Triton's cache still has it."""
+    """The PTX that a kernel of Inductor's has settled on, if Triton's cache still has it."""
     if len(generated.launchers) != 1:
         return ""
     folder = Path(sys.modules[INDUCTOR_LAUNCHER].triton_cache_dir(index), generated.launchers[0].cache_hash)

@@ -61,7 +61,11 @@ def params_before_wait(ptx: str) -> frozenset[int] | None:
     It must wait on every path, since the next kernel waits only for this one.
     """
     try:
-        if "griddepcontrol.wait" not in ptx or (unit := read_ptx(ptx.encode())) is None or len(unit.kernels) != 1:
+        if (
+            "griddepcontrol.wait" not in ptx
+            or (unit := read_ptx(ptx.encode())) is None
+            or len(unit.kernels) != 1
+        ):
             return None
         (kernel,) = unit.parsed.kernels.values()
         statements = kernel.code.statements
@@ -69,6 +73,8 @@ def params_before_wait(ptx: str) -> frozenset[int] | None:
         if len(statements) - 1 in early or any(statements[at].opcode in ("ret", "exit") for at in early):
             return None
         analysis = analyse(unit.parsed, kernel, unit.describe(*unit.kernels).params or ())
-        return early_params(analysis, [each for at, each in enumerate(statements) if at in early or is_constant_load(each)])
+        return early_params(
+            analysis, [each for at, each in enumerate(statements) if at in early or is_constant_load(each)]
+        )
     except Error:
         return None

@@ -65,7 +65,9 @@ class Decoder:
 
     def step(self, tokens: Any) -> Any:
         tokens, slot = _repeat_last(tokens.view(-1, 1), 0, self._rows), self.lease.make_room()
-        logits = self._parts.decode(self._model, self._call, slot, tokens, self._step_inputs, self._encoded_type)
+        logits = self._parts.decode(
+            self._model, self._call, slot, tokens, self._step_inputs, self._encoded_type
+        )
         return logits if self._rows == self._real.rows else logits[: self._real.rows]
 
     def _bucket(self) -> Shape:

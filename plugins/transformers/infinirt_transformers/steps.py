@@ -20,7 +20,11 @@ def last_logits(
 ) -> Any:
     """`call` is the model as it is compiled, if it is."""
     prepared = model.prepare_inputs_for_generation(input_ids, **inputs, **{CACHE: cache}, **options)
-    return (model if call is None else call)(**prepared, return_dict=True).logits[:, -1].to(copy=True, dtype=torch.float32)
+    return (
+        (model if call is None else call)(**prepared, return_dict=True)
+        .logits[:, -1]
+        .to(copy=True, dtype=torch.float32)
+    )
 
 
 def prefill(model: Any, slot: Slot, input_ids: Any, inputs: dict[str, Any], layers: Any = None) -> Any:
@@ -33,7 +37,9 @@ def prefill(model: Any, slot: Slot, input_ids: Any, inputs: dict[str, Any], laye
     return logits
 
 
-def decode(model: Any, call: Any, slot: Slot, tokens: Any, inputs: dict[str, Any], encoded_type: type | None) -> Any:
+def decode(
+    model: Any, call: Any, slot: Slot, tokens: Any, inputs: dict[str, Any], encoded_type: type | None
+) -> Any:
     """`inputs` are those that the slot does not hold."""
     inputs = inputs | slot.inputs
     if encoded_type is not None:

@@ -73,13 +73,20 @@ def _describe_generated(kernel: Any, launch: Callable[[], Any], args: Any, kwarg
     read = [tensor for name, tensor in named if not name.startswith("out_ptr")]
     written = [tensor for name, tensor in named if not name.startswith("in_ptr") or name in mutated]
     has_descriptors = any("Descriptor" in type(each).__name__ for each in args)
-    opaque, early_reads = _UNKNOWN_REACH if has_descriptors else "", partial(_early_reads, kernel, tensors[0].device)
+    opaque, early_reads = (
+        _UNKNOWN_REACH if has_descriptors else "",
+        partial(_early_reads, kernel, tensors[0].device),
+    )
     return Operation(kernel, label, launch, read + written, written, True, opaque, early_reads=early_reads)
 
 
 def _early_reads(kernel: Any, device: Any) -> list[Any] | None:
     extension = extensions.get(device)
-    return [] if extension is not None and extension.waits_at_entry(compat.ptx_of(kernel, device.index)) else None
+    return (
+        []
+        if extension is not None and extension.waits_at_entry(compat.ptx_of(kernel, device.index))
+        else None
+    )
 
 
 def _describe_handwritten(kernel: Any, launch: Callable[[], Any], args: Any, kwargs: Any) -> Operation:

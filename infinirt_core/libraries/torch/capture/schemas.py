@@ -109,7 +109,11 @@ class Schema:
         self.has_parts = self.is_listwise or self.name in _MASKED_DERIVATIVES
         self.may_upload = self.name in _UPLOADS
         self.may_call_blas = not (
-            self.is_pointwise or self.is_listwise or self.may_upload or self.is_kernel or self.name in _WITHOUT_BLAS
+            self.is_pointwise
+            or self.is_listwise
+            or self.may_upload
+            or self.is_kernel
+            or self.name in _WITHOUT_BLAS
         )
         self.may_pin = self.may_call_blas and not (
             self.is_aten and (self.may_be_view or _COMMON.search(name))

@@ -70,7 +70,7 @@ class Operation:
     may_overrun: bool = False
     # Only an eager function has this, which is that of its `EagerCall`.
     state: Any = None
-    # Once it has run, this gives the tensors that its kernel reads before it waits, or None if it may not wait.
+    # After the run, this gives what its kernel reads before it waits, or None if it may not wait.
     early_reads: Callable[[], Sequence[Tensor] | None] | None = None
 
     def is_differentiated(self) -> bool:

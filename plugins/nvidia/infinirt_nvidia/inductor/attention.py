@@ -13,7 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from infinirt_nvidia.inductor import operations
 from infinirt_nvidia.inductor.expressions import Expression, Operands, column_of, literal
-from infinirt_nvidia.inductor.indices import Index, offset_of
+from infinirt_nvidia.inductor.indices import Index, broadcast, offset_of
 from infinirt_nvidia.inductor.kernel import Kernel, Layout, Target, library, prefetches
 from infinirt_nvidia.inductor.operations import HALVES, Node, aten, tensor_of, through_views
 from infinirt_nvidia.inductor.timing import Choose, Way
@@ -26,18 +26,25 @@ _SHORT = 512
 _PARAMETERS = "query", "key", "value", "attn_mask", "dropout_p", "is_causal"
 
 library.define(
-    "attention(Tensor query, Tensor key, Tensor value, Tensor? mask, bool is_causal, float scale, int[] strides) -> Tensor"
+    "attention(Tensor query, Tensor key, Tensor value, Tensor? mask, bool is_causal, float scale, "
+    "int[] strides) -> Tensor"
 )
 ATTENTION = torch.ops.infinirt.attention.default
 
 
-def _attend(query: Any, key: Any, value: Any, mask: Any, is_causal: bool, scale: float, strides: list[int]) -> Any:
-    result = scaled_dot_product_attention(query, key, value, mask, 0.0, is_causal, scale=scale, enable_gqa=True)
+def _attend(
+    query: Any, key: Any, value: Any, mask: Any, is_causal: bool, scale: float, strides: list[int]
+) -> Any:
+    result = scaled_dot_product_attention(
+        query, key, value, mask, 0.0, is_causal, scale=scale, enable_gqa=True
+    )
     return query.new_empty_strided(query.shape, strides).copy_(result)
 
 
 library.impl(ATTENTION, _attend, "CompositeExplicitAutograd")
-torch.library.register_fake(ATTENTION, lambda query, *rest: query.new_empty_strided(query.shape, rest[-1]), lib=library)
+torch.library.register_fake(
+    ATTENTION, lambda query, *rest: query.new_empty_strided(query.shape, rest[-1]), lib=library
+)
 
 
 def claim_attention(graph: Any, target: Target, choose: Choose) -> None:
@@ -46,25 +53,40 @@ def claim_attention(graph: Any, target: Target, choose: Choose) -> None:
         given = dict(zip(_PARAMETERS, node.args, strict=False)) | node.kwargs
         nodes = [given.get(name) for name in _PARAMETERS[:4]]
         tensors = [each and each.meta.get("example_value") for each in nodes]
-        result, is_causal, scale = node.meta.get("example_value"), given.get("is_causal", False), given.get("scale")
-        are_numbers = type(is_causal) is bool and isinstance(scale, int | float | None) and given.get("dropout_p", 0) == 0
+        result, is_causal, scale = (
+            node.meta.get("example_value"),
+            given.get("is_causal", False),
+            given.get("scale"),
+        )
+        are_numbers = (
+            type(is_causal) is bool
+            and isinstance(scale, int | float | None)
+            and given.get("dropout_p", 0) == 0
+        )
         if not (are_numbers and _fits(result, *tensors)):
             continue
         rest = is_causal, float(result.shape[3] ** -0.5 if scale is None else scale), list(result.stride())
-        if (result.shape[2] <= _FEW_TOKENS and target.architecture >= 90) or _is_faster(tensors, rest, target, choose):
+        if (result.shape[2] <= _FEW_TOKENS and target.architecture >= 90) or _is_faster(
+            tensors, rest, target, choose
+        ):
             node.target, node.args, node.kwargs = ATTENTION, (*nodes, *rest), {}
 
 
 def _fits(result: Any, query: Any, key: Any, value: Any, mask: Any) -> bool:
     tensors = [result, query, key, value]
-    if not all(operations.is_plain(each) and each.device == result.device for each in tensors + [mask] * (mask is not None)):
+    if not all(
+        operations.is_plain(each) and each.device == result.device
+        for each in tensors + [mask] * (mask is not None)
+    ):
         return False
     if result.dtype not in HALVES or any(each.ndim != 4 or each.dtype != result.dtype for each in tensors):
         return False
     batch, heads, tokens, width = query.shape
     is_regular = query.shape == result.shape and key.shape == value.shape and key.shape[::3] == (batch, width)
     is_small = tokens <= _FEW_TOKENS or max(tokens, key.shape[2]) <= _SHORT
-    return bool(is_regular and is_small and not heads % key.shape[1] and not width % 8 and width <= _MOST_WIDTH)
+    return bool(
+        is_regular and is_small and not heads % key.shape[1] and not width % 8 and width <= _MOST_WIDTH
+    )
 
 
 def _is_faster(tensors: Sequence[Any], rest: tuple[Any, ...], target: Target, choose: Choose) -> bool:
@@ -76,9 +98,9 @@ def _is_faster(tensors: Sequence[Any], rest: tuple[Any, ...], target: Target, ch
     kernel, operands, _ = _generate(graph.call_function(ATTENTION, (*nodes, *rest)), target)
 
     def library_way(given: Sequence[Any]) -> Any:
-        query, key, value, mask = [each and given[operands.index(each)] for each in nodes]
-        is_grouped = key.shape[1] != query.shape[1]
-        return scaled_dot_product_attention(query, key, value, mask, 0.0, rest[0], scale=rest[1], enable_gqa=is_grouped)
+        own = [each and given[operands.index(each)] for each in nodes]
+        is_grouped = tensors[1].shape[1] != tensors[0].shape[1]
+        return scaled_dot_product_attention(*own, 0.0, rest[0], scale=rest[1], enable_gqa=is_grouped)
 
     return choose(tensors[0].device, [Way(kernel), Way(kernel, library=library_way)]) == 0
 
@@ -102,7 +124,9 @@ class _Update(NamedTuple):
     write_back: Node
 
 
-def _update_behind(attention: Node, given: Node, index: tuple[Index, ...], wanted: tuple[Index, ...]) -> _Update | None:
+def _update_behind(
+    attention: Node, given: Node, index: tuple[Index, ...], wanted: tuple[Index, ...]
+) -> _Update | None:
     """The update of a static cache that nothing but this attention reads."""
     node, found = through_views(given, index)
     if node.target is not aten.index_put.default or any(node.args[3:]) or found != wanted:
@@ -114,13 +138,17 @@ def _update_behind(attention: Node, given: Node, index: tuple[Index, ...], wante
         return None
     write_back = next(each for each in cache.users if each is not node)
     is_private = operations.readers_of(node) == {attention, write_back}
-    is_written = write_back.target is aten.copy_.default and write_back.args == (cache, node) and not write_back.users
+    is_written = (
+        write_back.target is aten.copy_.default and write_back.args == (cache, node) and not write_back.users
+    )
     positions, whole = tensor_of(indices[2]), tensor_of(cache)
     are_few = positions.ndim == 1 and positions.dtype is torch.int64 and len(positions) <= _FEW_TOKENS
     is_whole = tuple(each.most + 1 for each in wanted) == whole.shape
     is_aligned = whole.stride(3) == 1 and not any(each % 8 for each in whole.stride()[:3])
     is_plain = are_few and is_whole and is_aligned and whole.dtype == tensor_of(attention).dtype
-    return _Update(node, cache, indices[2], new, write_back) if is_private and is_written and is_plain else None
+    return (
+        _Update(node, cache, indices[2], new, write_back) if is_private and is_written and is_plain else None
+    )
 
 
 def _group_size(node: Node) -> int:
@@ -132,7 +160,11 @@ def _group_size(node: Node) -> int:
         head = Index.variable("head", heads // size) * size + Index.variable("member", size)
         index = [Index.variable(f"axis{axis}", extent) for axis, extent in enumerate(shape)]
         index[1] = divmod(head, heads // shape[1])[0]
-        return not any(each.mentions("member") for given in (key, value) for each in through_views(given, tuple(index))[1])
+        return not any(
+            each.mentions("member")
+            for given in (key, value)
+            for each in through_views(given, tuple(index))[1]
+        )
 
     return int(next(size for size in range(heads, 0, -1) if not heads % size and is_shared(size)))
 
@@ -142,7 +174,11 @@ def _generate(node: Node, target: Target) -> tuple[Kernel, list[Node], list[_Upd
     (batches, all_heads, tokens, width), length = tensor_of(query).shape, tensor_of(key).shape[2]
     group, operands = _group_size(node), Operands()
     heads, queries = all_heads // group, group * tokens
-    batch, head, place = Index.variable("batch", batches), Index.variable("head", heads), Index.variable("key(i)", length)
+    batch, head, place = (
+        Index.variable("batch", batches),
+        Index.variable("head", heads),
+        Index.variable("key(i)", length),
+    )
     member, token = divmod(Index.variable("query(i)", queries), tokens)
     of_query, column = (batch, head * group + member, token), column_of(width)
     of_key = batch, divmod(head * group, all_heads // tensor_of(key).shape[1])[0], place, column
@@ -155,7 +191,7 @@ def _generate(node: Node, target: Target) -> tuple[Kernel, list[Node], list[_Upd
 
     def code(given: Node, index: tuple[Index, ...], computed: set[Node]) -> str:
         expression = Expression(operands, computed, width)
-        return expression.code(expression.value(given, operations.broadcast(index, tensor_of(given).shape)))
+        return expression.code(expression.value(given, broadcast(index, tensor_of(given).shape)))
 
     macros: dict[str, object] = {"QUERY": code(query, (*of_query, column), region), "NEW": 0}
     names = zip((key, value), ("KEY", "VALUE_OF_KEY"), ("KEY", "VALUE"), strict=True)
@@ -166,7 +202,9 @@ def _generate(node: Node, target: Target) -> tuple[Kernel, list[Node], list[_Upd
         update, count = updates[number], len(tensor_of(updates[0].positions))
         layout = tensor_of(update.cache).stride()
         macros[name] = f"LOAD(result, cache{number}, {offset_of((batch, head, place, column), layout)})"
-        macros[f"NEW_{kind}"] = code(update.new, (batch, head, Index.variable("token", count), column), region)
+        macros[f"NEW_{kind}"] = code(
+            update.new, (batch, head, Index.variable("token", count), column), region
+        )
         stored = batch, head, Index.variable("position", length), Index.variable("pack", width // 8) * 8
         macros |= {f"CACHED_{kind}": f"cache{number}[{offset_of(stored, layout)}]", "NEW": count}
     if updates:
@@ -183,7 +221,7 @@ def _generate(node: Node, target: Target) -> tuple[Kernel, list[Node], list[_Upd
 
     block_queries = min(queries, 8 if width <= 128 else 4)
     blocks, steps = batches * heads * -(-queries // block_queries), -(-length // _STEP_KEYS)
-    # Beside the linear layers, a multiprocessor has room for one block. A long cache is worth waiting for more.
+    # Beside the linear layers, a multiprocessor has room for one block. A long cache is worth more.
     room = target.multiprocessors * (1 if blocks * steps <= 8 * target.multiprocessors else 3)
     splits = max(min(steps, room // blocks, _MOST_SPLITS if target.architecture >= 90 else 1), 1)
     is_stored = all(through_views(each, of_key)[0].op == "placeholder" for each in (key, value))
@@ -195,5 +233,11 @@ def _generate(node: Node, target: Target) -> tuple[Kernel, list[Node], list[_Upd
         "RESULT": f"result0[{offset_of((*of_query, Index.variable('column', width)), strides)}]",
         "RESIDENT_BLOCKS": 4 if width <= 64 else 3 if width <= 128 else 2,
     }  # fmt: skip
-    layouts = [list(map(Layout.as_operand, nodes)) for nodes in (operands.nodes, [each.cache for each in updates])]
-    return Kernel("attention", macros, blocks * splits, _THREADS, 0, layouts[0], layouts[1], [layout]), operands.nodes, updates
+    layouts = [
+        list(map(Layout.as_operand, nodes)) for nodes in (operands.nodes, [each.cache for each in updates])
+    ]
+    return (
+        Kernel("attention", macros, blocks * splits, _THREADS, 0, layouts[0], layouts[1], [layout]),
+        operands.nodes,
+        updates,
+    )

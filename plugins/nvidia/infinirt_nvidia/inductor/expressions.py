@@ -53,7 +53,9 @@ class Expression:
     A mean is computed only if threads share out rows of its `width`, and `guard` says who loads at all.
     """
 
-    def __init__(self, operands: Operands, region: Container[Node], width: int = 0, guard: str = "true") -> None:
+    def __init__(
+        self, operands: Operands, region: Container[Node], width: int = 0, guard: str = "true"
+    ) -> None:
         self._operands, self._region, self._width, self._guard = operands, region, width, guard
         self._known: dict[object, str] = {}
         self.loads: list[str] = []
@@ -101,7 +103,9 @@ class Expression:
         if node.target in (aten.full.default, aten.scalar_tensor.default):
             return self.define(kind, literal(node.args[-1], kind))
         if node.target is prims.iota.default:
-            return self.define(kind, f"{node.kwargs['start']}LL + {node.kwargs['step']}LL * (long long){index[0]}")
+            return self.define(
+                kind, f"{node.kwargs['start']}LL + {node.kwargs['step']}LL * (long long){index[0]}"
+            )
         if node.target is CAST and COMPUTED[tensor_of(node.args[0]).dtype] == kind:
             return self.value(node.args[0], index)
         if node.target is aten.pow.Tensor_Scalar:
@@ -141,7 +145,10 @@ class Expression:
             return mean
         deviation = self.define("float", f"{terms}[i] - {mean}[i]")
         correction = operation.kwargs.get("correction")
-        return self._sum(self.define("float", f"{deviation}[i] * {deviation}[i]"), max(width - (1 if correction is None else correction), 0))
+        return self._sum(
+            self.define("float", f"{deviation}[i] * {deviation}[i]"),
+            max(width - (1 if correction is None else correction), 0),
+        )
 
     def _sum(self, terms: str, divisor: float) -> str:
         if (key := ("sum", terms)) not in self._known:

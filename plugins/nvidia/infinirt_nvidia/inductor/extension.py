@@ -50,7 +50,11 @@ class Extension:
         values = [node.meta.get("example_value") for node in module.graph.nodes]
         tensors = [each for each in values if torch.is_tensor(each)]
         is_local = all(each.device.type == "cpu" or each.device.index == self._index for each in tensors)
-        if not is_local or (torch.is_grad_enabled() and any(each.requires_grad for each in tensors)) or setting("cpp_wrapper"):
+        if (
+            not is_local
+            or (torch.is_grad_enabled() and any(each.requires_grad for each in tensors))
+            or setting("cpp_wrapper")
+        ):
             yield {}
             return
         fuses = any(each.dtype in HALVES for each in tensors) and not setting("emulate_precision_casts")
@@ -65,8 +69,13 @@ class Extension:
 
     def early_reads(self, arguments: Sequence[Any]) -> list[Any] | None:
         text, *lists = arguments
-        given, found = [each for tensors in lists for each in tensors], params_before_wait(launching.loaded(self._index, text).ptx)
-        return None if found is None or max(found, default=0) >= len(given) else [given[each] for each in found]
+        given, found = (
+            [each for tensors in lists for each in tensors],
+            params_before_wait(launching.loaded(self._index, text).ptx),
+        )
+        return (
+            None if found is None or max(found, default=0) >= len(given) else [given[each] for each in found]
+        )
 
     def waits_at_entry(self, ptx: str) -> bool:
         return params_before_wait(ptx) == frozenset()
@@ -83,7 +92,9 @@ class _Pass(private.CustomGraphPass):  # type: ignore[misc]
             self._theirs(graph)
         if self._fuses:
             rewrite(graph, self.target, timing.fastest)
-            launching.compile_all(self._index, [each.args[0] for each in graph.nodes if each.target in LAUNCHES])
+            launching.compile_all(
+                self._index, [each.args[0] for each in graph.nodes if each.target in LAUNCHES]
+            )
         setattr(private.config, _TUNING, self.tunes)
 
     def uuid(self) -> object:

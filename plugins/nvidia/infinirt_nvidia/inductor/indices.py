@@ -35,7 +35,9 @@ class Index:
 
     def __str__(self) -> str:
         suffix = "ULL" if self.most >= 2**31 else "U"
-        terms = [term.text if factor == 1 else f"{factor}{suffix} * {term.text}" for term, factor in self.terms]
+        terms = [
+            term.text if factor == 1 else f"{factor}{suffix} * {term.text}" for term, factor in self.terms
+        ]
         return f"({' + '.join([*terms, f'{self.constant}{suffix}'])})"
 
     def __add__(self, other: Index | int) -> Index:

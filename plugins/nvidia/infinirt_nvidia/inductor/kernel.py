@@ -46,7 +46,11 @@ class Layout(NamedTuple):
     def as_operand(node: Node) -> Layout:
         """What Inductor computes for a norm, such as a scaled embedding, it gives us unrounded."""
         layout, is_computed = Layout.of(tensor_of(node)), is_pointwise(node) and node.target is not CAST
-        return layout._replace(type_name="float32") if is_computed and stored_type(node) is torch.float32 else layout
+        return (
+            layout._replace(type_name="float32")
+            if is_computed and stored_type(node) is torch.float32
+            else layout
+        )
 
     @property
     def dtype(self) -> Any:
@@ -63,7 +67,7 @@ class Layout(NamedTuple):
 
 @dataclass(frozen=True)
 class Kernel:
-    """The kernel `name` of `kernels/<name>.cu`, with `macros` defined. It takes its three kinds of tensor in order."""
+    """`kernels/<name>.cu`, with `macros` defined. It takes its operands, caches and results in that order."""
 
     name: str
     macros: Mapping[str, object]
@@ -81,7 +85,7 @@ class Kernel:
     @cache
     def parse(text: str) -> Kernel:
         fields = json.loads(text)
-        return Kernel(*fields[:-3], *([Layout(*each) for each in layouts] for layouts in fields[-3:]))  # type: ignore[arg-type, call-arg]
+        return Kernel(*fields[:-3], *([Layout(*each) for each in layouts] for layouts in fields[-3:]))
 
     def source(self) -> str:
         kinds = {"operand": self.operands, "cache": self.caches, "result": self.results}
@@ -90,7 +94,9 @@ class Kernel:
             for kind, layouts in kinds.items()
             for number, layout in enumerate(layouts)
         )
-        lines = [f"#define {name} {value}" for name, value in {**self.macros, "PARAMETERS": parameters}.items()]
+        lines = [
+            f"#define {name} {value}" for name, value in {**self.macros, "PARAMETERS": parameters}.items()
+        ]
         for name in ("values.cu", f"{self.name}.cu"):
             lines += [f'#line 1 "{name}"', (Path(__file__).with_name("kernels") / name).read_text()]
         return "\n".join(lines)
@@ -101,10 +107,16 @@ class Kernel:
     def insert(self, before: Node, operands: Sequence[Node], caches: Sequence[Node] = ()) -> list[Node]:
         """Add its launch to a graph, and return the nodes of its results."""
         with before.graph.inserting_before(before):
-            given = [as_type(before.graph, node, layout.dtype) for node, layout in zip(operands, self.operands, strict=True)]
+            given = [
+                as_type(before.graph, node, layout.dtype)
+                for node, layout in zip(operands, self.operands, strict=True)
+            ]
             arguments = (str(self), given, list(caches))[: 3 if caches else 2]
             launch = traced(before.graph, LAUNCHES[bool(caches)], *arguments)
-            launch.meta["eager_input_vals"] = torch.fx.map_arg(arguments, tensor_of), {}  # Inductor keeps these strides.
+            launch.meta["eager_input_vals"] = (
+                torch.fx.map_arg(arguments, tensor_of),
+                {},
+            )  # Inductor keeps these strides.
             numbers = range(len(self.results))
             return [launch] if caches else [traced(before.graph, getitem, launch, each) for each in numbers]
 

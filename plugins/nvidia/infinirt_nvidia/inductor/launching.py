@@ -15,6 +15,7 @@ from infinirt_core.backends.rtc.compiler import Source
 from infinirt_core.plugin import ALIGNMENT
 from infinirt_nvidia import abi
 from infinirt_nvidia.driver import Gpu, load_driver
+from infinirt_nvidia.inductor import private
 from infinirt_nvidia.inductor.kernel import LAUNCHES, Kernel, Layout, library
 from infinirt_nvidia.loading import compiler_for
 from infinirt_nvidia.module import PtxModule
@@ -38,7 +39,7 @@ def _program(index: int, text: str) -> Program:
 
 def compile_all(index: int, kernels: Iterable[str]) -> None:
     """Compile side by side what would otherwise be compiled at each first launch."""
-    with ThreadPoolExecutor() as threads:
+    with ThreadPoolExecutor(private.config.compile_threads) as threads:
         list(threads.map(partial(_program, index), set(kernels)))
 
 
@@ -65,7 +66,9 @@ def queue(text: str, tensors: Sequence[Any], is_early: bool = False) -> None:
     gpu_at(device.index).cuda.call("cuLaunchKernelEx", ctypes.byref(config), handle, parameters, None)
 
 
-def launch(text: str, operands: list[Any], caches: Sequence[Any] = (), queue: Callable[..., None] = queue) -> Any:
+def launch(
+    text: str, operands: list[Any], caches: Sequence[Any] = (), queue: Callable[..., None] = queue
+) -> Any:
     kernel = Kernel.parse(text)
     given = list(map(_laid_out, [*operands, *caches], [*kernel.operands, *kernel.caches]))
     results = kernel.empty_results(operands[0].device)

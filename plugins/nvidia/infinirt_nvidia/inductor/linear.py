@@ -24,13 +24,13 @@ _MOST_PARTS = 16
 _MOST_PACKS, _MOST_SWEPT_PACKS, _MOST_NORMALISED_PACKS = 12, 8, 8
 # The tiles of sums that a thread holds, in a block's only pass and in each of several.
 _MOST_SUMS, _MOST_SUMS_IN_TURN = 12, 4
-# On Hopper, two blocks of so many slots fit on a multiprocessor beside one of attention. Every kernel asks for
-# the same, so that each takes the place of the one two before it.
+# On Hopper, two blocks of so many slots fit on a multiprocessor beside one of attention. Every kernel asks
+# for the same, so that each takes the place of the one two before it.
 _SLOTS = 24
 
 
 class _Tiling(NamedTuple):
-    """A block takes eight rows for each of its `groups`, and eight columns for each of its `share` of tiles."""
+    """A block takes `groups` of eight rows, and a `share` of tiles of eight columns, `tiles` at a time."""
 
     groups: int
     share: int
@@ -40,7 +40,7 @@ class _Tiling(NamedTuple):
 
 @dataclass
 class _Launch:
-    """Parts with one input. It computes `region` of that, and if `keeps_input`, stores it for its other users."""
+    """Parts with one input, which `region` computes. If it `keeps_input`, it stores that for other users."""
 
     product: Product
     parts: list[Part]
@@ -59,7 +59,11 @@ def fuse_linear_layers(graph: Any, target: Target, choose: Choose) -> None:
         first = product_at(start := next(iter(pending)))
         if first is not None:
             readers = operations.readers_of(first.source[0])
-            group = [each for node in pending if node in readers and (each := product_at(node)) and each.kind == first.kind]
+            group = [
+                each
+                for node in pending
+                if node in readers and (each := product_at(node)) and each.kind == first.kind
+            ]
             parts = parts_of(group[:_MOST_PARTS])
             parts = [each for each in parts if len(each.matrices) == len(parts[0].matrices)]
             for node in (node for part in parts for node in part.products):
@@ -78,15 +82,25 @@ def _launches_for(product: Product, parts: list[Part]) -> list[_Launch]:
         return [plain]
     is_shared = not operations.readers_of(source) <= set(products)
     fused = _Launch(product, parts, operations.region_before([source]) | {source}, is_shared)
-    is_whole = flattened(index, tensor_of(source).shape) == Index.variable("row(i)", rows) * depth + column_of(depth)
+    is_whole = flattened(index, tensor_of(source).shape) == Index.variable(
+        "row(i)", rows
+    ) * depth + column_of(depth)
     can_keep = is_whole and tensor_of(source).numel() == rows * depth and tensor_of(source).is_contiguous()
-    is_read_by_ending = not reached([source], users_of).isdisjoint(each for part in parts for each in part.operands)
-    return [fused, plain] if fused.has_norm and not is_read_by_ending and (can_keep or not is_shared) else [plain]
+    is_read_by_ending = not reached([source], users_of).isdisjoint(
+        each for part in parts for each in part.operands
+    )
+    return (
+        [fused, plain]
+        if fused.has_norm and not is_read_by_ending and (can_keep or not is_shared)
+        else [plain]
+    )
 
 
 def _fuse(launches: Sequence[_Launch], target: Target, choose: Choose) -> None:
     anchor, parts, has_norm = launches[0].product.node, launches[0].parts, launches[0].has_norm
-    made = [(launch, *_generate(launch, each, target)) for launch in launches for each in _tilings(launch, target)]
+    made = [
+        (launch, *_generate(launch, each, target)) for launch in launches for each in _tilings(launch, target)
+    ]
     if tensor_of(anchor).shape[0] <= 8:  # So few rows are always normalised sooner than a kernel starts.
         made = made[:1]
     ways = [Way(kernel, has_norm and not launch.has_norm) for launch, kernel, _ in made]
@@ -108,7 +122,9 @@ def _library_call(launch: _Launch, operands: list[Node]) -> Callable[[Sequence[A
     """cuBLAS's products, on the tensors of the launch's kernel."""
     (rows, depth), matrix = tensor_of(launch.product.input).shape, launch.product.matrix
     strides = (matrix.pitch, 1) if matrix.is_transposed else (1, matrix.pitch)
-    weights = [(operands.index(each.node), each.start, part.width) for part in launch.parts for each in part.matrices]
+    weights = [
+        (operands.index(each.node), each.start, part.width) for part in launch.parts for each in part.matrices
+    ]
 
     def run(tensors: Sequence[Any]) -> None:
         given = tensors[0].new_empty((rows, depth))
@@ -124,11 +140,18 @@ def _tilings(launch: _Launch, target: Target) -> Iterator[_Tiling]:
     chunks, matrices = -(-depth // _THREADS), len(launch.parts[0].matrices)
     widths = [-(-part.width // 8) for part in launch.parts]
     for groups in (1, 2, 4):
-        is_idle, is_too_many = 4 * groups >= rows and groups > 1, launch.has_norm and groups * chunks > _MOST_NORMALISED_PACKS
+        is_idle, is_too_many = (
+            4 * groups >= rows and groups > 1,
+            launch.has_norm and groups * chunks > _MOST_NORMALISED_PACKS,
+        )
         if is_idle or is_too_many:
             return
         most = max(target.multiprocessors // -(-rows // (8 * groups)), len(widths))
-        share = next(each for each in count(-(-sum(widths) // most)) if sum(-(-width // each) for width in widths) <= most)
+        share = next(
+            each
+            for each in count(-(-sum(widths) // most))
+            if sum(-(-width // each) for width in widths) <= most
+        )
         sums = matrices * -(-groups // 2)
         tiles = share if share * sums <= _MOST_SUMS else max(_MOST_SUMS_IN_TURN // sums, 1)
         sweeps = 1 if groups * chunks <= _MOST_PACKS else -(-chunks // (_MOST_SWEPT_PACKS // groups))
@@ -151,7 +174,9 @@ def _generate(launch: _Launch, tiling: _Tiling, target: Target) -> tuple[Kernel,
         addresses = ", ".join(f"{operands.name_of(each.node)} + {each.start}LL" for each in ending.matrices)
         first = f"int(block - {starts[number]}) * {columns}"
         code["CHOOSE_PART"] += f"if (block >= {starts[number]}) " * bool(number)
-        code["CHOOSE_PART"] += f"part = {{{number}, {first}, min({first} + {columns}, {part.width}), {{{addresses}}}}}; "
+        code["CHOOSE_PART"] += (
+            f"part = {{{number}, {first}, min({first} + {columns}, {part.width}), {{{addresses}}}}}; "
+        )
         code["ENDING_LOADS"] += " ".join([*ending.loads, ""])
         store = f"finish(result{number}, {part.width}, result);"
         code["ENDINGS"] += f"if (part.number == {number}) {{ {ending.code(ending.result, False)} {store} }} "
@@ -164,11 +189,16 @@ def _generate(launch: _Launch, tiling: _Tiling, target: Target) -> tuple[Kernel,
     sums = tiling.tiles * len(parts[0].matrices) * -(-tiling.groups // 2)
     macros = {
         "HALF": HALVES[given.dtype], "ROWS": rows, "DEPTH": depth, "PITCH": matrix.pitch,
-        "IS_TRANSPOSED": int(matrix.is_transposed), "MATRICES": len(parts[0].matrices), "GROUPS": tiling.groups,
-        "TILES": tiling.tiles, "PASSES": -(-tiling.share // tiling.tiles), "SWEEP": tiling.sweep,
-        "SUMS": operands.sums, "PREFETCHES": prefetches(operands.nodes, weights),
+        "IS_TRANSPOSED": int(matrix.is_transposed), "MATRICES": len(parts[0].matrices),
+        "GROUPS": tiling.groups, "TILES": tiling.tiles, "PASSES": -(-tiling.share // tiling.tiles),
+        "SWEEP": tiling.sweep, "SUMS": operands.sums, "PREFETCHES": prefetches(operands.nodes, weights),
         "RESIDENT_BLOCKS": 3 if max(12 * packs * launch.has_norm, 4 * (packs + sums)) <= 52 else 2,
-        "COLUMN_BLOCKS": starts[-1], "SLOTS": _SLOTS, "IN_FLIGHT": 4,
+        "COLUMN_BLOCKS": starts[-1], "SLOTS": _SLOTS,
     }  # fmt: skip
-    blocks, layouts = max(starts[-1] * -(-rows // (8 * tiling.groups)), target.multiprocessors), list(map(Layout.as_operand, operands.nodes))
-    return Kernel("linear", macros | code, blocks, _THREADS, _SLOTS * _SLOT_BYTES, layouts, [], results), operands.nodes
+    blocks, layouts = (
+        max(starts[-1] * -(-rows // (8 * tiling.groups)), target.multiprocessors),
+        list(map(Layout.as_operand, operands.nodes)),
+    )
+    return Kernel(
+        "linear", macros | code, blocks, _THREADS, _SLOTS * _SLOT_BYTES, layouts, [], results
+    ), operands.nodes

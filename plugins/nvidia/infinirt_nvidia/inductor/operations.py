@@ -112,10 +112,14 @@ def is_free(node: Node) -> bool:
         return True
     # A mask is often a small formula of positions alone.
     sources = reached([node], lambda each: each.all_input_nodes, _MOST_CONSTANT_NODES)
-    if len(sources) == _MOST_CONSTANT_NODES or not all(each.all_input_nodes or each.target in CONSTANTS for each in sources):
+    if len(sources) == _MOST_CONSTANT_NODES or not all(
+        each.all_input_nodes or each.target in CONSTANTS for each in sources
+    ):
         return False
     return all(
-        has_plain_tensors(each) if each.target in CONSTANTS else is_view(each) or (is_pointwise(each) and each.target not in COSTLY)
+        has_plain_tensors(each)
+        if each.target in CONSTANTS
+        else is_view(each) or (is_pointwise(each) and each.target not in COSTLY)
         for each in sources
     )
 
@@ -156,15 +160,23 @@ def _viewed(view: Node, index: tuple[Index, ...]) -> Place:
 
 def region_before(consumers: Collection[Node], is_wanted: Callable[[Node], bool] = is_cheap) -> set[Node]:
     """The wanted nodes that lead to the consumers and to nothing else, and the free ones that those use."""
-    candidates = reached(consumers, lambda node: [each for each in node.all_input_nodes if is_free(each) or is_wanted(each)], 4 * _MOST_NODES)
+    candidates = reached(
+        consumers,
+        lambda node: [each for each in node.all_input_nodes if is_free(each) or is_wanted(each)],
+        4 * _MOST_NODES,
+    )
     private = candidates - set(consumers)
-    while shared := {each for each in private if not all(user in private or user in consumers for user in each.users)}:
+    while shared := {
+        each for each in private if not all(user in private or user in consumers for user in each.users)
+    }:
         private -= shared
-    return reached(consumers, lambda node: [each for each in node.all_input_nodes if each in private or is_free(each)]) - set(consumers)
+    return reached(
+        consumers, lambda node: [each for each in node.all_input_nodes if each in private or is_free(each)]
+    ) - set(consumers)
 
 
 def views_before(node: Node) -> set[Node]:
-    """What a kernel computes of a tensor that it takes as it is: views, and casts of what is stored anyway."""
+    """What a kernel computes of an input that it does not fuse: views, and casts of what is stored."""
     chain = [node]
     while _is_viewing(chain[-1]) or (chain[-1].target is CAST and is_free(chain[-1])):
         chain.append(chain[-1].args[0])
@@ -183,12 +195,14 @@ def _is_viewing(node: Node) -> bool:
 
 
 def stored_type(node: Node) -> Any:
-    """Float32 for what a user takes as that, as a norm does. Inductor would not have rounded it on the way."""
+    """Float32 for a value that its user widens, as a norm does. Inductor would not have rounded it."""
     is_widened = any(each.target is CAST and each.args[1] is torch.float32 for each in readers_of(node))
     return torch.float32 if is_widened and tensor_of(node).dtype in HALVES else tensor_of(node).dtype
 
 
-def reached(starts: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]], most: float = float("inf")) -> set[Node]:
+def reached(
+    starts: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]], most: float = float("inf")
+) -> set[Node]:
     """The starts and the nodes that they lead to, nearest first, until there are `most`."""
     queue = list(dict.fromkeys(starts))
     found = set(queue)

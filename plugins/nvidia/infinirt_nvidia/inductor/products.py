@@ -18,7 +18,7 @@ _MOST_MATRICES = 2
 
 
 class Matrix(NamedTuple):
-    """A weight, from element `start` of a graph's input. Its columns lie `pitch` apart, or if it `is_transposed`, its rows."""
+    """A weight, at `start` in a graph's input. Its columns, or if transposed its rows, lie `pitch` apart."""
 
     node: Node
     start: int
@@ -27,7 +27,7 @@ class Matrix(NamedTuple):
 
 
 class Product(NamedTuple):
-    """`source` is the input's element for the variables `row(i)` and `pack(i)`, and `input` its view as a matrix."""
+    """`input` is a matrix, and `source` the element behind it for the variables `row(i)` and `pack(i)`."""
 
     node: Node
     input: Node
@@ -41,7 +41,11 @@ class Product(NamedTuple):
 
 
 def product_at(node: Node) -> Product | None:
-    if node.target not in (aten.mm.default, aten.addmm.default) or node.kwargs or not operations.has_plain_tensors(node):
+    if (
+        node.target not in (aten.mm.default, aten.addmm.default)
+        or node.kwargs
+        or not operations.has_plain_tensors(node)
+    ):
         return None
     given, weight = node.args[-2:]
     (rows, depth), width = tensor_of(given).shape, tensor_of(node).shape[1]
@@ -54,7 +58,11 @@ def product_at(node: Node) -> Product | None:
     offset = offset_of(index, tensor_of(base).stride())
     pitch = max((factor for _, factor in offset.terms), default=1)
     is_transposed = offset == along * pitch + across + offset.constant and not width % 8
-    if pitch % 8 or offset.constant % 8 or not (is_transposed or offset == across * pitch + along + offset.constant):
+    if (
+        pitch % 8
+        or offset.constant % 8
+        or not (is_transposed or offset == across * pitch + along + offset.constant)
+    ):
         return None
     source = operations.through_views(given, (Index.variable("row(i)", rows), column_of(depth)))
     return Product(node, given, source, Matrix(base, offset.constant, pitch, is_transposed))
@@ -72,7 +80,9 @@ class Ending(Expression):
         self._products = part.products
         self.matrices: list[Matrix] = []
         self._row, self._column = Index.variable("row(i)", part.rows), Index.variable("column(i)", part.width)
-        self.result = self.value(part.root, unflattened(self._row * part.width + self._column, tensor_of(part.root).shape))
+        self.result = self.value(
+            part.root, unflattened(self._row * part.width + self._column, tensor_of(part.root).shape)
+        )
 
     def _compute(self, node: Node, index: tuple[Index, ...]) -> str:
         if node not in self._products:
@@ -80,7 +90,9 @@ class Ending(Expression):
         whole, shift = self._products[node].matrix, index[1].constant
         if index != (self._row, self._column + shift) or shift % 8:
             raise _Misplaced
-        self.matrices.append(whole._replace(start=whole.start + shift * (1 if whole.is_transposed else whole.pitch)))
+        self.matrices.append(
+            whole._replace(start=whole.start + shift * (1 if whole.is_transposed else whole.pitch))
+        )
         bias = f" + {self.term(node.args[0], index, 'float')}" if node.target is aten.addmm.default else ""
         return self.define("float", f"products[{len(self.matrices) - 1}][i]{bias}")
 
@@ -107,7 +119,9 @@ def parts_of(group: Sequence[Product]) -> list[Part]:
         taken = {each for part in parts for each in part.products}
         candidates = [] if node in taken else _candidates(node, products, later)
         largest_first = sorted(candidates, key=lambda part: -len(part.region))
-        parts += islice((each for each in largest_first if taken.isdisjoint(each.products) and _can_end(each)), 1)
+        parts += islice(
+            (each for each in largest_first if taken.isdisjoint(each.products) and _can_end(each)), 1
+        )
     return parts
 
 
@@ -120,14 +134,27 @@ def _candidates(start: Node, products: Mapping[Node, Product], later: set[Node])
     for root in sorted(reached([start], following, _MOST_ENDING_NODES), key=lambda node: node.name):
         result = tensor_of(root)
         is_rounded = root.target is CAST and result.dtype in HALVES
-        if (operations.is_free(root) and not is_rounded) or not result.dtype.is_floating_point or not result.is_contiguous() or result.numel() % rows:
+        if (
+            (operations.is_free(root) and not is_rounded)
+            or not result.dtype.is_floating_point
+            or not result.is_contiguous()
+            or result.numel() % rows
+        ):
             continue
-        region = reached([root], lambda node: [each for each in node.all_input_nodes if each in later], _MOST_ENDING_NODES)
+        region = reached(
+            [root], lambda node: [each for each in node.all_input_nodes if each in later], _MOST_ENDING_NODES
+        )
         is_closed = all(each in region for node in region for each in node.all_input_nodes if each in later)
         is_private = all(user in region for node in region - {root} for user in node.users)
         if is_closed and is_private and all(each in products or _follows_in_place(each) for each in region):
             own = {node: products[node] for node in region if node in products}
-            yield Part(root, region | operations.region_before(region, lambda node: False), own, rows, result.numel() // rows)
+            yield Part(
+                root,
+                region | operations.region_before(region, lambda node: False),
+                own,
+                rows,
+                result.numel() // rows,
+            )
 
 
 def _can_end(part: Part) -> bool:

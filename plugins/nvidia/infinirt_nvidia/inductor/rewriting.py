@@ -43,10 +43,20 @@ def _merge_counters(graph: Any) -> None:
     for node in graph.find_nodes(op="call_function", target=aten.copy_.default):
         counter, total = node.args[:2]
         is_step = total.target is aten.add.Tensor and total.args[0] is counter and type(total.args[1]) is int
-        if is_step and not (total.kwargs or node.users) and len(total.users) == 1 and operations.has_plain_tensors(total):
+        if (
+            is_step
+            and not (total.kwargs or node.users)
+            and len(total.users) == 1
+            and operations.has_plain_tensors(total)
+        ):
             tensor = tensor_of(counter)
             is_ours = all(each in (node, total) or each.target in LAUNCHES for each in counter.users)
-            if is_ours and counter.op == "placeholder" and tensor.numel() == 1 and tensor.dtype == tensor_of(total).dtype:
+            if (
+                is_ours
+                and counter.op == "placeholder"
+                and tensor.numel() == 1
+                and tensor.dtype == tensor_of(total).dtype
+            ):
                 alike[total.args[1], tensor.dtype, tensor.device].append(node)
     for (step, *_), nodes in alike.items():
         if len(nodes) > 1:

@@ -45,7 +45,9 @@ def fastest(device: Any, ways: Sequence[Way]) -> int:
 
     described = [f"{each.small_kernels} {each.kernel.source()}" for each in ways]
     try:
-        return int(cached_outputs([torch.cuda.get_device_name(device), torch.__version__, *described], race)[0])
+        return int(
+            cached_outputs([torch.cuda.get_device_name(device), torch.__version__, *described], race)[0]
+        )
     except torch.OutOfMemoryError:
         return len(ways) - 1
 
@@ -53,7 +55,9 @@ def fastest(device: Any, ways: Sequence[Way]) -> int:
 def _microseconds(device: Any, way: Way) -> float:
     """The stream is held while the host queues a round, so that only the GPU's time counts."""
     layouts = [*way.kernel.operands, *way.kernel.results]
-    count = min(_MOST_LAUNCHES, -(-_SCRATCH_BYTES // sum(each.span * each.dtype.itemsize for each in layouts)))
+    count = min(
+        _MOST_LAUNCHES, -(-_SCRATCH_BYTES // sum(each.span * each.dtype.itemsize for each in layouts))
+    )
     sets = [[_sample(each, device) for each in layouts] for _ in range(count)]
     sets *= -(-_LEAST_LAUNCHES // count)
     is_early = launching.gpu_at(device.index).architecture >= 90

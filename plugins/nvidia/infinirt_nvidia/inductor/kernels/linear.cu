@@ -65,7 +65,7 @@ __device__ inline Pack fetched(unsigned step, int place) {
 
 // Only a few steps are asked for at a time. With the whole ring, the running kernel's own loads would wait behind them.
 __device__ inline void fill_ring(const Part& part) {
-    constexpr int PENDING = IN_FLIGHT > STEP_SLOTS ? IN_FLIGHT / STEP_SLOTS - 1 : 0;
+    constexpr int IN_FLIGHT = 4, PENDING = IN_FLIGHT > STEP_SLOTS ? IN_FLIGHT / STEP_SLOTS - 1 : 0;
 #pragma unroll 1
     for (int step = 0; step < STAGES; ++step) {
         await_copies<PENDING>();

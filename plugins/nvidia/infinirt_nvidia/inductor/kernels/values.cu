@@ -79,7 +79,7 @@ struct Packed {
 
     __device__ void load(int first, const Element* from) {
         UNROLLED for (int part = 0; part < sizeof(Element) / 2; ++part) {
-                        const uint4 quad = ((const uint4*)from)[part];
+            const uint4 quad = ((const uint4*)from)[part];
             unsigned* to = words + first * sizeof(Element) / 4 + 4 * part;
             to[0] = quad.x, to[1] = quad.y, to[2] = quad.z, to[3] = quad.w;
         }
