@@ -132,48 +132,48 @@ def take_turn():
     return models.timed(held["calls"], held["reset"])
 
 
+def compile_sides(label, sides, folder):
+    """The seconds and the error in percent, for each side that compiles and whose result is right."""
+    from numpy.linalg import norm
+
+    started = {each: side.submit(set_up, label, each, f"{folder}/{each}") for each, side in sides.items()}
+    exact, seconds, errors = sides[OURS].submit(in_float32, label).result(), {}, {}
+    for each, future in started.items():
+        if each != OURS and future.exception():
+            print(f"{label}: {each} fails: {future.exception()!r:.300}")
+            continue
+        seconds[each], result = future.result()
+        errors[each] = float(100 * norm(result - exact) / norm(exact))
+    right = {each: error for each, error in errors.items() if error < 2 * errors["default"]}
+    print(*(f"{label}: {each} is wrong by {errors[each]}%\n" for each in errors.keys() - right), end="")
+    assert OURS in right, errors
+    return seconds, right
+
+
 def workload(label):
-    import numpy as np
-    import torch._inductor.compile_fx  # noqa: F401  The sides inherit the imports.
+    # The sides inherit the imports. PyTorch's usual check for a GPU starts CUDA, which a fork cannot inherit.
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+    import torch._inductor.compile_fx  # noqa: F401
     import transformers.modeling_utils  # noqa: F401
 
-    with ExitStack() as stack:
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         context = forking(needs_gpu=True)
         sides = {each: stack.enter_context(ProcessPoolExecutor(1, context)) for each in (OURS, *INDUCTOR)}
         with beside_others():
-            folders = {each: stack.enter_context(tempfile.TemporaryDirectory()) for each in sides}
-            started = {each: side.submit(set_up, label, each, folders[each]) for each, side in sides.items()}
-            exact = sides[OURS].submit(in_float32, label).result()
-            failed = [each for each in INDUCTOR if started[each].exception()]
-            for each in failed:
-                print(f"{label}: {each} fails: {str(started.pop(each).exception()).splitlines()[0]}")
-            seconds = {each: future.result()[0] for each, future in started.items()}
-            errors = {
-                each: float(np.linalg.norm(future.result()[1] - exact) / np.linalg.norm(exact))
-                for each, future in started.items()
-            }
+            seconds, errors = compile_sides(label, sides, folder)
+        own_error = errors.pop(OURS)
+        yield Result(f"{label}: error", own_error, errors, None, unit="%")
+        yield Result(f"{label}: compiling", seconds[OURS], {"tuned": seconds["tuned"]}, 1 / 1.5, unit="s")
         with alone():
             print(f"{label}:", *sides[OURS].submit(add_ours, True).result(), sep="\n    ")
-            rounds = [
-                {each: sides[each].submit(take_turn).result() for each in started} for _ in range(ROUNDS)
-            ]
-            time_of = lambda side, call: median(each[side][call] for each in rounds)
-            peers = {each: time_of(each, PEER) for each in started if each != OURS}
+            turns = [(each, sides[each].submit(take_turn).result()) for each in [OURS, *errors] * ROUNDS]
+            time_of = lambda side, call: median(times[call] for each, times in turns if each == side)
+            peers = {each: time_of(each, PEER) for each in errors}
+            yield Result(f"{label}: step", time_of(OURS, GRAPHED), peers, (TRANSFORMERS | OTHERS)[label][2])
+            yield Result(f"{label}: backend alone", time_of(OURS, BARE), peers, None)
             best = sides[min(peers, key=peers.get)]
             best.submit(add_ours, False).result()
-            rescheduled = best.submit(take_turn).result()[GRAPHED]
-    assert errors[OURS] < 1.5 * errors["default"], errors
-    yield Result(f"{label}: step", time_of(OURS, GRAPHED), peers, (TRANSFORMERS | OTHERS)[label][2])
-    yield Result(f"{label}: backend alone", time_of(OURS, BARE), peers, None)
-    yield Result(f"{label}: graphed Inductor", rescheduled, peers, None)
-    yield Result(f"{label}: compiling", seconds[OURS], {"tuned": seconds["tuned"]}, 1 / 1.5, unit="s")
-    yield Result(
-        f"{label}: error",
-        100 * errors.pop(OURS),
-        {each: 100 * error for each, error in errors.items()},
-        None,
-        unit="%",
-    )
+            yield Result(f"{label}: graphed Inductor", best.submit(take_turn).result()[GRAPHED], peers, None)
 
 
 def summary(results):

@@ -149,7 +149,7 @@ def wait_for_turn(side, name):
 def batch_of_one():
     times, peers = times_at(1)
     others = {name: times[name] for name in ("with top-p", "our eager calls")}
-    yield Result("decode, a token", times["ours"], peers, 2.7, others=others)
+    yield Result("decode, a token", times["ours"], peers, 2, others=others)
     yield Result("decode, the optimiser's share", times["ours"], {"plain graph": times["plain graph"]}, None)
     yield Result(
         "prefill, a token of 512", times["chunks"], {"our eager steps": times["our eager steps"]}, 10
