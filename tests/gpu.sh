@@ -44,6 +44,9 @@ if [[ $steps == *" sanitize "* ]]; then
         [ $tool = racecheck ] && ours+=" or loop_of_kernels"
         beside $tool compute-sanitizer --tool $tool --report-api-errors no --error-exitcode 1 "${pytest[@]}" -k "nvidia and ($ours)" \
             tests/examples/test_decode.py tests/graph/test_graphed.py tests/graph/test_params.py tests/test_conformance.py
+        # Without PyTorch's cache of blocks, memcheck knows where each tensor ends.
+        beside backend-$tool env PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $tool --kernel-name kns=linear --kernel-name kns=attention \
+            --report-api-errors no --error-exitcode 1 "${pytest[@]}" -k "cuda and (odd_sizes or launch or strided)" tests/inductor/test_{linear,attention}.py
     done
 fi
 [[ $steps == *" decode "* ]] && in_background decode python3 -m tests.benchmarks decode --json "$results/decode.json"

@@ -1,5 +1,6 @@
 """Compiles with the backend's kernels on a GPU, or with the same rewrites and CUDA C on the CPU."""
 
+import os
 from collections import Counter
 from copy import deepcopy
 from functools import cache
@@ -39,19 +40,20 @@ for each in LAUNCHES:
 class Compiler:
     """It takes our kernel wherever there is one, with the `tiling`-th choice. `left` counts PyTorch's operations.
 
-    On the CPU, the rewritten graph runs as it is.
+    The rewritten graph runs as it is on the CPU, and where PyTorch has no cache of blocks to capture with.
     """
 
     def __init__(self, place, monkeypatch=None):
         self.place, self.tiling, self.kernels, self.left = place, 2, [], Counter()
-        if place == "cuda":
+        self._is_whole = place == "cuda" and "PYTORCH_NO_CUDA_MEMORY_CACHING" not in os.environ
+        if self._is_whole:
             monkeypatch.setattr("infinirt_nvidia.inductor.timing.fastest", self._choose)
             monkeypatch.setattr("infinirt_nvidia.inductor.extension.rewrite", self._rewrite)
 
     def __call__(self, function, **options):
         torch.compiler.reset()
         return torch.compile(
-            function, backend="infinirt" if self.place == "cuda" else self._on_cpu, **options
+            function, backend="infinirt" if self._is_whole else self._without_inductor, **options
         )
 
     @property
@@ -62,13 +64,16 @@ class Compiler:
         """Of the ways that fuse the most."""
         return min(self.tiling, sum(each.small_kernels == ways[0].small_kernels for each in ways[:-1]) - 1)
 
-    def _on_cpu(self, module, inputs):
+    def _without_inductor(self, module, inputs):
+        gpu = launching.gpu_at(0) if self.place == "cuda" else None
+        target = Target(gpu.architecture, gpu.multiprocessors) if gpu else SMALL_GPU
+
         def rewritten(module, inputs):
-            self._rewrite(module.graph, SMALL_GPU, self._choose)
+            self._rewrite(module.graph, target, self._choose)
             module.recompile()
             return module
 
-        attention.claim_attention(module.graph, SMALL_GPU, self._choose)
+        attention.claim_attention(module.graph, target, self._choose)
         module.recompile()
         options = {"decompositions": select_decomp_table(), "keep_inference_input_mutations": True}
         return aot_autograd(fw_compiler=rewritten, **options)(module, inputs)
