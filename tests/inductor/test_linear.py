@@ -99,6 +99,12 @@ def test_an_ending_that_does_not_match_is_left(compiler, noise, ending):
     assert compiler.names == ["linear"] and set(compiler.left) - {"reshape"}
 
 
+def test_a_comparison_with_a_number_that_is_rounded_is_left(compiler, noise):
+    layer = lambda x, weight, gate: torch.where(gate > 0.1, x @ weight.T, 0)
+    compiler(layer)(noise(4, 32), noise(16, 32), noise(16))
+    assert compiler.left["gt"] == 1
+
+
 def test_a_norm_of_another_axis_or_width_is_left(compiler, noise):
     def layers(x, gain, weight):
         by_head = rms_norm(x.view(4, 2, 16), gain[:16]).view(4, 32)

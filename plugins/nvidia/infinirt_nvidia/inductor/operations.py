@@ -94,7 +94,12 @@ def is_pointwise(node: Node) -> bool:
     is_power = node.target is aten.pow.Tensor_Scalar and node.args[1] in POWERS
     is_known = is_power or node.target in CHEAP or node.target in COSTLY
     are_real = all(isinstance(each, torch.fx.Node | int | float | torch.dtype) for each in node.args)
-    return is_known and are_real and not node.kwargs and has_plain_tensors(node)
+    has_options = node.kwargs or len(node.args) > 2 + (node.target is aten.where.self)
+    if not (is_known and are_real and not has_options and has_plain_tensors(node)):
+        return False
+    # PyTorch rounds a number to the type that it is compared with. Small integers are exact in each.
+    is_rounded = node.target in COMPARISONS and tensor_of(node.args[0]).dtype in HALVES
+    return not is_rounded or isinstance(node.args[1], torch.fx.Node) or node.args[1] in range(-256, 257)
 
 
 def is_row_mean(node: Node) -> bool:
