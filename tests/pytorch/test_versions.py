@@ -57,6 +57,14 @@ def test_the_release_has_every_private_name_and_each_of_its_settings_is_known():
     assert [name for name in getters if name not in known] == []
 
 
+@pytest.mark.parametrize("backend", ["inductor", "infinirt"])
+def test_a_compiled_model_replays(backend):
+    torch.compiler.reset()
+    graphed = rt.graphed(torch.compile(widening(64).bfloat16(), backend=backend))
+    call(graphed, torch.ones(4, 64, device="cuda", dtype=torch.bfloat16), times=6)
+    assert counts(graphed)[0] == 1 and graphed.stats().replays >= 4, reasons(graphed)
+
+
 def test_a_function_may_hand_a_tensor_to_another_stream():
     side = torch.cuda.Stream()
 

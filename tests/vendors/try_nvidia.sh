@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs NVIDIA's plugin over the stand-in driver, two machines at a time, and fails unless that executes
-# 80% of the plugin's statements.
+# 80% of the plugin's statements. `inductor/` needs a CUDA build of PyTorch, so tests/inductor runs it on the CPU.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 work=$(mktemp -d)
@@ -34,5 +34,5 @@ done
 for job in "${jobs[@]}"; do wait "$job" || status=1; done
 tail -n +1 "$work"/*.log
 coverage combine --quiet
-coverage report --skip-covered --fail-under 80
+coverage report --omit '*/inductor/*' --skip-covered --fail-under 80
 exit $status

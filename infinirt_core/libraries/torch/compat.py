@@ -253,6 +253,9 @@ MACHINERY = (
     ("torch._inductor.runtime.autotune_cache", "end_compile"),
     ("torch._dynamo.mutation_guard", "install_generation_tagging_init"),
     ("torch._dynamo.mutation_guard", "tag"),
+    # From 2.13, a compiled frame on a GPU passes the current stream to its graph through a table.
+    ("torch._dynamo.graph_bytecode_inputs", "store_user_object_weakrefs"),
+    ("torch._dynamo.graph_bytecode_inputs", "get_external_object_by_index"),
     # Under `vmap`, it makes a class for each subscript.
     ("torch._dynamo._trace_wrapped_higher_order_op", "__torch_function__"),
 )

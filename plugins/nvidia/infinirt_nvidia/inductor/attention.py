@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.nn.functional import scaled_dot_product_attention
 
 from infinirt_nvidia.inductor import operations
 from infinirt_nvidia.inductor.expressions import Expression, Operands, column_of, literal
@@ -18,6 +17,7 @@ from infinirt_nvidia.inductor.kernel import Kernel, Layout, Target, library, pre
 from infinirt_nvidia.inductor.operations import HALVES, Node, aten, tensor_of, through_views
 from infinirt_nvidia.inductor.timing import Choose, Way
 
+scaled_dot_product_attention = torch.nn.functional.scaled_dot_product_attention
 _THREADS, _STEP_KEYS = 128, 64
 _MOST_WIDTH, _MOST_SPLITS = 256, 8
 # So few tokens take their keys at the speed of memory, from a cache of any length.
