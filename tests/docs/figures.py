@@ -20,14 +20,10 @@ HEADLINES = {
         "1024 MiB up, copy": "Upload of a 1 GiB NumPy array",
         "512 tiny kernels in 1 chain(s)": "Replay of 512 kernels on the CPU, against Warp",
         "chains-small": "Replay of 512 small kernels in 16 chains",
-        "decode, a step of batch 8": "Decode example at batch 8, against torch.compile",
-        "decode, a token": "Decode example at batch 1, against torch.compile",
     },
     ("Typical cases", "#c05621"): {
         "geometric mean, all cores": "CUDA kernels on the CPU, mean of 12, against PoCL",
-        "models: whole call, geometric mean of 8": "Call of a compiled PyTorch model, mean of 8",
-        "models: replay, geometric mean of 15": "Replay of a PyTorch model, mean of 15",
-        "decode, the optimiser's share": "Decode example, against a plain graph of it",
+        "models: replay, geometric mean of 7": "Replay of an eager PyTorch model, mean of 7",
         "serial": "Replay of 512 kernels in one chain",
         "random graphs, median of 50": "Replay of a random graph, median of 50",
         "large kernels": "Replay of kernels that fill the GPU",
@@ -144,36 +140,62 @@ def operations(results):
     return f"{by_size}\n\n{table(['', 'GPU, µs', 'Ratio', 'CPU, µs', 'Ratio'], rows)}"
 
 
+def overall(results, suite):
+    """The suite's own summary."""
+    rows = [
+        [name.partition(": ")[2], ratio(each)]
+        for name, each in results.items()
+        if name.startswith(f"{suite}: ")
+    ]
+    return table(["", "Ratio"], rows)
+
+
 def models(results):
     def row(name):
-        def timed(kind):
-            result = results.get(f"{name}: {kind}")
-            return [number(result["ours"]), ratio(result)] if result else ["", ""]
-
         def memory(kind):
-            result = results.get(f"{name}: {kind}")
-            return f"{result['ours']:.0f} / {min(result['peers'].values()):.0f}" if result else ""
+            result = results[f"{name}: {kind}"]
+            return f"{result['ours']:.0f} / {min(result['peers'].values()):.0f}"
 
-        calls = results.get(f"{name}: first two calls")
-        costs = "{first:.1f} / {second:.1f}".format(**calls["others"]) if calls else ""
+        replay, calls = results[f"{name}: replay"], results[f"{name}: first two calls"]
+        costs = "{first:.1f} / {second:.1f}".format(**calls["others"])
         return [
             name,
-            *timed("replay"),
-            *timed("whole call"),
+            number(replay["ours"]),
+            ratio(replay),
             memory("memory"),
             memory("memory at batch 64"),
             costs,
         ]
 
     names = sorted(name.removesuffix(": replay") for name in results if name.endswith(": replay"))
-    heading = ["", "Replay, µs", "Ratio", "Whole call, µs", "Ratio", "MiB, ours / PyTorch's", "At batch 64"]
-    overall = [
-        [name.removeprefix("models: "), ratio(each)]
-        for name, each in results.items()
-        if name.startswith("models: ")
+    heading = ["", "Replay, µs", "Ratio", "MiB, ours / PyTorch's", "At batch 64", "First / second call"]
+    return f"{overall(results, 'models')}\n\n{table(heading, map(row, names))}"
+
+
+def compiled(results):
+    def row(name):
+        def pair(kind):
+            result = results[f"{name}: {kind}"]
+            return f"{number(result['ours'])} / {number(min(result['peers'].values()))}"
+
+        step = results[f"{name}: step"]
+        ratios = [
+            ratio(results.get(f"{name}: {kind}")) for kind in ("step", "backend alone", "graphed Inductor")
+        ]
+        return [name, number(step["ours"]), against(step), *ratios, pair("compiling"), pair("error")]
+
+    names = [name.removesuffix(": step") for name in results if name.endswith(": step")]
+    heading = [
+        "",
+        "Ours, µs",
+        "Best peer",
+        "Ratio",
+        "Backend alone",
+        "Graphed Inductor",
+        "Compiling, s",
+        "Error, %",
     ]
-    each_model = table([*heading, "First / second call"], map(row, names))
-    return f"{table(['', 'Ratio'], overall)}\n\n{each_model}"
+    return f"{overall(results, 'compiled')}\n\n{table(heading, map(row, names))}"
 
 
 def generate(results):
@@ -190,11 +212,10 @@ def jobs(results):
         warm_up = " / ".join(f"{each / 1000:.1f}" for each in result["others"].values())
         return [name, number(result["ours"]), ratio(result), ratio(results.get(f"{name}: by hand")), warm_up]
 
-    overall = [
-        [name.removeprefix("jobs: "), ratio(each)] for name, each in results.items() if "/" not in name
-    ]
     heading = ["", "A request, ms", "Ratio", "Against a graph by hand", "Warm-up, ours / plain, s"]
-    return f"{table(['', 'Ratio'], overall)}\n\n{table(heading, [row(name) for name in results if ':' not in name])}"
+    return (
+        f"{overall(results, 'jobs')}\n\n{table(heading, [row(name) for name in results if ':' not in name])}"
+    )
 
 
 def training(results):
@@ -207,11 +228,6 @@ def training(results):
         return [name, number(results[f"{name}: step"]["ours"]), *ratios, memory("step"), memory("large step")]
 
     kinds = "step", "large step", "default optimiser", "module", "backend"
-    overall = [
-        [name.partition(": ")[2], ratio(each)]
-        for name, each in results.items()
-        if name.startswith("training")
-    ]
     heading = [
         "",
         "Step, µs",
@@ -220,7 +236,7 @@ def training(results):
         "At the large step",
     ]
     names = [name.removesuffix(": step") for name in results if name.endswith(": step")]
-    return f"{table(['', 'Ratio'], overall)}\n\n{table(heading, map(row, names))}"
+    return f"{overall(results, 'training')}\n\n{table(heading, map(row, names))}"
 
 
 def cpu_kernels(results):
@@ -260,6 +276,7 @@ def main(reports):
         "jobs": jobs,
         "training": training,
         "generate": generate,
+        "compiled": compiled,
         "models": models,
         "decode cpu-decode": listed,
         "replay": listed,
