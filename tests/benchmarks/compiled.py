@@ -89,8 +89,12 @@ def set_up(label, side, folder):
         model, **{"backend": "infinirt"} if side == OURS else {"options": INDUCTOR[side]}
     )
     graphed, start = rt.graphed(compiled), perf_counter()
-    result = tree_leaves(compiled(**given))[0].float()
+    compiled(**given)
     seconds = perf_counter() - start
+    # With early launch, a combined kernel of PyTorch 2.11's reads the cache before its wait. In a second call, what
+    # it may find too soon is right already.
+    reset()
+    result = tree_leaves(compiled(**given))[0].float()
     held.update(given=given, reset=reset, compiled=compiled, graphed=graphed, result=result)
     if side != OURS:
         graph = models.pytorchs_graph(partial(compiled, **given))[0]

@@ -19,10 +19,12 @@ HEADLINES = {
         "copies-small": "Replay of 256 small copies",
         "1024 MiB up, copy": "Upload of a 1 GiB NumPy array",
         "512 tiny kernels in 1 chain(s)": "Replay of 512 kernels on the CPU, against Warp",
+        "Qwen3-0.6B decode, batch 8: step": "Compiled Qwen3 step at batch 8, against Inductor",
         "chains-small": "Replay of 512 small kernels in 16 chains",
     },
     ("Typical cases", "#c05621"): {
         "geometric mean, all cores": "CUDA kernels on the CPU, mean of 12, against PoCL",
+        "BERT-base: step": "Compiled BERT-base, against Inductor",
         "models: replay, geometric mean of 7": "Replay of an eager PyTorch model, mean of 7",
         "serial": "Replay of 512 kernels in one chain",
         "random graphs, median of 50": "Replay of a random graph, median of 50",

@@ -26,11 +26,13 @@ def cpu_kernel(text):
 
 
 def queue_on_cpu(text, tensors):
+    """Checking mode finds accesses out of bounds, and races in shared memory."""
     kernel, stream = Kernel.parse(text), rt.device("cpu").default_stream
     spans = [each.detach().as_strided([Layout.of(each).span], [1]) for each in tensors]
     given = [each.view(torch.uint8) if each.dtype is torch.bool else each for each in spans]
-    stream.launch(cpu_kernel(text), kernel.blocks, kernel.threads, *given, shared=kernel.shared_bytes)
-    stream.synchronize()
+    with rt.checking():
+        stream.launch(cpu_kernel(text), kernel.blocks, kernel.threads, *given, shared=kernel.shared_bytes)
+        stream.synchronize()
 
 
 for each in LAUNCHES:
