@@ -122,9 +122,14 @@ def test_captured_events_and_a_profile_time_a_replay(device: rt.Device, stream: 
         stream.record(middle)
         queue_long_work(stream)
         stream.record(end)
-    graph.launch(stream)
-    assert 0 <= start.elapsed_time(middle) < middle.elapsed_time(end)
-    times = graph.profile(stream, runs=1).microseconds
+    # Medians, since a busy host can pause any one replay for longer than its work takes.
+    spans = []
+    for _ in range(5):
+        graph.launch(stream)
+        spans.append((start.elapsed_time(middle), middle.elapsed_time(end)))
+    idle, busy = np.median(spans, axis=0)
+    assert 0 <= idle < busy
+    times = graph.profile(stream).microseconds
     assert times[0] < sum(times[2:-1])
 
 
