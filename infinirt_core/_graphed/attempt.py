@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -22,6 +21,7 @@ from infinirt_core._graphed.buckets.shapes import Outline
 from infinirt_core._graphed.eager import EagerCalls, routed_to
 from infinirt_core._graphed.inputs import StaticInputs
 from infinirt_core._graphed.own_capture import OwnCaptured, is_users_function, libraries_to_lead, works_of
+from infinirt_core._graphed.queued import obstacle_in
 from infinirt_core._graphed.reasons import programs_line
 from infinirt_core._graphed.results import Results, take_apart
 from infinirt_core._graphed.state.guards import Guard
@@ -31,6 +31,7 @@ from infinirt_core.plugin.arrays import COLLECTIVE, Answer, Captured, GraphDevic
 from infinirt_core.plugin.errors import Uncapturable
 
 CHANGES_STATE = "it changes Python state"
+_EAGER_AMONG_STREAMS = "it uses a second stream, and an eager function is ordered with only one"
 
 
 class OtherRoute(Exception):
@@ -92,6 +93,7 @@ class Attempt:
         self.is_ahead, self._tracer, self._mode = mode == Mode.AHEAD, None, mode
         self.eager = EagerCalls(call, getattr(self, "inputs", None), self._call.arrays)
         self.earlier_answers: Sequence[Answer] = ()
+        self._blocks: list[Any] = []
         self._is_padded, self.has_other_callers = bool(call.fit.bucket), False
         if can_trace(device.device):
             library = call.family.library
@@ -144,7 +146,6 @@ class Attempt:
     def capture(self, pool: GraphPool, warm_up: Any, room: int) -> None:
         """Nothing runs. Any failure is raised as `Uncapturable`: a plain call raises the user's again."""
         observation, call = self.observation, self._call
-        counts = _reference_counts(call)
         # The library gets views of its own, which it may keep.
         arrays = self.inputs.arrays() if call.family.library else call.arrays
         with self._undone_on_failure(True):
@@ -159,16 +160,31 @@ class Attempt:
             del result, arrays, self.results.arrays[:]
             if isinstance(self.captured, OwnCaptured):
                 self.captured.check_transfers(observation.host_arrays())
-            if (observation.uses_runtime or not call.family.library) and any(
-                map(is_users_function, works_of(self.captured.graph._use()))
-            ):
-                observation.pin_all()
-                if _reference_counts(call) != counts:
-                    raise Uncapturable(
-                        "a host function or an eager segment keeps a container of its arguments"
-                    )
+        if (observation.uses_runtime or not call.family.library) and (obstacle := self._obstacle_in_python()):
+            observation.undo()
+            raise Uncapturable(obstacle)
         self.state = observation.arrays
-        del self._call
+        stream = call.leaves.stream
+        self.stream_id = id(stream) if stream is not None and observation.knows(stream) else 0
+        del self._call, self._blocks
+
+    def _obstacle_in_python(self) -> str:
+        """Why the Python functions in the graph could make a replay differ, or ""."""
+        observation, inputs = self.observation, self.inputs
+        if self.eager.captured and any(each.has_forks for each in self._blocks):
+            return _EAGER_AMONG_STREAMS
+        has_host_access = self.device.device._context.has_host_access
+        host_inputs = [
+            tensor
+            for tensor, is_on_host in zip(inputs.tensors, inputs.are_on_host, strict=True)
+            if has_host_access or is_on_host or tensor._allocation.is_host
+        ]
+        functions = list(filter(is_users_function, works_of(self.captured.graph._use())))
+        if functions:
+            observation.pin_all()
+        return next(
+            filter(None, (obstacle_in(each, observation.knows, host_inputs) for each in functions)), ""
+        )
 
     def survivors(self) -> tuple[bool, bool]:
         """Whether the program still has a tensor that the capture made, and whether one of the inputs."""
@@ -200,7 +216,7 @@ class Attempt:
         observation, call = self.observation, self._call
 
         def capture(stream: Any, watchers: Any) -> Any:
-            block = stream.capture(pool=pool)
+            self._blocks.append(block := stream.capture(pool=pool))
             block.is_graphed, block.watchers = True, watchers
             return block
 
@@ -286,7 +302,3 @@ def settled(attempt_of: Callable[[], Attempt], to_undo: list[Attempt] | None) ->
     if is_flag and to_undo is not None:
         to_undo.append(first)
     return attempt
-
-
-def _reference_counts(call: Call) -> list[int]:
-    return [sys.getrefcount(each) for _, each in (call.leaves.containers or {}).values()]

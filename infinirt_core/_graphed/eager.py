@@ -9,6 +9,7 @@ from functools import partial, update_wrapper
 from types import MethodType
 from typing import Any, NamedTuple
 
+from infinirt_core._api.stream import Stream
 from infinirt_core._engine.checks import wrong_type
 from infinirt_core._engine.host_call import name_of
 from infinirt_core._engine.param import Param
@@ -98,6 +99,7 @@ class EagerCalls:
         """`arrays` are the function's views of the inputs."""
         self.guard: Any = None
         self._family, self._inputs, self._argument_ids = call.family, inputs, list(map(id, arrays))
+        self._stream = call.stream
         self._view = partial(call.family.view, stream=call.stream)
         self._has_other_layout = [
             call.makes_dense or each is not None for each in call.fit.dimensions.paddings
@@ -124,14 +126,20 @@ class EagerCalls:
             return function(*arguments[0], **arguments[1])
         leaves = leaves_of(arguments, observation.knows)
         arrays, objects = distinct(leaves.tensors), distinct(leaves.roots)
-        references += [observation.reference(each) or partial(_identity, each) for each in objects]
+        references += [
+            self._replays_stream
+            if each is self._stream
+            else observation.reference(each) or partial(_identity, each)
+            for each in objects
+        ]
         is_lasting = observation.knows(marked) or is_own_module(getattr(function, "__module__", None))
         obstacle = "is made in the call" * (not is_lasting)
         if written := observation.unsettled_write():
             obstacle = f"would not see the call's change to {written}"
         for each in objects:
+            is_known = each is self._stream or observation.knows(each)
             if issubclass(type(each), (Param, Deferred)) or not (
-                observation.knows(each) or kind_of(each) in _LASTING
+                is_known or (kind_of(each) in _LASTING and type(each) is not Stream)
             ):
                 obstacle = f"takes a {type(each).__name__} that no replay would make"
         template = template_of(arguments, leaves, arrays + objects)
@@ -145,6 +153,10 @@ class EagerCalls:
         if mode == Mode.PLAIN or obstacle:
             return self._call_as_it_is(device, function, arguments, arrays, observation.knows, obstacle)
         return put_together(device.call_eagerly(EagerCall(function, label, arrays, state, call, "")))
+
+    def _replays_stream(self) -> Stream:
+        """One graph serves calls on any stream."""
+        return self._stream if self._replay is None else self._replay.call.stream
 
     def _in_callers_memory(self, array: Any) -> Callable[[], Any] | None:
         """For a view of a static input, what gives the same view of a replay's argument."""

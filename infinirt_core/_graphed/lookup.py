@@ -36,6 +36,7 @@ if not cython.compiled:  # The .pxd provides these.
 
 ALIASED = "something that it writes overlaps an argument"
 _UNFROZEN = "it has a collective, which is replayed only after `freeze`, so that all ranks agree"
+_OTHER_STREAM = "it is given another stream than the one that it finds in its state; use only the given one"
 _OWN_ARRAYS = cython.declare(Arrays, Arrays())
 _interrupted = cython.declare(list, [])
 _CALLS_UNTIL_ALONE = cython.declare(cython.int, 32)
@@ -266,6 +267,8 @@ class Lookup:
             )
         if entry.is_aliased(call):
             raise Uncapturable(ALIASED)
+        if entry.stream_id and entry.stream_id != id(call.stream):
+            raise Uncapturable(_OTHER_STREAM)
         if entry.needs_care:
             return self.replay_with_care(entry, call, transfer)  # type: ignore[attr-defined]
         return Lookup.counted(self, entry.run(call, transfer))

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import gc
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -23,7 +21,6 @@ from infinirt_core._memory.region import Region
 from infinirt_core.plugin.arrays import Captured, EagerCall, Run, WarmUp
 from infinirt_core.plugin.errors import StateError, Uncapturable
 
-_MOST_REACHED = 10_000
 _RETURNS = "returns a value; among infinirt's own calls, it must write to a tensor that it is given"
 
 
@@ -98,14 +95,11 @@ class OwnCaptured(Captured):
         self._recording = recording = graph._use()
         self.works = works = works_of(recording)
         self.accesses = [access for work in works for access in work.accesses]
-        functions = [work for work in works if is_users_function(work)]
-        self.has_unseen_work = recording.has_foreign_work or bool(functions)
-        self.has_functions = bool(functions)
+        self.has_functions = any(map(is_users_function, works))
+        self.has_unseen_work = recording.has_foreign_work or self.has_functions
         self.kept = [each.owner for work in works if work.opaque for each in work.accesses if not each.mode]
         if self.has_unseen_work or any(work.opaque for work in works):
-            roots = [each for work in functions for each in (getattr(work, "function", None), work.args)]
-            regions = [each for each in (*state, *reachable_from(roots)) if isinstance(each, Region)]
-            allocations = [each._allocation for each in regions]
+            allocations = [each._allocation for each in state if isinstance(each, Region)]
             self.kept += [each for each in allocations if self.has_unseen_work or each.has_escaped]
         self.memory = {
             (each.address, each.nbytes): READ | WRITE for each in self.kept if type(each) is Allocation
@@ -180,24 +174,6 @@ def works_of(recording: Recording) -> list[Any]:
 
 def is_users_function(work: Any) -> bool:
     return isinstance(work, EagerWork) or (work.kind == "host" and work.is_users)
-
-
-def reachable_from(roots: list[Any]) -> list[Any]:
-    """What host functions and eager segments may use. They run at replays, where nothing watches them."""
-    found = {id(each): each for each in roots}
-    pending = list(found.values())
-    while pending and len(found) < _MOST_REACHED:
-        value = pending.pop()
-        if isinstance(value, FunctionType):
-            inner = [
-                value.__closure__,
-                value.__defaults__,
-                *map(value.__globals__.get, value.__code__.co_names),
-            ]
-        else:
-            inner = [] if isinstance(value, (type, ModuleType)) else gc.get_referents(value)
-        pending += [found.setdefault(id(each), each) for each in inner if id(each) not in found]
-    return list(found.values())
 
 
 def _lender(access: Any) -> object:

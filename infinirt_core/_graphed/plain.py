@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import gc
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from time import perf_counter
+from types import FunctionType, ModuleType
 from typing import Any
 
 from infinirt_core._engine.host_call import name_of
@@ -17,7 +19,6 @@ from infinirt_core._graphed.arrays import LibraryArrays
 from infinirt_core._graphed.attempt import Options
 from infinirt_core._graphed.backoff import Backoff
 from infinirt_core._graphed.lookup import Lookup, interrupting
-from infinirt_core._graphed.own_capture import reachable_from
 from infinirt_core._graphed.reasons import Reason, Tally
 from infinirt_core._graphed.replay import ANOTHER_PATH, Entry, Transfer, Variant
 from infinirt_core._interop.libraries import loaded_libraries
@@ -30,6 +31,7 @@ MISSES_BEFORE_SUBMODULES, MISSES_BEFORE_SKIPS = 4, 8
 _LOOKUP_SHARE, _MOST_SKIPS = 0.01, 256
 # A replay that reaches its end gains one, and one that stops loses two. A graph goes at the lower bound.
 _BEST_RECORD, _WORST_RECORD = 8, -6
+_MOST_REACHED = 10_000
 
 
 class PlainCalls(Lookup):
@@ -106,7 +108,7 @@ class PlainCalls(Lookup):
         known = [self.library_arrays] if self.library_arrays else []
         whole, reachable = (
             [self.function, *args[: self.options.is_submodule]],
-            reachable_from([args, self.function]),
+            _reachable_from([args, self.function]),
         )
         for family in known or [LibraryArrays(each) for each in loaded_libraries() if each.captures]:
             graph = partial(_add, self.submodules, self.graph_submodule)
@@ -180,3 +182,21 @@ class PlainCalls(Lookup):
 def _add(submodules: list[Any], graph: Callable[..., Any], function: Callable[..., Any]) -> Any:
     submodules.append(graphed := graph(function))
     return graphed
+
+
+def _reachable_from(roots: list[Any]) -> list[Any]:
+    """The objects among which a function's modules are looked for."""
+    found = {id(each): each for each in roots}
+    pending = list(found.values())
+    while pending and len(found) < _MOST_REACHED:
+        value = pending.pop()
+        if isinstance(value, FunctionType):
+            inner = [
+                value.__closure__,
+                value.__defaults__,
+                *map(value.__globals__.get, value.__code__.co_names),
+            ]
+        else:
+            inner = [] if isinstance(value, (type, ModuleType)) else gc.get_referents(value)
+        pending += [found.setdefault(id(each), each) for each in inner if id(each) not in found]
+    return list(found.values())

@@ -71,6 +71,7 @@ class Entry:
         self.has_bare_result &= self.condition is None
         self.has_collectives: bool = captured.has_collectives
         self.exclusive: Guard | None = None
+        self.stream_id = attempt.stream_id
         self.eager = attempt.eager if attempt.eager.captured else None
         self.has_breaks, self.divergence, self.record = captured.has_breaks, None, 0
         self.transfers: dict[Any, Transfer] = {}

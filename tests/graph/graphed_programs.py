@@ -60,7 +60,7 @@ class Engine:
             elif kind == "weight":
                 self.launch(stream, self.layers[0].weight, 0, dst, self.layers[0].salt)
             elif kind == "eager":
-                stream.eager(self.launch, src, src.strides[0], dst, salt)
+                self.launch_eagerly(stream, src, src.strides[0], dst, salt)
             elif kind == "count":
                 self.count()
             else:
@@ -71,6 +71,8 @@ class Engine:
         stream.launch(
             self.blend, len(dst), WIDTH, rt.strided(src), src_stride, rt.strided(dst), dst.strides[0], salt
         )
+
+    launch_eagerly = rt.eager(launch)
 
     def count(self):
         pass

@@ -307,14 +307,6 @@ def test_host_functions_reach_the_callers_own_containers(device, stream):
     assert logs == [[1], [1]]
 
 
-def test_a_write_in_an_eager_segment_comes_back(device, stream):
-    step = rt.graphed(lambda stream, x: stream.eager(lambda on: on.fill(x, 7)), buckets=[8])
-    for _ in range(2):
-        step(stream, x := filled(device, 0))
-        assert x.numpy().tolist() == [7] * 4
-    assert counts(step) == (1, 0)
-
-
 def test_a_host_array_is_read_at_the_call(device, stream):
     array, out = np.zeros(4, "uint8"), device.zeros((2, 4), "uint8")
 

@@ -59,6 +59,8 @@ cdef class Capture(WorkSink):
     cdef public bint is_in_a_body
     # Whether its thread has viewed pinned memory in place meanwhile.
     cdef public bint has_host_views
+    # Whether a second stream has joined it.
+    cdef readonly bint has_forks
     # Set for a graphed function's, whose results are copied out, and which can run as a plain call instead.
     cdef public bint is_graphed
     # How many libraries' plugins were loaded when it began.

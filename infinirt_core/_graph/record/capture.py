@@ -95,7 +95,7 @@ class Capture(WorkSink):
         self.mode = (_MODES.get(mode) if type(mode) is str else None) or _read_mode(mode)
         self.expects_foreign_work = foreign_work is not False
         self.is_in_a_body = self.has_host_views = self._was_begun = self._is_active = self._is_exposed = False
-        self.is_graphed = False
+        self.is_graphed = self.has_forks = False
         self.watchers: list[Watcher] | None = None
         self._stream, self._transfers, self._pool = stream, transfers, pool
         self._failure: Error | None = None
@@ -293,6 +293,8 @@ class Capture(WorkSink):
         self._streams[queue] = stream
         if queue is self.origin:
             self._origins_stream = stream
+        else:
+            self.has_forks = True
         queue.attach(self)
         if queue.is_shared:
             self.expose(queue)

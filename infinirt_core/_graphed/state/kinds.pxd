@@ -64,6 +64,6 @@ cpdef Kind kind_of(value) except Kind.RAISES
 cpdef native_base(cls)
 cpdef bint is_own_module(name) except -1
 cpdef bint is_pythons(module) except -1
-cdef bint is_constant(value, int depth) except -1
+cpdef bint is_constant(value, int depth) except -1
 cpdef frozen(value)
 cdef bint is_same(first, second) except -1
