@@ -9,6 +9,7 @@ from functools import partial, update_wrapper
 from types import MethodType
 from typing import Any, NamedTuple
 
+from infinirt_core._api.device import Device
 from infinirt_core._api.stream import Stream
 from infinirt_core._engine.checks import wrong_type
 from infinirt_core._engine.host_call import name_of
@@ -23,12 +24,11 @@ from infinirt_core._graphed.arguments.templates import (
     template_of,
 )
 from infinirt_core._graphed.inputs import StaticInputs
+from infinirt_core._graphed.lent import LentTemporaries
 from infinirt_core._graphed.state.kinds import Kind, is_own_module, kind_of
 from infinirt_core._graphed.state.observe import Mode
 from infinirt_core.plugin.arrays import Deferred, EagerCall, GraphDevice
 from infinirt_core.plugin.errors import StateError, Uncapturable
-
-_LASTING = Kind.CLASS, Kind.MODULE, Kind.HANDLE
 
 
 class _Routing(threading.local):
@@ -52,7 +52,7 @@ class eager:
     """Marks `function` to run at each replay of a graphed call, between two graphs. Elsewhere it is plain.
 
     It may print, wait, read values and change state that the graphed function does not read. It may write or
-    keep its tensors. What the graph has made reaches it as a copy. The graph goes on if the result has the
+    keep its tensors, and no later replay overwrites those. The graph goes on if the result has the
     captured shapes and Python values, and otherwise the plain call finishes the job. Where that cannot be,
     the graphed call raises `StateError`.
     """
@@ -105,15 +105,18 @@ class EagerCalls:
             call.makes_dense or each is not None for each in call.fit.dimensions.paddings
         ]
         self._replay: _Replay | None = None
+        self.lent = LentTemporaries()
         self._made = 0  # How many the latest replay has made.
         # For each call, what gives each of the program's objects among its arguments.
         self.captured: list[list[Callable[[], Any]]] = []
 
     def begin(self, call: Call, copy_out: Callable[[], None], copy_in: Callable[[], None]) -> None:
         self._replay, self._made = _Replay(call, copy_out, copy_in), 0
+        self.lent.begin_replay()
 
     def end(self) -> None:
         self._replay = None
+        self.lent.end_replay()
 
     def watch(self, observation: Any, mode: int, device: GraphDevice, marked: eager, arguments: Any) -> Any:
         """The route in a warm-up or a capture."""
@@ -139,15 +142,20 @@ class EagerCalls:
         for each in objects:
             is_known = each is self._stream or observation.knows(each)
             if issubclass(type(each), (Param, Deferred)) or not (
-                is_known or (kind_of(each) in _LASTING and type(each) is not Stream)
+                is_known or type(each) is Device or kind_of(each) in (Kind.CLASS, Kind.MODULE)
             ):
-                obstacle = f"takes a {type(each).__name__} that no replay would make"
+                obstacle = f"takes an argument of type {type(each).__name__} that no replay would make"
         template = template_of(arguments, leaves, arrays + objects)
         call = partial(self._call, function, template, references)
         state = []
         if mode != Mode.PLAIN:
             try:
                 state = [observation.reference(each) or self._in_callers_memory(each) for each in arrays]
+                if self._family.library is None:
+                    self.lent.add(
+                        [each for each, give in zip(arrays, state, strict=True) if not give],
+                        observation.arrays,
+                    )
             except Uncapturable as error:
                 obstacle = str(error)
         if mode == Mode.PLAIN or obstacle:

@@ -18,6 +18,7 @@ from infinirt_core._graphed.arguments.call import Call
 from infinirt_core._graphed.arrays import LibraryArrays
 from infinirt_core._graphed.attempt import Options
 from infinirt_core._graphed.backoff import Backoff
+from infinirt_core._graphed.lent import KEEPS_TEMPORARY
 from infinirt_core._graphed.lookup import Lookup, interrupting
 from infinirt_core._graphed.reasons import Reason, Tally
 from infinirt_core._graphed.replay import ANOTHER_PATH, Entry, Transfer, Variant
@@ -121,10 +122,10 @@ class PlainCalls(Lookup):
         if not self.budget.is_frozen:
             self.cache.remove(variant)
 
-    def _give_up(self, entry: Entry, call: Call, reason: Any) -> None:
+    def _give_up(self, entry: Entry, call: Call, reason: Any, is_unusable: bool = False) -> None:
         for variant in list(self.cache.variants.get(call.key, ())):
             if variant.entry is entry:
-                self.retire(variant)
+                (self.cache.remove if is_unusable else self.retire)(variant)
         self.backoff.give_up(call.key, reason)
 
     def replay_with_care(self, entry: Entry, call: Call, transfer: Transfer) -> Any:
@@ -139,6 +140,8 @@ class PlainCalls(Lookup):
             with interrupting(self.memory_owner):
                 result = entry.run(call, transfer)
         finally:
+            if entry.eager is not None and entry.eager.lent.is_any_kept:
+                self._give_up(entry, call, reasons.obstacle(KEEPS_TEMPORARY), is_unusable=True)
             divergence, entry.divergence = entry.divergence, None
             if divergence is not None:
                 self._note_divergence(entry, call, divergence, result is not ANOTHER_PATH)

@@ -209,6 +209,13 @@ def test_an_eager_function_runs_at_each_replay():
     is_eager(agree(lambda u: u / largest(u)), "returns a value")
 
 
+def test_no_replay_overwrites_what_an_eager_function_keeps():
+    kept, turns = [], []
+    keep = rt.eager(lambda x: (turns.append(0), len(turns) % 8 in (6, 7) and kept.append(x))[0])
+    replays(agree(lambda u: (keep(u * 2), (u + 1) * 3)[1]), least=2)
+    assert [each.get().tobytes() for each in kept[:2]] == [each.get().tobytes() for each in kept[2:]]
+
+
 def in_another_pool(u):
     with cp.cuda.using_allocator(cp.get_default_memory_pool().malloc):
         return u * 2 + 1

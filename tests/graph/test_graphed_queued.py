@@ -242,7 +242,7 @@ def test_a_marked_function_comes_after_a_second_streams_work(device, stream, sid
 
     assert [first(step(stream, filled(device, 1))) for _ in range(4)] == seen == [7] * 4
     assert step.stats().replays == 0
-    assert ("takes a Stream" if side_is == "made" else "second stream") in reason_of(step)
+    assert ("of type Stream" if side_is == "made" else "second stream") in reason_of(step)
 
 
 def test_a_stream_is_both_given_and_found_in_the_programs_state(device, stream):
@@ -255,3 +255,50 @@ def test_a_stream_is_both_given_and_found_in_the_programs_state(device, stream):
     assert seen == [(each, stream) for each in order]
     assert step.stats().replays == 3
     assert "another stream" in reason_of(step)
+
+
+def test_a_marked_function_gets_no_event_that_the_call_made(stream):
+    kept = []
+    keep = rt.eager(lambda event: kept.append(event))
+    step = rt.graphed(lambda stream: keep(stream.record()))
+    for _ in range(4):
+        step(stream)
+    assert len(set(map(id, kept))) == 4 and "of type Event" in reason_of(step)
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+@pytest.mark.parametrize(
+    "part", [lambda x: x, lambda x: x[1:], np.from_dlpack], ids=["itself", "view", "export"]
+)
+def test_no_replay_overwrites_a_temporary_that_a_marked_function_keeps(cpu, part, is_frozen):
+    stream, kept = cpu.stream(), []
+    keep = rt.eager(lambda x: kept.append(part(x)) if first(x) >= 3 else None)
+
+    @rt.graphed
+    def step(stream, x):
+        keep(temporary := copy_of(stream, x))
+        stream.fill(temporary[:1], 9)
+        return copy_of(stream, temporary)
+
+    for byte in range(8):
+        assert step(stream, filled(cpu, byte)).numpy().tolist() == [9, byte, byte, byte]
+        if byte == 2 and is_frozen:
+            step.freeze()
+    assert [np.from_dlpack(each)[-1] for each in kept] == [3, 4, 5, 6, 7]
+    assert step.stats().replays == 3
+    assert is_frozen or "keeps a temporary" in reason_of(step)
+
+
+def test_a_temporary_is_kept_from_one_marked_function_to_the_next(device, stream):
+    pending = []
+    start = rt.eager(lambda x: pending.append(x))
+    finish = rt.eager(lambda on: on.fill(pending.pop(), 7))
+
+    @rt.graphed
+    def step(stream, x):
+        start(temporary := copy_of(stream, x))
+        finish(stream)
+        return copy_of(stream, temporary)
+
+    assert [first(step(stream, filled(device, 1))) for _ in range(6)] == [7] * 6
+    assert step.stats().replays == 5

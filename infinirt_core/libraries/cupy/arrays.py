@@ -77,10 +77,10 @@ def view_array(base: Any, kind: Any, offset: int, shape: tuple[int, ...], stride
     return cupy.ndarray(shape, kind.dtype, base.data + offset, in_bytes)
 
 
-def unowned(array: Any) -> Any:
-    """The same view, which leaves its memory to be reused or freed."""
+def unowned(array: Any, owner: object = None) -> Any:
+    """The same view, which leaves its memory to be reused or freed, and keeps only `owner` alive."""
     address, nbytes = memory_of(array)
-    memory = cupy.cuda.UnownedMemory(address, nbytes, None, array.data.device_id)
+    memory = cupy.cuda.UnownedMemory(address, nbytes, owner, array.data.device_id)
     data = cupy.cuda.MemoryPointer(memory, array.data.ptr - address)
     return cupy.ndarray(array.shape, array.dtype, data, array.strides)
 

@@ -99,15 +99,17 @@ class Gpu:
     def capture(self, run: Run, warm_up: WarmUp) -> tuple[Any, Captured]:
         lane, loans = lane_for(self._backend, run.pool), WeakValueDictionary[int, Loan]()
         counts = _reference_counts(run.inputs)
+        given: list[Any] = []
         with (
             lane.lock,
             taking_plans() as plans,
             run.capture(lane.stream, None) as graph,  # type: ignore[arg-type]
             stream_with(lane.stream.handle),
             cupy.cuda.using_allocator(partial(lane.lend, loans)),
-            self._watching(run, partial(queue_call, lane.stream, iter(warm_up.notes))),
+            self._watching(run, partial(queue_call, lane, iter(warm_up.notes), given)),
         ):
             result = run.call()
+        given.clear()
         for address in plans.work_areas():  # Other graphs may overwrite those.
             loans.pop(address, None)
         captured = _Captured(graph, lane, loans, run.inputs, counts)
@@ -162,7 +164,7 @@ class _Captured(Captured):
         ]
 
     def evacuate(self) -> None:
-        self._lane.is_spoilt |= bool(self._loans)
+        self._lane.kept.update(self._loans.values())
 
 
 def _reference_counts(arrays: Sequence[Any]) -> list[int]:

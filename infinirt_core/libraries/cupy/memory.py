@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import threading
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
 import cupy
 
+from infinirt_core.libraries.cupy.arrays import unowned
 from infinirt_core.plugin.arrays import Backend
 
 _lanes: WeakValueDictionary[tuple[int, int], Lane] = WeakValueDictionary()
@@ -24,12 +25,12 @@ class Loan:
 class Lane:
     """The graphs that use one share their temporaries, and never overlap. CuPy reuses blocks by stream.
 
-    It `is_spoilt` once the program has kept a block, which its graphs would overwrite.
+    It `is_spoilt` while the program has `kept` a block, which its graphs would overwrite.
     """
 
     def __init__(self, backend: Backend, owner: object) -> None:
         self.stream, self._owner = backend.device.stream(name="CuPy's capture"), owner
-        self.lock, self.is_spoilt = threading.RLock(), False
+        self.lock, self.kept = threading.RLock(), WeakSet[Loan]()
         # A pool frees its idle segments when the device is full, and graphs still use those.
         self.segments: list[Any] = []
         segments = self.segments
@@ -39,6 +40,15 @@ class Lane:
             return cupy.cuda.MemoryPointer(segment, 0)
 
         self._pool = cupy.cuda.MemoryPool(grow)
+
+    @property
+    def is_spoilt(self) -> bool:
+        return bool(self.kept)
+
+    def lend_again(self, array: Any) -> Any:
+        """The same view, for an eager function in a replay."""
+        self.kept.add(loan := Loan(self.segments))
+        return unowned(array, loan)
 
     def lend(self, loans: WeakValueDictionary[int, Loan], nbytes: int) -> Any:
         """An allocator, which notes each block by its address."""

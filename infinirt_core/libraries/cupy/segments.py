@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from infinirt_core import Stream
 from infinirt_core.libraries.cupy.arrays import describe_array, layout_of, new_array, unowned
 from infinirt_core.libraries.cupy.breaks import is_break
+from infinirt_core.libraries.cupy.memory import Lane
 from infinirt_core.plugin.arrays import REFUSED, ArrayInfo, EagerCall, WarmUp
 from infinirt_core.plugin.errors import StateError, Uncapturable
 
@@ -36,7 +37,8 @@ def note_result(findings: WarmUp, eager: EagerCall) -> Any:
     return parts
 
 
-def queue_call(stream: Stream, notes: Iterator[Note], eager: EagerCall) -> Any:
+def queue_call(lane: Lane, notes: Iterator[Note], given: list[Any], eager: EagerCall) -> Any:
+    """The capture holds what is added to `given`, so that no other temporary of its own gets that memory."""
     if eager.obstacle:
         raise Uncapturable(f"{eager.label} is marked as eager, and {eager.obstacle}")
     note = next(notes, None)
@@ -51,9 +53,12 @@ def queue_call(stream: Stream, notes: Iterator[Note], eager: EagerCall) -> Any:
         target = unowned(results[0])
     pairs = zip(eager.state, eager.arrays, strict=True)
     sources = [(give, None if give else unowned(each)) for give, each in pairs]
+    if not is_break(eager.function):  # The program's function may keep its arrays.
+        given += eager.arrays
+        sources = [(give or partial(lane.lend_again, fixed), None) for give, fixed in sources]
     segment = partial(_run, eager.call, sources, note, target)
     segment.__name__ = eager.label  # type: ignore[attr-defined]
-    stream.eager(segment)
+    lane.stream.eager(segment)
     return [results, note.rest]
 
 

@@ -11,29 +11,12 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
-from weakref import ref
 
 from infinirt_core.libraries.torch import compat
-from infinirt_core.libraries.torch.capture.outlines import (
-    NoOutline,
-    describe,
-    layout_of,
-    made_from,
-    outline_of,
-)
-from infinirt_core.libraries.torch.storages import (
-    Layout,
-    Storage,
-    Tensor,
-    bytes_of,
-    span_of,
-    start_of,
-    tensor_count,
-)
+from infinirt_core.libraries.torch.capture.copies import Block, Copies, place_of
+from infinirt_core.libraries.torch.capture.outlines import NoOutline, describe, made_from, outline_of
+from infinirt_core.libraries.torch.storages import Storage, Tensor, span_of, start_of, tensor_count
 from infinirt_core.plugin.errors import StateError
-
-# A copy begins at a multiple of this in its storage, so that it is aligned as the original is.
-_ALIGNMENT = 256
 
 
 class Finding(NamedTuple):
@@ -43,24 +26,6 @@ class Finding(NamedTuple):
     shapes: list[Any]
     outline: Any
     drawn: int
-
-
-class Place(NamedTuple):
-    """Where a tensor lay in the capture. It does not keep that memory from reuse."""
-
-    storage: ref[Storage]
-    address: int
-    nbytes: int
-    device: Any
-    layout: Layout
-
-    def memory(self) -> Storage:
-        return compat.storage_at(self.address, self.device, self.nbytes)
-
-
-def place_of(tensor: Tensor) -> Place:
-    storage = tensor.untyped_storage()
-    return Place(ref(storage), storage.data_ptr(), storage.nbytes(), storage.device, layout_of(tensor))
 
 
 @dataclass(eq=False)
@@ -105,7 +70,7 @@ class Step:
 
     def finish(self, is_scratch: Callable[[int], bool]) -> None:
         """The capture is over. `is_scratch` tells the addresses that the next replay will overwrite."""
-        self._given = [each.layout.over(each.memory()) for each in self._places]
+        self._given = [layout.over(block.memory()) for block, layout in self._places]
 
     def run(self) -> None:
         self._run_on(self._given)
@@ -141,46 +106,42 @@ class EagerStep(Step):
     """The program's own function, which may keep what it is given. So it gets copies of the graph's tensors.
 
     `state` has what gives each tensor that the program has outside the call. `modes` sets PyTorch's, and
-    `gradients` the leaves'.
+    `gradients` the leaves'. `number` is that of its break.
     """
 
     state: Sequence[Callable[[], Tensor] | None]
+    copies: Copies
+    number: int
     modes: Callable[[], AbstractContextManager[object]] = nullcontext
     gradients: Callable[[], AbstractContextManager[object]] = nullcontext
     needs_sole_result = True
 
+    def blocks(self) -> list[Block]:
+        return [block for (block, _), give in zip(self._places, self.state, strict=True) if give is None]
+
     def finish(self, is_scratch: Callable[[int], bool]) -> None:
-        spans: dict[int, tuple[int, int, Place]] = {}
-        for place, reference in zip(self._places, self.state, strict=True):
-            if reference is None and (is_scratch(place.address) or not place.nbytes):
-                tensor = place.layout.over(place.memory())
-                low, high = start_of(tensor) // _ALIGNMENT * _ALIGNMENT, start_of(tensor) + span_of(tensor)
-                known = spans.get(place.address, (low, high))
-                spans[place.address] = min(low, known[0]), max(high, known[1]), place
-        self._spans = {
-            address: (low, bytes_of(place.memory(), low, high - low))
-            for address, (low, high, place) in spans.items()
-        }
+        self._spans: list[slice | None] = []
+        for block, layout in self._places:
+            tensor = layout.over(block.memory())
+            is_copied = is_scratch(block.address) or not block.nbytes
+            self._spans.append(
+                slice(start_of(tensor), start_of(tensor) + span_of(tensor)) if is_copied else None
+            )
 
     def run(self) -> None:
-        copies = {address: (low, span.clone()) for address, (low, span) in self._spans.items()}
+        self.copies.catch_up(self.number)
+        storages = [
+            None if give else block.storage() if span is None else self.copies.storage_for(block, span)
+            for (block, _), give, span in zip(self._places, self.state, self._spans, strict=True)
+        ]
+        parts = zip(self._places, self.state, storages, strict=True)
         try:
             with self.gradients(), self.modes():
                 self._run_on(
-                    [_argument(*each, copies) for each in zip(self._places, self.state, strict=True)]
+                    [give() if give else layout.over(storage) for (_, layout), give, storage in parts]
                 )
         finally:
-            for address, (_, span) in self._spans.items():
-                span.copy_(copies[address][1])
-
-
-def _argument(place: Place, reference: Callable[[], Tensor] | None, copies: dict[int, Any]) -> Tensor:
-    if reference is not None:
-        return reference()
-    if place.address not in copies:
-        return place.layout.over(place.storage())
-    low, copy = copies[place.address]
-    return place.layout.over(copy.untyped_storage(), -low)
+            self.copies.copy_back()
 
 
 @dataclass
@@ -209,6 +170,7 @@ class Stages:
         self.states: list[list[Tensor]] = []
         # The host's tensors that the steps use.
         self.kept: list[object] = []
+        self.copies = Copies()
 
     def run(self, number: int, stream: object = None) -> None:
         del self.states[number:]

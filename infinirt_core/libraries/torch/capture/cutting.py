@@ -124,8 +124,9 @@ class BreakWatch(HostWatch):
             self.stages.all.append(
                 Stage([step := self._step_for(operation, what, finding.outline, storages)])
             )
-            step.what = f"{where}: {what}"
-            run_stage: Any = partial(self.stages.run, len(self.stages.all) - 1)
+            step.what, number = f"{where}: {what}", len(self.stages.all) - 1
+            self.stages.copies.note_break(number, step.blocks() if isinstance(step, EagerStep) else [])
+            run_stage: Any = partial(self.stages.run, number)
             run_stage.__name__ = operation.label
             self.cut(run_stage)
             return [each for each in tensors_in(results) if each.device == self.device]
@@ -152,6 +153,7 @@ class BreakWatch(HostWatch):
         if self._op_log.training.sets_gradients:
             effects = self.training.effects
             step.gradients = partial(effects.shown_to, effects.note_stage(), operation.label)
+        step.copies, step.number = self.stages.copies, len(self.stages.all)
         step.state, (modes, others) = operation.state, modes_and_others()
         if others != self._settings[1]:
             self.decline(
@@ -227,6 +229,8 @@ class Breaks:
             launch()
         except Mismatch as mismatch:
             return self._divergence(mismatch.with_traceback(None), offsets)
+        finally:
+            self._stages.copies.end_replay()
         return None
 
     def _divergence(self, mismatch: Mismatch, offsets: list[int]) -> Divergence:
@@ -247,4 +251,11 @@ class Breaks:
         after = {stages.all[each].position: partial(stages.rewind, each) for each in range(1, number + 1)}
         last_result = mismatch.result if mismatch.step is stage.steps[0] else None
         resumption = Resumption(self._device, self._skipped[: stage.position], after, last_result)  # type: ignore[arg-type]
-        return Divergence(cause, reason, partial(resumption.finish, Interceptor(self._eager_steps)))
+        check_copies = stages.copies.hand_over(number, reason)
+
+        def finish(call: Callable[[], Any]) -> Any:
+            result = resumption.finish(Interceptor(self._eager_steps), call)
+            check_copies()
+            return result
+
+        return Divergence(cause, reason, finish)
