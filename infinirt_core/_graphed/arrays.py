@@ -224,6 +224,10 @@ def memory_of(array: Any) -> Memory:
     return library_of(type(array)).memory_of(array)  # type: ignore[no-any-return, union-attr]
 
 
+def lies_in(address: int, blocks: Sequence[Memory]) -> bool:
+    return any(start <= address < start + size for start, size in blocks)
+
+
 def view_over(
     allocation: Allocation, offset: cython.Py_ssize_t, like: TensorView, shape: Any, strides: Any
 ) -> TensorView:

@@ -93,7 +93,7 @@ class Attempt:
         self.is_ahead, self._tracer, self._mode = mode == Mode.AHEAD, None, mode
         self.eager = EagerCalls(call, getattr(self, "inputs", None), self._call.arrays)
         self.earlier_answers: Sequence[Answer] = ()
-        self._blocks: list[Any] = []
+        self._captures: list[Any] = []
         self._is_padded, self.has_other_callers = bool(call.fit.bucket), False
         if can_trace(device.device):
             library = call.family.library
@@ -166,25 +166,24 @@ class Attempt:
         self.state = observation.arrays
         stream = call.leaves.stream
         self.stream_id = id(stream) if stream is not None and observation.knows(stream) else 0
-        del self._call, self._blocks
+        del self._call, self._captures
 
     def _obstacle_in_python(self) -> str:
         """Why the Python functions in the graph could make a replay differ, or ""."""
-        observation, inputs = self.observation, self.inputs
-        if self.eager.captured and any(each.has_forks for each in self._blocks):
+        if self.eager.captured and any(each.has_forks for each in self._captures):
             return _EAGER_AMONG_STREAMS
+        functions = list(filter(is_users_function, works_of(self.captured.graph._use())))
+        if not functions:
+            return ""
+        self.observation.pin_all()
         has_host_access = self.device.device._context.has_host_access
         host_inputs = [
             tensor
-            for tensor, is_on_host in zip(inputs.tensors, inputs.are_on_host, strict=True)
+            for tensor, is_on_host in zip(self.inputs.tensors, self.inputs.are_on_host, strict=True)
             if has_host_access or is_on_host or tensor._allocation.is_host
         ]
-        functions = list(filter(is_users_function, works_of(self.captured.graph._use())))
-        if functions:
-            observation.pin_all()
-        return next(
-            filter(None, (obstacle_in(each, observation.knows, host_inputs) for each in functions)), ""
-        )
+        obstacles = (obstacle_in(each, self.observation.knows, host_inputs) for each in functions)
+        return next(filter(None, obstacles), "")
 
     def survivors(self) -> tuple[bool, bool]:
         """Whether the program still has a tensor that the capture made, and whether one of the inputs."""
@@ -216,7 +215,7 @@ class Attempt:
         observation, call = self.observation, self._call
 
         def capture(stream: Any, watchers: Any) -> Any:
-            self._blocks.append(block := stream.capture(pool=pool))
+            self._captures.append(block := stream.capture(pool=pool))
             block.is_graphed, block.watchers = True, watchers
             return block
 

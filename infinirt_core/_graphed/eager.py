@@ -100,7 +100,6 @@ class EagerCalls:
         self.guard: Any = None
         self._family, self._inputs, self._argument_ids = call.family, inputs, list(map(id, arrays))
         self._stream = call.stream
-        self._view = partial(call.family.view, stream=call.stream)
         self._has_other_layout = [
             call.makes_dense or each is not None for each in call.fit.dimensions.paddings
         ]
@@ -168,7 +167,10 @@ class EagerCalls:
 
     def _in_callers_memory(self, array: Any) -> Callable[[], Any] | None:
         """For a view of a static input, what gives the same view of a replay's argument."""
-        if self._inputs is None or (place := self._inputs.place_of(view := self._view(array))) is None:
+        if self._inputs is None:
+            return None
+        view = self._family.view(array, self._stream)
+        if (place := self._inputs.place_of(view)) is None:
             return None
         if self._has_other_layout[place]:
             raise Uncapturable("takes an argument that is padded or made dense; give it a copy")

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from infinirt_core._graphed.arrays import memory_of
+from infinirt_core._graphed.arrays import lies_in, memory_of
 from infinirt_core._memory.region import Region
 from infinirt_core.plugin.errors import Uncapturable
 
@@ -24,14 +24,16 @@ class LentTemporaries:
 
     def add(self, arrays: Iterable[Any], state: Iterable[Any]) -> None:
         """Note the temporaries among these, in a capture. Another library's raises `Uncapturable`."""
+        others = []
         for array in arrays:
             scope = array._allocation.scope if isinstance(array, Region) else None
             if scope is not None and scope.dropped is not None:
                 self._views[id(array)] = array
-                continue
-            address, nbytes = memory_of(array)
-            if nbytes and not any(start <= address < start + size for start, size in map(memory_of, state)):
-                raise Uncapturable("takes another library's temporary")
+            else:
+                others.append(memory_of(array))
+        blocks = list(map(memory_of, state)) if others else []
+        if any(nbytes and not lies_in(address, blocks) for address, nbytes in others):
+            raise Uncapturable("takes another library's temporary")
 
     def begin_replay(self) -> None:
         self._holders = self._count_holders()

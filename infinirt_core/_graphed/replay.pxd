@@ -34,7 +34,7 @@ cdef class Entry:
     cdef Footprint footprint
     # Its guard, if the function writes to containers, and so could tell an argument's copy from its state.
     cdef public Guard exclusive
-    # The id of the only stream that it serves, if the function also finds its stream in the state. Otherwise zero.
+    # The id of the only stream that it serves, if the function also finds that in the state, or zero.
     cdef readonly size_t stream_id
     # For each input, whether the graph may write it, and whether it is known to.
     cdef list written, surely_written

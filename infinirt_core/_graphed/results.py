@@ -12,7 +12,7 @@ from infinirt_core._api.tensor import TensorView
 from infinirt_core._graphed.arguments.call import Call
 from infinirt_core._graphed.arguments.pytree import Leaves, leaves_of, rebuilt
 from infinirt_core._graphed.arguments.templates import distinct
-from infinirt_core._graphed.arrays import memory_of, span_of, view_over
+from infinirt_core._graphed.arrays import lies_in, memory_of, span_of, view_over
 from infinirt_core._graphed.buckets.fit import Shape
 from infinirt_core._graphed.buckets.shapes import Outline
 from infinirt_core._graphed.inputs import StaticInputs, dense_strides, have_same_strides, leading
@@ -113,7 +113,7 @@ class Results:
                 output = output._replace(base=reference, is_whole=True)
             elif (argument := inputs.place_of(output.view)) is not None:
                 output = output._replace(argument=argument)
-            elif has_bytes and any(start <= low < start + size for start, size in state):
+            elif has_bytes and lies_in(low, state):
                 output = output._replace(base=partial(_identity, array))
             elif not device.holds(array):  # A replay's work on the host may write it.
                 output = output._replace(base=partial(deepcopy, array), is_whole=True)

@@ -51,11 +51,11 @@ def queue_call(lane: Lane, notes: Iterator[Note], given: list[Any], eager: Eager
     elif note.result is not None:
         results = [new_array(note.result.kind, note.result.shape, note.result.strides)[0]]
         target = unowned(results[0])
-    pairs = zip(eager.state, eager.arrays, strict=True)
-    sources = [(give, None if give else unowned(each)) for give, each in pairs]
-    if not is_break(eager.function):  # The program's function may keep its arrays.
+    if may_keep := not is_break(eager.function):
         given += eager.arrays
-        sources = [(give or partial(lane.lend_again, fixed), None) for give, fixed in sources]
+    lend = lane.lend_again if may_keep else _as_it_is
+    pairs = zip(eager.state, eager.arrays, strict=True)
+    sources = [give or partial(lend, unowned(each)) for give, each in pairs]
     segment = partial(_run, eager.call, sources, note, target)
     segment.__name__ = eager.label  # type: ignore[attr-defined]
     lane.stream.eager(segment)
@@ -63,11 +63,15 @@ def queue_call(lane: Lane, notes: Iterator[Note], given: list[Any], eager: Eager
 
 
 def _run(call: Any, sources: list[Any], note: Note, target: Any, stream: Stream) -> None:
-    arrays, rest = call([give() if give else fixed for give, fixed in sources])
+    arrays, rest = call([give() for give in sources])
     if rest != note.rest or (target is not None and target.shape != arrays[0].shape):
         raise StateError(f"{note.label} is marked as eager, and has returned something else than before")
     if target is not None:
         target[...] = arrays[0]
+
+
+def _as_it_is(array: Any) -> Any:
+    return array
 
 
 def _layouts(arrays: Sequence[Any]) -> list[Any]:

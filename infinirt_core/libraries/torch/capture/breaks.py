@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 from infinirt_core.libraries.torch import compat
@@ -120,20 +121,22 @@ class EagerStep(Step):
         return [block for (block, _), give in zip(self._places, self.state, strict=True) if give is None]
 
     def finish(self, is_scratch: Callable[[int], bool]) -> None:
-        self._spans: list[slice | None] = []
-        for block, layout in self._places:
-            tensor = layout.over(block.memory())
-            is_copied = is_scratch(block.address) or not block.nbytes
-            self._spans.append(
-                slice(start_of(tensor), start_of(tensor) + span_of(tensor)) if is_copied else None
-            )
+        # For each tensor that no `state` gives, what gives its storage.
+        self._finders: list[Callable[[], Storage] | None] = []
+        for (block, layout), give in zip(self._places, self.state, strict=True):
+            if give is not None:
+                self._finders.append(None)
+            elif is_scratch(block.address) or not block.nbytes:
+                tensor = layout.over(block.memory())
+                span = slice(start_of(tensor), start_of(tensor) + span_of(tensor))
+                self._finders.append(partial(self.copies.storage_for, block, span))
+            else:
+                self._finders.append(block.storage)
 
     def run(self) -> None:
         self.copies.catch_up(self.number)
-        storages = [
-            None if give else block.storage() if span is None else self.copies.storage_for(block, span)
-            for (block, _), give, span in zip(self._places, self.state, self._spans, strict=True)
-        ]
+        # A copy that was made under the function's inference mode could not be read back outside it.
+        storages = [None if find is None else find() for find in self._finders]
         parts = zip(self._places, self.state, storages, strict=True)
         try:
             with self.gradients(), self.modes():

@@ -44,7 +44,7 @@ def place_of(tensor: Tensor) -> tuple[Block, Layout]:
 def _copy_part(target: Tensor, source: Tensor, part: slice) -> None:
     if part.stop - part.start == source.nbytes:  # The slices would take longer than the copy's launch.
         target.copy_(source)
-    else:
+    elif part.start < part.stop:
         target[part] = source[part]
 
 

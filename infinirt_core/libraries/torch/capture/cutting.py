@@ -125,7 +125,10 @@ class BreakWatch(HostWatch):
                 Stage([step := self._step_for(operation, what, finding.outline, storages)])
             )
             step.what, number = f"{where}: {what}", len(self.stages.all) - 1
-            self.stages.copies.note_break(number, step.blocks() if isinstance(step, EagerStep) else [])
+            blocks = []
+            if isinstance(step, EagerStep):
+                step.copies, step.number, blocks = self.stages.copies, number, step.blocks()
+            self.stages.copies.note_break(number, blocks)
             run_stage: Any = partial(self.stages.run, number)
             run_stage.__name__ = operation.label
             self.cut(run_stage)
@@ -153,7 +156,6 @@ class BreakWatch(HostWatch):
         if self._op_log.training.sets_gradients:
             effects = self.training.effects
             step.gradients = partial(effects.shown_to, effects.note_stage(), operation.label)
-        step.copies, step.number = self.stages.copies, len(self.stages.all)
         step.state, (modes, others) = operation.state, modes_and_others()
         if others != self._settings[1]:
             self.decline(
