@@ -7,9 +7,11 @@ PyTorch's bare replay has not. A decode step has a static cache of 576 tokens, w
 
 import os
 import tempfile
+from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from functools import partial
+from itertools import pairwise
 from statistics import geometric_mean, median
 from time import perf_counter
 
@@ -136,6 +138,26 @@ def take_turn():
     return models.timed(held["calls"], held["reset"])
 
 
+def profile():
+    """Each kernel's share of a replay. Early kernels overlap, so a share runs from the previous kernel's end."""
+    import torch
+
+    held["reset"]()
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+        torch.cuda._sleep(10**7)  # The profiler slows the host, which must be ahead of the GPU.
+        held["calls"][GRAPHED]()
+        torch.cuda.synchronize()
+    on_gpu = [each for each in profiler.events() if each.device_type == torch.autograd.DeviceType.CUDA]
+    ends = sorted((each.time_range.end, each.name[:40]) for each in on_gpu)
+    shares, by_name = [(name, end - before) for (before, _), (end, name) in pairwise(ends)], defaultdict(list)
+    for name, share in shares:
+        by_name[name].append(share)
+    largest = sorted(by_name.items(), key=lambda each: -sum(each[1]))[:8]
+    middle = ", ".join(f"{name[:24]} {share:.1f}" for name, share in shares[len(shares) // 2 :][:16])
+    return [*(f"{len(times)} of {name}: {sum(times):.0f} µs" for name, times in largest), f"midway: {middle}"]
+
+
 def compile_sides(label, sides, folder):
     """The seconds and the error in percent, for each side that compiles and whose result is right."""
     from numpy.linalg import norm
@@ -175,6 +197,7 @@ def workload(label):
             peers = {each: time_of(each, PEER) for each in errors}
             yield Result(f"{label}: step", time_of(OURS, GRAPHED), peers, (TRANSFORMERS | OTHERS)[label][2])
             yield Result(f"{label}: backend alone", time_of(OURS, BARE), peers, None)
+            print(*sides[OURS].submit(profile).result(), sep="\n")
             best = sides[min(peers, key=peers.get)]
             best.submit(add_ours, False).result()
             yield Result(f"{label}: graphed Inductor", best.submit(take_turn).result()[GRAPHED], peers, None)
