@@ -72,3 +72,16 @@ def test_a_driver_that_is_too_old_is_named_with_what_is_needed(tmp_path):
     found = statuses(env | {"INFINIRT_NVIDIA_LIBRARY": str(nvidia_driver(tmp_path, "VERSION=10020"))})
     assert "CUDA 10.2, and 11.3 is needed" in found["nvidia"][1]
     assert "CNRT 4.14.1, and 5.0.0 is needed" in found["cambricon"][1]
+
+
+def test_a_plugin_without_its_library_loads_only_what_the_search_needs():
+    script = """
+    import sys, pytest
+    from infinirt_core.backends import cudalike
+    with pytest.raises(rt.LibraryNotFoundError):
+        cudalike.CudaLike("acme", cudalike.Runtime("acme", cudalike.Search(["libacmert.so"], [], [])))()
+    loaded = {name.rpartition(".")[2] for name in sys.modules if name.startswith(cudalike.__name__ + ".")}
+    assert loaded == {"compilers", "library"}, loaded
+    assert all(getattr(cudalike, name) for name in cudalike.__all__) and not hasattr(cudalike, "absent")
+    """
+    run_script(script)

@@ -7,7 +7,7 @@ from array import array
 from collections.abc import Sequence
 from functools import cache
 
-from infinirt_core.backends.cudalike.build import GraphCalls
+from infinirt_core.backends.cudalike import GraphCalls
 from infinirt_core.plugin import (
     ConditionalOp,
     CopyOp,
