@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from math import prod
 from time import monotonic
@@ -108,7 +108,8 @@ class _Preparation:
                 f"{name} has {count} buckets, and keeps {cache.limit} graphs; raise max_graphs"
             )
         variants = []
-        with _progress(name, count) as show:
+        # A library's dry runs may leave large tensors in cycles, so there the collector runs between buckets.
+        with _progress(name, count) as show, nullcontext() if self._runs else CollectorPaused():
             for number, self._fit in enumerate(example.every_bucket()):
                 show(number, self._fit)
                 try:

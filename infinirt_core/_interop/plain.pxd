@@ -15,3 +15,14 @@ cdef class PlainType:
 
 
 cdef size_t hold_plain_array(Context context, Queue queue, array, dtype, bint may_be_strided) except? 0
+
+
+# An object that the batch of this epoch holds. While that batch is open, no other object can take its address.
+cdef struct Held:
+    size_t identity
+    unsigned long long epoch
+
+cdef enum:
+    HELD_SLOTS = 251
+
+cdef Held _held[HELD_SLOTS]

@@ -13,6 +13,8 @@ from infinirt_core._engine.queue import Queue
 from infinirt_core._interop.libraries import library_of
 
 if TYPE_CHECKING:
+    from cython.cimports.infinirt_core._interop.plain import HELD_SLOTS, Held, _held
+
     from infinirt_core import cython_types as cython
 else:
     import cython
@@ -61,10 +63,21 @@ def hold_plain_array(
         return 0
     if not (may_be_strided or _is_contiguous(cython.address(tensor))):
         return 0
-    keep: Keep = Keep.__new__(Keep)
-    keep.payload = holder
-    queue.hold(keep)
+    _hold_once(queue, holder)
     return address
+
+
+@cython.cfunc
+def _hold_once(queue: Queue, holder: object) -> cython.int:
+    """A new hold at each launch would soon fill the batch, and closing one takes several driver calls."""
+    identity: cython.size_t = cython.cast(cython.size_t, cython.cast(cython.p_void, holder))
+    held: cython.pointer[Held] = cython.address(_held[(identity >> 4) % HELD_SLOTS])
+    if held.identity != identity or held.epoch != queue.epoch:
+        keep: Keep = Keep.__new__(Keep)
+        keep.payload = holder
+        queue.hold(keep)
+        held.identity, held.epoch = identity, queue.epoch
+    return 0
 
 
 @cython.cfunc

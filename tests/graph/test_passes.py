@@ -126,9 +126,10 @@ def test_a_placed_wait_may_follow_reads_of_what_only_later_nodes_write(gpu, writ
 def test_choosing_a_schedule_runs_nothing_an_extra_time(device, stream, axpy):
     graph, y = chains(device, stream, axpy, 2, 3)
     assert "will time it" in graph.explain()
-    for _ in range(12):
+    for _ in range(48):
         graph.launch(stream)
-    assert (y.numpy() == 36).all()
+        stream.synchronize()
+    assert (y.numpy() == 3 * 48).all()
     assert "µs against" in graph.explain()
 
 
@@ -173,3 +174,13 @@ def test_a_label_stays_text_in_a_drawing(cpu):
         stream.call(function)
     assert r'label="0: \"];<a>&amp;\\?\n' in graph.draw().dot()
     assert '0: "];<a>&\\?' in [element.text for element in ElementTree.fromstring(graph.draw().svg()).iter()]
+
+
+def test_a_small_graph_with_grouped_steps_is_also_timed_in_plain_branches(device, stream, axpy):
+    need(device, "merged_launches")
+    graph, y = chains(device, stream, axpy, 2, 2)
+    for _ in range(48):
+        graph.launch(stream)
+        stream.synchronize()
+    assert (y.numpy() == 2 * 48).all()
+    assert "in parallel branches" in graph.explain()

@@ -42,6 +42,14 @@ def make_plan(recording: Recording, optimize: bool) -> Plan:
     return plan
 
 
+def plan_branches(recording: Recording) -> Plan:
+    """The true dependencies and no other change, for a recording of plain calls."""
+    plan = Plan(recording)
+    dependencies.run(plan)
+    prune.run(plan)
+    return plan
+
+
 def _plan_bodies(plan: Plan, optimize: bool) -> None:
     for index, work in enumerate(plan.works):
         if isinstance(work, ConditionalWork):

@@ -10,12 +10,12 @@ from cython.cimports.libc.math import INFINITY
 from infinirt_core._engine.context import Context
 from infinirt_core._engine.lifetimes import Handle
 from infinirt_core._engine.work import ByteAccess, KernelWork, Work
-from infinirt_core._graph.passes.pipeline import make_plan
+from infinirt_core._graph.passes.pipeline import make_plan, plan_branches
 from infinirt_core._graph.passes.plan import Plan, PlannedStep
 from infinirt_core._graph.recording import Recording
 from infinirt_core._graph.replay.arguments import PatchedProgram
 from infinirt_core._graph.replay.program import EmulatedProgram, Program
-from infinirt_core._graph.replay.trial import Trial
+from infinirt_core._graph.replay.trial import BRANCHED, CAPTURED, OPTIMISED, Trial
 from infinirt_core.plugin.errors import Error, ResourceLimitError, UnsupportedError
 
 if TYPE_CHECKING:
@@ -33,6 +33,8 @@ CLEAR_SHRINKAGE = cython.declare(cython.Py_ssize_t, 4)
 LONG_CHAIN = cython.declare(cython.Py_ssize_t, 8)
 SMALL_NODE_BYTES = cython.declare(cython.size_t, 1 << 20)
 FEW_BLOCKS = cython.declare(cython.size_t, 16)
+# A graph of up to so many nodes is also timed with its branches alone.
+FEW_NODES = cython.declare(cython.Py_ssize_t, 32)
 # A segment of fewer nodes than this is launched sooner call by call than as a graph.
 SHORTEST_SEGMENT = cython.declare(cython.Py_ssize_t, 3)
 _CALL_KINDS = cython.declare(set, {"kernel", "copy", "fill", "host"})
@@ -69,7 +71,10 @@ class Lowering:
             return 0
         self.program, self.verdict = self.build(self.plan), "replayed as optimised"
         if not _clearly_wins(self.plan) and "timing" in self.context.native:
-            self.trial = Trial(self.program, self.as_captured())
+            programs = {OPTIMISED: self.program, CAPTURED: self.as_captured()}
+            if _may_gain_ungrouped(self.plan) and not _changes_nothing(plan := plan_branches(self.recording)):
+                programs[BRANCHED] = self.build(plan)
+            self.trial = Trial(programs)
             self.verdict = "its first launches will time it against the captured order"
         return 0
 
@@ -195,6 +200,12 @@ def _changes_nothing(plan: Plan) -> cython.bint:
         if step.after and {earlier.first for earlier in step.after} != set(captured):
             return False
     return True
+
+
+@cython.cfunc
+def _may_gain_ungrouped(plan: Plan) -> cython.bint:
+    """A grouped step waits for all that its nodes do, which can cost a small graph more than it saves."""
+    return len(plan.steps) < len(plan.works) <= FEW_NODES and plan.recording.kinds <= _CALL_KINDS
 
 
 @cython.cfunc

@@ -1,10 +1,12 @@
-"""Chooses between the optimised and the captured schedule by timing the user's own first launches.
+"""Chooses among a graph's schedules by timing the user's own first launches.
 
-Both leave the same bytes, so nothing runs an extra time, and nothing is waited for.
+All leave the same bytes, so nothing runs an extra time, and nothing is waited for.
 """
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from statistics import median
 from time import perf_counter
 from typing import NamedTuple
 
@@ -13,62 +15,78 @@ from infinirt_core._engine.queue import Queue
 from infinirt_core._graph.replay.program import Program
 from infinirt_core.plugin.errors import Error
 
-_OPTIMISED, _CAPTURED = 0, 1
-_TURNS = (_OPTIMISED, _CAPTURED, _CAPTURED, _OPTIMISED) * 2
-# A gain within the timers' noise does not count.
+OPTIMISED, BRANCHED, CAPTURED = "as optimised", "in parallel branches", "as captured"
+_MOST_ROUNDS = 4
+# The captured order wins a near tie.
 _MARGIN = 0.99
-_NOISE_MICROSECONDS = 1.5
+# Times that spread by less than this, or than this share of themselves, are steady.
+_STEADY_MICROSECONDS, _STEADY_SHARE = 2.0, 0.03
 
 
-class _Run(NamedTuple):
-    side: int
+class _TimedLaunch(NamedTuple):
+    schedule: str
     queue: Queue
     start: Handle
     end: Handle
     host_microseconds: float
 
+    def microseconds(self) -> float:
+        """Launches back to back go at the pace of the device or of the host, whichever is slower."""
+        on_device: float = self.queue.driver.elapsed(self.start.value, self.end.value) * 1e3
+        return max(on_device, self.host_microseconds)
+
 
 class Trial:
-    def __init__(self, optimised: Program, captured: Program) -> None:
-        self._programs = optimised, captured
-        self._runs: list[_Run] = []
+    """A round times each of the `programs` four times. If noise could have decided it, another follows."""
+
+    def __init__(self, programs: Mapping[str, Program]) -> None:
+        self._programs = programs
+        self._turns = [*programs, *reversed(list(programs))] * 2
+        self._launches: list[_TimedLaunch] = []
+        self._times: dict[str, list[float]] = {schedule: [] for schedule in programs}
+        self._rounds = 0
 
     def run(self, queue: Queue) -> None:
-        """Launch one of the two, timed if more times are needed."""
-        if len(self._runs) >= len(_TURNS):
-            self._programs[_OPTIMISED].run(queue)
+        """Launch one of the programs, timed if the round needs more times."""
+        if len(self._launches) >= len(self._turns):
+            self._programs[OPTIMISED].run(queue)
             return
-        side = _TURNS[len(self._runs)]
+        schedule = self._turns[len(self._launches)]
         start, end = (queue.handles.event(True) for _ in range(2))
         queue.mark(start)
         began = perf_counter()
-        self._programs[side].run(queue)
+        self._programs[schedule].run(queue)
         spent = perf_counter() - began
         queue.mark(end)
-        self._runs.append(_Run(side, queue, start, end, spent * 1e6))
+        self._launches.append(_TimedLaunch(schedule, queue, start, end, spent * 1e6))
 
     def outcome(self) -> tuple[Program, str] | None:
-        """The faster program and a sentence on it, once all timed launches have finished."""
-        if len(self._runs) < len(_TURNS):
+        """The fastest program and a sentence on it, or None until that is known."""
+        if not self._finish_round():
             return None
-        last = self._runs[-1]
+        best = {schedule: min(times) for schedule, times in self._times.items()}
+        first, second, *_ = sorted(best, key=lambda each: best[each] * (_MARGIN if each == CAPTURED else 1))
+        noise = max(median(self._times[each]) - best[each] for each in (first, second))
+        bearable = max(best[second] - best[first], _STEADY_MICROSECONDS, _STEADY_SHARE * best[first])
+        if noise > bearable and self._rounds < _MOST_ROUNDS:
+            return None
+        others = ", and ".join(f"{time:.1f} {each}" for each, time in best.items() if each != first)
+        return self._programs[first], f"replayed {first}: {best[first]:.1f} µs against {others}"
+
+    def _finish_round(self) -> bool:
+        """Collect the round's times, if all of its launches are done."""
+        launches = self._launches
+        if len(launches) < len(self._turns):
+            return False
+        last = launches[-1]
         try:
             if not last.queue.has_reached(last.end):
-                return None
+                return False
         except Error as error:
             last.queue.fail(error, 0, False)
-            return None
-        optimised, captured = (
-            min(self._microseconds(run) for run in self._runs if run.side == side)
-            for side in (_OPTIMISED, _CAPTURED)
-        )
-        if optimised + _NOISE_MICROSECONDS < captured * _MARGIN:
-            verdict = f"replayed as optimised: {optimised:.1f} µs against {captured:.1f} as captured"
-            return self._programs[_OPTIMISED], verdict
-        verdict = f"replayed as captured: {captured:.1f} µs against {optimised:.1f} as optimised"
-        return self._programs[_CAPTURED], verdict
-
-    def _microseconds(self, run: _Run) -> float:
-        """Launches back to back go at the pace of the device or of the host, whichever is slower."""
-        on_device: float = run.queue.driver.elapsed(run.start.value, run.end.value) * 1e3
-        return max(on_device, run.host_microseconds)
+            return False
+        self._launches = []
+        self._rounds += 1
+        for launch in launches:
+            self._times[launch.schedule].append(launch.microseconds())
+        return True

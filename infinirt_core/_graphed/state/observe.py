@@ -328,10 +328,12 @@ class CollectorPaused:
 
     def __enter__(self) -> None:
         global _owes_collector
-        _owes_collector |= pause_collector()
+        self._has_paused = pause_collector()
+        _owes_collector |= self._has_paused
 
     def __exit__(self, *exc_info: object) -> None:
-        _let_collector_run()
+        if self._has_paused:
+            _let_collector_run()
 
 
 @cython.cfunc

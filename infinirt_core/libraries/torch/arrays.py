@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from infinirt_core.libraries.torch import compat
 from infinirt_core.libraries.torch.accelerator import accelerator
 from infinirt_core.libraries.torch.storages import Tensor
 from infinirt_core.plugin import LEGACY_STREAM
@@ -34,7 +33,7 @@ def lend(array: Tensor) -> tuple[Tensor, object, int]:
             "call resolve_neg() or resolve_conj() first"
         )
     is_tracked = array.requires_grad
-    if is_tracked and _hides_from_autograd(array):
+    if is_tracked and hides_from_autograd(array):
         raise ArgumentError(
             "this Tensor cannot be used in place: autograd would not see that; call detach() first"
         )
@@ -57,16 +56,7 @@ def lend(array: Tensor) -> tuple[Tensor, object, int]:
     return array.detach() if is_tracked else array, storage, stream
 
 
-def plain_holder(tensor: Tensor, index: int | None, stream: int) -> object:
-    if index is not None and compat.raw_stream(index) != stream:
-        return None
-    if tensor.is_neg() or watches.active or (tensor.requires_grad and _hides_from_autograd(tensor)):
-        return None
-    storage = tensor.untyped_storage()
-    return storage if storage.nbytes() else None
-
-
-def _hides_from_autograd(tracked: Tensor) -> bool:
+def hides_from_autograd(tracked: Tensor) -> bool:
     return torch.is_grad_enabled() and not isinstance(tracked, torch.nn.Parameter)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from infinirt_core import Graphed, eager
-from infinirt_core.libraries.torch import arrays, compat, module, state, tensors
+from infinirt_core.libraries.torch import arrays, compat, holders, module, state, tensors
 from infinirt_core.libraries.torch import settings as torch_settings
 from infinirt_core.libraries.torch.accelerator import accelerator
 from infinirt_core.libraries.torch.capture import cuda_graphs, gpu
@@ -41,7 +41,7 @@ def from_tensor(tensor: Any) -> Any:
 
 @hookimpl
 def plain_holder(array_type: type) -> Callable[[Any, int | None, int], object] | None:
-    return arrays.plain_holder if array_type in arrays.PLAIN_TYPES else None
+    return holders.plain_holder if array_type in arrays.PLAIN_TYPES else None
 
 
 @hookimpl
