@@ -1,7 +1,5 @@
 """Graphs that the shared CUDA-like layer builds. The stand-in runs unordered nodes backwards."""
 
-import re
-
 import pytest
 
 from tests.support import run_script
@@ -30,7 +28,8 @@ def test_copies_are_fused_with_a_compiler_and_branch_without(install, steps, tmp
     assert f"25 nodes on amd:0, optimised to {steps} steps" in explained
 
 
-def test_a_declined_graph_is_emulated_and_says_why(tmp_path):
-    env = build(INSTALLS["amd"], tmp_path) | TRUSTED | {"STANDIN_FAULT": "no-host-nodes"}
+@pytest.mark.parametrize(("fault", "call"), [("no-host-nodes", "HostNode"), ("no-edges", "Dependencies")])
+def test_a_declined_graph_is_emulated_and_says_why(fault, call, tmp_path):
+    env = build(INSTALLS["amd"], tmp_path) | TRUSTED | {"STANDIN_FAULT": fault}
     explained = run_script(COPIES.format(more="stream.call(int)"), env=env)
-    assert re.search("call by call: amd:0 declined it: hipGraphAddHostNode failed", explained)
+    assert f"call by call: amd:0 declined it: hipGraphAdd{call} failed" in explained

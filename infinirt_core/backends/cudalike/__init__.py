@@ -54,12 +54,11 @@ class CudaLike:
             except errors.LibraryNotFoundError as error:
                 reasons.append(str(error))
             else:
+                if runtime.nodes is not None and api.has_graph_nodes():
+                    from infinirt_core.backends.cudalike.graph_hooks import GraphHooks
+
+                    return GraphHooks(self.backend, api, runtime.nodes)
                 from infinirt_core.backends.cudalike.hooks import Hooks
-                from infinirt_core.backends.cudalike.nodes import can_build
 
-                if can_build(api):
-                    from infinirt_core.backends.cudalike.building import BuildingHooks
-
-                    return BuildingHooks(self.backend, api)
                 return Hooks(self.backend, api)
         raise errors.LibraryNotFoundError("; ".join(dict.fromkeys(reasons)))

@@ -1,13 +1,3 @@
-# The first version of CUDA's kernel node parameters, which every driver takes under the plain symbol.
-cdef struct KernelNodeParams:
-    size_t kernel
-    unsigned int grid[3]
-    unsigned int block[3]
-    unsigned int shared
-    void** arguments
-    void** extra
-
-ctypedef int (*AddKernelNode)(size_t* node, size_t graph, size_t* after, size_t count, KernelNodeParams*) noexcept
 ctypedef int (*WordFn)(size_t, size_t, size_t, size_t, size_t) noexcept
 
 cdef enum:
@@ -18,8 +8,9 @@ ctypedef void* Pointers[MOST_SLOTS]
 
 
 cdef class GraphCalls:
-    cdef object api
+    cdef object api, kernel_api, layouts
     cdef str prefix
     cdef size_t early_edge, create_fn, add_kernel_fn, add_edges_fn, add_early_edges_fn
+    cdef size_t func_offset, grid_offset, block_offset, shared_offset, arguments_offset
 
-    cdef int check(self, int status, str name) except -1
+    cdef int check(self, object api, int status, str name) except -1

@@ -45,8 +45,8 @@ class DriverApi(NamedTuple):
 class NodeLayouts(NamedTuple):
     """The parameters of graph nodes, exactly as the vendor's header lays them out.
 
-    Their fields have the names in CUDA's runtime, and a `dim3` is an array. Kernel nodes are added by the
-    library that loads modules.
+    Their fields have the names in CUDA's runtime, and a `dim3` is an array. Kernel nodes and edges are added
+    by the library that loads modules.
     """
 
     kernel: type[ctypes.Structure]
@@ -150,6 +150,12 @@ class OpenRuntime(PrefixedApi):
     @property
     def not_ready_status(self) -> int:
         return self.not_ready or _CUDAS_NOT_READY
+
+    def has_graph_nodes(self) -> bool:
+        """Whether the libraries export every call that building a graph needs."""
+        if self.modules is None or not self.modules.has("GraphAddKernelNode", "GraphAddDependencies"):
+            return False
+        return self.has("GraphCreate", "GraphAddMemcpyNode1D", "GraphAddMemsetNode", "GraphAddHostNode")
 
     def _check(self, library: Library) -> None:
         self._check_maker(library)

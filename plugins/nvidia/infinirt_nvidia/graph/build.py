@@ -5,16 +5,15 @@ from __future__ import annotations
 import ctypes
 from array import array
 from collections.abc import Sequence
+from ctypes import c_uint, c_void_p
 from functools import cache
 
-from infinirt_core.backends.cudalike import GraphCalls
+from infinirt_core.backends.cudalike import GraphCalls, NodeLayouts, layout
 from infinirt_core.plugin import (
     ConditionalOp,
     CopyOp,
     EventOp,
-    FillOp,
     ForeignOp,
-    HostOp,
     KernelOp,
     MemcpyKind,
     NodePatch,
@@ -26,13 +25,26 @@ from infinirt_nvidia.driver import Cuda, Gpu
 from infinirt_nvidia.graph.read import EARLY_EDGE, KERNEL, edges_of, node_type, nodes_of
 from infinirt_nvidia.services import service_kernel
 
+# The plain `cuGraphAddKernelNode` takes the first version of its parameters, on every driver.
+NODE_LAYOUTS = NodeLayouts(
+    layout(
+        func=c_void_p,
+        gridDim=c_uint * 3,
+        blockDim=c_uint * 3,
+        sharedMemBytes=c_uint,
+        kernelParams=c_void_p,
+        extra=c_void_p,
+    ),
+    abi.CUDA_MEMSET_NODE_PARAMS,
+    abi.CUDA_HOST_NODE_PARAMS,
+)
 # The patchable nodes of each graph, and their launches, from `build` until `patches`.
 _patchable: dict[int, list[tuple[int, KernelOp]]] = {}
 
 
 @cache
 def graph_calls(cuda: Cuda) -> GraphCalls:
-    return GraphCalls(cuda, "cu", EARLY_EDGE.to_bytes(8, "little"))
+    return GraphCalls(cuda, cuda, NODE_LAYOUTS, "cu", EARLY_EDGE.to_bytes(8, "little"))
 
 
 def build(gpu: Gpu, steps: Sequence[Step], origin: int) -> int:
@@ -118,21 +130,13 @@ class _Builder:
     def _add_other(self, op: Op) -> int:
         if isinstance(op, CopyOp):
             return self._node("cuGraphAddMemcpyNode", ctypes.byref(_copy_params(op)), self._gpu.context)
-        if isinstance(op, FillOp):
-            fill = abi.CUDA_MEMSET_NODE_PARAMS(
-                dst=op.dst, value=op.byte, elementSize=1, width=op.nbytes, height=1
-            )
-            return self._node("cuGraphAddMemsetNode", ctypes.byref(fill), self._gpu.context)
-        if isinstance(op, HostOp):
-            return self._node(
-                "cuGraphAddHostNode", ctypes.byref(abi.CUDA_HOST_NODE_PARAMS(op.function, op.argument))
-            )
         if isinstance(op, EventOp):
             return self._node("cuGraphAddEventRecordNode", op.event)
         if isinstance(op, ConditionalOp):
             return self._conditional(op)
-        assert isinstance(op, ForeignOp)
-        return self._kept[op.node]
+        if isinstance(op, ForeignOp):
+            return self._kept[op.node]
+        return graph_calls(self._gpu.cuda).add_other(self._graph, op, self._gpu.context)
 
     def _conditional(self, op: ConditionalOp) -> int:
         gpu = self._gpu

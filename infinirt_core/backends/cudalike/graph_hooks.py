@@ -1,24 +1,26 @@
-"""The further hooks of a library that builds graphs, which the passes need."""
+"""The hooks that build graphs node by node, which the passes need."""
 
 from __future__ import annotations
 
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 
-from infinirt_core.backends.cudalike import nodes
+from infinirt_core.backends.cudalike.build import GraphCalls
 from infinirt_core.backends.cudalike.device import Device
 from infinirt_core.backends.cudalike.hooks import Hooks
-from infinirt_core.backends.cudalike.library import OpenRuntime
+from infinirt_core.backends.cudalike.library import NodeLayouts, OpenRuntime
 from infinirt_core.backends.cudalike.module import Module
 from infinirt_core.backends.rtc.portable import copy_rows_source
 from infinirt_core.plugin import Capability, Step, hookimpl, unsupported
-from infinirt_core.plugin.errors import CompileError, Error, UnsupportedError
+from infinirt_core.plugin.errors import CompileError, DeviceError, DeviceLostError, Error, UnsupportedError
 
 
-class BuildingHooks(Hooks):
-    def __init__(self, backend: str, api: OpenRuntime) -> None:
+class GraphHooks(Hooks):
+    def __init__(self, backend: str, api: OpenRuntime, layouts: NodeLayouts) -> None:
         super().__init__(backend, api)
+        self._graph_calls = GraphCalls(api, self._modules, layouts)
         self._copiers: dict[Device, Module] = {}
         self._lock = threading.Lock()
 
@@ -31,7 +33,17 @@ class BuildingHooks(Hooks):
 
     @hookimpl
     def graph_build(self, steps: Sequence[Step]) -> int:
-        return nodes.build(self._api, steps)
+        calls = self._graph_calls
+        graph = calls.create()
+        try:
+            calls.add_edges(graph, calls.add_nodes(graph, steps, partial(calls.add_other, graph)), {})
+        except BaseException as error:
+            self._api.status("GraphDestroy", graph)
+            if isinstance(error, DeviceError) and not isinstance(error, DeviceLostError):
+                # The core emulates a graph that is unsupported.
+                raise UnsupportedError(str(error), code=error.code) from error
+            raise
+        return graph
 
     @hookimpl
     def batch_kernel(self, device: Device) -> int:
