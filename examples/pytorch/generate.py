@@ -2,7 +2,7 @@
 
     python -m examples.pytorch.generate "Why is the sky blue?"
 
-It needs infinirt-transformers. On the CPU every call is a plain one.
+It needs infinirt-transformers. On the CPU every call runs eagerly.
 """
 
 import argparse
@@ -21,12 +21,12 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--tokens", type=int, default=48)
     options = parser.parse_args(arguments)
 
-    place = "cuda" if torch.cuda.is_available() else "cpu"
+    device = "cuda" if torch.cuda.is_available() else "cpu"
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
-    model: Any = rt.graphed(transformers.AutoModelForCausalLM.from_pretrained(options.model).to(place))
+    model: Any = rt.graphed(transformers.AutoModelForCausalLM.from_pretrained(options.model).to(device))
 
     chat = [{"role": "user", "content": options.prompt}]
-    inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt").to(place)
+    inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt").to(device)
     streamer = transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
     model.generate(**inputs, max_new_tokens=options.tokens, streamer=streamer)
     print(model.stats())

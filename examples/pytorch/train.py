@@ -2,7 +2,7 @@
 
     python -m examples.pytorch.train
 
-On the CPU every call is a plain one.
+On the CPU every call runs eagerly.
 """
 
 import torch
@@ -14,12 +14,12 @@ STEPS = 300
 
 
 def main() -> None:
-    place = "cuda" if torch.cuda.is_available() else "cpu"
+    device = "cuda" if torch.cuda.is_available() else "cpu"
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(32, 256), nn.GELU(), nn.Dropout(0.1), nn.Linear(256, 10)).to(place)
+    model = nn.Sequential(nn.Linear(32, 256), nn.GELU(), nn.Dropout(0.1), nn.Linear(256, 10)).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)
-    centres = torch.randn(10, 32, device=place)
+    centres = torch.randn(10, 32, device=device)
 
     @rt.graphed
     def step(points: torch.Tensor, labels: torch.Tensor) -> float:
@@ -33,8 +33,8 @@ def main() -> None:
         return value
 
     for number in range(STEPS):
-        labels = torch.randint(10, (64,), device=place)
-        loss = step(centres[labels] + torch.randn(64, 32, device=place), labels)
+        labels = torch.randint(10, (64,), device=device)
+        loss = step(centres[labels] + torch.randn(64, 32, device=device), labels)
         if number % 100 == 0 or number == STEPS - 1:
             print(f"step {number}: loss {loss:.3f}")
     print(step.stats())
