@@ -1,4 +1,4 @@
-"""A loop on the device, and a segment that Python runs, in one graph."""
+"""Capture a while loop, a launch parameter and an eager segment in one graph."""
 
 import infinirt_core as rt
 
@@ -9,7 +9,7 @@ extern "C" __global__ void collatz(long long* n, int* steps, bool* goes_on) {
     *goes_on = *n != 1;
 }"""
 
-device = rt.device()
+device = rt.device(require="compile")
 collatz, stream = device.compile(SOURCE).kernel("collatz", rt.InOut, rt.InOut, rt.Out), device.stream()
 found: list[int] = []
 

@@ -1,4 +1,4 @@
-"""Find a race with checking mode, then trace the mended program. Its argument is where the trace goes."""
+"""Find a race with checking mode, then trace the fixed program to the file named on the command line."""
 
 import sys
 

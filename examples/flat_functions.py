@@ -1,4 +1,4 @@
-"""The same calls as a CUDA program would make."""
+"""Time an upload and a download with the functions that have the CUDA Runtime's names."""
 
 import numpy as np
 

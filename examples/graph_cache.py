@@ -1,11 +1,11 @@
-"""A step function for batches of any size, replayed from a few graphs."""
+"""Serve many batch sizes from a few graphs, by padding each batch to a bucket."""
 
 import numpy as np
 
 import infinirt_core as rt
 from examples.kernels import compile_axpy
 
-device = rt.device()
+device = rt.device(require="compile")
 axpy, stream = compile_axpy(device), device.stream()
 
 
@@ -16,7 +16,8 @@ def step(stream: rt.Stream, x: rt.TensorView, scale: float) -> rt.TensorView:
     return out
 
 
-for rows in (3, 4, 7, 1, 3, 12):
+step.prepare(stream, device.zeros((1, 64)), 1.0)  # Capture every bucket ahead of time.
+for rows in (3, 4, 7, 1, 3, 12):  # 12 is above the largest bucket, so that call runs eagerly.
     batch = np.ones((rows, 64), "float32")
     assert (step(stream, device.asarray(batch), rows).numpy() == rows * batch).all()
 print(step.stats())

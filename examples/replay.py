@@ -5,7 +5,7 @@ import numpy as np
 import infinirt_core as rt
 from examples.kernels import compile_axpy
 
-device = rt.device()
+device = rt.device(require="compile")
 axpy, stream = compile_axpy(device), device.stream()
 x, sums = device.asarray(np.ones(1024, "float32")), device.zeros((8, 1024))
 

@@ -1,8 +1,8 @@
-"""A two-layer perceptron whose hidden units are split over the ranks, as one graph on each.
+"""Split a two-layer perceptron's hidden units over the ranks, and replay one graph on each rank.
 
     torchrun --nproc-per-node 2 -m examples.tensor_parallel
 
-The all-reduce is torch.distributed's, on our memory: captured with NCCL, and an eager segment with gloo.
+torch.distributed all-reduces infinirt's memory. With NCCL that is captured; with gloo it is an eager segment.
 """
 
 import argparse

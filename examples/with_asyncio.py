@@ -1,4 +1,4 @@
-"""Several requests at once, each awaiting its own stream."""
+"""Serve several requests at once with asyncio. Each awaits its own stream."""
 
 import asyncio
 
@@ -7,7 +7,7 @@ import numpy as np
 import infinirt_core as rt
 from examples.kernels import compile_axpy
 
-device = rt.device()
+device = rt.device(require="compile")
 axpy = compile_axpy(device)
 
 

@@ -1,4 +1,4 @@
-"""PyTorch's tensors in our launches, ours in PyTorch, and on a GPU, a faster replay of its graph."""
+"""Share tensors with PyTorch in both directions and, on a GPU, optimise a graph that PyTorch captured."""
 
 import torch
 
