@@ -1,9 +1,11 @@
-"""Writes the manual's figures and chart from the benchmarks' JSON: `python -m tests.docs.figures CPU.json GPU.json ...`.
+"""Writes the manual's tables from the benchmarks' JSON: `python -m tests.docs.figures CPU.json GPU.json ...`.
 
-Of two results with one name, the later counts.
+A table changes only if there are results for it, and of two with one name, the later counts. The README's chart is then
+drawn from the tables.
 """
 
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -13,31 +15,35 @@ from matplotlib.figure import Figure
 from tests.docs.pages import table, with_section
 from tests.support import ROOT
 
-# The chart's groups, each with its colour and its bars.
+# The chart's groups, each with its colour and its bars. A bar is a table, a row of it, and a label.
 HEADLINES = {
-    ("Best cases", "#2b6cb0"): {
-        "copies-small": "Replay of 256 small copies",
-        "1024 MiB up, copy": "Upload of a 1 GiB NumPy array",
-        "512 tiny kernels in 1 chain(s)": "Replay of 512 kernels on the CPU, against Warp",
-        "Qwen3-0.6B decode, batch 8: step": "Compiled Qwen3 step at batch 8, against Inductor",
-        "chains-small": "Replay of 512 small kernels in 16 chains",
-    },
-    ("Typical cases", "#c05621"): {
-        "geometric mean, all cores": "CUDA kernels on the CPU, mean of 12, against PoCL",
-        "BERT-base: step": "Compiled BERT-base, against Inductor",
-        "models: replay, geometric mean of 7": "Replay of an eager PyTorch model, mean of 7",
-        "serial": "Replay of 512 kernels in one chain",
-        "random graphs, median of 50": "Replay of a random graph, median of 50",
-        "large kernels": "Replay of kernels that fill the GPU",
-    },
+    ("Against the unchanged program", "#2b6cb0"): [
+        ("jobs", "geometric mean of 50", "Whole programs, mean of 50"),
+        ("training", "default optimiser, geometric mean of 10", "A training step, mean of 10"),
+    ],
+    ("Against the best graph or compiler", "#c05621"): [
+        ("generate", "Qwen3-0.6B generate: recurring lengths, backend", "generate, with our backend"),
+        ("generate", "Qwen3-0.6B generate: recurring lengths", "generate, with nothing compiled"),
+        ("compiled", "geometric mean of 10", "A compiled transformer, mean of 10"),
+        ("training", "step, geometric mean of 10", "A fused training step, mean of 10"),
+        ("models", "replay, geometric mean of 7", "An eager model, mean of 7"),
+        ("replay", "copies-small", "A graph of 256 small copies"),
+        ("replay", "chains-small", "A graph of 512 small kernels in 16 chains"),
+        ("replay", "random graphs, median of 50", "A random graph, median of 50"),
+        ("replay", "large kernels", "A graph of kernels that fill the GPU"),
+    ],
 }
-SITUATIONS = {
-    "": "Alone",
-    ", with a second thread": "With a second thread",
-    ", after stream.handle": "After `handle`",
+# The rows that the manual shows, of the suites that time more than a reader would choose by.
+SHOWN = {
+    "replay": r"(?!torch-copies)",
+    "calls": r"(launch|copy|fill|event record|graph launch|allocate and free), objects$",
+    "operations": r"nvidia launch, with (views of )?PyTorch's tensors$",
+    "serving": r"graphed call, three tensors$|launch with|preparing",
+    "capture": r"\w+, (10|1,000|100,000) nodes|first graph.* 100 nodes",
+    "transfers": r"(4 KiB|1 MiB|16 MiB|1024 MiB) ",
+    "startup": r"import",
 }
-DEVICES, SIZES = {"nvidia": "GPU", "cpu": "CPU"}, ("4 KiB", "4 MiB", "40 MiB")
-TRANSFERS = ["up, asarray", "up, copy", "up, memcpy", "down, numpy()", "down, copy", "down, memcpy"]
+TRANSFERS = ["up, asarray", "up, copy", "down, numpy()", "down, copy"]
 
 
 def number(value):
@@ -64,7 +70,7 @@ def beside(result):
 def listed(results):
     """Times, against any peers, and then the figures in other units."""
     timed = [
-        [name, number(each["ours"]), against(each), ratio(each), beside(each)]
+        [name.removesuffix(", objects"), number(each["ours"]), against(each), ratio(each), beside(each)]
         for name, each in results.items()
         if each["unit"] == "µs"
     ]
@@ -82,20 +88,6 @@ def listed(results):
         if rows:
             tables.append(table(heading[:columns], [row[:columns] for row in rows]))
     return "\n\n".join(tables)
-
-
-def calls(results):
-    def row(call):
-        alone = results[f"{call}, objects"]
-        ratios = [
-            " / ".join(ratio(results[f"{call}, {way}{situation}"]) for way in ("objects", "flat"))
-            for situation in SITUATIONS
-        ]
-        floor = number(alone["floor"]) if alone["floor"] else ""
-        return [call, number(alone["ours"]), floor, against(alone), *ratios]
-
-    names = [name.removesuffix(", objects") for name in results if name.endswith(", objects")]
-    return table(["", "Ours, µs", "C loop", "Against", *SITUATIONS.values()], map(row, names))
 
 
 def capture(results):
@@ -118,28 +110,6 @@ def transfers(results):
         return [size, *(ratio(results.get(f"{size} {way}")) for way in TRANSFERS), " / ".join(rates)]
 
     return table(["", *TRANSFERS, "GB/s, up / down"], map(row, sizes))
-
-
-def operations(results):
-    def ratios(name):
-        return " / ".join(filter(None, (ratio(results.get(name + way)) for way in ("", ", flat"))))
-
-    def timed(name):
-        return [number(results[name]["ours"]), ratios(name)] if name in results else ["", ""]
-
-    names = dict.fromkeys(name.partition(" ")[2] for name in results if not name.endswith(", flat"))
-    sized = dict.fromkeys(name.rpartition(", ")[0] for name in names if name.endswith(SIZES))
-    by_size = table(
-        ["", *(f"{label}, {size}" for label in DEVICES.values() for size in SIZES)],
-        [
-            [name, *(ratios(f"{device} {name}, {size}") for device in DEVICES for size in SIZES)]
-            for name in sized
-        ],
-    )
-    rows = [
-        [name, *timed(f"nvidia {name}"), *timed(f"cpu {name}")] for name in names if not name.endswith(SIZES)
-    ]
-    return f"{by_size}\n\n{table(['', 'GPU, µs', 'Ratio', 'CPU, µs', 'Ratio'], rows)}"
 
 
 def overall(results, suite):
@@ -251,18 +221,28 @@ def cpu_kernels(results):
     return f"{ratios}\n\n{listed({name: each for name, each in results.items() if not each['peers']})}"
 
 
-def draw(results, path):
+def ratio_in(text, section, name):
+    for line in text.partition(f"<!-- {section} -->")[2].partition("<!--")[0].splitlines():
+        cells = [cell.strip(" *") for cell in line.split("|")[1:]]
+        if "Ratio" in cells:
+            column = cells.index("Ratio")
+        elif cells[:1] == [name]:
+            return float(cells[column])
+    raise KeyError(f"the table {section} has no row {name!r}")
+
+
+def draw(text, path):
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "infinirt", "font.size": 10}):
         figure = Figure((8, 4.2), layout="constrained")
         axes = figure.subplots()
-        for (group, colour), labels in HEADLINES.items():
-            bars = sorted(((results[name]["ratio"], label) for name, label in labels.items()), reverse=True)
-            ratios, names = zip(*bars, strict=True)
-            axes.bar_label(axes.barh(names, ratios, color=colour, label=group), fmt="%.2fx", padding=3)
+        for (group, colour), bars in HEADLINES.items():
+            ratios = [ratio_in(text, section, name) for section, name, _ in bars]
+            drawn = axes.barh([label for *_, label in bars], ratios, color=colour, label=group)
+            axes.bar_label(drawn, fmt="%.2fx", padding=3)
         axes.axvline(1, color="grey", linewidth=0.8, zorder=0)
         axes.invert_yaxis()
         axes.legend(loc="lower right", frameon=False)
-        axes.set_xlabel("Times as fast as the best peer")
+        axes.set_xlabel("Times as fast")
         axes.margins(x=0.13)
         axes.spines[["top", "right"]].set_visible(False)
         figure.savefig(path, metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
@@ -270,33 +250,34 @@ def draw(results, path):
 
 def main(reports):
     results = {
-        each["name"]: each for path in reports for each in json.loads(Path(path).read_text())["results"]
+        each["name"]: each
+        for path in reports
+        for each in json.loads(Path(path).read_text())["results"]
+        if re.match(SHOWN.get(each["suite"], ""), each["name"])
     }
     page = ROOT / "docs/performance.md"
     text = page.read_text()
     for suites, layout in {
         "jobs": jobs,
-        "training": training,
         "generate": generate,
         "compiled": compiled,
         "models": models,
-        "decode cpu-decode": listed,
+        "training": training,
         "replay": listed,
-        "cpu-kernels": cpu_kernels,
+        "decode": listed,
+        "cpu-decode": listed,
+        "calls operations serving": listed,
         "capture": capture,
-        "growth": listed,
-        "calls": calls,
-        "serving emulated": listed,
-        "inside": listed,
-        "triton": listed,
         "transfers": transfers,
-        "startup cpu": listed,
-        "operations": operations,
+        "cpu-kernels": cpu_kernels,
+        "cpu": listed,
+        "triton": listed,
+        "startup": listed,
     }.items():
-        chosen = {name: result for name, result in results.items() if result["suite"] in suites.split()}
-        text = with_section(text, suites, layout(chosen))
+        if chosen := {name: each for name, each in results.items() if each["suite"] in suites.split()}:
+            text = with_section(text, suites, layout(chosen))
     page.write_text(text)
-    draw(results, ROOT / "docs/speedups.svg")
+    draw(text, ROOT / "docs/speedups.svg")
 
 
 if __name__ == "__main__":
