@@ -28,7 +28,7 @@ from infinirt_core._memory.allocator import Allocator
 from infinirt_core._transfer.route import Transfers
 from infinirt_core.plugin._host_memory import usable_host_bytes
 from infinirt_core.plugin.binding import bind_device
-from infinirt_core.plugin.capabilities import negotiate
+from infinirt_core.plugin.capabilities import language_of, negotiate
 from infinirt_core.plugin.discovery import PluginInfo
 from infinirt_core.plugin.errors import ArgumentError, DeviceMismatchError
 from infinirt_core.plugin.records import NativeCalls
@@ -40,7 +40,6 @@ if TYPE_CHECKING:
     from infinirt_core._api.triton import TritonKernel
     from infinirt_core._interop.ipc import SharedBuffer
 
-_LANGUAGES = ("cuda", "ascend_c", "bang_c")
 _PINNED_BUDGET = 1 << 30
 # The capability of each hook that the core can stand in for.
 _EMULATED_HOOKS = {"fill": "fill", "host_call": "host_functions"}
@@ -76,7 +75,10 @@ class Device(DeviceCalls):
         driver = Driver(str(self), hooks, hooks.get("native_calls", NativeCalls)())
         claims = driver.call("capabilities") if "capabilities" in hooks else {}
         offered = negotiate(driver.hook_names(), claims, info.verified)
-        doubt = graph_doubt(plugin, index, bool(offered["kernels"] or offered["compile"]))
+        # The capability that each known language needs.
+        self._languages = {language: name for name in offered if (language := language_of(name))}
+        has_kernels = any(offered[name] for name in ("kernels", *self._languages.values()))
+        doubt = graph_doubt(plugin, index, has_kernels)
         granted = negotiate(driver.hook_names(), claims, info.verified, doubt) if doubt else offered
         self.capabilities = MappingProxyType(granted)
         self._has_unverified_graphs = not info.verified and offered["graph"].is_native
@@ -185,17 +187,22 @@ class Device(DeviceCalls):
         folder for those in quotes. `defines` maps macros to their values, or to None. Messages call the
         source `filename`. Host code is left out. Faults in the rest raise `CompileError`.
 
-        `language` may also be `"ascend_c"` or `"bang_c"`, on a device that has `compile_<language>`. Any
-        other raises `ArgumentError`. The module stays loaded while it, a kernel of it or their work lives.
+        `language` names another language, such as `"ascend_c"`, on a device that has `compile_<language>`.
+        A name that is not among its capabilities raises `ArgumentError`. The module stays loaded while it, a
+        kernel of it or their work lives.
         """
-        if language not in _LANGUAGES:
-            raise ArgumentError(f"unknown language {language!r}; use one of {', '.join(_LANGUAGES)}")
-        self._context.need("compile" if language == "cuda" else f"compile_{language}")
+        if not isinstance(language, str) or language not in self._languages:
+            usable = [each for each, name in self._languages.items() if self.capabilities[name]]
+            raise ArgumentError(
+                f"unknown language {language!r}; {self} compiles {', '.join(usable) or 'none'}"
+            )
+        self._context.need(self._languages[language])
         text, name = read_source(source, filename)
         if (flags := compiler_flags(options, include_dirs, defines)) and language == "cuda":
             self._context.need("compile_options")
         again = Compilation(self.compile, text, options=flags, filename=name, language=language)
-        return self._module(name, again, "module_compile", text, name, self._context.can_load_code(0), flags)
+        may_load = self._context.can_load_code(0)
+        return self._module(name, again, "module_compile", text, name, may_load, flags, language)
 
     def load(self, image: bytes | str | os.PathLike[str]) -> Module:
         """Return a module of compiled code. `image` is its bytes, its text (PTX) or a `Path`.

@@ -32,6 +32,7 @@ _COMMENT_OR_STRING = re.compile(r'//[^\n]*|/\*.*?\*/|"(?:\\.|[^"\\\n])*"|\'(?:\\
 
 
 def cache_dir() -> Path:
+    """Return the cache's folder, which may not exist yet."""
     return Path(_folder())
 
 
@@ -107,7 +108,7 @@ def read_entry(key: Sequence[str]) -> list[bytes] | None:
 
 def write_entry(key: Sequence[str], outputs: Sequence[bytes], is_precious: bool = False) -> None:
     """Store the outputs, or raise `OSError`. When the cache is full, precious entries go last."""
-    path = Path(_folder(), _entry_name(key))
+    path = cache_dir() / _entry_name(key)
     body = b"".join([b" ".join(b"%d" % len(output) for output in outputs), b"\n", *outputs])
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     if not _is_private(os.stat(path.parent)):

@@ -87,6 +87,7 @@ _REPLAY = ("graph_instantiate", "graph_launch", "graph_destroy", "graph_exec_des
 _CAPTURE = ("capture_begin", "capture_end", *_REPLAY)
 _BUILD = ("graph_build", *_REPLAY)
 _KERNELS = ("kernel_lookup", "launch", "module_unload")
+_COMPILE = ("module_compile", *_KERNELS)
 
 FEATURES = {
     "pinned_memory": Feature("host memory that copies use asynchronously", (("host_alloc", "host_free"),)),
@@ -105,7 +106,7 @@ FEATURES = {
     ),
     "ranges": Feature("labels in the vendor's profiler", (("range_push", "range_pop"),)),
     "kernels": Feature("loading and launching compiled kernels", (("module_load", *_KERNELS),)),
-    "compile": Feature("compiling CUDA C", (("module_compile", *_KERNELS),)),
+    "compile": Feature("compiling CUDA C", (_COMPILE,)),
     "compile_ascend_c": Feature("compiling Ascend C"),
     "compile_bang_c": Feature("compiling BANG C"),
     "compile_options": Feature("options, include folders and definitions", needs=("compile",)),
@@ -153,9 +154,18 @@ FEATURES = {
 }
 
 
+def language_of(capability: str) -> str | None:
+    """Return the language that `compile` or `compile_<language>` stands for, or None for another name."""
+    if capability == "compile":
+        return "cuda"
+    named = re.fullmatch(r"compile_([a-z][a-z0-9_]*)", capability)
+    return named[1] if named and named[1] not in ("cuda", "options") else None
+
+
 def is_plugins_own(name: str) -> bool:
-    """Whether a capability's name has the form `acme.tensor_cores`, which none of the core's ever will."""
-    return re.fullmatch(r"[a-z0-9_-]+(\.[a-z0-9_]+)+", name) is not None
+    """Say whether a plugin may add this capability: a language, or a name such as `acme.tensor_cores`."""
+    is_dotted = re.fullmatch(r"[a-z0-9_-]+(\.[a-z0-9_]+)+", name)
+    return name not in FEATURES and bool(is_dotted or language_of(name))
 
 
 def negotiate(
@@ -169,8 +179,11 @@ def negotiate(
     if unknown := sorted(claims.keys() - FEATURES.keys() - own.keys()):
         raise PluginError(
             f"unknown capabilities {unknown}; the core's are {sorted(FEATURES)}, and a plugin's own are "
-            "named like 'acme.tensor_cores'"
+            "named like 'acme.tensor_cores' or 'compile_opencl_c'"
         )
+    for name, claim in claims.items():
+        if claim and language_of(name):
+            _check_hooks(name, [hook for hook in _COMPILE if hook not in hooks])
     settled: dict[str, Capability] = {}
     for name, feature in FEATURES.items():
         capability = _settle(name, feature, hooks, claims.get(name))
@@ -193,11 +206,15 @@ def _settle(name: str, feature: Feature, hooks: Collection[str], claim: Capabili
         reason = f"the plugin has no {missing[0]} hook" if missing else "the plugin does not offer it"
     elif not claim:
         reason = claim.reason
-    elif missing:
-        raise PluginError(f"capability {name!r} is claimed, but these hooks are missing: {missing}")
     else:
+        _check_hooks(name, missing)
         return replace(claim, reason=claim.reason or feature.summary)
     return _without_backend(feature, reason)
+
+
+def _check_hooks(name: str, missing: list[str]) -> None:
+    if missing:
+        raise PluginError(f"capability {name!r} is claimed, but these hooks are missing: {missing}")
 
 
 def _without_backend(feature: Feature, reason: str) -> Capability:

@@ -106,12 +106,7 @@ def check_core_version(claim: Claim) -> None:
 
 def _is_met(text: str) -> bool:
     core = _core_version()
-    if not core:
-        return True
-    # Most plugins give only a lower bound that the core begins with, and `packaging` is slow to import.
-    if (bound := re.fullmatch(rf"{_CORE}>=([\d.]+)", text)) and re.fullmatch(
-        rf"{re.escape(bound[1])}(\.\d+)*", core
-    ):
+    if not core or _is_plainly_met(text, core):
         return True
     from packaging.requirements import Requirement
 
@@ -122,9 +117,20 @@ def _is_met(text: str) -> bool:
     return requirement.specifier.contains(core, prereleases=True)
 
 
+def _is_plainly_met(requirement: str, core: str) -> bool:
+    """Accept the usual `~=0.3` or `>=0.2` without `packaging`, which is slow to import."""
+    wanted = re.fullmatch(rf"{_CORE}[~>]=(\d+)\.(\d+)(\.dev0)?", requirement)
+    found = re.fullmatch(r"(\d+)\.(\d+)(?:\.\d+)*(.*)", core)
+    if not wanted or not found or wanted[1] != found[1]:
+        return False
+    if wanted[2] == found[2]:
+        return bool(wanted[3]) or not found[3]  # A pre-release comes before its release.
+    return int(found[2]) > int(wanted[2])
+
+
 @cache
 def _core_version() -> str:
-    """Empty if the core runs from a folder that was never installed."""
+    """Return the installed core's version, or "" if it runs from a folder that was never installed."""
     return next((claim.version for claim in claims().get("cpu", ()) if claim.distribution == _CORE), "")
 
 

@@ -29,7 +29,7 @@ from infinirt_core.plugin.records import (
 )
 
 PROJECT = "infinirt"
-INTERFACE_VERSION = (1, 3)
+INTERFACE_VERSION = (1, 4)
 
 hookimpl = pluggy.HookimplMarker(PROJECT)
 hookspec = pluggy.HookspecMarker(PROJECT)(firstresult=True)
@@ -211,15 +211,21 @@ class KernelHooks:
 
     @hookspec
     def module_compile(
-        self, device: object, source: str, filename: str, may_load: bool, options: Sequence[str]
+        self,
+        device: object,
+        source: str,
+        filename: str,
+        may_load: bool,
+        options: Sequence[str],
+        language: str,
     ) -> LoadedModule:
-        """Compile and load CUDA C. Messages in a `CompileError` refer to `filename`.
+        """Compile and load source code. Messages in a `CompileError` refer to `filename`.
 
         `may_load` is false while a host function is pending. A driver that loads code only on an idle device
         must then put that off, since the function may be waiting for the calling thread.
 
-        `options` are flags, `-I` and `-D` among them. Only a plugin that claims `compile_options` gets any.
-        One that claims `compile_ascend_c` or `compile_bang_c` gets source in that language, and any options.
+        `language` is `"cuda"`, or one that the plugin has claimed as `compile_<language>`. `options` are
+        flags, `-I` and `-D` among them. With CUDA C, only a plugin that claims `compile_options` gets any.
         """
 
     @hookspec

@@ -93,3 +93,52 @@ def test_the_default_device_goes_by_rank_and_not_by_name(install, tmp_path):
     assert run_script(script, path=[tmp_path]).startswith("True x_older y_card cpu ")
     install("z_verified", probing("verified=True, is_accelerator=True"))
     assert run_script(script, path=[tmp_path]).startswith("True z_verified x_older y_card cpu ")
+
+
+LANGUAGES = """
+from infinirt_core.plugin import Capability, unsupported
+@hookimpl
+def capabilities():
+    return {
+        "compile": unsupported("toy has no CUDA C"),
+        "compile_toy_c": Capability(),
+        "compile_toy_asm": Capability(),
+        "compile_toy_ir": unsupported("this SDK has no toy-opt"),
+    }
+"""
+COMPILER = """
+@hookimpl
+def module_compile(source, options, language):
+    return LoadedModule(1, " ".join([language, *options, source]).encode())
+"""
+
+
+def test_a_plugin_adds_languages(install, tmp_path):
+    install("toy", KERNELS + LANGUAGES + COMPILER)
+    script = """
+    import pickle, pytest
+    device = rt.device(require="compile_toy_c")
+    assert rt.devices(require="compile_toy_asm") == [device] == [rt.device("toy")]
+    module = device.compile("add", language="toy_c", defines={"N": 4})
+    assert module.image == pickle.loads(pickle.dumps(module)).image == b"toy_c -DN=4 add"
+    assert device.compile("mul", language="toy_asm").image == b"toy_asm mul"
+    device.stream().launch(module.kernel("add", "int32"), 2, 3, 7)
+    for language, reason in {"cuda": "no CUDA C", "toy_ir": "no toy-opt", "bang_c": "not offer"}.items():
+        with pytest.raises(rt.UnsupportedError, match=reason):
+            device.compile("add", language=language)
+    for language in ("fortran", "options", "", None, ["toy_c"]):
+        with pytest.raises(rt.ArgumentError, match="unknown language .*; toy:0 compiles toy_c, toy_asm"):
+            device.compile("add", language=language)
+    with pytest.raises(rt.ArgumentError, match="cpu:0 compiles cuda"):
+        rt.device("cpu").compile("add", language="toy_c")
+    """
+    printed = run_script(script, path=[tmp_path], env={"CUDA_VISIBLE_DEVICES": ""})
+    assert printed.splitlines()[-1] == "(2, 1, 1) (3, 1, 1)"
+
+
+def test_a_language_needs_the_hooks_that_compile_it(install, tmp_path):
+    install("toy", KERNELS + LANGUAGES)
+    script = (
+        "import pytest\nwith pytest.raises(rt.PluginError, match='toy_c.*module_compile'): rt.device('toy')"
+    )
+    run_script(script, path=[tmp_path])

@@ -7,7 +7,7 @@ import struct
 from contextlib import suppress
 
 from infinirt_ascend.acl import Acl
-from infinirt_core.backends.rtc.portable import VendorCompiler, compiler_beside
+from infinirt_core.backends.rtc import VendorCompiler, compiler_beside
 from infinirt_core.plugin.errors import Error
 
 _RENAMED = {

@@ -14,7 +14,7 @@ from infinirt_ascend.acl import Acl, load_acl
 from infinirt_ascend.compiler import find_compiler, load_compiled
 from infinirt_ascend.events import Events, SingleUseEvents
 from infinirt_ascend.kernels import ARRAY_LAUNCH, PACKED_LAUNCH, Kernels
-from infinirt_core.backends.rtc.portable import VendorCompiler, source_of
+from infinirt_core.backends.rtc import VendorCompiler, source_of
 from infinirt_core.plugin import (
     Activation,
     Capability,
@@ -93,7 +93,7 @@ class Npu:
 
 
 class Ascend:
-    interface_version = (1, 1)
+    interface_version = (1, 4)
 
     @hookimpl
     def probe(self) -> Sequence[DeviceInfo]:

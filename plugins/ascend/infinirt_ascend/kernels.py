@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from infinirt_ascend.acl import Acl
-from infinirt_core.backends.cudalike.params import param_of_size
+from infinirt_core.backends.cudalike import param_of_size
 from infinirt_core.plugin import SLOT_BYTES, KernelInfo, ParamInfo
 from infinirt_core.plugin.errors import Error
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import cached_property
 
 from infinirt_cambricon.cnrt import Cnrt, load_cnrt
-from infinirt_core.backends.rtc.portable import VendorCompiler, compiler_beside, source_of
+from infinirt_core.backends.rtc import VendorCompiler, compiler_beside, source_of
 from infinirt_core.plugin import (
     Activation,
     Capability,
@@ -73,7 +73,7 @@ class Mlu:
 
 
 class Cambricon:
-    interface_version = (1, 1)
+    interface_version = (1, 4)
 
     @hookimpl
     def probe(self) -> Sequence[DeviceInfo]:

@@ -4,10 +4,7 @@ from __future__ import annotations
 
 from functools import lru_cache
 
-from infinirt_core.backends.ptx.access import Analysis, global_accesses
-from infinirt_core.backends.ptx.facts import analyse
-from infinirt_core.backends.ptx.syntax import LABEL, WAIT, Statement
-from infinirt_core.backends.ptx.unit import read_ptx
+from infinirt_core.backends.ptx import LABEL, WAIT, Analysis, Statement, analyse, global_accesses, read_ptx
 from infinirt_core.plugin.errors import Error, UnsupportedError
 
 

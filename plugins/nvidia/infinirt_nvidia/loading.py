@@ -8,8 +8,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeVar
 
-from infinirt_core.backends.rtc.compiler import Compiler
-from infinirt_core.backends.rtc.nvrtc import find_nvrtc
+from infinirt_core.backends.rtc import Compiler, find_nvrtc
 from infinirt_core.plugin.errors import CompileError
 from infinirt_nvidia import abi
 from infinirt_nvidia.driver import Cuda, Gpu

@@ -11,9 +11,8 @@ from functools import cache, partial
 from pathlib import Path
 
 from infinirt_core.backends import ptx
-from infinirt_core.backends.cudalike.params import asked_params
-from infinirt_core.backends.ptx.program import Program
-from infinirt_core.backends.ptx.unit import Unit
+from infinirt_core.backends.cudalike import asked_params
+from infinirt_core.backends.ptx import Program, Unit
 from infinirt_core.plugin import KernelInfo, KernelVariant, Wait
 from infinirt_core.plugin.cache import cached_outputs, digest_of_files
 from infinirt_core.plugin.errors import ArgumentError, CompileError, DeviceError, UnsupportedError

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Collection
 
-from infinirt_core.backends.ptx.syntax import WAIT, Function, Module, Statement, Variable
+from infinirt_core.backends.ptx import WAIT, Function, Module, Statement, Variable
 
 
 def print_module(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
-from infinirt_core.backends.ptx.syntax import Function, Module, Statement, Variable
+from infinirt_core.backends.ptx import Function, Module, Statement, Variable
 from infinirt_core.plugin.errors import UnsupportedError
 from infinirt_nvidia.printing import print_body, print_module, with_modifiers, without_marks
 

@@ -5,9 +5,8 @@ from __future__ import annotations
 import re
 from functools import cache
 
-from infinirt_core.backends.ptx.program import Program
-from infinirt_core.backends.ptx.unit import Unit, compile_unit, read_ptx
-from infinirt_core.backends.rtc.compiler import Source
+from infinirt_core.backends.ptx import Program, Unit, compile_unit, read_ptx
+from infinirt_core.backends.rtc import Source
 from infinirt_core.plugin.cache import cached_outputs
 from infinirt_core.plugin.errors import CompileError
 from infinirt_nvidia import kernels

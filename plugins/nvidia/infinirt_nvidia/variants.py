@@ -6,9 +6,7 @@ import re
 from dataclasses import replace
 from typing import NamedTuple
 
-from infinirt_core.backends.ptx.facts import analyse
-from infinirt_core.backends.ptx.syntax import DIRECTIVE, Address, Function, Statement
-from infinirt_core.backends.ptx.unit import Unit
+from infinirt_core.backends.ptx import DIRECTIVE, Address, Function, Statement, Unit, analyse
 from infinirt_core.plugin import SLOT_BYTES, Wait
 from infinirt_core.plugin.errors import UnsupportedError
 from infinirt_nvidia.early_reads import before_wait, early_params, is_constant_load, is_wait

@@ -6,4 +6,4 @@ from infinirt_nvidia.hooks.libraries import *  # noqa: F403
 from infinirt_nvidia.hooks.memory import *  # noqa: F403
 from infinirt_nvidia.hooks.modules import *  # noqa: F403
 
-interface_version = (1, 3)
+interface_version = (1, 4)

@@ -5,9 +5,8 @@ from __future__ import annotations
 import struct
 from collections.abc import Sequence
 
-from infinirt_core.backends.ptx.program import Program
-from infinirt_core.backends.ptx.unit import read_ptx, unit_in
-from infinirt_core.backends.rtc.compiler import Source
+from infinirt_core.backends.ptx import Program, read_ptx, unit_in
+from infinirt_core.backends.rtc import Source
 from infinirt_core.plugin import KernelInfo, KernelVariant, LoadedModule, Wait, hookimpl
 from infinirt_core.plugin.errors import CompileError, UnsupportedError
 from infinirt_core.plugin.library import is_whole_elf

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from infinirt_core.backends.ptx.program import Program
-from infinirt_core.backends.rtc.compiler import Source
+from infinirt_core.backends.ptx import Program
+from infinirt_core.backends.rtc import Source
 from infinirt_core.plugin import ALIGNMENT
 from infinirt_nvidia import abi
 from infinirt_nvidia.driver import Gpu, load_driver

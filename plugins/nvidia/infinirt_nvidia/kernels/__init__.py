@@ -10,8 +10,7 @@ _OLDEST_TARGET = 75
 
 def generate(source: Path) -> str:
     """The text of the .ptx beside a .cu file."""
-    from infinirt_core.backends.rtc.compiler import Source
-    from infinirt_core.backends.rtc.nvrtc import find_nvrtc
+    from infinirt_core.backends.rtc import Source, find_nvrtc
 
     outputs = find_nvrtc().for_ptx(_OLDEST_TARGET).compile(Source(source.read_text(), source.name)).outputs
     built = outputs["PTX"].rstrip(b"\0").decode()
