@@ -45,12 +45,19 @@ check_commands() {
     bare infinirt demo > /dev/null
 }
 
-# PyTorch may take gigabytes to install, so the checkout's environment lends it, from the end of the path.
-check_readme() {
+# run_page PAGE: run its Python blocks in order, and see that they used the installed core.
+run_page() {
+    awk '/^```/ { is_python = $0 == "```python"; next } is_python' "$root/$1" > page.py
+    echo 'import sys; assert rt.__file__.startswith(sys.prefix)' >> page.py
+    bare python page.py
+}
+
+check_pages() {
+    run_page README.md
+    run_page docs/getting-started.md
+    # PyTorch may take gigabytes to install, so the checkout's environment lends it, from the end of the path.
     site_packages "$own_python" > "$(site_packages env/bin/python)/lent.pth"
-    awk '/^```/ { is_python = $0 == "```python"; next } is_python' "$root/README.md" > readme.py
-    echo 'import infinirt_core, sys; assert rt is infinirt_core and rt.__file__.startswith(sys.prefix)' >> readme.py
-    bare python readme.py
+    run_page docs/pytorch.md
 }
 
 # check_wheels FOLDER
@@ -65,7 +72,7 @@ check_wheels() {
     new_environment "$own_python" wheels
     bare "${install[@]}" --no-index --find-links "$1" infinirt-core $(printf 'infinirt-%s ' $plugins)
     check_commands
-    check_readme
+    check_pages
 }
 
 case ${1:-} in
@@ -84,7 +91,7 @@ git)
     new_environment "$own_python" "the git URL"
     "${install[@]}" "${urls[@]}"
     check_commands
-    check_readme
+    check_pages
     ;;
 sdists)
     pythons=$(
