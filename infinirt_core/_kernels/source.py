@@ -1,4 +1,4 @@
-"""What `Device.compile` is given, checked and put in the form that plugins take."""
+"""Checks the arguments of `Device.compile`, and puts them in the form that plugins take."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class Compilation(partial[Any]):
     """A call of `Device.compile`, with the text and the flags, that can be made again."""
 
     def may_read_files(self) -> bool:
-        """Whether its result may depend on other headers than the toolchain's."""
+        """Say whether the compiled code may depend on headers other than the toolchain's."""
         from infinirt_core.plugin.cache import includes_own_files
 
         flags = self.keywords["options"]
@@ -27,7 +27,7 @@ class Compilation(partial[Any]):
 
 
 def read_source(source: object, filename: str | None) -> tuple[str, str]:
-    """The text, and the name that the compiler knows it by."""
+    """Return the source's text, and the file name that the compiler's messages use."""
     name = "kernel.cu"
     if isinstance(source, os.PathLike):
         name = os.path.abspath(source)

@@ -45,7 +45,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _device_names(name: str) -> list[str]:
-    """Each device of a backend. Any other name is left to the child, which says what is wrong with it."""
+    """List a backend's devices. Pass any other name on to the child process, which reports the error."""
     count = len(plugins_named([name])[0].devices) if name in plugin_names() else 0
     return [f"{name}:{index}" for index in range(count)] or [name]
 
@@ -58,7 +58,7 @@ def _check(device: str, options: argparse.Namespace) -> bool:
 
 
 def _run_child(graphs: str, device: str, options: argparse.Namespace) -> bool:
-    """A child process, because a vendor's library may crash, or hang where nothing can interrupt it."""
+    """Run the tests in a child process, since a vendor's library may crash, or hang beyond interruption."""
     command = [sys.executable, "-m", "infinirt_core.conformance", graphs, device, str(options.kernels or "")]
     with subprocess.Popen(command) as child:
         try:

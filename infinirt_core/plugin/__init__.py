@@ -1,4 +1,7 @@
-"""What a plugin imports. `library`, `cache`, `arrays` and `callbacks` are beside it."""
+"""The plugin interface: `hookimpl`, and the records that hooks take and return.
+
+The modules `errors`, `library`, `cache`, `arrays`, `callbacks` and `patching` are part of it too.
+"""
 
 from infinirt_core.plugin.capabilities import Capability, Level, unsupported
 from infinirt_core.plugin.hookspecs import INTERFACE_VERSION, hookimpl

@@ -20,9 +20,9 @@ Memory: TypeAlias = tuple[int, int]
 
 
 class ArrayInfo(NamedTuple):
-    """A strided array. `strides` count elements, and `dtype` is NumPy's name for them, if it has one.
+    """A strided array. `strides` count elements, and `dtype` is NumPy's name for the element type, if any.
 
-    `kind` stands for all else that a function could tell of it, such as its device.
+    `kind` identifies everything else that a function could observe of the array, such as its device.
     """
 
     address: int
@@ -35,17 +35,20 @@ class ArrayInfo(NamedTuple):
 
 @dataclass(frozen=True)
 class Following:
-    """How a library's objects are followed in a graphed call.
+    """The rules by which guards treat a library's objects.
 
-    Instances of `values` never change, and are equal if `==` says so. Arrays of the `weights` types are used
-    in place, even as arguments. An array's `layout` attributes follow from its memory and its `guarded` ones,
-    which run no Python code within the block that `unhooked` gives. `setters` has the native methods that set
-    such an attribute, with its name. An array in an instance of `owners` gets no weak reference. Uses of the
-    `reported` attributes go to `Run.watch_attributes`. Instances of `stateful` are never copied as arguments.
-
-    `getters` has the native functions that read or write a setting, each with the one that tells it. Those in
-    `impure` read or change other state that their arguments do not show. The Python functions in `unwatched`,
-    each a module and a name, are its own machinery, whose caches change no result.
+    - `values`: immutable types, which guards compare with `==`.
+    - `weights`: array types that are used in place, even as arguments, and never copied to a static input.
+    - `layout`: array attributes that depend only on the array's memory and its `guarded` attributes.
+    - `guarded`: array attributes that guards read. Inside the block that `unhooked()` returns, reading one
+      runs no Python code.
+    - `setters`: the native methods that set a guarded attribute, each with that attribute's name.
+    - `owners`: types whose instances hold arrays that must not be weakly referenced.
+    - `getters`: the native functions that read or write a setting, each with the function that reads it.
+    - `impure`: the native functions that read or change any other state beyond their arguments.
+    - `unwatched`: the module and name of each internal Python function whose caches change no result.
+    - `reported`: array attributes whose uses go to `Run.watch_attributes`.
+    - `stateful`: types whose instances are never copied as arguments.
     """
 
     values: tuple[type, ...] = ()
@@ -63,7 +66,7 @@ class Following:
 
 
 class Backend(Protocol):
-    """A device as the core has opened it. `device` is the public `Device`."""
+    """The core's side of an open device. `device` is the public `Device`."""
 
     device: Any
     dlpack_type: int | None
@@ -71,34 +74,34 @@ class Backend(Protocol):
     has_host_access: bool
 
     def has_hook(self, name: str) -> bool:
-        """Whether the device's plugin has a hook."""
+        """Say whether the device's plugin has a hook."""
 
     def call(self, hook: str, *arguments: object) -> Any:
-        """Call one of that plugin's hooks."""
+        """Call a hook of the device's plugin."""
 
     def begin_capture(self, stream: int) -> None:
         """Begin the backend's own capture on a stream."""
 
     def discard_capture(self, stream: int) -> None:
-        """End that capture, and drop its graph."""
+        """End the backend's capture on a stream, and drop its graph."""
 
     def wait_until_idle(self) -> None:
-        """Wait for the work on every stream of the core's, and raise none of its failures."""
+        """Wait for the work on all the core's streams, without raising its errors."""
 
     def keep_until_idle(self, value: object) -> object:
         """Return a holder that keeps `value` alive until it is dropped and the device is idle."""
 
     def collect(self) -> None:
-        """If the device is idle, let go of what dropped holders have kept."""
+        """Release the values of dropped holders, if the device is idle."""
 
     def release_graphs(self) -> bool:
         """Drop the graphs of every function that is not frozen, and say whether there were any."""
 
 
 class CaptureSite(Protocol):
-    """One of the core's captures. `stream` is the handle of its first stream.
+    """A capture that the core has begun. `stream` is the handle of its first stream.
 
-    `pool` is the `GraphPool` whose graphs may share their temporaries with it, or None.
+    `pool` is the `GraphPool` whose graphs may share their temporaries with this one, or None.
     """
 
     backend: Backend
@@ -108,16 +111,17 @@ class CaptureSite(Protocol):
     is_relaxed: bool
 
     def refuse(self, reason: str) -> NoReturn:
-        """Stop the library from doing what no replay would repeat."""
+        """Raise, to stop the library from doing something that a replay would not repeat."""
 
 
 @dataclass(slots=True)
 class OperationSpan:
-    """One operation's native nodes: those after `before`, up to `last`, as `capture_tail` gives them.
+    """The native nodes of one operation: those after `before`, up to `last`, as `capture_tail` gives them.
 
-    `ranges` has the address, size, mode and dtype of all the memory that it touches, unless `opaque` says why
-    that is not known. `source` is a file and a line. If it is one kernel that waits by itself for the one
-    before it, `early_reads` has the memory that it reads first.
+    - `source`: the file and line of the call.
+    - `ranges`: the address, size, mode and dtype of each range of memory that the operation touches.
+    - `opaque`: the reason why those ranges are not known, or "".
+    - `early_reads`: for one kernel that waits by itself for its predecessor, the memory that it reads first.
     """
 
     before: int
@@ -131,19 +135,22 @@ class OperationSpan:
 
 
 class CompilerExtension(Protocol):
-    """A device plugin's kernels for `torch.compile(backend="infinirt")`.
+    """A backend's kernels for `torch.compile(backend="infinirt")`.
 
-    `operations` are the PyTorch operations that launch one. They use the current stream, and no memory but
-    their tensors'.
+    `operations` are the PyTorch operations that launch those kernels. Each uses the current stream, and
+    touches only its own tensors.
     """
 
     operations: Collection[Any]
 
     def compiling(self, module: Any, options: Mapping[str, Any]) -> AbstractContextManager[Mapping[str, Any]]:
-        """Give the block in which Inductor compiles a graph, and options to add. It may change the graph."""
+        """Return the block in which Inductor compiles the graph `module`, which this may rewrite.
+
+        The block yields the options to add to `options`.
+        """
 
     def early_reads(self, arguments: Sequence[Any]) -> Sequence[Any] | None:
-        """Give the tensors that one of `operations` reads before it waits, or None if it may not wait."""
+        """List the tensors that one of `operations` reads before it waits, or None if it might not wait."""
 
     def waits_at_entry(self, ptx: str) -> bool:
         """Say whether one of Inductor's kernels waits before it touches memory, on every path."""
@@ -153,13 +160,17 @@ class CompilerExtension(Protocol):
 class LibraryWork:
     """A library's work in a finished capture.
 
-    `workspaces` are touched by the kernels that get an address in them, though never by those whose names
-    satisfy `is_own_kernel`. One that satisfies `is_elementwise` touches only the ranges that it is given.
-
-    `blocks` has the size of each block that the graph holds, by its address, and `kept` must outlive the
-    graph's work. `before_replay` gets the stream's handle. Graphs that `draw` from generators take turns,
-    and so do those that have one of the objects in `shared`. It has added `breaks` eager segments. The core
-    sets `is_whole` if those and the spans account for every node.
+    - `spans`: the library's operations.
+    - `workspaces`: scratch memory. A kernel touches one if it is given an address in it.
+    - `is_own_kernel(name)`: true for a kernel that never touches a workspace.
+    - `is_elementwise(name)`: true for a kernel that touches only the ranges that it is given.
+    - `blocks`: the size of each block of memory that the graph holds, by its address.
+    - `kept`: an object that must outlive the graph's work.
+    - `before_replay`: a function to call with the stream's handle before each replay.
+    - `draws`: the graph draws random numbers. No two such graphs replay at the same time.
+    - `shared`: objects that the graph needs to itself. No two graphs that share one replay at the same time.
+    - `breaks`: the number of eager segments that the library has added.
+    - `is_whole`: set by the core if those segments and the spans account for every node.
     """
 
     spans: Sequence[OperationSpan] = ()
@@ -176,42 +187,42 @@ class LibraryWork:
 
 
 class Watcher(Protocol):
-    """A library's part in one capture. It refuses the library's work that no replay would repeat."""
+    """A library's part in one capture. It refuses the library's work that a replay would not repeat."""
 
     def begin(self, site: CaptureSite) -> None:
         """Begin to watch the capturing thread."""
 
     def begin_native(self) -> int:
-        """The library may now queue work. If it begins the backend's capture, give that stream, or else 0."""
+        """Prepare to queue work. Return the stream if the library has begun the backend's capture, or 0."""
 
     def end_native(self, has_succeeded: bool) -> LibraryWork | None:
-        """The backend's capture is over. Describe the library's work in it."""
+        """Describe the library's work in the backend's capture, which has just ended."""
 
     def end(self) -> None:
-        """Stop watching. It may be called again, or from another thread."""
+        """Stop watching. This may be called twice, or from another thread."""
 
 
 class StreamTracer(Protocol):
-    """Checks which streams extensions use in a plain call. It must be told the call's own beforehand."""
+    """Checks that extensions queue their work on the call's stream during a warm-up."""
 
     def stand_in_for(self, stream: int) -> int:
-        """Give the stream to make current for the call, in the place of the caller's."""
+        """Return the stream to make current in place of the caller's `stream`. Call this before the run."""
 
     def order(self) -> None:
-        """Make those two wait for each other, as is needed before and after each operation."""
+        """Make those two streams wait for each other. Call this before and after each operation."""
 
 
 class Observer(Protocol):
-    """What follows a run's Python code, and makes its guard. A function's first call shows it nothing."""
+    """Watches a run's Python code, and builds its guards. It sees nothing of a function's first call."""
 
     def reference(self, value: object) -> Callable[[], Any] | None:
-        """Have the guard need this very object, and give a weak reference. None if it is not known."""
+        """Guard on an object's identity. Return a weak reference, or None if the call has not reached it."""
 
     def guard(self, value: object, name: str) -> None:
-        """Count an attribute of an object that the call has reached as read, with the containers in it."""
+        """Guard on an attribute of an object that the call has reached, and on the containers in it."""
 
     def keys_read(self, table: dict[Any, Any]) -> Collection[object]:
-        """Those that the call has read or written of a dict from before it."""
+        """List the keys that the call has read or written, of a dict that existed before the call."""
 
 
 Condition: TypeAlias = Callable[[Sequence[Any]], str]
@@ -220,24 +231,28 @@ Condition: TypeAlias = Callable[[Sequence[Any]], str]
 
 @dataclass
 class Run:
-    """One run of a graphed function, which `call` makes. `inputs` are the arrays that it gets.
+    """One warm-up or capture of a graphed function. `call()` runs the function.
 
-    `state` has the other arrays that it has reached, and grows while it runs. `path_of` says how it reached
-    an object, and `refer_to` gives what acts as a weak reference to one of those arrays.
-    `capture(stream, watchers)` gives the `with` block in which to capture it, which yields the `Graph`.
-
-    Collectives are captured only in a run that `is_ahead` of any call, as `prepare`'s are on every rank. If
-    `room` is not zero, the pool's graphs were dropped, and a capture starts a new one with so many bytes. The
-    graph of one that `is_padded` also serves shorter calls. After `watch_natives(callback)`, that gets each
-    extension's function that Python calls, with its arguments, or None with the parts of an array's subscript
-    that are not arrays. A bare `object` stands for arguments that are not known. It may raise `Uncapturable`.
-
-    The function gets `arguments`, which in a capture are other views of the inputs, and `arrays_in` lists the
-    arrays of its result. After `watch_attributes(callback)`, that gets an array, the name of a reported
-    attribute that is about to be used, and whether it is written. It returns true if the library follows that
-    use. `graph_part(function, reuse_outputs)` makes a `Graphed` with this function's pool, which counts in
-    its `stats`. A second warm-up has the first one's `earlier_answers`, and must give those for a capture to
-    follow. In a capture, `has_other_callers` tells that another thread has lately called the function.
+    - `inputs`: the arrays among the arguments.
+    - `arguments`: the arrays that the function gets, which in a capture are other views of the inputs.
+    - `state`: the other arrays that the call has reached. The list grows while the call runs.
+    - `path_of(value)`: says how the call reached an object.
+    - `refer_to(array)`: returns the equivalent of a weak reference to an array of the state.
+    - `arrays_in(result)`: lists the arrays in the function's result.
+    - `capture(stream, watchers)`: returns the `with` block to capture the call in, which yields the `Graph`.
+    - `is_ahead`: the run comes before any real call, as in `prepare`. Only then may collectives be captured,
+      since every rank captures together.
+    - `is_padded`: the graph is a bucket's, and also serves shorter calls.
+    - `room`: if not zero, the pool's graphs were dropped, and the capture starts a new pool of this many
+      bytes.
+    - `watch_natives(callback)`: reports each extension function that Python calls, with its arguments. For an
+      array's subscript it reports None, with the parts that are not arrays. A bare `object` stands for
+      unknown arguments. The callback may raise `Uncapturable`.
+    - `watch_attributes(callback)`: reports an array, the name of a `reported` attribute that is about to be
+      used, and whether that is a write. The callback returns true if the library handles that use.
+    - `graph_part(function, reuse_outputs)`: makes a `Graphed` that shares this function's pool and `stats`.
+    - `earlier_answers`: in a second warm-up, the first one's `answers`. A capture follows only if they recur.
+    - `has_other_callers`: in a capture, another thread has recently called the function.
     """
 
     call: Callable[[], Any]
@@ -263,10 +278,12 @@ class Run:
 
 @dataclass
 class EagerCall:
-    """A call of a `function` that `rt.eager` has marked. `call(arrays)` makes it, with these or others.
+    """A call of a `function` that is marked with `rt.eager`.
 
-    That returns a list of the result's arrays, and a value that stands for all else. `state` has what gives
-    each array that is state, or lies in an argument, at a replay. `obstacle` says why none could make it.
+    - `call(arrays)`: makes the call, with `arrays` or with others in their place. It returns a list of the
+      result's arrays, and a value that stands for the rest of the result.
+    - `state`: for each array that is state or lies in an argument, a function that returns it at a replay.
+    - `obstacle`: the reason why a replay could not make this call, or "".
     """
 
     function: object
@@ -278,11 +295,14 @@ class EagerCall:
 
 
 class Deferred:
-    """Stands for a Python value in a capture. `Captured.finish_results` gives each replay's own."""
+    """A placeholder for a Python value in a capture. `Captured.finish_results` fills it in at each replay."""
 
 
 class Answer(NamedTuple):
-    """What a graph break gave. `what` names it, and `text` shows its `value`, which may be a yes or a no."""
+    """The `value` that a call read at a graph break.
+
+    `what` names the break, and `text` shows the value. `is_truth` says that the value is a yes or a no.
+    """
 
     what: str
     value: object
@@ -290,15 +310,15 @@ class Answer(NamedTuple):
     is_truth: bool
 
     def compared_with(self, earlier: Answer) -> str:
-        """Say why a call whose break gives this one after another is not replayed."""
+        """Explain that the call is not replayed, because this value differs from the `earlier` one."""
         return f"{self.what}, and gave {self.text}, and {earlier.text} before; {KEEP_ON_DEVICE}"
 
 
 class Divergence(NamedTuple):
-    """A replay has stopped at a graph break, for a `reason`. Its `cause` is that text without the values.
+    """A replay that stopped at a graph break. `reason` says why, and `cause` is that text without the values.
 
-    With no `finish`, nothing is left of the replay. Otherwise its writes stand, and `finish(call)` makes the
-    plain call, but for the work that is done.
+    If `finish` is None, the replay left no effects. Otherwise its writes stand, and `finish(call)` runs the
+    call eagerly, skipping the work that is already done.
     """
 
     cause: str
@@ -308,12 +328,18 @@ class Divergence(NamedTuple):
 
 @dataclass
 class WarmUp:
-    """What a plain call has shown. `obstacle` says why it cannot be captured, if it cannot.
+    """What the library learned from running a call eagerly.
 
-    `written` has the address of each block of memory that it wrote. It `can_be_undone` if the library saw all
-    its work. Its temporaries and results took about `nbytes`. `notes` are the library's own, for the capture,
-    which expects the same `answers`, and is made only of a call that meets the `condition`. None follows one
-    that `has_set_up` what later calls will find. A graph that `keeps_inputs` needs them after its replay.
+    - `obstacle`: the reason why the call cannot be captured, or "".
+    - `written`: the address of each block of memory that the call wrote.
+    - `draws`: the call drew random numbers.
+    - `can_be_undone`: the library saw all of the call's work.
+    - `notes`: anything that the library wants to have again at the capture.
+    - `nbytes`: the approximate size of the call's temporaries and results.
+    - `answers`: the values read at graph breaks, which the capture expects again.
+    - `condition`: a `Condition` that a call must meet to be captured.
+    - `has_set_up`: the call created state for later calls, so another warm-up comes before the capture.
+    - `keeps_inputs`: the graph's static inputs are still needed after its replay.
     """
 
     obstacle: str = ""
@@ -330,13 +356,16 @@ class WarmUp:
 
 
 class Captured:
-    """A function's `graph`, and what its replays need. A library overrides the methods that it has a use for.
+    """A function's `graph`, and what its replays need. A library overrides only the methods that it needs.
 
-    `memory` has the mode of each block that existed before the capture. With `has_unseen_work`, the graph may
-    also touch the inputs and any of the state. Its kernels may reach past the inputs in the `overrun` blocks.
-    With `has_data_guards`, it serves only some values. One that `has_breaks` has steps outside its graph. One
-    that `has_collectives` is replayed only once its function is frozen. One with a `condition` serves only
-    the calls that meet it, and its replays call `before_launch`, `after_launch` and `finish_results`.
+    - `memory`: the mode in which the graph uses each block that existed before the capture.
+    - `has_unseen_work`: the graph may also touch the inputs and any of the state.
+    - `overrun`: the addresses of the blocks in which kernels may reach past the input.
+    - `has_data_guards`: the graph is valid only for the values that `data_guards_hold` accepts.
+    - `has_breaks`: some steps run outside the graph, in `replay_with_breaks`.
+    - `has_collectives`: the graph is replayed only once its function is frozen.
+    - `condition`: a `Condition` that a call must meet to be replayed. Replays of a graph that has one also
+      call `before_launch`, `after_launch` and `finish_results`.
     """
 
     memory: dict[Memory, int]
@@ -351,42 +380,42 @@ class Captured:
         self.graph = graph
 
     def replayed(self, stream: Any, written: Sequence[Any]) -> None:
-        """A replay has been queued on a `Stream`, and has written these arguments."""
+        """Note that a replay is queued on `stream`, a `Stream`, and writes the arguments in `written`."""
 
     def before_launch(self, arrays: Sequence[Any]) -> None:
-        """A call with these arrays is about to be replayed, and no other graph in its memory is."""
+        """Prepare to replay a call with these arrays. No other graph in the same memory starts meanwhile."""
 
     def after_launch(self, arrays: Sequence[Any]) -> None:
-        """All of that replay is queued, and the same still holds."""
+        """Finish that replay, all of which is now queued. The other graphs are still held back."""
 
     def finish_results(self, outputs: list[Any], arrays: Sequence[Any]) -> None:
         """Replace any of a replay's `outputs`: the arrays that `keep_results` got, then its other objects."""
 
     def data_guards_hold(self) -> bool:
-        """Whether the values that the inputs hold now lead down the path that was captured."""
+        """Say whether the inputs' current values lead down the path that was captured."""
         return True
 
     def replay_with_breaks(self, launch: Callable[[], object]) -> Divergence | None:
-        """Run the steps before the graph, and `launch` that. None if the replay has reached its end."""
+        """Run the steps before the graph, then call `launch`. Return None if the replay ran to its end."""
         raise NotImplementedError
 
     def keep_results(self, arrays: Sequence[Any]) -> None:
-        """These results are about to be dropped. Hold the memory of any that another allocator made."""
+        """Hold the memory of any results that another allocator made. The core is about to drop them."""
 
     def lend_state(self) -> Collection[object]:
-        """Give the objects that hold the state's memory, and stop keeping them. The graph goes with any."""
+        """Hand over the objects that own the state's memory. The graph is dropped when one of them is."""
         return ()
 
     def is_stale(self) -> bool:
-        """Whether something that no guard follows has changed, as when a hidden array is dropped."""
+        """Say whether something that no guard covers has changed, as when a hidden array is freed."""
         return False
 
     def survivors(self) -> Collection[int]:
-        """The addresses of the inputs' and the capture's blocks on which the program still has an array."""
+        """List the addresses of the inputs' and the capture's blocks that the program still has arrays on."""
         return ()
 
     def evacuate(self) -> None:
-        """After the graph's only replay, move the survivors out of the memory that it shares with others."""
+        """Move the survivors out of the memory that graphs share, after this graph's only replay."""
 
 
 class GraphDevice(Protocol):
@@ -395,32 +424,33 @@ class GraphDevice(Protocol):
     device: Any
 
     def holds(self, array: Any) -> bool:
-        """Whether an array lies on it."""
+        """Say whether an array is on this device."""
 
     def on_current_stream(self, queue_work: Callable[[Any], Any]) -> Any:
         """Return `queue_work(stream)`, for a `Stream` that is ordered with the library's current one."""
 
     def warm_up(self, run: Run, is_dry: bool) -> tuple[Any, WarmUp]:
-        """Make a plain call, and return its result. A dry one undoes its writes to the state and its draws.
+        """Run the call eagerly, and return its result with what was learned.
 
-        Only a dry one raises `Uncapturable`, at the obstacle.
+        A dry run undoes its writes to the state and its random draws. Only a dry run raises `Uncapturable`,
+        when it meets an obstacle.
         """
 
     def capture(self, run: Run, warm_up: WarmUp) -> tuple[Any, Captured]:
         """Capture the call without running its work, and return its result. It may raise `Uncapturable`."""
 
     def call_eagerly(self, eager: EagerCall) -> Any:
-        """In a warm-up, make the call. In a capture, leave it to each replay. Give what `eager.call` does."""
+        """Run an `rt.eager` call in a warm-up, or defer it to each replay. Return what `eager.call` does."""
 
     def submodules(self, whole: Collection[object], reachable: Collection[object], graph: Any) -> Any:
-        """Give a callable that takes a function and its arguments, and calls it with its modules graphed.
+        """Return a callable that takes a function and its arguments, and calls it with its modules graphed.
 
-        `graph(function)` makes a `Graphed` for one. Those in `whole` have been tried already. It raises
+        `graph(module)` makes a `Graphed` for one. The modules in `whole` have been tried already. Raise
         `Uncapturable` if none of the objects that are `reachable` from the function is a module.
         """
 
     def synchronize(self) -> None:
-        """Wait for all the library's work on it."""
+        """Wait for all the library's work on this device."""
 
     def memory(self) -> tuple[int, int]:
-        """The bytes that the library could allocate if there were no graphs, and the most it ever can."""
+        """Return the bytes that the library could allocate if there were no graphs, and its upper limit."""

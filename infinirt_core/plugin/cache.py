@@ -51,7 +51,7 @@ def _entry_name(key: Sequence[str]) -> str:
 
 
 def digest_of_files(paths: Iterable[str | Path], *facts: str) -> str:
-    """A short part of a key, which changes when one of the files is replaced."""
+    """Return a short part of a key, which changes when one of the files is replaced."""
     return _entry_name([*sorted(map(file_identity, paths)), *facts])
 
 
@@ -65,12 +65,12 @@ def cached_outputs(key: Sequence[str], build: Callable[[], Sequence[bytes]]) -> 
 
 
 def bare_code(source: str) -> str:
-    """C source with its comments and literals blanked."""
+    """Return C source with its comments and literals blanked."""
     return _COMMENT_OR_STRING.sub(" ", source)
 
 
 def includes_own_files(source: str) -> bool:
-    """Whether C source may include anything but the toolchain's `<headers>`."""
+    """Say whether C source may include anything but the toolchain's `<headers>`."""
     return bool(_INCLUDE.search(bare_code(source)))
 
 
@@ -84,7 +84,7 @@ def cached_build(source: str, key: Sequence[str], build: Callable[[], Sequence[b
 
 
 def read_entry(key: Sequence[str]) -> list[bytes] | None:
-    """What `write_entry` stored, or None if that is missing, damaged or not to be trusted."""
+    """Return what `write_entry` stored, or None if that is missing, damaged or writable by others."""
     folder, name = _folder(), _entry_name(key)
     try:
         if not _is_private(os.stat(folder)):

@@ -69,7 +69,7 @@ class Capability:
 
 
 def unsupported(reason: str) -> Capability:
-    """What a plugin claims for a capability that it has hooks for, and that this library or device lacks."""
+    """Return the claim that withdraws a capability, which the installed library or the device lacks."""
     return Capability(Level.UNSUPPORTED, reason)
 
 

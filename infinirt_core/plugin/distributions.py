@@ -71,7 +71,7 @@ def _all_claims() -> dict[str, dict[str, list[Claim]]]:
 
 
 def choose_claim(name: str, group: str = PROJECT) -> Claim:
-    """The claim to load. Raise `PluginError` if several distributions make one and the user chose none."""
+    """Return the claim to load. Raise `PluginError` if several distributions make one and none is chosen."""
     # A distribution that is on the path twice counts once, as it is first found.
     rivals: dict[str, Claim] = {}
     for claim in claims(group)[name]:
@@ -92,7 +92,7 @@ def choose_claim(name: str, group: str = PROJECT) -> Claim:
 
 
 def shadowed_by(chosen: Claim) -> tuple[str, ...]:
-    """The other distributions and versions that claim its name."""
+    """List the other distributions and versions that claim the same name."""
     others = dict.fromkeys(map(str, claims()[chosen.entry.name.lower()]))
     return tuple(other for other in others if other != str(chosen))
 

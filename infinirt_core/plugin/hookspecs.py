@@ -114,14 +114,15 @@ class RuntimeHooks:
 
     @hookspec
     def capabilities(self, device: object) -> Mapping[str, Capability]:
-        """Add limits to what the hooks imply, or withdraw a capability that this library lacks.
+        """Add limits to the capabilities that the hooks imply, or withdraw one that this library lacks.
 
-        A name with a dot, such as `acme.tensor_cores`, adds a capability of the plugin's own.
+        A name with a dot, such as `acme.tensor_cores`, adds a capability of the plugin's own, and
+        `compile_<language>` adds a language.
         """
 
     @hookspec
     def native_calls(self, device: object) -> NativeCalls:
-        """Give C functions for the hot hooks. They win over Python bodies."""
+        """Return C functions for the most frequent hooks. The core prefers them to the Python hooks."""
 
     @hookspec
     def describe_error(self, device: object, status: int, call: str) -> Error:
@@ -169,7 +170,7 @@ class SharingHooks:
 
     @hookspec
     def extension(self, device: object, name: str) -> object:
-        """Give what the backend offers under a name, or None. `"inductor"` is a `CompilerExtension`."""
+        """Return what the backend offers under a name, or None. `"inductor"` is a `CompilerExtension`."""
 
     @hookspec
     def can_reach(self, device: object, address: int) -> bool:
@@ -181,13 +182,14 @@ class SharingHooks:
 
     @hookspec
     def capture_guard(self, device: object) -> AbstractContextManager[object]:
-        """Keep what other libraries allocate in a capture: the graph holds the value that this gives."""
+        """Return a block for a capture. It yields what owns other libraries' allocations, for the graph."""
 
     @hookspec
     def capture_loan(self, device: object, stream: int) -> Callable[[], bool]:
-        """For a stream that another library is capturing, give a function that says when its graph is gone.
+        """Return a function that says when the graph that another library is capturing on `stream` is gone.
 
-        That includes its executables and their launches. Each capture must have one function, told by `==`.
+        That includes the graph's executables and their launches. The functions for one capture must compare
+        equal, and those for different captures unequal.
         """
 
     @hookspec
@@ -260,16 +262,16 @@ class KernelHooks:
     def kernel_specialize(
         self, device: object, kernel: int, block: Dim3, cooperative: bool, checked: bool
     ) -> int:
-        """Return the handle that launches a kernel in this way. It lives as long as the module.
+        """Return the handle that launches a kernel with these settings. It lives as long as the module.
 
-        A `checked` one takes one more slot: the address of pinned memory that holds a count, and so many rows
-        of four slots. Each has the lowest address, the end, whether writing is allowed, and the parameter of
-        a range that the kernel may use. A count of -1 allows all. It fails with `CheckError`.
+        A `checked` kernel takes one more slot: the address of pinned memory with a count, and that many rows
+        of four slots. Each row allows one range of memory: its start, its end, whether it may be written, and
+        its parameter. A count of -1 allows all memory. An access outside them fails with `CheckError`.
         """
 
     @hookspec
     def launch_ex(self, device: object, op: KernelOp, params: int, stream: int) -> None:
-        """As `launch`, for one that has a cluster or is cooperative."""
+        """As `launch`, for a launch that has a cluster or is cooperative."""
 
     @hookspec
     def launch(
@@ -282,7 +284,7 @@ class KernelHooks:
 
     @hookspec
     def preload(self, device: object) -> None:
-        """Load the plugin's own kernels before the first host function, which loading would await."""
+        """Load the plugin's own kernels before the first host function, since loading would wait for that."""
 
     @hookspec
     def strided_kernel(self, device: object) -> int:
@@ -391,11 +393,12 @@ class OptimizerHooks:
     def kernel_variant(
         self, device: object, kernel: int, merged: bool, wait: Wait, rows: int, signals: bool
     ) -> KernelVariant:
-        """Rebuild a kernel to give the same bytes, or raise `UnsupportedError` with the reason.
+        """Rebuild a kernel with the same results, or raise `UnsupportedError` with the reason.
 
         A `merged` variant takes one table of argument slots, and runs row `blockIdx.z` of it. Where it can,
-        layer z runs `rows` rows in turn, from row z * `rows`. One that waits never ends before the kernel
-        that it follows. It lets the next kernel start early if it `signals`, and else as its last block ends.
+        layer z runs `rows` rows in turn, from row z * `rows`. A variant that waits must not end before the
+        kernel that it follows. With `signals` it lets the next kernel start early; otherwise that starts when
+        its last block ends.
         """
 
     @hookspec

@@ -39,18 +39,19 @@ class Library:
         return bool(self.companions(pattern))
 
     def companions(self, pattern: str) -> list[str]:
-        """The files like `pattern` beside it, and among the libraries of the four folders above."""
+        """Find the files like `pattern` beside this library, and in `lib` of the four folders above it."""
         above = ["../" * depth + folder for depth in range(1, 5) for folder in ("lib", "targets/*-linux/lib")]
         home = os.path.dirname(self.file)
         return [path for place in ("", *above) for path in _matches(home, os.path.join(place, pattern))]
 
     def refuse_look_alikes(self, makers: Mapping[str, str]) -> None:
-        """Raise if it ships with a file like one of the keys, which marks it as that maker's."""
+        """Raise if this library ships with a file like a key of `makers`, which marks it as that maker's."""
         for mark, maker in makers.items():
             if self.ships_with(mark):
                 raise LibraryNotFoundError(f"{self.file} is {maker}'s look-alike")
 
     def need(self, names: Iterable[str]) -> None:
+        """Raise `LibraryNotFoundError` unless the library has all these symbols."""
         if missing := [name for name in names if not self.address(name)]:
             raise LibraryNotFoundError(
                 f"it lacks {', '.join(missing[:4])}{', and more' * (len(missing) > 4)}"
@@ -90,7 +91,7 @@ class Api:
         raise NotImplementedError
 
     def symbol(self, name: str) -> str:
-        """What the library exports a call as."""
+        """Return the symbol under which the library exports a call."""
         return name
 
     def address(self, name: str) -> int:
@@ -100,7 +101,7 @@ class Api:
         return all(map(self.address, names))
 
     def lacking(self, needs: Mapping[str, Sequence[str]]) -> dict[str, Capability]:
-        """Claims that withdraw each capability for which the library lacks a call."""
+        """Return claims that withdraw each capability in `needs` for which the library lacks a call."""
         gaps = {
             name: [self.symbol(call) for call in calls if not self.has(call)] for name, calls in needs.items()
         }
@@ -147,13 +148,13 @@ class Api:
 
 
 def file_identity(path: str | os.PathLike[str]) -> str:
-    """Text that changes when a compiler or library is replaced."""
+    """Return text that changes when the file is replaced."""
     status = os.stat(path)
     return f"{os.path.realpath(path)} {status.st_size} {status.st_mtime_ns}"
 
 
 def loaded_file(soname: str) -> str | None:
-    """The file that already answers to this name in the process, for any library that needs it."""
+    """Return the file that the process has already loaded under this name, or None."""
     try:
         ctypes.CDLL(soname, os.RTLD_NOLOAD)
     except OSError:
@@ -162,7 +163,7 @@ def loaded_file(soname: str) -> str | None:
 
 
 def is_whole_elf(image: bytes) -> bool:
-    """Loaders take no size, and crash on a file that was cut short. Its tables come last."""
+    """Say whether an image is a complete ELF file. Loaders take no size, and crash on a truncated one."""
     if not image.startswith(b"\x7fELF\x02") or len(image) < 64:
         return False
     programs, sections, *sizes = struct.unpack_from("<QQ6xHHHH", image, 32)

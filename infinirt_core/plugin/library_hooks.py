@@ -18,23 +18,23 @@ from infinirt_core.plugin.ops import NativeGraph
 
 
 class ArrayHooks:
-    """Every library's plugin has these. With them, its arrays go to our kernels and graphed functions."""
+    """These are required. They let the library's arrays go to kernels and graphed functions."""
 
     @hookspec
     def array_type(self) -> type:
-        """Give the base class of the library's arrays."""
+        """Return the base class of the library's arrays."""
 
     @hookspec
     def lend(self, array: Any) -> tuple[Any, object, int]:
-        """Prepare an import: give the array to take by DLPack, what holds its memory, and its stream or 0."""
+        """Return the array to import by DLPack, the object that owns its memory, and its stream or 0."""
 
     @hookspec
     def from_tensor(self, tensor: Any) -> Any:
-        """Give one of our tensors as the library's array, ordered before its current stream."""
+        """View a `TensorView` as the library's array. The library's current stream must wait for its work."""
 
     @hookspec
     def memory_of(self, array: Any) -> Memory:
-        """Give the whole block that an array lies in, or (0, 0) if it has no one block."""
+        """Return the address and size of an array's allocation, or (0, 0) if it has no single one."""
 
 
 class StreamHooks:
@@ -42,74 +42,76 @@ class StreamHooks:
 
     @hookspec
     def current_stream(self, dlpack_type: int | None, index: int) -> int:
-        """Give the stream that the library's kernels for a device go to now, or 0 if it does not use that."""
+        """Return the library's current stream on a device, or 0 if the library does not use that device."""
 
     @hookspec
     def stream_handle(self, stream: object, dlpack_type: int | None, index: int) -> int | None:
-        """Give the handle of one of the library's streams, or None if it is none of those for the device."""
+        """Return the handle of `stream`, or None if it is not one of the library's streams on that device."""
 
     @hookspec
     def use_stream(self, stream: Any) -> AbstractContextManager[object]:
-        """Give a block that sends the library's work to our `stream`, during a graphed call's capture."""
+        """Return a block that sends the library's work to `stream`, a `Stream`, during a graphed capture."""
 
     @hookspec
     def watch_capture(self) -> Watcher:
-        """Give the watcher for a capture that begins on this thread."""
+        """Return the watcher for a capture that begins on this thread."""
 
     @hookspec
     def native_graph(self, foreign: object, backend: Backend) -> NativeGraph | None:
-        """Give the backend's graph behind one of the library's, or None if it is no such."""
+        """Return the backend's graph behind `foreign`, or None if that is not one of the library's graphs."""
 
     @hookspec
     def plain_holder(self, array_type: type) -> Callable[[Any, int | None, int], object] | None:
-        """Give a quick way round `lend` for a type: from an array, a CUDA device's index and a stream.
+        """Return a fast path that replaces `lend` for arrays of one type, or None.
 
-        That gives what holds the array's memory, or None if it needs `lend`. The host's index is None.
+        The fast path takes an array, a CUDA device's index (None for the host) and a stream. It returns the
+        object that owns the array's memory, or None to fall back to `lend`.
         """
 
     @hookspec
     def check_reversed_export(self, importer: str) -> None:
-        """Raise `BufferError` if the module `importer` cannot take negative strides. It is "" if unknown."""
+        """Raise `BufferError` if the module named `importer` ("" if unknown) cannot take negative strides."""
 
     @hookspec
     def resets_at_exit(self) -> int | None:
-        """Give the DLPack type of the devices that the library resets at exit. Our work there ends first."""
+        """Return the DLPack type of the devices that the library resets at exit. The core finishes first."""
 
 
 class StateHooks:
-    """These are optional. They tell a graphed call what the library's native code reads."""
+    """These are optional. They tell the guards what the library's native code reads."""
 
     @hookspec
     def following(self) -> Following:
-        """Say how the library's objects are followed."""
+        """Return the rules by which guards treat the library's objects."""
 
     @hookspec
     def fingerprint(self, value: Any, host_is_device: bool) -> Callable[[Any], object] | None:
-        """Give a function whose result changes with the state of an array or of a native object.
+        """Return a function whose result changes with the state of an array or a native object, or None.
 
-        None leaves an array to be told by DLPack's C exchange table, and an object by its identity.
+        With None, guards check an array through DLPack's C exchange table, and any other object by identity.
         """
 
     @hookspec
     def hidden_reads(self, frame: FrameType) -> Iterable[tuple[str, Any, Any]] | None:
-        """List what native code read to choose the generated code that a frame starts, or give None.
+        """If `frame` starts generated code, list what native code read to choose that code. Else return None.
 
-        Each is `("attribute", owner, name)`, `("item", owner, key)`, `("contents", owner, None)`, or
-        `("function", code, None)` for the variables of the functions whose code it replaces. A frame that
-        compiles gives `("set-up", reason, None)`, and is not watched; with no reason, it is never refused.
+        Each entry is `("attribute", owner, name)`, `("item", owner, key)`, `("contents", owner, None)`, or
+        `("function", code, None)` for the variables of the functions that the generated code replaces. For a
+        frame that compiles, give `("set-up", reason, None)`: the core does not watch that frame, and with no
+        reason, never refuses the call for it.
         """
 
     @hookspec
     def wrap_graphed(self, graphed: Any) -> Any:
-        """Give what `rt.graphed` returns for one of the library's models, or None for another callable."""
+        """Return what `rt.graphed` gives for one of the library's models, or None for any other callable."""
 
     @hookspec
     def forward_of(self, function: object) -> Callable[..., Any] | None:
-        """Give the function that has the signature of one of the library's models, or None."""
+        """Return the function that has the signature of one of the library's models, or None."""
 
 
 class GraphHooks:
-    """A plugin with all of these has its library's functions captured with no stream among their arguments.
+    """A plugin has all of these or none. They let `rt.graphed` capture functions that take no stream.
 
     Each may raise `Uncapturable`. `kind` is that of an `ArrayInfo`.
     """
@@ -120,7 +122,7 @@ class GraphHooks:
 
     @hookspec
     def new_array(self, kind: Hashable, shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[Any, int]:
-        """Make an array on the current stream, and give its address too."""
+        """Allocate an array on the current stream, and return it with its address."""
 
     @hookspec
     def view_array(
@@ -130,13 +132,13 @@ class GraphHooks:
 
     @hookspec
     def settings(self) -> Hashable:
-        """Give the settings that choose the library's kernels, or None while it captures or traces calls."""
+        """Return the settings that choose the library's kernels, or None while it is capturing or tracing."""
 
     @hookspec
     def graph_device(
         self, function: object, arrays: Sequence[Any], open_backend: Callable[[int, int], Backend]
     ) -> GraphDevice:
-        """Give the device of a call with these arrays. `open_backend` takes a DLPack type and an index."""
+        """Return the device of a call with these arrays. `open_backend` takes a DLPack type and an index."""
 
 
 class ModelHooks:
@@ -144,10 +146,11 @@ class ModelHooks:
 
     @hookspec
     def graphed_type(self, function: object) -> type | None:
-        """Give the subclass of `Graphed` that `rt.graphed` makes for one of the library's models, or None.
+        """Return the subclass of `Graphed` for one of the library's models, or None for any other callable.
 
-        It is called as `Graphed` is. A graphed module takes the methods that its `methods` names from it.
-        A subclass for its own functions may set `is_part`, so that their changing shapes give no warning.
+        `rt.graphed` constructs it as it does `Graphed`. The graphed module exposes the methods that the
+        subclass lists in `methods`. A subclass for the plugin's internal functions may set `is_part`, which
+        silences the warning about changing shapes.
         """
 
 

@@ -20,10 +20,10 @@ GATHER_ROWS = 8
 
 @dataclass(slots=True)
 class KernelOp:
-    """`arguments` holds one little-endian slot of `SLOT_BYTES` for each parameter.
+    """A kernel launch. `arguments` holds one little-endian slot of `SLOT_BYTES` for each parameter.
 
     `wide` holds the indices of the parameters that do not fit a slot. Their bytes follow the last parameter's
-    slot, in order and in whole slots, and each one's own slot holds the index of its first.
+    slot, in order and in whole slots. Such a parameter's own slot holds the index of the first of those.
     """
 
     kind: ClassVar[str] = "kernel"
@@ -37,7 +37,7 @@ class KernelOp:
     cooperative: bool = False
 
     def offsets(self) -> list[int]:
-        """Where each parameter starts in `arguments`, with spare entries after the last."""
+        """List where each parameter starts in `arguments`, with spare entries after the last."""
         offsets = list(range(0, len(self.arguments) + 1, SLOT_BYTES))
         for index in self.wide:
             offsets[index] = SLOT_BYTES * memoryview(self.arguments).cast("Q")[index]
@@ -65,7 +65,7 @@ class FillOp:
 class HostOp:
     """A call of the C function `void function(void* argument)`.
 
-    One that `is_declared` waits for nothing but the steps that it follows, so it may run beside others.
+    With `is_declared`, the function waits only for the steps that it follows, so it may run beside others.
     """
 
     kind: ClassVar[str] = "host"

@@ -1,5 +1,5 @@
 # cython: annotation_typing=False, binding=True
-"""Gets between the program and a library's functions."""
+"""Temporarily wraps another library's functions."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,9 +13,9 @@ originals: dict[int, Any] = {}
 
 @contextmanager
 def replacing(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
-    """Replace a function by `wrap(original)`, until the last thread that wants that has finished.
+    """Replace `owner.name` by `wrap(original)`, until the last thread has left this block.
 
-    Graphed calls do not count it as a change.
+    Guards do not count the replacement as a change.
     """
     current = getattr(owner, name)
     original = originals.get(id(current), current)

@@ -130,9 +130,9 @@ class NativeCalls:
 
 @dataclass(frozen=True)
 class LoadedModule:
-    """`handle` is the plugin's own. `image` is what `module_load` would take to load it again.
+    """A loaded module. `handle` is the plugin's own, and `image` is what `module_load` takes to reload it.
 
-    `log` has the compiler's warnings. `headers` changes with the contents of the user's headers that it read.
+    `log` has the compiler's warnings. `headers` is a digest that changes with the user's included headers.
     """
 
     handle: object
@@ -143,13 +143,14 @@ class LoadedModule:
 
 @dataclass(frozen=True)
 class ParamInfo:
-    """A compiled kernel's parameter. `kinds` holds all that it may be, the likeliest first.
+    """A compiled kernel's parameter. `kinds` lists what it may be, the likeliest first.
 
     `name` and `type` are as in the source. `dtype` names the element type of the value or of its pointee, if
-    it has one, and a vector has several `lanes` of it. `alignment` is the pointee's.
+    it has one, and `lanes` counts a vector's elements. `alignment` is the pointee's.
 
-    The rest counts only if its kernel `is_analysed`. The code may read or write through a pointer, and
-    `stores` through it if some instruction can write nowhere else. A pointer that `escapes` is itself stored.
+    The other fields count only if the kernel `is_analysed`. `reads` and `writes` say what the code may do
+    through a pointer. `stores` says that some instruction can write only through this pointer, and `escapes`
+    that the pointer itself is stored.
     """
 
     size: int
@@ -167,15 +168,15 @@ class ParamInfo:
 
 @dataclass(frozen=True)
 class KernelInfo:
-    """A kernel. `params` is None where the backend cannot tell.
+    """A compiled kernel. `params` is None if the backend cannot tell.
 
-    `stateful` says that it may touch its module's global variables, or print, and `changes_state` that it
-    does more than read them. If it `is_analysed`, its code reaches only those and what `params` say, unless
-    `opaque` gives a reason why not. `block` and `cluster` are the shapes that its code requires. One that
-    `specializes` is launched through the handles of `kernel_specialize`.
-
-    `max_block` and `max_grid` are the longest block and grid along each axis. The defaults are CUDA's.
-    `registers`, `shared_bytes` and `local_bytes` are as in `KernelResources`.
+    - `stateful`: the kernel may touch its module's global variables, or print.
+    - `changes_state`: it may do more than read those variables.
+    - `is_analysed`: it touches only those variables and what `params` say, unless `opaque` gives a reason.
+    - `block`, `cluster`: the shapes that its code requires, if any.
+    - `specializes`: it is launched through the handles that `kernel_specialize` returns.
+    - `max_block`, `max_grid`: the longest block and grid along each axis. The defaults are CUDA's.
+    - `registers`, `shared_bytes`, `local_bytes`: as in `KernelResources`.
     """
 
     handle: int
@@ -252,10 +253,10 @@ class TracedCall(NamedTuple):
 
 @dataclass(frozen=True)
 class Tracing:
-    """The driver is reporting `calls`, by their numbers, to a C function with the parameters of CUPTI's.
+    """An active trace, in which the driver reports `calls` by number to a C function shaped like CUPTI's.
 
-    `blocking_stream` makes a stream that waits for the legacy stream, and for which that waits.
-    `is_collective` tells by a kernel's name whether it needs other ranks.
+    `blocking_stream()` creates a stream that synchronises with the legacy stream in both directions.
+    `is_collective(name)` says whether a kernel needs other ranks.
     """
 
     calls: Mapping[int, TracedCall]

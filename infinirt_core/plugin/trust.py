@@ -17,7 +17,7 @@ _FAILED = "failed: "
 
 
 def graph_doubt(plugin: PluginInfo, index: int, has_kernels: bool) -> str:
-    """Why a device's native graphs should not be used, or nothing if they may be."""
+    """Return the reason not to use a device's native graphs, or "" if there is none."""
     trusted = os.environ.get(TRUST_VARIABLE, "").lower().replace(",", " ").split()
     if plugin.devices[index].verified or plugin.name in trusted:
         return ""

@@ -52,7 +52,7 @@ def global_size(grid: Dim3, block: Dim3) -> tuple[int, ...]:
 
 
 def read_params(kernel: cl.Kernel) -> tuple[ParamInfo, ...] | None:
-    """None if the driver keeps no signature, or it has a type of unknown size, such as a typedef."""
+    """Read a kernel's parameters. Return None if the driver has no signature, or a type's size is unknown."""
     try:
         types = [kernel.get_arg_info(index, cl.kernel_arg_info.TYPE_NAME) for index in range(kernel.num_args)]
         return tuple(_POINTER if name.endswith("*") else _SCALARS[name] for name in types)

@@ -85,13 +85,13 @@ class Reach:
 
 
 def is_program_variable(variable: Variable) -> bool:
-    """Whether it is the program's own, and so may change, unlike a table or a string of the compiler's."""
+    """Say whether the program declared a variable. The compiler's tables and strings never change."""
     is_static = variable.space in ("global", "const")
     return is_static and (not _COMPILERS_CONSTANT.match(variable.name) or bool(variable.mentions()))
 
 
 class Analysis:
-    """`pointers` are the indices of the parameters that are pointers."""
+    """Finds what a kernel reads and writes. `pointers` are the indices of its pointer parameters."""
 
     def __init__(self, module: Module, kernel: Function, pointers: Collection[int]) -> None:
         self._module, self._kernel = module, kernel
@@ -113,7 +113,7 @@ class Analysis:
                 self._add(function, statement)
 
     def params_behind(self, address: Address) -> set[int] | None:
-        """The pointers that an address in the kernel's own body may lie in, or None if that is not known."""
+        """Return the parameters that an address in the kernel's body may point into, or None if unknown."""
         node = self._node(self._kernel, address.base)
         is_known = self._is_known(node) and not self._bases[node] & LOADED
         return self._params(self._taints[node] & self._pointers) if is_known else None
@@ -255,7 +255,7 @@ class Analysis:
                         pending.append(target)
 
     def _count_pointers(self) -> Mapping[str, set[Terms]]:
-        """A null that stands in for a pointer is never followed, so it is left out."""
+        """Count the pointers that add up to each value. A null is never dereferenced, so it is left out."""
         only_null = [(provenance.copy, [" null"])]
         nulls = {node for node, each in self._definitions.items() if each == only_null} | {" null"}
         definitions = {}
@@ -373,7 +373,7 @@ def _is_small_mask(operand: str) -> bool:
 
 
 def global_accesses(statement: Statement) -> Iterator[tuple[Address, bool, bool]]:
-    """Each address that may be in global memory, and whether it is read and written."""
+    """Yield each address that may be in global memory, and whether the statement reads and writes it."""
     addresses = [each for each in statement.operands if isinstance(each, Address)]
     opcode, modifiers, spaces = statement.opcode, statement.modifiers, statement.spaces
     if opcode == "cp":

@@ -32,21 +32,21 @@ class Program:
         return LoadedModule(handle, self.units[0].image, self.units[0].log, headers.users if headers else b"")
 
     def kernel(self, name: str) -> tuple[Unit, str]:
-        """A kernel's unit, and its symbol there."""
+        """Return a kernel's unit and its symbol there, instantiating a template if needed."""
         with self._lock:
             if name not in self._found:
                 self._found[name] = self._find_kernel(name)
             return self._found[name]
 
     def variable(self, name: str) -> tuple[Unit, str]:
-        """The first unit that has a variable, and its symbol there. All units share that one."""
+        """Return the first unit that has a variable, and its symbol there. All units share that copy."""
         for unit in self.units:
             if symbol := _single(name, "variable", unit.variables):
                 return unit, symbol
         raise _missing(name, "variable", self.units[0].variables)
 
     def home_of(self, unit: Unit, symbol: str) -> tuple[Unit, str]:
-        """As `variable`, for one of a unit's symbols."""
+        """Return the unit and symbol that own the storage of one of `unit`'s variables."""
         name = unit.variables.get(symbol)
         for earlier in self.units[: self.units.index(unit)]:
             for other in (other for other, each in earlier.variables.items() if each == name):

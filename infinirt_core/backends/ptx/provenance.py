@@ -57,7 +57,7 @@ def subtract(a: Terms, b: Terms) -> Terms:
 
 
 def mask(*values: Terms) -> Terms:
-    """It takes away a part of a pointer, or all of it."""
+    """Return the terms after a bit mask, which removes a part of a pointer or all of it."""
     total = add(*values)
     return total._replace(subtracts_word=True) if total.pointers else total
 

@@ -87,7 +87,7 @@ class Statement:
 
     @property
     def has_result(self) -> bool:
-        """Whether it writes its first operand."""
+        """Whether the statement writes its first operand."""
         if self.opcode in ("bar", "barrier"):
             return "red" in self.modifiers
         if self.opcode in ("call", "bra", "brx", "nanosleep", LABEL, DIRECTIVE) or not self.operands:
@@ -125,7 +125,7 @@ class Variable:
     text: str
 
     def mentions(self) -> list[str]:
-        """The variables and functions whose addresses it starts with."""
+        """List the variables and functions whose addresses are in this variable's initializer."""
         return [name for name in re.findall(rf"(?<![\w.]){_NAME}", self.initializer) if name != "generic"]
 
 
@@ -268,7 +268,7 @@ class Body:
 
 
 class Module:
-    """`items` are its variables and functions in order, and `header` its version and target."""
+    """Parsed PTX. `items` are its variables and functions in order, and `header` its version and target."""
 
     def __init__(self, text: str) -> None:
         text = _COMMENT.sub(_without_comment, text).rstrip()
@@ -305,7 +305,7 @@ class Module:
         return [each for name, each in self.functions.items() if name in names and not each.is_kernel]
 
     def needs(self, function: Function) -> list[Variable | Function]:
-        """The function, and all that it leads to, through calls and initializers."""
+        """List a function, and the functions and variables that it reaches through calls and initializers."""
         known: dict[str, Variable | Function] = {**self.variables, **self.functions}
         found: list[Variable | Function] = [known.pop(function.name)]
         for item in found:
@@ -320,7 +320,7 @@ class Module:
         return found
 
     def variables_of(self, function: Function) -> list[Variable]:
-        """The module's variables that it needs, and those of each function that it needs."""
+        """List the variables that a function reaches: the module's, and those of each function."""
         return [
             variable
             for each in self.needs(function)

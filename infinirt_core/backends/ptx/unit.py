@@ -28,7 +28,7 @@ _MARK = b"infinirt image 2"
 
 
 class Unit:
-    """`code` is what a driver loads: a cubin, or else the PTX."""
+    """One compilation, read from its `image`. `code` is what a driver loads: a cubin, or else the PTX."""
 
     def __init__(self, image: bytes) -> None:
         _, cubin_size, ptx_size, _ = _TRAILER.unpack(image[-_TRAILER.size :])
@@ -60,7 +60,7 @@ class Unit:
         return hashlib.sha256(self._text).hexdigest()
 
     def describe(self, symbol: str, **known: Any) -> KernelInfo:
-        """A kernel, with what else the backend has come to know of it."""
+        """Describe a kernel. `known` has the fields that the backend has learned since, such as `handle`."""
         facts = self._facts[symbol]
         params = stored_params(facts["params"])
         shapes = {name: tuple(facts[name]) for name in ("block", "cluster") if facts[name]}
@@ -69,7 +69,7 @@ class Unit:
 
 @contextmanager
 def reading_ptx() -> Iterator[None]:
-    """For code that takes each instruction's operands and modifiers to be those that PTX prescribes."""
+    """Turn the errors that malformed operands or modifiers cause in this block into `CompileError`."""
     try:
         yield
     except Error:
@@ -79,7 +79,7 @@ def reading_ptx() -> Iterator[None]:
 
 
 def unit_in(image: bytes) -> Unit | None:
-    """The unit that an image of ours holds, or None for another kind of image."""
+    """Return the unit in a stored `module.image`, or None for any other kind of image."""
     if not image.endswith(_MARK):
         return None
     body = image[: -_TRAILER.size]
@@ -91,7 +91,7 @@ def unit_in(image: bytes) -> Unit | None:
 
 
 def read_ptx(image: bytes) -> Unit | None:
-    """The unit of PTX that another compiler wrote, or None if the image is no PTX."""
+    """Analyse PTX that another compiler wrote. Return None if the image is not PTX."""
     # This is how a text file is read, so any line ends are taken.
     text = TextIOWrapper(BytesIO(image.rstrip(b"\0")), "utf-8-sig", errors="replace").read()
     if ".version" not in text or "\0" in text:
@@ -158,5 +158,5 @@ def _digest(body: bytes) -> bytes:
 
 @cache
 def _analysers() -> str:
-    """A unit on disk is stale once one of these files has changed."""
+    """Return a digest of this package's files, so that a change to them invalidates cached units."""
     return digest_of_files(Path(__file__).parent.glob("*.py"))

@@ -25,7 +25,7 @@ class _Kernel(NamedTuple):
 
 
 class Kernels:
-    """Each lookup gets a handle of its own, since two may declare one function differently."""
+    """A device's kernels. Each lookup gets its own handle, since two may declare one function differently."""
 
     def __init__(self, acl: Acl) -> None:
         self._acl = acl

@@ -47,15 +47,16 @@ def early_params(analysis: Analysis, early: list[Statement]) -> frozenset[int]:
 
 
 def is_constant_load(statement: Statement) -> bool:
-    """The assembler may move such a load above the wait."""
+    """Say whether a statement is a read-only load, which the assembler may move above the wait."""
     return statement.opcode == "ldu" or (statement.opcode == "ld" and "nc" in statement.modifiers)
 
 
 @lru_cache(1024)
 def params_before_wait(ptx: str) -> frozenset[int] | None:
-    """What a module's one kernel may read through before its wait. None unless it can start early as it is.
+    """Return the parameters that a module's one kernel may read through before it waits.
 
-    It must wait on every path, since the next kernel waits only for this one.
+    Return None if it cannot start early as it is. It must wait on every path, since the next kernel waits
+    only for this one.
     """
     try:
         if (

@@ -59,7 +59,10 @@ def assemble(cuda: Cuda, ptx: bytes) -> bytes:
 
 
 def for_this_driver(use: Callable[[Cuda, bytes], _Result], cuda: Cuda, ptx: str) -> _Result:
-    """NVRTC stamps its own version on PTX, though it rarely uses anything that an older driver lacks."""
+    """Return `use(cuda, ptx)`, and retry with the driver's PTX version if the driver refuses a newer one.
+
+    NVRTC stamps its own version on PTX, though it rarely uses anything that an older driver lacks.
+    """
     try:
         return use(cuda, ptx.encode())
     except CompileError as error:

@@ -166,7 +166,7 @@ def target_of(gpu: Gpu) -> list[str]:
 
 @cache
 def _rewriters() -> str:
-    """A variant on disk is stale once one of these has changed."""
+    """Return a digest of the rewriting code, so that a change to it invalidates cached variants."""
     return digest_of_files([*Path(__file__).parent.glob("*.py"), *Path(ptx.__file__).parent.glob("*.py")])
 
 

@@ -33,6 +33,6 @@ def without_marks(statements: list[Statement]) -> list[Statement]:
 
 
 def with_modifiers(statement: Statement, opcode: str, modifiers: Collection[str]) -> str:
-    """Its text under another name."""
+    """Return the statement's text, with another opcode and other modifiers."""
     name = re.compile(rf"(?<![\w%$]){statement.opcode}(\s*\.[\w:]+)+")
     return name.sub(".".join([opcode, *modifiers]), statement.text, count=1)

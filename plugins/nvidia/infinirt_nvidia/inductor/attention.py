@@ -48,7 +48,7 @@ torch.library.register_fake(
 
 
 def claim_attention(graph: Any, target: Target, choose: Choose) -> None:
-    """In Dynamo's graph, give our operation the calls at which its kernel is the faster."""
+    """Replace the attention calls in Dynamo's graph by our operation, where our kernel is faster."""
     for node in graph.find_nodes(op="call_function", target=scaled_dot_product_attention):
         given = dict(zip(_PARAMETERS, node.args, strict=False)) | node.kwargs
         nodes = [given.get(name) for name in _PARAMETERS[:4]]

@@ -82,7 +82,10 @@ class Extension:
 
 
 class _Pass(private.CustomGraphPass):  # type: ignore[misc]
-    """With coordinate descent on, tracing would break up a product of one row. So only this turns it on."""
+    """The Inductor pass that fuses our kernels, and then turns on coordinate descent tuning.
+
+    If that tuning were on earlier, tracing would decompose a product of one row.
+    """
 
     def __init__(self, index: int, target: Target, fuses: bool, theirs: Any, tunes: bool) -> None:
         self._index, self.target, self._fuses, self._theirs, self.tunes = index, target, fuses, theirs, tunes

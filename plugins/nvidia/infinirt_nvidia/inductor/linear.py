@@ -53,7 +53,7 @@ class _Launch:
 
 
 def fuse_linear_layers(graph: Any, target: Target, choose: Choose) -> None:
-    """Each launch changes the input of later ones, so their products are found afresh."""
+    """Replace linear layers by fused launches. Each changes later inputs, so products are found afresh."""
     pending = dict.fromkeys(node for node in graph.nodes if product_at(node))
     while pending:
         first = product_at(start := next(iter(pending)))
@@ -135,7 +135,7 @@ def _library_call(launch: _Launch, operands: list[Node]) -> Callable[[Sequence[A
 
 
 def _tilings(launch: _Launch, target: Target) -> Iterator[_Tiling]:
-    """For each height of block, the narrowest with which no multiprocessor has two."""
+    """Yield, for each block height, the narrowest tiling that gives no multiprocessor two blocks."""
     rows, depth = tensor_of(launch.product.input).shape
     chunks, matrices = -(-depth // _THREADS), len(launch.parts[0].matrices)
     widths = [-(-part.width // 8) for part in launch.parts]

@@ -112,7 +112,7 @@ class Part:
 
 
 def parts_of(group: Sequence[Product]) -> list[Part]:
-    """Each product with as much of what follows as it can take. None of that reads another part's result."""
+    """Extend each product by as many later operations as it can fuse. No part reads another's result."""
     products, parts = {each.node: each for each in group}, list[Part]()
     later = reached(products, users_of)
     for node in products:

@@ -35,7 +35,7 @@ def _store_operands_once(graph: Any) -> None:
 
 
 def _merge_counters(graph: Any) -> None:
-    """Each layer of a static cache counts its own length, which would take a kernel.
+    """Merge the updates of a static cache's length counters, which would take a kernel for each layer.
 
     Inductor may put its own readers of a counter after the merged update, so those counters are left.
     """

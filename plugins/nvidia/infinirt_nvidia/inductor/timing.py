@@ -82,7 +82,7 @@ def _microseconds(device: Any, way: Way) -> float:
 
 
 def _sample(layout: Layout, device: Any) -> Any:
-    """Its values draw on no generator of the program's, and as a mask it hides nothing."""
+    """Make a tensor to time kernels on. It uses none of the program's generators, and masks nothing."""
     flat = torch.ones(layout.span, dtype=layout.dtype, device=device)
     if flat.is_floating_point():
         flat.normal_(generator=torch.Generator(device))
