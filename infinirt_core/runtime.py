@@ -12,6 +12,7 @@ from enum import IntFlag
 from typing import TYPE_CHECKING, Any
 
 from cython.cimports.cpython.ref import Py_INCREF
+from cython.cimports.infinirt_core._engine.abi import copy_direction
 from cython.cimports.libc.math import INFINITY
 
 from infinirt_core._api.buffer import Buffer
@@ -369,11 +370,8 @@ def _fill(stream: Stream, dst: object, value: object, count: object) -> cython.i
 def _blocking_stream(dst: object, src: object) -> Stream:
     """Wait for the device that owns the memory, and return its default stream."""
     side = dst if isinstance(dst, Region) else src
-    device: DeviceCalls = (
-        _devices[cython.cast(Region, side)._allocation.context]
-        if isinstance(side, Region)
-        else current_device()
-    )
+    context = cython.cast(Region, side)._allocation.context if isinstance(side, Region) else None
+    device: DeviceCalls = current_device() if context is None else _devices[context]
     stream: Stream = device._default()
     stream._use().admit_wait("a blocking call")
     stream._transfers.context.drain_all(INFINITY)
@@ -391,7 +389,7 @@ def _executable(executable: object) -> GraphExec:
 @cython.cfunc
 @cython.annotation_typing(True)
 def _check_kind(kind: object, to_host: cython.bint, from_host: cython.bint) -> cython.int:
-    actual: cython.int = (not to_host) + 2 * (not from_host)
+    actual: cython.int = copy_direction(to_host, from_host)
     if kind is not _KINDS[actual] and as_int(kind, "kind", 0, 3) != actual:
         given = MemcpyKind(as_int(kind, "kind", 0, 3))
         raise ArgumentError(f"kind is {given.name}, but this copy is {_KINDS[actual].name}")

@@ -1,5 +1,6 @@
+from infinirt_core._engine.captures cimport capture_on_this_thread
 from infinirt_core._engine.checks cimport wrong_type
-from infinirt_core._engine.queue cimport Queue, capture_on_this_thread, current_observers
+from infinirt_core._engine.queue cimport Queue, current_observers
 from infinirt_core._memory.layout cimport TensorRegion
 from infinirt_core._memory.region cimport Region, address_of
 from infinirt_core._transfer.regions cimport is_direct

@@ -27,8 +27,9 @@ else:
     import cython
 
 if not cython.compiled:  # The .pxd provides these.
+    from infinirt_core._engine.captures import capture_on_this_thread
     from infinirt_core._engine.checks import wrong_type
-    from infinirt_core._engine.queue import capture_on_this_thread, current_observers
+    from infinirt_core._engine.queue import current_observers
     from infinirt_core._memory.region import address_of
     from infinirt_core._transfer.regions import is_direct
 
@@ -39,7 +40,7 @@ _PACKERS = cython.declare(dict, {DataType(name): struct.Struct(form).pack for na
 
 
 def element_of(value: object, dtype: Any) -> bytes:
-    """A number's bytes. It must fit as it must for a kernel's parameter of that type."""
+    """A number's bytes. The number must fit as it would for a kernel's parameter of that type."""
     if (type(value) is float or type(value) is int) and (pack := _PACKERS.get(dtype)) is not None:
         try:
             return cython.cast(bytes, pack(value))
@@ -54,8 +55,8 @@ def _parameter_of(dtype: DataType) -> Parameter:
 
 
 def assign(transfers: Transfers, queue: Queue, dst: object, value: object) -> cython.int:
-    if not isinstance(dst, Region):
-        dst = imported if (imported := device_array(transfers.context, dst, queue)) is not None else dst
+    if not isinstance(dst, Region) and (imported := device_array(transfers.context, dst, queue)) is not None:
+        dst = imported
     if not isinstance(dst, TensorRegion):
         return wrong_type(dst, "dst", "a tensor on the device (`fill` sets bytes)")
     tensor: TensorRegion = cython.cast(TensorRegion, dst)
@@ -128,12 +129,13 @@ def _word_of(element: bytes) -> cython.ulonglong:
     word: cython.ulonglong = 0
     place: cython.Py_ssize_t
     for place in range(WORD):
-        word |= cython.cast(cython.ulonglong, start[place & last] & 255) << 8 * place
+        byte: cython.ulonglong = start[place & last] & 255  # The length is a power of two.
+        word |= byte << (8 * place)
     return word
 
 
 def _repeat_by_copies(transfers: Transfers, queue: Queue, dst: TensorRegion, element: bytes) -> None:
-    """For complex128, and for a backend with no `element_fill_kernel`."""
+    """Fill by copies: for complex128, and for a backend with no `element_fill_kernel`."""
     import numpy as np
 
     first: Region = transfers.temporary(len(element), False)

@@ -10,8 +10,8 @@ from cython.cimports.cpython.ref import Py_DECREF
 from infinirt_core._api import values
 from infinirt_core._api.lookup import device_of
 from infinirt_core._api.tensor import ShapeLike, TensorView
+from infinirt_core._engine.captures import capture_on_this_thread
 from infinirt_core._engine.dtype import DTypeLike
-from infinirt_core._engine.queue import capture_on_this_thread
 from infinirt_core._memory.allocation import Allocation
 from infinirt_core._memory.allocator import Allocator
 from infinirt_core._memory.region import Region

@@ -9,8 +9,8 @@ from math import inf
 from typing import Any
 
 from infinirt_core._api.selection import opened_devices
+from infinirt_core._engine.captures import active_captures
 from infinirt_core._engine.checks import wrong_type
-from infinirt_core._engine.queue import active_captures
 
 _is_checking = False
 
@@ -55,9 +55,9 @@ def trace(path: str | os.PathLike[str], *, nodes: bool = True) -> Iterator[None]
     and each is one span. A path that cannot be written raises `ArgumentError` at the start.
     """
     from infinirt_core._debug.hooks import observing
-    from infinirt_core._debug.tracer import Tracer
+    from infinirt_core._debug.tracer import TraceWriter
 
-    with Tracer(path, nodes) as tracer, observing(tracer):
+    with TraceWriter(path, nodes) as tracer, observing(tracer):
         yield
 
 
@@ -71,11 +71,8 @@ def label(text: str) -> Iterator[None]:
 
     if not isinstance(text, str):
         wrong_type(text, "a label", "a str")
-    drivers = [
-        device._driver
-        for device in {each.type: each for each in opened_devices()}.values()
-        if device.capabilities["ranges"]
-    ]
+    one_of_each_backend = {each.type: each for each in opened_devices()}.values()
+    drivers = [device._driver for device in one_of_each_backend if device.capabilities["ranges"]]
     for driver in drivers:
         driver.call("range_push", text)
     captures: list[Any] = [each for each in tuple(active_captures()) if each.is_on_this_thread()]

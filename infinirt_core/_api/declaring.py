@@ -28,7 +28,9 @@ def declared_accesses(
     mode: cython.int
     for mode in range(READ, WRITE + 1):
         given = reads if mode == READ else writes
-        for each in given if isinstance(given, (list, tuple)) else () if given is None else (given,):
+        if given is None:
+            continue
+        for each in given if isinstance(given, (list, tuple)) else (given,):
             if not isinstance(each, Region):
                 each = as_operand(each, "each of `reads`" if mode == READ else "each of `writes`")
             region: Region = each if isinstance(each, Region) else transfers.arrays().span_of(each, False)

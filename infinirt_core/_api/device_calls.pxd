@@ -3,9 +3,10 @@ from infinirt_core._api.buffer cimport new_buffer
 from infinirt_core._api.event cimport Event
 from infinirt_core._api.stream cimport Stream
 from infinirt_core._api.tensor cimport TensorView
+from infinirt_core._engine.captures cimport _captures, admit_outside_captures, capture_on_this_thread
+from infinirt_core._engine.checks cimport deadline_after
 from infinirt_core._engine.context cimport Context
 from infinirt_core._engine.driver cimport Driver
-from infinirt_core._engine.queue cimport _captures, admit_outside_captures, capture_on_this_thread, deadline_after
 from infinirt_core._memory.allocator cimport Allocator, await_other_libraries
 from infinirt_core._memory.region cimport Region
 from infinirt_core._transfer.route cimport Transfers

@@ -23,12 +23,8 @@ else:
 if not cython.compiled:  # The .pxd provides these.
     from infinirt_core._api.assigning import assign_now, element_of
     from infinirt_core._api.buffer import Buffer, new_buffer
-    from infinirt_core._engine.queue import (
-        _captures,
-        admit_outside_captures,
-        capture_on_this_thread,
-        deadline_after,
-    )
+    from infinirt_core._engine.captures import _captures, admit_outside_captures, capture_on_this_thread
+    from infinirt_core._engine.checks import deadline_after
     from infinirt_core._memory.allocator import Allocator, await_other_libraries
 
 
@@ -59,18 +55,18 @@ class DeviceCalls:
 
         A negative length, or more than 16 of them, raises `ArgumentError`.
         """
-        return _empty(self, shape, dtype)
+        return _empty(self._allocator, shape, dtype)
 
     def zeros(self, shape: ShapeLike, dtype: DTypeLike = "float32") -> TensorView:
         """As `empty`, with every element zero when this returns. In a capture, each replay zeroes it again.
 
         It raises `CaptureError` while another library captures a wrapped stream.
         """
-        return self._filled(_empty(self, shape, dtype), b"\0")
+        return self._filled(_empty(self._allocator, shape, dtype), b"\0")
 
     def full(self, shape: ShapeLike, value: complex, dtype: DTypeLike = "float32") -> TensorView:
         """As `zeros`, with every element set to `value`, which must fit `dtype` as for `Stream.assign`."""
-        tensor = _empty(self, shape, dtype)
+        tensor = _empty(self._allocator, shape, dtype)
         return self._filled(tensor, element_of(value, tensor._dtype))
 
     @property
@@ -117,7 +113,12 @@ class DeviceCalls:
     def _duplicate(self, region: Region) -> Region:
         """A dense copy in the same kind of memory, made once the work queued on the device is done."""
         region._admit(self._driver, False)
-        copy = _dense_like(region, self._pinned_allocator if region._allocation.is_host else self._allocator)
+        allocator = self._pinned_allocator if region._allocation.is_host else self._allocator
+        copy: Region
+        if isinstance(region, TensorView):
+            copy = _empty(allocator, region.shape, region._dtype)
+        else:
+            copy = new_buffer(allocator, region.nbytes)
         self._synchronize(None)
         stream = self._default()
         queue = stream._use()
@@ -135,7 +136,8 @@ class DeviceCalls:
         return self._default_stream
 
     def _new_stream(self, name: object, high_priority: bool) -> Stream:
-        self._numbered_streams += name is None
+        if name is None:
+            self._numbered_streams += 1
         label = f"{self._numbered_streams}" if name is None else repr(name)
         queue = self._context.new_queue(f"stream {label} of {self._driver.name}", high_priority, None)
         return Stream(self._transfers, queue, False)
@@ -170,17 +172,7 @@ class DeviceCalls:
 
 @cython.cfunc
 @cython.annotation_typing(True)
-def _empty(device: DeviceCalls, shape: object, dtype: object) -> TensorView:
+def _empty(allocator: Allocator, shape: object, dtype: object) -> TensorView:
     tensor: TensorView = TensorView.__new__(TensorView)
-    tensor._allocate(device._allocator, shape, dtype)
-    return tensor
-
-
-@cython.cfunc
-@cython.annotation_typing(True)
-def _dense_like(region: Region, allocator: Allocator) -> Region:
-    if not isinstance(region, TensorView):
-        return new_buffer(allocator, region.nbytes)
-    tensor: TensorView = TensorView.__new__(TensorView)
-    tensor._allocate(allocator, region.shape, region._dtype)
+    tensor._allocate(allocator, shape, dtype)
     return tensor

@@ -28,7 +28,7 @@ def reasons_for_unused_drivers() -> list[str]:
 
 @cache
 def _has_driver() -> bool:
-    """It does not start the driver, after which a forked child could not use it."""
+    """Whether NVIDIA's driver is installed. Starting it would make it useless to a forked child."""
     try:
         open_library(Search(["libcuda.so.1"]).candidates("nvidia"), _refuse_stub)
     except LibraryNotFoundError:

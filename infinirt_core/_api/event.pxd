@@ -1,9 +1,10 @@
 cimport cython
-from infinirt_core._engine.checks cimport wrong_type
+from infinirt_core._engine.captures cimport admit_outside_captures
+from infinirt_core._engine.checks cimport deadline_after, wrong_type
 from infinirt_core._engine.context cimport Context
 from infinirt_core._engine.driver cimport Driver
 from infinirt_core._engine.lifetimes cimport Handle
-from infinirt_core._engine.queue cimport Queue, admit_outside_captures, current_observers, deadline_after
+from infinirt_core._engine.queue cimport Queue, current_observers
 
 
 @cython.final

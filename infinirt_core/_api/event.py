@@ -19,8 +19,9 @@ else:
     import cython
 
 if not cython.compiled:  # The .pxd provides these.
-    from infinirt_core._engine.checks import wrong_type
-    from infinirt_core._engine.queue import admit_outside_captures, current_observers, deadline_after
+    from infinirt_core._engine.captures import admit_outside_captures
+    from infinirt_core._engine.checks import deadline_after, wrong_type
+    from infinirt_core._engine.queue import current_observers
 
 _STALE = "this event was last recorded in a capture that has ended"
 _NO_NODE = (
@@ -134,8 +135,8 @@ class Event:
         if self._is_awaited:
             native = self._native = self._context.handles.event(self.timing)
             self._is_awaited = False
-        if queue.recorder is not None:
-            capture: Any = queue.recorder
+        capture: Any = queue.recorder
+        if capture is not None:
             if self._is_shared:
                 capture.expose(queue)
             self._mark, self._why_stale = capture.record(queue, self, native), _NO_NODE
@@ -163,7 +164,7 @@ class Event:
         self._why_stale = f"and no replay can record it: {reason}"
 
     def _resume(self) -> None:
-        """Stand again for its latest record before a capture. The time of one that was timed may be lost."""
+        """Stand for the latest record before a capture again, unless timed: that time may be lost."""
         if self._queue is not None:
             if self.timing:
                 return

@@ -101,7 +101,8 @@ class Graph:
 
         plan = self._prepared()._plan if optimized else None
         if plan is None:
-            (plan := Plan(self._use())).link_as_captured()
+            plan = Plan(self._use())
+            plan.link_as_captured()
         return Drawing(plan)
 
     @cython.annotation_typing(False)
@@ -162,8 +163,9 @@ class Graph:
     def _own_launch(self, stream: Any, action: str, values: dict[str, Any]) -> Callable[[], None]:
         recording: Recording = self._use()
         if stream is None:
+            stream = recording.stream or self.device.default_stream
             try:
-                queue_of(stream := recording.stream or self.device.default_stream)
+                queue_of(stream)
             except ClosedError:
                 stream = self.device.default_stream
         queue_of(stream).admit_wait(action)

@@ -16,7 +16,8 @@ from infinirt_core._graph.nodes import calling_line
 from infinirt_core._graph.record.read_native import read_native_graph
 from infinirt_core._graph.record.site import OpenBackend
 from infinirt_core._graph.recording import Recording
-from infinirt_core._interop.dlpack import HOST, import_for, order_before
+from infinirt_core._interop.dlpack import HOST, import_for
+from infinirt_core._interop.dlpack_export import order_before
 from infinirt_core._interop.libraries import loaded_libraries
 from infinirt_core.plugin.discovery import load_plugin, plugin_names
 from infinirt_core.plugin.errors import UnsupportedError

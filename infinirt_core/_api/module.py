@@ -148,7 +148,7 @@ class Module:
 
 
 def _as_it_was(again: Callable[[], Module], device: Device, headers: bytes, image: bytes) -> Module:
-    """Compile it again, unless its files now give other code, or none."""
+    """Compile a pickled module again, or load its image if its files now give other code, or none."""
     with suppress(CompileError):
         if ((module := again())._headers, module.image) == (headers, image):
             return module

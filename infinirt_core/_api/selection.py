@@ -11,8 +11,8 @@ from typing import TypeAlias
 
 from infinirt_core._api.device import Device
 from infinirt_core._api.drivers import reasons_for_unused_drivers
+from infinirt_core._engine.captures import active_captures
 from infinirt_core._engine.checks import wrong_type
-from infinirt_core._engine.queue import active_captures
 from infinirt_core._interop.libraries import loaded_libraries
 from infinirt_core.plugin.capabilities import FEATURES, Level, is_plugins_own, unsupported
 from infinirt_core.plugin.discovery import PluginInfo, load_plugin, plugin_names
@@ -49,6 +49,7 @@ class _Rank(IntEnum):
     OTHER = 3
 
 
+_ERROR_FOR_STATUS = {"no-library": LibraryNotFoundError, "no-device": DeviceNotFoundError}
 _ABSENT = unsupported("its plugin has no such capability")
 _opened: dict[tuple[str, int], Device] = {}
 _opening = threading.RLock()
@@ -68,18 +69,16 @@ def device(name: str | Device | None = None, require: Needs = (), prefer: Needs 
     """
     required, preferred = _read_needs(require), _read_needs(prefer)
     refusals = []
-    best: tuple[int, Device, list[str]] | None = None
+    chosen, fewest_missed, passed_over = None, len(preferred) + 1, []
     for candidate in _working_devices() if name is None else _named_devices(name):
         if lacking := _shortfalls(candidate, required):
             refusals.append((candidate.type, f"{candidate} lacks {', '.join(lacking)}"))
-            continue
-        missed = len(_shortfalls(candidate, preferred))
-        if best is None or missed < best[0]:
-            best = missed, candidate, [text for kind, text in refusals if kind != FALLBACK]
-        if not missed:
-            break
-    if best is not None:
-        _, chosen, passed_over = best
+        elif (missed := len(_shortfalls(candidate, preferred))) < fewest_missed:
+            chosen, fewest_missed = candidate, missed
+            passed_over = [text for kind, text in refusals if kind != FALLBACK]
+            if not missed:
+                break
+    if chosen is not None:
         if name is None and chosen.type == FALLBACK:
             passed_over = passed_over or reasons_for_unused_drivers()
         if passed_over and name is None:
@@ -107,9 +106,7 @@ def ready_plugin(name: str) -> PluginInfo:
     plugin = load_plugin(name)
     if plugin.status == "ready":
         return plugin
-    kind = {"no-library": LibraryNotFoundError, "no-device": DeviceNotFoundError}.get(
-        plugin.status, PluginError
-    )
+    kind = _ERROR_FOR_STATUS.get(plugin.status, PluginError)
     raise kind(f"{name} cannot be used ({plugin.status}): {plugin.reason}") from plugin.cause
 
 
@@ -172,7 +169,8 @@ def _rank(plugin: PluginInfo, index: int) -> _Rank:
     info = plugin.devices[index]
     if plugin.name == FALLBACK:
         return _Rank.OUR_CPU
-    if not ("kernel_lookup" in plugin.hooks if info.is_accelerator is None else info.is_accelerator):
+    is_accelerator = "kernel_lookup" in plugin.hooks if info.is_accelerator is None else info.is_accelerator
+    if not is_accelerator:
         return _Rank.OTHER
     return _Rank.VERIFIED_ACCELERATOR if info.verified else _Rank.ACCELERATOR
 

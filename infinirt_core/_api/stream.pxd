@@ -1,9 +1,9 @@
 cimport cython
 from infinirt_core._api.event cimport Event, as_event
-from infinirt_core._engine.checks cimport as_int, as_lengths, wrong_type
+from infinirt_core._engine.checks cimport as_int, as_lengths, deadline_after, wrong_type
 from infinirt_core._engine.context cimport Context
 from infinirt_core._engine.lifetimes cimport new_handle
-from infinirt_core._engine.queue cimport Queue, QueueOwner, deadline_after
+from infinirt_core._engine.queue cimport Queue, QueueOwner
 from infinirt_core._kernels.launch cimport Launcher
 from infinirt_core._memory.region cimport Region
 from infinirt_core._transfer.regions cimport fill_directly

@@ -34,9 +34,8 @@ else:
 
 if not cython.compiled:  # The .pxd provides these.
     from infinirt_core._api.event import as_event
-    from infinirt_core._engine.checks import as_int, as_lengths, wrong_type
+    from infinirt_core._engine.checks import as_int, as_lengths, deadline_after, wrong_type
     from infinirt_core._engine.lifetimes import new_handle
-    from infinirt_core._engine.queue import deadline_after
     from infinirt_core._transfer.regions import fill_directly
 
 Dims: TypeAlias = "int | Sequence[int] | npt.NDArray[Any]"

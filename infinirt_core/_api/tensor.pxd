@@ -1,6 +1,6 @@
 cimport cython
 from infinirt_core._engine.checks cimport as_int, wrong_type
-from infinirt_core._interop.dlpack cimport export, lend_address, place_of
+from infinirt_core._interop.dlpack_export cimport export, lend_address, place_of
 from infinirt_core._memory.layout cimport TensorRegion
 
 

@@ -25,7 +25,7 @@ else:
 
 if not cython.compiled:  # The .pxd provides these.
     from infinirt_core._engine.checks import as_int, wrong_type
-    from infinirt_core._interop.dlpack import export, lend_address, place_of
+    from infinirt_core._interop.dlpack_export import export, lend_address, place_of
 
 ShapeLike: TypeAlias = "int | Sequence[int] | npt.NDArray[Any]"
 
@@ -94,11 +94,11 @@ class TensorView(TensorRegion):
         given: Any = axes[0] if len(axes) == 1 and hasattr(axes[0], "__len__") else axes
         rank: cython.int = self._at.rank
         view: TensorView = self._derived()
-        named: cython.uint = 0
+        named: cython.uint = 0  # A bit for each axis.
         for each in given:
             axis: cython.int = as_int(each, "an axis", -rank, rank - 1)
             axis += rank if axis < 0 else 0
-            if not named >> axis & 1:
+            if not named & (1 << axis):
                 view._add_axis(self._at.shape[axis], self._at.strides[axis])
             named |= 1 << axis
         if view._at.rank != rank or len(given) != rank:
@@ -211,7 +211,7 @@ class TensorView(TensorRegion):
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        """Waits for the device first, since some consumers ignore the protocol's stream."""
+        """The CUDA array interface. It waits for the device first, since some consumers ignore `stream`."""
         from infinirt_core._interop.cuda_array import export_interface
 
         return export_interface(self)
@@ -223,7 +223,7 @@ def read_slice(
     start: cython.pointer[cython.Py_ssize_t],
     step: cython.pointer[cython.Py_ssize_t],
 ) -> cython.longlong:
-    """Return the number of elements."""
+    """Set the `start` and `step` of a slice along an axis of `length`, and return how many it selects."""
     stop: cython.Py_ssize_t = 0
     count: cython.Py_ssize_t = 0
     try:
@@ -254,8 +254,10 @@ def _axes_left_out(items: tuple[Any, ...], rank: cython.int) -> cython.int:
     ellipses: cython.int = 0
     left: cython.int = rank
     for item in items:
-        ellipses += item is Ellipsis
-        left -= item is not None and item is not Ellipsis
+        if item is Ellipsis:
+            ellipses += 1
+        elif item is not None:
+            left -= 1
     if left < 0 or ellipses > 1:
         raise InvalidIndexError(f"the index {items} does not fit a tensor of {rank} dimensions")
     return left

@@ -68,14 +68,8 @@ class _Specialization:
         if code.scratch_bytes:
             scratch = [kernel.device.alloc(code.scratch_bytes * prod(grid)), *scratch[1:]]
         values = values_of(arguments, self._sources) + scratch
-        stream.launch(
-            kernel,
-            grid,
-            kernel.max_threads,
-            *values,
-            shared=code.shared_bytes,
-            cooperative=code.is_cooperative,
-        )
+        block, shared = kernel.max_threads, code.shared_bytes
+        stream.launch(kernel, grid, block, *values, shared=shared, cooperative=code.is_cooperative)
 
 
 # Code, and the arguments to launch it with.
@@ -221,16 +215,17 @@ class TritonKernel:
 
     def _names_in(self, form: tuple[Any, ...]) -> list[str]:
         count, *keywords = form
-        return [*[*self._params, *[""] * count][:count], *keywords]
+        names = [*self._params, *[""] * count]  # Surplus arguments have no name, and Triton refuses them.
+        return [*names[:count], *keywords]
 
     def _add_form(self, form: tuple[Any, ...]) -> tuple[tuple[bool, ...], dict[object, _Specialization]]:
-        """A name that is no parameter's is an option's."""
+        """Note which arguments of a new form of call are constants. Triton's options count as such."""
         params = map(self._params.get, self._names_in(form))
         return self._forms.setdefault(form, (tuple(each is None or each.is_constexpr for each in params), {}))
 
 
 def triton_kernel(device: Device, function: Any) -> TritonKernel:
-    """The function holds its kernels, so that they go with it."""
+    """The function's `TritonKernel` for a device. The function holds it, so that the two die together."""
     if (known := getattr(function, "_infinirt_kernels", {}).get(device)) is not None:
         return known  # type: ignore[no-any-return]
     device._context.need("triton")
@@ -257,5 +252,5 @@ def _first_foreign_array(values: Sequence[Any]) -> Any:
 
 @cache
 def _legacy_stream(device: Device) -> Stream:
-    """Any other stream may be destroyed, so its wrapper is not kept."""
+    """The default stream, wrapped once. Any other may be destroyed, so its wrapper is not kept."""
     return device.wrap_stream(0)

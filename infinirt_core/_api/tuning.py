@@ -14,7 +14,7 @@ _ROUNDS = 5
 def fastest(
     stream: Stream, candidates: Mapping[_Choice, Callable[[Stream], None]], written: Iterable[Any]
 ) -> _Choice:
-    """Each candidate queues work that writes only the arrays in `written`. It waits for the stream."""
+    """Wait for the stream, and return the fastest candidate. Each may write only the arrays in `written`."""
     device = stream.device
     saved = [(each, device.empty(each.shape, each.dtype)) for each in written]
     for target, copy in saved:
@@ -29,4 +29,5 @@ def fastest(
             for target, copy in saved:
                 stream.copy(target, copy)
     stream.synchronize()
-    return min(events, key=lambda each: each[1].elapsed_time(each[2]))[0]
+    by_time = {start.elapsed_time(end): choice for choice, start, end in reversed(events)}
+    return by_time[min(by_time)]

@@ -39,7 +39,7 @@ def read(region: Region, stream: Any = None) -> Any:
 
 
 def read_later(region: Region, stream: Any) -> Coroutine[Any, Any, Any]:
-    """The copy is queued now, so that later work on the stream does not change the result."""
+    """Queue a download now, so that later work cannot change it, and return a coroutine for the array."""
     transfers: Transfers = device_of[region._allocation.context]._transfers
     queue: Queue = queue_of(stream)
     queue.admit_wait("reading memory back")

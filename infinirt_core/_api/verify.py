@@ -43,7 +43,7 @@ def verify(recording: Recording, step: Callable[..., object], values: dict[str, 
 
 
 def _calls(recording: Recording) -> list[tuple[int, Any]]:
-    """Its nodes but for events, which are nodes only if the program happens to keep them."""
+    """A recording's nodes but for events, which are nodes only if the program happens to keep them."""
     return [(index, work) for index, work in enumerate(recording.works) if work.kind != "event"]
 
 
@@ -90,7 +90,7 @@ def _facts(work: Any) -> Iterator[tuple[str, object]]:
 
 
 class _Places:
-    """Memory that the step allocates is new at each run. It matches the graph's if it is used alike."""
+    """Compares addresses. What the step allocates is new at each run, and matches if it is used alike."""
 
     def __init__(self, fresh: Recording) -> None:
         self._fresh = fresh

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary, WeakSet
 from infinirt_core._debug.guards import GuardedLaunch
 from infinirt_core._debug.inner import with_inner_checks
 from infinirt_core._debug.pinned import PinnedReads
-from infinirt_core._debug.races import Accesses, Clock, check_forks, join
+from infinirt_core._debug.races import Clock, RaceDetector, check_forks, join
 from infinirt_core._debug.unwritten import Unwritten
 from infinirt_core._engine.context import contexts
 from infinirt_core._engine.driver import Driver
@@ -30,13 +30,13 @@ from infinirt_core.plugin.hookspecs import hookimpl
 _MOST_BYTES_UNCOMPARED = 256 << 20
 
 
-class _Device:
+class _DeviceState:
     """What is known of one device. `host` counts the work that the program has waited for."""
 
     def __init__(self) -> None:
         self.host: Clock = {}
         self.streams: dict[Queue, Clock] = {}
-        self.accesses = Accesses()
+        self.accesses = RaceDetector()
         self.pinned = PinnedReads()
         self.launches: deque[GuardedLaunch] = deque()
 
@@ -46,7 +46,7 @@ class _Device:
 
 class Checker:
     def __init__(self) -> None:
-        self._devices: dict[Driver, _Device] = {}
+        self._devices: dict[Driver, _DeviceState] = {}
         # The clock at each event's latest record.
         self._marks: WeakKeyDictionary[object, Clock] = WeakKeyDictionary()
         self._forks_checked: WeakSet[Recording] = WeakSet()
@@ -132,7 +132,7 @@ class Checker:
         with self._lock:
             self._unwritten.access([access], f"the host, at {calling_line()},")
 
-    def _clocks_at(self, device: _Device, point: object) -> list[Clock]:
+    def _clocks_at(self, device: _DeviceState, point: object) -> list[Clock]:
         if point is None:
             return list(device.streams.values())
         return [device.clock(point) if isinstance(point, Queue) else self._marks.get(point, {})]
@@ -151,9 +151,9 @@ class Checker:
                     launch.queue.fail(finding, 0, False)
 
     @contextmanager
-    def _state(self, driver: Driver) -> Iterator[_Device]:
+    def _state(self, driver: Driver) -> Iterator[_DeviceState]:
         with self._lock:
-            yield self._devices.get(driver) or self._devices.setdefault(driver, _Device())
+            yield self._devices.get(driver) or self._devices.setdefault(driver, _DeviceState())
 
     @contextmanager
     def _unobserved(self) -> Iterator[None]:

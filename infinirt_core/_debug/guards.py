@@ -15,9 +15,8 @@ from infinirt_core._debug.inner import with_inner_checks
 from infinirt_core._engine.dtype import DataType
 from infinirt_core._engine.queue import Queue
 from infinirt_core._engine.work import WRITE, ByteAccess, KernelWork
-from infinirt_core._memory.allocation import borrow
 from infinirt_core._memory.layout import blank_tensor
-from infinirt_core._memory.region import Region, byte_view
+from infinirt_core._memory.region import Region, borrowed_span
 from infinirt_core._transfer.pieces import Array
 from infinirt_core._transfer.route import Transfers
 from infinirt_core.plugin.errors import CheckError
@@ -27,7 +26,7 @@ _GUARD_BYTE = 0xA7
 _ALIGNMENT = 256
 
 
-class _Copy:
+class _GuardedCopy:
     """Views that overlap, in one piece of device memory, and the host's pictures of it before and after."""
 
     def __init__(self, transfers: Transfers, accesses: list[ByteAccess]) -> None:
@@ -41,9 +40,7 @@ class _Copy:
         )
         owners: list[Any] = [access.owner for access in accesses if access.owner is not None]
         resources, is_host = [owner.resource for owner in owners], any(owner.is_host for owner in owners)
-        self.original = byte_view(
-            borrow(transfers.context, resources, self.low, span, is_host, False), 0, span
-        )
+        self.original = borrowed_span(transfers.context, resources, self.low, self.low + span, is_host)
 
     def redirected(self) -> list[ByteAccess]:
         return [
@@ -52,9 +49,8 @@ class _Copy:
 
     def copy_in(self, queue: Queue) -> None:
         self._transfers.fill(queue, self.private, _GUARD_BYTE)
-        self._transfers.copy(
-            queue, self.private._part(self.start, self.original.nbytes), self.original, False
-        )
+        inside = self.private._part(self.start, self.original.nbytes)
+        self._transfers.copy(queue, inside, self.original, False)
         self._transfers.copy(queue, self.before, self.private, False)
 
     def copy_out(self, queue: Queue) -> None:
@@ -91,7 +87,7 @@ class GuardedLaunch:
 
     def __init__(self, transfers: Transfers, queue: Queue, work: KernelWork, who: str) -> None:
         self._who = who
-        self._copies = [_Copy(transfers, group) for group in _overlapping(work.accesses)]
+        self._copies = [_GuardedCopy(transfers, group) for group in _overlapping(work.accesses)]
         self.nbytes = sum(each.private.nbytes for each in self._copies)
         accesses = [access for access in work.accesses if not access.is_in_memory]
         for copy in self._copies:
@@ -116,9 +112,7 @@ class GuardedLaunch:
 
 def _overlapping(accesses: tuple[ByteAccess, ...]) -> Iterator[list[ByteAccess]]:
     group: list[ByteAccess] = []
-    for access in sorted(
-        (access for access in accesses if access.is_in_memory), key=lambda access: access.low
-    ):
+    for access in sorted((each for each in accesses if each.is_in_memory), key=lambda each: each.low):
         if group and access.low >= max(each.high for each in group):
             yield group
             group = []

@@ -58,7 +58,7 @@ class ObserverHooks:
 
 
 class _Plain:
-    """What the wrappers wrap."""
+    """The innermost observer, which just queues the work."""
 
     @hookimpl(trylast=True)
     def submit(self, queue: Queue, work: Work) -> bool:

@@ -14,16 +14,14 @@ from infinirt_core._transfer.route import Transfers
 def with_inner_checks(transfers: Transfers, work: KernelWork) -> KernelWork:
     if not work.kernel._specializes:
         return work
-    op, ranges = work.op(), list(_ranges(work))
+    driver, op, ranges = transfers.context.driver, work.op(), list(_ranges(work))
     rows = [word for each in ranges for word in each or ()]
     words = array("q", [-1 if None in ranges else len(ranges), *rows]).tobytes()
     table = transfers.temporary(len(words), True)
     table._allocation.stay_put()
     table._bytes()[:] = words
-    arguments = work.kernel._handle, op.block, op.cooperative, True
-    return work.checked(
-        transfers.context.driver.call("kernel_specialize", *arguments), table._access(0, NO_PARAM)
-    )
+    handle = driver.call("kernel_specialize", work.kernel._handle, op.block, op.cooperative, True)
+    return work.checked(handle, table._access(0, NO_PARAM))
 
 
 def _ranges(work: KernelWork) -> Iterator[tuple[int, int, int, int] | None]:

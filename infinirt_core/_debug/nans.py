@@ -26,8 +26,7 @@ from infinirt_core._engine.work import NO_PARAM, READ, ByteAccess, Work
 from infinirt_core._graph.nodes import Node, Source, calling_line, source_of
 from infinirt_core._graph.replay.executable import Executable, launch
 from infinirt_core._graph.replay.segments import Replay, segment_of, submit_node
-from infinirt_core._memory.allocation import borrow
-from infinirt_core._memory.region import byte_view
+from infinirt_core._memory.region import borrowed_span
 from infinirt_core._transfer.route import Transfers
 from infinirt_core.plugin.hookspecs import hookimpl
 
@@ -79,14 +78,14 @@ class NanReport:
 
 def find_nan(replay: Replay) -> NanReport:
     recording, node, unseen = replay.recording, None, []
-    with observing(search := _Search(recording.transfers, replay.queue)):
+    with observing(search := _NanSearch(recording.transfers, replay.queue)):
         for index in search.steps(replay):
             if search.finding:
                 node = Node(recording, index)
                 break
-            if search.was_blind:
+            if search.has_unseen_writes:
                 unseen.append(Node(recording, index))
-            search.was_blind = False
+            search.has_unseen_writes = False
     replay.queue.wait(inf)
     if node is None:
         text = f"no node of {recording.name} was seen to write a NaN"
@@ -99,7 +98,7 @@ def find_nan(replay: Replay) -> NanReport:
     return NanReport(node, tuple(unseen), text)
 
 
-class _Search:
+class _NanSearch:
     """An observer that looks at each call of this thread, so also at those of bodies and eager segments."""
 
     def __init__(self, transfers: Transfers, queue: Queue) -> None:
@@ -109,7 +108,7 @@ class _Search:
         # What the first call to write a NaN did, its name, and its line.
         self.finding = self.label = ""
         self.source: Source | None = None
-        self.was_blind = False
+        self.has_unseen_writes = False
 
     def steps(self, replay: Replay) -> Iterator[int]:
         """Run the nodes one by one, and give the index of each afterwards."""
@@ -135,11 +134,11 @@ class _Search:
 
     @hookimpl(tryfirst=True)
     def replay(self, replay: Replay) -> bool | None:
-        """A graph that an eager segment launches."""
+        """Step through a graph that an eager segment launches."""
         if not self._is_ours(replay.queue):
             return None
         if replay.recording.unreadable_reason:
-            self.was_blind = True
+            self.has_unseen_writes = True
             return None
         for _ in self.steps(replay):
             pass
@@ -177,7 +176,7 @@ class _Search:
             finally:
                 for view in outputs:
                     view.unmark_nans()
-            self.was_blind |= _is_blind(work)
+            self.has_unseen_writes |= _may_write_unseen(work)
             if written:
                 causes = [text for view in inputs if (text := view.odd_inputs())]
                 self.finding = f"wrote {written[0]}; {', and '.join(causes) or _no_cause(work, inputs)}"
@@ -186,7 +185,7 @@ class _Search:
             self._is_looking = False
 
 
-def _no_cause(work: Work, inputs: list[_View]) -> str:
+def _no_cause(work: Work, inputs: list[_FloatView]) -> str:
     if work.opaque:
         return "not all that it reads can be seen"
     if work.kind == "copy":
@@ -194,8 +193,8 @@ def _no_cause(work: Work, inputs: list[_View]) -> str:
     return "its input tensors were finite" if inputs else "it has no input tensor of floats"
 
 
-def _is_blind(work: Work) -> bool:
-    """Whether it may compute floats where none can be looked for."""
+def _may_write_unseen(work: Work) -> bool:
+    """Whether the work may write floats that cannot be looked at, since their place or type is unknown."""
     if work.opaque or work.kind not in ("kernel", "foreign"):
         return bool(work.opaque)
     written = [each for each in work.accesses if each.is_in_memory and each.may_write() and not each.is_reach]
@@ -212,7 +211,7 @@ def _dtype_of(work: Any, access: ByteAccess) -> str:
     return "" if dtype is None else str(dtype).removeprefix("torch.")
 
 
-def _float_views(transfers: Transfers, work: Work) -> Iterator[_View]:
+def _float_views(transfers: Transfers, work: Work) -> Iterator[_FloatView]:
     for place, access in enumerate(work.accesses):
         if access.symbol is None and access.above and (dtype := _dtype_of(work, access)) in _FORMATS:
             name = f"the {dtype} tensor at {access.address:#x}"
@@ -220,21 +219,20 @@ def _float_views(transfers: Transfers, work: Work) -> Iterator[_View]:
                 name = f"argument {access.param} ({dtype})"
             elif work.kind in ("copy", "fill"):
                 name = f"{('dst', 'src')[place]} ({dtype})"
-            yield _View(transfers, access, _FORMATS[dtype], name)
+            yield _FloatView(transfers, access, _FORMATS[dtype], name)
 
 
-class _View:
+class _FloatView:
     """The floats that an access touches."""
 
     def __init__(self, transfers: Transfers, access: ByteAccess, format: _Format, name: str) -> None:
         self.access = access
         self._transfers, self._format, self._name = transfers, format, name
         # A graph's dead temporaries have only an address.
-        nbytes, is_host = access.high - access.low, getattr(access.owner, "is_host", False)
-        allocation = borrow(transfers.context, None, access.low, nbytes, is_host, False)
-        self._span = byte_view(allocation, 0, nbytes)
+        is_host = getattr(access.owner, "is_host", False)
+        self._span = borrowed_span(transfers.context, None, access.low, access.high, is_host)
 
-    def overlaps(self, other: _View) -> bool:
+    def overlaps(self, other: _FloatView) -> bool:
         return self.access.low < other.access.high and other.access.low < self.access.high
 
     def keep_contents(self) -> None:
@@ -244,7 +242,7 @@ class _View:
         return bool(self._is_nan(self._before).any())
 
     def has_payloads(self) -> bool:
-        """Whether it holds a NaN that no arithmetic gives."""
+        """Whether the view held a NaN that no arithmetic gives."""
         return bool((self._is_nan(self._before) & ~self._is_default_nan(self._before)).any())
 
     def mark_nans(self, spares_payloads: bool) -> None:
@@ -260,11 +258,10 @@ class _View:
         return self._count(self._is_nan(bits) & ~is_left_alone, "NaN", "to")
 
     def odd_inputs(self) -> str:
-        """What it held before the call, if that was not all finite."""
+        """Describe the NaNs or infinities that the view held before the call, if any."""
         is_infinite = (self._magnitude(self._before) == self._format.largest) & self._format.has_infinity
-        found = self._count(self._is_nan(self._before), "NaN", "in") or self._count(
-            is_infinite, "infinity", "in"
-        )
+        found = self._count(self._is_nan(self._before), "NaN", "in")
+        found = found or self._count(is_infinite, "infinity", "in")
         return found and f"there was already {found}"
 
     @cached_property

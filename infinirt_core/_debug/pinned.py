@@ -28,7 +28,8 @@ from infinirt_core.plugin.records import MemcpyKind
 
 _MOST_OBJECTS_SEARCHED = 20_000
 _EVERYWHERE = (0, 1 << 64)
-# What leads to all of a device's memory, without a function's being meant to write it.
+_FROM_HOST = (MemcpyKind.HOST_TO_DEVICE, MemcpyKind.HOST_TO_HOST)
+# The search stops at these: they lead to all of a device's memory, which no function means to write.
 _OWN_STATE = (type, types.ModuleType, Context, Allocator, Transfers, QueueOwner)
 
 
@@ -57,10 +58,7 @@ class PinnedReads:
         for low, high in written:
             self._reads = [read for read in self._reads if read.high <= low or high <= read.low]
             self._writes.append(_Pending(lane, tick, low, high))
-        if isinstance(work, CopyWork) and work.direction in (
-            MemcpyKind.HOST_TO_DEVICE,
-            MemcpyKind.HOST_TO_HOST,
-        ):
+        if isinstance(work, CopyWork) and work.direction in _FROM_HOST:
             source = work.accesses[1]
             low, high, keep = source.low, source.high, source.owner and source.owner.resource
             if not any(write.low < high and low < write.high for write in self._writes):

@@ -19,7 +19,7 @@ from infinirt_core.plugin.records import MemcpyKind
 _Range = tuple[int, int]
 
 
-class _Use(NamedTuple):
+class _TouchedRange(NamedTuple):
     span: _Range
     mode: int
     is_host: bool
@@ -30,7 +30,7 @@ class _Unrepeatable(Exception):
 
 
 def profile(replay: Replay, runs: int) -> Profile:
-    """Memory is left as one launch leaves it."""
+    """Time a replay's nodes `runs` times, or once if it cannot be undone. Memory ends as after a launch."""
     recording, queue = replay.recording, replay.queue
     recording.context.need("timing")
     timed = TimedReplay(recording)
@@ -93,7 +93,7 @@ class _Snapshot:
             saved += high - low
 
 
-def _uses(replay: Replay) -> Iterator[_Use]:
+def _uses(replay: Replay) -> Iterator[_TouchedRange]:
     recording = replay.recording
     if recording.prologues:
         raise _Unrepeatable("each replay draws new random numbers")
@@ -106,7 +106,7 @@ def _uses(replay: Replay) -> Iterator[_Use]:
             raise _Unrepeatable(f"{describe(recording, index)} cannot be undone: {reason}") from None
 
 
-def _use_of(access: ByteAccess, replay: Replay) -> _Use | None:
+def _use_of(access: ByteAccess, replay: Replay) -> _TouchedRange | None:
     owner: object = access.owner
     span = (access.low, access.high) if access.is_in_memory else None
     if isinstance(access.symbol, str) and (value := replay.values[access.symbol]) is not None:
@@ -120,10 +120,10 @@ def _use_of(access: ByteAccess, replay: Replay) -> _Use | None:
     is_host = getattr(owner, "is_host", False)
     if access.mode & WRITE and getattr(owner, "is_watched", False) and not is_host:
         raise _Unrepeatable("it writes shared memory, which others may be watching")
-    return span and _Use(span, access.mode, is_host)
+    return span and _TouchedRange(span, access.mode, is_host)
 
 
-def _updated(uses: list[_Use]) -> list[_Range]:
+def _updated(uses: list[_TouchedRange]) -> list[_Range]:
     """The bytes that are both read and written. A second run writes the same to all others as the first."""
     read, written = (_merged(use.span for use in uses if use.mode & mode) for mode in (READ, WRITE))
     return list(_common(read, written))
@@ -141,7 +141,7 @@ def _merged(ranges: Iterable[_Range]) -> list[_Range]:
 
 
 def _common(first: list[_Range], second: list[_Range]) -> Iterator[_Range]:
-    """The intersection of two sorted lists of ranges. It empties them."""
+    """The intersection of two sorted lists of ranges, which are used up."""
     while first and second:
         low, high = max(first[-1][0], second[-1][0]), min(first[-1][1], second[-1][1])
         if low < high:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable
+from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -15,7 +16,7 @@ from infinirt_core.plugin.errors import CheckError
 Clock: TypeAlias = dict[Hashable, int]
 
 
-class _Use(NamedTuple):
+class _FixedAccess(NamedTuple):
     """An access with its addresses fixed, which keeps no memory alive."""
 
     symbol: object
@@ -32,16 +33,16 @@ def join(clock: Clock, other: Clock) -> Clock:
     return clock
 
 
-class Accesses:
+class RaceDetector:
     """For each lane (a stream), its latest access of each kind to each range, oldest first."""
 
     def __init__(self) -> None:
-        self._lanes: dict[Hashable, dict[_Use, tuple[int, str]]] = {}
+        self._lanes: dict[Hashable, dict[_FixedAccess, tuple[int, str]]] = {}
 
     def add(self, lane: Hashable, clock: Clock, accessed: Iterable[ByteAccess], who: str) -> None:
         """Advance the lane's clock, unless something that it is not ordered after conflicts."""
         uses = [
-            _Use(each.symbol, each.low, each.high, each.mode, each.address, each.layout)
+            _FixedAccess(each.symbol, each.low, each.high, each.mode, each.address, each.layout)
             for each in accessed
             if each.is_in_memory or (each.mode and each.symbol is not None)
         ]
@@ -62,7 +63,7 @@ class Accesses:
             accesses[use] = clock[lane], who
 
     def forget(self, low: int, high: int) -> None:
-        """The allocator hands memory out again only when all work on it is done."""
+        """Drop the accesses to a new allocation's memory, which is given out only once they are done."""
         for accesses in self._lanes.values():
             for use in [use for use in accesses if use.low < high and low < use.high]:
                 del accesses[use]
@@ -70,54 +71,45 @@ class Accesses:
     def forget_until(self, clock: Clock) -> None:
         """Drop what all later work is ordered after."""
         for lane, accesses in list(self._lanes.items()):
-            self._lanes[lane] = {use: seen for use, seen in accesses.items() if seen[0] > clock.get(lane, 0)}
+            known = clock.get(lane, 0)
+            self._lanes[lane] = {use: (tick, who) for use, (tick, who) in accesses.items() if tick > known}
             if not self._lanes[lane]:
                 del self._lanes[lane]
 
 
 def check_forks(recording: Recording) -> None:
     """Raise if the streams of a capture raced."""
-    accesses, clocks, lanes, ends = Accesses(), list[Clock](), list[int](), set[int]()
+    accesses, clocks, lanes, ends = RaceDetector(), list[Clock](), list[int](), set[int]()
     for place, (work, after) in enumerate(zip(recording.works, recording.after, strict=True)):
         clock: Clock = {}
         for index in after:
             join(clock, clocks[index])
         extended = next((index for index in after if index in ends), None)
-        ends = ends - {extended} | {place}
+        ends = (ends - {extended}) | {place}
         lanes.append(place if extended is None else lanes[extended])
         accesses.add(lanes[-1], clock, work.accesses, f"captured {describe(recording, place)}")
         clocks.append(clock)
 
 
-def overlap(first: _Use, second: _Use) -> bool:
+def overlap(first: _FixedAccess, second: _FixedAccess) -> bool:
     if first.symbol is not None or second.symbol is not None:
         return first.symbol == second.symbol
     if first.high <= second.low or second.high <= first.low:
         return False
-    return not (first.layout or second.layout) or bool(
-        np.shares_memory(_Shadow(first).array, _Shadow(second).array)
-    )
+    if first.layout is None and second.layout is None:
+        return True
+    return bool(np.shares_memory(_shadow(first), _shadow(second)))
 
 
-class _Shadow:
-    """An array at a use's addresses, which is never read."""
-
-    def __init__(self, use: _Use) -> None:
-        itemsize, shape, strides = use.layout or (1, (use.high - use.low,), (1,))
-        steps = tuple(stride * itemsize for stride in strides)
-        self.__array_interface__ = {
-            "data": (use.address, True),
-            "typestr": f"|V{itemsize}",
-            "shape": shape,
-            "strides": steps,
-        }
-
-    @property
-    def array(self) -> Any:
-        return np.asarray(self)
+def _shadow(use: _FixedAccess) -> Any:
+    """An array at an access's addresses, which is never read."""
+    itemsize, shape, strides = use.layout or (1, (use.high - use.low,), (1,))
+    steps = tuple(stride * itemsize for stride in strides)
+    interface = {"data": (use.address, True), "typestr": f"|V{itemsize}", "shape": shape, "strides": steps}
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
-def _verb(use: _Use) -> str:
+def _verb(use: _FixedAccess) -> str:
     if use.symbol is not None and not isinstance(use.symbol, str):
         return "uses, in its module's variables,"
     return "writes" if use.mode & WRITE else "reads"

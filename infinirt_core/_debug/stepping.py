@@ -35,7 +35,7 @@ def find_nan_in_call(call: Callable[[], object]) -> NanReport:
 
 
 def _in_place_of_replay(call: Callable[[], object], run: Callable[[Replay], _Result]) -> _Result:
-    with observing(interceptor := _Interceptor(run)):
+    with observing(interceptor := _ReplayTakeover(run)):
         call()
     if not interceptor.results:
         raise StateError(
@@ -45,8 +45,8 @@ def _in_place_of_replay(call: Callable[[], object], run: Callable[[Replay], _Res
     return interceptor.results[0]
 
 
-class _Interceptor(Generic[_Result]):
-    """Runs this thread's first replay."""
+class _ReplayTakeover(Generic[_Result]):
+    """An observer that calls `run` in place of this thread's first replay."""
 
     def __init__(self, run: Callable[[Replay], _Result]) -> None:
         self._run = run

@@ -40,7 +40,7 @@ class _Labels(threading.local):
 
 
 _labels = _Labels()
-_tracers: list[Tracer] = []
+_tracers: list[TraceWriter] = []
 
 
 @contextmanager
@@ -55,7 +55,7 @@ def labelled(text: str) -> Iterator[None]:
             tracer.add_on_host(text, start, {})
 
 
-class _Span(NamedTuple):
+class _TimedSpan(NamedTuple):
     queue: Queue
     name: str
     details: dict[str, str]
@@ -65,7 +65,7 @@ class _Span(NamedTuple):
     timed: list[TimedReplay]
 
 
-class Tracer:
+class TraceWriter:
     def __init__(self, path: str | os.PathLike[str], shows_nodes: bool) -> None:
         self._path = Path(path)
         self._shows_nodes = shows_nodes
@@ -74,12 +74,12 @@ class Tracer:
         self._began = perf_counter()
         self._events: list[dict[str, Any]] = []
         self._numbers: dict[object, int] = {}
-        self._spans: deque[_Span] = deque()
+        self._spans: deque[_TimedSpan] = deque()
         # For each device, an event and the host's time when it was reached.
         self._origins: dict[Driver, tuple[Handle, float]] = {}
         self._lock = threading.RLock()
 
-    def __enter__(self) -> Tracer:
+    def __enter__(self) -> TraceWriter:
         try:
             self._path.open("a").close()  # Now, and not after the work that was to be traced.
         except OSError as error:
@@ -141,7 +141,7 @@ class Tracer:
         self._origin(queue.driver)
         start = _stamp(queue)
         yield
-        self._spans.append(_Span(queue, name, details, start, _stamp(queue), timed))
+        self._spans.append(_TimedSpan(queue, name, details, start, _stamp(queue), timed))
         if len(self._spans) > _BACKLOG:
             self._time_spans(wait=False)
 
@@ -163,9 +163,8 @@ class Tracer:
                         return
                     queue.await_fence(end, inf)
                 origin, host_time = self._origins[driver]
-                offset, length = (
-                    driver.elapsed(a.value, b.value) / 1e3 for a, b in ((origin, start), (start, end))
-                )
+                offset = driver.elapsed(origin.value, start.value) / 1e3
+                length = driver.elapsed(start.value, end.value) / 1e3
                 self._add(driver.name, queue, queue.name, name, host_time + offset, length, details)
                 for replay in timed:
                     delay = driver.elapsed(start.value, replay.first.value) / 1e3
@@ -176,7 +175,7 @@ class Tracer:
     def _add_nodes(
         self, queue: Queue, recording: Recording, began: float, spans: list[tuple[float, float]]
     ) -> None:
-        """Nodes that ran side by side get further lanes. Each run of nodes with a label has a span too."""
+        """Add a span for each node and each run of a label. Nodes that ran side by side get more lanes."""
         lanes: list[list[Node]] = []
         for index in sorted(range(len(spans)), key=spans.__getitem__):
             lane = next((lane for lane in lanes if spans[lane[-1].index][1] <= spans[index][0]), None)
@@ -184,9 +183,8 @@ class Tracer:
                 lanes.append(lane := [])
             lane.append(Node(recording, index))
         for number, lane in enumerate(lanes):
-            key, lane_name = (
-                ((queue, number), f"{queue.name}, branch {number}") if number else (queue, queue.name)
-            )
+            key = (queue, number) if number else queue
+            lane_name = f"{queue.name}, branch {number}" if number else queue.name
             for name, first, last, details in _slices(lane):
                 start, end = spans[first.index][0] / 1e6, spans[last.index][1] / 1e6
                 self._add(queue.driver.name, key, lane_name, name, began + start, end - start, details)
@@ -232,11 +230,8 @@ def _slices(nodes: list[Node], depth: int = 0) -> Iterator[tuple[str, Node, Node
             yield from _slices(members, depth + 1)
             continue
         for node in members:
-            details = {
-                "node": str(node.index),
-                "source": str(node.source or ""),
-                "label": " / ".join(node.labels),
-            }
+            label = " / ".join(node.labels)
+            details = {"node": str(node.index), "source": str(node.source or ""), "label": label}
             yield node.label, node, node, {key: text for key, text in details.items() if text}
 
 

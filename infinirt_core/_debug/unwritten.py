@@ -12,7 +12,7 @@ from infinirt_core.plugin.errors import CheckError
 
 
 class Unwritten:
-    """A kernel may use any part of a view, so a read counts only if no byte of it was written."""
+    """Tracks written ranges. A kernel may use any part of a view, so one written byte excuses a read."""
 
     def __init__(self) -> None:
         # For each allocation made while checking, the bounds of its written ranges, in order.
@@ -39,7 +39,9 @@ class Unwritten:
             if access.mode & WRITE:
                 bounds = self._written[allocation]
                 first, last = bisect_left(bounds, access.low), bisect_right(bounds, access.high)
-                bounds[first:last] = [access.low] * (first % 2 == 0) + [access.high] * (last % 2 == 0)
+                # An even place is outside every written range, so the new bound stays.
+                ends = (access.low, first), (access.high, last)
+                bounds[first:last] = [bound for bound, place in ends if place % 2 == 0]
 
     def lose_sight_of(self, owners: Iterable[object]) -> None:
         for owner in owners:

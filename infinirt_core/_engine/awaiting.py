@@ -7,22 +7,28 @@ import os
 import threading
 from contextlib import suppress
 from time import monotonic
+from typing import NamedTuple
 
 from infinirt_core._engine.context import Context
 from infinirt_core._engine.lifetimes import Handle
 from infinirt_core._engine.queue import Queue, current_observers, raise_failure_in
 from infinirt_core.plugin.errors import Error
 
-# The thread looks more seldom as a wait grows, which adds at most this share to it.
+# The pause between polls grows with the wait, and adds at most this share to it.
 _ADDED_SHARE = 1 / 16
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 20e-6, 2e-3
 _IDLE_SECONDS = 0.1
 
 
-class _Watcher:
+class _Await(NamedTuple):
+    point: int
+    event: Handle
+
+
+class _EventPoller:
     def __init__(self) -> None:
         self._changed = threading.Condition()
-        self._awaited: dict[Queue, dict[asyncio.Future[None], tuple[int, Handle]]] = {}
+        self._awaited: dict[Queue, dict[asyncio.Future[None], _Await]] = {}
         self._latest = 0.0
         self._is_running = False
 
@@ -31,7 +37,7 @@ class _Watcher:
             if not self._is_running:
                 threading.Thread(target=self._watch, name="infinirt-await", daemon=True).start()
                 self._is_running = True
-            self._awaited.setdefault(queue, {})[future] = point, event
+            self._awaited.setdefault(queue, {})[future] = _Await(point, event)
             self._latest = monotonic()
             self._changed.notify()
 
@@ -56,8 +62,8 @@ class _Watcher:
                 if self._awaited and latest == self._latest:
                     self._changed.wait(pause)
 
-    def _wake_finished(self, queue: Queue, futures: dict[asyncio.Future[None], tuple[int, Handle]]) -> None:
-        for future, (_, event) in sorted(futures.items(), key=lambda item: item[1][0]):
+    def _wake_finished(self, queue: Queue, futures: dict[asyncio.Future[None], _Await]) -> None:
+        for future, (_, event) in sorted(futures.items(), key=lambda item: item[1].point):
             try:
                 if queue.driver.lost is None and not queue.has_reached(event):
                     return
@@ -73,8 +79,8 @@ def _finish(future: asyncio.Future[None]) -> None:
         future.set_result(None)
 
 
-_watcher = _Watcher()
-os.register_at_fork(after_in_child=_watcher.__init__)  # type: ignore[misc]
+_poller = _EventPoller()
+os.register_at_fork(after_in_child=_poller.__init__)  # type: ignore[misc]
 
 
 def relayed(context: Context, event: Handle) -> Handle:
@@ -100,11 +106,11 @@ async def reached(
     try:
         if not queue.has_reached(event):
             future = asyncio.get_running_loop().create_future()
-            _watcher.add(queue, future, point, event)
+            _poller.add(queue, future, point, event)
             try:
                 await future
             finally:
-                _watcher.remove(queue, future)
+                _poller.remove(queue, future)
         queue.driver.usable()
         queue.poll()
         if observers := current_observers():

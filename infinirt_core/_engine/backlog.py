@@ -1,7 +1,7 @@
 """Holds back the calls on a stream while something ahead of them cannot go to the backend yet.
 
-That is a host function, where the backend has none, or a kernel whose code cannot be loaded now. A thread
-for the stream does it when its turn comes, then passes the later calls on.
+The obstacle is a host function, where the backend has none, or a kernel whose code cannot be loaded now. A
+thread for the stream runs it when its turn comes, then passes the later calls on.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from infinirt_core.plugin.ops import Op
 _HostFunction = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
-class _Record:
+class _HeldRecord:
     """An event's record that the backend has not seen yet."""
 
     def __init__(self) -> None:
@@ -29,9 +29,9 @@ class _Record:
 
 
 class Backlog:
-    """`direct` is a twin of `driver` whose calls never come here. Methods return 0, as the driver's do.
+    """One device's held-back calls. `direct` is a twin of `driver` whose calls never come here.
 
-    `fail` gets the stream and the error of a call that failed when it was passed on.
+    Methods return 0, as the driver's do. `fail` gets the stream and the error of a passed-on call that fails.
     """
 
     def __init__(self, driver: Driver, direct: Driver, fail: Callable[[int, Error], None]) -> None:
@@ -40,7 +40,7 @@ class Backlog:
         self._fail = fail
         self._changed = threading.Condition()
         self._waiting: dict[int, deque[Callable[[], object]]] = {}
-        self._records: dict[int, _Record] = {}
+        self._records: dict[int, _HeldRecord] = {}
 
     def host_call(self, function: int, argument: int, stream: int) -> None:
         self.hold_back(stream, partial(self._call, function, argument, stream))
@@ -61,7 +61,7 @@ class Backlog:
             if stream not in self._waiting:
                 self._records.pop(event, None)
                 return self.direct.record(event, stream)
-            self._records[event] = record = _Record()
+            self._records[event] = record = _HeldRecord()
             self._waiting[stream].append(partial(self._reach, record, event, stream))
         return 0
 
@@ -119,7 +119,7 @@ class Backlog:
         self._await_device(stream)
         _HostFunction(function)(argument)
 
-    def _reach(self, record: _Record, event: int, stream: int) -> None:
+    def _reach(self, record: _HeldRecord, event: int, stream: int) -> None:
         try:
             with self._changed:
                 if self._records.get(event) is record:

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from numbers import Real
 from operator import index
+from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from cython.cimports.cpython.long import PyLong_AsLongLongAndOverflow
+from cython.cimports.libc.limits import LLONG_MAX
+from cython.cimports.libc.math import INFINITY
 
 from infinirt_core.plugin.errors import ArgumentError, ArgumentTypeError
 
@@ -13,8 +17,6 @@ if TYPE_CHECKING:
     from infinirt_core import cython_types as cython
 else:
     import cython
-
-MAX_BYTES = cython.declare(cython.longlong, (1 << 63) - 1)
 
 
 def wrong_type(value: object, what: str, expected: str) -> cython.int:
@@ -37,7 +39,7 @@ def as_int(value: Any, what: str, lowest: cython.longlong, highest: cython.longl
 
 
 def as_size(value: object, what: str) -> cython.longlong:
-    return as_int(value, what, 0, MAX_BYTES)
+    return as_int(value, what, 0, LLONG_MAX)
 
 
 def as_lengths(value: Any) -> Any:
@@ -47,3 +49,13 @@ def as_lengths(value: Any) -> Any:
     if type(value) is not int and getattr(value, "ndim", 0) == 1 and hasattr(value, "tolist"):
         return value.tolist()
     return (value,)
+
+
+def deadline_after(timeout: Any) -> cython.double:
+    if timeout is None:
+        return float(INFINITY)
+    if not isinstance(timeout, Real):
+        wrong_type(timeout, "timeout", "a number of seconds")
+    if not float(timeout) >= 0:
+        raise ArgumentError(f"timeout must not be negative, got {timeout}")
+    return monotonic() + float(timeout)

@@ -1,7 +1,8 @@
 cimport cython
+from infinirt_core._engine.captures cimport _captures
 from infinirt_core._engine.driver cimport Driver, is_only_thread
 from infinirt_core._engine.handles cimport Handles
-from infinirt_core._engine.queue cimport Queue, _captures, _loans, current_observers, end_loans
+from infinirt_core._engine.queue cimport Queue, _loans, current_observers, end_loans
 
 
 @cython.final

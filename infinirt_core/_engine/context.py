@@ -24,8 +24,9 @@ else:
     import cython
 
 if not cython.compiled:  # The .pxd provides these.
+    from infinirt_core._engine.captures import _captures
     from infinirt_core._engine.driver import is_only_thread
-    from infinirt_core._engine.queue import _captures, _loans, current_observers, end_loans
+    from infinirt_core._engine.queue import _loans, current_observers, end_loans
 
 _DLPACK_CUDA = 2
 
@@ -121,7 +122,10 @@ class Context:
             self.is_preloaded = True
 
     def can_load_code(self, patience: float) -> bool:
-        """Drivers load code only on an idle device, and a host function may be waiting for this thread."""
+        """Whether no host function is pending, after waiting `patience` seconds.
+
+        Drivers load code only on an idle device, and a host function may be waiting for this thread.
+        """
         if self.driver.host_functions and patience:
             with suppress(WaitTimeoutError):
                 self.await_all(monotonic() + patience)
@@ -174,7 +178,7 @@ class Context:
 
     def await_any(self) -> bool:
         """Wait for each stream's oldest work, and say whether there was any."""
-        return sum([queue.await_oldest() for queue in tuple(self.queues)]) > 0
+        return any([queue.await_oldest() for queue in tuple(self.queues)])  # A list, so that all wait.
 
     def is_capturing(self) -> cython.bint:
         return bool(_captures) or self.private_captures != 0 or self.in_foreign_capture() is not None
@@ -242,7 +246,7 @@ class Context:
 
 @cython.cfunc
 def _place_of(queue: Queue, queues: list[Any]) -> cython.Py_ssize_t:
-    """The newest streams are the likeliest to close."""
+    """A queue's index, sought from the end, since the newest streams are the likeliest to close."""
     place: cython.Py_ssize_t = len(queues) - 1
     while queues[place] is not queue:
         place -= 1

@@ -34,10 +34,8 @@ class PendingDownloads:
         with self._lock:
             met = self._meeting(low, high)
             fences = {each: last for fences in self.fences[met] for each, last in fences.items()}
-            self._lows[met], self._highs[met] = (
-                [min([low, *self._lows[met]])],
-                [max([high, *self._highs[met]])],
-            )
+            self._lows[met] = [min([low, *self._lows[met]])]
+            self._highs[met] = [max([high, *self._highs[met]])]
             self.fences[met] = [fences | {queue: fence}]
             self._in_order.setdefault(queue, deque()).append((point, low, fence))
 

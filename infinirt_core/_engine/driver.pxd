@@ -1,5 +1,5 @@
 cimport cython
-from infinirt_core._engine.abi cimport ExchangeModeFn, GetCurrentFn, Launch, LaunchFn, SetCurrentFn, WordFn
+from infinirt_core._engine.abi cimport ExchangeModeFn, GetCurrentFn, Launch, LaunchFn, SetCurrentFn, Word, WordFn
 
 
 @cython.final
@@ -34,15 +34,15 @@ cdef class Driver:
     cdef size_t enter(self) noexcept nogil
     cdef void leave(self, size_t previous) noexcept nogil
     cdef int swap_capture_mode(self, int mode) noexcept nogil
-    cdef int call_in_context(self, WordFn function, size_t a, size_t b, size_t c, size_t d, size_t e) noexcept
-    cdef int call_then_retry_in_context(
-        self, WordFn function, size_t a, size_t b, size_t c, size_t d, size_t e) noexcept
-    cdef int call_relaxed(self, WordFn function, str call, size_t a, size_t b, size_t c) except -1
+    cdef int call_in_context(self, WordFn function, Word a, Word b, Word c, Word d, Word e) noexcept
+    cdef int call_or_retry(self, WordFn function, Word a, Word b, Word c, Word d, Word e) noexcept
+    cdef int call_relaxed(self, WordFn function, str call, Word a, Word b, Word c) except -1
     cdef bint keeps_gil(self) noexcept
     cdef int spin(self, WordFn query, size_t handle, double seconds) noexcept nogil
     cdef bint is_done(self, WordFn query, size_t handle) except -1
     cdef bint is_capturing(self, size_t stream) noexcept
     cdef bint stream_done_soon(self, size_t stream) except -1
+    cdef bint means_done(self, int status) except -1
     cdef int check(self, int status, str call) except -1
     cpdef int usable(self) except -1
     cdef int launch(self, Launch* launch, size_t stream) except -1

@@ -14,6 +14,7 @@ from cython.cimports.infinirt_core._engine.abi import (
     LaunchFn,
     SetCurrentFn,
     SlotPointers,
+    Word,
     WordFn,
     begin_launch,
     current_interpreter,
@@ -21,6 +22,7 @@ from cython.cimports.infinirt_core._engine.abi import (
     has_attributes,
     next_thread,
     sched_yield,
+    slot_bytes,
 )
 from cython.cimports.infinirt_core.plugin._launch_config import (
     CLUSTER_DIMENSION,
@@ -151,50 +153,21 @@ class Driver:
             self.exchange_mode(cython.address(mode))
         return mode
 
-    def call_in_context(
-        self,
-        function: WordFn,
-        a: cython.size_t,
-        b: cython.size_t,
-        c: cython.size_t,
-        d: cython.size_t,
-        e: cython.size_t,
-    ) -> cython.int:
-        status: cython.int
+    def call_in_context(self, function: WordFn, a: Word, b: Word, c: Word, d: Word, e: Word) -> cython.int:
         previous: cython.size_t = self.enter()
-        if self.never_blocks:
-            status = function(a, b, c, d, e)
-        else:
-            # A full queue blocks the call, perhaps behind a host function that needs the GIL.
-            with cython.nogil:
-                status = function(a, b, c, d, e)
+        status: cython.int = _call(function, self.never_blocks, a, b, c, d, e)
         self.leave(previous)
         return status
 
-    def call_then_retry_in_context(
-        self,
-        function: WordFn,
-        a: cython.size_t,
-        b: cython.size_t,
-        c: cython.size_t,
-        d: cython.size_t,
-        e: cython.size_t,
-    ) -> cython.int:
-        """For a call whose stream or event names its device: making that current is seldom needed."""
-        status: cython.int
+    def call_or_retry(self, function: WordFn, a: Word, b: Word, c: Word, d: Word, e: Word) -> cython.int:
+        """Make a call whose stream or event names the device, which is made current only if that fails."""
         if self.on_failure:
-            if self.keeps_gil():
-                status = function(a, b, c, d, e)
-            else:
-                with cython.nogil:
-                    status = function(a, b, c, d, e)
+            status: cython.int = _call(function, self.keeps_gil(), a, b, c, d, e)
             if status == 0 or status == self.not_ready:
                 return status
         return self.call_in_context(function, a, b, c, d, e)
 
-    def call_relaxed(
-        self, function: WordFn, call: str, a: cython.size_t, b: cython.size_t, c: cython.size_t
-    ) -> cython.int:
+    def call_relaxed(self, function: WordFn, call: str, a: Word, b: Word, c: Word) -> cython.int:
         """Call a C function as `call` does a hook."""
         self.usable()
         mode: cython.int = self.swap_capture_mode(RELAXED_CAPTURE)
@@ -213,7 +186,7 @@ class Driver:
         return has_room and is_only_thread() and self.host_functions == 0
 
     def expect_default_streams(self) -> None:
-        """Another library's stream may be a default one, whose handle does not say which device it is of."""
+        """Make the device current for every call, since a default stream's handle names no device."""
         self.on_failure = False
 
     def spin(self, query: WordFn, handle: cython.size_t, seconds: cython.double) -> cython.int:
@@ -233,16 +206,16 @@ class Driver:
     def is_done(self, query: WordFn, handle: cython.size_t) -> cython.bint:
         mode: cython.int = self.swap_capture_mode(RELAXED_CAPTURE)
         self.has_room = True  # This call queues nothing.
-        status: cython.int = self.call_then_retry_in_context(query, handle, 0, 0, 0, 0)
+        status: cython.int = self.call_or_retry(query, handle, 0, 0, 0, 0)
         self.swap_capture_mode(mode)
-        return status != self.not_ready and self.check(status, "queued work") == 0
+        return self.means_done(status)
 
     def is_capturing(self, stream: cython.size_t) -> cython.bint:
         state: cython.int = 0
         if self.is_capturing_fn != cython.NULL:
             self.has_room = True  # This call queues nothing.
             answer: cython.size_t = cython.cast(cython.size_t, cython.address(state))
-            self.call_then_retry_in_context(self.is_capturing_fn, stream, answer, 0, 0, 0)
+            self.call_or_retry(self.is_capturing_fn, stream, answer, 0, 0, 0)
         return state != 0
 
     def stream_done_soon(self, stream: cython.size_t) -> cython.bint:
@@ -256,6 +229,9 @@ class Driver:
             return self.stream_done(stream)
         with cython.nogil:
             status = self.spin(self.stream_query_fn, stream, SHORT_WAIT)
+        return self.means_done(status)
+
+    def means_done(self, status: cython.int) -> cython.bint:
         return status != self.not_ready and self.check(status, "queued work") == 0
 
     def check(self, status: cython.int, call: str) -> cython.int:
@@ -311,14 +287,8 @@ class Driver:
             geometry = (grid[0], grid[1], grid[2]), (block[0], block[1], block[2]), launch.shared
             self.call("launch", launch.kernel, *geometry, cython.cast(cython.size_t, params), stream)
             return 0
-        status: cython.int = self.call_then_retry_in_context(
-            _launch,
-            cython.cast(cython.size_t, self.launch_fn),
-            cython.cast(cython.size_t, launch),
-            stream,
-            cython.cast(cython.size_t, params),
-            0,
-        )
+        function, described = cython.cast(Word, self.launch_fn), cython.cast(Word, launch)
+        status = self.call_or_retry(_launch, function, described, stream, cython.cast(Word, params), 0)
         return self.check(status, "launch")
 
     def launch_ex(
@@ -342,14 +312,7 @@ class Driver:
             self.call_in_context(self.launch_ex_fn, address, launch.kernel, params, 0, 0), "launch"
         )
 
-    def copy(
-        self,
-        dst: cython.size_t,
-        src: cython.size_t,
-        nbytes: cython.size_t,
-        kind: cython.int,
-        stream: cython.size_t,
-    ) -> cython.int:
+    def copy(self, dst: Word, src: Word, nbytes: Word, kind: cython.int, stream: Word) -> cython.int:
         function: WordFn = self.copy_fn[kind]  # type: ignore[attr-defined]
         if (backlog := self.backlog) is not None:
             return backlog.issue(CopyOp(dst, src, nbytes, MemcpyKind(kind)), stream)
@@ -357,31 +320,25 @@ class Driver:
             self.call("copy", dst, src, nbytes, MemcpyKind(kind), stream)
             return 0
         if self.copy_takes_kind:
-            return self.check(
-                self.call_then_retry_in_context(function, dst, src, nbytes, kind, stream), "copy"
-            )
-        return self.check(self.call_then_retry_in_context(function, dst, src, nbytes, stream, 0), "copy")
+            return self.check(self.call_or_retry(function, dst, src, nbytes, kind, stream), "copy")
+        return self.check(self.call_or_retry(function, dst, src, nbytes, stream, 0), "copy")
 
-    def fill(
-        self, dst: cython.size_t, byte: cython.int, nbytes: cython.size_t, stream: cython.size_t
-    ) -> cython.int:
+    def fill(self, dst: Word, byte: cython.int, nbytes: Word, stream: Word) -> cython.int:
         if (backlog := self.backlog) is not None:
             return backlog.issue(FillOp(dst, byte, nbytes), stream)
         if self.fill_fn == cython.NULL:
             self.call("fill", dst, byte, nbytes, stream)
             return 0
-        return self.check(self.call_then_retry_in_context(self.fill_fn, dst, byte, nbytes, stream, 0), "fill")
+        return self.check(self.call_or_retry(self.fill_fn, dst, byte, nbytes, stream, 0), "fill")
 
-    def host_call(
-        self, function: cython.size_t, argument: cython.size_t, stream: cython.size_t
-    ) -> cython.int:
-        if (backlog := self.backlog) is not None and self.host_call_fn != cython.NULL:
-            return backlog.issue(HostOp(function, argument), stream)
+    def host_call(self, function: Word, argument: Word, stream: Word) -> cython.int:
         if self.host_call_fn == cython.NULL:
             self.call("host_call", function, argument, stream)
             return 0
+        if (backlog := self.backlog) is not None:
+            return backlog.issue(HostOp(function, argument), stream)
         return self.check(
-            self.call_then_retry_in_context(self.host_call_fn, stream, function, argument, 0, 0), "host_call"
+            self.call_or_retry(self.host_call_fn, stream, function, argument, 0, 0), "host_call"
         )
 
     def graph_launch(self, executable: cython.size_t, stream: cython.size_t) -> cython.int:
@@ -391,7 +348,7 @@ class Driver:
             self.call("graph_launch", executable, stream)
             return 0
         return self.check(
-            self.call_then_retry_in_context(self.graph_launch_fn, executable, stream, 0, 0, 0), "graph_launch"
+            self.call_or_retry(self.graph_launch_fn, executable, stream, 0, 0, 0), "graph_launch"
         )
 
     def record(self, event: cython.size_t, stream: cython.size_t) -> cython.int:
@@ -400,12 +357,10 @@ class Driver:
         if self.record_fn == cython.NULL:
             self.call("event_record", event, stream)
             return 0
-        return self.check(
-            self.call_then_retry_in_context(self.record_fn, event, stream, 0, 0, 0), "event_record"
-        )
+        return self.check(self.call_or_retry(self.record_fn, event, stream, 0, 0, 0), "event_record")
 
     def record_in_context(self, event: cython.size_t, stream: cython.size_t) -> None:
-        """For a native capture, which a first try that failed would spoil."""
+        """As `record`, with the device made current first. A failed try would spoil a capture."""
         previous: cython.size_t = self.enter()
         try:
             self.record(event, stream)
@@ -448,14 +403,14 @@ class Driver:
                 previous: cython.size_t = self.enter()
                 status = self.event_wait_fn(event, cython.cast(cython.size_t, seconds * 1e9), 0, 0, 0)
                 self.leave(previous)
-            return status != self.not_ready and self.check(status, "queued work") == 0
+            return self.means_done(status)
         if can_block and "event_wait" in self.hooks:
             return bool(self.call("event_wait", event, seconds))
         # The vendors' own waits answer neither Ctrl-C nor a timeout. Sleeps add under 1% to a wait.
         if can_block and self.event_query_fn != cython.NULL and waited < SPIN_TIME:
             with cython.nogil:
                 status = self.spin(self.event_query_fn, event, seconds)
-            return status != self.not_ready and self.check(status, "queued work") == 0
+            return self.means_done(status)
         with cython.nogil:
             if waited < SHORT_WAIT:
                 sched_yield()
@@ -523,13 +478,8 @@ class Driver:
         total: cython.size_t = 0
         if self.mem_info_fn == cython.NULL:
             return tuple(self.call("mem_info"))
-        self.call_relaxed(
-            self.mem_info_fn,
-            "mem_info",
-            cython.cast(cython.size_t, cython.address(free)),
-            cython.cast(cython.size_t, cython.address(total)),
-            0,
-        )
+        at_free: Word = cython.cast(Word, cython.address(free))
+        self.call_relaxed(self.mem_info_fn, "mem_info", at_free, cython.cast(Word, cython.address(total)), 0)
         return free, total
 
     def elapsed(self, start: cython.size_t, end: cython.size_t) -> cython.double:
@@ -580,12 +530,11 @@ def is_only_thread() -> cython.bint:
 
 def pack(launch: cython.pointer[Launch]) -> KernelOp:
     global _packed, _grid, _block
-    arguments = cython.cast(cython.p_char, launch.slots)[: launch.count * cython.sizeof(cython.ulonglong)]
     if memcmp(_packed.grid, launch.grid, cython.sizeof(launch.grid) + cython.sizeof(launch.block)):
         grid = launch.grid[0], launch.grid[1], launch.grid[2]
         block = launch.block[0], launch.block[1], launch.block[2]
         _packed, _grid, _block = launch[0], grid, block
-    op = KernelOp(launch.kernel, _grid, _block, launch.shared, arguments)
+    op = KernelOp(launch.kernel, _grid, _block, launch.shared, slot_bytes(launch))
     if launch.wide_count:
         op.wide = launch.wide[: launch.wide_count]
     if has_attributes(launch):
@@ -606,6 +555,20 @@ def _now() -> cython.double:
 
 
 @cython.cfunc
+@cython.inline
+@cython.exceptval(check=False)
+def _call(function: WordFn, with_gil: cython.bint, a: Word, b: Word, c: Word, d: Word, e: Word) -> cython.int:
+    """A full stream blocks the call, perhaps behind a host function that needs the GIL."""
+    status: cython.int
+    if with_gil:
+        status = function(a, b, c, d, e)
+    else:
+        with cython.nogil:
+            status = function(a, b, c, d, e)
+    return status
+
+
+@cython.cfunc
 @cython.exceptval(check=False)
 def _function(address: cython.size_t) -> WordFn:
     return cython.cast(WordFn, address)
@@ -614,13 +577,7 @@ def _function(address: cython.size_t) -> WordFn:
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def _launch(
-    function: cython.size_t,
-    described: cython.size_t,
-    stream: cython.size_t,
-    params: cython.size_t,
-    unused: cython.size_t,
-) -> cython.int:
+def _launch(function: Word, described: Word, stream: Word, params: Word, unused: Word) -> cython.int:
     """The backend's launch as a `WordFn`, so that it shares the other calls' handling of the GIL."""
     launch: cython.pointer[Launch] = cython.cast(cython.pointer[Launch], described)
     grid: cython.p_uint = launch.grid

@@ -13,9 +13,9 @@ _MOST_NAMED = 4
 class Failure:
     """A stream's first error since its last wait, and those that followed it.
 
-    `point` counts the stream's calls up to the one that failed. It `is_reported` once some other wait has
-    raised it; the stream's own wait still does. Waits for calls past `last_point` do not, since the program
-    knew of it when it made those.
+    `point` counts the stream's calls up to the one that failed. `is_reported` is set once some other wait has
+    raised the error; the stream's own wait still does. Waits for calls past `last_point` do not, since the
+    program knew of the error when it made those.
     """
 
     def __init__(self, error: Error, point: int, is_reported: bool) -> None:
@@ -43,9 +43,8 @@ class Failure:
         self._later_count += 1
         if len(self._later) < _MOST_NAMED:
             self._later.append(str(later))
-        self._error.args = (
-            f"{self._message}; then {self._later_count} more failed: {'; '.join(self._later)}",
-        )
+        named = "; ".join(self._later)
+        self._error.args = (f"{self._message}; then {self._later_count} more failed: {named}",)
 
 
 def _without_traceback(error: Error) -> Error:

@@ -21,7 +21,7 @@ MOST_SPARE_STREAMS = cython.declare(cython.Py_ssize_t, 64)
 
 
 class Handles:
-    """It must live for ever, since each `Handle` points to one of its lists."""
+    """A device's spare and dropped handles. It lives for ever, since each `Handle` points to its lists."""
 
     def __init__(self, driver: Driver) -> None:
         self.driver = driver

@@ -33,7 +33,7 @@ class HostWork(Work):
         accesses: tuple[ByteAccess, ...],
         is_declared: cython.bint = False,
     ) -> None:
-        """With `is_declared`, the user has promised that `accesses` are all that it touches."""
+        """With `is_declared`, the user has promised that `accesses` are all that the function touches."""
         Work.__init__(self, name_of(function), "" if is_declared else "it is a host function", accesses)
         self.driver = cython.cast(cython.p_void, driver)
         self.function = function
@@ -47,7 +47,7 @@ class HostWork(Work):
 
     @property
     def is_users(self) -> bool:
-        """Our own host functions, which move bytes, say what they touch, and yet keep their place."""
+        """Whether the program queued it. Ours, which move bytes, list their accesses and yet are opaque."""
         return not (self.accesses and self.opaque)
 
     def op(self) -> Any:
@@ -66,7 +66,7 @@ class HostWork(Work):
             raise
 
     def expect(self, queue: Queue) -> cython.int:
-        """Note that the queue's next call runs it, so that a failure goes to that queue."""
+        """Note that the queue's next call runs this function, so that a failure goes to that queue."""
         queue.prepare_to_block()
         self.runs.append((queue, queue.submissions + 1))
         self.count(1)
@@ -85,21 +85,19 @@ class HostWork(Work):
 
     def run(self) -> None:
         threads, thread = cython.cast(Driver, self.driver).host_threads, threading.get_ident()
-        expected = self.runs.popleft() if self.runs else None
+        queue, point = self.runs.popleft() if self.runs else (None, 0)
         threads.add(thread)
         try:
             self.function(*self.args)
         except BaseException as cause:
-            if expected is None:
-                raise  # It is printed, since the call that queued it has failed already.
-            failure = HostFunctionError(
-                f"the host function {self.label} on {expected[0].name} raised {cause!r}"
-            )
+            if queue is None:
+                raise  # Python prints the error, since the call that queued the function has failed already.
+            failure = HostFunctionError(f"the host function {self.label} on {queue.name} raised {cause!r}")
             failure.__cause__ = cause
-            expected[0].fail(failure, expected[1], False)
+            queue.fail(failure, point, False)
         finally:
             threads.discard(thread)
-            self.count(0 if expected is None else -1)
+            self.count(0 if queue is None else -1)
 
 
 def name_of(function: object) -> str:
@@ -107,7 +105,7 @@ def name_of(function: object) -> str:
 
 
 def skip_later_calls() -> None:
-    """Taking the GIL while Python goes down would stop the backend's thread for good."""
+    """Run no more host functions: taking the GIL while Python exits would stop the backend's thread."""
     global _is_shut_down
     _is_shut_down = True
 

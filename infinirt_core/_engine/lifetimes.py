@@ -84,9 +84,9 @@ class Owner:
         self.resource = None
 
     def before_use(self, overwriting_queue: cython.longlong) -> cython.int:
-        """Get ready for work. If that writes all of it, `overwriting_queue` is the number of its queue."""
+        """Get ready for work. `overwriting_queue` is its queue's number if it writes every byte, else 0."""
         return 0
 
     def after_write(self, queue: Any) -> cython.int:
-        """Learn that a write to it is now on the queue."""
+        """Learn that a write to this memory is now on the queue."""
         return 0

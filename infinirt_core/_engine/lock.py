@@ -26,7 +26,7 @@ SIGNAL_MICROSECONDS = cython.declare(cython.longlong, 20_000)
 @cython.no_gc
 @cython.cclass
 class Lock:
-    """Its users hold the GIL. A thread that releases it cannot take it again ahead of one that waits."""
+    """A fair lock for threads that hold the GIL: one that releases it goes behind those that wait."""
 
     if not cython.compiled:
         handover: cython.p_void
@@ -40,7 +40,8 @@ class Lock:
 
     def try_acquire(self) -> cython.bint:
         thread: cython.size_t = PyThread_get_thread_ident()
-        if self.thread != thread if self.depth else self.waiters:
+        is_free: cython.bint = self.depth == 0 and self.waiters == 0
+        if not (is_free or (self.depth and self.thread == thread)):
             return False
         self.thread = thread
         self.depth += 1

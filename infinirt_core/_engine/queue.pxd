@@ -1,4 +1,5 @@
 cimport cython
+from infinirt_core._engine.captures cimport _captures, admit_outside_captures
 from infinirt_core._engine.checks cimport wrong_type
 from infinirt_core._engine.driver cimport Driver
 from infinirt_core._engine.handles cimport Handles
@@ -56,6 +57,7 @@ cdef class Queue:
     cdef int lend_to_foreign_graph(self, Work work) except -1
     cpdef int admit_wait(self, str action) except -1
     cdef bint is_diverted(self) noexcept
+    cdef bint is_in_any_capture(self) noexcept
     cpdef int submit(self, Work work) except -1
     cpdef int run(self, Work work) except -1
     cdef int copy(self, Resource target, size_t dst, Resource source, size_t src, size_t nbytes, int kind) except -1
@@ -90,12 +92,8 @@ cdef class QueueOwner:
     cpdef Queue _use(self)
 
 
-cdef list _captures
 cdef dict _loans
 cdef object _observers
 cdef int end_loans() except -1
 cdef Queue queue_of(stream)
 cpdef current_observers()
-cpdef capture_on_this_thread(Driver driver)
-cpdef int admit_outside_captures(str action) except -1
-cpdef double deadline_after(timeout) except? -1

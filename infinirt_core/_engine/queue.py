@@ -4,27 +4,18 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
-from numbers import Real
-from time import monotonic
-from typing import TYPE_CHECKING, Any, NoReturn, Protocol
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from cython.cimports.libc.math import INFINITY
 
+from infinirt_core._engine.captures import OpenCapture
 from infinirt_core._engine.driver import Driver
 from infinirt_core._engine.failures import Failure
 from infinirt_core._engine.handles import Handles
 from infinirt_core._engine.lifetimes import Handle, Owner, Resource
 from infinirt_core._engine.lock import Lock
 from infinirt_core._engine.work import ByteAccess, Work
-from infinirt_core.plugin.errors import (
-    ArgumentError,
-    ArgumentTypeError,
-    CaptureError,
-    ClosedError,
-    DeviceLostError,
-    Error,
-    WaitTimeoutError,
-)
+from infinirt_core.plugin.errors import CaptureError, ClosedError, DeviceLostError, Error, WaitTimeoutError
 from infinirt_core.plugin.records import LEGACY_STREAM
 
 if TYPE_CHECKING:
@@ -35,6 +26,7 @@ else:
     import cython
 
 if not cython.compiled:  # The .pxd provides these.
+    from infinirt_core._engine.captures import _captures, admit_outside_captures
     from infinirt_core._engine.checks import wrong_type
     from infinirt_core._engine.work import WRITE
 
@@ -43,54 +35,10 @@ FENCES_BETWEEN_POLLS = cython.declare(cython.Py_ssize_t, 64)
 MOST_UPSTREAM = cython.declare(cython.Py_ssize_t, 64)
 
 _last_epoch = cython.declare(cython.ulonglong, 0)
-_captures: list[Recorder] = []
 _observers: Any = None
 # What other libraries' graphs use of ours, by the function that says whether such a graph is gone.
 _loans: dict[Callable[[], bool], dict[Owner, Resource]] = {}
 _CAPTURABLE_ACTIONS = cython.declare(tuple, ("a launch", "a copy", "a fill"))
-
-
-class Recorder(Protocol):
-    """What the layers below graphs need of a capture, which is also a `WorkSink`."""
-
-    origin: Queue
-
-    def expose(self, queue: Queue) -> None:
-        """Note that another library can now queue work on one of its streams."""
-
-    def keep(self, owner: Owner) -> None:
-        """Make the graph hold something that another library's work in it may use."""
-
-    def before_allocation(self) -> Any:
-        """Give up dead temporaries' memory, and return the scope of what is allocated next."""
-
-    def watch_upload(self, array: Any) -> None:
-        """Note a host array that each replay will read, so that a change before the end is an error."""
-
-    def uses(self, owner: Owner) -> bool:
-        """Say whether recorded work uses it."""
-
-    def is_on_this_thread(self) -> bool:
-        """Say whether the calling thread began the capture."""
-
-    def restricts_this_thread(self) -> bool:
-        """Say whether the calling thread must keep to the capture's streams."""
-
-    def forbid(self, action: str) -> NoReturn:
-        """Spoil the capture, and raise."""
-
-
-def active_captures() -> list[Recorder]:
-    return _captures
-
-
-def capture_on_this_thread(driver: Driver) -> Any:
-    """The innermost capture that this thread has begun on the device, or None."""
-    if _captures:
-        for capture in _captures[::-1]:
-            if capture.origin.driver is driver and capture.is_on_this_thread():
-                return capture
-    return None
 
 
 def current_observers() -> Any:
@@ -103,31 +51,12 @@ def set_observers(hooks: Any) -> None:
     _observers = hooks
 
 
-def admit_outside_captures(action: str) -> cython.int:
-    """Raise if a capture forbids this thread to act on the device outside it."""
-    if _captures:
-        for capture in tuple(_captures):
-            if capture.restricts_this_thread():
-                capture.forbid(action)
-    return 0
-
-
 def end_loans() -> cython.int:
     """Let go of what was kept for other libraries' graphs that are gone."""
     for is_gone in tuple(_loans):
         if is_gone():
             _loans.pop(is_gone, {}).clear()  # Its queue may still refer to it.
     return 0
-
-
-def deadline_after(timeout: object) -> cython.double:
-    if timeout is None:
-        return float(INFINITY)
-    if not isinstance(timeout, Real):
-        raise ArgumentTypeError(f"timeout must be a number of seconds, not {type(timeout).__name__}")
-    if not float(timeout) >= 0:
-        raise ArgumentError(f"timeout must not be negative, got {timeout}")
-    return monotonic() + float(timeout)
 
 
 class Queue:
@@ -148,7 +77,7 @@ class Queue:
             self.handle: int = self.native.value
         else:
             self.handle, self.native = borrowed
-        self.recorder: Recorder | None = None
+        self.recorder: OpenCapture | None = None
         self.is_shared = borrowed is not None
         self.loan: dict[Owner, Resource] | None = None
         self.calls_under_way = 0
@@ -178,7 +107,7 @@ class Queue:
         return 0
 
     def begin_call(self, resource: Resource | None) -> cython.int:
-        """Begin a call that queues work. It may release the GIL, so until it ends no hold is let go."""
+        """Begin a call that queues work. The call may release the GIL, so no hold is let go until it ends."""
         self.hold(resource)
         self.calls_under_way += 1
         self.driver.has_room = (
@@ -240,6 +169,10 @@ class Queue:
     def is_diverted(self) -> cython.bint:
         """Whether work must be described and go through `submit`."""
         return self.recorder is not None or _observers is not None or self.loan is not None
+
+    def is_in_any_capture(self) -> cython.bint:
+        """Whether one of our captures takes its work, or another library's does."""
+        return self.recorder is not None or (self.is_shared and self.driver.is_capturing(self.handle))
 
     def submit(self, work: Work) -> cython.int:
         """Give work to the capture, to the observers, or to the device."""
@@ -324,7 +257,7 @@ class Queue:
             self.driver.wait_event(stream, fence.value)
             self.driver.catch_up(stream)
 
-    def attach(self, recorder: Recorder | None) -> cython.int:
+    def attach(self, recorder: OpenCapture | None) -> cython.int:
         self.lock.acquire()
         try:
             if recorder is not None:
@@ -336,18 +269,16 @@ class Queue:
 
     def fence(self) -> Handle | None:
         """Return an event that is reached when all work so far is done, or None if it is known to be."""
-        driver: Driver = self.driver
         self.lock.acquire()
         try:
-            is_capturing = self.recorder is not None or (self.is_shared and driver.is_capturing(self.handle))
-            if not is_capturing and (self.submissions != self.fenced or self.is_shared):
+            if not self.is_in_any_capture() and (self.submissions != self.fenced or self.is_shared):
                 if type(self.batches) is tuple:  # type: ignore[comparison-overlap]
                     self.batches = deque()
                 fence: Handle = self.handles.event(False)
                 submissions: cython.ulonglong = self.submissions
                 held = [] if self.calls_under_way else self.take_held()
                 try:
-                    driver.record(fence.value, self.handle)
+                    self.driver.record(fence.value, self.handle)
                     self.batches.append((fence, submissions, held))
                 except BaseException:
                     self.held.extend(held)
@@ -373,13 +304,13 @@ class Queue:
         return self.fence()
 
     def prepare_to_block(self) -> cython.int:
-        """Before a call that may hold the stream up, so that one who waits for less is not held up too."""
+        """Fence the latest replay before a call that may block the stream, so that its waiters go on."""
         if self.unmarked > self.fenced:
             self.fence()
         return 0
 
     def has_reached(self, event: Handle) -> cython.bint:
-        """Ask about an event that was recorded on it."""
+        """Whether an event that was recorded on this queue is reached."""
         if _hides_events(self):
             return False
         try:
@@ -394,8 +325,8 @@ class Queue:
         self.lock.acquire()
         try:
             while self.batches and self.has_reached(self.batches[0][0]):
-                done.append(self.batches.popleft())
-                self.settled = done[-1][1]
+                _, self.settled, _ = batch = self.batches.popleft()
+                done.append(batch)
             return not self.batches and self.settled == self.submissions
         finally:
             self.lock.release()
@@ -429,16 +360,15 @@ class Queue:
         self.lock.acquire()
         try:
             driver: Driver = self.driver
-            if self.recorder is not None or (self.is_shared and driver.is_capturing(self.handle)):
+            if self.is_in_any_capture():
                 return False
             try:
-                if not (
-                    driver.stream_done_soon(self.handle) if patiently else driver.stream_done(self.handle)
-                ):
-                    return False
+                done = driver.stream_done_soon(self.handle) if patiently else driver.stream_done(self.handle)
             except Error as error:
                 self.fail(error, 0, True)
                 raise
+            if not done:
+                return False
             is_latest = submissions == self.submissions and not self.calls_under_way
             if is_latest and (submissions != self.settled or self.batches):
                 self.fenced = self.settled = submissions
@@ -457,7 +387,7 @@ class Queue:
         return 0
 
     def await_fence(self, fence: Handle | None, deadline: cython.double) -> None:
-        """Wait for an event that was recorded on it."""
+        """Wait for an event that was recorded on this queue."""
         if fence is None:
             return
         if _hides_events(self) and self.driver.is_capturing(self.handle):
@@ -502,10 +432,10 @@ class Queue:
         except WaitTimeoutError:
             raise
         except Error:
-            return  # It is in `failure`, or every later call raises it.
+            return  # The error is in `failure`, or every later call raises it.
 
     def waited(self) -> cython.int:
-        """Act on the program's having learnt that all its work is done."""
+        """Tell the observers that the program has waited for all the work, and raise any failure of it."""
         if _observers is not None:
             _observers.host_waited(driver=self.driver, point=self)
         if self.failure is not None:
@@ -545,11 +475,11 @@ def _hides_events(queue: Queue) -> cython.bint:
     """Whether asking about one of its events could spoil a capture."""
     if (queue.recorder is None and not queue.is_shared) or queue.driver.calls.queries_in_capture:
         return False
-    return queue.recorder is not None or queue.driver.is_capturing(queue.handle)
+    return queue.is_in_any_capture()
 
 
 class WorkSink:
-    """The part of a capture that is called for each node, and so without Python."""
+    """The base of a capture, through which a queue adds each node with a C call."""
 
     def add(self, queue: Queue, work: Work) -> cython.int:
         raise NotImplementedError
@@ -577,12 +507,13 @@ def queue_of(stream: object) -> Queue:
 def raise_failure_in(points: dict[Queue, int]) -> None:
     """Raise a failure among so many calls of each queue, or of work that those wait for.
 
-    It stays with its own stream, whose wait raises it too.
+    The failure stays with its own stream, whose wait raises it too.
     """
     queue: Queue
     pending, seen = [points], set()
     while pending:
-        for queue, point in tuple((points := pending.pop()).items()):
+        points = pending.pop()
+        for queue, point in tuple(points.items()):
             if queue.settled < point:
                 queue.poll()  # A backend may tell of a failure only when its stream is asked.
             if (failure := queue.failure) is not None and failure.point <= point <= failure.last_point:

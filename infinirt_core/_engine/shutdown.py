@@ -36,7 +36,7 @@ def finish_work_at_exit() -> None:
 
 
 def finish_before_earlier_handlers(dlpack_type: int) -> None:
-    """For devices that another library resets in an exit handler, which it has registered already."""
+    """Finish the work of some devices before the exit handler in which another library resets them."""
     atexit.register(_give_up, dlpack_type)
 
 

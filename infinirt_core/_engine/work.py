@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from cython.cimports.infinirt_core._engine.abi import Launch, Slots
+from cython.cimports.infinirt_core._engine.abi import Launch, Slots, slot_bytes
 from cython.cimports.libc.string import memcpy
 
 from infinirt_core._engine.driver import Driver
@@ -20,8 +20,6 @@ from infinirt_core.plugin.records import MemcpyKind
 
 if TYPE_CHECKING:
     from infinirt_core import cython_types as cython
-
-
 else:
     import cython
 
@@ -77,7 +75,7 @@ class ByteAccess:
         return touches_memory(self)
 
     def may_write(self) -> cython.bint:
-        """A kernel's argument with no mode is declared `Ptr`."""
+        """Whether the bytes may change. A kernel's argument with no mode is declared `Ptr`, and so may."""
         return self.mode & WRITE != 0 or (self.mode == 0 and self.param != NO_PARAM)
 
     def at(self, owner: Owner | None, offset: cython.size_t) -> ByteAccess:
@@ -134,7 +132,7 @@ class Work:
         raise UnsupportedError(f"a {self.kind} node runs only in the graph that captured it")
 
     def queue_on(self, queue: Any) -> cython.int:
-        """As `issue`, to run and not to be captured."""
+        """As `issue`, for work that is to run now. `issue` alone may go into a native capture."""
         return self.issue(queue.driver, queue.handle)
 
 
@@ -192,9 +190,8 @@ class KernelWork(Work):
         self.resolve(cython.address(launch), slots)
         slots[launch.count] = access_address(table)
         launch.kernel, launch.count = handle, launch.count + 1
-        work: KernelWork = kernel_work(
-            self.kernel, self.label, cython.address(launch), (*self.accesses, table)
-        )
+        accesses = *self.accesses, table
+        work: KernelWork = kernel_work(self.kernel, self.label, cython.address(launch), accesses)
         work.file, work.line = self.file, self.line
         return work
 
@@ -205,16 +202,14 @@ def kernel_work(
     work: KernelWork = KernelWork.__new__(KernelWork)
     work.label, work.opaque, work.accesses, work.params = label, "", accesses, ()
     work.kernel, work.launch = kernel, launch[0]
-    work.arguments = cython.cast(cython.p_char, launch.slots)[
-        : launch.count * cython.sizeof(cython.ulonglong)
-    ]
+    work.arguments = slot_bytes(launch)
     return work
 
 
 @cython.no_gc
 @cython.cclass
 class CopyWork(Work):
-    """Its accesses are the destination, then the source."""
+    """A copy, whose accesses are the destination and then the source."""
 
     kind = "copy"
 
@@ -223,15 +218,13 @@ class CopyWork(Work):
 
     def op(self) -> Any:
         dst: ByteAccess = self.accesses[0]
-        return CopyOp(
-            access_address(dst), access_address(self.accesses[1]), dst.above, _DIRECTIONS[self.direction]
-        )
+        src: ByteAccess = self.accesses[1]
+        return CopyOp(access_address(dst), access_address(src), dst.above, _DIRECTIONS[self.direction])
 
     def issue(self, driver: Driver, stream: cython.size_t) -> cython.int:
         dst: ByteAccess = self.accesses[0]
-        return driver.copy(
-            access_address(dst), access_address(self.accesses[1]), dst.above, self.direction, stream
-        )
+        src: ByteAccess = self.accesses[1]
+        return driver.copy(access_address(dst), access_address(src), dst.above, self.direction, stream)
 
 
 def copy_work(dst: ByteAccess, src: ByteAccess, direction: cython.int) -> CopyWork:

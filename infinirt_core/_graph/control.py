@@ -67,8 +67,7 @@ class EventWork(_AddedWork):
     def __init__(self, handle: Handle, event: Any = None, source: tuple[str, int] | None = None) -> None:
         super().__init__("event", "it is an event, which the program may wait for or time", ())
         self.handle, self.event = handle, event
-        if source is not None:
-            self.file, self.line = source
+        self.file, self.line = source or (None, 0)
 
     def op(self) -> Op:
         return EventOp(self.handle.value)
@@ -77,7 +76,7 @@ class EventWork(_AddedWork):
         return driver.record(self.handle.value, stream)
 
     def record_on(self, queue: Queue) -> None:
-        """Record it as a call of its own, which a capture may take."""
+        """Record the event as a call of its own, which a capture may take."""
         if self.event is None:
             queue.mark(self.handle)
         else:
@@ -100,8 +99,7 @@ class ForeignWork(_AddedWork):
     ) -> None:
         super().__init__(label, opaque, accesses)
         self._op = op
-        if source is not None:
-            self.file, self.line = source
+        self.file, self.line = source or (None, 0)
 
     def op(self) -> Op:
         return self._op

@@ -75,7 +75,9 @@ class Footprint:
             span: Span = _span_of(users[place])
             if (self.touched if writes[place] else self.written).meets(span.low, span.high):
                 return True
-            for other in range(len(users) if writes[place] else 0):
+            if not writes[place]:
+                continue
+            for other in range(len(users)):
                 rival: Span = _span_of(users[other])
                 if other != place and rival.low < span.high and span.low < rival.high:
                     return True

@@ -22,8 +22,8 @@ if not cython.compiled:  # The .pxd provides these.
 class ReplayLock(Lock):
     """Runs what is queued between `enter` and `leave` after the last such work, on whichever stream.
 
-    It pays for no event until the stream first changes. Nor does it then while all its replays are of one
-    native executable, which the backend orders itself.
+    The lock records no event while the stream stays the same, or while all its replays are of one native
+    executable, which the backend orders itself.
     """
 
     def __init__(self) -> None:
@@ -33,7 +33,7 @@ class ReplayLock(Lock):
         self.is_marked = self.always_marks = False
 
     def enter(self, queue: Queue, program: cython.ulonglong) -> cython.int:
-        """`program` is the number of a native executable, or zero for any other work."""
+        """Wait for the turn. `program` is the number of a native executable, or zero for any other work."""
         self.acquire()
         if self.last_queue is not queue and self.last_queue is not None:
             try:

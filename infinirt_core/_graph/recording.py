@@ -87,8 +87,8 @@ class Recording(Resource):
                 self.host_works.append(work)
             elif kind == "conditional":
                 written += work.body.written_for_others
-            for param in work.params:
-                names.append(param[1])
+            for _, name in work.params:
+                names.append(name)
             for access in work.accesses:
                 if type(access.owner) is Allocation:
                     allocation: Allocation = cython.cast(Allocation, access.owner)
@@ -112,7 +112,8 @@ def join_points(after: list[Any]) -> bytearray:
     earlier: cython.Py_ssize_t
     for index in range(count):
         for earlier in cython.cast(tuple, after[index]):
-            ends -= not is_followed[earlier]
+            if not is_followed[earlier]:
+                ends -= 1
             is_followed[earlier] = 1
         ends += 1
         is_join[index] = 1 if ends == 1 else 0

@@ -5,9 +5,10 @@ from __future__ import annotations
 from math import inf, prod
 from typing import Any
 
+from infinirt_core._engine.captures import capture_on_this_thread
 from infinirt_core._engine.context import Context
 from infinirt_core._engine.dtype import as_dtype
-from infinirt_core._engine.queue import Queue, capture_on_this_thread
+from infinirt_core._engine.queue import Queue
 from infinirt_core._interop.libraries import loaded_libraries
 from infinirt_core._interop.streams import follow_stream
 from infinirt_core._memory.allocation import borrow
@@ -19,8 +20,9 @@ def export_interface(view: TensorRegion) -> dict[str, Any]:
     context, itemsize = view._allocation.context, view.dtype.itemsize
     if not context.is_cuda or not view.dtype.is_numpys_own:
         raise AttributeError(f"{view!r} has no __cuda_array_interface__; use DLPack")
-    for library in loaded_libraries() if min(view.strides, default=0) < 0 else ():
-        library.check_reversed_export("")  # Nothing tells which library asks.
+    if min(view.strides, default=0) < 0:
+        for library in loaded_libraries():
+            library.check_reversed_export("")  # Nothing tells which library asks.
     view._allocation.export()
     if (capture := capture_on_this_thread(context.driver)) is None:
         context.drain_all(inf)

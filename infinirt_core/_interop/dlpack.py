@@ -1,24 +1,20 @@
-"""Tensors to and from other libraries, with no copy."""
+"""Views other libraries' arrays in place, through DLPack."""
 
 from __future__ import annotations
 
-import sys
 from contextlib import suppress
 from math import inf
 from typing import TYPE_CHECKING, Any
 
 from cython.cimports.cpython.buffer import Py_buffer, PyBUF_STRIDES, PyBuffer_Release, PyObject_GetBuffer
 from cython.cimports.cpython.pycapsule import PyCapsule_SetName
-from cython.cimports.cpython.ref import Py_INCREF
 from cython.cimports.infinirt_core._interop.dlpack_abi import (
-    DLPACK_FLAG_BITMASK_IS_COPIED,
-    DLPACK_FLAG_BITMASK_READ_ONLY,
-    DLManagedTensor,
-    DLManagedTensorVersioned,
+    IS_COPIED,
+    READ_ONLY,
     DLTensor,
-    Py_IsInitialized,
+    Legacy,
+    Versioned,
     capsule_is_named,
-    capsule_name,
     capsule_pointer,
     kDLBfloat,
     kDLBool,
@@ -33,21 +29,17 @@ from cython.cimports.infinirt_core._interop.dlpack_abi import (
     kDLInt,
     kDLROCMHost,
     kDLUInt,
-    new_capsule,
-    release,
 )
 from cython.cimports.infinirt_core._interop.exchange import DLPackExchangeAPI
 from cython.cimports.infinirt_core._memory.layout import RANKS
-from cython.cimports.libc.stdlib import free, malloc
 
 from infinirt_core._engine.context import Context
 from infinirt_core._engine.driver import Driver
 from infinirt_core._engine.dtype import DataType, as_dtype
 from infinirt_core._engine.queue import Queue
-from infinirt_core._interop.libraries import library_of, loaded_libraries
+from infinirt_core._interop.libraries import library_of
 from infinirt_core._interop.streams import follow_stream
 from infinirt_core._memory.allocation import Allocation
-from infinirt_core._memory.allocator import Block
 from infinirt_core._memory.layout import TensorRegion
 from infinirt_core.plugin.errors import (
     ArgumentError,
@@ -63,43 +55,29 @@ else:
     import cython
 
 if not cython.compiled:  # The .pxd provides these.
-    from infinirt_core._engine.queue import (
-        _captures,
-        _observers,
-        admit_outside_captures,
-        capture_on_this_thread,
-        current_observers,
-    )
+    from infinirt_core._engine.captures import capture_on_this_thread
     from infinirt_core._interop.exchange import exchange_of
     from infinirt_core._memory.allocation import borrow
-    from infinirt_core._memory.region import address_of
 
 HOST = kDLCPU
 # The device types whose memory a device of another type uses as its own.
 _USED_BY = cython.declare(dict, {kDLCUDAHost: kDLCPU, kDLROCMHost: kDLCPU, kDLCUDAManaged: kDLCUDA})
-_NO_ORDERING = cython.declare(object, -1)
+_NO_ORDERING = -1
+# DLPack's code for each family of types, which is a type's name without its last digits.
 _CODES = {"int": kDLInt, "uint": kDLUInt, "float": kDLFloat, "bfloat": kDLBfloat, "bool": kDLBool}
 _CODES |= {"complex": kDLComplex, "float8_e4m3fn": kDLFloat8_e4m3fn, "float8_e5m": kDLFloat8_e5m2}
-# Each type's code, and in the low byte its bits.
-_ENCODED = cython.declare(
-    dict, {each: _CODES[each.rstrip("0123456789")] << 8 | 8 * each.itemsize for each in DataType}
-)
-_DECODED = {encoded: dtype for dtype, encoded in _ENCODED.items()}
-_VERSIONED = cython.declare(cython.p_const_char, b"dltensor_versioned")
-_LEGACY = cython.declare(cython.p_const_char, b"dltensor")
-_last_dtype = cython.declare(object, None)
-_last_encoded = cython.declare(cython.int, 0)
+_DECODED = {(_CODES[each.rstrip("0123456789")] << 8) | (8 * each.itemsize): each for each in DataType}
 _HOST_PLACE = cython.declare(tuple, (kDLCPU, 0))
 _producers = cython.declare(dict, {})
 
 
 @cython.final
 @cython.cclass
-class _Loan:
+class _BorrowedTensor:
     """Another library's tensor, in one of DLPack's two forms, given back when nothing uses it."""
 
-    versioned: cython.pointer[DLManagedTensorVersioned]
-    legacy: cython.pointer[DLManagedTensor]
+    versioned: Versioned
+    legacy: Legacy
 
     def __dealloc__(self) -> None:
         if self.versioned != cython.NULL and self.versioned.deleter != cython.NULL:
@@ -173,9 +151,10 @@ def import_tensor(context: Context, array: Any, queue: Queue | None, blank: Tens
     producer: _Producer = _producer_of(type(array))
     if producer.is_numpy and _view_buffer(context, producer, array, blank):
         return blank
-    lent: tuple[Any, ...] = (array, None, 0) if producer.lend is None else producer.lend(array)
+    lent: tuple[Any, ...] = _lent(producer, array)
     if context.has_host_access:
         return _consume(context, producer, lent, None, blank)
+    _, _, home = lent
     follower: Queue = context.transfer_queue if queue is None else queue
     if follower.recorder is not None or capture_on_this_thread(context.driver) is not None:
         try:
@@ -183,10 +162,10 @@ def import_tensor(context: Context, array: Any, queue: Queue | None, blank: Tens
         except RuntimeError:  # JAX takes -1 for a stream's handle. Its work is never in the capture.
             follower, queue = context.transfer_queue, None
     stream: cython.size_t = follower.handle or (LEGACY_STREAM if context.is_cuda else 0)
-    if context.is_cuda and _is_in_order(context.driver, lent[2], stream):
+    if context.is_cuda and _is_in_order(context.driver, home, stream):
         return _consume(context, producer, lent, _NO_ORDERING, blank)
-    if lent[2] and not context.is_cuda:  # torch_npu ignores the protocol's stream.
-        theirs = (context.driver.calls.default_stream or 0) if lent[2] == LEGACY_STREAM else lent[2]
+    if home and not context.is_cuda:  # torch_npu ignores the protocol's stream.
+        theirs = (context.driver.calls.default_stream or 0) if home == LEGACY_STREAM else home
         if theirs != stream:
             follow_stream(context, follower, theirs)
         _consume(context, producer, lent, _NO_ORDERING, blank)
@@ -228,13 +207,18 @@ def import_from_host(context: Context, array: Any, blank: TensorRegion) -> Tenso
     Nor need it be aligned, since only its bytes are copied.
     """
     producer: _Producer = _producer_of(type(array))
-    lent: tuple[Any, ...] = (array, None, 0) if producer.lend is None else producer.lend(array)
-    return _consume(context, producer, lent, None, blank, False)
+    return _consume(context, producer, _lent(producer, array), None, blank, False)
+
+
+@cython.cfunc
+def _lent(producer: _Producer, array: Any) -> tuple[Any, ...]:
+    """The array to import, what must stay alive beside it, and its library's current stream or zero."""
+    return (array, None, 0) if producer.lend is None else producer.lend(array)
 
 
 @cython.cfunc
 def _view_buffer(context: Context, producer: _Producer, array: Any, view: TensorRegion) -> cython.bint:
-    """Say whether the array was plain enough. DLPack takes the others, or says what is wrong with them."""
+    """View a NumPy array through the buffer protocol. Return False for one that needs DLPack."""
     buffer = cython.declare(Py_buffer)
     axis: cython.int
     if (theirs := array.dtype) is not producer.numpy_dtype:
@@ -248,14 +232,12 @@ def _view_buffer(context: Context, producer: _Producer, array: Any, view: Tensor
     uneven: cython.size_t = address
     for axis in range(buffer.ndim):
         uneven |= buffer.strides[axis]
-    is_plain: cython.bint = buffer.ndim <= RANKS and not uneven & buffer.itemsize - 1
+    is_plain: cython.bint = buffer.ndim <= RANKS and not uneven & (buffer.itemsize - 1)
     if is_plain:
         view._dtype, view._at.itemsize, view._at.rank = dtype, buffer.itemsize, buffer.ndim
         for axis in range(buffer.ndim):
-            view._at.shape[axis], view._at.strides[axis] = (
-                buffer.shape[axis],
-                buffer.strides[axis] // buffer.itemsize,
-            )
+            view._at.shape[axis] = buffer.shape[axis]
+            view._at.strides[axis] = buffer.strides[axis] // buffer.itemsize
     nbytes: cython.size_t = buffer.len
     is_readonly: cython.bint = buffer.readonly
     PyBuffer_Release(cython.address(buffer))
@@ -269,8 +251,8 @@ def _unusable(array: object, error: Exception) -> ArgumentError:
 
 
 @cython.cfunc
-def _borrow(producer: Any, stream: object, forbids_copy: cython.bint) -> _Loan:
-    loan: _Loan = _Loan.__new__(_Loan)
+def _borrow(producer: Any, stream: object, forbids_copy: cython.bint) -> _BorrowedTensor:
+    loan: _BorrowedTensor = _BorrowedTensor.__new__(_BorrowedTensor)
     try:
         try:
             if forbids_copy:
@@ -285,15 +267,13 @@ def _borrow(producer: Any, stream: object, forbids_copy: cython.bint) -> _Loan:
         raise _unusable(producer, error) from error
     raw: cython.p_void = cython.cast(cython.p_void, capsule)
     if capsule_is_named(raw, b"dltensor_versioned"):
-        versioned: cython.pointer[DLManagedTensorVersioned] = cython.cast(
-            cython.pointer[DLManagedTensorVersioned], capsule_pointer(raw, b"dltensor_versioned")
-        )
+        versioned = cython.cast(Versioned, capsule_pointer(raw, b"dltensor_versioned"))
         if versioned.version.major != 1:
             raise UnsupportedError(f"the tensor is of DLPack {versioned.version.major}, and infinirt reads 1")
         loan.versioned = versioned
         PyCapsule_SetName(capsule, b"used_dltensor_versioned")
     elif capsule_is_named(raw, b"dltensor"):
-        loan.legacy = cython.cast(cython.pointer[DLManagedTensor], capsule_pointer(raw, b"dltensor"))
+        loan.legacy = cython.cast(Legacy, capsule_pointer(raw, b"dltensor"))
         PyCapsule_SetName(capsule, b"used_dltensor")
     else:
         raise ArgumentError("__dlpack__ did not return an unused DLPack capsule")
@@ -301,8 +281,8 @@ def _borrow(producer: Any, stream: object, forbids_copy: cython.bint) -> _Loan:
 
 
 @cython.cfunc
-def _exchange(producer: _Producer, array: Any) -> _Loan:
-    loan: _Loan = _Loan.__new__(_Loan)
+def _exchange(producer: _Producer, array: Any) -> _BorrowedTensor:
+    loan: _BorrowedTensor = _BorrowedTensor.__new__(_BorrowedTensor)
     try:
         producer.exchange.managed_tensor_from_py_object_no_sync(
             cython.cast(cython.p_void, array), cython.address(loan.versioned)
@@ -322,12 +302,12 @@ def _consume(
     must_align: cython.bint = True,
 ) -> TensorRegion:
     producer, kept, home = lent
-    loan: _Loan
+    loan: _BorrowedTensor
     if source.exchange != cython.NULL and (stream is None or stream is _NO_ORDERING):
         loan = _exchange(source, producer)
     else:
         loan = _borrow(producer, stream, False)
-    if loan.versioned != cython.NULL and loan.versioned.flags & DLPACK_FLAG_BITMASK_IS_COPIED:
+    if loan.versioned != cython.NULL and loan.versioned.flags & IS_COPIED:
         with suppress(ArgumentError, TypeError, ValueError):
             loan = _borrow(producer, stream, True)
     is_readonly: cython.bint = False
@@ -335,9 +315,7 @@ def _consume(
     if loan.versioned != cython.NULL:
         tensor = cython.address(loan.versioned.dl_tensor)
         # A write to a copy would be lost.
-        is_readonly = (
-            loan.versioned.flags & (DLPACK_FLAG_BITMASK_READ_ONLY | DLPACK_FLAG_BITMASK_IS_COPIED) != 0
-        )
+        is_readonly = loan.versioned.flags & (READ_ONLY | IS_COPIED) != 0
     else:
         tensor = cython.address(loan.legacy.dl_tensor)
         with suppress(Exception):  # The older form cannot say that an array is immutable, as JAX's are.
@@ -352,8 +330,9 @@ def _consume(
     for axis in range(tensor.ndim):
         view._add_axis(tensor.shape[axis], 0)
     nbytes: cython.size_t = view._make_dense()
-    for axis in range(0 if tensor.strides == cython.NULL else tensor.ndim):
-        view._at.strides[axis] = tensor.strides[axis]
+    if tensor.strides != cython.NULL:
+        for axis in range(tensor.ndim):
+            view._at.strides[axis] = tensor.strides[axis]
     address: cython.size_t = cython.cast(cython.size_t, tensor.data) + tensor.byte_offset
     if nbytes and not address:
         raise ArgumentError("this array has elements but no memory, as after its storage was resized to zero")
@@ -365,186 +344,3 @@ def _consume(
         allocation.come_from(home)
     view._settle(allocation, 0)
     return view
-
-
-def place_of(view: TensorRegion) -> tuple[Any, ...]:
-    context: Context = view._allocation.context
-    if view._allocation.is_host:
-        return HOST, 0
-    if context.dlpack_type is None:
-        raise UnsupportedError(f"DLPack has no device type for {context.backend}")
-    return context.dlpack_type, context.index
-
-
-def export(view: TensorRegion, stream: object, max_version: Any, is_copy: cython.bint) -> object:
-    allocation: Allocation = view._allocation
-    context: Context = allocation.context
-    if context.dlpack_type is None:
-        place_of(view)  # It raises, but for pinned memory.
-    kind: cython.int = kDLCPU if allocation.is_host else cython.cast(cython.int, context.dlpack_type)
-    is_versioned: cython.bint = max_version is not None and cython.cast(cython.longlong, max_version[0]) >= 1
-    if allocation.is_readonly and not is_versioned:
-        raise BufferError("a read-only tensor needs a consumer of DLPack 1.0 or newer")
-    for library in loaded_libraries() if view._below else ():
-        library.check_reversed_export(sys._getframe().f_globals.get("__name__") or "?")
-    resource = _lend(allocation)
-    if not _is_quiet(context):
-        order_before(context, kind == kDLCPU, stream)
-    elif kind == kDLCPU and stream is not None and stream != _NO_ORDERING:
-        order_before(context, True, stream)  # It checks that the stream is one of ours.
-    rank: cython.size_t = view._at.rank
-    # The structure, then the two references that it holds, then the shape and the strides.
-    head: cython.size_t = cython.sizeof(DLManagedTensorVersioned) + 2 * cython.sizeof(cython.p_void)
-    block: cython.p_char = cython.cast(cython.p_char, malloc(head + 16 * rank))
-    if block == cython.NULL:
-        raise MemoryError
-    new: cython.pointer[DLManagedTensorVersioned] = cython.cast(
-        cython.pointer[DLManagedTensorVersioned], block
-    )
-    old: cython.pointer[DLManagedTensor] = cython.cast(cython.pointer[DLManagedTensor], block)
-    tensor: cython.pointer[DLTensor] = (
-        cython.address(new.dl_tensor) if is_versioned else cython.address(old.dl_tensor)
-    )
-    tensor.data, tensor.ndim, tensor.dtype.lanes = cython.cast(cython.p_void, address_of(view)), rank, 1
-    tensor.device.device_type, tensor.device.device_id = kind, 0 if allocation.is_host else context.index
-    encoded: cython.int = _encoded(view._dtype)
-    tensor.dtype.code, tensor.dtype.bits, tensor.byte_offset = encoded >> 8, encoded & 255, 0
-    axis: cython.size_t
-    tensor.shape = cython.cast(cython.p_long, block + head)
-    tensor.strides = tensor.shape + rank
-    for axis in range(rank):
-        tensor.shape[axis], tensor.strides[axis] = view._at.shape[axis], view._at.strides[axis]
-    keeper: cython.pp_void = cython.cast(cython.pp_void, block + head) - 2
-    keeper[0], keeper[1] = cython.cast(cython.p_void, allocation), cython.cast(cython.p_void, resource)
-    Py_INCREF(allocation)
-    Py_INCREF(resource)
-    if is_versioned:
-        new.version.major, new.version.minor = 1, 0
-        new.flags = DLPACK_FLAG_BITMASK_READ_ONLY if allocation.is_readonly else 0
-        new.flags |= DLPACK_FLAG_BITMASK_IS_COPIED if is_copy else 0
-        new.manager_ctx, new.deleter = cython.cast(cython.p_void, keeper), _delete_versioned
-        return new_capsule(block, _VERSIONED, cython.cast(cython.p_void, _drop_unconsumed))
-    old.manager_ctx, old.deleter = cython.cast(cython.p_void, keeper), _delete_legacy
-    return new_capsule(block, _LEGACY, cython.cast(cython.p_void, _drop_unconsumed))
-
-
-@cython.cfunc
-def _encoded(dtype: object) -> cython.int:
-    global _last_dtype, _last_encoded
-    if dtype is not _last_dtype:
-        _last_dtype, _last_encoded = dtype, _ENCODED[dtype]
-    return _last_encoded
-
-
-def lend_address(view: TensorRegion) -> int:
-    """For a kernel that another library is about to launch on its current stream."""
-    context: Context = view._allocation.context
-    _lend(view._allocation)
-    if context.has_host_access:
-        order_before(context, True, None)
-    for library in loaded_libraries():
-        if stream := library.current_stream(context.dlpack_type, context.index):
-            order_before(context, False, stream)
-    return address_of(view)
-
-
-@cython.cfunc
-def _lend(allocation: Allocation) -> object:
-    """Return what the borrower must keep alive beside it. Its work in a capture cannot, so the graph does."""
-    if _captures and (capture := capture_on_this_thread(allocation.context.driver)) is not None:
-        capture.keep(allocation)
-    resource = allocation.resource
-    is_known: cython.bint = type(resource) is Block and allocation.has_escaped
-    if is_known and (allocation.context.has_host_access or cython.cast(Block, resource).is_exported):
-        return resource
-    return allocation.export()[1]
-
-
-@cython.cfunc
-def _is_quiet(context: Context) -> cython.bint:
-    """Whether it is already known that there is no work to order, and nothing to tell."""
-    queue: Queue
-    if _captures or _observers is not None or context.download_fences or context.driver.lost is not None:
-        return False
-    for queue in context.queues:
-        if queue.submissions != queue.settled or queue.is_shared or queue.failure is not None:
-            return False
-    return True
-
-
-def order_before(context: Context, on_host: cython.bint, stream: Any) -> None:
-    """Put our queued work before a consumer's stream, as DLPack names it."""
-    if stream == _NO_ORDERING:
-        return
-    queue: Queue
-    if on_host and stream is None:
-        admit_outside_captures("exporting a tensor to the host")
-        context.drain_all(inf)
-        return
-    consumer = context.driver.calls.default_stream if stream is None or stream == LEGACY_STREAM else stream
-    ours: Queue | None = None
-    for queue in tuple(context.queues):
-        if queue.handle == consumer:
-            ours = queue
-    if ours is None and on_host:
-        raise BufferError("host memory is exported with stream=None")
-    if capture_on_this_thread(context.driver) is not None or (ours is not None and ours.recorder is not None):
-        return
-    if consumer is None:
-        context.drain_all(inf)
-        return
-    for queue in tuple(context.queues):
-        if queue.handle != consumer and not queue.is_idle() and (fence := queue.fence()) is not None:
-            if ours is None:
-                context.driver.wait_event(consumer, fence.value)
-            else:
-                ours.follow(fence)
-    if ours is None:
-        context.driver.catch_up(consumer)
-    elif observers := current_observers():
-        observers.event_followed(queue=ours, event=None)
-
-
-@cython.cfunc
-@cython.nogil
-@cython.exceptval(check=False)
-def _delete(managed: cython.p_void, keeper: cython.p_void) -> cython.void:
-    if Py_IsInitialized():
-        with cython.gil:
-            _release(keeper)
-    free(managed)
-
-
-@cython.cfunc
-@cython.exceptval(check=False)
-def _release(keeper: cython.p_void) -> cython.void:
-    release(cython.cast(cython.pp_void, keeper)[0])
-    release(cython.cast(cython.pp_void, keeper)[1])
-
-
-@cython.cfunc
-@cython.nogil
-@cython.exceptval(check=False)
-def _delete_versioned(managed: cython.pointer[DLManagedTensorVersioned]) -> cython.void:
-    _delete(managed, managed.manager_ctx)
-
-
-@cython.cfunc
-@cython.nogil
-@cython.exceptval(check=False)
-def _delete_legacy(managed: cython.pointer[DLManagedTensor]) -> cython.void:
-    _delete(managed, managed.manager_ctx)
-
-
-@cython.cfunc
-@cython.exceptval(check=False)
-def _drop_unconsumed(capsule: cython.p_void) -> cython.void:
-    """Its callers hold the GIL. A consumer renames a capsule that it takes."""
-    name: cython.p_const_char = capsule_name(capsule)
-    if name == _VERSIONED or name == _LEGACY:  # noqa: SIM109
-        managed: cython.p_void = capsule_pointer(capsule, name)
-        if name == _VERSIONED:
-            _release(cython.cast(cython.pointer[DLManagedTensorVersioned], managed).manager_ctx)
-        else:
-            _release(cython.cast(cython.pointer[DLManagedTensor], managed).manager_ctx)
-        free(managed)

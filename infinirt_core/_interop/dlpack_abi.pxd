@@ -4,7 +4,7 @@ cdef extern from "dlpack/dlpack.h":
     enum:
         kDLCPU, kDLCUDA, kDLCUDAHost, kDLROCMHost, kDLCUDAManaged
         kDLInt, kDLUInt, kDLFloat, kDLBfloat, kDLBool, kDLComplex, kDLFloat8_e4m3fn, kDLFloat8_e5m2
-        DLPACK_FLAG_BITMASK_READ_ONLY, DLPACK_FLAG_BITMASK_IS_COPIED
+        READ_ONLY "DLPACK_FLAG_BITMASK_READ_ONLY", IS_COPIED "DLPACK_FLAG_BITMASK_IS_COPIED"
 
     ctypedef struct DLDevice:
         int32_t device_type, device_id
@@ -31,6 +31,9 @@ cdef extern from "dlpack/dlpack.h":
         void (*deleter)(DLManagedTensorVersioned*) noexcept nogil
         uint64_t flags
         DLTensor dl_tensor
+
+ctypedef DLManagedTensor* Legacy
+ctypedef DLManagedTensorVersioned* Versioned
 
 cdef extern from "Python.h":
     int Py_IsInitialized() nogil

@@ -42,7 +42,7 @@ _mappings: WeakValueDictionary[tuple[Context, bytes], _Mapping] = WeakValueDicti
 
 
 def allocate_shared(context: Context, nbytes: object) -> Allocation:
-    """Outside the allocator, which would give the bytes out again while another process still uses them."""
+    """Allocate outside the allocator, which would reuse the bytes while another process still has them."""
     size = as_size(nbytes, "the size in bytes")
     context.collect()
     return _allocation(context, _Mapping(context, *context.driver.call("shared_alloc", max(size, 1))), size)
@@ -82,12 +82,8 @@ def copy_directly(queue: Queue, dst: Region, src: Region) -> bool:
     context, peer = dst._allocation.context, src._allocation.context
     is_plain = all(side.is_contiguous and not side.is_host for side in (dst, src))
     is_alike = src.nbytes > 0 and dst._dtype is src._dtype and dst._layout()[1] == src._layout()[1]
-    if not (
-        peer.backend == context.backend
-        and context.capabilities["peer_copy"].is_native
-        and is_plain
-        and is_alike
-    ):
+    can_copy = peer.backend == context.backend and context.capabilities["peer_copy"].is_native
+    if not (can_copy and is_plain and is_alike):
         return False
     peer.drain_all(inf)
     for side in (dst, src):

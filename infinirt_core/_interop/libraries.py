@@ -14,7 +14,7 @@ from infinirt_core.plugin.distributions import LIBRARIES, check_core_version, ch
 from infinirt_core.plugin.errors import PluginError
 
 
-class Library:
+class LibraryPlugin:
     """A plugin's hooks, as attributes. An optional one that it lacks gives None."""
 
     def __init__(self, name: str, hooks: dict[str, Any]) -> None:
@@ -44,14 +44,14 @@ def _nothing(*arguments: object) -> None:
 
 # The libraries that have a plugin and are still to be imported, and the plugins in the order of loading.
 _waiting: list[str] | None = None
-_loaded: list[Library] = []
+_loaded: list[LibraryPlugin] = []
 # The one hook of each library of models. Those have no arrays, and so are not among the others.
 _graphed_types: list[Any] = []
 _loading = threading.RLock()
 
 
-def loaded_libraries() -> list[Library]:
-    """The result only grows, and must not be changed."""
+def loaded_libraries() -> list[LibraryPlugin]:
+    """The plugins of the libraries imported so far. The list only grows, and must not be changed."""
     global _waiting
     if _waiting is None:
         _waiting = list(claims(LIBRARIES))
@@ -74,7 +74,7 @@ def _load(name: str) -> None:
             if hooks.keys() == {"graphed_type"}:
                 _graphed_types.append(hooks["graphed_type"])
             else:
-                _loaded.append(Library(name, hooks))
+                _loaded.append(LibraryPlugin(name, hooks))
         except Exception as error:
             warnings.warn(f"infinirt's plugin for {name} cannot be used: {error!r}", RuntimeWarning, 2)
         _waiting = [each for each in _waiting if each != name]
@@ -94,7 +94,7 @@ def graphed_type_for(function: object) -> type | None:
     return next(filter(None, [hook(function) for hook in _graphed_types]), None)
 
 
-def library_of(array_type: type) -> Library | None:
+def library_of(array_type: type) -> LibraryPlugin | None:
     for library in loaded_libraries():
         if issubclass(array_type, library.base):
             return library

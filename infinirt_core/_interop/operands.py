@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from infinirt_core._engine.queue import Queue
 from infinirt_core._interop.dlpack import HOST, device_for, import_from_host
 from infinirt_core._interop.foreign import device_array
 from infinirt_core._interop.records import without_records
-from infinirt_core._memory.layout import TensorRegion, blank_tensor
+from infinirt_core._memory.layout import blank_tensor
 from infinirt_core._memory.region import Region
 from infinirt_core._transfer.pieces import Array, strided_array
 from infinirt_core.plugin.errors import ArgumentError
@@ -53,21 +54,12 @@ def _is_host_array(value: Any) -> bool:
     return hasattr(value, "__dlpack_device__") and device_for(value)[0] == HOST
 
 
-class _Lent:
-    """Keeps a tensor alive for as long as NumPy has an array on its bytes."""
-
-    def __init__(self, tensor: TensorRegion) -> None:
-        self.tensor = tensor
-        self.__array_interface__ = {
-            "shape": (tensor._high - tensor._low,),
-            "typestr": "|u1",
-            "data": (tensor._low, tensor._allocation.is_readonly),
-        }
-
-
 def _borrowed_array(context: Context, producer: Any) -> Array:
     """Another library's host array in place. NumPy's own import does not know bfloat16."""
     tensor = import_from_host(context, producer, blank_tensor())
     if not tensor.nbytes:
         return np.empty(tensor.shape, tensor.dtype.dtype)
-    return strided_array(tensor, np.asarray(_Lent(tensor)))
+    data, nbytes = (tensor._low, tensor._allocation.is_readonly), tensor._high - tensor._low
+    interface = {"shape": (nbytes,), "typestr": "|u1", "data": data}
+    span = SimpleNamespace(__array_interface__=interface, tensor=tensor)  # NumPy keeps this alive.
+    return strided_array(tensor, np.asarray(span))

@@ -27,7 +27,7 @@ def without_records(array: npt.NDArray[Any]) -> npt.NDArray[Any]:
 
 
 def _alignment_in_c(dtype: np.dtype[Any]) -> int:
-    """Zero if a field is misaligned, in the first record of an array or in the next."""
+    """A struct's alignment, or zero if a field is misaligned in an array's first or second record."""
     if dtype.base.fields is None:
         return dtype.alignment
     fields = [(_alignment_in_c(field), offset) for field, offset, *_ in dtype.base.fields.values()]

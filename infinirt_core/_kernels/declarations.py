@@ -39,7 +39,7 @@ _UNKNOWN = ParamInfo(SLOT_BYTES)
 
 @dataclass
 class Parameter:
-    """`declared` is the user's word, or with `is_inferred`, the code's. `start` is its value's first slot."""
+    """A kernel's parameter, `declared` by the user unless `is_inferred`. `start` is its first slot."""
 
     declared: Declared
     info: ParamInfo
@@ -123,7 +123,8 @@ def settle(name: str, declared: tuple[Declared, ...], kernel: KernelInfo) -> tup
         spelled = " ".join(filter(None, (info.type or str(given), info.name)))
         parameter = Parameter(given, info, f"argument {place} ({spelled}) of {name}", not declared, place)
         if declared and info is not _UNKNOWN:
-            _check(f"parameter {place}{f' ({spelled})' * bool(info.type)} of {name}", given, info)
+            what = f"parameter {place} ({spelled})" if info.type else f"parameter {place}"
+            _check(f"{what} of {name}", given, info)
         if parameter.slot_count > 1:
             parameter.start, next_wide = next_wide, next_wide + parameter.slot_count
         parameters.append(parameter)

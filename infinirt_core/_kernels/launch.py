@@ -53,6 +53,7 @@ _Param = cython.declare(object, Param)
 _PLAIN_NUMBERS = cython.declare(dict, PLAIN_NUMBERS)
 # `_fit` packs a block's three lengths into one word.
 _LONGEST_BLOCK = (1 << 20) - 1
+_LOWEST_ADDRESS = cython.declare(cython.size_t, 1 << 20)
 
 
 @cython.final
@@ -168,7 +169,7 @@ class Launcher:
         cluster: object,
         cooperative: object,
     ) -> cython.int:
-        """Return 1 if the grid is empty, so that nothing was queued."""
+        """Check, pack and queue a launch. Return 1 if the grid is empty, so that nothing was queued."""
         launch = cython.declare(Launch)
         slots = cython.declare(Slots)
         index: cython.Py_ssize_t
@@ -230,7 +231,7 @@ class Launcher:
         return self._submit(queue, cython.address(launch), args, grid_params)
 
     def _read_grid(self, grid: Any, launch: cython.pointer[Launch]) -> tuple[Any, ...]:
-        """Return the position and name of each length that is a `Param`. It gets the least valid value."""
+        """Read the grid, and return each `Param`'s position and name. Those get the least valid length."""
         axis: cython.int
         launch.grid[1] = launch.grid[2] = 1
         if type(grid) is int and not launch.cluster[0] and self._cluster is None:
@@ -303,16 +304,13 @@ class Launcher:
     def _pack_region(
         self, index: cython.Py_ssize_t, region: Region, may_be_strided: cython.bint, bits: cython.p_ulonglong
     ) -> cython.int:
-        """Return 1 if its memory needs care before or after the launch."""
+        """Check a region and fill its slot. Return 1 if its memory needs care before or after the launch."""
         slot: cython.pointer[Slot] = self._slots + index
         region._admit(self._driver, slot.kind & Kind.WRITES)
         bits[0] = address_of(region)
-        is_typed: cython.bint = slot.pointee != cython.NULL
-        if (
-            (is_typed and slot.pointee != cython.cast(cython.p_void, region._dtype))
-            or bits[0] & slot.misalignment
-            or not region.is_contiguous
-        ):
+        dtype: cython.p_void = cython.cast(cython.p_void, region._dtype)
+        is_other_type: cython.bint = slot.pointee != cython.NULL and slot.pointee != dtype
+        if is_other_type or bits[0] & slot.misalignment or not region.is_contiguous:
             self._check_region(index, region, may_be_strided)
         if region._allocation.needs_care:
             return slot.kind != Kind.READS or region._allocation.is_provisional
@@ -329,7 +327,7 @@ class Launcher:
         return bits[0] != 0 and not bits[0] & slot.misalignment
 
     def _pack_other(self, index: cython.Py_ssize_t, value: Any, bits: cython.p_ulonglong) -> cython.int:
-        """The values that are less common, with short cuts for kinds that `pack_value` has passed before."""
+        """Pack a less common value, with short cuts for the types that `pack_value` has passed before."""
         kind: Kind = self._slots[index].kind
         view = cython.declare(Py_buffer)
         if type(value) is int and kind in (Kind.FLOAT32, Kind.FLOAT64) and value.bit_length() < 64:
@@ -431,7 +429,7 @@ class Launcher:
                 accesses.append(reach)
         if self._slots[index].kind > Kind.ANYWHERE:
             for word in range(self._parameters[index].slot_count if self._hides_addresses else 0):
-                if bits[word] >> 20 and (access := self._keeping(bits[word])) is not None:
+                if bits[word] >= _LOWEST_ADDRESS and (access := self._keeping(bits[word])) is not None:
                     accesses.append(access)
         elif value is not None and not self._slots[index].is_unused and (access is None or not access.mode):
             return f"argument {index} is {'a raw address' if type(value) is int else 'declared Ptr'}"
@@ -444,7 +442,7 @@ class Launcher:
         args: tuple[Any, ...],
         grid_params: tuple[Any, ...],
     ) -> cython.int:
-        """For a launch that is captured or observed, or whose arguments need more than packing."""
+        """Queue a launch as a `Work`: it is captured or observed, or its arguments need more than packing."""
         index: cython.Py_ssize_t
         accesses: list[Any] = []
         opaque: str = "it is cooperative" if launch.cooperative else self._opaque
@@ -541,7 +539,7 @@ def _classify(parameter: Parameter, slot: cython.pointer[Slot]) -> cython.int:
         slot.kind = Kind.FLOAT64
     elif isinstance(declared, DataType) and ("int" in declared or declared is DataType.BOOL):
         lowest, highest = integer_range(parameter)
-        if not highest >> 63:
+        if highest.bit_length() < 64:
             slot.kind, slot.lowest, slot.highest = Kind.INTEGER, lowest, highest
         else:
             slot.kind = Kind.UNSIGNED64
@@ -558,7 +556,7 @@ def _region_of(value: Any) -> Region | None:
 
 @cython.cfunc
 def _is_at_home(region: Region, queue: Queue) -> cython.bint:
-    """Whether it was imported from this very stream, so that a write to it needs no ordering."""
+    """Whether a region was imported from this very stream, so that a write to it needs no ordering."""
     home: cython.size_t = region._allocation.home_stream
     is_default: cython.bint = queue.handle == 0 and region._allocation.context.is_cuda
     return home != 0 and home == (LEGACY_STREAM if is_default else queue.handle)

@@ -17,12 +17,7 @@ from triton.runtime.jit import create_function_from_signature
 from infinirt_core._engine.param import Param
 from infinirt_core._kernels.launch import strided
 from infinirt_core._kernels.triton_keys import as_pointer
-from infinirt_core.plugin.errors import (
-    ArgumentTypeError,
-    CompileError,
-    StateError,
-    UnsupportedError,
-)
+from infinirt_core.plugin.errors import ArgumentTypeError, CompileError, StateError, UnsupportedError
 
 _WARP = 32
 _ALIGNED = [["tt.divisibility", 16]]
@@ -36,7 +31,7 @@ _HALVES: dict[str, Callable[[Any], object]] = {
 
 
 class Argument(NamedTuple):
-    """It lies at the indices `path` within the argument `name`. `convert` makes of it what a launch takes."""
+    """A launch's value: the item at the indices `path` in the argument `name`, passed through `convert`."""
 
     name: str
     path: tuple[int, ...]
@@ -113,7 +108,7 @@ class TritonCompiler:
         return _ANY_VALUE
 
     def check_globals(self) -> None:
-        """Triton compiles the values of global constants into the code."""
+        """Raise if a global constant has changed, since Triton compiles its value into the code."""
         for (name, _), (value, scope) in self._function.used_global_vals.items():
             if name not in scope or (scope[name] is not value and scope[name] != value):
                 raise StateError(

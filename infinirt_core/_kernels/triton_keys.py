@@ -16,6 +16,7 @@ if not cython.compiled:  # The .pxd provides this.
     from infinirt_core._memory.region import address_of
 
 _Param = cython.declare(object, Param)
+_MULTIPLE_OF_16 = cython.declare(cython.int, 128)
 
 
 def key_of(arguments: tuple[Any, ...], are_constant: tuple[bool, ...]) -> tuple[Any, ...]:
@@ -42,7 +43,8 @@ def _describe(value: Any, is_constant: cython.bint, key: list[Any]) -> cython.in
         key.append(address_of(cython.cast(Region, value)) & 15 == 0)
     elif kind is int:
         bits: cython.int = (value if value >= 0 else ~value).bit_length()
-        key.append(-1 if value == 1 else (bits > 31) + (bits > 63) + (bits > 64) + 4 * (value & 15 == 0))
+        width: cython.int = 32 if bits < 32 else 63 if bits < 64 else min(bits, 65)  # i32, i64, u64 or none.
+        key.append(1 if value == 1 else width if value & 15 else width | _MULTIPLE_OF_16)
     elif kind is not float and kind is not bool and kind is not _Param:
         address = _address_of_array(value)
         key.append(value if address is None else value.dtype)
@@ -54,9 +56,8 @@ def _describe(value: Any, is_constant: cython.bint, key: list[Any]) -> cython.in
 def _address_of_array(value: Any) -> Any:
     if (data_ptr := getattr(value, "data_ptr", None)) is not None:
         return data_ptr()
-    interface = getattr(value, "__array_interface__", None) or getattr(
-        value, "__cuda_array_interface__", None
-    )
+    interface = getattr(value, "__array_interface__", None)
+    interface = interface or getattr(value, "__cuda_array_interface__", None)
     return None if interface is None else interface["data"][0]
 
 

@@ -23,11 +23,12 @@ PLAIN_NUMBERS: dict[type, type] = {}
 def integer_range(parameter: Parameter) -> tuple[int, int]:
     dtype = parameter.declared
     if isinstance(dtype, Access):
-        return -(1 << 63) * (dtype is not Access.Ptr), (1 << 64) - 1
+        return 0 if dtype is Access.Ptr else -(2**63), 2**64 - 1
     bits = 1 if dtype is DataType.BOOL else 8 * dtype.itemsize
+    half = 1 << (bits - 1)
     if parameter.is_inferred and not parameter.info.dtype:  # PTX does not tell whether it is signed.
-        return -(1 << bits - 1), (1 << bits) - 1
-    return (-(1 << bits - 1), (1 << bits - 1) - 1) if str(dtype).startswith("int") else (0, (1 << bits) - 1)
+        return -half, 2 * half - 1
+    return (-half, half - 1) if str(dtype).startswith("int") else (0, 2 * half - 1)
 
 
 def pack_value(value: Any, parameter: Parameter) -> bytes:
@@ -35,11 +36,9 @@ def pack_value(value: Any, parameter: Parameter) -> bytes:
     if not isinstance(dtype, (DataType, Access)):
         return _struct_bytes(value, parameter)
     if getattr(value, "shape", None) == () and hasattr(value, "item"):
-        scalar, value = value, value.item()
-        if type(scalar).__module__ == "numpy" and type(scalar).__name__.startswith(
-            ("bool", "int", "uint", "float")
-        ):
-            PLAIN_NUMBERS[type(scalar)] = type(value)
+        kind, value = type(value), value.item()
+        if kind.__module__ == "numpy" and kind.__name__.startswith(("bool", "int", "uint", "float")):
+            PLAIN_NUMBERS[kind] = type(value)
     kinds: tuple[type, ...] = (int,)
     if isinstance(dtype, DataType) and ("float" in dtype or "complex" in dtype):
         kinds = (int, float) if "float" in dtype else (int, float, complex)
@@ -66,7 +65,7 @@ def _float_bytes(value: Any, dtype: DataType) -> bytes:
         return struct.pack(FORMATS[dtype], float(value))
     if dtype in _COMPLEX_FORMATS:
         return struct.pack(_COMPLEX_FORMATS[dtype], float(value.real), float(value.imag))
-    struct.pack("<f", float(value))
+    struct.pack("<f", float(value))  # This raises for a number beyond float32.
     rounded = dtype.dtype.type(value)
     if math.isfinite(value) and not math.isfinite(rounded):
         raise OverflowError

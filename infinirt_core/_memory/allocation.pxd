@@ -1,8 +1,9 @@
 cimport cython
+from infinirt_core._engine.captures cimport _captures, capture_on_this_thread
 from infinirt_core._engine.context cimport Context
 from infinirt_core._engine.driver cimport Driver
 from infinirt_core._engine.lifetimes cimport Keep, Owner, Resource
-from infinirt_core._engine.queue cimport _captures, _observers, capture_on_this_thread
+from infinirt_core._engine.queue cimport _observers
 from infinirt_core._memory.allocator cimport Allocator, Block, Shelf
 
 cdef extern from "Python.h":

@@ -18,7 +18,8 @@ else:
     import cython
 
 if not cython.compiled:  # The .pxd provides these.
-    from infinirt_core._engine.queue import _captures, _observers, capture_on_this_thread
+    from infinirt_core._engine.captures import _captures, capture_on_this_thread
+    from infinirt_core._engine.queue import _observers
 
 
 @cython.no_gc
@@ -96,12 +97,12 @@ class Allocation(Owner):
         self.home_stream, self.needs_care = stream, stream != 0
 
     def forget_contents(self) -> None:
-        """Make it as if new, for a graph that writes all of it first. No queued work may hold it."""
+        """Count the memory as never used, for a graph that writes all of it first. No work may hold it."""
         self.is_host_written = False
         self.use().epoch = 0
 
     def give_up_block(self) -> None:
-        """For a capture's dead temporary, which gets its place when the capture ends."""
+        """Drop the block of a capture's dead temporary, which gets its address when the capture ends."""
         self.resource = None
 
     @property
@@ -125,7 +126,7 @@ class Allocation(Owner):
         return self.use()
 
     def export(self) -> tuple[Any, ...]:
-        """Lend it to another library, which must keep the result alive."""
+        """Lend the memory to another library, which must keep the result alive."""
         resource = self.escape()
         if type(resource) is Block and self.context.driver.can_synchronize():
             cython.cast(Block, resource).is_exported = True

@@ -51,7 +51,7 @@ class Shelf:
         self.abandoned: dict[int, int] = {}
 
     def make_room(self) -> cython.int:
-        if self.blocks & (self.blocks - 1) == 0:
+        if self.blocks & (self.blocks - 1) == 0:  # The room doubles at each power of two.
             grown = PyMem_Realloc(self.addresses, 2 * (self.blocks + 1) * cython.sizeof(cython.size_t))
             if grown == cython.NULL:
                 raise MemoryError
@@ -156,7 +156,7 @@ class Allocator:
         return self.take_or_borrow(nbytes, False)
 
     def take_or_borrow(self, nbytes: cython.size_t, may_borrow: cython.bint) -> Block:
-        """With `may_borrow`, a block that one queue's work still uses will do. Its `holder` is then set."""
+        """As `take`, but with `may_borrow`, one queue's work may still use the block: its `holder`."""
         self.context.driver.usable()
         shelf: Shelf = self.shelf(_size_class(nbytes))
         while not shelf.count:
@@ -211,9 +211,8 @@ class Allocator:
         """Cut a block out of the cache, and say whether there was room."""
         ranges: FreeRanges = self.ranges_for(shelf.size)
         address: cython.size_t = ranges.take(shelf.size)
-        if not address and self.cached >= max(
-            shelf.size, SMALL_CACHE_BYTES if shelf.size < SMALL_BYTES else 0
-        ):
+        least_cached: cython.size_t = SMALL_CACHE_BYTES if shelf.size < SMALL_BYTES else shelf.size
+        if not address and self.cached >= least_cached:
             self.clear_shelves(ranges)
             address = ranges.take(shelf.size)
         if address:
@@ -312,7 +311,7 @@ class Allocator:
         return has_freed
 
     def free_quarantine(self) -> None:
-        """Waiting for the device would spoil a capture in another library's thread. Freeing does not."""
+        """End the quarantine, by a free if that waits: a plain wait could spoil another library's capture."""
         if not self.context.driver.calls.free_waits:
             await_other_libraries(self.context, (self,))
             return
@@ -338,7 +337,8 @@ class Allocator:
         if self.segments_in_order is None:
             self.segments_in_order = sorted((self.small_ranges.segments | self.large_ranges.segments).items())
         place = bisect_right(self.segments_in_order, (address + 1, 0))
-        return place > 0 and address < sum(self.segments_in_order[place - 1])
+        start, size = self.segments_in_order[place - 1] if place else (0, 0)
+        return address < start + size
 
     def allocation_at(self, address: cython.size_t) -> Any:
         """The open allocation that holds an address which the program was given, or None."""

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from cython.cimports.libc.limits import LLONG_MAX
 from cython.cimports.libc.string import memcmp
 
 from infinirt_core._engine.dtype import KNOWN_DTYPES, DataType, as_dtype
@@ -29,7 +30,6 @@ if not cython.compiled:  # The .pxd provides these.
     from infinirt_core._memory.region import address_of
 
 assert RANKS == MAX_RANK
-MAX_BYTES = cython.declare(cython.longlong, (1 << 63) - 1)
 _ITEM_SIZES = cython.declare(dict, {dtype: dtype.itemsize for dtype in DataType})
 _DTYPES = cython.declare(dict, KNOWN_DTYPES)
 
@@ -92,7 +92,8 @@ class TensorRegion(Region):
         axis: cython.int
         for axis in range(self._at.rank - 1, -1, -1):
             length: cython.longlong = max(self._at.shape[axis], 1)
-            if (length | stride) >> 28 and length > MAX_BYTES // self._at.itemsize // stride:
+            may_overflow: cython.bint = (length | stride) >> 28 != 0  # Division is slow.
+            if may_overflow and length > LLONG_MAX // self._at.itemsize // stride:
                 raise ArgumentError(f"the size in bytes is out of range for the shape {self.shape}")
             self._at.strides[axis] = stride
             stride *= length
@@ -106,7 +107,7 @@ class TensorRegion(Region):
         known: cython.longlong = 1
         open_axis: cython.int = -1
         for given in shape if type(shape) is tuple else as_lengths(shape):
-            length: cython.longlong = as_int(given, "a length", -1 if size >= 0 else 0, MAX_BYTES)
+            length: cython.longlong = as_int(given, "a length", -1 if size >= 0 else 0, LLONG_MAX)
             if length >= 0:
                 known *= length
             elif open_axis < 0:
@@ -119,7 +120,7 @@ class TensorRegion(Region):
         return self._make_dense()
 
     def _settle(self, allocation: Allocation, offset: cython.size_t) -> Any:
-        """Put it on its memory, once it has all its axes."""
+        """Attach the tensor to its memory and work out its span, once all its axes are added."""
         count: cython.longlong = 1
         below: cython.longlong = 0
         above: cython.longlong = 0
@@ -152,7 +153,7 @@ class TensorRegion(Region):
             self._set_dtype(dtype)
         if not region.is_contiguous:
             raise ArgumentError(f"{region!r} is not contiguous; copy it into a new tensor first")
-        if address_of(region) & self._at.itemsize - 1:
+        if address_of(region) & (self._at.itemsize - 1):
             raise ArgumentError(f"the address {address_of(region):#x} is not aligned for {self._dtype}")
         nbytes: cython.size_t = self._read_shape(shape, region.nbytes // self._at.itemsize)
         if nbytes != region.nbytes:

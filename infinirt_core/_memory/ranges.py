@@ -12,7 +12,7 @@ else:
 
 
 class FreeRanges:
-    """No range may start at zero, which `take` returns for none."""
+    """The free ranges of some segments. None may start at zero, which `take` returns when none fits."""
 
     def __init__(self) -> None:
         self.size_at: dict[int, int] = {}

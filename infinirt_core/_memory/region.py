@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Any
 from cython.cimports.cpython.buffer import PyBUF_WRITE
 from cython.cimports.cpython.memoryview import PyMemoryView_FromMemory
 
+from infinirt_core._engine.context import Context
 from infinirt_core._engine.driver import Driver
 from infinirt_core._engine.work import ByteAccess
-from infinirt_core._memory.allocation import Allocation
+from infinirt_core._memory.allocation import Allocation, borrow
 from infinirt_core._memory.allocator import Allocator
 from infinirt_core.plugin.errors import ArgumentError, ArgumentTypeError, DeviceMismatchError
 
 if TYPE_CHECKING:
     from infinirt_core import cython_types as cython
     from infinirt_core._engine.dtype import DataType
-
 else:
     import cython
 
@@ -86,7 +86,7 @@ class Region:
         return 1, (self.nbytes,), (1,)
 
     def _bytes(self) -> memoryview:
-        """The span of memory that the host can reach. It keeps nothing alive."""
+        """The region's span as a memoryview, which keeps nothing alive. The host must be able to reach it."""
         start: cython.p_char = cython.cast(cython.p_char, low_of(self))
         return cython.cast(memoryview, PyMemoryView_FromMemory(start, self._below + self._above, PyBUF_WRITE))
 
@@ -134,3 +134,10 @@ def byte_view(allocation: Allocation, offset: cython.size_t, nbytes: cython.size
 
 def new_region(allocator: Allocator, nbytes: cython.size_t) -> Region:
     return byte_view(allocate(allocator, nbytes), 0, nbytes)
+
+
+def borrowed_span(
+    context: Context, lender: object, low: int, high: int, is_host: bool, is_readonly: bool = False
+) -> Region:
+    """A region over the addresses from `low` up to `high`, which keeps `lender` alive."""
+    return byte_view(borrow(context, lender, low, high - low, is_host, is_readonly), 0, high - low)

@@ -10,9 +10,8 @@ from numpy.lib.array_utils import byte_bounds
 
 from infinirt_core._engine.queue import Queue, current_observers
 from infinirt_core._engine.work import NO_PARAM, READ, WRITE, keeping
-from infinirt_core._memory.allocation import borrow
 from infinirt_core._memory.layout import TensorRegion, blank_tensor
-from infinirt_core._memory.region import Region, byte_view
+from infinirt_core._memory.region import Region, borrowed_span
 from infinirt_core._transfer import staging
 from infinirt_core._transfer.pieces import Array, as_array, copy_array, for_staging, split, strided_array
 from infinirt_core._transfer.regions import RegionTransfers
@@ -47,8 +46,7 @@ class ArrayTransfers:
     def span_of(self, array: Array, is_host: bool) -> Region:
         """A region over all the bytes that the array reaches, which keeps it alive."""
         low, high = byte_bounds(array)
-        allocation = borrow(self._context, array, low, high - low, is_host, not array.flags.writeable)
-        return byte_view(allocation, 0, high - low)
+        return borrowed_span(self._context, array, low, high, is_host, not array.flags.writeable)
 
     def read_idle(self, array: Array, src: Region) -> None:
         """Copy from a region that no queued work uses."""
@@ -131,9 +129,7 @@ class ArrayTransfers:
     def _upload(self, queue: Queue, dst: Region, array: Array) -> None:
         if queue.recorder is not None:
             dense = dst if dst.is_contiguous else self._regions.temporary(dst.nbytes, False)
-            if (
-                not self._context.downloads.fences
-            ):  # A download that lands meanwhile would look like a refill.
+            if not self._context.downloads.fences:  # A download that lands would look like a refill.
                 queue.recorder.watch_upload(array)
             self._transfer_in_order(queue, dense, array, is_upload=True)
         elif dst.is_contiguous and self._is_free(queue):

@@ -26,7 +26,7 @@ MOST_CHUNKS = cython.declare(cython.size_t, 4096)
 
 
 def copy_all(transfers: RegionTransfers, queue: Queue, pairs: list[Any]) -> cython.int:
-    """`pairs` holds each dst and then its src, which are of one size and known to be usable on the stream."""
+    """Queue the copies in `pairs`: each dst and then its src, of one size and admitted on the stream."""
     kernel: cython.size_t = transfers.context.builtin_kernel("gather_kernel")
     launch = cython.declare(Launch)
     slots = cython.declare(Slots)

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Iterator
-from functools import partial
-from typing import Any, TypeAlias
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
@@ -63,18 +62,21 @@ def split(array: Array, limit: int) -> Iterator[Array]:
         yield array[start : start + limit // row_bytes]
 
 
-def for_staging(
-    array: Array, upload: bool
-) -> tuple[int, int, list[tuple[int, Callable[[int], None]]] | None]:
-    """The last three arguments of `staging.upload` or `staging.download`."""
+class StagedPiece(NamedTuple):
+    """A part of a strided array, on its way to a pinned slot if `is_upload`, or else from one."""
+
+    part: Array
+    nbytes: int
+    is_upload: bool
+
+    def move(self, slot: int) -> None:
+        room = memoryview((ctypes.c_char * self.nbytes).from_address(slot))
+        staged: Array = np.ndarray(self.part.shape, self.part.dtype, room)
+        copy_array(*((staged, self.part) if self.is_upload else (self.part, staged)))
+
+
+def for_staging(array: Array, is_upload: bool) -> tuple[int, list[StagedPiece] | None]:
+    """The arguments `host` and `pieces` of `staging.upload` or `staging.download`."""
     if array.flags.c_contiguous:
-        return address_of(array), array.nbytes, None
-    parts = split(array, piece_bytes(array.nbytes))
-    return 0, array.nbytes, [(part.nbytes, partial(_move, part, upload)) for part in parts]
-
-
-def _move(part: Array, upload: bool, slot: int) -> None:
-    staged: Array = np.ndarray(
-        part.shape, part.dtype, memoryview((ctypes.c_char * part.nbytes).from_address(slot))
-    )
-    copy_array(*((staged, part) if upload else (part, staged)))
+        return address_of(array), None
+    return 0, [StagedPiece(part, part.nbytes, is_upload) for part in split(array, piece_bytes(array.nbytes))]

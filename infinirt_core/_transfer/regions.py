@@ -6,7 +6,13 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from cython.cimports.infinirt_core._engine.abi import Launch, Slots
+from cython.cimports.infinirt_core._engine.abi import (
+    HOST_TO_DEVICE,
+    HOST_TO_HOST,
+    Launch,
+    Slots,
+    copy_direction,
+)
 
 from infinirt_core._engine.context import Context
 from infinirt_core._engine.host_call import HostWork
@@ -33,7 +39,7 @@ if not cython.compiled:  # The .pxd provides these.
 
 
 class RegionTransfers:
-    """One device's. The regions that it is given have been admitted, and are of one size that is not zero."""
+    """One device's copies and fills. Callers admit the regions, which are of one size, and not empty."""
 
     def __init__(self, allocator: Allocator, pinned_allocator: Allocator) -> None:
         self.context: Context = allocator.context
@@ -44,14 +50,14 @@ class RegionTransfers:
         return new_region(self.pinned_allocator if is_host else self.allocator, nbytes)
 
     def copy_regions(self, queue: Queue, dst: Region, src: Region) -> cython.int:
-        direction: cython.int = (not dst._allocation.is_host) + 2 * (not src._allocation.is_host)
+        direction: cython.int = copy_direction(dst._allocation.is_host, src._allocation.is_host)
         if overlap(dst, src):
             between: Region = self.temporary(src.nbytes, src._allocation.is_host)
             self.copy_regions(queue, between, src)
             return self.copy_regions(queue, dst, between)
         if not (dst.is_contiguous and src.is_contiguous):
             return self.copy_strided(queue, dst, src)
-        if direction == 0 and not self.context.has_host_access:
+        if direction == HOST_TO_HOST and not self.context.has_host_access:
             # Drivers refuse such a copy, or make the host wait for it.
             arguments = address_of(dst), address_of(src), src.nbytes
             accesses = dst._access(WRITE, NO_PARAM), src._access(READ, NO_PARAM)
@@ -71,8 +77,8 @@ class RegionTransfers:
         source: TensorRegion = _shaped_like(model, src)
         kernel: cython.size_t = self.context.builtin_kernel("strided_kernel")
         if not kernel:
-            for runs in contiguous_runs(target, source):
-                self.copy_regions(queue, runs[0], runs[1])
+            for dst_run, src_run in contiguous_runs(target, source):
+                self.copy_regions(queue, dst_run, src_run)
             return 0
         return _launch_strided(queue, kernel, target, source, 0, is_direct(queue, dst, src))
 
@@ -83,8 +89,8 @@ class RegionTransfers:
             tensor: TensorRegion = cython.cast(TensorRegion, dst)
             if kernel := self.context.builtin_kernel("strided_kernel"):
                 return _launch_strided(queue, kernel, tensor, None, byte, is_direct(queue, dst, dst))
-            for runs in contiguous_runs(tensor):
-                self.fill_region(queue, runs[0], byte)
+            for (run,) in contiguous_runs(tensor):
+                self.fill_region(queue, run, byte)
             return 0
         if dst._allocation.is_host and not self.context.has_host_access:
             arguments = address_of(dst), byte, dst.nbytes
@@ -114,7 +120,7 @@ class RegionTransfers:
         """Queue a little data for new device memory on the transfer queue. No capture sees it."""
         queue: Queue = self.context.transfer_queue
         start: cython.size_t = cython.cast(cython.size_t, cython.cast(cython.p_char, data))
-        queue.copy(dst, dst.address, Keep(data), start, len(data), 1)
+        queue.copy(dst, dst.address, Keep(data), start, len(data), HOST_TO_DEVICE)
 
 
 @cython.cfunc

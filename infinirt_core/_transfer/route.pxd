@@ -1,5 +1,6 @@
 cimport cython
-from infinirt_core._engine.queue cimport Queue, _captures, current_observers
+from infinirt_core._engine.captures cimport _captures
+from infinirt_core._engine.queue cimport Queue, current_observers
 from infinirt_core._memory.layout cimport TensorRegion
 from infinirt_core._memory.region cimport Region, address_of
 from infinirt_core._transfer.regions cimport RegionTransfers

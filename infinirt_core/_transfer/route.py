@@ -29,7 +29,8 @@ else:
     import cython
 
 if not cython.compiled:  # The .pxd provides these.
-    from infinirt_core._engine.queue import _captures, current_observers
+    from infinirt_core._engine.captures import _captures
+    from infinirt_core._engine.queue import current_observers
     from infinirt_core._memory.region import address_of
     from infinirt_core._transfer.staging import download, upload
 
@@ -63,7 +64,7 @@ class Transfers(RegionTransfers):
         return _empty(region.shape, region._dtype.dtype)  # type: ignore[attr-defined]
 
     def copy(self, queue: Queue, dst: Any, src: Any, are_typed: cython.bint) -> cython.int:
-        """With `are_typed`, two sides that have a dtype and a shape must agree in them."""
+        """Queue a copy. With `are_typed`, two sides that have a dtype and a shape must agree in them."""
         to_region: cython.bint = isinstance(dst, Region)
         from_region: cython.bint = isinstance(src, Region)
         target: Region = cython.cast(Region, dst if to_region else None)
@@ -116,9 +117,8 @@ class Transfers(RegionTransfers):
         if region._allocation.is_host or region._allocation.needs_care:
             return False
         try:
-            PyObject_GetBuffer(
-                array, cython.address(view), PyBUF_C_CONTIGUOUS | (0 if is_upload else PyBUF_WRITABLE)
-            )
+            flags: cython.int = PyBUF_C_CONTIGUOUS if is_upload else PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE
+            PyObject_GetBuffer(array, cython.address(view), flags)
         except (BufferError, TypeError, ValueError):
             return False
         try:
@@ -137,9 +137,9 @@ class Transfers(RegionTransfers):
                 region._allocation.is_host_written = region._allocation.is_host_written or is_upload
                 copy_bytes(address if is_upload else host, host if is_upload else address, nbytes, False)
             elif is_upload:
-                upload(self.pinned_allocator, queue, region, host, nbytes, None)
+                upload(self.pinned_allocator, queue, region, host, None)
             else:
-                download(self.pinned_allocator, queue, region, host, nbytes, None)
+                download(self.pinned_allocator, queue, region, host, None)
         finally:
             PyBuffer_Release(cython.address(view))
         return True
@@ -182,7 +182,7 @@ def _fits(region: Region, dtype: object, rank: cython.int, shape: cython.p_longl
 @cython.cfunc
 @cython.exceptval(check=False)
 def _are_alike(dst: Region, src: Region) -> cython.bint:
-    """The quick test for the usual cases."""
+    """Whether two regions plainly match. `_check_alike` decides the other cases."""
     if src._dtype is None:
         return dst.nbytes == src.nbytes
     source: TensorRegion = cython.cast(TensorRegion, src)

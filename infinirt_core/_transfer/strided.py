@@ -58,13 +58,11 @@ def strided_arguments(shape: Sequence[int], itemsize: int, dst: _Side, src: _Sid
     target = cython.declare(Layout)
     source = cython.declare(Layout)
     target.rank, target.itemsize = len(shape), itemsize
+    (dst_address, dst_strides), (src_address, src_strides) = dst, src
     for axis in range(target.rank):
-        target.shape[axis], target.strides[axis], source.strides[axis] = (
-            shape[axis],
-            dst[1][axis],
-            src[1][axis],
-        )
-    _lay_out(slots, dst[0], cython.address(target), src[0], cython.address(source), 1)
+        target.shape[axis] = shape[axis]
+        target.strides[axis], source.strides[axis] = dst_strides[axis], src_strides[axis]
+    _lay_out(slots, dst_address, cython.address(target), src_address, cython.address(source), 1)
     arguments: bytes = cython.cast(cython.p_char, slots)[: SLOT_COUNT * 8]
     return arguments
 
@@ -80,19 +78,13 @@ def describe_strided(
     other: TensorRegion = dst if src is None else src
     source: cython.size_t = 0 if src is None else address_of(other)
     flat = cython.declare(Layout)
-    if src is None and dst.is_contiguous:
+    target: cython.pointer[Layout] = cython.address(dst._at)
+    origin: cython.pointer[Layout] = cython.address(other._at)
+    if src is None and dst.is_contiguous:  # One axis will do, of whole words if they are aligned.
         flat.rank, flat.itemsize = 1, dst._at.itemsize if (address_of(dst) | dst.nbytes) % WORD else WORD
         flat.shape[0], flat.strides[0] = dst.nbytes // flat.itemsize, 1
-        _lay_out(launch.slots, address_of(dst), cython.address(flat), 0, cython.address(flat), flat.itemsize)
-    else:
-        _lay_out(
-            launch.slots,
-            address_of(dst),
-            cython.address(dst._at),
-            source,
-            cython.address(other._at),
-            dst._at.itemsize,
-        )
+        target = origin = cython.address(flat)
+    _lay_out(launch.slots, address_of(dst), target, source, origin, target.itemsize)
     launch.slots[2] = filler
     begin_launch(launch, kernel, launch.slots)
     launch.count = SLOT_COUNT
@@ -123,17 +115,11 @@ def _lay_out(
     axis: cython.int
     for axis in range(target.rank):
         if target.shape[axis] != 1:
+            dst_step: cython.longlong = target.strides[axis] * unit
             place: cython.int = rank
-            while place > 0 and llabs(dst_steps[place - 1]) < llabs(target.strides[axis] * unit):
+            while place > 0 and llabs(dst_steps[place - 1]) < llabs(dst_step):
                 place -= 1
-            _insert(
-                shape,
-                rank,
-                place,
-                target.shape[axis],
-                target.strides[axis] * unit,
-                source.strides[axis] * unit,
-            )
+            _insert(shape, rank, place, target.shape[axis], dst_step, source.strides[axis] * unit)
             rank, count, finest = rank + 1, count * target.shape[axis], min(finest, llabs(src_steps[place]))
     itemsize: cython.longlong = min(target.itemsize, WORD)
     if target.itemsize > WORD:  # The kernels move a complex128 as its two parts.
@@ -142,13 +128,9 @@ def _lay_out(
         _insert(shape, rank, rank, 2, WORD, WORD)
         rank, count = rank + 1, count * 2
     last: cython.int = rank - 1
-    # In a transposing copy, short runs of the last axis find the lines that they read still cached.
-    if (
-        1 < rank < RANKS
-        and llabs(src_steps[last]) > finest
-        and shape[last] > TILE
-        and shape[last] % TILE == 0
-    ):
+    is_transposing: cython.bint = 1 < rank < RANKS and llabs(src_steps[last]) > finest
+    # Short runs of the last axis find the lines that they read still cached.
+    if is_transposing and shape[last] > TILE and shape[last] % TILE == 0:
         tiles: cython.longlong = shape[last] // TILE
         shape[last] = TILE
         _insert(shape, rank, 0, tiles, dst_steps[last] * TILE, src_steps[last] * TILE)
@@ -170,11 +152,9 @@ def _insert(
     """Add an axis to the three rows: the shape, dst's steps and src's."""
     axis: cython.int
     for axis in range(rank, place, -1):
-        rows[axis], rows[RANKS + axis], rows[2 * RANKS + axis] = (
-            rows[axis - 1],
-            rows[RANKS + axis - 1],
-            rows[2 * RANKS + axis - 1],
-        )
+        rows[axis] = rows[axis - 1]
+        rows[RANKS + axis] = rows[RANKS + axis - 1]
+        rows[2 * RANKS + axis] = rows[2 * RANKS + axis - 1]
     rows[place], rows[RANKS + place], rows[2 * RANKS + place] = length, dst_step, src_step
 
 

@@ -1,32 +1,14 @@
 cimport cython
+from infinirt_core._engine.captures cimport _captures
 from infinirt_core._engine.context cimport Context
 from infinirt_core._engine.driver cimport Driver
 from infinirt_core._engine.lifetimes cimport Handle, Owner
-from infinirt_core._engine.queue cimport Queue, WorkSink, _captures
+from infinirt_core._engine.queue cimport Queue, WorkSink
 from infinirt_core._engine.work cimport ByteAccess, Work
 from infinirt_core._graph.lock cimport ReplayLock
+from infinirt_core._graph.record.lines cimport locate_caller
 from infinirt_core._graph.recording cimport Recording
 from infinirt_core._transfer.route cimport Transfers
-
-cdef extern from "frameobject.h":
-    ctypedef struct PyFrameObject
-    PyFrameObject* current_frame "PyEval_GetFrame"()
-    object code_of "(PyObject*)PyFrame_GetCode"(PyFrameObject*)
-    int line_of "PyFrame_GetLineNumber"(PyFrameObject*)
-
-cdef extern from *:
-    """
-    #if PY_VERSION_HEX < 0x030B0000
-    #define PyFrame_GetLasti(frame) ((frame)->f_lasti)
-    #endif
-    """
-    int instruction_of "PyFrame_GetLasti"(PyFrameObject*)
-
-cdef enum:
-    KNOWN_LINES = 32
-
-cdef struct KnownLine:
-    int instruction, line
 
 
 @cython.final
@@ -82,7 +64,7 @@ cdef class Capture(WorkSink):
     cdef list _works, _after, _queues
     # Each record of an event and each wait, as `NativeCapture.catch_up` takes them.
     cdef list _orderings
-    # The fields of each `Record` of an event, with a weak reference for the event. None until there is one.
+    # The fields of each `EventRecord`, with a weak reference for the event. None until there is one.
     cdef list _records
     # If it is graphed, each event that it waited for before any record, weakly, and the words for that wait.
     cdef list _empty_waits
@@ -98,11 +80,6 @@ cdef class Capture(WorkSink):
     # The mark that every stream must follow, because `zeros` or `asarray` set a tensor before it.
     cdef object _common
     cdef object _temporaries, _native, _uploads
-    # The code object that `_locate` last found to be the user's, and its file.
-    cdef object _user_code
-    cdef str _user_file
-    # Lines of that code, by instruction. Python finds each by reading the line table from its start.
-    cdef KnownLine _known_lines[KNOWN_LINES]
 
     cdef int add(self, Queue queue, Work work) except -1
     cdef int _begin(self) except -1
@@ -114,4 +91,3 @@ cdef class Capture(WorkSink):
     cpdef int follow(self, Queue queue, Mark mark) except -1
     cdef int _order(self, Queue queue, Py_ssize_t mark, Handle event) except -1
     cdef int _admit(self, Queue queue) except -1
-    cdef str _locate(self, int* line)

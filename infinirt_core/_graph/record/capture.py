@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from enum import Enum
 from typing import TYPE_CHECKING, Any, NoReturn
 from weakref import ref
@@ -13,16 +13,15 @@ from cython.cimports.infinirt_core._graph.collector import (
     pause_collector,
     resume_collector,
 )
-from cython.cimports.libc.string import memset
 
 from infinirt_core._engine.checks import wrong_type
 from infinirt_core._engine.lifetimes import Handle, Owner
 from infinirt_core._engine.queue import Queue, WorkSink
 from infinirt_core._engine.work import ByteAccess, Work
 from infinirt_core._graph.lock import ReplayLock
-from infinirt_core._graph.nodes import OWN_CODE, calling_line, describe_work
+from infinirt_core._graph.nodes import calling_line, describe_work
 from infinirt_core._graph.record.declared import DeclaredSpan
-from infinirt_core._graph.record.native import NativeCapture, Place
+from infinirt_core._graph.record.native import NativeCapture
 from infinirt_core._graph.record.pool import GraphPool
 from infinirt_core._graph.record.site import Site
 from infinirt_core._graph.record.temporaries import Temporaries
@@ -33,22 +32,14 @@ from infinirt_core._transfer.route import Transfers
 from infinirt_core.plugin.errors import ArgumentError, CaptureError, Error, ResourceLimitError, Uncapturable
 
 if TYPE_CHECKING:
-    from cython.cimports.infinirt_core._graph.record.capture import (
-        KNOWN_LINES,
-        KnownLine,
-        code_of,
-        current_frame,
-        instruction_of,
-        line_of,
-    )
-
     from infinirt_core import cython_types as cython
     from infinirt_core.plugin.arrays import Watcher
 else:
     import cython
 
 if not cython.compiled:  # The .pxd provides these.
-    from infinirt_core._engine.queue import _captures
+    from infinirt_core._engine.captures import _captures
+    from infinirt_core._graph.record.lines import locate_caller
 
 MAX_NODES = 1_000_000
 
@@ -84,7 +75,10 @@ class _CapturedStream:
 
 
 class Capture(WorkSink):
-    """It is a queue's `Recorder`. The backend captures too only once another library could add work."""
+    """Records its queues' calls, as their `OpenCapture`.
+
+    The backend captures too, but only once another library could add work.
+    """
 
     def __init__(
         self, stream: Any, queue: Queue, transfers: Transfers, mode: Any, pool: Any, foreign_work: Any
@@ -117,8 +111,6 @@ class Capture(WorkSink):
         self._native: NativeCapture | None = None
         self._uploads: Uploads | None = None
         self._max_nodes = MAX_NODES
-        self._user_code: object = None
-        self._user_file: str = ""
 
     def _begin(self) -> cython.int:
         line: cython.int = 0
@@ -128,7 +120,7 @@ class Capture(WorkSink):
         self._transfers.context.collect()
         if self._was_begun:
             raise CaptureError("a capture is used once; call `Stream.capture` again")
-        self._began = f"{self._locate(cython.address(line))}:{line}"
+        self._began = f"{locate_caller(cython.address(line))}:{line}"
         self._thread = PyThread_get_thread_ident()
         self._was_begun = self._is_active = True
         try:
@@ -199,33 +191,20 @@ class Capture(WorkSink):
 
     def _annotate(self, recording: Recording) -> cython.int:
         """Give its nodes their labels, and add a node for each event that the program can still use."""
-        indices_at = _own_indices if self._native is None else self._native.indices_at
         if self._label_changes is not None:
             from infinirt_core._graph.record.labels import labels_of_nodes
 
-            recording.labels = labels_of_nodes(self._label_changes, len(recording.works), indices_at)
-        kept = [(event, *each[1:]) for each in self._records or () if (event := each[0]()) is not None]
-        for event, reason in self._empty_waits or ():
-            if event() is not None:  # The program may record it before a later call.
-                for each in kept:
-                    each[0]._resume()
+            recording.labels = labels_of_nodes(self._label_changes, len(recording.works), self._native)
+        kept = [(event, *rest) for weak, *rest in self._records or () if (event := weak()) is not None]
+        for awaited, reason in self._empty_waits or ():
+            if awaited() is not None:  # The program may record the event before a later call.
+                for event, *_ in kept:
+                    event._resume()
                 self.refuse(reason)
-        if not kept:
-            return 0
-        from infinirt_core._graph.record.events import Record, add_event_nodes, visible_records
+        if kept:
+            from infinirt_core._graph.record.events import add_events
 
-        followed = {mark for _, _, mark, is_record, _ in self._orderings if not is_record}
-        records = visible_records([Record(*each) for each in kept], self._works, followed, self.is_graphed)
-        if self._native is not None and (obstacle := self._native.obstacle_to_events(recording)):
-            for record in records:
-                record.event._stay_out_of_graph(obstacle)
-        elif records:
-            add_event_nodes(recording, records, indices_at)
-            for record in records if self._native is not None else ():
-                # A library refuses to use an event whose latest record went into a capture.
-                self._transfers.context.transfer_queue.mark(record.event._join_graph())
-            for record in records if self.is_graphed else ():  # `prepare` replays nothing.
-                record.event._resume()
+            add_events(recording, kept, self._works, self._orderings, self._native, self.is_graphed)
         return 0
 
     def _check_joined(self) -> None:
@@ -288,7 +267,7 @@ class Capture(WorkSink):
 
     def _admit(self, queue: Queue) -> cython.int:
         stream: _CapturedStream = _CapturedStream.__new__(_CapturedStream)
-        stream.file = self._locate(cython.address(stream.line))
+        stream.file = locate_caller(cython.address(stream.line))
         stream.tail, stream.calls, stream.seen = (), 1, {}
         self._streams[queue] = stream
         if queue is self.origin:
@@ -299,26 +278,6 @@ class Capture(WorkSink):
         if queue.is_shared:
             self.expose(queue)
         return 0
-
-    def _locate(self, line: cython.p_int) -> str:
-        """The user's file and line. Compiled code has no frames, so the innermost one is usually it."""
-        frame = current_frame()
-        known: cython.pointer[KnownLine] = self._known_lines  # type: ignore[attr-defined]
-        if frame != cython.NULL:
-            code = code_of(frame)
-            if code is not self._user_code and not code.co_filename.startswith(OWN_CODE):
-                self._user_code, self._user_file = code, code.co_filename
-                memset(known, 0, KNOWN_LINES * cython.sizeof(KnownLine))
-            if code is self._user_code:
-                instruction: cython.int = instruction_of(frame)
-                known += instruction >> 1 & KNOWN_LINES - 1
-                if known.instruction != instruction or not known.line:
-                    known.instruction, known.line = instruction, line_of(frame)
-                line[0] = known.line
-                return self._user_file
-        source = calling_line()
-        line[0] = source.line
-        return source.file
 
     def _capture_natively(self) -> NativeCapture:
         if self._temporaries is not None:
@@ -349,7 +308,7 @@ class Capture(WorkSink):
                 self._resources[owner] = owner.use()
                 owner.captures += 1
         if is_new:
-            work.file = self._locate(cython.address(work.line))
+            work.file = locate_caller(cython.address(work.line))
         if self._native is not None:
             try:
                 self._native.add(queue, work)
@@ -392,11 +351,12 @@ class Capture(WorkSink):
         self.end_turn(queue, recording)
 
     def take_turn(self, queue: Queue, recording: Recording) -> None:
-        """Prepare for another graph's nodes. It shares memory with all that have one of its locks."""
+        """Before another graph's nodes, follow the last included graph that shares one of its locks."""
         self._kept += recording.resources
         for lock in recording.locks:
-            if (last := self._turns.get(lock)) is not None and last[0] is not queue:
-                self.follow(queue, last[1])
+            last_queue, last_end = self._turns.get(lock, (queue, None))
+            if last_queue is not queue:
+                self.follow(queue, last_end)
 
     def end_turn(self, queue: Queue, recording: Recording) -> None:
         self._turns.update(dict.fromkeys(recording.locks, (queue, self.mark(queue, None))))
@@ -413,7 +373,7 @@ class Capture(WorkSink):
         """As `mark`, for the program's own event, which may become a node."""
         stream: _CapturedStream = self._streams[queue]
         line: cython.int = 0
-        file = self._locate(cython.address(line))
+        file = locate_caller(cython.address(line))
         place = stream.tail, None if self._native is None else self._native.tails([queue])
         if self._records is None:
             self._records = []
@@ -424,7 +384,7 @@ class Capture(WorkSink):
         return self.mark(queue, native)
 
     def wait_outside(self, event: object, is_recorded: bool) -> None:
-        """A wait for an event that it has not recorded, which no replay can repeat."""
+        """Refuse a wait for an event from outside the capture, unless that was never recorded."""
         capture: Capture
         for capture in tuple(_captures):  # type: ignore[assignment]
             # A conditional's body has a capture of its own.
@@ -437,7 +397,7 @@ class Capture(WorkSink):
             self.forbid("waiting for an event that was recorded outside the capture")
 
     def set_labels(self, labels: tuple[str, ...]) -> None:
-        """Give these to the nodes that it gains from now on."""
+        """Give `labels` to the nodes that are added from now on."""
         if self._is_active and labels != self.labels:
             own = (len(self._works) - 1,) if self._works else ()
             place = own, None if self._native is None else self._native.tails(self._streams)
@@ -500,19 +460,16 @@ class Capture(WorkSink):
             owner.captures += 1
 
     def begin_span(self, queue: Queue, accesses: tuple[ByteAccess, ...]) -> DeclaredSpan:
-        """Begin a stretch of other libraries' work that touches only these."""
+        """Begin a stretch of other libraries' work that touches only `accesses`."""
         for access in accesses:
             if access.owner is not None:
                 self.keep(access.owner)
-        return DeclaredSpan(accesses, calling_line(), self._tail(queue))
+        return DeclaredSpan(accesses, calling_line(), self._native.tail(queue) if self._native else 0)
 
     def end_span(self, queue: Queue, span: DeclaredSpan) -> None:
         if self._native is not None and queue.recorder is self:
             span.last = self._native.tail(queue)
             self._native.declared.append(span)
-
-    def _tail(self, queue: Queue) -> int:
-        return 0 if self._native is None else self._native.tail(queue)
 
     def refuse(self, reason: str) -> NoReturn:
         """Stop another library from doing what no replay would repeat."""
@@ -557,10 +514,6 @@ class Capture(WorkSink):
         self._spoil(
             CaptureError(f"{calling_line()}: {action} is not allowed in the capture begun at {self._began}")
         )
-
-
-def _own_indices(place: Place) -> Sequence[int]:
-    return place[0]
 
 
 def _joined(tails: list[Any]) -> tuple[int, ...]:

@@ -12,7 +12,7 @@ from infinirt_core._graph.nodes import Source, source_of
 from infinirt_core.plugin.ops import ForeignOp, Step
 
 
-class Span(Protocol):
+class ForeignSpan(Protocol):
     """The native nodes of one stream that came after the node `before`, up to the node `last`.
 
     `before` is zero if the stream had no one last node then.
@@ -36,24 +36,19 @@ class DeclaredSpan:
 
     def describe(self, nodes: Mapping[int, Work]) -> Sequence[Work]:
         accesses = *self.accesses, in_order(self)
-        return [
-            ForeignWork(
-                ForeignOp(node, work.label),
-                work.label,
-                "",
-                work.accesses + accesses,
-                source_of(work) or self.source,
-            )
-            for node, work in nodes.items()
-        ]
+        works = []
+        for node, work in nodes.items():
+            op, source = ForeignOp(node, work.label), source_of(work) or self.source
+            works.append(ForeignWork(op, work.label, "", work.accesses + accesses, source))
+        return works
 
 
-def in_order(span: Span) -> ByteAccess:
+def in_order(span: ForeignSpan) -> ByteAccess:
     """An access that keeps a span's nodes in their order among themselves."""
     return symbolic_access(None, ("span", span.last, id(span)), WRITE, NO_PARAM)
 
 
-def describe_spans(steps: Mapping[int, Step], works: dict[int, Work], spans: Sequence[Span]) -> None:
+def describe_spans(steps: Mapping[int, Step], works: dict[int, Work], spans: Sequence[ForeignSpan]) -> None:
     """Improve `works`, which has the nodes that are not ours. A span ends early where streams join in it."""
     node_of = {step: node for node, step in steps.items()} if spans else {}
     for span in spans:

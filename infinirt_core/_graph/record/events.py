@@ -6,16 +6,16 @@ afterwards is known only at the capture's end, so their nodes are put in then.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from infinirt_core._engine.work import Work
 from infinirt_core._graph.control import EventWork
-from infinirt_core._graph.record.native import Place
+from infinirt_core._graph.record.native import NativeCapture, Place, indices_at
 from infinirt_core._graph.recording import Recording
 
 
-class Record(NamedTuple):
+class EventRecord(NamedTuple):
     """One record of an event. `mark` is its number among the orderings, and `count` the nodes before it.
 
     With no `place`, it comes after all the nodes.
@@ -29,9 +29,33 @@ class Record(NamedTuple):
     source: tuple[str, int]
 
 
-def visible_records(
-    records: Sequence[Record], works: Sequence[Work], followed: set[int], keeps_joins: bool
-) -> list[Record]:
+def add_events(
+    recording: Recording,
+    kept: list[Any],
+    works: Sequence[Work],
+    orderings: list[Any],
+    native: NativeCapture | None,
+    is_graphed: bool,
+) -> None:
+    """Add a node for each record that the program can observe. `kept` has `EventRecord`s' fields."""
+    followed = {mark for _, _, mark, is_record, _ in orderings if not is_record}
+    records = _visible_records([EventRecord(*each) for each in kept], works, followed, is_graphed)
+    obstacle = native and native.obstacle_to_events(recording)
+    if records and not obstacle:
+        _add_nodes(recording, records, native)
+    for record in records:
+        if obstacle:
+            record.event._stay_out_of_graph(obstacle)
+            continue
+        if native is not None:  # A library refuses to use an event whose latest record went into a capture.
+            recording.context.transfer_queue.mark(record.event._join_graph())
+        if is_graphed:  # `prepare` replays nothing.
+            record.event._resume()
+
+
+def _visible_records(
+    records: Sequence[EventRecord], works: Sequence[Work], followed: set[int], keeps_joins: bool
+) -> list[EventRecord]:
     """The records that the program can tell of after a replay, or in one of its eager segments.
 
     With `keeps_joins`, an event that only joined streams is recorded at the end, where it holds no node back.
@@ -48,13 +72,13 @@ def visible_records(
     return visible[::-1]
 
 
-def add_event_nodes(
-    recording: Recording, records: Sequence[Record], indices_at: Callable[[Place], Sequence[int]]
-) -> None:
+def _add_nodes(recording: Recording, records: Sequence[EventRecord], native: NativeCapture | None) -> None:
     """Put each event right after the nodes that it waits for, and before all that follow those."""
-    waiting: dict[int, list[tuple[frozenset[int], Record]]] = {}
+    waiting: dict[int, list[tuple[frozenset[int], EventRecord]]] = {}
     for record in records:
-        earlier = _last_nodes(recording) if record.place is None else frozenset(indices_at(record.place))
+        earlier = (
+            _last_nodes(recording) if record.place is None else frozenset(indices_at(record.place, native))
+        )
         waiting.setdefault(max(earlier, default=-1), []).append((earlier, record))
     nodes = _Nodes()
     for index in range(-1, len(recording.works)):
@@ -90,7 +114,8 @@ class _Nodes:
         for last in earlier or (-1,):
             for awaited, event in self.events.get(last, {}).items():
                 if awaited <= earlier:
-                    after = after - {self.moved[index] for index in awaited} | {event}
+                    after -= {self.moved[index] for index in awaited}
+                    after.add(event)
         self.works.append(work)
         self.after.append(tuple(sorted(after)))
         self.labels.append(labels)

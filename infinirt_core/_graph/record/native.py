@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from infinirt_core._engine.lifetimes import Handle
 from infinirt_core._engine.queue import Queue
 from infinirt_core._engine.work import Work
-from infinirt_core._graph.record.declared import Span
+from infinirt_core._graph.record.declared import ForeignSpan
 from infinirt_core._graph.record.operations import OperationNodes, adopt
 from infinirt_core._graph.record.read_native import read_native_graph
 from infinirt_core._graph.recording import Recording
@@ -28,7 +28,7 @@ Place: TypeAlias = "tuple[Sequence[int], Sequence[int] | None]"
 
 
 class NativeCapture:
-    """It `is_exposed` if another library has one of the streams, so that its graph must be read back."""
+    """A backend's capture. It `is_exposed` if another library has a stream, and is then read back."""
 
     def __init__(self, transfers: Transfers, origin: Queue, is_exposed: bool) -> None:
         self._transfers, self._context, self._driver = transfers, transfers.context, origin.driver
@@ -43,13 +43,13 @@ class NativeCapture:
         self._tells_tails = can_read and "capture_tails" in self._driver.hooks
         # Once the graph is read back, the index of each native node, and of each of ours by its first index.
         self._indices: dict[int, int] = {}
-        self._own_indices: dict[int, int] | None = None
+        self._own_indices: dict[int, int] = {}
         self._count = 0
         self._events: dict[int, Handle] = {}
         self._guard = ExitStack()
         self._kept: list[object] = []
         self._watchers: list[Watcher] = []
-        self.declared: list[Span] = []
+        self.declared: list[ForeignSpan] = []
 
     @staticmethod
     def is_needed_for_forks(recording: Recording) -> bool:
@@ -89,17 +89,6 @@ class NativeCapture:
         if not self._tells_tails:
             return None
         return [node for queue in queues for node in self._driver.call("capture_tails", queue.handle)]
-
-    def indices_at(self, place: Place) -> Sequence[int]:
-        """Where a place's nodes are in the finished recording."""
-        own, native = place
-        if not self._indices:
-            return own
-        if native is not None:
-            return [self._indices[node] for node in native]
-        if self._own_indices is None:
-            self._own_indices = {own: self._indices[node] for node, (own, _) in (self._ours or {}).items()}
-        return [self._own_indices[index] for index in own]
 
     def obstacle_to_events(self, recording: Recording) -> str:
         """Why no event can be put among the finished recording's nodes, if none can."""
@@ -155,7 +144,7 @@ class NativeCapture:
             )
 
     def discard(self, queues: Sequence[Queue]) -> None:
-        """End it, if `end` did not. It may be called again after an interruption."""
+        """End the capture, if `end` did not. After an interruption, this may be called again."""
         if self._is_open:
             with suppress(Error):
                 for queue in queues[1:]:
@@ -173,6 +162,8 @@ class NativeCapture:
         spans = [[OperationNodes(span, work, arguments_of) for span in work.spans] for work in works]
         every_span = [*(span for each in spans for span in each), *self.declared]
         self._indices = read_native_graph(recording, self._ours, every_span)
+        ours = (self._ours or {}).items()
+        self._own_indices = {own: self._indices[node] for node, (own, _) in ours if node in self._indices}
         for work, own in zip(works, spans, strict=True):
             adopt(recording, work)
             is_described = sum(span.count for span in own) + work.breaks >= len(recording.works)
@@ -184,6 +175,16 @@ class NativeCapture:
             if (work := self._watchers.pop().end_native(has_succeeded)) is not None:
                 works.append(work)
         return works
+
+
+def indices_at(place: Place, capture: NativeCapture | None) -> Sequence[int]:
+    """Where a place's nodes are in the finished recording."""
+    own, native = place
+    if capture is None or not capture._indices:
+        return own
+    if native is not None:
+        return [capture._indices[node] for node in native]
+    return [capture._own_indices[index] for index in own]
 
 
 def _can_replay(recording: Recording) -> bool:

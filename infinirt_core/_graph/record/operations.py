@@ -38,7 +38,7 @@ def adopt(recording: Recording, work: LibraryWork) -> None:
 
 
 class OperationNodes:
-    """A `Span`. `arguments_of` gives the bytes of a kernel node's arguments, or None."""
+    """One operation's `ForeignSpan`. `arguments_of` gives a kernel node's argument bytes, or None."""
 
     def __init__(
         self, span: OperationSpan, work: LibraryWork, arguments_of: Callable[[int], bytes | None]
@@ -76,7 +76,7 @@ class OperationNodes:
         return work
 
     def _workspaces_of(self, kernels: list[int], moves: list[ByteAccess]) -> list[ByteAccess]:
-        """A workspace is set for each call, so a kernel can use it only if it is passed an address in it."""
+        """The workspaces used. Each call sets its own, so a kernel can use only those passed to it."""
         workspaces = [foreign_access(*each, READ | WRITE) for each in self._work.workspaces]
         used = [each for each in workspaces if any(_holds(each, move) for move in moves)]
         for node in kernels:
@@ -95,4 +95,5 @@ class OperationNodes:
 
 
 def _holds(outer: ByteAccess, inner: ByteAccess) -> bool:
-    return outer.low <= inner.low and inner.high <= outer.high and not inner.mode & WRITE & ~outer.mode
+    is_allowed = bool(outer.mode & WRITE) or not inner.mode & WRITE
+    return outer.low <= inner.low and inner.high <= outer.high and is_allowed

@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 
 from infinirt_core._engine.work import READ, WRITE, Work, copy_work, fill_work, foreign_access
 from infinirt_core._graph.control import ForeignWork
-from infinirt_core._graph.record.declared import Span, describe_spans
+from infinirt_core._graph.record.declared import ForeignSpan, describe_spans
 from infinirt_core._graph.recording import Recording
 from infinirt_core.plugin.errors import UnsupportedError
 from infinirt_core.plugin.ops import CopyOp, FillOp, ForeignOp, Op, Step
 
 
 def read_native_graph(
-    recording: Recording, ours: Mapping[int, tuple[int, Work]] | None, spans: Sequence[Span] = ()
+    recording: Recording, ours: Mapping[int, tuple[int, Work]] | None, spans: Sequence[ForeignSpan] = ()
 ) -> dict[int, int]:
     """Make the recording's nodes cover its native graph, or set its `unreadable_reason`.
 
@@ -21,9 +21,8 @@ def read_native_graph(
     what is known of the others. It returns the index of each native node.
     """
     if ours is None or recording.native is None:
-        recording.unreadable_reason = (
-            "its stream is shared with other libraries, whose work the backend cannot list"
-        )
+        reason = "its stream is shared with other libraries, whose work the backend cannot list"
+        recording.unreadable_reason = reason
         return {}
     try:
         steps: Mapping[int, Step] = recording.context.driver.call("graph_read", recording.native.value)
@@ -44,9 +43,8 @@ def read_native_graph(
 
 def _describe(op: Op) -> Work:
     if isinstance(op, CopyOp):
-        return copy_work(
-            foreign_access(op.dst, op.nbytes, WRITE), foreign_access(op.src, op.nbytes, READ), op.direction
-        )
+        dst, src = foreign_access(op.dst, op.nbytes, WRITE), foreign_access(op.src, op.nbytes, READ)
+        return copy_work(dst, src, op.direction)
     if isinstance(op, FillOp):
         return fill_work(foreign_access(op.dst, op.nbytes, WRITE), op.byte)
     return ForeignWork(op, op.label if isinstance(op, ForeignOp) else op.kind)

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 class OpenBackend:
-    """A `Backend`."""
+    """The `Backend` that a library's plugin is given for a device."""
 
     def __init__(self, device: Any) -> None:
         self.device, self._context, self._driver = device, device._context, device._driver
@@ -46,7 +46,7 @@ class OpenBackend:
 
 
 class Site:
-    """A `CaptureSite`."""
+    """The `CaptureSite` that a library's watcher is given for a capture."""
 
     def __init__(self, capture: Any, device: Any, pool: object) -> None:
         self._capture = capture

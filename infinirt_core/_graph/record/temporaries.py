@@ -26,7 +26,7 @@ _UNSHARED_BYTES = 16 << 20
 
 
 class Temporaries:
-    """`resources` is the capture's table of what its nodes use. `disowned` are closed, and still its own."""
+    """One capture's temporaries. `resources` is its table of what nodes use; `disowned` were freed in it."""
 
     def __init__(self, allocator: Allocator, resources: dict[Owner, Any], has_pool: bool) -> None:
         self.scope = Scope()
@@ -43,7 +43,7 @@ class Temporaries:
         self._dead.append(allocation)
 
     def release_dropped(self, may_release: bool) -> None:
-        """Without `may_release`, a native capture has their addresses, and they are only noted."""
+        """Note the dropped allocations, and free their blocks unless a native capture has their addresses."""
         dropped = self.scope.dropped or []
         while dropped:
             if (allocation := dropped.pop()) in self._resources:
@@ -85,11 +85,8 @@ class Temporaries:
         joins = [index for index, is_join in enumerate(join_points(after)) if is_join]
         for group in filter(None, (shared, private)):
             offsets, nbytes = _pack(group, joins)
-            arena = (
-                pool._arena_for(self._allocator, nbytes)
-                if pool and group is shared
-                else Arena(self._allocator, nbytes)
-            )
+            make_arena = pool._arena_for if pool and group is shared else Arena
+            arena = make_arena(self._allocator, nbytes)
             kept += arena, arena.block
             for allocation, offset in offsets.items():
                 allocation.address = arena.block.address + offset

@@ -12,7 +12,7 @@ _PIECE_BYTES = 16 << 20
 
 
 class Uploads:
-    """A replay reads the array as it is then, so it could not give the bytes that eager calls would."""
+    """Checksums of uploaded arrays. A replay reads only the last contents, unlike the eager calls."""
 
     def __init__(self) -> None:
         self._seen: list[tuple[Any, int, Source]] = []
