@@ -6,7 +6,7 @@ import pytest
 import infinirt_core as rt
 from infinirt_core.backends.cpu import module
 from infinirt_core.backends.cpu.compiler import kernel, meetings
-from infinirt_core.backends.cpu.compiler.layouts import Layout
+from infinirt_core.backends.cpu.compiler.layouts import ThreadLayout
 from infinirt_core.backends.cpu.compiler.translation import translate
 
 
@@ -23,7 +23,7 @@ def translated(cpu, source):
     known = set(module.owners)
     compiled.kernel("k")
     ((_, unit, symbol),) = (module.owners[each] for each in module.owners.keys() - known)
-    return translate(unit, symbol, Layout("rows"), frozenset())
+    return translate(unit, symbol, ThreadLayout("rows"), frozenset())
 
 
 def accepted_draws(thread, count):

@@ -7,8 +7,8 @@ import pytest
 
 import infinirt_core as rt
 from infinirt_core.backends.cpu.compiler import machine
-from infinirt_core.backends.cpu.compiler.layouts import Layout
-from infinirt_core.backends.cpu.compiler.machine import Target, build, host
+from infinirt_core.backends.cpu.compiler.layouts import ThreadLayout
+from infinirt_core.backends.cpu.compiler.machine import MachineTarget, build, host
 from infinirt_core.backends.cpu.compiler.translation import translate
 from infinirt_core.backends.ptx.unit import read_ptx
 from tests.backends.instruction_forms import batches, kernel_text, run
@@ -117,20 +117,22 @@ def test_what_would_hang_or_go_wrong_raises(cpu, code, cause):
 @pytest.mark.parametrize(
     ("target", "machine_code"),
     [
-        (Target("x86_64-unknown-linux-gnu", "haswell", "+avx2,+fma,+f16c"), 62),
-        (Target("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon"), 183),
+        (MachineTarget("x86_64-unknown-linux-gnu", "haswell", "+avx2,+fma,+f16c"), 62),
+        (MachineTarget("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon"), 183),
     ],
     ids=["avx2", "aarch64"],
 )
 def test_code_builds_for_other_processors(target, machine_code):
     for forms in batches()[::9]:
-        text = translate(read_ptx(kernel_text(forms).encode()), "forms", Layout("line"), target.enabled).text
+        text = translate(
+            read_ptx(kernel_text(forms).encode()), "forms", ThreadLayout("line"), target.enabled
+        ).text
         assert int.from_bytes(build(text, target, False)[18:20], "little") == machine_code
 
 
 @pytest.mark.skipif("avx2" not in host().enabled, reason="the processor has no AVX2")
 def test_code_for_avx2_gives_the_gpus_answers(cpu, monkeypatch):
-    monkeypatch.setattr(machine, "host", lambda: Target(host().triple, "haswell", "+avx2,+fma,+f16c"))
+    monkeypatch.setattr(machine, "host", lambda: MachineTarget(host().triple, "haswell", "+avx2,+fma,+f16c"))
     chosen = [*batches()[::7], *(forms for forms in batches() if "shfl" in forms[0].code)]
     assert [each for forms in chosen for each in differences(forms, run(cpu, forms, 64))] == []
 

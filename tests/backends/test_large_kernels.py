@@ -8,7 +8,7 @@ import pytest
 
 import infinirt_core as rt
 from infinirt_core.backends.cpu.compiler import budget, kernel
-from infinirt_core.backends.cpu.compiler.layouts import Layout
+from infinirt_core.backends.cpu.compiler.layouts import ThreadLayout
 from infinirt_core.backends.cpu.compiler.translation import translate
 from infinirt_core.backends.ptx.unit import unit_in
 
@@ -41,7 +41,7 @@ def mixed(x, n):
 @pytest.mark.parametrize("cost", [0, 300])
 def test_called_statements_give_the_same_values(cpu, monkeypatch, tmp_path, cost, is_checked):
     monkeypatch.setenv("INFINIRT_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(kernel, "CHECKED" if is_checked else "USUAL", budget.Budget(cost, is_checked))
+    monkeypatch.setattr(kernel, "CHECKED" if is_checked else "USUAL", budget.CodeBudget(cost, is_checked))
     x = np.random.default_rng(0).integers(0, 2**32, (16, 64), "uint32")
     given, mix = cpu.asarray(x), cpu.compile(MIXER, defines={"STEPS": 16}).kernel("mix")
     with rt.checking() if is_checked else nullcontext():
@@ -52,6 +52,8 @@ def test_called_statements_give_the_same_values(cpu, monkeypatch, tmp_path, cost
 def test_more_unrolling_adds_little_vector_code(cpu):
     def vector_lines(steps):
         unit = unit_in(cpu.compile(MIXER, defines={"STEPS": steps}).image)
-        return len(re.findall(r"(?m)^.*<32 x i32>", translate(unit, "mix", Layout("rows"), frozenset()).text))
+        return len(
+            re.findall(r"(?m)^.*<32 x i32>", translate(unit, "mix", ThreadLayout("rows"), frozenset()).text)
+        )
 
     assert vector_lines(256) < 1.25 * vector_lines(64)

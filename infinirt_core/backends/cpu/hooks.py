@@ -26,7 +26,7 @@ from infinirt_core.plugin._threads import bodies, jobs
 from infinirt_core.plugin.errors import CheckError, DeviceError, Error, OutOfMemoryError
 
 if TYPE_CHECKING:
-    from infinirt_core.backends.cpu.module import PtxModule
+    from infinirt_core.backends.cpu.module import CpuModule
     from infinirt_core.backends.cpu.shared_object import SharedObject
 
 interface_version = (1, 1)
@@ -166,23 +166,23 @@ def event_elapsed(start: int, end: int) -> float:
 
 @hookimpl
 def module_compile(source: str, filename: str, options: Sequence[str]) -> LoadedModule:
-    from infinirt_core.backends.cpu.module import PtxModule, compiler
+    from infinirt_core.backends.cpu.module import CpuModule, compiler
     from infinirt_core.backends.ptx.program import Program
     from infinirt_core.backends.rtc.compiler import Source
 
     program = Program.compile(compiler(), Source(source, filename, options))
-    return program.loaded_as(PtxModule(program))
+    return program.loaded_as(CpuModule(program))
 
 
 @hookimpl
 def module_load(image: bytes) -> LoadedModule:
-    from infinirt_core.backends.cpu.module import PtxModule
+    from infinirt_core.backends.cpu.module import CpuModule
     from infinirt_core.backends.cpu.shared_object import SharedObject
     from infinirt_core.backends.ptx.program import Program
     from infinirt_core.backends.ptx.unit import read_ptx, unit_in
 
     unit = unit_in(image) or read_ptx(image)
-    return LoadedModule(SharedObject(image) if unit is None else PtxModule(Program(unit)), image)
+    return LoadedModule(SharedObject(image) if unit is None else CpuModule(Program(unit)), image)
 
 
 @hookimpl
@@ -191,7 +191,7 @@ def ptx_architecture() -> int:
 
 
 @hookimpl
-def module_variable(module: PtxModule | SharedObject, name: str) -> tuple[int, int]:
+def module_variable(module: CpuModule | SharedObject, name: str) -> tuple[int, int]:
     return module.variable(name)
 
 
@@ -205,12 +205,12 @@ def kernel_specialize(kernel: int, block: Dim3, cooperative: bool, checked: bool
 
 
 @hookimpl
-def module_unload(module: PtxModule | SharedObject) -> None:
+def module_unload(module: CpuModule | SharedObject) -> None:
     module.unload()
 
 
 @hookimpl
-def kernel_lookup(module: PtxModule | SharedObject, name: str) -> KernelInfo:
+def kernel_lookup(module: CpuModule | SharedObject, name: str) -> KernelInfo:
     return module.kernel(name)
 
 

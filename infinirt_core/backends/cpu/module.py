@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from infinirt_core.backends.cpu import limits
 from infinirt_core.backends.cpu.compiler import machine
-from infinirt_core.backends.cpu.compiler.layouts import Layout
+from infinirt_core.backends.cpu.compiler.layouts import ThreadLayout
 from infinirt_core.backends.ptx.program import Program
 from infinirt_core.backends.ptx.unit import Unit, reading_ptx
 from infinirt_core.backends.rtc.compiler import Compiler
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 # Kernels see the GPU whose results the CPU is tested against.
 ARCHITECTURE = 90
 # For each kernel's handle, its module, its unit and its symbol there.
-owners: dict[int, tuple[PtxModule, Unit, str]] = {}
+owners: dict[int, tuple[CpuModule, Unit, str]] = {}
 
 
 @cache
@@ -38,14 +38,14 @@ def compiler() -> Compiler:
     return find_nvrtc().for_ptx(ARCHITECTURE, "-lineinfo")
 
 
-class PtxModule:
-    """It has variables of its own."""
+class CpuModule:
+    """One loaded copy of a PTX program, with variables of its own."""
 
     def __init__(self, program: Program) -> None:
         self._program = program
         self._lock = threading.RLock()
         self._kernels: dict[tuple[Unit, str], KernelInfo] = {}
-        self._functions: dict[tuple[Unit, str, Layout], int] = {}
+        self._functions: dict[tuple[Unit, str, ThreadLayout], int] = {}
         self._code: list[machine.LoadedCode] = []
         self._storage: dict[tuple[Unit, str], tuple[int, int]] = {}
         self._memory: list[object] = []
@@ -65,7 +65,7 @@ class PtxModule:
                 owners[handle] = self, unit, symbol
             return self._kernels[found]
 
-    def specialize(self, unit: Unit, symbol: str, layout: Layout) -> int:
+    def specialize(self, unit: Unit, symbol: str, layout: ThreadLayout) -> int:
         with self._lock:
             if (unit, symbol, layout) not in self._functions:
                 limits.check_launch(unit, symbol)
@@ -96,7 +96,7 @@ class PtxModule:
             raise UnsupportedError(refusal.decode())
 
     @reading_ptx()
-    def _load(self, unit: Unit, symbol: str, layout: Layout) -> int:
+    def _load(self, unit: Unit, symbol: str, layout: ThreadLayout) -> int:
         code, names = _machine_code(unit, symbol, layout)
         self._code.append(loaded := machine.LoadedCode(code))
         if table := [word for name in names for word in self._locate(unit, name)]:
@@ -133,7 +133,7 @@ def _translators() -> str:
     return digest_of_files([*paths, *here.parent.glob("ptx/*.py")])
 
 
-def _machine_code(unit: Unit, symbol: str, layout: Layout) -> tuple[bytes, list[str]]:
+def _machine_code(unit: Unit, symbol: str, layout: ThreadLayout) -> tuple[bytes, list[str]]:
     """An object file, and its variables' names. It is stored by its IR, so it outlasts other edits."""
 
     @cache

@@ -5,15 +5,15 @@ from __future__ import annotations
 from infinirt_core.backends.cpu.compiler import floats
 from infinirt_core.backends.cpu.compiler.formats import flush, narrow, widen
 from infinirt_core.backends.cpu.compiler.integers import extreme
-from infinirt_core.backends.cpu.compiler.ir import Value, Variable, bits_of
+from infinirt_core.backends.cpu.compiler.ir import StackSlot, Value, bits_of
 from infinirt_core.backends.cpu.compiler.memory import Place, as_list, space_of
-from infinirt_core.backends.cpu.compiler.warp import Operation, kind_of, with_gpu_nan
+from infinirt_core.backends.cpu.compiler.warp import Instruction, kind_of, with_gpu_nan
 from infinirt_core.backends.cpu.workers.checks import ATOMIC, WRITES
 
 _OPERATIONS = ("add", "min", "max", "inc", "dec", "and", "or", "xor", "exch", "cas")
 
 
-def update(op: Operation) -> list[Value] | None:
+def update(op: Instruction) -> list[Value] | None:
     has_result = op.opcode == "atom"
     op.type = next(each for each in reversed(op.modifiers) if each[-1].isdigit() and each[0] != "v")
     op.is_signed, op.is_vector = op.type[0] == "s", True
@@ -30,10 +30,10 @@ def update(op: Operation) -> list[Value] | None:
     return olds if has_result else None
 
 
-def _update_element(op: Operation, place: Place, shift: int, operands: list[Value]) -> Value:
+def _update_element(op: Instruction, place: Place, shift: int, operands: list[Value]) -> Value:
     ir, mask, name = op.ir, op.warp.mask, op.which(*_OPERATIONS)
     kind, spilled = operands[0].kind, list(map(ir.spill, operands))
-    olds = Variable(ir, kind, op.warp.lanes)
+    olds = StackSlot(ir, kind, op.warp.lanes)
 
     def apply(old: Value, lane: Value) -> Value:
         olds.item(lane).store(old)
@@ -41,7 +41,7 @@ def _update_element(op: Operation, place: Place, shift: int, operands: list[Valu
 
     if place.shape.is_uniform and mask.lanes > 1:
         # The lanes' turns are worked out first, and take effect together.
-        pointer, total = place.group_start(0).at(shift), Variable(ir, kind)
+        pointer, total = place.group_start(0).at(shift), StackSlot(ir, kind)
         with _Exchange(pointer, kind, place.is_shared) as exchange:
             total.set(exchange.old)
             with ir.each_lane(mask) as lane:
@@ -55,9 +55,9 @@ def _update_element(op: Operation, place: Place, shift: int, operands: list[Valu
                 with _Exchange(pointer, kind, place.is_shared) as exchange:
                     exchange.new = apply(exchange.old, lane)
             else:
-                native = (
-                    "xchg" if name == "exch" else "u" * (name in ("min", "max") and not op.is_signed) + name
-                )
+                native = "xchg" if name == "exch" else name
+                if name in ("min", "max") and not op.is_signed:
+                    native = f"u{name}"
                 olds.item(lane).store(
                     ir.value(f"atomicrmw {native} {pointer}, {ir.indexed(spilled[0], lane)} seq_cst", kind)
                 )
@@ -92,7 +92,7 @@ class _Exchange:
         )
 
 
-def _combine(op: Operation, name: str, old: Value, value: Value, replacement: Value | None = None) -> Value:
+def _combine(op: Instruction, name: str, old: Value, value: Value, replacement: Value | None = None) -> Value:
     if op.type in floats.TYPES:
         return floats.elementwise(op.type, lambda *pair: _combine_floats(op, name, *pair), old, value)
     if replacement is not None:
@@ -106,7 +106,7 @@ def _combine(op: Operation, name: str, old: Value, value: Value, replacement: Va
     return value if name == "exch" else old.binary(name, value)
 
 
-def _combine_floats(op: Operation, name: str, old: Value, value: Value) -> Value:
+def _combine_floats(op: Instruction, name: str, old: Value, value: Value) -> Value:
     if old.kind == "double":
         return old + value
     if old.kind == "float":  # Only global memory's adder flushes subnormal numbers.

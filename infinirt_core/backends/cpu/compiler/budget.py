@@ -11,9 +11,9 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeAlias
 
-from infinirt_core.backends.cpu.compiler.divergence import Divergence
-from infinirt_core.backends.cpu.compiler.flow import MATRIX_OPCODES, Block, Flow, is_barrier
-from infinirt_core.backends.cpu.compiler.shapes import Shape
+from infinirt_core.backends.cpu.compiler.divergence import LaneDivergence
+from infinirt_core.backends.cpu.compiler.flow import MATRIX_OPCODES, BasicBlock, Flow, is_barrier
+from infinirt_core.backends.cpu.compiler.shapes import LaneShape
 from infinirt_core.backends.ptx.syntax import Address, Statement, is_literal
 
 # These are much cheaper with a constant that LLVM can see. The rest are given theirs as arguments.
@@ -38,16 +38,16 @@ _FEWEST_REPEATS = 4
 Run: TypeAlias = list[Statement]
 
 
-class Budget(NamedTuple):
+class CodeBudget(NamedTuple):
     cost: int
     calls_accesses: bool = False
 
 
 # For a kernel; for a copy of it that seldom runs; and for checking mode, whose checks take most of the time.
-USUAL, SELDOM_RUN, CHECKED = Budget(2200), Budget(300), Budget(300, calls_accesses=True)
+USUAL, SELDOM_RUN, CHECKED = CodeBudget(2200), CodeBudget(300), CodeBudget(300, calls_accesses=True)
 
 
-def choose_calls(flow: Flow, divergence: Divergence, budget: Budget) -> list[Run]:
+def choose_calls(flow: Flow, divergence: LaneDivergence, budget: CodeBudget) -> list[Run]:
     """The runs to call. The innermost loops are written out first, and in those the cheapest runs."""
     statements = [each for block in flow.blocks for each in block.statements]
     # These make a long call anyway.
@@ -77,7 +77,7 @@ def choose_calls(flow: Flow, divergence: Divergence, budget: Budget) -> list[Run
     return calls
 
 
-def choose_in_memory(flow: Flow, divergence: Divergence, calls: list[Run]) -> set[str]:
+def choose_in_memory(flow: Flow, divergence: LaneDivergence, calls: list[Run]) -> set[str]:
     """The registers that calls pass, and if too many others are live at once, the longest lived."""
     spans = Counter(name for block in flow.blocks for name in block.live_in)
     mentions = Counter(block.test.lstrip("!") for block in flow.blocks)
@@ -107,8 +107,8 @@ def choose_in_memory(flow: Flow, divergence: Divergence, calls: list[Run]) -> se
 
 
 def _repeated_runs(
-    flow: Flow, divergence: Divergence, may_join: Callable[[Statement], bool]
-) -> Iterator[tuple[Block, Run]]:
+    flow: Flow, divergence: LaneDivergence, may_join: Callable[[Statement], bool]
+) -> Iterator[tuple[BasicBlock, Run]]:
     """Runs that unrolling has repeated, and each other statement by itself."""
     runs = [(block, run, _pattern(run, divergence)) for block in flow.blocks for run in _cut(block, may_join)]
     repeats = Counter(pattern for _, _, pattern in runs)
@@ -118,7 +118,7 @@ def _repeated_runs(
         )
 
 
-def _cut(block: Block, may_join: Callable[[Statement], bool]) -> Iterator[Run]:
+def _cut(block: BasicBlock, may_join: Callable[[Statement], bool]) -> Iterator[Run]:
     """A run ends where a checksum of its last names says so. Copies of the same code are then cut alike."""
     run: Run = []
     for statement in block.statements:
@@ -133,7 +133,7 @@ def _cut(block: Block, may_join: Callable[[Statement], bool]) -> Iterator[Run]:
         yield run
 
 
-def _pattern(run: Run, divergence: Divergence) -> tuple[object, ...]:
+def _pattern(run: Run, divergence: LaneDivergence) -> tuple[object, ...]:
     """Runs with one pattern are likely to have the same code."""
     numbers: dict[str, int] = {}
     parts: list[object] = []
@@ -147,12 +147,12 @@ def _pattern(run: Run, divergence: Divergence) -> tuple[object, ...]:
     return tuple(parts)
 
 
-def _address_shape(statement: Statement, divergence: Divergence) -> Shape | None:
+def _address_shape(statement: Statement, divergence: LaneDivergence) -> LaneShape | None:
     addresses = (each for each in statement.operands if isinstance(each, Address))
     return next((divergence.shape(each.base) for each in addresses), None)
 
 
-def _cost(statement: Statement, divergence: Divergence) -> float:
+def _cost(statement: Statement, divergence: LaneDivergence) -> float:
     opcode, results, address = statement.opcode, statement.results(), _address_shape(statement, divergence)
     if opcode in ("ld", "st") and address is not None:
         elements = len(results or statement.sources()[1:]) or 1

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from infinirt_core.backends.cpu.compiler.divergence import Divergence
-from infinirt_core.backends.cpu.compiler.flow import Block
+from infinirt_core.backends.cpu.compiler.divergence import LaneDivergence
+from infinirt_core.backends.cpu.compiler.flow import BasicBlock
 from infinirt_core.backends.ptx.syntax import Address, Statement
 
 _MOST_ELEMENTS = 4
@@ -14,7 +14,7 @@ _ORDERING = {"st", "atom", "red", "cp", "service", "mbarrier", "membar", "fence"
 _ORDERING |= {"stmatrix", "wmma"}
 
 
-def coalesce_loads(block: Block, divergence: Divergence, written_once: set[str]) -> None:
+def coalesce_loads(block: BasicBlock, divergence: LaneDivergence, written_once: set[str]) -> None:
     """A later load moves up to the first, which is safe for a register that nothing else writes."""
     # For each instruction's name and base register, the place of the load that the next may join.
     open_loads: dict[tuple[str, str], int] = {}

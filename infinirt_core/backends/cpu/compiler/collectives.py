@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from infinirt_core.backends.cpu.compiler.integers import extreme
-from infinirt_core.backends.cpu.compiler.ir import LANES, Value, Variable
-from infinirt_core.backends.cpu.compiler.warp import Operation
+from infinirt_core.backends.cpu.compiler.ir import LANES, StackSlot, Value
+from infinirt_core.backends.cpu.compiler.warp import Instruction
 
 
-def members(op: Operation) -> Value:
+def members(op: Instruction) -> Value:
     """The lanes that the instruction names. The oldest forms name all."""
     return op.arg(-1, "b32") if op.has("sync") else op.ir.constant("i32", -1)
 
@@ -27,7 +27,7 @@ def _source_lane(mode: str, lane: int, operand: int, control: int) -> int | None
     return source if (source >= last if mode == "up" else source <= last) else None
 
 
-def _shuffle(op: Operation) -> list[Value]:
+def _shuffle(op: Instruction) -> list[Value]:
     ir, shape, mode = op.ir, op.warp.divergence.shape, op.which("up", "down", "bfly", "idx")
     op.is_vector = True
     # A lane that is not running has nothing to give, and a GPU reads zero from it.
@@ -68,7 +68,7 @@ def _permute_by_lane(value: Value, sources: Value) -> Value:
     return places.get()
 
 
-def _vote(op: Operation) -> Value:
+def _vote(op: Instruction) -> Value:
     op.is_vector = True
     test, named = op.arg(1, "pred"), members(op)
     ayes = op.warp.ballot(test) & named
@@ -79,11 +79,11 @@ def _vote(op: Operation) -> Value:
 
 
 def _fold_lanes(
-    op: Operation, value: Value, start: Value, fold: Callable[[Value, Value, Value], Value]
+    op: Instruction, value: Value, start: Value, fold: Callable[[Value, Value, Value], Value]
 ) -> Value:
-    """For each lane, fold in the value and the bit of each running lane that it names."""
+    """Return for each lane the `fold` of the value and the bit of every running lane in its member mask."""
     ir, named = op.ir, members(op)
-    values, total = ir.spill(value.spread()), Variable(ir, start.kind, LANES)
+    values, total = ir.spill(value.spread()), StackSlot(ir, start.kind, LANES)
     total.set(start)
     with ir.each_lane(op.warp.mask) as lane:
         bit = ir.constant("i32", 1) << lane.resize(32)
@@ -95,7 +95,7 @@ def _fold_lanes(
     return total.get()
 
 
-def _match(op: Operation) -> list[Value]:
+def _match(op: Instruction) -> list[Value]:
     value = op.arg(1)
     peers = _fold_lanes(
         op,
@@ -109,15 +109,16 @@ def _match(op: Operation) -> list[Value]:
     return [is_alike.select(peers, 0), is_alike]
 
 
-def _reduce(op: Operation) -> Value:
+def _reduce(op: Instruction) -> Value:
     op.is_vector = True
     name, value, named = op.which("add", "min", "max", "and", "or", "xor"), op.arg(1), members(op)
-    lowest = -(1 << 31) * op.is_signed
+    lowest = -(1 << 31) if op.is_signed else 0
     neutral = value.like({"and": -1, "min": lowest - 1, "max": lowest}.get(name, 0))
     is_extreme = name in ("min", "max")
     if named.lanes == 1:
         counted = (named.regroup("i1") & op.warp.mask).select(value, neutral)
-        return counted.reduce("us"[op.is_signed] * is_extreme + name)
+        sign = "s" if op.is_signed else "u"
+        return counted.reduce(sign + name if is_extreme else name)
 
     def fold(total: Value, other: Value, bit: Value) -> Value:
         return extreme(name, op.is_signed, total, other) if is_extreme else total.binary(name, other)
@@ -125,12 +126,12 @@ def _reduce(op: Operation) -> Value:
     return _fold_lanes(op, value, neutral, fold)
 
 
-def _elect(op: Operation) -> list[Value]:
+def _elect(op: Instruction) -> list[Value]:
     leader = (op.warp.ballot() & members(op)).apply("cttz", flag="i1 false")
     return [leader, op.ir.vector("i32", range(LANES)).compare("eq", leader)]
 
 
-HANDLERS: dict[str, Callable[[Operation], Value | list[Value]]] = {
+HANDLERS: dict[str, Callable[[Instruction], Value | list[Value]]] = {
     "shfl": _shuffle,
     "vote": _vote,
     "match": _match,

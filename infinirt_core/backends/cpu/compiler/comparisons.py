@@ -10,7 +10,7 @@ from infinirt_core.backends.cpu.compiler import floats
 from infinirt_core.backends.cpu.compiler.divergence import register_bits
 from infinirt_core.backends.cpu.compiler.formats import flush, is_nan
 from infinirt_core.backends.cpu.compiler.ir import Value
-from infinirt_core.backends.cpu.compiler.warp import Operation
+from infinirt_core.backends.cpu.compiler.warp import Instruction
 
 _ORDERED = ("eq", "ne", "lt", "le", "gt", "ge")
 _OF_FLOATS = {**{each: f"o{each}" for each in _ORDERED}, **{f"{each}u": f"u{each}" for each in _ORDERED}}
@@ -19,7 +19,7 @@ _UNSIGNED = {"lo": "lt", "ls": "le", "hi": "gt", "hs": "ge"}
 _ONE = {"f32": 0x3F800000, "f16": 0x3C00, "bf16": 0x3F80}
 
 
-def _holds(op: Operation, first: Value, second: Value) -> Value:
+def _holds(op: Instruction, first: Value, second: Value) -> Value:
     relation = op.modifiers[0]
     if op.type in floats.TYPES:
         first, second = (floats.as_number(each, op.type, op.has("ftz")) for each in (first, second))
@@ -28,11 +28,11 @@ def _holds(op: Operation, first: Value, second: Value) -> Value:
     return first.compare(sign + _UNSIGNED.get(relation, relation), second)
 
 
-def _combined(op: Operation, test: Value) -> Value:
+def _combined(op: Instruction, test: Value) -> Value:
     return test.binary(joiner, op.arg(3, "pred")) if (joiner := op.which("and", "or", "xor")) else test
 
 
-def _set_predicates(op: Operation) -> list[Value]:
+def _set_predicates(op: Instruction) -> list[Value]:
     first, second = op.arg(1), op.arg(2)
     if op.type.endswith("x2"):
         return [
@@ -43,7 +43,7 @@ def _set_predicates(op: Operation) -> list[Value]:
     return [_combined(op, test), *([_combined(op, ~test)] if isinstance(op.operands[0], list) else [])]
 
 
-def _set(op: Operation) -> Value:
+def _set(op: Instruction) -> Value:
     target = op.modifiers[-2]
     truth = op.ir.constant(
         "i16" if op.type.endswith("x2") or "16" in target else "i32", _ONE.get(target.removesuffix("x2"), -1)
@@ -53,14 +53,14 @@ def _set(op: Operation) -> Value:
     )
 
 
-def _choose_by_sign(op: Operation) -> Value:
+def _choose_by_sign(op: Instruction) -> Value:
     key = flush(op.arg(3)) if op.has("ftz") else op.arg(3)
     return key.compare("oge" if key.is_float else "sge", 0).select(
         op.arg(1, op.modifiers[-2]), op.arg(2, op.modifiers[-2])
     )
 
 
-def _classify(op: Operation) -> Value:
+def _classify(op: Instruction) -> Value:
     value = op.arg(1)
     size = value.apply("fabs")
     is_finite, is_subnormal = size.compare("olt", float("inf")), flush(value).compare("one", value)
@@ -74,7 +74,7 @@ def _classify(op: Operation) -> Value:
     }[op.modifiers[0]]
 
 
-def _move(op: Operation) -> Value | list[Value]:
+def _move(op: Instruction) -> Value | list[Value]:
     targets, sources = op.operands
     if isinstance(targets, list) and isinstance(sources, list):
         return list(map(op.read, sources))
@@ -89,7 +89,7 @@ def _move(op: Operation) -> Value | list[Value]:
     return op.arg(1)
 
 
-HANDLERS: dict[str, Callable[[Operation], Value | list[Value]]] = {
+HANDLERS: dict[str, Callable[[Instruction], Value | list[Value]]] = {
     "setp": _set_predicates,
     "set": _set,
     "selp": lambda op: op.arg(3, "pred").select(op.arg(1), op.arg(2)),

@@ -6,13 +6,13 @@ from infinirt_core.backends.cpu.compiler import formats
 from infinirt_core.backends.cpu.compiler.floats import as_number
 from infinirt_core.backends.cpu.compiler.formats import flush, in_mode, is_nan, narrow
 from infinirt_core.backends.cpu.compiler.ir import Value
-from infinirt_core.backends.cpu.compiler.warp import Operation, with_gpu_nan
+from infinirt_core.backends.cpu.compiler.warp import Instruction, with_gpu_nan
 
 _TO_INTEGRAL = {"rni": "roundeven", "rzi": "trunc", "rmi": "floor", "rpi": "ceil"}
 _LARGEST_HALF = {"f16": 0x7BFF, "bf16": 0x7F7F}
 
 
-def convert(op: Operation) -> Value:
+def convert(op: Instruction) -> Value:
     if op.has("pack"):
         return _pack(op)
     target, source = op.modifiers[-2:]
@@ -52,7 +52,7 @@ def _clamp(value: Value, is_signed: bool, target: str) -> Value:
     return value.apply("smin" if is_signed else "umin", highest) if highest < own[1] else value
 
 
-def _pack(op: Operation) -> Value:
+def _pack(op: Instruction) -> Value:
     target = op.modifiers[2]
     bits = int(target[1:])
     high, low = (_clamp(op.arg(place, "s32"), True, target) & (1 << bits) - 1 for place in (1, 2))
@@ -60,7 +60,7 @@ def _pack(op: Operation) -> Value:
 
 
 def _to_integer(number: Value, target: str) -> Value:
-    """It saturates. A NaN gives 0, or between 64-bit types and any other, the top bit alone."""
+    """Convert with saturation. A NaN gives 0, or only the top bit if either type has 64 bits."""
     (lowest, highest), bits = _range(target), int(target[1:])
     value = number.cast("fptosi" if target[0] == "s" else "fptoui", f"i{bits}")
     value = number.compare("ole", float(lowest)).select(lowest, value)
@@ -68,7 +68,7 @@ def _to_integer(number: Value, target: str) -> Value:
     return is_nan(number).select(1 << bits - 1 if 64 in (bits, number.bits) else 0, value)
 
 
-def _from_integer(op: Operation, value: Value, target: str) -> Value:
+def _from_integer(op: Instruction, value: Value, target: str) -> Value:
     """The result itself, or a double that rounds as the integer does."""
     cast, mode = "sitofp" if op.is_signed else "uitofp", op.which("rz", "rm", "rp")
     if target in ("f32", "f64") and not mode:
@@ -84,7 +84,7 @@ def _from_integer(op: Operation, value: Value, target: str) -> Value:
     return is_large.select(sticky, value).cast(cast, "double")
 
 
-def _to_float(op: Operation, number: Value, target: str) -> Value:
+def _to_float(op: Instruction, number: Value, target: str) -> Value:
     mode = op.which("rz", "rm", "rp")
     if op.has("sat"):
         number = formats.saturate(number)
@@ -112,13 +112,13 @@ def _to_float(op: Operation, number: Value, target: str) -> Value:
 
 
 def _nan_of_double(number: Value, format: str) -> Value:
-    """It keeps its sign, and the start of its payload."""
+    """The 16-bit NaN that has a double NaN's sign and the start of its payload."""
     word, quiet = number.as_int(), 0x7E00 if format == "f16" else 0x7FC0
     payload = word >> (42 if format == "f16" else 45) & 0x7FFF - quiet
     return (word >> 48 & 0x8000 | payload | quiet).resize(16)
 
 
-def _finish_half(op: Operation, bits: Value, format: str) -> Value:
+def _finish_half(op: Instruction, bits: Value, format: str) -> Value:
     if op.has("satfinite"):
         bits = (bits & 0x7FFF).compare("eq", _LARGEST_HALF[format] + 1).select(bits - 1, bits)
     return bits.apply("smax", 0) if op.has("relu") else bits

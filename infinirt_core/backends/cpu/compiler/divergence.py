@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping
 from typing import TypeAlias
 
 from infinirt_core.backends.cpu.compiler import shapes
-from infinirt_core.backends.cpu.compiler.flow import MATRIX_OPCODES, Block, Flow
+from infinirt_core.backends.cpu.compiler.flow import MATRIX_OPCODES, BasicBlock, Flow
 from infinirt_core.backends.cpu.compiler.ir import LANES
-from infinirt_core.backends.cpu.compiler.shapes import SCATTERED, UNIFORM, Shape
+from infinirt_core.backends.cpu.compiler.shapes import SCATTERED, UNIFORM, LaneShape
 from infinirt_core.backends.ptx.syntax import Address, Statement, integer, is_literal
 
 _INTEGER_TYPE = re.compile(r"[sub](8|16|32|64)")
@@ -19,31 +19,32 @@ SHARED_ALIGNMENT = 1024
 WHOLE_WARP = str((1 << LANES) - 1)
 
 # Each block that may run next, in the order to try them, with the blocks at which lanes then wait.
-Candidates: TypeAlias = list[tuple[Block, set[Block]]]
+Candidates: TypeAlias = list[tuple[BasicBlock, set[BasicBlock]]]
 
 
 def register_bits(kind: str) -> int:
     return 1 if kind == "pred" else 32 if kind.endswith("x2") else int(kind.lstrip("subf"))
 
 
-class Divergence:
-    """`specials` has the special registers that are not merely uniform. With one lane, all is uniform.
+class LaneDivergence:
+    """Finds how each register's value differs between the lanes of a warp. With one lane, all are uniform.
 
-    If it `is_speculative`, it holds only until some lanes have to park.
+    `specials` has the special registers that are not merely uniform. An analysis that `is_speculative`
+    holds only until some lanes have to park.
     """
 
     def __init__(
         self,
         flow: Flow,
         types: Mapping[str, str],
-        specials: Mapping[str, Shape],
+        specials: Mapping[str, LaneShape],
         lanes: int,
         is_speculative: bool = False,
     ) -> None:
         self._flow, self._types, self._specials = flow, types, specials
         self.is_speculative = is_speculative
-        self._shapes: dict[str, Shape] = {}
-        self.waiting: dict[Block, set[Block]] = {block: set() for block in flow.blocks}
+        self._shapes: dict[str, LaneShape] = {}
+        self.waiting: dict[BasicBlock, set[BasicBlock]] = {block: set() for block in flow.blocks}
         self._is_scalar = lanes == 1
         self._has_changed = not self._is_scalar
         inputs: dict[Statement, object] = {}
@@ -61,7 +62,7 @@ class Divergence:
                     self._has_changed |= not others <= self.waiting[successor]
                     self.waiting[successor] |= others
 
-    def shape(self, name: str) -> Shape:
+    def shape(self, name: str) -> LaneShape:
         if is_literal(name):
             return (
                 shapes.constant(integer(name))
@@ -71,35 +72,35 @@ class Divergence:
         name = name.lstrip("!")
         return UNIFORM if self._is_scalar else self._shapes.get(name) or self._specials.get(name, UNIFORM)
 
-    def kept(self, block: Block) -> set[str]:
+    def kept(self, block: BasicBlock) -> set[str]:
         """The registers whose other lanes a block must leave as they are."""
         return set().union(*(each.live_in for each in self.waiting[block]))
 
-    def is_divergent(self, block: Block) -> bool:
+    def is_divergent(self, block: BasicBlock) -> bool:
         return bool(block.test) and not self.shape(block.test).is_uniform
 
-    def candidates(self, block: Block, entered: list[Block]) -> Candidates:
+    def candidates(self, block: BasicBlock, entered: list[BasicBlock]) -> Candidates:
         """What may run once lanes have gone on to `entered`."""
         occupied = sorted(self.waiting[block].union(entered), key=lambda each: each.index)
         last = max(map(occupied.index, entered))
         return [(each, set(occupied[place + 1 :])) for place, each in enumerate(occupied[: last + 1])]
 
-    def has_twins(self, block: Block) -> bool:
+    def has_twins(self, block: BasicBlock) -> bool:
         """Whether lanes parked here, at a `__syncwarp`, may meet lanes that are parked at another."""
         return block.parks_at_warp_barrier and any(each.parks_at_warp_barrier for each in self.waiting[block])
 
-    def gathers_all(self, block: Block) -> bool:
+    def gathers_all(self, block: BasicBlock) -> bool:
         """Whether every lane that has not ended is at this meeting when it takes place."""
         return block.meeting is not None and block.meeting.members == WHOLE_WARP and not self.has_twins(block)
 
-    def after_meeting(self, block: Block) -> Candidates:
+    def after_meeting(self, block: BasicBlock) -> Candidates:
         """What runs when some lanes have all their members."""
         (met, parking), waiting = block.successors, self.waiting[block]
         if self.gathers_all(block):
             return [(met, waiting & {self._flow.exit})]
         return [(met, waiting if self.is_speculative else waiting | {parking})]
 
-    def instead_of_meeting(self, block: Block) -> Candidates:
+    def instead_of_meeting(self, block: BasicBlock) -> Candidates:
         """What may run when no lane has all its members. Lanes are still parked at the exit in a deadlock."""
         exit, waiting = self._flow.exit, self.waiting[block]
         if self.is_speculative or (self.gathers_all(block) and waiting <= {exit}):
@@ -114,7 +115,7 @@ class Divergence:
             (exit, passed_over),
         ]
 
-    def transitions(self, block: Block) -> Iterator[tuple[Block, set[Block]]]:
+    def transitions(self, block: BasicBlock) -> Iterator[tuple[BasicBlock, set[BasicBlock]]]:
         if block.meeting is not None:
             yield from self.after_meeting(block) + self.instead_of_meeting(block)
         elif self.is_divergent(block):
@@ -123,7 +124,7 @@ class Divergence:
             for successor in block.successors:
                 yield from self.candidates(block, [successor])
 
-    def address_shape(self, address: Address, space: str) -> Shape:
+    def address_shape(self, address: Address, space: str) -> LaneShape:
         """The shape of the address as a 64-bit pointer."""
         shape = self.shape(address.base)
         return shapes.narrow(shape, 32) if space == "shared" else shape
@@ -152,7 +153,7 @@ class Divergence:
             self._has_changed |= joined != self._shapes.get(name)
             self._shapes[name] = joined
 
-    def _derive(self, statement: Statement) -> Shape:
+    def _derive(self, statement: Statement) -> LaneShape:
         opcode, operands = statement.opcode, statement.operands
         sources = [self.shape(name) for name in statement.sources()]
         if opcode in _PER_THREAD:
@@ -167,11 +168,11 @@ class Divergence:
             return self._derive_integer(statement) or shapes.unknown(sources)
         return shapes.unknown(sources)
 
-    def _read(self, name: str, bits: int) -> Shape:
+    def _read(self, name: str, bits: int) -> LaneShape:
         shape = self.shape(name)
         return shape if bits == 64 else shapes.narrow(shape, bits)
 
-    def _derive_integer(self, statement: Statement) -> Shape | None:
+    def _derive_integer(self, statement: Statement) -> LaneShape | None:
         opcode, modifiers, (result, *names) = statement.opcode, statement.modifiers, statement.operands
         bits, is_signed = int(modifiers[-1][1:]), modifiers[-1][0] == "s"
         result_bits = register_bits(self._types.get(result, "pred"))

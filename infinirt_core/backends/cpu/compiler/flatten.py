@@ -52,8 +52,9 @@ class _Instance:
 
 
 class Flattened:
-    """`variables` are the module's that it uses, by index. Sizes are in bytes.
+    """A kernel and the functions that it calls, as one list of statements. Sizes are in bytes.
 
+    `variables` are the module's variables that the kernel uses, by index.
     `shared_mentions` has the statements that named shared variables, and the offsets of those variables.
     """
 
@@ -139,7 +140,7 @@ class Flattened:
         return instance.pieces[name][piece]
 
     def _call_param(self, instance: _Instance, statement: Statement) -> tuple[str, list[Any]] | None:
-        """For a load or store of a call's parameter: its name, and each operand with its offset and size."""
+        """Return the call parameter that a load or store names, and each operand with its offset and size."""
         if statement.opcode not in ("ld", "st") or statement.spaces != ["param"]:
             return None
         values, (name, offset) = statement.operands[:2][:: 1 if statement.opcode == "ld" else -1]
@@ -399,7 +400,7 @@ class Flattened:
             self._emit("exit")
 
     def _live_across(self, instance: _Instance) -> dict[Statement, list[str]]:
-        """For the marks around each call in a recursive function, the registers that are needed after it."""
+        """Map the marks around each call in a recursive function to the registers that outlive the call."""
         results = [name for each in instance.function.results for name in instance.pieces[each.name].values()]
         body = [
             each
@@ -478,7 +479,7 @@ def _lay_out_shared(needs: list[Variable | Function]) -> tuple[dict[int, int], i
     is_reserved = any(
         "%reserved_smem" in each.text for function in functions for each in function.code.statements
     )
-    places, offset = {}, RESERVED_SHARED * is_reserved
+    places, offset = {}, RESERVED_SHARED if is_reserved else 0
     for variable in variables:
         if isinstance(variable, Variable) and variable.space == "shared" and not variable.is_extern:
             # A large array starts on a cache line, as a warp's vectors then do.

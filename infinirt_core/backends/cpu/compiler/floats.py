@@ -9,7 +9,7 @@ from infinirt_core.backends.cpu.compiler import approximations, formats
 from infinirt_core.backends.cpu.compiler.formats import flush, flush_half, in_mode, is_nan, narrow, widen
 from infinirt_core.backends.cpu.compiler.integers import in_halves
 from infinirt_core.backends.cpu.compiler.ir import Value
-from infinirt_core.backends.cpu.compiler.warp import Operation
+from infinirt_core.backends.cpu.compiler.warp import Instruction
 from infinirt_core.backends.ptx.syntax import integer
 
 TYPES = {"f16", "f16x2", "bf16", "bf16x2", "f32", "f64"}
@@ -24,7 +24,7 @@ OPCODES = {"add", "sub", "mul", "fma", "mad", "div", "rcp", "sqrt", "rsqrt", "mi
 OPCODES |= _APPROXIMATIONS.keys()
 
 
-def compute(op: Operation) -> Value:
+def compute(op: Instruction) -> Value:
     return elementwise(op.type, partial(_in_format, op), *op.args())
 
 
@@ -40,7 +40,7 @@ def as_number(value: Value, ptx_type: str, flushes: bool) -> Value:
     return widen(flush_half(value, format) if flushes else value, format)
 
 
-def _in_format(op: Operation, *values: Value) -> Value:
+def _in_format(op: Instruction, *values: Value) -> Value:
     numbers = [as_number(each, op.type, op.has("ftz") and op.opcode != "ex2") for each in values]
     is_narrow = not values[0].is_float
     result = (
@@ -61,7 +61,7 @@ def _in_format(op: Operation, *values: Value) -> Value:
     return flush(result, _arithmetic(op, *doubled))
 
 
-def _arithmetic(op: Operation, first: Value, *others: Value) -> Value:
+def _arithmetic(op: Instruction, first: Value, *others: Value) -> Value:
     opcode, mode = "fma" if op.opcode == "mad" else op.opcode, op.which("rz", "rm", "rp")
     if opcode in _APPROXIMATIONS:
         return _APPROXIMATIONS[opcode](first)
@@ -95,7 +95,7 @@ def _arithmetic(op: Operation, first: Value, *others: Value) -> Value:
     return first.apply("fma", *others) if opcode == "fma" else first.binary(opcode, *others)
 
 
-def _rounds_to_an_integer(op: Operation) -> bool:
+def _rounds_to_an_integer(op: Instruction) -> bool:
     """Whether it is an fma whose result lies where float32 holds just the integers, as in CUDA's `expf`."""
     if op.opcode != "fma" or op.type != "f32":
         return False
@@ -105,7 +105,7 @@ def _rounds_to_an_integer(op: Operation) -> bool:
     return all(2**23 + 1 <= left * right + addend[0] <= 2**24 - 1 for left in first for right in second)
 
 
-def _bounds(op: Operation, name: str) -> tuple[float, ...]:
+def _bounds(op: Instruction, name: str) -> tuple[float, ...]:
     """A constant, or the least and the greatest value of an operand, if those are known."""
     if name.startswith("0f"):
         return (memoryview(integer(name).to_bytes(4, "little")).cast("f")[0],)
@@ -131,7 +131,7 @@ def _fused_to_odd(ptx_type: str, *numbers: Value) -> Value:
     return (total.as_int() - is_beyond.resize(total.bits) | is_inexact.resize(total.bits)).as_kind(total.kind)
 
 
-def _extreme(op: Operation, *numbers: Value) -> Value:
+def _extreme(op: Instruction, *numbers: Value) -> Value:
     """A NaN loses to a number, and -0 lies below +0."""
     intrinsic = f"{op.opcode}imum" if op.has("NaN") else f"{op.opcode}imumnum"
     operands = [each.apply("fabs") for each in numbers] if op.has("abs") else numbers

@@ -55,8 +55,10 @@ class Meeting(NamedTuple):
 
 
 @dataclass(eq=False)
-class Block:
-    """With a `test`, lanes for which it holds go to the first successor, and the rest to the second.
+class BasicBlock:
+    """Statements that a warp runs from first to last, with no branch between them.
+
+    With a `test`, lanes for which it holds go to the first successor, and the rest to the second.
 
     A block with a `meeting` is empty. Lanes whose members have all come go to its first successor, and the
     rest park at its second, which has the same meeting and successors.
@@ -67,7 +69,7 @@ class Block:
 
     rank: float
     statements: list[Statement] = field(default_factory=list)
-    successors: list[Block] = field(default_factory=list)
+    successors: list[BasicBlock] = field(default_factory=list)
     test: str = ""
     meeting: Meeting | None = None
     yields: bool = False
@@ -100,7 +102,7 @@ class Flow:
 
     def __init__(self, statements: list[Statement], registers: Mapping[str, str]) -> None:
         self._registers = registers
-        self.exit = Block(len(statements) + 1)
+        self.exit = BasicBlock(len(statements) + 1)
         entry = self._split(statements)
         ordered, retries = self._order(
             [each for each in reachable([entry]) if each is not self.exit], entry, 0
@@ -114,10 +116,12 @@ class Flow:
             block.index, block.live_out = index, set()
         self._find_live()
 
-    def cut(self, block: Block, place: int) -> tuple[Block, Block]:
+    def cut(self, block: BasicBlock, place: int) -> tuple[BasicBlock, BasicBlock]:
         """Part a block before its statement at `place`. Return a new empty block there, and the remainder."""
-        rest = Block(block.rank, block.statements[place:], block.successors, block.test, depth=block.depth)
-        between = Block(block.rank, successors=[rest], depth=block.depth)
+        rest = BasicBlock(
+            block.rank, block.statements[place:], block.successors, block.test, depth=block.depth
+        )
+        between = BasicBlock(block.rank, successors=[rest], depth=block.depth)
         block.statements, block.successors, block.test = block.statements[:place], [between], ""
         after = self.blocks.index(block) + 1
         self.blocks[after:after] = between, rest
@@ -131,21 +135,23 @@ class Flow:
             return self._live_before(block, block.statements[block.statements.index(wanted) + 1 :])
         return set()
 
-    def _split(self, statements: list[Statement]) -> Block:
-        labelled: defaultdict[str, Block] = defaultdict(lambda: Block(0))
-        entry = block = Block(0)
+    def _split(self, statements: list[Statement]) -> BasicBlock:
+        labelled: defaultdict[str, BasicBlock] = defaultdict(lambda: BasicBlock(0))
+        entry = block = BasicBlock(0)
         for place, statement in enumerate(statements, 1):
-            following = Block(place)
+            following = BasicBlock(place)
             if statement.opcode == LABEL:
                 following = labelled[statement.operands[0]]
                 following.rank, block.successors = place, [following]
             elif statement.opcode == "bra":
                 block.test = statement.guard
-                block.successors = [labelled[statement.operands[0]], *[following] * bool(block.test)]
+                block.successors = [labelled[statement.operands[0]]]
+                if block.test:
+                    block.successors.append(following)
             elif statement.opcode == "exit":
                 block.successors = [self.exit]
             elif is_convergent(statement):
-                own = Block(place - 0.5, [statement], [following])
+                own = BasicBlock(place - 0.5, [statement], [following])
                 block.successors = [own]
             else:
                 block.statements.append(statement)
@@ -155,13 +161,15 @@ class Flow:
             block = following
         return entry
 
-    def _order(self, blocks: list[Block], header: Block, depth: int) -> tuple[list[Block], list[Block]]:
+    def _order(
+        self, blocks: list[BasicBlock], header: BasicBlock, depth: int
+    ) -> tuple[list[BasicBlock], list[BasicBlock]]:
         """Order a loop's blocks, or all. Return also the retries that are not placed yet.
 
         Lanes that poll in vain wait in a retry block, as late as can be, so that the one they await runs.
         """
-        ordered: list[Block] = []
-        retries: list[Block] = []
+        ordered: list[BasicBlock] = []
+        retries: list[BasicBlock] = []
         for component in _components(blocks, header):
             if any(is_convergent(each) for block in component for each in block.statements):
                 ordered, retries = [*ordered, *retries], []
@@ -174,7 +182,7 @@ class Flow:
             entered = {each for block in blocks if block not in component for each in block.successors}
             head = min(entered.intersection(component) or component, key=lambda block: block.rank)
             inner, inner_retries = self._order(component, head, depth + 1)
-            latch = Block(head.rank, successors=[head], depth=depth + 1)
+            latch = BasicBlock(head.rank, successors=[head], depth=depth + 1)
             latch.yields = latch.is_retry = self._is_polling(component)
             for block in (*inner, *inner_retries):
                 block.successors = [latch if each is head else each for each in block.successors]
@@ -185,7 +193,7 @@ class Flow:
                 retries += [*inner_retries, *[latch] * latch.yields]
         return ordered, retries
 
-    def _is_polling(self, loop: list[Block]) -> bool:
+    def _is_polling(self, loop: list[BasicBlock]) -> bool:
         statements = [each for block in loop for each in block.statements]
         if not any(map(_polls, statements)):
             return False
@@ -197,7 +205,7 @@ class Flow:
             )
         return any(_polls(each) and not deciding.isdisjoint(each.results()) for each in statements)
 
-    def _live_before(self, block: Block, statements: list[Statement]) -> set[str]:
+    def _live_before(self, block: BasicBlock, statements: list[Statement]) -> set[str]:
         live = block.live_out | ({block.test.lstrip("!")} & self._registers.keys())
         for statement in reversed(statements):
             live.difference_update(statement.results())
@@ -220,7 +228,7 @@ class Flow:
                     has_changed = True
 
 
-def reachable(starts: Iterable[Block]) -> list[Block]:
+def reachable(starts: Iterable[BasicBlock]) -> list[BasicBlock]:
     found = list(dict.fromkeys(starts))
     seen = set(found)
     for block in found:
@@ -229,10 +237,12 @@ def reachable(starts: Iterable[Block]) -> list[Block]:
     return found
 
 
-def strong_components(roots: Iterable[Block], following: Mapping[Block, list[Block]]) -> list[list[Block]]:
+def strong_components(
+    roots: Iterable[BasicBlock], following: Mapping[BasicBlock, list[BasicBlock]]
+) -> list[list[BasicBlock]]:
     """The strongly connected components that the roots lead to, each before those that it leads to."""
     finished = _postorder(roots, following)
-    preceding: defaultdict[Block, list[Block]] = defaultdict(list)
+    preceding: defaultdict[BasicBlock, list[BasicBlock]] = defaultdict(list)
     for block in finished:
         for each in following[block]:
             preceding[each].append(block)
@@ -247,7 +257,7 @@ def strong_components(roots: Iterable[Block], following: Mapping[Block, list[Blo
     return components
 
 
-def _components(blocks: list[Block], header: Block) -> list[list[Block]]:
+def _components(blocks: list[BasicBlock], header: BasicBlock) -> list[list[BasicBlock]]:
     """The strongly connected components, without the edges to `header`, in dependency order.
 
     Where there is a choice, one that starts with a warp's meeting goes last, so that all lanes reach theirs.
@@ -279,7 +289,9 @@ def _components(blocks: list[Block], header: Block) -> list[list[Block]]:
     return ordered
 
 
-def _postorder(roots: Iterable[Block], following: Mapping[Block, list[Block]]) -> list[Block]:
+def _postorder(
+    roots: Iterable[BasicBlock], following: Mapping[BasicBlock, list[BasicBlock]]
+) -> list[BasicBlock]:
     finished, seen = [], set()
     for root in (each for each in roots if each not in seen):
         seen.add(root)
@@ -293,9 +305,9 @@ def _postorder(roots: Iterable[Block], following: Mapping[Block, list[Block]]) -
     return finished
 
 
-def _merged(blocks: list[Block]) -> list[Block]:
+def _merged(blocks: list[BasicBlock]) -> list[BasicBlock]:
     """Join each block to the one before it, where that is its only way in."""
-    entries: defaultdict[Block, int] = defaultdict(int)
+    entries: defaultdict[BasicBlock, int] = defaultdict(int)
     for successor in (each for block in blocks for each in block.successors):
         entries[successor] += 1
     merged = blocks[:1]

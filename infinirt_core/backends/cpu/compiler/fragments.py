@@ -43,7 +43,7 @@ class Fragment(NamedTuple):
         return self._replace(k=self.k * self.bits // self.word_bits, bits=self.word_bits)
 
     def order(self, is_by_row: bool = True) -> list[int]:
-        """For each element of the joined registers, its index in the matrix.
+        """Return the index in the matrix of each element of the joined registers.
 
         Registers hold tiles of 8 lines, with 4 lanes to a line. Two tiles side by side make 16 lines.
         """

@@ -15,9 +15,9 @@ from infinirt_core.backends.cpu.compiler import (
     matrices,
     memory,
 )
-from infinirt_core.backends.cpu.compiler.ir import Value, Variable
+from infinirt_core.backends.cpu.compiler.ir import StackSlot, Value
 from infinirt_core.backends.cpu.compiler.memory import Place, space_of
-from infinirt_core.backends.cpu.compiler.warp import Operation
+from infinirt_core.backends.cpu.compiler.warp import Instruction
 from infinirt_core.backends.cpu.workers.checks import ATOMIC, WRITES
 from infinirt_core.backends.ptx.syntax import (
     DIRECTIVE,
@@ -54,17 +54,17 @@ _FAMILIES = {
 _ASSERT_FAILED = 710
 
 
-def _lane_by_lane(op: Operation, function: str, *arguments: Value) -> Value:
+def _lane_by_lane(op: Instruction, function: str, *arguments: Value) -> Value:
     """Call a function of words for each running lane."""
     ir, spilled = op.ir, [op.ir.spill(each) for each in arguments]
-    results = Variable(ir, "i64", op.warp.lanes)
+    results = StackSlot(ir, "i64", op.warp.lanes)
     results.set(0)
     with ir.each_lane(op.warp.mask) as lane:
         results.item(lane).store(ir.call(function, "i64", 1, *(ir.indexed(each, lane) for each in spilled)))
     return results.get()
 
 
-def _service(op: Operation) -> Value:
+def _service(op: Instruction) -> Value:
     op.is_vector = True
     name, arguments = op.modifiers[0], op.args("b64")
     if name != "__assertfail":
@@ -74,14 +74,14 @@ def _service(op: Operation) -> Value:
     return arguments[0]
 
 
-def _trap(op: Operation) -> None:
+def _trap(op: Instruction) -> None:
     reason = (
         "it trapped" if "trap" in op.statement.text or "brkpt" in op.statement.text else op.statement.text
     )
     op.warp.fail(op.statement, reason, op.warp.mask)
 
 
-def _memory_barrier(op: Operation) -> list[Value] | None:
+def _memory_barrier(op: Instruction) -> list[Value] | None:
     """An mbarrier, whose word the runtime keeps in a layout of its own."""
     op.is_vector = True
     action = op.which("init", "inval", "arrive", "arrive_drop", "test_wait", "try_wait", "pending_count")
@@ -102,7 +102,7 @@ def _memory_barrier(op: Operation) -> list[Value] | None:
     return [state] if place else None
 
 
-def _tally(op: Operation) -> Value:
+def _tally(op: Instruction) -> Value:
     """The running lanes agree on its operands, but those are vectors if other lanes may be parked."""
     barrier, count = (each.lane(op.warp.first_lane(op.warp.mask)) for each in op.args("u32"))
     place = op.warp.header.at((barrier & 15) * 4 + TALLIES)
@@ -110,12 +110,12 @@ def _tally(op: Operation) -> Value:
     return total
 
 
-def _fence(op: Operation) -> None:
+def _fence(op: Instruction) -> None:
     op.ir.emit('fence syncscope("singlethread") seq_cst' if op.has("cta") else "fence seq_cst")
     op.warp.check("synchronize", op.statement, "i64 0")
 
 
-_HANDLERS: dict[str, Callable[[Operation], Value | list[Value] | None]] = {
+_HANDLERS: dict[str, Callable[[Instruction], Value | list[Value] | None]] = {
     **integers.HANDLERS,
     **comparisons.HANDLERS,
     **collectives.HANDLERS,
@@ -138,7 +138,7 @@ _HANDLERS: dict[str, Callable[[Operation], Value | list[Value] | None]] = {
 }
 
 
-def write_instruction(op: Operation) -> None:
+def write_instruction(op: Instruction) -> None:
     if op.opcode in floats.OPCODES and op.type in floats.TYPES:
         op.finish(floats.compute(op))
     else:

@@ -7,7 +7,7 @@ from functools import reduce
 from operator import add, or_
 
 from infinirt_core.backends.cpu.compiler.ir import Value
-from infinirt_core.backends.cpu.compiler.warp import Operation
+from infinirt_core.backends.cpu.compiler.warp import Instruction
 
 # For each of prmt's modes, the selectors that the two lowest bits choose among.
 _BYTE_MODES = {
@@ -41,14 +41,14 @@ def extreme(name: str, is_signed: bool, first: Value, second: Value) -> Value:
     return first.apply("us"[is_signed] + name, second)
 
 
-def _add(op: Operation) -> Value:
+def _add(op: Instruction) -> Value:
     first, second = op.args()
     if op.has("sat"):
         return first.apply(f"s{op.opcode}.sat", second)
     return in_halves(add, first, second) if op.type.endswith("x2") else first.binary(op.opcode, second)
 
 
-def _product(op: Operation) -> Value:
+def _product(op: Instruction) -> Value:
     first, second = op.arg(1), op.arg(2)
     bits = first.bits
     if op.opcode.endswith("24"):
@@ -61,13 +61,13 @@ def _product(op: Operation) -> Value:
     return whole if op.has("wide") else (whole >> (16 if op.opcode.endswith("24") else bits)).resize(bits)
 
 
-def _multiply_add(op: Operation) -> Value:
+def _multiply_add(op: Instruction) -> Value:
     product = _product(op)
     addend = op.arg(3, f"b{product.bits}")
     return product.apply("sadd.sat", addend) if op.has("sat") else product + addend
 
 
-def _with_carry(op: Operation) -> list[Value]:
+def _with_carry(op: Instruction) -> list[Value]:
     """A subtraction adds the complement, and its carry is the absence of a borrow."""
     first, second = (_product(op), op.arg(3)) if op.opcode == "madc" else (op.arg(1), op.arg(2))
     carry = op.arg(-1, "pred")
@@ -78,7 +78,7 @@ def _with_carry(op: Operation) -> list[Value]:
     return [total, partial.compare("ult", first) | total.compare("ult", partial)]
 
 
-def _divide(op: Operation) -> Value:
+def _divide(op: Instruction) -> Value:
     """A GPU does not trap: by zero, both quotient and remainder have every bit set."""
     dividend, divisor = op.args()
     sign = "us"[op.is_signed]
@@ -103,7 +103,7 @@ def _divide_as_doubles(dividend: Value, divisor: Value, sign: str) -> Value:
     return (top / bottom).cast(f"fpto{sign}i", dividend.kind)
 
 
-def _divide_words(op: Operation, dividend: Value, divisor: Value, sign: str) -> Value:
+def _divide_words(op: Instruction, dividend: Value, divisor: Value, sign: str) -> Value:
     ir = op.ir
     tops, bottoms, quotients = (ir.spill(each.spread()) for each in (dividend, divisor, dividend))
     with ir.each_lane(op.warp.mask) as lane:
@@ -111,7 +111,7 @@ def _divide_words(op: Operation, dividend: Value, divisor: Value, sign: str) -> 
     return quotients.get()
 
 
-def _extreme(op: Operation) -> Value:
+def _extreme(op: Instruction) -> Value:
     def choose(first: Value, second: Value) -> Value:
         chosen = extreme(op.opcode, op.is_signed, first, second)
         return chosen.apply("smax", 0) if op.has("relu") else chosen
@@ -127,7 +127,7 @@ def _parts(word: Value, bits: int, ptx_type: str) -> list[Value]:
     return [(word >> shift).resize(bits).resize(32, ptx_type[0] == "s") for shift in range(0, 32, bits)]
 
 
-def _dot(op: Operation) -> Value:
+def _dot(op: Instruction) -> Value:
     first, second, total = op.args()
     factors = _parts(second, 8, op.type)[2 * op.has("hi") :]
     for left, right in zip(
@@ -137,7 +137,7 @@ def _dot(op: Operation) -> Value:
     return total
 
 
-def _byte_distances(op: Operation) -> Value:
+def _byte_distances(op: Instruction) -> Value:
     first, second, addend = op.args("b32")
     pairs = zip(_parts(first, 8, op.modifiers[1]), _parts(second, 8, op.modifiers[2]), strict=True)
     distances = [_distance(left, right, True) for left, right in pairs]
@@ -148,7 +148,7 @@ def _byte_distances(op: Operation) -> Value:
     return reduce(or_, [(each & 0xFF) << 8 * place for place, each in enumerate(distances)])
 
 
-def _find_top_bit(op: Operation) -> Value:
+def _find_top_bit(op: Instruction) -> Value:
     value = op.arg(1)
     value = value ^ value.binary("ashr", value.bits - 1) if op.is_signed else value
     zeros = value.apply("ctlz", flag="i1 false").resize(32)
@@ -157,7 +157,7 @@ def _find_top_bit(op: Operation) -> Value:
     )
 
 
-def _find_nth_bit(op: Operation) -> Value:
+def _find_nth_bit(op: Instruction) -> Value:
     mask, base, offset = op.args("b32")
     is_downward = offset.compare("slt", 0)
     left = is_downward.select(
@@ -175,13 +175,13 @@ def _low_bits(model: Value, count: Value) -> Value:
     return ~shift_left(model.like(-1), count)
 
 
-def _field(op: Operation, place: int) -> list[Value]:
+def _field(op: Instruction, place: int) -> list[Value]:
     """A field's position and length. Only the 32-bit forms take them from the lowest byte."""
     limits = [op.arg(each, "u32") for each in (place, place + 1)]
     return [each & 0xFF for each in limits] if op.type[1:] == "32" else limits
 
 
-def _extract(op: Operation) -> Value:
+def _extract(op: Instruction) -> Value:
     value, (position, length) = op.arg(1), _field(op, 2)
     field = shift_right(value, position, op.is_signed) & _low_bits(value, length)
     if not op.is_signed:
@@ -190,22 +190,22 @@ def _extract(op: Operation) -> Value:
     return shift_right(shift_left(field, spare), spare, True)
 
 
-def _insert(op: Operation) -> Value:
+def _insert(op: Instruction) -> Value:
     field, whole, (position, length) = op.arg(1), op.arg(2), _field(op, 3)
     mask = shift_left(_low_bits(whole, length), position)
     return whole & ~mask | shift_left(field, position) & mask
 
 
-def _count(op: Operation, place: int) -> Value:
+def _count(op: Instruction, place: int) -> Value:
     return op.arg(place, "u32") & 31 if op.has("wrap") else op.arg(place, "u32").apply("umin", 32)
 
 
-def _extend(op: Operation) -> Value:
+def _extend(op: Instruction) -> Value:
     spare = op.ir.constant("i32", 32) - _count(op, 2)
     return shift_right(shift_left(op.arg(1), spare), spare, op.is_signed)
 
 
-def _lookup(op: Operation) -> Value:
+def _lookup(op: Instruction) -> Value:
     *inputs, table = op.args()
     if table.literal is None:
         op.refuse()
@@ -216,13 +216,13 @@ def _lookup(op: Operation) -> Value:
     return result
 
 
-def _funnel_shift(op: Operation) -> Value:
+def _funnel_shift(op: Instruction) -> Value:
     low, high, count = op.arg(1), op.arg(2), _count(op, 3)
     shifted = high.apply("fshl" if op.has("l") else "fshr", low, count)
     return count.compare("eq", 32).select(low if op.has("l") else high, shifted)
 
 
-def _permute_bytes(op: Operation) -> Value:
+def _permute_bytes(op: Instruction) -> Value:
     low, high, selectors = op.args("b32")
     if mode := op.which(*_BYTE_MODES):
         table = op.ir.constant("i64", sum(each << 16 * place for place, each in enumerate(_BYTE_MODES[mode])))
@@ -235,7 +235,7 @@ def _permute_bytes(op: Operation) -> Value:
     return result
 
 
-HANDLERS: dict[str, Callable[[Operation], Value | list[Value]]] = {
+HANDLERS: dict[str, Callable[[Instruction], Value | list[Value]]] = {
     **dict.fromkeys(("add", "sub"), _add),
     **dict.fromkeys(("mul", "mul24"), _product),
     **dict.fromkeys(("mad", "mad24"), _multiply_add),

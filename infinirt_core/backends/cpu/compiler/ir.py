@@ -54,7 +54,8 @@ class Value:
 
     @property
     def mangled(self) -> str:
-        return f"v{self.lanes}" * (self.lanes > 1) + _MANGLED.get(self.kind, self.kind)
+        element = _MANGLED.get(self.kind, self.kind)
+        return f"v{self.lanes}{element}" if self.lanes > 1 else element
 
     def spread(self, lanes: int = LANES) -> Value:
         if self.lanes == lanes:
@@ -65,7 +66,7 @@ class Value:
         return self.ir.shuffle(head, None, [0] * lanes)
 
     def meet(self, *others: Like) -> list[Value]:
-        """It and the others, with one number of lanes."""
+        """Return this value and the others, all spread to the same number of lanes."""
         values = [
             self,
             *(each if isinstance(each, Value) else self.ir.constant(self.kind, each) for each in others),
@@ -75,7 +76,8 @@ class Value:
 
     def binary(self, name: str, other: Like) -> Value:
         left, right = self.meet(other)
-        return self.ir.value(f"{'f' * self.is_float}{name} {left}, {right.text}", left.kind, left.lanes)
+        opcode = f"f{name}" if self.is_float else name
+        return self.ir.value(f"{opcode} {left}, {right.text}", left.kind, left.lanes)
 
     def __add__(self, other: Like) -> Value:
         return self if other == 0 and not self.is_float else self.binary("add", other)
@@ -138,7 +140,7 @@ class Value:
         return self.cast("trunc" if bits < self.bits else "sext" if is_signed else "zext", f"i{bits}")
 
     def as_kind(self, kind: str) -> Value:
-        """The same bits in each lane."""
+        """Reinterpret each lane's bits as `kind`."""
         if kind == self.kind:
             return self
         if self.literal is not None:
@@ -151,7 +153,7 @@ class Value:
         return self.as_kind(f"i{self.bits}")
 
     def regroup(self, kind: str) -> Value:
-        """The same bits as a whole, in lanes of another size."""
+        """Reinterpret the whole vector's bits as lanes of `kind`, which may have another size."""
         lanes = self.lanes * self.bits // bits_of(kind)
         if kind == "i1" != self.kind and "avx512f" not in self.ir.features:
             # With no registers for masks, LLVM would set the lanes one at a time.
@@ -191,7 +193,7 @@ class Value:
         return self.ir.value(f"insertelement {self}, {value}, i32 {index}", self.kind, self.lanes)
 
     def pick(self, lanes: Sequence[int]) -> Value:
-        """Those of its lanes. -1 stands for any value."""
+        """Return a vector of the chosen lanes. An index of -1 allows any value."""
         if self.lanes == 1 or self.literal is not None:
             return self.spread(len(lanes))
         if len(lanes) == 1:
@@ -217,7 +219,7 @@ class Value:
         self.ir.emit(f"store {manner}{value}, {self}, align 1")
 
 
-class Variable:
+class StackSlot:
     """A place on the stack, which LLVM turns into registers unless it is indexed or `stays_in_memory`."""
 
     def __init__(self, ir: Ir, kind: str, lanes: int = 1, stays_in_memory: bool = False) -> None:
@@ -365,7 +367,7 @@ class Ir:
         arguments, params = [], []
         for place in range(1, len(parts), 2):
             is_label = parts[place][0] == "v"
-            name = "%" * is_label + parts[place]
+            name = f"%{parts[place]}" if is_label else parts[place]
             if name not in renamed:
                 renamed[name] = f"%x{len(renamed)}"
                 if not (name.startswith("%v") and int(name[2:]) > first):
@@ -406,7 +408,8 @@ class Ir:
         self.emit(f"br label %{label}")
 
     def branch(self, test: Value, taken: str, otherwise: str, is_rare: bool = False) -> None:
-        self.emit(f"br {test}, label %{taken}, label %{otherwise}{', !prof !0' * is_rare}")
+        weights = ", !prof !0" if is_rare else ""
+        self.emit(f"br {test}, label %{taken}, label %{otherwise}{weights}")
 
     def leave_if(self, test: Value, label: str, is_rare: bool = False) -> None:
         self.branch(test, label, following := self.name(), is_rare)
@@ -435,7 +438,7 @@ class Ir:
     @contextmanager
     def count(self, first: Like, end: Value, step: int = 1) -> Iterator[Value]:
         """A loop that runs at least once."""
-        counter, head = Variable(self, end.kind), self.name()
+        counter, head = StackSlot(self, end.kind), self.name()
         counter.set(first)
         self.jump(head)
         self.start(head)
@@ -449,7 +452,7 @@ class Ir:
         if mask.lanes == 1:
             yield self.constant("i64", 0)
             return
-        left, head = Variable(self, "i64"), self.name()
+        left, head = StackSlot(self, "i64"), self.name()
         left.set(mask.regroup("i32").resize(64))
         self.jump(head)
         self.start(head)
@@ -457,11 +460,11 @@ class Ir:
         left.set(rest := lanes & lanes - 1)
         self.leave_if(rest.compare("ne", 0), head)
 
-    def spill(self, value: Value) -> Variable:
+    def spill(self, value: Value) -> StackSlot:
         """A copy in memory, whose lanes a loop can index."""
-        place = Variable(self, value.kind, value.lanes)
+        place = StackSlot(self, value.kind, value.lanes)
         place.set(value)
         return place
 
-    def indexed(self, place: Variable, lane: Value) -> Value:
+    def indexed(self, place: StackSlot, lane: Value) -> Value:
         return place.get() if place.lanes == 1 else place.item(lane).load(place.kind)

@@ -11,11 +11,11 @@ from typing import NamedTuple
 from infinirt_core.backends.cpu.compiler import strategy
 from infinirt_core.backends.cpu.compiler.budget import CHECKED, SELDOM_RUN, USUAL
 from infinirt_core.backends.cpu.compiler.coalescing import coalesce_loads
-from infinirt_core.backends.cpu.compiler.divergence import SHARED_ALIGNMENT, Divergence
+from infinirt_core.backends.cpu.compiler.divergence import SHARED_ALIGNMENT, LaneDivergence
 from infinirt_core.backends.cpu.compiler.flatten import FRAME, SLOTS, Flattened, slot_count
 from infinirt_core.backends.cpu.compiler.flow import Flow
-from infinirt_core.backends.cpu.compiler.ir import LANES, Ir, Value, Variable
-from infinirt_core.backends.cpu.compiler.layouts import Layout
+from infinirt_core.backends.cpu.compiler.ir import LANES, Ir, StackSlot, Value
+from infinirt_core.backends.cpu.compiler.layouts import ThreadLayout
 from infinirt_core.backends.cpu.compiler.meetings import arrange_meetings, can_hand_over, is_worth_speculating
 from infinirt_core.backends.cpu.compiler.memory import SHARED_MARGIN
 from infinirt_core.backends.cpu.compiler.pacing import keep_warps_in_step
@@ -41,7 +41,10 @@ _CONTEXT_BYTES = "CONTEXT_BYTES"
 
 
 class Subject(NamedTuple):
-    """`locate` names a statement's kernel and line. If it `is_traced`, each address has a known origin."""
+    """The kernel to translate.
+
+    `locate` names a statement's kernel and line. If the kernel `is_traced`, each address has a known origin.
+    """
 
     module: Module
     kernel: Function
@@ -50,15 +53,16 @@ class Subject(NamedTuple):
 
 
 class Translation:
-    """`text` defines `body`, a `Body` of the CPU's workers, and `variables`, a table to fill in.
+    """A kernel as LLVM IR, for one layout of threads.
 
-    That has the address and the size of each of the module's variables that `variables` here names.
+    `text` defines `body`, a `Body` of the CPU's workers, and a table called `variables`. The loader fills in
+    the table with the address and the size of each module variable that the attribute `variables` names.
 
     A block's scratch memory holds its header, its shared memory, its warps' contexts, its threads' local
     memory and the checker's state.
     """
 
-    def __init__(self, subject: Subject, layout: Layout, features: frozenset[str]) -> None:
+    def __init__(self, subject: Subject, layout: ThreadLayout, features: frozenset[str]) -> None:
         self._subject, self._layout, self._ir = subject, layout, Ir(features)
         self._flat = flat = Flattened(subject.module, subject.kernel)
         self._flow = flow = Flow(flat.statements, flat.types)
@@ -66,9 +70,9 @@ class Translation:
         # An odd number of 16 bytes spreads the lanes' frames over the cache's sets.
         self._frame_bytes = flat.frame_bytes and (-(-flat.frame_bytes // 16) | 1) * 16
         keep_warps_in_step(flow, flat.shared_mentions)
-        analyse = partial(Divergence, flow, flat.types, special_shapes(layout, self._frame_bytes), LANES)
+        analyse = partial(LaneDivergence, flow, flat.types, special_shapes(layout, self._frame_bytes), LANES)
         divergence = arrange_meetings(flow, analyse)
-        self._speculative: Divergence | None = None
+        self._speculative: LaneDivergence | None = None
         if not layout.is_checked and is_worth_speculating(flow):
             speculative = analyse(is_speculative=True)
             self._speculative = speculative if can_hand_over(flow, speculative, divergence) else None
@@ -85,7 +89,7 @@ class Translation:
         if self.is_by_thread:
             for block, statements in separate.items():
                 block.statements = statements
-            divergence = Divergence(flow, flat.types, {}, 1)
+            divergence = LaneDivergence(flow, flat.types, {}, 1)
         budget = CHECKED if layout.is_checked else USUAL if self._speculative is None else SELDOM_RUN
         self._warp = Warp(self._ir, flow, divergence, flat.types, 1 if self.is_by_thread else LANES, budget)
         self._warp.fail, self._warp.check = self._fail, self._check
@@ -109,7 +113,7 @@ class Translation:
             **dict.fromkeys(("%total_smem_size", "%aggr_smem_size"), giving(self._shared_bytes)),
         }
         self._take_scratch(end - first)
-        is_unfinished, is_first_pass = Variable(ir, "i1"), Variable(ir, "i1")
+        is_unfinished, is_first_pass = StackSlot(ir, "i1"), StackSlot(ir, "i1")
         is_first_pass.set(1)
         ir.jump("pass")
         ir.start("pass")
@@ -185,7 +189,7 @@ class Translation:
     @contextmanager
     def _each_block(self, first: Value, end: Value) -> Iterator[None]:
         ir, warp, (width, height, _) = self._ir, self._warp, self._grid
-        place = [Variable(ir, "i32") for _ in "xyz"]
+        place = [StackSlot(ir, "i32") for _ in "xyz"]
         for axis in place:
             axis.set(0)
         with ir.when(first.compare("ne", 0)):
@@ -267,7 +271,7 @@ class Translation:
     def _write_round(self) -> int:
         """Run each warp until it ends or waits. Return the bytes of a warp's context."""
         ir, warp = self._ir, self._warp
-        counter = Variable(ir, "i64")
+        counter = StackSlot(ir, "i64")
         counter.set(0)
         is_barrier_shut = None
         if self._is_paced():

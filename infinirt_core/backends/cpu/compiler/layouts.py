@@ -11,7 +11,7 @@ _FEW_THREADS = 8
 _LANES = 32
 
 
-class Layout(NamedTuple):
+class ThreadLayout(NamedTuple):
     """All the block shapes that one piece of code serves.
 
     "rows": x is a multiple of 32. "line": one dimension. "tile": a warp holds rows of `width`.
@@ -25,13 +25,13 @@ class Layout(NamedTuple):
     is_checked: bool = False
 
 
-def layout_for(block: Dim3, is_cooperative: bool, is_checked: bool) -> Layout:
+def layout_for(block: Dim3, is_cooperative: bool, is_checked: bool) -> ThreadLayout:
     x, y, z = block
     options = x * y * z <= _FEW_THREADS, is_cooperative, is_checked
     if x % _LANES == 0:
-        return Layout("rows", _LANES, *options)
+        return ThreadLayout("rows", _LANES, *options)
     if y == z == 1:
-        return Layout("line", _LANES, *options)
+        return ThreadLayout("line", _LANES, *options)
     if _LANES % x == 0 and (z == 1 or x * y % _LANES == 0):
-        return Layout("tile", x, *options)
-    return Layout("any", _LANES, *options)
+        return ThreadLayout("tile", x, *options)
+    return ThreadLayout("any", _LANES, *options)

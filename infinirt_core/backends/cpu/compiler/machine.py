@@ -16,7 +16,7 @@ from infinirt_core.backends.cpu.workers import checks, services
 _MOST_LINES_TO_PACK = 8000
 
 
-class Target(NamedTuple):
+class MachineTarget(NamedTuple):
     triple: str
     processor: str
     features: str
@@ -32,8 +32,10 @@ class Target(NamedTuple):
 
 
 @cache
-def host() -> Target:
-    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten())
+def host() -> MachineTarget:
+    return MachineTarget(
+        llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+    )
 
 
 def identity() -> list[str]:
@@ -51,7 +53,7 @@ def _start_llvm() -> None:
     ctypes.CDLL("libgcc_s.so.1", ctypes.RTLD_GLOBAL)
 
 
-def build(text: str, target: Target, vectorizes: bool) -> bytes:
+def build(text: str, target: MachineTarget, vectorizes: bool) -> bytes:
     """Code that is in vectors already needs only tidying. LLVM may find vectors in code that `vectorizes`."""
     machine = target.machine()
     with machine, llvm.parse_assembly(text, llvm.create_context()) as module:

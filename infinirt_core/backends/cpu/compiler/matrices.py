@@ -10,8 +10,8 @@ from infinirt_core.backends.cpu.compiler.formats import in_mode, narrow
 from infinirt_core.backends.cpu.compiler.fragments import TYPE_BITS, Fragment
 from infinirt_core.backends.cpu.compiler.ir import LANES, Value
 from infinirt_core.backends.cpu.compiler.memory import Place, as_list, space_of
-from infinirt_core.backends.cpu.compiler.products import Product
-from infinirt_core.backends.cpu.compiler.warp import Operation
+from infinirt_core.backends.cpu.compiler.products import MatrixProduct
+from infinirt_core.backends.cpu.compiler.warp import Instruction
 from infinirt_core.backends.cpu.workers.checks import WRITES
 
 # Sparse and scaled products, Volta's four products in one, and the loads of bytes that came after Hopper.
@@ -20,7 +20,7 @@ UNSUPPORTED = r"mma\.(sp|.*(kind::|block_scale|m8n8k4\..*f16))|(ld|st)matrix(?!.
 _ROWS, _ROW_WORDS = 8, 4
 
 
-def _registers(op: Operation, operand: Sequence[str] | str, bits: int = 32) -> list[Value]:
+def _registers(op: Instruction, operand: Sequence[str] | str, bits: int = 32) -> list[Value]:
     return [op.read(name, "f64" if bits == 64 else "b32").as_int().spread() for name in as_list(operand)]
 
 
@@ -30,7 +30,7 @@ def _split(joined: Value, count: int) -> list[Value]:
     return [joined.pick(range(start, start + LANES)) for start in starts]
 
 
-def _call(op: Operation, write: Callable[..., Value | None], *arguments: Value) -> Value:
+def _call(op: Instruction, write: Callable[..., Value | None], *arguments: Value) -> Value:
     # Only a wmma's loads and stores depend on the layouts.
     words = [each for each in op.modifiers if not (op.has("mma") and each in ("row", "col"))]
     return op.ir.call_outlined(".".join([op.opcode, *words]).replace(":", "_"), write, *arguments)
@@ -39,7 +39,7 @@ def _call(op: Operation, write: Callable[..., Value | None], *arguments: Value) 
 # Products.
 
 
-def _multiply(op: Operation) -> list[Value]:
+def _multiply(op: Instruction) -> list[Value]:
     types = [each for each in op.modifiers if each in TYPE_BITS]
     d_type, a_type, b_type, c_type = types if len(types) == 4 else (types[0], "f16", "f16", types[1])
     a, b, c, d = map(partial(Fragment.of, op.modifiers), "abcc", (a_type, b_type, c_type, d_type))
@@ -55,7 +55,7 @@ def _multiply(op: Operation) -> list[Value]:
         left, right = a.to_matrix(words[: a.registers]), b.to_matrix(words[a.registers : -c.registers])
         start = c.to_matrix(words[-c.registers :])
         # With one accumulator of each width, the sum is float32's.
-        product = Product(a.m, a.n, a.k, a_type, b_type, c_type if c_type == d_type else "f32")
+        product = MatrixProduct(a.m, a.n, a.k, a_type, b_type, c_type if c_type == d_type else "f32")
         if c_type != product.c_type:
             start = products.as_float(start, c_type).as_int()
         result = _compute(op, product, left, right, start)
@@ -64,7 +64,7 @@ def _multiply(op: Operation) -> list[Value]:
     return _split(_call(op, write, *(word for each in registers for word in each)), d.registers)
 
 
-def _compute(op: Operation, product: Product, a: Value, b: Value, c: Value) -> Value:
+def _compute(op: Instruction, product: MatrixProduct, a: Value, b: Value, c: Value) -> Value:
     if product.a_type == "b1":
         return products.of_bits(product, a, b, c, op.which("and", "xor"))
     if product.c_type == "s32":
@@ -94,7 +94,7 @@ def _compute(op: Operation, product: Product, a: Value, b: Value, c: Value) -> V
 class _Strided:
     """The matrix that a wmma loads or stores. Its lines, which are rows or columns, lie a stride apart."""
 
-    def __init__(self, op: Operation, address_at: int) -> None:
+    def __init__(self, op: Instruction, address_at: int) -> None:
         self._op, self._is_by_row = op, op.has("row")
         self._place = Place(op, op.operands[address_at], space_of(op))
         fragment = Fragment.of(op.modifiers, op.which("a", "b") or "c", op.type)
@@ -145,7 +145,7 @@ class _Strided:
             self._place.check(size, flags, addresses=addresses)
 
 
-def _wmma(op: Operation) -> list[Value] | None:
+def _wmma(op: Instruction) -> list[Value] | None:
     if op.has("store"):
         _Strided(op, 0).store()
         return None
@@ -160,7 +160,7 @@ def _transposed(words: Value) -> Value:
     return halves.pick([at - at % 64 + at % 8 * 8 + at // 8 % 8 for at in range(halves.lanes)]).regroup("i32")
 
 
-def _row_addresses(op: Operation, address_at: int, flags: int) -> tuple[Value, Value]:
+def _row_addresses(op: Instruction, address_at: int, flags: int) -> tuple[Value, Value]:
     """A pointer, and each row's offset from it."""
     place, rows = (
         Place(op, op.operands[address_at], space_of(op)),
@@ -175,7 +175,7 @@ def _each_row(origin: Value, offsets: Value) -> list[Value]:
     return [origin.at(offsets.lane(row).resize(64, True)) for row in range(offsets.lanes)]
 
 
-def _load_rows(op: Operation) -> list[Value]:
+def _load_rows(op: Instruction) -> list[Value]:
     def write(origin: Value, offsets: Value) -> Value:
         words = op.ir.join([each.load("i32", _ROW_WORDS) for each in _each_row(origin, offsets)])
         return _transposed(words) if op.has("trans") else words
@@ -183,7 +183,7 @@ def _load_rows(op: Operation) -> list[Value]:
     return _split(_call(op, write, *_row_addresses(op, 1, 0)), len(as_list(op.operands[0])))
 
 
-def _store_rows(op: Operation) -> None:
+def _store_rows(op: Instruction) -> None:
     def write(origin: Value, offsets: Value, *registers: Value) -> None:
         words = _transposed(op.ir.join(registers)) if op.has("trans") else op.ir.join(registers)
         for row, pointer in enumerate(_each_row(origin, offsets)):
@@ -192,7 +192,7 @@ def _store_rows(op: Operation) -> None:
     _call(op, write, *_row_addresses(op, 0, WRITES), *_registers(op, op.operands[1]))
 
 
-_FORMS: dict[str, Callable[[Operation], Value | list[Value] | None]] = {
+_FORMS: dict[str, Callable[[Instruction], Value | list[Value] | None]] = {
     "mma": _multiply,
     "wmma": _wmma,
     "ldmatrix": _load_rows,
@@ -201,7 +201,7 @@ _FORMS: dict[str, Callable[[Operation], Value | list[Value] | None]] = {
 }
 
 
-def _with_the_whole_warp(op: Operation) -> Value | list[Value] | None:
+def _with_the_whole_warp(op: Instruction) -> Value | list[Value] | None:
     warp = op.warp
     if warp.mask.literal != 1:
         with op.ir.when(~warp.mask.all(), is_rare=True):

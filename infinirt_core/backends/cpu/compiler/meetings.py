@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 
-from infinirt_core.backends.cpu.compiler.divergence import WHOLE_WARP, Divergence
+from infinirt_core.backends.cpu.compiler.divergence import WHOLE_WARP, LaneDivergence
 from infinirt_core.backends.cpu.compiler.flow import (
-    Block,
+    BasicBlock,
     Flow,
     Meeting,
     is_barrier,
@@ -26,7 +26,7 @@ _WITH_MEMBERS = {"shfl", "vote", "match", "redux", "elect", "bar"}
 _MOST_STATEMENTS_TO_COPY, _MOST_MEETINGS_TO_COPY = 1500, 20
 
 
-def arrange_meetings(flow: Flow, analyse: Callable[[], Divergence]) -> Divergence:
+def arrange_meetings(flow: Flow, analyse: Callable[[], LaneDivergence]) -> LaneDivergence:
     """Return the analysis of the flow as it then is."""
     if any(block.is_retry for block in flow.blocks) and _has_partial_meeting(flow):
         _reorder(flow, [])  # The lanes that hold a lock may meet while the others poll it.
@@ -47,7 +47,7 @@ def is_worth_speculating(flow: Flow) -> bool:
     return is_small and any(block.depth for block in parkings)
 
 
-def can_hand_over(flow: Flow, speculative: Divergence, general: Divergence) -> bool:
+def can_hand_over(flow: Flow, speculative: LaneDivergence, general: LaneDivergence) -> bool:
     """Whether the general code can take over every register in the form that the speculative code has it."""
     names = set().union(*(block.live_in for block in flow.blocks))
     pairs = ((speculative.shape(name), general.shape(name)) for name in names)
@@ -58,7 +58,7 @@ def can_hand_over(flow: Flow, speculative: Divergence, general: Divergence) -> b
     )
 
 
-def _add_meetings(flow: Flow, divergence: Divergence) -> bool:
+def _add_meetings(flow: Flow, divergence: LaneDivergence) -> bool:
     """Return whether any was needed. If so `divergence` is stale, and the new one may call for more."""
     needed = list(_find_needed(flow, divergence))
     if not needed:
@@ -66,13 +66,13 @@ def _add_meetings(flow: Flow, divergence: Divergence) -> bool:
     parkings = []
     for block, meeting in reversed(needed):
         arrival, met = flow.cut(block, block.statements.index(meeting.statement))
-        parkings.append(parking := Block(block.rank, meeting=meeting, depth=block.depth))
+        parkings.append(parking := BasicBlock(block.rank, meeting=meeting, depth=block.depth))
         arrival.meeting, arrival.successors, parking.successors = meeting, [met, parking], [met, parking]
     _reorder(flow, parkings[::-1])
     return True
 
 
-def _reorder(flow: Flow, parkings: list[Block]) -> None:
+def _reorder(flow: Flow, parkings: list[BasicBlock]) -> None:
     """Lanes that poll may be waiting for parked lanes, so they come later still."""
     flow.blocks = [*sorted([*flow.blocks[:-1], *parkings], key=lambda each: each.is_retry), flow.exit]
     flow.update()
@@ -84,7 +84,7 @@ def _has_partial_meeting(flow: Flow) -> bool:
     return any(_members(each, constants) != WHOLE_WARP for each in statements)
 
 
-def _find_needed(flow: Flow, divergence: Divergence) -> Iterator[tuple[Block, Meeting]]:
+def _find_needed(flow: Flow, divergence: LaneDivergence) -> Iterator[tuple[BasicBlock, Meeting]]:
     constants, ahead = _find_constants(flow), _find_ahead(flow)
     guarded = {block.meeting.statement for block in flow.blocks if block.meeting}
     for block in flow.blocks:
@@ -126,8 +126,8 @@ def _find_constants(flow: Flow) -> dict[str, str]:
     return {name: values.pop() for name, values in given.items() if len(values) == 1}
 
 
-def _find_ahead(flow: Flow) -> dict[Block, set[str]]:
-    """For each block, the opcodes that its lanes can reach up to a barrier. That itself counts as "barrier".
+def _find_ahead(flow: Flow) -> dict[BasicBlock, set[str]]:
+    """Map each block to the opcodes that its lanes can reach up to a barrier, which counts as "barrier".
 
     No lane gets past a barrier while others of its warp wait at a collective.
     """

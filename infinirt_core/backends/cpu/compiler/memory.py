@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
-from infinirt_core.backends.cpu.compiler.ir import LANES, Value, Variable, bits_of
-from infinirt_core.backends.cpu.compiler.shapes import SMALLEST_GROUP, Shape
-from infinirt_core.backends.cpu.compiler.warp import Operation, has_not_wrapped, kind_of
+from infinirt_core.backends.cpu.compiler.ir import LANES, StackSlot, Value, bits_of
+from infinirt_core.backends.cpu.compiler.shapes import SMALLEST_GROUP, LaneShape
+from infinirt_core.backends.cpu.compiler.warp import Instruction, has_not_wrapped, kind_of
 from infinirt_core.backends.cpu.workers.checks import IN_SHARED, VOLATILE, WRITES
 from infinirt_core.backends.ptx.syntax import Address
 
@@ -27,7 +27,7 @@ _ORDERED = {"volatile", "relaxed", "acquire", "release", "mmio"}
 class Place:
     """An instruction's address in each lane, as an offset from `origin`."""
 
-    def __init__(self, op: Operation, address: Address, space: str) -> None:
+    def __init__(self, op: Instruction, address: Address, space: str) -> None:
         self._op, self._warp, self._address = op, op.warp, address
         self.is_shared = space == "shared"
         self.shape = op.warp.divergence.address_shape(address, space)
@@ -56,7 +56,7 @@ class Place:
         return self.origin.at(self._displacement), self.offsets().spread()
 
     def addresses(self) -> Value:
-        """Each lane's, as a number."""
+        """Return each lane's address as an integer."""
         offsets = self.offsets() + self._displacement
         return self.origin.as_kind("i64") + offsets.resize(64, True) if self.is_shared else offsets
 
@@ -89,7 +89,10 @@ class Place:
         """Show the access to checking mode, if that is on. It may name `addresses`, or fewer `lanes`."""
         warp, ir = self._warp, self._op.ir
         if warp.checker is not None:
-            flags |= IN_SHARED * self.is_shared | VOLATILE * (not _ORDERED.isdisjoint(self._op.modifiers))
+            if self.is_shared:
+                flags |= IN_SHARED
+            if not _ORDERED.isdisjoint(self._op.modifiers):
+                flags |= VOLATILE
             data = ir.spill(_interleave(values)).pointer if values else Value(ir, "null", "ptr")
             table = ir.spill((addresses or self.addresses()).spread()).pointer
             running, warp.mask = warp.mask, warp.mask & lanes if lanes else warp.mask
@@ -98,7 +101,7 @@ class Place:
 
 
 @dataclass
-class _Run:
+class _ElementRun:
     """Some elements near each other, counted from the start of the group of lanes at `first_lane`."""
 
     first_lane: int
@@ -108,7 +111,7 @@ class _Run:
 class _Transfer:
     """Moves `count` elements for each lane. In its vectors, each lane's elements lie together."""
 
-    def __init__(self, op: Operation, place: Place, kind: str, count: int) -> None:
+    def __init__(self, op: Instruction, place: Place, kind: str, count: int) -> None:
         self._op, self._ir, self._place, self._mask = op, op.ir, place, op.warp.mask
         self._kind, self._count, self._size = kind, count, bits_of(kind) // 8
         shape = place.shape
@@ -130,7 +133,7 @@ class _Transfer:
             self._is_regular = False
 
     def load(self) -> Value:
-        result = Variable(self._ir, self._kind, LANES * self._count)
+        result = StackSlot(self._ir, self._kind, LANES * self._count)
         is_harmless = (
             self._place.is_shared
             and self._place.shape.is_exact
@@ -142,7 +145,7 @@ class _Transfer:
             return self._gather()
 
         def gather() -> None:
-            gathered = Variable(self._ir, self._kind, result.lanes)
+            gathered = StackSlot(self._ir, self._kind, result.lanes)
             with self._slow_path():
                 gathered.set(self._gather())
             result.set(gathered.get())
@@ -179,17 +182,17 @@ class _Transfer:
         return len(set(self._wanted)) == len(self._wanted) and len(self._runs) == 1
 
     @cached_property
-    def _runs(self) -> list[_Run]:
-        runs: list[_Run] = []
+    def _runs(self) -> list[_ElementRun]:
+        runs: list[_ElementRun] = []
         for group, element in sorted(set(self._wanted)):
             if runs and runs[-1].first_lane == group and element - runs[-1].elements[-1] <= _SPARSEST:
                 runs[-1].elements.append(element)
             else:
-                runs.append(_Run(group, [element]))
+                runs.append(_ElementRun(group, [element]))
         return runs
 
-    def _owners(self, run: _Run, length: int) -> list[int]:
-        """For each element that a run spans, its place in the vector, or -1."""
+    def _owners(self, run: _ElementRun, length: int) -> list[int]:
+        """Return the place in the vector of each element that a run spans, or -1 for a gap."""
         places = {wanted: place for place, wanted in enumerate(self._wanted)}
         return [places.get((run.first_lane, run.elements[0] + step), -1) for step in range(length)]
 
@@ -201,7 +204,7 @@ class _Transfer:
             else wanted
         )
 
-    def _run_start(self, run: _Run) -> Value:
+    def _run_start(self, run: _ElementRun) -> Value:
         return self._place.group_start(run.first_lane).at(run.elements[0] * self._size)
 
     def _load_runs(self, is_masked: bool) -> Value:
@@ -261,7 +264,7 @@ class _Transfer:
             self._ir.call(f"llvm.masked.store.{values.mangled}.p0", "void", 1, values, pointer, "i32 1", mask)
 
     def _gather(self) -> Value:
-        values = Variable(self._ir, self._kind, LANES * self._count)
+        values = StackSlot(self._ir, self._kind, LANES * self._count)
         with _each_address(*self._place.apart(), self._mask) as (lane, pointer):
             values.item(lane * self._count).store(pointer.load(self._kind, self._count))
         # What the other lanes hold is stale, and must not count as undefined.
@@ -287,7 +290,7 @@ def _each_address(origin: Value, offsets: Value, mask: Value) -> Iterator[tuple[
         yield lane, origin.at(ir.indexed(spilled, lane).resize(64, True))
 
 
-def load_from(op: Operation, place: Place, kind: str, count: int) -> list[Value]:
+def load_from(op: Instruction, place: Place, kind: str, count: int) -> list[Value]:
     size = bits_of(kind) // 8
     place.check(size * count, 0)
     if place.shape.is_uniform:
@@ -299,7 +302,7 @@ def load_from(op: Operation, place: Place, kind: str, count: int) -> list[Value]
     return _deinterleave(_Transfer(op, place, kind, count).load(), count)
 
 
-def store_to(op: Operation, place: Place, values: Sequence[Value]) -> None:
+def store_to(op: Instruction, place: Place, values: Sequence[Value]) -> None:
     size = values[0].bits // 8
     place.check(size * len(values), WRITES, values)
     if not place.shape.is_uniform:
@@ -310,7 +313,7 @@ def store_to(op: Operation, place: Place, values: Sequence[Value]) -> None:
         pointer.at(size * part).store(value.lane(lane))
 
 
-def space_of(op: Operation) -> str:
+def space_of(op: Instruction) -> str:
     return "".join(op.statement.spaces[:1])
 
 
@@ -327,23 +330,23 @@ def _deinterleave(whole: Value, count: int) -> list[Value]:
     return [whole.pick(range(part, LANES * count, count)) for part in range(count)]
 
 
-def _span(shape: Shape) -> int:
+def _span(shape: LaneShape) -> int:
     return max(shape.offsets) - min(shape.offsets)
 
 
-def _length(runs: list[_Run]) -> int:
+def _length(runs: list[_ElementRun]) -> int:
     """A power of two that holds the longest."""
     return 1 << max(run.elements[-1] - run.elements[0] for run in runs).bit_length()
 
 
-def _fence(op: Operation) -> None:
+def _fence(op: Instruction) -> None:
     """Only the compiler could reorder the accesses of a block, which runs on one core."""
     if not _ORDERED.isdisjoint(op.modifiers):
         is_wide = op.which("acquire", "release") and not op.has("cta")
         op.ir.emit("fence acq_rel" if is_wide else 'fence syncscope("singlethread") seq_cst')
 
 
-def _load(op: Operation) -> list[Value]:
+def _load(op: Instruction) -> list[Value]:
     values = load_from(
         op, Place(op, op.operands[1], space_of(op)), kind_of(op.type), len(as_list(op.operands[0]))
     )
@@ -351,14 +354,14 @@ def _load(op: Operation) -> list[Value]:
     return values
 
 
-def _store(op: Operation) -> None:
+def _store(op: Instruction) -> None:
     if op.which("async", "bulk"):
         op.refuse()
     _fence(op)
     store_to(op, Place(op, op.operands[0], space_of(op)), list(map(op.read, as_list(op.operands[1]))))
 
 
-def _copy_asynchronously(op: Operation) -> None:
+def _copy_asynchronously(op: Instruction) -> None:
     """The copy is done at once, so there is nothing to commit or to wait for."""
     if op.which("commit_group", "wait_group", "wait_all"):
         return
@@ -386,7 +389,7 @@ def _copy_asynchronously(op: Operation) -> None:
 def _gather_padded(count: int, origin: Value, offsets: Value, mask: Value, lengths: Value) -> Value:
     """So many words for each lane, which are zeros after its length in bytes."""
     ir, spilled = origin.ir, origin.ir.spill(lengths)
-    words = Variable(ir, "i32", LANES * count)
+    words = StackSlot(ir, "i32", LANES * count)
     words.set(0)
     with _each_address(origin, offsets, mask) as (lane, pointer):
         own, length = words.item(lane * count), ir.indexed(spilled, lane)
@@ -398,7 +401,7 @@ def _gather_padded(count: int, origin: Value, offsets: Value, mask: Value, lengt
     return words.get()
 
 
-def _convert_address(op: Operation) -> Value:
+def _convert_address(op: Instruction) -> Value:
     """Only shared memory has addresses of its own."""
     if space_of(op) != "shared":
         return op.arg(1)
@@ -407,7 +410,7 @@ def _convert_address(op: Operation) -> Value:
     )
 
 
-def _is_in_space(op: Operation) -> Value:
+def _is_in_space(op: Instruction) -> Value:
     def is_within(start: str, size: str) -> Value:
         return (op.arg(1, "u64") - op.warp.specials[start]()).compare(
             "ult", op.warp.specials[size]().resize(64)
@@ -419,7 +422,7 @@ def _is_in_space(op: Operation) -> Value:
     )
 
 
-HANDLERS: dict[str, Callable[[Operation], Value | list[Value] | None]] = {
+HANDLERS: dict[str, Callable[[Instruction], Value | list[Value] | None]] = {
     "ld": _load,
     "ldu": _load,
     "st": _store,

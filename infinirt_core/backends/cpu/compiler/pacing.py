@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import TypeAlias
 
-from infinirt_core.backends.cpu.compiler.flow import Block, Flow, strong_components
+from infinirt_core.backends.cpu.compiler.flow import BasicBlock, Flow, strong_components
 from infinirt_core.backends.ptx.syntax import Address, Statement
 
 # So many instructions count as long work, as any loop does.
@@ -22,13 +22,16 @@ _Ages: TypeAlias = dict[int, int]
 
 
 def keep_warps_in_step(flow: Flow, mentions: Mapping[Statement, set[int]]) -> None:
-    """No yield lies in a loop that has no barrier, so a yield runs about as seldom as a barrier."""
+    """Add the yields that keep a block's warps in step.
+
+    No yield lies in a loop that has no barrier, so a yield runs about as seldom as a barrier.
+    """
     starts = [each for block in flow.blocks if block.barrier for each in block.successors]
     if not starts or not mentions:
         return
     accesses = _Accesses(flow, mentions)
     following = {block: [] if block.barrier else block.successors for block in flow.blocks}
-    entering: defaultdict[Block, _Ages] = defaultdict(dict)
+    entering: defaultdict[BasicBlock, _Ages] = defaultdict(dict)
     for component in strong_components(starts, following):
         ages: _Ages = {}
         for block in component:
@@ -66,7 +69,7 @@ def _address_of(statement: Statement) -> Address | None:
 def _find_origins(
     statements: list[Statement], mentions: Mapping[Statement, set[int]]
 ) -> defaultdict[str, set[int]]:
-    """For each register, the shared variables from whose addresses it is computed."""
+    """Map each register to the shared variables from whose addresses it is computed."""
     users: defaultdict[str, list[Statement]] = defaultdict(list)
     for statement in statements:
         for name in () if _address_of(statement) else statement.sources():
@@ -82,7 +85,7 @@ def _find_origins(
     return origins
 
 
-def _pace_block(flow: Flow, block: Block, ages: _Ages, accesses: _Accesses) -> _Ages:
+def _pace_block(flow: Flow, block: BasicBlock, ages: _Ages, accesses: _Accesses) -> _Ages:
     for statement in block.statements:
         if any(ages.get(each, 0) >= _LONG for each in accesses.writes[statement]):
             pause, block = flow.cut(block, block.statements.index(statement))
@@ -92,13 +95,13 @@ def _pace_block(flow: Flow, block: Block, ages: _Ages, accesses: _Accesses) -> _
     return ages
 
 
-def _pace_loop(flow: Flow, loop: list[Block], ages: _Ages, accesses: _Accesses) -> _Ages:
+def _pace_loop(flow: Flow, loop: list[BasicBlock], ages: _Ages, accesses: _Accesses) -> _Ages:
     statements = [each for block in loop for each in block.statements]
     if any(accesses.writes[each] & ages.keys() for each in statements):
-        ages, pauses = {}, dict[Block, Block]()
+        ages, pauses = {}, dict[BasicBlock, BasicBlock]()
         for block in set(flow.blocks).difference(loop):
             for entry in set(block.successors).intersection(loop).difference(pauses):
-                pauses[entry] = Block(
+                pauses[entry] = BasicBlock(
                     entry.rank, successors=[entry], yields=True, depth=max(entry.depth - 1, 0)
                 )
                 flow.blocks.insert(flow.blocks.index(entry), pauses[entry])
@@ -108,13 +111,13 @@ def _pace_loop(flow: Flow, loop: list[Block], ages: _Ages, accesses: _Accesses) 
     return inner | dict.fromkeys(ages, _LONG)
 
 
-def _can_loop_without_reading(loop: list[Block], variable: int, accesses: _Accesses) -> bool:
+def _can_loop_without_reading(loop: list[BasicBlock], variable: int, accesses: _Accesses) -> bool:
     rest = {block for block in loop if all(variable not in accesses.reads[each] for each in block.statements)}
     following = {block: [each for each in block.successors if each in rest] for block in rest}
     return any(map(_is_loop, strong_components(rest, following)))
 
 
-def _is_loop(component: list[Block]) -> bool:
+def _is_loop(component: list[BasicBlock]) -> bool:
     """Every loop has a latch besides its head."""
     return len(component) > 1
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from infinirt_core.backends.cpu.compiler.divergence import Candidates
 from infinirt_core.backends.cpu.compiler.flow import (
-    Block,
+    BasicBlock,
     Flow,
     Meeting,
     is_barrier,
@@ -16,8 +16,8 @@ from infinirt_core.backends.cpu.compiler.flow import (
     reachable,
 )
 from infinirt_core.backends.cpu.compiler.instructions import write_instruction
-from infinirt_core.backends.cpu.compiler.ir import Value, Variable, bits_of
-from infinirt_core.backends.cpu.compiler.warp import Operation, Warp
+from infinirt_core.backends.cpu.compiler.ir import StackSlot, Value, bits_of
+from infinirt_core.backends.cpu.compiler.warp import Instruction, Warp
 from infinirt_core.backends.ptx.syntax import Statement
 from infinirt_core.plugin.errors import UnsupportedError
 
@@ -32,8 +32,10 @@ _MOST_PARKINGS_IN_REGISTERS = 6
 
 
 class Surroundings(NamedTuple):
-    """`all_lanes` are those that the warp has. Unless it `is_polled`, every barrier awaits the whole block,
-    and opens with one round of its warps. After a round in which a warp yielded, `is_barrier_shut` holds.
+    """What a warp's code needs from the loop that runs the warps of a block in rounds.
+
+    `all_lanes` are the lanes that the warp has. Unless `is_polled`, every barrier awaits the whole block, and
+    opens after one round. `is_barrier_shut` holds after a round in which a warp yielded.
     """
 
     all_lanes: Value
@@ -56,15 +58,15 @@ class Paths:
         self._waiting, self._fallback = warp.divergence.waiting, fallback
         self._blocks = [each for each in flow.blocks[:-1] if not (fallback and each.is_parking)]
         self.beginning = self._ir.name()
-        self._arrivals = {block: Variable(self._ir, "i1", warp.lanes) for block in flow.blocks}
+        self._arrivals = {block: StackSlot(self._ir, "i1", warp.lanes) for block in flow.blocks}
         self._has_meetings = any(block.meeting for block in flow.blocks)
         # With meetings: the lanes that have not ended, and the members that each awaits at a `__syncwarp`.
-        self._alive = Variable(self._ir, "i1", warp.lanes)
-        self._awaited = Variable(self._ir, "i32", warp.lanes)
+        self._alive = StackSlot(self._ir, "i1", warp.lanes)
+        self._awaited = StackSlot(self._ir, "i32", warp.lanes)
         # For each jump to the shared tests: its label, the first block to test, and the other occupied ones.
-        self._shared_jumps: list[tuple[str, Block, set[Block]]] = []
-        self._places: dict[Variable, int] = {}
-        self._in_context: set[Variable] = set()
+        self._shared_jumps: list[tuple[str, BasicBlock, set[BasicBlock]]] = []
+        self._places: dict[StackSlot, int] = {}
+        self._in_context: set[StackSlot] = set()
         self.context_bytes = _SAVED
         self._changed = self._find_changed() if any(block.suspends for block in flow.blocks) else {}
         self._joins = self._find_joins() if warp.checker is not None else set()
@@ -104,15 +106,15 @@ class Paths:
         self._write_shared_tests()
         self._write_exit()
 
-    def _label(self, block: Block) -> str:
+    def _label(self, block: BasicBlock) -> str:
         return f"{self.beginning}_block{block.index}"
 
-    def _number(self, block: Block) -> int:
+    def _number(self, block: BasicBlock) -> int:
         return 1 + block.index + (len(self._flow.blocks) if self._fallback else 0)
 
     def _write_statement(self, statement: Statement) -> None:
         try:
-            write_instruction(Operation(self._warp, statement))
+            write_instruction(Instruction(self._warp, statement))
         except (UnsupportedError, KeyError, ValueError, IndexError) as error:
             where = self._around.locate(statement)
             raise UnsupportedError(
@@ -139,7 +141,7 @@ class Paths:
 
     # Jumps.
 
-    def _leave(self, block: Block, mask: Value) -> None:
+    def _leave(self, block: BasicBlock, mask: Value) -> None:
         if block.meeting is not None:
             self._meet(block, block.meeting, mask)
             return
@@ -158,13 +160,13 @@ class Paths:
                 self._ir.start(label)
                 self._go(block, {successor: mask})
 
-    def _go(self, block: Block, entering: dict[Block, Value]) -> None:
+    def _go(self, block: BasicBlock, entering: dict[BasicBlock, Value]) -> None:
         """Put lanes at their next blocks, and run the earliest block that has any."""
         for successor, lanes in entering.items():
             self._put(block, successor, lanes)
         self._run_first(self._warp.divergence.candidates(block, list(entering)))
 
-    def _put(self, block: Block, successor: Block, lanes: Value) -> None:
+    def _put(self, block: BasicBlock, successor: BasicBlock, lanes: Value) -> None:
         if successor is not self._flow.exit:
             arrivals = self._arrivals[successor]
             arrivals.set(arrivals.get() | lanes if successor in self._waiting[block] else lanes)
@@ -182,16 +184,16 @@ class Paths:
         else:
             self._run(*candidates[-1])
 
-    def _run_if_occupied(self, block: Block, others: set[Block]) -> None:
+    def _run_if_occupied(self, block: BasicBlock, others: set[BasicBlock]) -> None:
         self._ir.leave_if(~self._arrivals[block].get().any(), following := self._ir.name())
         self._run(block, others)
         self._ir.start(following)
 
-    def _run(self, block: Block, others: set[Block]) -> None:
+    def _run(self, block: BasicBlock, others: set[BasicBlock]) -> None:
         self._clear(self._waiting[block] - others)
         self._ir.jump(self._label(block))
 
-    def _clear(self, blocks: set[Block]) -> None:
+    def _clear(self, blocks: set[BasicBlock]) -> None:
         """A block's arrivals are stale wherever no lane can be waiting at it."""
         for block in _in_order(blocks - {self._flow.exit}):
             self._arrivals[block].set(0)
@@ -199,7 +201,7 @@ class Paths:
     def _write_shared_tests(self) -> None:
         """Write one test for each block, which runs it or goes on to the test of the next."""
         ir, exit = self._ir, self._flow.exit
-        occupied: defaultdict[Block, set[Block]] = defaultdict(set)
+        occupied: defaultdict[BasicBlock, set[BasicBlock]] = defaultdict(set)
         for _, first, others in self._shared_jumps:
             occupied[first] |= others
         following = {}
@@ -209,7 +211,7 @@ class Paths:
             )
             occupied[following[block]] |= occupied[block] - {following[block]}
 
-        def test(block: Block, others: set[Block]) -> None:
+        def test(block: BasicBlock, others: set[BasicBlock]) -> None:
             self._clear(occupied[block] - others)
             ir.jump(f"test_{self._label(block)}")
 
@@ -227,7 +229,7 @@ class Paths:
     # Waiting for other lanes.
 
     def _keep_parked_lanes_in_memory(self) -> None:
-        """Their state is live nearly everywhere, so in registers it would cost phis in every block."""
+        """Parked lanes' state is live nearly everywhere, so in registers it would cost phis in each block."""
         parkings = [each for each in self._blocks if each.is_parking]
         if len(parkings) <= _MOST_PARKINGS_IN_REGISTERS:
             return
@@ -237,7 +239,7 @@ class Paths:
         for variable in variables:
             variable.stays_in_memory = True
 
-    def _meet(self, block: Block, meeting: Meeting, mask: Value) -> None:
+    def _meet(self, block: BasicBlock, meeting: Meeting, mask: Value) -> None:
         """Let the lanes go on whose members have all come or ended, and park the rest."""
         ir, divergence, (met, parking) = self._ir, self._warp.divergence, block.successors
         members = self._warp.read(meeting.members, "i32")
@@ -260,7 +262,7 @@ class Paths:
         self._put(block, met, ready)
         self._run_first(divergence.after_meeting(block))
 
-    def _take_over(self, speculative: Paths, block: Block, mask: Value) -> None:
+    def _take_over(self, speculative: Paths, block: BasicBlock, mask: Value) -> None:
         """Go on from a block that the speculative copy has come to."""
         source, waiting = speculative._warp, speculative._waiting[block]
         for name in sorted(block.live_in | source.divergence.kept(block)):
@@ -293,7 +295,7 @@ class Paths:
 
         if members.lanes == 1:
             return if_complete(present, members)
-        complete, undecided = Variable(ir, "i1", warp.lanes), ir.spill(mask)
+        complete, undecided = StackSlot(ir, "i1", warp.lanes), ir.spill(mask)
         complete.set(0)
         ir.jump(head := ir.name())
         ir.start(head)
@@ -305,7 +307,7 @@ class Paths:
 
     # Waiting for other warps.
 
-    def _suspend(self, block: Block, mask: Value) -> Value:
+    def _suspend(self, block: BasicBlock, mask: Value) -> Value:
         """Save what the warp needs, run the others, and come back. Return the mask."""
         ir, warp, context, barrier = self._ir, self._warp, self._around.context, block.barrier
         waiting = _in_order(self._waiting[block] - {self._flow.exit})
@@ -366,14 +368,14 @@ class Paths:
             self._warp.fail(barrier, "its warps wait at barriers that can never open", self._around.all_lanes)
         ir.leave_if(outcome.compare("eq", 0), NEXT_WARP)
 
-    def _place_of(self, home: Variable) -> Value:
+    def _place_of(self, home: StackSlot) -> Value:
         if home not in self._places:
             size = max(bits_of(home.kind) * home.lanes // 8, 4)
             self._places[home] = -(-self.context_bytes // min(size, 64)) * min(size, 64)
             self.context_bytes = self._places[home] + size
         return self._around.context.at(self._places[home])
 
-    def _find_changed(self) -> dict[Block, set[str]]:
+    def _find_changed(self) -> dict[BasicBlock, set[str]]:
         """The registers that may have been written, by the end of each block, since the warp last resumed."""
         homes = self._warp.homes.keys()
         changed = {
@@ -394,19 +396,20 @@ class Paths:
                     pending.append(successor)
         return changed
 
-    def _find_joins(self) -> set[Block]:
+    def _find_joins(self) -> set[BasicBlock]:
         """The blocks that come after some barrier on every path, and lead to work but to no barrier.
 
         A thread that gets there without having passed that barrier has not merely left early.
         """
         blocks = self._flow.blocks
-        always_after = {block: set(blocks) for block in blocks[:-1]} | {self._flow.exit: set[Block]()}
-        count = -1
-        while count != (count := sum(map(len, always_after.values()))):
-            for block in blocks[-2::-1]:
-                always_after[block] = set.intersection(
-                    *(always_after[each] | {each} for each in block.successors)
-                )
+        always_after = {block: set(blocks) for block in blocks[:-1]} | {self._flow.exit: set[BasicBlock]()}
+        has_changed = True
+        while has_changed:
+            has_changed = False
+            for block in reversed(blocks[:-1]):
+                narrowed = set.intersection(*(always_after[each] | {each} for each in block.successors))
+                has_changed |= narrowed != always_after[block]
+                always_after[block] = narrowed
         joins = set()
         for join in set().union(*(always_after[each] for each in blocks if each.barrier is not None)):
             statements = [each for block in reachable([join]) for each in block.statements]
@@ -417,5 +420,5 @@ class Paths:
         return joins
 
 
-def _in_order(blocks: Iterable[Block]) -> list[Block]:
+def _in_order(blocks: Iterable[BasicBlock]) -> list[BasicBlock]:
     return sorted(blocks, key=lambda each: each.index)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from infinirt_core.backends.cpu.compiler.formats import from_float8, is_nan, narrow, widen
 from infinirt_core.backends.cpu.compiler.fragments import TYPE_BITS
-from infinirt_core.backends.cpu.compiler.ir import Value, Variable
+from infinirt_core.backends.cpu.compiler.ir import StackSlot, Value
 from infinirt_core.backends.cpu.compiler.warp import with_gpu_nan
 
 # The bits of the exponent, and of the fraction.
@@ -22,8 +22,11 @@ _ZERO, _NOT_FINITE = -2000, 4000
 _QUIET, _DEFAULT_NAN = 1 << 51, 0xFFF8 << 48
 
 
-class Product(NamedTuple):
-    """a has `m` rows of `depth` words, and b `depth` rows of `n` words. A word's parts lie along k."""
+class MatrixProduct(NamedTuple):
+    """The sizes of a product a x b.
+
+    a has `m` rows of `depth` words, and b `depth` rows of `n` words. A word's parts lie along k.
+    """
 
     m: int
     n: int
@@ -41,7 +44,7 @@ class Product(NamedTuple):
         return rows.get()
 
     def factors(self, a: Value, b: Value) -> Callable[[Value], list[tuple[Value, Value]]]:
-        """For a row of a, each of its elements with the row of b that it multiplies."""
+        """Return a function that pairs each element in a row of a with the row of b that it multiplies."""
         ir, left, right = a.ir, a.ir.spill(a), a.ir.spill(b)
         return lambda row: [
             (
@@ -56,7 +59,7 @@ class Product(NamedTuple):
         return self.by_rows(c, lambda row, start: reduce(add, factors(row), start))
 
 
-def of_integers(product: Product, a: Value, b: Value, c: Value, saturates: bool) -> Value:
+def of_integers(product: MatrixProduct, a: Value, b: Value, c: Value, saturates: bool) -> Value:
     bits = TYPE_BITS[product.a_type]
 
     def part(word: Value, start: int, ptx_type: str) -> Value:
@@ -71,13 +74,13 @@ def of_integers(product: Product, a: Value, b: Value, c: Value, saturates: bool)
     return sums.apply("sadd.sat", c) if saturates else sums + c
 
 
-def of_bits(product: Product, a: Value, b: Value, c: Value, operation: str) -> Value:
+def of_bits(product: MatrixProduct, a: Value, b: Value, c: Value, operation: str) -> Value:
     return product.fold(
         a, b, c, lambda total, pair: total + pair[0].binary(operation, pair[1]).apply("ctpop")
     )
 
 
-def of_doubles(product: Product, a: Value, b: Value, c: Value, fma: Callable[..., Value]) -> Value:
+def of_doubles(product: MatrixProduct, a: Value, b: Value, c: Value, fma: Callable[..., Value]) -> Value:
     """A chain of fused operations, each of which passes on the NaN of b, else of c, else of a."""
 
     def add(total: Value, pair: tuple[Value, Value]) -> Value:
@@ -91,7 +94,7 @@ def of_doubles(product: Product, a: Value, b: Value, c: Value, fma: Callable[...
     return product.fold(a, b, c, add)
 
 
-def of_float8(product: Product, a: Value, b: Value, c: Value) -> Value:
+def of_float8(product: MatrixProduct, a: Value, b: Value, c: Value) -> Value:
     """An H100 makes two products of float16, from each word's halves, and adds c last."""
 
     def as_halves(words: Value, half: int, ptx_type: str) -> Value:
@@ -105,7 +108,7 @@ def of_float8(product: Product, a: Value, b: Value, c: Value) -> Value:
     return narrow(result, "f16") if product.c_type == "f16" else with_gpu_nan(result.as_int())
 
 
-def of_floats(product: Product, a: Value, b: Value, c: Value) -> Value:
+def of_floats(product: MatrixProduct, a: Value, b: Value, c: Value) -> Value:
     """Exact products and c are aligned to their greatest exponent, truncated, added, and rounded once."""
     ir, ptx_type, element = a.ir, product.a_type, f"i{TYPE_BITS[product.a_type]}"
     a, b, packed = _elements(a, ptx_type), _elements(b, ptx_type), 32 // TYPE_BITS[ptx_type]
@@ -123,7 +126,7 @@ def of_floats(product: Product, a: Value, b: Value, c: Value) -> Value:
         is_ordinary = (greatest + _ORDINARY).compare("ule", 2 * _ORDINARY) | greatest.compare(
             "slt", _ZERO // 2
         )
-        addend, result = as_float(start, product.c_type), Variable(ir, start.kind, product.n)
+        addend, result = as_float(start, product.c_type), StackSlot(ir, start.kind, product.n)
         ir.either(
             is_ordinary.all(),
             lambda: result.set(_sum_in_floats(values(row), addend, greatest, product.c_type)),
@@ -134,7 +137,7 @@ def of_floats(product: Product, a: Value, b: Value, c: Value) -> Value:
     return product.by_rows(c, compute)
 
 
-def of_floats_rounding_each(product: Product, a: Value, b: Value, c: Value) -> Value:
+def of_floats_rounding_each(product: MatrixProduct, a: Value, b: Value, c: Value) -> Value:
     """A chain of float32's fused operations. It is several times as fast, and has other last bits."""
     values = _float_factors(product, _elements(a, product.a_type), _elements(b, product.a_type))
 
@@ -151,8 +154,10 @@ def _elements(words: Value, ptx_type: str) -> Value:
     return words & -1 << 13 if ptx_type == "tf32" else words.regroup("i16")
 
 
-def _float_factors(product: Product, a: Value, b: Value) -> Callable[[Value], list[tuple[Value, Value]]]:
-    """As `Product.factors`, for each element and not each word."""
+def _float_factors(
+    product: MatrixProduct, a: Value, b: Value
+) -> Callable[[Value], list[tuple[Value, Value]]]:
+    """Pair the factors as `MatrixProduct.factors` does, by element and not by word."""
     packed = 32 // a.bits
     if packed == 2:
         words = b.regroup("i32")

@@ -34,9 +34,11 @@ class Wrap(NamedTuple):
     factor: int
 
 
-class Shape(NamedTuple):
-    """If it `is_exact`, lane i holds lane 0's value plus `offsets[i]`, and the lowest `known` bits of lane 0
-    are `low`. Else that is only likely, and only within each `group` of lanes.
+class LaneShape(NamedTuple):
+    """How a value differs between the lanes of a warp.
+
+    If the shape `is_exact`, lane i holds lane 0's value plus `offsets[i]`, and the lowest `known` bits of
+    lane 0 are `low`. Otherwise that is only likely, and only within each `group` of lanes.
     """
 
     offsets: tuple[int, ...] = ZEROS
@@ -75,33 +77,36 @@ class Shape(NamedTuple):
         return [self.low + offset for offset in self.offsets] if self.is_exact and self.known == 64 else None
 
 
-UNIFORM = Shape()
-SCATTERED = Shape(is_exact=False, group=1)
+UNIFORM = LaneShape()
+SCATTERED = LaneShape(is_exact=False, group=1)
 
 
 def signed(number: int, bits: int) -> int:
     return (number + (1 << bits - 1)) % (1 << bits) - (1 << bits - 1)
 
 
-def constant(number: int) -> Shape:
-    return Shape(known=64, low=number % (1 << 64))
+def constant(number: int) -> LaneShape:
+    return LaneShape(known=64, low=number % (1 << 64))
 
 
-def from_values(values: Sequence[int], known: int, bits: int) -> Shape:
-    """`values` are right in their lowest `known` bits, and in their differences. 64 means all bits."""
+def from_values(values: Sequence[int], known: int, bits: int) -> LaneShape:
+    """The shape of lanes whose `values` are right in their differences and their lowest `known` bits.
+
+    A `known` of 64 means all bits.
+    """
     known = 64 if known >= bits else known
     offsets = tuple(signed(each - values[0], bits) for each in values) if any(values) else ZEROS
-    return Shape(offsets, True, known, values[0] % (1 << min(known, bits)))
+    return LaneShape(offsets, True, known, values[0] % (1 << min(known, bits)))
 
 
-def likely(offsets: Sequence[int], group: int) -> Shape:
-    return Shape(
+def likely(offsets: Sequence[int], group: int) -> LaneShape:
+    return LaneShape(
         tuple(offsets[lane] - offsets[lane - lane % group] for lane in range(LANES)), False, group=group
     )
 
 
 @_remembered
-def join(first: Shape | None, second: Shape) -> Shape:
+def join(first: LaneShape | None, second: LaneShape) -> LaneShape:
     """What holds of a register that may have either."""
     if first is None or first == second:
         return second
@@ -119,7 +124,7 @@ def join(first: Shape | None, second: Shape) -> Shape:
 
 
 @_remembered
-def add(first: Shape, second: Shape, bits: int) -> Shape:
+def add(first: LaneShape, second: LaneShape, bits: int) -> LaneShape:
     values = [first.low + second.low + a + b for a, b in zip(first.offsets, second.offsets, strict=True)]
     shape, wraps = from_values(values, min(first.known, second.known), bits), first.wraps + second.wraps
     if first.is_exact and second.is_exact and len(wraps) <= _MOST_WRAPS:
@@ -128,7 +133,7 @@ def add(first: Shape, second: Shape, bits: int) -> Shape:
 
 
 @_remembered
-def scale(shape: Shape, factor: int, bits: int) -> Shape:
+def scale(shape: LaneShape, factor: int, bits: int) -> LaneShape:
     zeros = (factor & -factor).bit_length() - 1 if factor else 64
     scaled = from_values(
         [(shape.low + offset) * factor for offset in shape.offsets], shape.known + zeros, bits
@@ -138,7 +143,7 @@ def scale(shape: Shape, factor: int, bits: int) -> Shape:
     return scaled._replace(wraps=tuple(each._replace(factor=each.factor * factor) for each in shape.wraps))
 
 
-def multiply(first: Shape, second: Shape, bits: int) -> Shape:
+def multiply(first: LaneShape, second: LaneShape, bits: int) -> LaneShape:
     for shape, factor in ((first, second.constant), (second, first.constant)):
         if factor is not None:
             return scale(shape, factor, bits)
@@ -151,13 +156,13 @@ def multiply(first: Shape, second: Shape, bits: int) -> Shape:
 
 
 @_remembered
-def narrow(shape: Shape, bits: int) -> Shape:
+def narrow(shape: LaneShape, bits: int) -> LaneShape:
     narrowed = from_values([shape.low + offset for offset in shape.offsets], shape.known, bits)
     return narrowed if shape.is_exact else likely(narrowed.offsets, shape.group)
 
 
 @_remembered
-def widen(shape: Shape, bits: int, is_signed: bool, to_bits: int) -> Shape:
+def widen(shape: LaneShape, bits: int, is_signed: bool, to_bits: int) -> LaneShape:
     if (values := shape.values()) is not None:
         return from_values(
             [signed(each, bits) if is_signed else each % (1 << bits) for each in values], 64, to_bits
@@ -170,8 +175,11 @@ def widen(shape: Shape, bits: int, is_signed: bool, to_bits: int) -> Shape:
 
 
 @_remembered
-def bitwise(name: str, first: Shape, second: Shape, bits: int) -> Shape:
-    """Where no lane's offset carries beyond the known bits, the higher bits are the same in all lanes."""
+def bitwise(name: str, first: LaneShape, second: LaneShape, bits: int) -> LaneShape:
+    """The shape of a bitwise operation's result.
+
+    Where no lane's offset carries beyond the known bits, the higher bits are the same in all lanes.
+    """
     function: Callable[[int, int], int] = getattr(operator, f"__{name}__")
     known = min(first.known, second.known)
     lows = _low_parts(first, known), _low_parts(second, known)
@@ -184,14 +192,14 @@ def bitwise(name: str, first: Shape, second: Shape, bits: int) -> Shape:
         return likely(add(first, second, bits).offsets, min(first.group, second.group))
     if second.constant is not None:
         return likely(
-            narrow(Shape(tuple(function(each, second.low) for each in first.offsets)), bits).offsets,
+            narrow(LaneShape(tuple(function(each, second.low) for each in first.offsets)), bits).offsets,
             first.group,
         )
     return unknown([first, second])
 
 
 @_remembered
-def shift_right(shape: Shape, count: int, is_signed: bool, bits: int) -> Shape:
+def shift_right(shape: LaneShape, count: int, is_signed: bool, bits: int) -> LaneShape:
     if (values := shape.values()) is not None:
         return from_values(
             [(signed(each, bits) if is_signed else each % (1 << bits)) >> count for each in values], 64, bits
@@ -202,14 +210,14 @@ def shift_right(shape: Shape, count: int, is_signed: bool, bits: int) -> Shape:
     return likely([each >> count for each in shape.offsets], shape.group)
 
 
-def unknown(operands: Sequence[Shape]) -> Shape:
+def unknown(operands: Sequence[LaneShape]) -> LaneShape:
     """The shape of any function of the operands."""
     if all(each.is_uniform for each in operands):
         return UNIFORM
-    return Shape(is_exact=False, group=min(each.steady_lanes for each in operands))
+    return LaneShape(is_exact=False, group=min(each.steady_lanes for each in operands))
 
 
-def _low_parts(shape: Shape, known: int) -> list[int] | None:
+def _low_parts(shape: LaneShape, known: int) -> list[int] | None:
     """Each lane's lowest bits, unless some lane differs above them."""
     if (values := shape.values()) is not None and known == 64:
         return [each % (1 << 64) for each in values]

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from infinirt_core.backends.cpu.compiler import shapes
 from infinirt_core.backends.cpu.compiler.flatten import FRAME, RESERVED_SHARED
 from infinirt_core.backends.cpu.compiler.ir import LANES, Ir, Value
-from infinirt_core.backends.cpu.compiler.layouts import Layout
-from infinirt_core.backends.cpu.compiler.shapes import Shape
+from infinirt_core.backends.cpu.compiler.layouts import ThreadLayout
+from infinirt_core.backends.cpu.compiler.shapes import LaneShape
 
 _LANE_VALUES: dict[str, Callable[[int], int]] = {
     "%laneid": lambda lane: lane,
@@ -40,7 +40,7 @@ def needs_lanes(name: str) -> bool:
     return name in _LANE_VALUES or name == "%warpid"
 
 
-def special_shapes(layout: Layout, frame_bytes: int) -> dict[str, Shape]:
+def special_shapes(layout: ThreadLayout, frame_bytes: int) -> dict[str, LaneShape]:
     lanes, zero = range(LANES), shapes.constant(0)
     found = {
         name: shapes.from_values(list(map(value, lanes)), 64, 32) for name, value in _LANE_VALUES.items()
@@ -49,7 +49,7 @@ def special_shapes(layout: Layout, frame_bytes: int) -> dict[str, Shape]:
     found[FRAME] = shapes.from_values([lane * frame_bytes for lane in lanes], 4, 64)
     found["%tid.x"] = shapes.from_values(lanes, 5, 32)
     if layout.name == "rows":
-        found["%ntid.x"] = Shape(known=5)
+        found["%ntid.x"] = LaneShape(known=5)
     elif layout.name == "line":
         found |= {"%tid.y": zero, "%tid.z": zero}
     elif layout.name == "tile":

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from infinirt_core.backends.cpu.compiler.divergence import Divergence
-from infinirt_core.backends.cpu.compiler.flow import Block, Flow, is_convergent
+from infinirt_core.backends.cpu.compiler.divergence import LaneDivergence
+from infinirt_core.backends.cpu.compiler.flow import BasicBlock, Flow, is_convergent
 from infinirt_core.backends.cpu.compiler.ir import LANES
 from infinirt_core.backends.cpu.compiler.specials import needs_lanes
 from infinirt_core.backends.ptx.syntax import Address, Statement
@@ -31,7 +31,7 @@ def _involves_the_warp(statement: Statement) -> bool:
     )
 
 
-def is_sooner_by_thread(flow: Flow, divergence: Divergence) -> bool:
+def is_sooner_by_thread(flow: Flow, divergence: LaneDivergence) -> bool:
     """Whether gathers cost more than vectors save."""
     by_warp = by_thread = 0.0
     for block in flow.blocks:
@@ -43,7 +43,7 @@ def is_sooner_by_thread(flow: Flow, divergence: Divergence) -> bool:
     return by_thread < by_warp
 
 
-def _cost(statement: Statement, divergence: Divergence) -> float:
+def _cost(statement: Statement, divergence: LaneDivergence) -> float:
     address = next((each for each in statement.operands if isinstance(each, Address)), None)
     if address is None:
         return _SCALAR if all(divergence.shape(name).is_exact for name in statement.results()) else _VECTOR
@@ -55,7 +55,7 @@ def _cost(statement: Statement, divergence: Divergence) -> float:
     return _ROW * LANES / shape.group
 
 
-def _carried_latency(block: Block) -> float:
+def _carried_latency(block: BasicBlock) -> float:
     """The longest chain of float operations from a register's old value to its new, such as a running sum."""
     longest = 0.0
     for carried in (

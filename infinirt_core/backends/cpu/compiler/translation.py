@@ -7,7 +7,7 @@ from functools import partial
 
 from infinirt_core.backends.cpu.compiler.instructions import refusals
 from infinirt_core.backends.cpu.compiler.kernel import Subject, Translation
-from infinirt_core.backends.cpu.compiler.layouts import Layout
+from infinirt_core.backends.cpu.compiler.layouts import ThreadLayout
 from infinirt_core.backends.ptx.facts import analyse
 from infinirt_core.backends.ptx.syntax import Statement
 from infinirt_core.backends.ptx.unit import Unit
@@ -26,7 +26,7 @@ def find_refusal(unit: Unit, symbol: str, toolchain: tuple[str, ...]) -> str:
 
 
 def translate(
-    unit: Unit, symbol: str, layout: Layout, features: frozenset[str], toolchain: tuple[str, ...] = ()
+    unit: Unit, symbol: str, layout: ThreadLayout, features: frozenset[str], toolchain: tuple[str, ...] = ()
 ) -> Translation:
     module, kernel = unit.parsed, unit.parsed.kernels[symbol]
     is_traced = (

@@ -10,11 +10,11 @@ from copy import copy
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
-from infinirt_core.backends.cpu.compiler.budget import FOLDING, Budget, choose_calls, choose_in_memory
-from infinirt_core.backends.cpu.compiler.divergence import Divergence, register_bits
-from infinirt_core.backends.cpu.compiler.flow import Block, Flow
-from infinirt_core.backends.cpu.compiler.ir import LANES, Ir, Value, Variable, bits_of
-from infinirt_core.backends.cpu.compiler.shapes import Shape, Wrap
+from infinirt_core.backends.cpu.compiler.budget import FOLDING, CodeBudget, choose_calls, choose_in_memory
+from infinirt_core.backends.cpu.compiler.divergence import LaneDivergence, register_bits
+from infinirt_core.backends.cpu.compiler.flow import BasicBlock, Flow
+from infinirt_core.backends.cpu.compiler.ir import LANES, Ir, StackSlot, Value, bits_of
+from infinirt_core.backends.cpu.compiler.shapes import LaneShape, Wrap
 from infinirt_core.backends.ptx.syntax import Statement, integer, is_literal
 from infinirt_core.plugin.errors import UnsupportedError
 
@@ -47,7 +47,10 @@ class Held:
 
 
 class Warp:
-    """`mask` has the lanes that run the present block, and `specials` give the special registers."""
+    """The registers of a warp whose code is being emitted.
+
+    `mask` has the lanes that run the present block, and `specials` give the special registers.
+    """
 
     mask: Value
     # The start of shared memory, and the state of checking mode if that is on.
@@ -62,7 +65,13 @@ class Warp:
     check: Callable[..., None]
 
     def __init__(
-        self, ir: Ir, flow: Flow, divergence: Divergence, types: dict[str, str], lanes: int, budget: Budget
+        self,
+        ir: Ir,
+        flow: Flow,
+        divergence: LaneDivergence,
+        types: dict[str, str],
+        lanes: int,
+        budget: CodeBudget,
     ) -> None:
         self.ir, self._flow, self.types, self.lanes = ir, flow, types, lanes
         self.specials: dict[str, Callable[[], Value]] = {}
@@ -78,13 +87,13 @@ class Warp:
         self._is_in_a_loop = False
         self._origins: dict[str, Value] = {}
 
-    def under(self, divergence: Divergence, budget: Budget) -> Warp:
-        """The same warp, with registers of its own in the shapes of another analysis."""
+    def under(self, divergence: LaneDivergence, budget: CodeBudget) -> Warp:
+        """Return a copy of the warp, with registers of its own in the shapes of another analysis."""
         other = copy(self)
         other._place_registers(divergence, budget)
         return other
 
-    def _place_registers(self, divergence: Divergence, budget: Budget) -> None:
+    def _place_registers(self, divergence: LaneDivergence, budget: CodeBudget) -> None:
         flow, self.divergence = self._flow, divergence
         calls = choose_calls(flow, divergence, budget) if self.lanes > 1 else []
         self._calls_by_start = {run[0]: run for run in calls}
@@ -94,7 +103,7 @@ class Warp:
         }
         self._places = self.homes | self._place_temporaries(flow)
 
-    def enter(self, block: Block, mask: Value) -> None:
+    def enter(self, block: BasicBlock, mask: Value) -> None:
         self.mask, self._held, self._kept = mask, {}, self.divergence.kept(block)
         self._is_in_a_loop = block.depth > 0
 
@@ -133,19 +142,19 @@ class Warp:
         if self.lanes > 1 or not self._is_in_a_loop:
             return Value(self.ir, "null", "ptr")
         if base not in self._origins:
-            place = Variable(self.ir, "ptr").pointer
+            place = StackSlot(self.ir, "ptr").pointer
             origin = self._origins[base] = Value(self.ir, self.ir.name("%"), "ptr")
             self.ir.allocas += f"store ptr null, {place}", f"{origin.text} = load volatile ptr, {place}"
         return self._origins[base]
 
-    def _home(self, name: str) -> list[Variable]:
+    def _home(self, name: str) -> list[StackSlot]:
         shape = self.divergence.shape(name)
-        own = Variable(
+        own = StackSlot(
             self.ir, kind_of(self.types[name]), 1 if shape.is_exact else LANES, name in self._in_memory
         )
-        return [own, *(Variable(self.ir, "i32", 1, own.stays_in_memory) for _ in shape.wraps)]
+        return [own, *(StackSlot(self.ir, "i32", 1, own.stays_in_memory) for _ in shape.wraps)]
 
-    def _place_temporaries(self, flow: Flow) -> dict[str, list[Variable]]:
+    def _place_temporaries(self, flow: Flow) -> dict[str, list[StackSlot]]:
         """Registers in memory that live within a block take turns at a few places, to stay in the cache."""
         temporaries = self._in_memory - self.homes.keys()
         mentions = [
@@ -157,10 +166,10 @@ class Warp:
             )
         ]
         ends = {name: turn for turn, names in enumerate(mentions) for name in names}
-        places: dict[str, list[Variable]] = {}
-        unused: defaultdict[object, list[list[Variable]]] = defaultdict(list)
+        places: dict[str, list[StackSlot]] = {}
+        unused: defaultdict[object, list[list[StackSlot]]] = defaultdict(list)
 
-        def spares(name: str) -> list[list[Variable]]:
+        def spares(name: str) -> list[list[StackSlot]]:
             shape = self.divergence.shape(name)
             return unused[kind_of(self.types[name]), shape.is_exact, len(shape.wraps)]
 
@@ -183,11 +192,11 @@ class Warp:
             raw -= dropped
         # A register that is only ever given literals holds integers, for all that is known.
         tainted = {name for name in raw if any(map(is_arithmetic, self.definitions[name]))}
-        while gained := {
-            name
-            for name in raw - tainted
-            if any(tainted.intersection(each.sources()) for each in self.definitions[name])
-        }:
+
+        def reads_tainted(name: str) -> bool:
+            return any(tainted.intersection(each.sources()) for each in self.definitions[name])
+
+        while gained := set(filter(reads_tainted, raw - tainted)):
             tainted |= gained
         return tainted
 
@@ -217,7 +226,7 @@ class Warp:
             return value
         return value.as_int().resize(bits_of(kind)).as_kind(kind)
 
-    def spread(self, held: Held, shape: Shape) -> Value:
+    def spread(self, held: Held, shape: LaneShape) -> Value:
         whole = held.value.as_int()
         value = whole + self.ir.vector(whole.kind, shape.offsets)
         for wrap, scalar in zip(shape.wraps, held.wraps, strict=True):
@@ -268,7 +277,7 @@ class Warp:
         return self.ir.bits(kind, int(integer(text) != 0) if kind == "i1" else integer(text))
 
 
-class Operation:
+class Instruction:
     """One instruction. Its result `is_vector` unless it is worked out for lane 0 alone."""
 
     def __init__(self, warp: Warp, statement: Statement) -> None:
@@ -337,7 +346,7 @@ def with_gpu_nan(value: Value) -> Value:
 
 
 def has_not_wrapped(wrap: Wrap, scalar: Value) -> Value:
-    lowest = -(1 << 31) * wrap.is_signed - min(wrap.offsets)
+    lowest = (-(1 << 31) if wrap.is_signed else 0) - min(wrap.offsets)
     return (scalar - lowest).compare("ult", (1 << 32) - max(wrap.offsets) + min(wrap.offsets))
 
 

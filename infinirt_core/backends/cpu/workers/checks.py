@@ -336,7 +336,7 @@ def _barrier(
 def _join(
     checker: cython.pointer[Checker], site: cython.p_const_char, warp: cython.size_t, lanes: cython.uint
 ) -> cython.int:
-    """These lanes go on with work that follows all the barriers, so they must have passed each."""
+    """Check that lanes which go on to the work after the last barrier have passed every barrier."""
     thread: cython.size_t
     for thread in range(32 * warp, 32 * warp + 32):
         if lanes >> (thread & 31) & 1:

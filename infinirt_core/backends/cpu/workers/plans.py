@@ -46,7 +46,7 @@ CLAIMING_NS = cython.declare(cython.size_t, 150)
 
 
 def new_plan(crew: cython.size_t, steps: Sequence[Step], offsets: dict[Step, int]) -> int:
-    """`offsets` gets the place of each step's slots."""
+    """Lay steps out for the workers, and put the place of each step's slots in `offsets`."""
     sections = _sections(steps)
     plan: cython.pointer[Plan] = cython.cast(cython.pointer[Plan], zeroed(1, cython.sizeof(Plan)))
     try:

@@ -90,7 +90,7 @@ def fault_of(status: cython.size_t) -> tuple[int, str] | None:
 @cython.nogil
 @cython.exceptval(check=False)
 def _scratch(size: cython.size_t) -> cython.p_void:
-    """This thread's own memory, until its next call. Workers never end, so it is never given back."""
+    """Return memory that is this thread's until its next call. Workers never end, so it is never freed."""
     own: cython.pointer[Scratch] = cython.cast(cython.pointer[Scratch], pthread_getspecific(_scratch_key))
     if own == cython.NULL:
         own = cython.cast(cython.pointer[Scratch], calloc(1, cython.sizeof(Scratch)))

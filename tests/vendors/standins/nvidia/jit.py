@@ -15,8 +15,8 @@ import llvmlite.binding as llvm
 
 from infinirt_core.backends.cpu.compiler.flatten import Flattened
 from infinirt_core.backends.cpu.compiler.instructions import refusals
-from infinirt_core.backends.cpu.compiler.layouts import Layout
-from infinirt_core.backends.cpu.module import PtxModule
+from infinirt_core.backends.cpu.compiler.layouts import ThreadLayout
+from infinirt_core.backends.cpu.module import CpuModule
 from infinirt_core.backends.ptx.program import Program
 from infinirt_core.backends.ptx.unit import read_ptx
 from infinirt_core.plugin.errors import CompileError
@@ -59,7 +59,7 @@ class Refusal(Exception):
     """Its arguments are a status and the text for the log."""
 
 
-class Module(PtxModule):
+class Module(CpuModule):
     def __init__(self, unit):
         self.unit = unit
         super().__init__(Program(unit))
@@ -69,7 +69,7 @@ class Module(PtxModule):
 
     def body(self, symbol, is_cooperative):
         self.kernel(symbol)
-        layout = Layout("any", has_few_threads=True, is_cooperative=is_cooperative)
+        layout = ThreadLayout("any", has_few_threads=True, is_cooperative=is_cooperative)
         return c_void_p.from_address(self.specialize(self.unit, symbol, layout)).value
 
 
