@@ -22,13 +22,16 @@ def test_our_work_ends_before_torch_npu_resets_the_device(env):
     assert run_script(script, env=env, path=[HERE / "python"]) == "done"
 
 
-def test_torch_npu(env):
+@pytest.mark.parametrize("imported", ["torch_npu", "transfer_to_npu"])
+def test_torch_npu(imported, env):
     checks = ROOT / "tests/vendors/torch_npu_checks.py"
     done = run_python(
         "-m",
         "pytest",
         "-p",
         "no:cacheprovider",
+        "-p",
+        imported,
         "-W",
         "error::pytest.PytestUnraisableExceptionWarning",
         checks,

@@ -1,6 +1,7 @@
 """PyTorch on the stand-ins of torch_npu and AscendCL. `test_pytorch.py` runs these in a process of their own."""
 
 import gc
+import sys
 import time
 
 import pytest
@@ -13,6 +14,8 @@ from infinirt_core.conformance.fixtures import AXPY_PARAMS
 from tests.pytorch.support import counts, for_any_place, reasons
 
 NPU = "npu:0"
+# A program that imports transfer_to_npu goes on naming CUDA.
+NAME = "cuda" if "transfer_to_npu" in sys.modules else "npu"
 ONES = [1.0] * 4
 # The stand-in has no generator, cannot deep-copy a tensor, and lacks the kernels that transformers imports.
 globals().update(for_any_place(without=("manual_seed", "deepcopy", "transformers")))
@@ -233,3 +236,24 @@ def test_its_work_is_refused_in_a_capture_of_ours(device):
     x = on_npu(4)
     with pytest.raises(rt.CaptureError, match=r"only by rt\.graphed"), device.stream().capture():
         x * 2
+
+
+def test_a_function_that_names_its_device_is_replayed():
+    def plain(x):
+        assert getattr(x, f"is_{NAME}")
+        return x.to(NAME) + torch.ones(8, device=NAME) + x.new_zeros(8) + torch.tensor(2.0, device=NAME)
+
+    graphed = rt.graphed(plain)
+    agree(graphed, plain)
+    assert counts(graphed) == (1, 3, 1), reasons(graphed)
+
+
+@pytest.mark.parametrize("layout", [2, 29])
+def test_a_weight_that_gets_new_memory_is_followed(layout, monkeypatch):
+    model = network()
+    graphed, old = rt.graphed(model), model[0].weight.data
+    monkeypatch.setitem(torch_npu.formats, old.data_ptr(), layout)
+    agree(graphed, model)
+    assert counts(graphed) == (1, 3, 1), reasons(graphed)
+    model[0].weight.data = on_npu(16, 8)
+    agree(graphed, model)

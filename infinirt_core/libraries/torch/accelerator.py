@@ -60,7 +60,7 @@ class Cuda:
         return float(torch.cuda.get_per_process_memory_fraction(index))
 
     def settings(self) -> tuple[Any, ...]:
-        """Those that choose its kernels, beside the ones that PyTorch has for NVIDIA."""
+        """The settings that choose this accelerator's kernels, beside PyTorch's common ones."""
         return tuple([get() for get in compat.ROCM_SETTINGS]) if torch.version.hip else ()
 
     def layout_obstacle(self, tensor: Any) -> str:
@@ -72,8 +72,12 @@ class Cuda:
         return ""
 
 
-class Npu(Cuda):
-    """`torch_npu`. A host thread queues its operations, and asking for a stream's handle waits for it."""
+class TorchNpu(Cuda):
+    """`torch_npu`. A host thread queues its operations, and asking for a stream's handle waits for it.
+
+    Its `transfer_to_npu` makes `is_cuda` true of its tensors and fills `torch.cuda` with its own functions,
+    so only a device's `type` tells the two apart.
+    """
 
     type = "npu"
     dlpack_type = _DLPACK_EXTENSION
@@ -130,7 +134,7 @@ class Npu(Cuda):
         )
 
 
-_CUDA, _NPU = Cuda(), Npu()
+_CUDA, _NPU = Cuda(), TorchNpu()
 
 
 def accelerator() -> Cuda:
