@@ -1,11 +1,12 @@
 """Which library a plugin takes."""
 
 import os
+from dataclasses import replace
 
 import pytest
 
 from tests.support import run_script
-from tests.vendors.standins import HERE, INSTALLS, build, compile_front
+from tests.vendors.standins import COMPILERS, HERE, INSTALLS, build, compile_front
 from tests.vendors.support import statuses
 
 CUDA_IMITATORS = ["iluvatar", "thead"]
@@ -85,3 +86,13 @@ def test_a_plugin_without_its_library_loads_only_what_the_search_needs():
     assert all(getattr(cudalike, name) for name in cudalike.__all__) and not hasattr(cudalike, "absent")
     """
     run_script(script)
+
+
+def test_amds_own_wheel_serves_before_an_installed_rocm(tmp_path):
+    """The wheel has no links, only each library under its soname."""
+    hiprtc = "lib/libhiprtc.so.7", COMPILERS["amd"][1]
+    wheel = replace(INSTALLS["amd"], library="lib/libamdhip64.so.7", compiler=hiprtc)
+    build(wheel, tmp_path / "site/_rocm_sdk_core")
+    script = 'print(rt.device("amd").capabilities["compile"].reason)'
+    reason = run_script(script, env=build(INSTALLS["amd"], tmp_path / "rocm"), path=[tmp_path / "site"])
+    assert reason.endswith("site/_rocm_sdk_core/lib/libhiprtc.so.7")

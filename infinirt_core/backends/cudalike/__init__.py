@@ -55,10 +55,10 @@ class CudaLike:
                 reasons.append(str(error))
             else:
                 if runtime.nodes is not None and api.has_graph_nodes():
-                    from infinirt_core.backends.cudalike.graph_hooks import GraphHooks
+                    from infinirt_core.backends.cudalike.graph_hooks import RuntimeGraphHooks
 
-                    return GraphHooks(self.backend, api, runtime.nodes)
-                from infinirt_core.backends.cudalike.hooks import Hooks
+                    return RuntimeGraphHooks(self.backend, api, runtime.nodes)
+                from infinirt_core.backends.cudalike.hooks import RuntimeHooks
 
-                return Hooks(self.backend, api)
+                return RuntimeHooks(self.backend, api)
         raise errors.LibraryNotFoundError("; ".join(dict.fromkeys(reasons)))

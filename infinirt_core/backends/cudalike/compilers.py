@@ -14,7 +14,10 @@ if TYPE_CHECKING:
 
 
 class Card(NamedTuple):
-    """`properties` are the library's, as raw bytes. `capability` is (0, 0) if no driver tells it."""
+    """The device to compile for.
+
+    `properties` is the library's record of it, as raw bytes. `capability` is (0, 0) if no driver tells it.
+    """
 
     name: str
     properties: bytes
@@ -49,7 +52,8 @@ def find_compiler(described: Rtc | None, runtime: Library, card: Card) -> CudaCo
     """Load a card's compiler, or raise `UnsupportedError` with the reason."""
     if described is None:
         raise UnsupportedError("no run-time compiler is known for it")
-    from infinirt_core.backends.rtc.portable import CudaCompiler, HipCompiler
+    from infinirt_core.backends.rtc.hiprtc import HipCompiler
+    from infinirt_core.backends.rtc.portable import CudaCompiler
 
     paths = [path for name in described.names for path in runtime.companions(name)]
     if not paths and not runtime.address(f"{described.prefix}CreateProgram"):

@@ -40,14 +40,14 @@ def _properties(api: OpenRuntime, index: int) -> bytes:
     return properties.raw
 
 
-class Device:
+class RuntimeDevice:
     def __init__(self, api: OpenRuntime, index: int) -> None:
         self.api, self.index = api, index
         self.activation = self._activation()
 
     @cached_property
     def compiler(self) -> CudaCompiler:
-        """Its run-time compiler. Raises `UnsupportedError` if it has none."""
+        """The device's run-time compiler. Raises `UnsupportedError` if there is none."""
         major, minor = map(self._attribute, _CAPABILITY_ATTRIBUTES)
         card = Card(name_of(self.api, self.index), _properties(self.api, self.index), (major, minor))
         return find_compiler(self.api.described.compiler, self.api.library, card)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from time import monotonic
 
-from infinirt_core.backends.cudalike.device import Device, name_of
+from infinirt_core.backends.cudalike.device import RuntimeDevice, name_of
 from infinirt_core.backends.cudalike.library import OpenRuntime
-from infinirt_core.backends.cudalike.module import Module
+from infinirt_core.backends.cudalike.module import RuntimeModule
 from infinirt_core.plugin import (
     Capability,
     DeviceInfo,
@@ -39,7 +39,7 @@ _SYMBOLS = {
 _MODULE_SYMBOLS = ["ModuleLoadData", "ModuleGetFunction", "ModuleUnload", "ModuleLaunchKernel"]
 
 
-class Hooks:
+class RuntimeHooks:
     interface_version = (1, 1)
 
     def __init__(self, backend: str, api: OpenRuntime) -> None:
@@ -65,11 +65,11 @@ class Hooks:
         ]
 
     @hookimpl
-    def open_device(self, index: int) -> Device:
-        return Device(self._api, index)
+    def open_device(self, index: int) -> RuntimeDevice:
+        return RuntimeDevice(self._api, index)
 
     @hookimpl
-    def capabilities(self, device: Device) -> Mapping[str, Capability]:
+    def capabilities(self, device: RuntimeDevice) -> Mapping[str, Capability]:
         api = self._api
         claims = api.lacking(_SYMBOLS)
         if api.modules is not None:
@@ -87,7 +87,7 @@ class Hooks:
         return claims | {"compile_options": Capability(), "struct_arguments": Capability()}
 
     @hookimpl
-    def native_calls(self, device: Device) -> NativeCalls:
+    def native_calls(self, device: RuntimeDevice) -> NativeCalls:
         address, described = self._api.address, self._api.described
         return NativeCalls(
             not_ready=self._api.not_ready_status,
@@ -150,7 +150,7 @@ class Hooks:
 
     @hookimpl
     def stream_query(self, stream: int) -> bool:
-        """For a library with no such call: an idle stream reaches a new event at once."""
+        """Emulate `StreamQuery` for a library that lacks it. An idle stream reaches a new event at once."""
         api, event = self._api, self.event_create(False)
         try:
             api.call("EventRecord", event, stream)
@@ -180,24 +180,24 @@ class Hooks:
 
     @hookimpl
     def module_compile(
-        self, device: Device, source: str, filename: str, options: Sequence[str]
+        self, device: RuntimeDevice, source: str, filename: str, options: Sequence[str]
     ) -> LoadedModule:
         from infinirt_core.backends.rtc.portable import source_of
 
         program = source_of(source, filename, options)
         image = device.compiler.image(program)
-        return LoadedModule(Module(device, image, program), image)
+        return LoadedModule(RuntimeModule(device, image, program), image)
 
     @hookimpl
-    def module_load(self, device: Device, image: bytes) -> LoadedModule:
-        return LoadedModule(Module(device, image), image)
+    def module_load(self, device: RuntimeDevice, image: bytes) -> LoadedModule:
+        return LoadedModule(RuntimeModule(device, image), image)
 
     @hookimpl
-    def module_unload(self, module: Module) -> None:
+    def module_unload(self, module: RuntimeModule) -> None:
         module.unload()
 
     @hookimpl
-    def kernel_lookup(self, module: Module, name: str) -> KernelInfo:
+    def kernel_lookup(self, module: RuntimeModule, name: str) -> KernelInfo:
         return module.kernel(name)
 
     @hookimpl

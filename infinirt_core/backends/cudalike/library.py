@@ -64,7 +64,8 @@ class Runtime(NamedTuple):
 
     A library with the same symbols as another vendor's must ship with a file like one of `marks`, and with
     none like a key of `look_alikes`. Modules come from `driver` if there is one, and else from the runtime.
-    With `nodes`, graphs are built and so optimised. The next three fields are those of `NativeCalls`.
+    With `nodes`, graphs are built and so optimised. `orders_replays`, `queries_in_capture` and
+    `default_stream` go to `NativeCalls`.
     `param_call` is the call like `cuFuncGetParamInfo` of the library that loads modules, which may lack it.
     """
 

@@ -6,7 +6,7 @@ import threading
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from infinirt_core.backends.cudalike.device import Device
+from infinirt_core.backends.cudalike.device import RuntimeDevice
 from infinirt_core.backends.cudalike.elf import ImageFacts, read_image
 from infinirt_core.backends.cudalike.params import asked_params
 from infinirt_core.backends.rtc.names import address_of, may_be_instantiated
@@ -28,10 +28,10 @@ _STATIC_SHARED, _MOST_DYNAMIC_SHARED = 1, 8
 _ANY_SHARED = 2**31 - 1
 
 
-class Module:
-    """An image, and one more for each template instantiated since. That takes its `source`."""
+class RuntimeModule:
+    """A loaded image. With its `source`, a further image is compiled for each template asked for."""
 
-    def __init__(self, device: Device, image: bytes, source: Source | None = None) -> None:
+    def __init__(self, device: RuntimeDevice, image: bytes, source: Source | None = None) -> None:
         self._device, self._api = device, device.api.modules or device.api
         self._source = source
         self._units: list[tuple[int, ImageFacts]] = []

@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from infinirt_core.backends.rtc.diagnostics import check_defined, failure, tidied
-from infinirt_core.backends.rtc.headers import Includes, Record
+from infinirt_core.backends.rtc.headers import HeaderRecord, Includes
 from infinirt_core.backends.rtc.lexing import normalized, without_comments
-from infinirt_core.backends.rtc.stand_ins import STAND_IN_FOLDER
+from infinirt_core.backends.rtc.substitutes import INCLUDE_FOLDER
 from infinirt_core.plugin.cache import digest_of_files, read_entry, write_entry
 from infinirt_core.plugin.errors import CompileError, Error, StateError, UnsupportedError
 from infinirt_core.plugin.library import Api, Library
@@ -62,7 +62,7 @@ class Source:
         self.text, self.filename, self.path = text, filename, os.path.abspath(filename)
         self.flags = list(_joined(flags))
         # The headers as they were when it was first compiled, and the way in which it compiled.
-        self.headers: Record | None = None
+        self.headers: HeaderRecord | None = None
         self.reading: Reading | None = None
         self.device_code: DeviceCode | None = None
 
@@ -103,7 +103,10 @@ class Source:
 
 
 class Built(NamedTuple):
-    """`symbols` has the lowered name of each expression, and `log` the warnings about the user's code."""
+    """What one compilation gave.
+
+    `symbols` has the lowered name of each expression, and `log` the warnings about the user's code.
+    """
 
     outputs: dict[str, bytes]
     symbols: list[str]
@@ -132,7 +135,7 @@ class Compiler:
 
     @cached_property
     def _identity(self) -> str:
-        ours = [*Path(__file__).parent.rglob("*.py"), *Path(STAND_IN_FOLDER).glob("*.h")]
+        ours = [*Path(__file__).parent.rglob("*.py"), *Path(INCLUDE_FOLDER).glob("*.h")]
         return digest_of_files([self.path, *ours], repr(self))
 
     def cached(
@@ -141,7 +144,7 @@ class Compiler:
         """What `build` returns: from disk, if it ran for this source and `key`, and no header has changed."""
         folder = os.path.dirname(source.path) if "include" in source.text else ""
         key = [source.text, source.filename, folder, *source.flags, self._identity, *key]
-        if (entry := read_entry(key)) is not None and (record := Record(*entry[:2])).is_current():
+        if (entry := read_entry(key)) is not None and (record := HeaderRecord(*entry[:2])).is_current():
             source.headers = source.headers or record
             return entry[2:]
         includes = self._includes(source)
@@ -185,7 +188,7 @@ class Compiler:
         raise min(errors, key=lambda each: str(each).count("error")) from None
 
     def _ways_to_read(self, source: Source) -> Iterator[bool]:
-        """False for the source as it is, and then True for the source less its host code."""
+        """Yield False to try the source as it is, and then True to try it without its host code."""
         # NVRTC may crash as it recovers from host code's errors, so it is spared a source that must fail.
         is_hopeless = (
             self.refuses_host_code
@@ -212,20 +215,20 @@ class Compiler:
 
     def _includes(self, source: Source, has_host_code: bool = False) -> Includes:
         text = f"#include <infinirt_prelude.h>\n{source.forced_includes()}".encode() + source.encoded()
-        toolchain = [STAND_IN_FOLDER, *self.folders]
+        toolchain = [INCLUDE_FOLDER, *self.folders]
         return Includes(text, os.path.dirname(source.path), source.values_of("-I"), toolchain, has_host_code)
 
     def _compile(self, source: Source, reading: Reading, expressions: Sequence[str], is_quick: bool) -> Built:
         def attempt(includes: Includes, text: bytes, headers: Mapping[str, bytes]) -> Built:
             implied = includes.add_implied([text, *headers.values()]) if any(reading) else ""
             flags = [
-                f"--pre-include={os.path.join(STAND_IN_FOLDER, 'infinirt_prelude.h')}",
+                f"--pre-include={os.path.join(INCLUDE_FOLDER, 'infinirt_prelude.h')}",
                 f"-DINFINIRT_IMPLICIT_HEADERS={int(reading.has_implicit_headers)}",
-                *_WITH_HOST_CODE * reading.has_host_code,
+                *(_WITH_HOST_CODE if reading.has_host_code else ()),
                 f"-DINFINIRT_INT64={'long long' if includes.has_long_long_int64 else 'long'}",
                 *(flag for flag in source.flags if not flag.startswith(FORCED)),
-                *source.not_overridden(self.flags + self.quick_flags * is_quick),
-                *(f"-I{folder}" for folder in (STAND_IN_FOLDER, *self.folders)),
+                *source.not_overridden(self.flags + self.quick_flags if is_quick else self.flags),
+                *(f"-I{folder}" for folder in (INCLUDE_FOLDER, *self.folders)),
             ]
             whole, copies = includes.in_memory(source.with_forced_includes(text, implied), headers)
             outputs = () if is_quick else self.outputs
@@ -261,11 +264,13 @@ class RtcApi(Api):
         outputs: Sequence[str],
         toolchain: Sequence[str] = (),
     ) -> Built:
-        """The log leaves out warnings about the stand-in headers, and those in the folders of `toolchain`."""
+        """Compile, or raise `CompileError`. The log omits warnings about our headers and `toolchain`'s."""
 
         def is_ours(file: str) -> bool:
-            is_stand_in = file in headers and not os.path.isabs(file)
-            return is_stand_in or file.startswith(tuple(f"{each}/" for each in (STAND_IN_FOLDER, *toolchain)))
+            is_substitute = file in headers and not os.path.isabs(file)
+            return is_substitute or file.startswith(
+                tuple(f"{each}/" for each in (INCLUDE_FOLDER, *toolchain))
+            )
 
         tables = len(headers), _strings([*headers.values()]), _strings([*headers])
         program = self.get("CreateProgram", text.encode(errors="replace"), os.fsencode(path), *tables)
@@ -320,6 +325,6 @@ def _joined(flags: Sequence[str]) -> Iterator[str]:
         if name in _PATH_FLAGS:
             yield _PATH_FLAGS[name] + os.path.abspath(os.path.expanduser(value or next(words, "")))
         elif word in ("-D", "-U", "-arch", "-std", "-Xptxas"):
-            yield word + "=" * (len(word) > 2) + next(words, "")
+            yield word + ("" if word in ("-D", "-U") else "=") + next(words, "")
         elif word not in _NEEDLESS_FLAGS:
             yield word

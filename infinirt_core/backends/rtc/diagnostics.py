@@ -26,7 +26,7 @@ _FROM_THE_DRIVER = re.compile(r"vprintf|malloc|free|(?:__|cuda[A-Z]|cnp[A-Z])\w+
 
 
 class Diagnostic(NamedTuple):
-    """`places` has the file and line of the fault, then those of the instantiations that led to it."""
+    """One error or warning. `places` has its file and line, then those of the instantiations behind it."""
 
     text: str
     is_error: bool

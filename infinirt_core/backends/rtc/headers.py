@@ -1,4 +1,4 @@
-"""Finds the headers that a source may read, and stands in for the host's, which such a compiler lacks."""
+"""Finds the headers that a source may read, and substitutes for the host's, which such a compiler lacks."""
 
 from __future__ import annotations
 
@@ -6,15 +6,15 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
 
 from infinirt_core.backends.rtc.lexing import DIRECTIVE, logical_lines, normalized, without_comments
-from infinirt_core.backends.rtc.stand_ins import (
+from infinirt_core.backends.rtc.substitutes import (
     FROM_LIBCUDACXX,
     PYTORCH,
-    STAND_INS,
+    SUBSTITUTES,
     for_host_header,
     for_missing_header,
     implied_by,
@@ -34,8 +34,8 @@ _PROBED = re.compile(rb'__has_include\s*\(\s*[<"]([^>"\n]+)')
 _LONG_LONG_INT64 = re.compile(rb"typedef unsigned long long +uint64_t;")
 
 
-class Record(NamedTuple):
-    """In JSON, the state of each place tried in the user's folders, and of the toolchain's headers."""
+class HeaderRecord(NamedTuple):
+    """The headers that a compilation saw, in JSON: each path tried in the user's folders, and the rest."""
 
     users: bytes = b""
     installed: bytes = b""
@@ -49,7 +49,8 @@ class Includes:
     """Every header that some includes lead to, whatever the conditions around them.
 
     It is not complete if a macro names one of the user's headers. With `has_host_code`, the headers of the
-    host's libraries get stand-ins, and so do those that are missing.
+    host's libraries get substitutes, and so do those that are missing. `substitute_for` gives the text that
+    replaces any other header, unless the user has one of that name.
     """
 
     def __init__(
@@ -59,11 +60,13 @@ class Includes:
         user_folders: Sequence[str],
         toolchain: Sequence[str],
         has_host_code: bool = False,
+        substitute_for: Callable[[str], str | None] = SUBSTITUTES.get,
     ) -> None:
+        self._substitute_for = substitute_for
         self._states: dict[str, str] = {}
         self._installed: dict[str, str] = {}
         self.names: set[str] = set()
-        self.stand_ins: dict[str, str] = {}
+        self.substitutes: dict[str, str] = {}
         self.left_out: set[str] = set()
         # The user's headers, by path.
         self.texts: dict[str, bytes] = {}
@@ -81,15 +84,17 @@ class Includes:
         self._pending: list[tuple[bytes, str, bool]] = []
         self.add(text, folder)
 
-    def record(self) -> Record:
-        return Record(*(json.dumps(each).encode() * bool(each) for each in (self._states, self._installed)))
+    def record(self) -> HeaderRecord:
+        return HeaderRecord(
+            *(json.dumps(each).encode() if each else b"" for each in (self._states, self._installed))
+        )
 
     def add(self, text: bytes, folder: str = "") -> None:
         self._pending.append((text, folder, True))
         while self._pending:
             self._follow(*self._pending.pop())
         for name in self._probed & self._missing:  # The source copes with its absence.
-            self.stand_ins.pop(name, None)
+            self.substitutes.pop(name, None)
 
     def header_of(self, path: str, directive: re.Match[bytes]) -> str | None:
         """The user's header that a directive includes. `path` is its file's, or empty for the source."""
@@ -114,11 +119,11 @@ class Includes:
         return directives.decode()
 
     def in_memory(self, text: bytes, headers: Mapping[str, bytes]) -> tuple[str, dict[str, str]]:
-        """The source, and the headers to hand over with it: the stand-ins, and the user's if they differ."""
+        """The source, and the headers that go with it: the substitutes, and the user's if they differ."""
         if not (self._has_host_code or self._has_unreadable_header):
-            return text.decode(errors="replace"), self.stand_ins
+            return text.decode(errors="replace"), self.substitutes
         copies = {path: self._anchored(path, each) for path, each in headers.items()}
-        return self._anchored("", text), self.stand_ins | copies
+        return self._anchored("", text), self.substitutes | copies
 
     def _anchored(self, path: str, text: bytes) -> str:
         """A file that names the user's headers by path, so that it finds their copies in memory."""
@@ -155,7 +160,7 @@ class Includes:
                 self._search(name, may_be_left_out)
 
     def _search(self, name: str, may_be_left_out: bool) -> None:
-        self.stand_ins.pop(name, None)
+        self.substitutes.pop(name, None)
         for folder in self._user_folders:
             is_pytorch = (
                 may_be_left_out and name.startswith(PYTORCH) and os.path.isdir(f"{folder}/torch/csrc")
@@ -169,13 +174,13 @@ class Includes:
             self.left_out.add(name)
         elif name.startswith("cub/device/"):  # The host calls these.
             text = ""
-        elif name in STAND_INS and not (may_be_left_out and name == _DRIVER):
-            text = STAND_INS[name]
+        elif (known := self._substitute_for(name)) is not None and not (may_be_left_out and name == _DRIVER):
+            text = known
         elif not any(self._try(folder, name, False) for folder in self._toolchain) and may_be_left_out:
             self._missing.add(name)
             text = for_missing_header(name)
         if text is not None:
-            self.stand_ins[name] = text
+            self.substitutes[name] = text
             self._pending.append((text.encode(), "", False))
 
     def _try(self, folder: str, name: str, is_users: bool) -> bool:

@@ -39,7 +39,7 @@ def without_comments(text: bytes) -> bytes:
 
 
 def logical_lines(text: bytes) -> bytes:
-    """As `without_comments`, with each continued line joined to the next by blanks."""
+    """Blank out comments, and join each continued line to the next by blanks."""
     return without_comments(text).replace(b"\\\n", b"  ")
 
 

@@ -44,12 +44,12 @@ class Nvrtc(NamedTuple):
         return self._compiler(("PTX",), f"-arch=compute_{architecture}", *flags)
 
     def for_gpu(self, architecture: int) -> Compiler:
-        """For a GPU that is newer than NVRTC, it gives only PTX."""
+        """Return a compiler that gives PTX and a cubin, or only PTX if the GPU is newer than NVRTC."""
         if architecture not in (known := self.architectures()):
             return self.for_ptx(max(each for each in known if each <= architecture))
         # Only the front end may fuse a multiply and an add. Then the PTX fixes every rounding, and whatever
         # else is built from it gives the same bits.
-        target = f"-arch=sm_{architecture}{'a' * (architecture >= _SPECIFIC_SINCE)}"
+        target = f"-arch=sm_{architecture}" + ("a" if architecture >= _SPECIFIC_SINCE else "")
         return self._compiler(("PTX", "CUBIN"), target, "--ptxas-options=--fmad=false")
 
     def _facts(self) -> list[list[int]]:
@@ -62,7 +62,7 @@ class Nvrtc(NamedTuple):
         return list(json.loads(cached_outputs(["nvrtc", file_identity(self.path)], ask)[0]))
 
     def _compiler(self, outputs: tuple[str, ...], *flags: str) -> Compiler:
-        quick = ("--fdevice-syntax-only",) * (self.version() >= _SYNTAX_ONLY_SINCE)
+        quick = ("--fdevice-syntax-only",) if self.version() >= _SYNTAX_ONLY_SINCE else ()
         return Compiler(self.path, "nvrtc", outputs, (*_FLAGS, *flags), quick, _header_folders(self))
 
 
@@ -121,7 +121,7 @@ def _existing(folders: Iterable[str]) -> list[str]:
 
 @cache
 def _header_folders(nvrtc: Nvrtc) -> tuple[str, ...]:
-    """Those of its own version. If they lack a part, as PyTorch's wheels do, CUDA 12's go before them."""
+    """The header folders of NVRTC's version. CUDA 12's go first if those lack a part, as PyTorch's do."""
     own = _headers_of(nvrtc.major, os.path.dirname(os.path.dirname(nvrtc.path)))
     is_whole = all(any(os.path.isfile(f"{folder}/{name}") for folder in own) for name in _HEADER_OF_EACH_PART)
     return tuple(own if is_whole else dict.fromkeys([*_headers_of(_MAJORS[-1]), *own]))

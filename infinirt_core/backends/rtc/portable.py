@@ -20,19 +20,15 @@ from infinirt_core.backends.rtc.compiler import (
     open_api,
     stored_params,
 )
-from infinirt_core.backends.rtc.headers import Includes
 from infinirt_core.backends.rtc.names import address_of, demangle
 from infinirt_core.backends.rtc.signatures import find_signatures
-from infinirt_core.backends.rtc.stand_ins import STAND_IN_FOLDER
+from infinirt_core.backends.rtc.substitutes import INCLUDE_FOLDER
 from infinirt_core.plugin.errors import UnsupportedError
 from infinirt_core.plugin.library import Library
 from infinirt_core.plugin.records import ParamInfo
 
 _PROGRAM_CALLS = ("CreateProgram", "CompileProgram", "DestroyProgram", "GetProgramLog", "GetProgramLogSize")
 _NAME_CALLS = ("AddNameExpression", "GetLoweredName")
-_HIP_PRELUDE = "#include <infinirt_hip.h>\n"
-# hiprtc has what these declare built in.
-_BUILT_INTO_HIP = ("cuda_fp16.h", "cuda_runtime.h", "hip/hip_fp16.h", "hip/hip_runtime.h")
 
 
 def source_of(text: str, filename: str, options: Sequence[str]) -> Source:
@@ -43,7 +39,7 @@ def source_of(text: str, filename: str, options: Sequence[str]) -> Source:
 
 def copy_rows_source() -> Source:
     """The source of `copy_rows`, which is the `batch_kernel` hook's kernel."""
-    return Source(Path(STAND_IN_FOLDER, "infinirt_copy_rows.h").read_text(), "copy_rows.cu")
+    return Source(Path(INCLUDE_FOLDER, "infinirt_copy_rows.h").read_text(), "copy_rows.cu")
 
 
 @dataclass(frozen=True)
@@ -100,7 +96,7 @@ def compiler_beside(
 
 @dataclass(frozen=True)
 class CudaCompiler(VendorCompiler):
-    """One that takes CUDA C, and tells the symbols and parameters of kernels."""
+    """A compiler that takes CUDA C, and tells the symbols and parameters of kernels."""
 
     def calls(self) -> list[str]:
         return [*super().calls(), *_NAME_CALLS]
@@ -120,33 +116,8 @@ class CudaCompiler(VendorCompiler):
         return symbol.decode(), stored_params(json.loads(params))
 
     def _surroundings(self, source: Source, is_implicit: bool) -> tuple[str, dict[str, str], list[str]]:
-        return _cuda_prelude() + super()._surroundings(source, is_implicit)[0], {}, []
+        return cuda_prelude() + super()._surroundings(source, is_implicit)[0], {}, []
 
 
-def _cuda_prelude() -> str:
-    return "#define INFINIRT_WAIT()\n" + Path(STAND_IN_FOLDER, "infinirt_signatures.h").read_text()
-
-
-@dataclass(frozen=True)
-class HipCompiler(CudaCompiler):
-    """hiprtc, with the headers and the 32-wide warps that CUDA C expects."""
-
-    def _includes(self, source: Source, has_host_code: bool = False) -> Includes:
-        includes = super()._includes(source, has_host_code)
-        includes.add(_HIP_PRELUDE.encode())
-        return includes
-
-    def _surroundings(self, source: Source, is_implicit: bool) -> tuple[str, dict[str, str], list[str]]:
-        includes = self._includes(source)
-        is_hip = any(name.startswith("hip/") for name in includes.names)
-        text, headers = includes.in_memory(source.with_forced_includes(source.encoded()), includes.texts)
-        headers = headers | dict.fromkeys(_BUILT_INTO_HIP, "")
-        flags = [
-            f"-DINFINIRT_IMPLICIT_HEADERS={int(is_implicit)}",
-            f"-DINFINIRT_CUDA_WARPS={int(not is_hip)}",
-        ]
-        return (
-            _cuda_prelude() + _HIP_PRELUDE + text,
-            {name: f"{text}\n" for name, text in headers.items()},
-            [*flags, f"-I{STAND_IN_FOLDER}"],
-        )
+def cuda_prelude() -> str:
+    return "#define INFINIRT_WAIT()\n" + Path(INCLUDE_FOLDER, "infinirt_signatures.h").read_text()

@@ -26,12 +26,15 @@ _DTYPES = {
     "c10::BFloat16": "bfloat16",
     "_Float16": "float16",
     "__nv_bfloat16": "bfloat16",
+    "__hip_bfloat16": "bfloat16",
+    "hip_bfloat16": "bfloat16",
     "__nv_fp8_e4m3": "float8_e4m3fn",
     "__nv_fp8_e5m2": "float8_e5m2",
     "complex<float>": "complex64",
     "complex<double>": "complex128",
 }
 _VECTOR = re.compile(r"(u?)(char|short|int|long|longlong|float|double)([1-4])(?:_\d+a)?")
+_HIP_VECTOR = re.compile(r"HIP_vector_type<([\w ]+), ([1-4])u>")
 
 
 def find_signatures(compiler: Compiler, source: Source, symbols: Sequence[str]) -> dict[str, list[ParamInfo]]:
@@ -44,7 +47,7 @@ def find_signatures(compiler: Compiler, source: Source, symbols: Sequence[str]) 
     for symbol, (stem, params) in names.items():
         # An extern "C" symbol does not show its namespace.
         others = [f"(void (*){params})0"] if params else [f"&{scope}::{stem}" for scope in scopes]
-        ways[symbol] = [f"&{stem}"] * (counts[stem] == 1) + others
+        ways[symbol] = [f"&{stem}", *others] if counts[stem] == 1 else others
     signatures = {}
     for symbol, answer in _ask(compiler, source, ways).items():
         infos = [_read(each) for each in _arguments(_arguments(demangle(answer))[0])]
@@ -77,6 +80,8 @@ def _read(text: str) -> ParamInfo:
     dtype, lanes = _DTYPES.get(re.sub(r"^[\w:]+::(?=complex<)", "", element), ""), 1
     if vector := _VECTOR.fullmatch("uint3" if element == "dim3" else element):
         dtype, lanes = _DTYPES["unsigned " * len(vector[1]) + vector[2].replace("gl", "g l")], int(vector[3])
+    elif vector := _HIP_VECTOR.fullmatch(element):
+        dtype, lanes = _DTYPES.get(vector[1], ""), int(vector[2])
     info = ParamInfo(0, (), type=spelled, dtype=dtype, lanes=lanes)
     if is_pointer == "true":
         return replace(info, kinds=("pointer",), alignment=int(alignment))

@@ -25,7 +25,7 @@ plugin = CudaLike(
             ["libamdhip64.so", "libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5"],
             ["ROCM_PATH", "ROCM_HOME"],
             ["/opt/rocm"],
-            bundled_in=["torch/lib"],
+            bundled_in=["torch/lib", "_rocm_sdk_core/lib"],  # The second is AMD's rocm-sdk wheel.
         ),
         renamed={"MallocHost": "HostMalloc", "FreeHost": "HostFree"},
         look_alikes={"libgalaxyhip.so*": "Hygon"},

@@ -7,11 +7,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from infinirt_core.backends.rtc.device_code.directives import Macros, conditionals_in
-from infinirt_core.backends.rtc.device_code.outline import Declaration, Outline, hollowed
+from infinirt_core.backends.rtc.device_code.outline import Declaration, FileOutline, hollowed
 from infinirt_core.backends.rtc.device_code.syntax import OPERATOR, Kind
 from infinirt_core.backends.rtc.headers import Includes
 from infinirt_core.backends.rtc.lexing import DIRECTIVE, logical_lines, words_in
-from infinirt_core.backends.rtc.stand_ins import defined_by_stand_ins
+from infinirt_core.backends.rtc.substitutes import defined_by_substitutes
 
 # The language and libraries call these, though the source need not name them.
 CALLED_UNNAMED = words_in(b"begin end get swap") | {OPERATOR}
@@ -34,15 +34,18 @@ _DECLARATOR = re.compile(rb"(\w+)\s*[(<]")
 
 
 class Catalog:
-    """`definitions` has the flags' macros as directives, and messages call the source by its `names`."""
+    """The declarations and macros of a source and of the user's headers that it includes.
+
+    `definitions` has the flags' macros as directives, and messages call the source by its `names`.
+    """
 
     def __init__(self, text: bytes, names: Sequence[str], includes: Includes, definitions: bytes) -> None:
         self.includes, self.definitions = includes, definitions
         texts = {"": text, **includes.texts}
         lines = {path: logical_lines(each) for path, each in texts.items()}
-        self.macros = Macros([*lines.values(), definitions, defined_by_stand_ins()])
+        self.macros = Macros([*lines.values(), definitions, defined_by_substitutes()])
         # By path, which is empty for the source.
-        self.files = {path: Outline(each, lines[path], self.macros) for path, each in texts.items()}
+        self.files = {path: FileOutline(each, lines[path], self.macros) for path, each in texts.items()}
         self._names = names
         self.fragment_words = self._set_fragments_aside()
         outermost = (each for file in self.files.values() for each in file.declarations)
@@ -55,10 +58,10 @@ class Catalog:
             for name in each.syntax.names:
                 self.by_name.setdefault(name, []).append(each)
 
-    def file_named(self, name: str) -> Outline | None:
+    def file_named(self, name: str) -> FileOutline | None:
         return self.files.get("" if name in self._names else name)
 
-    def place(self, file: Outline, offset: int) -> str:
+    def place(self, file: FileOutline, offset: int) -> str:
         path = next(path for path, each in self.files.items() if each is file)
         return f"{path or self._names[0]}({file.line_of(offset)})"
 

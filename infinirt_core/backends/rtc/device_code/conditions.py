@@ -9,14 +9,15 @@ from infinirt_core.backends.rtc.device_code.directives import conditionals_in, i
 from infinirt_core.backends.rtc.device_code.selection import Selection
 from infinirt_core.backends.rtc.diagnostics import failure
 from infinirt_core.backends.rtc.lexing import words_in
-from infinirt_core.backends.rtc.stand_ins import MACRO_PREFIXES, defined_by_stand_ins
+from infinirt_core.backends.rtc.substitutes import MACRO_PREFIXES, defined_by_substitutes
 
 _OPERATORS = b"defined true false and or not"
 
 
 def check_conditions(selection: Selection, missing: Sequence[str]) -> None:
     """Raise `CompileError` for such a test. The `missing` headers may define anything."""
-    suspects = dict.fromkeys([""] * bool(missing), " or ".join(missing))
+    # For each prefix of a macro's name, the header that may define such a macro.
+    suspects = {"": " or ".join(missing)} if missing else {}
     for header in sorted(selection.catalog.includes.left_out):
         for start in filter(header.startswith, MACRO_PREFIXES):
             suspects |= dict.fromkeys(MACRO_PREFIXES[start].split(), header)
@@ -58,7 +59,7 @@ def _undecided(selection: Selection) -> Iterator[tuple[str, str]]:
 def _decided(catalog: Catalog) -> set[bytes]:
     """The macros that have a definition which does not hang on their own absence, as a default's does."""
     decided = words_in(_OPERATORS)
-    decided.update(macro.name for macro in macros_in(catalog.definitions + defined_by_stand_ins()))
+    decided.update(macro.name for macro in macros_in(catalog.definitions + defined_by_substitutes()))
     for file in catalog.files.values():
         branches = [each for group in conditionals_in(file.lines) for each in group]
         tests = [(each.start, each.end, words_in(each.condition)) for each in branches]

@@ -14,7 +14,7 @@ _DEFINITION = re.compile(rb"\s*(\w+)(\([^()]*\))?")
 
 
 class Macro(NamedTuple):
-    """`start` is the offset of `body` in its file."""
+    """One `#define`. `start` is the offset of `body` in its file."""
 
     name: bytes
     has_params: bool
@@ -45,7 +45,7 @@ class Macros:
         return b"\n".join(macro.body for word in words for macro in self.definitions.get(word, ()))
 
     def expanded(self, words: set[bytes]) -> set[bytes]:
-        """These words, and all that they may expand to."""
+        """Return `words`, and all that they may expand to."""
         found, pending = set(words), list(words)
         while pending:
             pending += (new := self._words.get(pending.pop(), set()) - found)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 
-from infinirt_core.backends.rtc.device_code.outline import Declaration, Outline
+from infinirt_core.backends.rtc.device_code.outline import Declaration, FileOutline
 from infinirt_core.backends.rtc.device_code.selection import Cut, Selection
 from infinirt_core.backends.rtc.device_code.syntax import Kind
 from infinirt_core.backends.rtc.lexing import DIRECTIVE
@@ -21,7 +21,7 @@ _HOST_MACRO = re.compile(rb"\b(?:%b)\b" % b"|".join(_UNDER_NVCC))
 _PART_OF_A_DECLARATION = re.compile(rb"include|pragma\s+(?:unroll|nounroll|omp)")
 
 
-def edited(file: Outline, selection: Selection) -> bytes:
+def edited(file: FileOutline, selection: Selection) -> bytes:
     edits = [
         (start, end, placeholder + _only_directives(file, start, end))
         for start, end, placeholder in _replacements(file.declarations, selection)
@@ -55,7 +55,7 @@ def _replacements(
             yield each.start, each.end, b"".join(b"struct %b;" % name for name in sorted(syntax.names))
 
 
-def _only_directives(file: Outline, start: int, end: int) -> bytes:
+def _only_directives(file: FileOutline, start: int, end: int) -> bytes:
     """What stays of a span: its line ends, and the directives whose effect reaches beyond it."""
     pieces, offset = [], start
     for directive in DIRECTIVE.finditer(file.lines, start, end):

@@ -34,7 +34,7 @@ _ENUM = re.compile(rb"\benum\b")
 
 @dataclass(eq=False)
 class Declaration:
-    file: Outline
+    file: FileOutline
     start: int
     end: int
     syntax: Syntax
@@ -43,7 +43,7 @@ class Declaration:
 
     @cached_property
     def head(self) -> bytes:
-        """Its code, less a function's body or a class's members."""
+        """The declaration's code, less a function's body or a class's members."""
         code, span = self.file.code, self.syntax.body
         if span is None:
             return code[self.start : self.end]
@@ -61,7 +61,7 @@ class Declaration:
             yield from member.with_members()
 
 
-class Outline:
+class FileOutline:
     """A file's declarations at the scope of a namespace. If its brackets do not pair, it has none.
 
     `lines` is the file less its comments, and `code` is that less its directives.
@@ -105,7 +105,7 @@ class Outline:
                 body = re.sub(rb"\s*##\s*", lambda found: b"_" * len(found[0]), macro.body).replace(
                     b"#", b" "
                 )
-                for each in Outline(body, body, self._macros).declarations:
+                for each in FileOutline(body, body, self._macros).declarations:
                     if b"<<<" in each.body and not re.search(rb"__global__|__device__", each.head):
                         yield macro.start + each.start, macro.start + each.end
 
@@ -117,7 +117,7 @@ class Outline:
         return self._closing(opening.end() - 1) if opening else offset
 
     def _without_attributes(self, code: bytes) -> bytes:
-        """Each leaves a form feed, so that its declaration still starts there."""
+        """Blank out attributes. Each leaves a form feed, so that its declaration still starts there."""
         attributes = {word for word in words_in(code) if self._is_attribute(word, frozenset())}
         plain = bytearray(code)
         for word in WORD.finditer(code):
@@ -150,7 +150,7 @@ class Outline:
                 yield self._read(start, offset, parent)
 
     def _end_of_invocation(self, start: int) -> int | None:
-        """Where a macro ends that stands for whole declarations, and so needs no semicolon."""
+        """Find the end of a macro that stands for whole declarations, and so needs no semicolon."""
         if (name := WORD.match(self._plain, start)) is None:
             return None
         end = self._past_arguments(name.end())

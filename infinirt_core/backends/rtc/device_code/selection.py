@@ -26,7 +26,10 @@ class Rejection(NamedTuple):
 
 
 class Selection:
-    """`kept` has what the kernels and the `wanted` names lead to, and `reached` every word on the way."""
+    """The declarations that device code needs.
+
+    `kept` has what the kernels and the `wanted` names lead to, and `reached` every word on the way.
+    """
 
     def __init__(
         self, catalog: Catalog, wanted: set[bytes], rejected: Mapping[Declaration, Rejection]

@@ -27,8 +27,9 @@ class Kind(Enum):
 
 
 class Syntax(NamedTuple):
-    """`owner` is the scope before a qualified name, and `body` the span of a function's or a class's.
+    """The parts of one declaration.
 
+    `owner` is the scope before a qualified name, and `body` the span of a function's or a class's body.
     A function's body starts with its initialisers, and a class's with its bases.
     """
 
@@ -40,7 +41,7 @@ class Syntax(NamedTuple):
 
 
 def parse(code: bytes, class_names: frozenset[bytes] | None) -> Syntax:
-    """`code` is one declaration, with no directives or attributes. A member comes with its class's names."""
+    """Parse one declaration that has no directives or attributes. A member comes with its class's names."""
     is_member = class_names is not None
     before, after = (b"struct _ {", b"};") if is_member else (b"", b"")
     node = Parser(_LANGUAGE).parse(before + code + after).root_node

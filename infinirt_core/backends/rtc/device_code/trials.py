@@ -14,7 +14,7 @@ from infinirt_core.backends.rtc.device_code.selection import Cut, Rejection, Sel
 from infinirt_core.backends.rtc.diagnostics import failure, joined, read_log
 from infinirt_core.backends.rtc.headers import Includes
 from infinirt_core.backends.rtc.lexing import words_in
-from infinirt_core.backends.rtc.stand_ins import MISSING
+from infinirt_core.backends.rtc.substitutes import MISSING
 from infinirt_core.plugin.errors import CompileError
 
 _PLACEHOLDER_CALL = re.compile(rf'^[^\n]*"[\w:]*?{UNDEFINED}(\d+)[^\n]*', re.MULTILINE)
@@ -42,7 +42,10 @@ class DeviceCode:
     def compile(
         self, expressions: Sequence[str], attempt: Callable[[Includes, bytes, Mapping[str, bytes]], _Built]
     ) -> _Built:
-        """`attempt` compiles a form of the source, with forms of the user's headers by path."""
+        """Compile the source without its host code.
+
+        `attempt` compiles one edited form of the source, with edited forms of the user's headers by path.
+        """
         wanted, rejected = words_in(" ".join(expressions).encode(errors="replace")), dict(self._rejected)
         while True:
             selection = Selection(self.catalog, wanted, rejected)
@@ -59,7 +62,10 @@ class DeviceCode:
                 return built
 
     def _launchers(self) -> Iterator[tuple[Declaration, Rejection]]:
-        """These need no trial, and NVRTC may crash as it recovers from the many errors of host code."""
+        """Find the functions that launch kernels, which are left out with no trial.
+
+        NVRTC may crash as it recovers from the many errors of host code.
+        """
         for each in self.catalog.declarations:
             has_device_branch = b"__CUDA_ARCH__" in each.file.lines[each.start : each.end]
             if each.body and not has_device_branch and self.catalog.calls_runtime(each):

@@ -1,4 +1,4 @@
-// What kernels use of PyTorch's headers. It stands in for all of them.
+// What kernels use of PyTorch's headers. It replaces all of them.
 #pragma once
 #include <algorithm>
 #include <float.h>

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from infinirt_core.backends.rtc.lexing import DIRECTIVE, logical_lines, words_in
 
-STAND_IN_FOLDER = os.path.join(os.path.dirname(__file__), "include")
+INCLUDE_FOLDER = os.path.join(os.path.dirname(__file__), "include")
 
 FROM_LIBCUDACXX = (
     "array atomic bit complex concepts functional initializer_list iterator limits numeric optional ratio "
@@ -34,7 +34,7 @@ _ALIASES = {
     "cub/cub.cuh": "infinirt_cub.h",
     **dict.fromkeys(("cublas_v2.h", "cublasLt.h"), "infinirt_halves.h"),
 }
-STAND_INS = {
+SUBSTITUTES = {
     **dict.fromkeys(_EMPTY.split(), ""),
     **{f"thrust/{name}.h": "" for name in _HOST_THRUST.split()},
     "cuda.h": "#define CUDA_VERSION (__CUDACC_VER_MAJOR__ * 1000 + __CUDACC_VER_MINOR__ * 10)\n",
@@ -112,7 +112,8 @@ _DEVICE_SUFFIXES = (".cu", ".cuh")
 def for_host_header(name: str) -> str | None:
     """What a file with host code gets for a header of the host's, or None if it is not known as one."""
     if name.startswith(PYTORCH):
-        return f"#include <infinirt_torch{'_warps' * bool(_TORCH_WARPS.fullmatch(name))}.h>\n"
+        header = "infinirt_torch_warps.h" if _TORCH_WARPS.fullmatch(name) else "infinirt_torch.h"
+        return f"#include <{header}>\n"
     if name.startswith("thrust/") and not _DEVICE_THRUST.fullmatch(name):
         return "namespace thrust {}\n"
     if _HOST_LIBRARY.fullmatch(name):
@@ -121,7 +122,7 @@ def for_host_header(name: str) -> str | None:
 
 
 def for_missing_header(name: str) -> str | None:
-    """It is taken for the host's, with a warning, unless its name shows that it has device code."""
+    """Return a text that warns of a missing header, or None if its name shows that it has device code."""
     if name.startswith("curand_"):
         advice = "install nvidia-curand-cu12, as the extra infinirt-core[curand] does"
         return f'#error cannot open source file "{name}"; {advice}\n'
@@ -133,11 +134,11 @@ def for_missing_header(name: str) -> str | None:
 
 
 @cache
-def defined_by_stand_ins() -> bytes:
-    """Code with the definitions of the stand-ins' macros."""
+def defined_by_substitutes() -> bytes:
+    """Code with the definitions of the substitutes' macros."""
     names = ("infinirt_torch.h", "float.h", "limits.h", "math.h", "stddef.h", "stdint.h")
-    texts = [Path(STAND_IN_FOLDER, name).read_bytes() for name in names]
-    return logical_lines(b"\n".join([*texts, STAND_INS["cuda.h"].encode()]))
+    texts = [Path(INCLUDE_FOLDER, name).read_bytes() for name in names]
+    return logical_lines(b"\n".join([*texts, SUBSTITUTES["cuda.h"].encode()]))
 
 
 def implied_by(code: bytes) -> set[str]:
@@ -160,7 +161,7 @@ def needed_by_device_code(code: bytes, left_out: Collection[str]) -> set[str]:
 
 @cache
 def _std_names_without_libcudacxx() -> set[bytes]:
-    functions = words_in(logical_lines(Path(STAND_IN_FOLDER, "math.h").read_bytes()))
+    functions = words_in(logical_lines(Path(INCLUDE_FOLDER, "math.h").read_bytes()))
     integers = {b"%bint%d_t" % (sign, bits) for sign in (b"", b"u") for bits in (8, 16, 32, 64)}
     others = words_in(b"clamp complex forward max memcpy memset min move ptrdiff_t size_t uintptr_t")
     return functions | {name + b"f" for name in functions} | integers | others | _OF_THE_HOST
