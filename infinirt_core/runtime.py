@@ -72,7 +72,7 @@ _devices = cython.declare(dict, device_of)
 def set_device(index: int) -> None:
     """Choose this thread's device by its `index` in its backend (see `set_runtime_device_type`).
 
-    An index with no device raises `DeviceNotFoundError`.
+    An index with no device raises `DeviceNotFoundError`, and a negative one `ArgumentError`.
     """
     select_index(as_size(index, "a device index"))
 
@@ -146,7 +146,7 @@ def mem_get_info() -> tuple[int, int]:
 def memcpy(dst: Copyable, src: Copyable, count: int, kind: MemcpyKind) -> None:
     """As `memcpy_async`, after the work on all our streams, and wait for the copy.
 
-    It raises a failure of that work, and `CaptureError` in a capture.
+    It raises a failure of that work, and `CaptureError` if a capture forbids the wait.
     """
     stream = _blocking_stream(dst, src)
     _copy(stream, dst, src, count, kind)
@@ -167,7 +167,7 @@ def memcpy_async(
 def memset(dst: Copyable, value: int, count: int) -> None:
     """As `memset_async`, after the work on all our streams, and wait for the fill.
 
-    It raises a failure of that work, and `CaptureError` in a capture.
+    It raises a failure of that work, and `CaptureError` if a capture forbids the wait.
     """
     stream = _blocking_stream(dst, None)
     _fill(stream, dst, value, count)
@@ -212,7 +212,7 @@ def stream_destroy(stream: Stream) -> None:
 def stream_synchronize(stream: Stream | None = None) -> None:
     """Wait for the work queued on the stream so far, and raise any failure of it.
 
-    In a capture it raises `CaptureError`.
+    It raises `CaptureError` if a capture forbids the wait.
     """
     _stream(stream)._synchronize(None)
 
@@ -311,7 +311,7 @@ def graph_launch(executable: GraphExec, stream: Stream | None = None) -> None:
     """Queue one replay of `executable`, which the work keeps alive.
 
     `ClosedError` means that memory which it uses was freed, and `DeviceMismatchError` that the stream is
-    another device's.
+    another device's. A graph with `Param`s needs `GraphExec.launch`, and raises `ArgumentTypeError` here.
     """
     chosen = _stream(stream)
     _executable(executable)._launch(chosen, chosen._use(), None)

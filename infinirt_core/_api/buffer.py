@@ -37,7 +37,7 @@ if not cython.compiled:  # The .pxd provides these.
 @cython.no_gc
 @cython.cclass
 class Buffer(Region):
-    """A run of bytes on a device, or pinned on the host. Slices are views.
+    """A run of bytes on a device, or pinned on the host. Slices, which have no step, are views.
 
     `nbytes` is its size, and `is_contiguous` always true. The memory lives as long as a view, queued work or
     a graph uses it, unless it is closed first. `copy.deepcopy` gives a copy, after all queued work.
@@ -53,7 +53,7 @@ class Buffer(Region):
     def numpy(self) -> npt.NDArray[Any]:
         """Wait for the work queued on the device, and return a copy of the bytes.
 
-        It raises a failure of that work, and `CaptureError` in a capture.
+        It raises a failure of that work, and `CaptureError` if a capture forbids the wait.
         """
         return values.read(self)  # type: ignore[no-any-return]
 
@@ -61,8 +61,7 @@ class Buffer(Region):
         return self.device._duplicate(self)
 
     def view(self, dtype: DTypeLike, shape: ShapeLike = -1) -> TensorView:
-        """Return a view of the same bytes as a tensor of `dtype`, with `shape`, in which one length may be
-        -1.
+        """Return a view of the same bytes as a tensor of `dtype` and `shape`. One length may be -1.
 
         `ArgumentError` means that the size differs, or that the buffer is not aligned for `dtype`.
         """

@@ -28,7 +28,7 @@ def check_from_now_on() -> None:
 def checking() -> Iterator[None]:
     """Raise `CheckError` for races, reads of unwritten memory, and kernels that break their declarations.
 
-    It covers every thread. It waits for the devices at the start and the end.
+    The block covers every thread, and waits for the devices at its start and its end.
     """
     from infinirt_core._debug.checker import Checker
     from infinirt_core._debug.hooks import observing
@@ -57,6 +57,8 @@ def trace(path: str | os.PathLike[str], *, nodes: bool = True) -> Iterator[None]
     from infinirt_core._debug.hooks import observing
     from infinirt_core._debug.tracer import TraceWriter
 
+    if not isinstance(path, (str, os.PathLike)):
+        wrong_type(path, "path", "a str or a Path")
     with TraceWriter(path, nodes) as tracer, observing(tracer):
         yield
 

@@ -74,8 +74,8 @@ class Event:
     def synchronize(self, timeout: float | None = None) -> None:
         """Wait for the work before the latest record, for at most `timeout` seconds.
 
-        It raises `WaitTimeoutError` after that, and any failure of the work. It raises `CaptureError` in a
-        capture, and for a captured event that no replay has recorded.
+        It raises `WaitTimeoutError` after that, and any failure of the work. It raises `CaptureError` if a
+        capture forbids the wait, and for a captured event that no replay has recorded.
         """
         self._await_record(deadline_after(timeout))
         if self._queue is not None:

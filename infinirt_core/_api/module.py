@@ -61,7 +61,7 @@ class Kernel(Launcher):
 
     @property
     def resources(self) -> KernelResources:
-        """Its registers and memory. If its code is not on the device yet, this waits for the device."""
+        """The registers and memory that it uses. If its code is not loaded yet, this waits for the device."""
         self._module.use()
         info = self._look_up(True)
         return KernelResources(info.registers, info.shared_bytes, info.local_bytes, info.max_shared)

@@ -187,6 +187,8 @@ def opened_devices() -> list[Device]:
 
 
 def _read_needs(needs: Needs) -> dict[str, Level]:
+    if not isinstance(needs, Iterable):
+        wrong_type(needs, "`require` or `prefer`", "a capability's name, or several")
     names = [needs] if isinstance(needs, str) else needs
     levels = {}
     for name in names:

@@ -108,9 +108,10 @@ class Stream(QueueOwner):
     def copy(self, dst: Copyable, src: Copyable) -> None:
         """Queue a copy from `src` to `dst`: buffers, tensors, or NumPy's or other libraries' arrays.
 
-        Sides of different sizes or shapes raise `ArgumentError`, and of different dtypes `ArgumentTypeError`.
-        An array that is the source has been read when this returns, except in a capture. An array that is
-        the destination is complete after the next wait.
+        Sides of different dtypes raise `ArgumentTypeError`, and of different sizes `ArgumentError`. So do
+        different shapes, if both sides have the same number of axes or both are strided; otherwise elements
+        go over in order. A host array that is the source has been read when this returns, except in a
+        capture. One that is the destination is complete after the next wait.
         """
         queue: Queue = self._use()
         queue.admit("a copy")
@@ -149,7 +150,7 @@ class Stream(QueueOwner):
 
     @cython.annotation_typing(False)
     def fill(self, dst: Copyable, byte: int) -> None:
-        """Queue setting every byte of `dst` to `byte`."""
+        """Queue setting every byte of `dst` to `byte`, which is from 0 to 255, or raise `ArgumentError`."""
         queue = self._use()
         queue.admit("a fill")
         value = as_int(byte, "the fill byte", 0, 255)
@@ -224,6 +225,7 @@ class Stream(QueueOwner):
         """Do what `body(stream)` queues if the one element of `flag` is not zero when its turn comes.
 
         In a capture the body is recorded once, on a stream of its own, and the test is part of the graph.
+        Outside one, the call waits for the stream. A flag that is no integer or bool raises `ArgumentError`.
         """
         control.conditional(self, flag, body, loops=False)
 
@@ -250,7 +252,7 @@ class Stream(QueueOwner):
         as_event(event)._hold_back(self._use())
 
     def query(self) -> bool:
-        """Say whether all queued work is done."""
+        """Say whether all queued work is done, and if so, raise any failure of it. It does not wait."""
         queue: Queue = self._use()
         queue.admit_wait("a query")
         idle = queue.is_idle()
@@ -260,7 +262,10 @@ class Stream(QueueOwner):
 
     @cython.annotation_typing(False)
     def synchronize(self, timeout: float | None = None) -> None:
-        """Wait for the work queued so far, for at most `timeout` seconds, and raise any failure of it."""
+        """Wait for the work queued so far, for at most `timeout` seconds, and raise any failure of it.
+
+        It raises `WaitTimeoutError` when the time is up, and `CaptureError` if a capture forbids the wait.
+        """
         self._synchronize(timeout)
 
     def __await__(self) -> Generator[Any, None, None]:

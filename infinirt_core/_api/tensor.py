@@ -33,8 +33,9 @@ ShapeLike: TypeAlias = "int | Sequence[int] | npt.NDArray[Any]"
 @cython.no_gc
 @cython.cclass
 class TensorView(TensorRegion):
-    """An array on a device. Indexing gives views, as in NumPy, or raises `InvalidIndexError`.
+    """An array on a device. Indexing with integers, slices, `None` and `...` gives views, as in NumPy.
 
+    An index that is out of range raises `InvalidIndexError`, and one of another type `ArgumentTypeError`.
     `nbytes` is the size of its elements, and `is_contiguous` says whether they lie in C order with no gaps.
     The memory lives as long as a view, queued work or a graph uses it, unless it is closed first.
     `copy.deepcopy` gives a contiguous copy, after all queued work. Other libraries take it by DLPack.
@@ -56,7 +57,7 @@ class TensorView(TensorRegion):
     def numpy(self, stream: Stream | None = None) -> npt.NDArray[Any]:
         """Wait for the work queued on the device, or only on `stream`, and return a copy.
 
-        It raises a failure of that work, and `CaptureError` in a capture.
+        It raises a failure of that work, and `CaptureError` if a capture forbids the wait.
         """
         return values.read(self, stream)  # type: ignore[no-any-return]
 
@@ -89,8 +90,7 @@ class TensorView(TensorRegion):
         return view
 
     def permute(self, *axes: int | Sequence[int]) -> TensorView:
-        """Return a view with the `axes` in that order. Each must be named once, or it raises
-        `ArgumentError`."""
+        """Return a view with the `axes` in that order, or raise `ArgumentError` unless each is named once."""
         given: Any = axes[0] if len(axes) == 1 and hasattr(axes[0], "__len__") else axes
         rank: cython.int = self._at.rank
         view: TensorView = self._derived()

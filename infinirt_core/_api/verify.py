@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from infinirt_core._engine.checks import wrong_type
 from infinirt_core._engine.work import WRITE, ByteAccess
 from infinirt_core._graph.nodes import describe
 from infinirt_core._graph.recording import Recording
@@ -23,6 +24,8 @@ from infinirt_core.plugin.ops import SLOT_BYTES
 
 
 def verify(recording: Recording, step: Callable[..., object], values: dict[str, Any]) -> None:
+    if not callable(step):
+        wrong_type(step, "step", "callable")
     stream = recording.stream
     if stream is None or recording.has_foreign_work:
         raise UnsupportedError(

@@ -50,9 +50,8 @@ def profile(replay: Replay, runs: int) -> Profile:
         queue.mark(end)
         queue.wait(inf)
         replay_times.append(queue.driver.elapsed(start.value, end.value) * 1e3)
-    return Profile(
-        recording, list(map(median, zip(*node_times, strict=True))), runs, median(replay_times), ""
-    )
+    medians = list(map(median, zip(*node_times, strict=True)))
+    return Profile(recording, medians, runs, median(replay_times), "")
 
 
 def _node_times(replay: Replay, timed: TimedReplay) -> list[float]:
@@ -75,9 +74,8 @@ class _Snapshot:
         try:
             self._block = replay.recording.transfers.allocator.take(max(nbytes, 1))
         except OutOfMemoryError:
-            raise _Unrepeatable(
-                f"there is no room for a copy of the {nbytes} bytes that it updates"
-            ) from None
+            reason = f"there is no room for a copy of the {nbytes} bytes that it updates"
+            raise _Unrepeatable(reason) from None
         self._copy(is_saving=True)
 
     def restore(self) -> None:

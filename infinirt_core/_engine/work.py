@@ -7,6 +7,7 @@ refer to nothing of the user's, so the garbage collector is spared them.
 # mypy: disable-error-code="empty-body"
 from __future__ import annotations
 
+import struct
 from typing import TYPE_CHECKING, Any
 
 from cython.cimports.infinirt_core._engine.abi import Launch, Slots, slot_bytes
@@ -185,13 +186,9 @@ class KernelWork(Work):
 
     def checked(self, handle: cython.size_t, table: ByteAccess) -> KernelWork:
         """The same launch through a kernel that `kernel_specialize` gave, with its table of ranges."""
-        launch = cython.declare(Launch)
-        slots = cython.declare(Slots)
-        self.resolve(cython.address(launch), slots)
-        slots[launch.count] = access_address(table)
-        launch.kernel, launch.count = handle, launch.count + 1
-        accesses = *self.accesses, table
-        work: KernelWork = kernel_work(self.kernel, self.label, cython.address(launch), accesses)
+        work: KernelWork = self.redirected((*self.accesses, table))
+        work.launch.kernel, work.launch.count = handle, work.launch.count + 1
+        work.arguments += struct.pack("Q", access_address(table))
         work.file, work.line = self.file, self.line
         return work
 

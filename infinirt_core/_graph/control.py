@@ -8,7 +8,7 @@ from typing import Any
 
 from infinirt_core._engine.driver import Driver
 from infinirt_core._engine.lifetimes import Handle
-from infinirt_core._engine.param import Param, params_in
+from infinirt_core._engine.param import filled_in, params_in
 from infinirt_core._engine.queue import Queue
 from infinirt_core._engine.work import NO_PARAM, READ, ByteAccess, Work, keeping
 from infinirt_core._graph.recording import Recording
@@ -46,9 +46,7 @@ class ConditionalWork(Work):
         self.kind = "conditional" if is_plain and "conditionals" in body.context.native else "eager"
 
     def body_values(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        return {
-            name: values[each.name] if isinstance(each, Param) else each for name, each in self.values.items()
-        }
+        return dict(zip(self.values, filled_in(tuple(self.values.values()), values), strict=True))
 
 
 class _AddedWork(Work):

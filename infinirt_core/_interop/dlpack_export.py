@@ -10,8 +10,6 @@ from cython.cimports.cpython.ref import Py_INCREF
 from cython.cimports.infinirt_core._interop.dlpack_abi import (
     IS_COPIED,
     READ_ONLY,
-    DLManagedTensorVersioned,
-    DLTensor,
     Legacy,
     Py_IsInitialized,
     Versioned,
@@ -33,6 +31,8 @@ from infinirt_core.plugin.errors import UnsupportedError
 from infinirt_core.plugin.records import LEGACY_STREAM
 
 if TYPE_CHECKING:
+    from cython.cimports.infinirt_core._interop.dlpack_export import Exported, LegacyDeleter, VersionedDeleter
+
     from infinirt_core import cython_types as cython
 else:
     import cython
@@ -77,34 +77,30 @@ def export(view: TensorRegion, stream: object, max_version: Any, is_copy: cython
     elif kind == kDLCPU and stream is not None and stream != _NO_ORDERING:
         order_before(context, True, stream)  # It checks that the stream is one of ours.
     rank: cython.size_t = view._at.rank
-    # The structure, then the two references that it holds, then the shape and the strides.
-    head: cython.size_t = cython.sizeof(DLManagedTensorVersioned) + 2 * cython.sizeof(cython.p_void)
-    block: cython.p_char = cython.cast(cython.p_char, malloc(head + 16 * rank))
+    block = cython.cast(cython.pointer[Exported], malloc(cython.sizeof(Exported) + 16 * rank))
     if block == cython.NULL:
         raise MemoryError
     new, old = cython.cast(Versioned, block), cython.cast(Legacy, block)
-    tensor: cython.pointer[DLTensor] = (
-        cython.address(new.dl_tensor) if is_versioned else cython.address(old.dl_tensor)
-    )
+    tensor = cython.address(new.dl_tensor) if is_versioned else cython.address(old.dl_tensor)
     tensor.data, tensor.ndim, tensor.dtype.lanes = cython.cast(cython.p_void, address_of(view)), rank, 1
     tensor.device.device_type, tensor.device.device_id = kind, 0 if allocation.is_host else context.index
     encoded: cython.int = _encoded(view._dtype)
     tensor.dtype.code, tensor.dtype.bits, tensor.byte_offset = encoded >> 8, encoded & 255, 0
     axis: cython.size_t
-    tensor.shape = cython.cast(cython.p_long, block + head)
+    tensor.shape = cython.cast(cython.p_long, block + 1)
     tensor.strides = tensor.shape + rank
     for axis in range(rank):
         tensor.shape[axis], tensor.strides[axis] = view._at.shape[axis], view._at.strides[axis]
-    keeper: cython.pp_void = cython.cast(cython.pp_void, block + head) - 2
-    keeper[0], keeper[1] = cython.cast(cython.p_void, allocation), cython.cast(cython.p_void, resource)
+    block.allocation = cython.cast(cython.p_void, allocation)
+    block.resource = cython.cast(cython.p_void, resource)
     Py_INCREF(allocation)
     Py_INCREF(resource)
     if is_versioned:
         new.version.major, new.version.minor = 1, 0
         new.flags = (READ_ONLY if allocation.is_readonly else 0) | (IS_COPIED if is_copy else 0)
-        new.manager_ctx, new.deleter = cython.cast(cython.p_void, keeper), _delete_versioned
+        new.manager_ctx, new.deleter = block, cython.cast(VersionedDeleter, _delete)
         return new_capsule(block, _VERSIONED, cython.cast(cython.p_void, _drop_unconsumed))
-    old.manager_ctx, old.deleter = cython.cast(cython.p_void, keeper), _delete_legacy
+    old.manager_ctx, old.deleter = block, cython.cast(LegacyDeleter, _delete)
     return new_capsule(block, _LEGACY, cython.cast(cython.p_void, _drop_unconsumed))
 
 
@@ -188,32 +184,19 @@ def order_before(context: Context, on_host: cython.bint, stream: Any) -> None:
 @cython.cfunc
 @cython.nogil
 @cython.exceptval(check=False)
-def _delete(managed: cython.p_void, keeper: cython.p_void) -> cython.void:
+def _delete(managed: cython.p_void) -> cython.void:
+    """The deleter of both forms, which a consumer may call on any thread."""
     if Py_IsInitialized():
         with cython.gil:
-            _release(keeper)
+            _release(cython.cast(cython.pointer[Exported], managed))
     free(managed)
 
 
 @cython.cfunc
 @cython.exceptval(check=False)
-def _release(keeper: cython.p_void) -> cython.void:
-    release(cython.cast(cython.pp_void, keeper)[0])
-    release(cython.cast(cython.pp_void, keeper)[1])
-
-
-@cython.cfunc
-@cython.nogil
-@cython.exceptval(check=False)
-def _delete_versioned(managed: Versioned) -> cython.void:
-    _delete(managed, managed.manager_ctx)
-
-
-@cython.cfunc
-@cython.nogil
-@cython.exceptval(check=False)
-def _delete_legacy(managed: Legacy) -> cython.void:
-    _delete(managed, managed.manager_ctx)
+def _release(block: cython.pointer[Exported]) -> cython.void:
+    release(block.allocation)
+    release(block.resource)
 
 
 @cython.cfunc
@@ -223,8 +206,5 @@ def _drop_unconsumed(capsule: cython.p_void) -> cython.void:
     name: cython.p_const_char = capsule_name(capsule)
     if name == _VERSIONED or name == _LEGACY:  # noqa: SIM109
         managed: cython.p_void = capsule_pointer(capsule, name)
-        if name == _VERSIONED:
-            _release(cython.cast(Versioned, managed).manager_ctx)
-        else:
-            _release(cython.cast(Legacy, managed).manager_ctx)
+        _release(cython.cast(cython.pointer[Exported], managed))
         free(managed)

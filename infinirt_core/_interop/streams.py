@@ -18,9 +18,6 @@ def handle_of(context: Context, stream: Any) -> int:
     if hasattr(stream, "__cuda_stream__"):
         context.need_cuda()
         return int(stream.__cuda_stream__()[1])
-    if hasattr(stream, "cuda_stream"):
-        context.need_cuda()
-        return int(stream.cuda_stream)
     return as_size(stream, "a stream's handle")
 
 

@@ -82,7 +82,7 @@ class Region:
         return access
 
     def _layout(self) -> tuple[Any, ...]:
-        """Its item size, shape and strides."""
+        """The region's item size, shape and strides."""
         return 1, (self.nbytes,), (1,)
 
     def _bytes(self) -> memoryview:

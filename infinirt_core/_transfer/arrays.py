@@ -177,7 +177,7 @@ class ArrayTransfers:
             done += piece.nbytes
 
     def _await_downloads(self, array: Array) -> None:
-        """The host is about to use the array, so a queued download into it must land first."""
+        """Wait for queued downloads into an array that the host is about to use."""
         if self._context.downloads.fences:
             self._context.downloads.await_range(*byte_bounds(array))
 

@@ -92,12 +92,11 @@ class RegionTransfers:
             for (run,) in contiguous_runs(tensor):
                 self.fill_region(queue, run, byte)
             return 0
+        access = dst._access(WRITE, NO_PARAM)
         if dst._allocation.is_host and not self.context.has_host_access:
             arguments = address_of(dst), byte, dst.nbytes
-            return self.call(
-                queue, import_module("ctypes").memset, arguments, (dst._access(WRITE, NO_PARAM),)
-            )
-        return queue.submit(fill_work(dst._access(WRITE, NO_PARAM), byte))
+            return self.call(queue, import_module("ctypes").memset, arguments, (access,))
+        return queue.submit(fill_work(access, byte))
 
     def fill_elements(
         self, queue: Queue, dst: TensorRegion, word: cython.ulonglong, is_unseen: cython.bint

@@ -45,11 +45,10 @@ def strided_work(
     slots = cython.declare(Slots)
     launch.slots = slots
     describe_strided(cython.address(launch), kernel, dst, src, filler)
+    target = dst._access(WRITE, 0)
     if src is None:
-        return kernel_work(None, "strided fill", cython.address(launch), (dst._access(WRITE, 0),))
-    return kernel_work(
-        None, "strided copy", cython.address(launch), (dst._access(WRITE, 0), src._access(READ, 1))
-    )
+        return kernel_work(None, "strided fill", cython.address(launch), (target,))
+    return kernel_work(None, "strided copy", cython.address(launch), (target, src._access(READ, 1)))
 
 
 def strided_arguments(shape: Sequence[int], itemsize: int, dst: _Side, src: _Side) -> bytes:

@@ -19,7 +19,17 @@ def launch_from_closed_module(t):
     t.stream.launch(kernel, 1, 4, t.x, t.y, 1.0, 4)
 
 
+def verify_with_no_function(t):
+    with t.stream.capture() as graph:
+        t.stream.fill(t.x, 0)
+    graph.verify(3)
+
+
 MISUSES = [
+    (verify_with_no_function, rt.ArgumentTypeError, "step must be callable"),
+    (lambda t: rt.devices(require=None), rt.ArgumentTypeError, "capability's name"),
+    (lambda t: rt.trace(3).__enter__(), rt.ArgumentTypeError, "path must be"),
+    (lambda t: t.stream.capture(None), rt.ArgumentError, "unknown capture mode"),
     (lambda t: t.device.alloc(-1), rt.ArgumentError, "negative"),
     (lambda t: t.device.alloc(1 << 64), rt.ArgumentError, "out of range"),
     (lambda t: t.device.alloc((1 << 63) - 1), rt.OutOfMemoryError, "out of memory"),

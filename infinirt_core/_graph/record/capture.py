@@ -86,7 +86,7 @@ class Capture(WorkSink):
         if pool is not None and not isinstance(pool, GraphPool):
             wrong_type(pool, "pool", "a GraphPool")
         self.origin = queue
-        self.mode = (_MODES.get(mode) if type(mode) is str else None) or _read_mode(mode)
+        self.mode = _read_mode(mode)
         self.expects_foreign_work = foreign_work is not False
         self.is_in_a_body = self.has_host_views = self._was_begun = self._is_active = self._is_exposed = False
         self.is_graphed = self.has_forks = False
@@ -423,10 +423,10 @@ class Capture(WorkSink):
         return 0
 
     def _order(self, queue: Queue, mark: cython.Py_ssize_t, event: Handle | None) -> cython.int:
-        ordering = len(self._works), queue, mark, mark == len(self._orderings), event
-        self._orderings.append(ordering)
+        is_record = mark == len(self._orderings)
+        self._orderings.append((len(self._works), queue, mark, is_record, event))
         if self._native is not None:
-            self._native.order(*ordering[1:])
+            self._native.order(queue, mark, is_record, event)
         return 0
 
     def share_origin(self) -> None:
@@ -447,12 +447,11 @@ class Capture(WorkSink):
             except Error as error:
                 self._spoil(error)
         elif self.expects_foreign_work:
-            self._spoil(
-                CaptureError(
-                    f"the raw handle of {queue.name} is shared, and emulated capture cannot see other "
-                    f"libraries' work ({capability.reason}); if there is none, pass foreign_work=False"
-                )
+            message = (
+                f"the raw handle of {queue.name} is shared, and emulated capture cannot see other "
+                f"libraries' work ({capability.reason}); if there is none, pass foreign_work=False"
             )
+            self._spoil(CaptureError(message))
 
     def keep(self, owner: Owner) -> None:
         if owner not in self._resources:
@@ -511,19 +510,17 @@ class Capture(WorkSink):
         return self.mode is StreamCaptureMode.GLOBAL
 
     def forbid(self, action: str) -> NoReturn:
-        self._spoil(
-            CaptureError(f"{calling_line()}: {action} is not allowed in the capture begun at {self._began}")
-        )
+        message = f"{calling_line()}: {action} is not allowed in the capture begun at {self._began}"
+        self._spoil(CaptureError(message))
 
 
 def _joined(tails: list[Any]) -> tuple[int, ...]:
     return tails[0] if len(tails) == 1 else tuple(sorted(set().union(*tails)))
 
 
-def _read_mode(mode: object) -> StreamCaptureMode:
-    try:
-        return StreamCaptureMode(mode.strip().lower() if isinstance(mode, str) else mode)
-    except ValueError:
-        raise ArgumentError(
-            f"unknown capture mode {mode!r}; use one of {', '.join(StreamCaptureMode)}"
-        ) from None
+@cython.cfunc
+def _read_mode(mode: Any) -> Any:
+    known = (_MODES.get(mode) or _MODES.get(mode.strip().lower())) if isinstance(mode, str) else None
+    if known is None:
+        raise ArgumentError(f"unknown capture mode {mode!r}; use one of {', '.join(StreamCaptureMode)}")
+    return known

@@ -19,7 +19,7 @@ class Arena:
 
 
 class GraphPool:
-    """For `Stream.capture(pool=...)`. Replays of the graphs that share one never overlap.
+    """Memory for the temporaries of graphs captured with `pool=`, whose replays then never overlap.
 
     Capture the largest graph first: a later one that needs more gets a new arena, of twice the size or more.
     """
