@@ -156,8 +156,9 @@ class Device(DeviceCalls):
         """Return a contiguous copy of `data`, which is on the host, converted to `dtype` if that is given.
 
         It is ready on every stream, and lives as `alloc`'s memory does. In a capture, each replay restores
-        it. NumPy's records become uint8, with a last axis for each one's bytes. Data that is not an array of
-        numbers that fit raises `ArgumentError`.
+        it. NumPy's records become uint8, with a last axis for each one's bytes. A NumPy array is converted as
+        by `astype`. Python numbers that do not fit raise `ArgumentError`, and data that is not numbers
+        `ArgumentTypeError`.
         """
         array = _operands().to_array(self._context, data, dtype)
         tensor = self.empty(array.shape, array.dtype)
@@ -207,7 +208,8 @@ class Device(DeviceCalls):
     def load(self, image: bytes | str | os.PathLike[str]) -> Module:
         """Return a module of compiled code. `image` is its bytes, its text (PTX) or a `Path`.
 
-        It stays loaded as one from `compile` does. An image that the device refuses raises `CompileError`.
+        It stays loaded as one from `compile` does. An image that the device refuses raises `CompileError`,
+        and a file that cannot be read `OSError`.
         """
         self._context.need("kernels")
         if isinstance(image, os.PathLike):

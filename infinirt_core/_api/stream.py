@@ -96,12 +96,13 @@ class Stream(QueueOwner):
         """Queue a kernel on `grid` blocks of `block` threads, with `shared` bytes of dynamic shared memory.
 
         `args` has a value or a `Param` for each parameter, and the work keeps them alive. A pointer takes a
-        buffer, a contiguous tensor of its pointee's type, `strided(view)` or None, and on the CPU a NumPy
-        array. A struct takes a NumPy structured scalar. An argument that does not fit raises `ArgumentError`
-        or `ArgumentTypeError`, and nothing is queued.
+        buffer, a contiguous tensor of its pointee's type, `strided(view)`, a raw address or None, and on the
+        CPU a NumPy array. A struct takes a NumPy structured scalar. An argument that does not fit raises
+        `ArgumentError` or `ArgumentTypeError`, and nothing is queued.
 
         A length of the grid may be a `Param`, or zero, which launches nothing. `cluster` groups the blocks.
-        With `cooperative`, all blocks run at once, or the launch raises `ResourceLimitError`.
+        With `cooperative`, all blocks run at once. If they do not fit, a GPU raises `ResourceLimitError`, and
+        the CPU `OutOfMemoryError` at the next wait.
         """
         self._launch(kernel, grid, block, args, shared, cluster, cooperative)
 

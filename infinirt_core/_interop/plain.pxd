@@ -10,7 +10,7 @@ from infinirt_core._interop.exchange cimport DLPackExchangeAPI, exchange_of
 @cython.final
 cdef class PlainType:
     cdef DLPackExchangeAPI* exchange
-    # Its library's `Library.plain_holder`.
+    # Its library's `plain_holder`.
     cdef object holder_of
 
 

@@ -82,10 +82,10 @@ def native_calls() -> NativeCalls:
 
 
 @hookimpl
-def describe_error(status: int, call: str) -> Error:
+def describe_error(status: int) -> Error:
     if status == _NO_MEMORY:
         return OutOfMemoryError(
-            f"the host has no memory left for a kernel's local memory, or to queue a {call}", code=status
+            "the host has no memory left for a kernel's threads or its queue", code=status
         )
     from infinirt_core.backends.cpu.workers.checks import CHECK_FAILED
     from infinirt_core.backends.cpu.workers.services import fault_of

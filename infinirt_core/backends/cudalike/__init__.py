@@ -3,12 +3,12 @@
 plugin = CudaLike("acme", Runtime("acme", Search(["libacmert.so"], ["ACME_HOME"], ["/opt/acme"])))
 """
 
-from importlib import import_module
 from typing import TYPE_CHECKING
 
 from infinirt_core.backends.cudalike.compilers import HIPRTC, Card, Rtc
 from infinirt_core.backends.cudalike.library import DriverApi, NodeLayouts, OpenRuntime, Runtime, layout
 from infinirt_core.plugin import errors
+from infinirt_core.plugin._lazy import lazy_exports
 from infinirt_core.plugin.library import Search
 
 __all__ = [
@@ -31,12 +31,9 @@ if TYPE_CHECKING:
     from infinirt_core.backends.cudalike.params import asked_params, param_of_size
 else:
     # Every installed plugin imports this package, but only one whose library is present needs these names.
-    _LAZY_MODULES = {"GraphCalls": "build", "asked_params": "params", "param_of_size": "params"}
-
-    def __getattr__(name: str) -> object:
-        if name not in _LAZY_MODULES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f"{__name__}.{_LAZY_MODULES[name]}"), name)
+    __getattr__ = lazy_exports(
+        __name__, {"build": ("GraphCalls",), "params": ("asked_params", "param_of_size")}
+    )
 
 
 class CudaLike:
