@@ -12,7 +12,7 @@ from infinirt_core._transfer.route cimport Transfers
 cdef class Arrays:
     # The library's plugin, or None for our own tensors.
     cdef readonly object library
-    # The alignment of an argument that a graph is specific to.
+    # A graph serves only arguments whose addresses have the captured remainders modulo this.
     cdef readonly size_t alignment
 
     cpdef bint admit(self, Call call, list key) except -1

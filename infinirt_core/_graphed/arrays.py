@@ -48,10 +48,10 @@ if not cython.compiled:  # The .pxd provides these.
 _LIBRARY_ALIGNMENT = 16
 # A library's allocator orders the reuse of its memory, so views of that need hold nothing.
 _EVERYWHERE = cython.declare(Allocation, borrow(None, None, 0, (1 << 63) - 1, False, False))  # type: ignore[arg-type]
-# The same, for static inputs that lie in the host's pageable memory.
+# A like allocation marks the static inputs that lie in the host's pageable memory.
 _ON_HOST = cython.declare(Allocation, borrow(None, None, 0, (1 << 63) - 1, False, False))  # type: ignore[arg-type]
 _DTYPES = cython.declare(dict, {each.value: each for each in DataType})
-# What carries the elements of a type that we do not know, by their size.
+# The type that stands in for one that we do not know, by its size.
 _CARRIERS = {
     1: DataType.UINT8,
     2: DataType.UINT16,
@@ -62,14 +62,14 @@ _CARRIERS = {
 
 
 class Arrays:
-    """Our own tensors. Another library's are imported, and their kind is that library's plugin."""
+    """The operations on our own tensors. A library's array is imported, and its kind is that library."""
 
     def __init__(self) -> None:
         self.library: Any = None
         self.alignment: int = 1
 
     def admit(self, call: Call, key: list[Any]) -> cython.bint:
-        """Give a call its tensors and context, and add their kinds to a key. False inside a capture."""
+        """Set a call's tensors and context, and append their kinds to `key`. Return False in a capture."""
         tensor: TensorView
         call.stream = call.leaves.stream or _default_stream(call)
         if call.stream._use().recorder is not None:
@@ -101,12 +101,12 @@ class Arrays:
         return library_of(type(array))
 
     def block_of(self, array: Any, view: TensorView) -> Region:
-        """All the memory that a kernel may reach from an array."""
+        """Return all the memory that a kernel may reach from an array."""
         allocation: Allocation = view._allocation
         return byte_view(allocation, 0, allocation.nbytes) if type(array) is TensorView else span_of(view)
 
     def forms_of(self, arrays: Sequence[Any]) -> object:
-        """What an in-place operation could change of a library's arrays' memory and layouts."""
+        """Describe the memory and layouts of a library's arrays, which in-place operations may change."""
         try:
             return self.library and [self.library.describe_array(each)[:-1] for each in arrays]
         except Uncapturable:
@@ -116,7 +116,7 @@ class Arrays:
         return OwnDevice(call.stream)
 
     def empty(self, stream: Stream | None, kind: object, like: TensorView) -> tuple[Any, ...]:
-        """A new array with a view's type, shape and strides, and our view of it."""
+        """Return a new array with the type, shape and strides of `like`, and our view of it."""
         transfers: Transfers = cython.cast(Stream, stream)._transfers
         allocator = transfers.pinned_allocator if like._allocation.is_host else transfers.allocator
         tensor: TensorView = TensorView.__new__(TensorView)
@@ -127,11 +127,11 @@ class Arrays:
     def alias(
         self, base: object, view: TensorView, kind: object, offset: cython.Py_ssize_t, like: TensorView
     ) -> Any:
-        """An array like `like`, so many bytes from `base`, of which `view` is ours."""
+        """Return an array laid out as `like`, `offset` bytes from `base`. `view` is our view of `base`."""
         return view_over(view._allocation, view._offset + offset, like, None, None)
 
     def publish(self, kind: Any, array: object) -> Any:
-        """What the program gets for an array that was made here, once the work that fills it is queued."""
+        """Convert an array that was made here to the program's type, once its contents are queued."""
         return array if kind is None else kind.from_tensor(array)
 
     def copy(self, stream: Stream, pairs: list[Any]) -> cython.int:
@@ -140,7 +140,7 @@ class Arrays:
 
 
 class LibraryArrays(Arrays):
-    """The arrays of a library that captures its own functions."""
+    """The operations on the arrays of a library that captures its own functions."""
 
     def __init__(self, library: Any) -> None:
         self.library, self.alignment, self.settings = library, _LIBRARY_ALIGNMENT, library.settings
@@ -154,7 +154,7 @@ class LibraryArrays(Arrays):
         for array in call.arrays:
             info: tuple[Any, ...] = tuple(self.describe_array(array))
             call.tensors.append(self.view_of(info))
-            call.kinds.append(info[5])
+            call.kinds.append(info[-1])  # `ArrayInfo.kind`, but a plain tuple is faster to index.
         key += call.kinds
         return True
 
@@ -206,19 +206,16 @@ class LibraryArrays(Arrays):
             return Arrays.copy(self, stream, pairs)
         # The checker cannot see how the library orders and reuses its memory.
         for dst, src in zip(pairs[::2], pairs[1::2], strict=True):
-            for runs in (
-                [(dst, src)] if dst.is_contiguous and src.is_contiguous else contiguous_runs(dst, src)
-            ):
-                accesses = (
-                    foreign_access(runs[0]._low, runs[0].nbytes, WRITE),
-                    foreign_access(runs[1]._low, runs[1].nbytes, READ),
-                )
-                queue.run(copy_work(*accesses, MemcpyKind.DEVICE_TO_DEVICE))
+            are_contiguous = dst.is_contiguous and src.is_contiguous
+            for target, source in [(dst, src)] if are_contiguous else contiguous_runs(dst, src):
+                write = foreign_access(target._low, target.nbytes, WRITE)
+                read = foreign_access(source._low, source.nbytes, READ)
+                queue.run(copy_work(write, read, MemcpyKind.DEVICE_TO_DEVICE))
         return 0
 
 
 def memory_of(array: Any) -> Memory:
-    """The whole block of any library's array."""
+    """Return the address and size of the whole block that any library's array lies in."""
     if isinstance(array, Region):
         return array._allocation.address, array._allocation.nbytes
     return library_of(type(array)).memory_of(array)  # type: ignore[no-any-return, union-attr]
@@ -231,7 +228,7 @@ def lies_in(address: int, blocks: Sequence[Memory]) -> bool:
 def view_over(
     allocation: Allocation, offset: cython.Py_ssize_t, like: TensorView, shape: Any, strides: Any
 ) -> TensorView:
-    """A view with another's type, and its axes unless given a shape. Strides of None are dense."""
+    """Return a view with the type of `like`, and with no `shape`, its axes too. `strides=None` is dense."""
     view: TensorView = TensorView.__new__(TensorView)
     if shape is not None:
         return view._lay_over(allocation, offset, like._dtype, shape, strides)  # type: ignore[no-any-return]
@@ -241,28 +238,27 @@ def view_over(
 
 
 def span_of(view: Region) -> Region:
-    """Its bytes from the lowest to the highest."""
+    """Return the bytes from a view's lowest to its highest, with the gaps between."""
     if view.is_contiguous:
         return view
     return byte_view(view._allocation, view._offset - view._below, view._below + view._above)
 
 
 def on_host(view: TensorView) -> TensorView:
-    """The same view, marked so that copies into it are made at once."""
+    """Return the same view, marked so that the host makes copies into it at once."""
     return view_over(_ON_HOST, view._offset, view, None, None)
 
 
 @cython.cfunc
 def _without_host_copies(pairs: list[Any]) -> list[Any]:
-    """Make those that go to the host, which are spans of bytes, and return the rest."""
+    """Make the copies that go to the host, which are spans of bytes, and return the other pairs."""
     place: cython.Py_ssize_t
     for place in range(len(pairs) - 2, -1, -2):
         dst: Region = pairs[place]
         if dst._allocation is _ON_HOST:
             source: cython.size_t = address_of(pairs[place + 1])
-            memcpy(
-                cython.cast(cython.p_void, address_of(dst)), cython.cast(cython.p_void, source), dst.nbytes
-            )
+            target: cython.size_t = address_of(dst)
+            memcpy(cython.cast(cython.p_void, target), cython.cast(cython.p_void, source), dst.nbytes)
             pairs = pairs[:place] + pairs[place + 2 :]
     return pairs
 

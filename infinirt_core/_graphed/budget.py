@@ -17,23 +17,24 @@ SMALL_BYTES = 64 << 20
 _OF_DEVICE, _OF_AVAILABLE = 1 / 4, 1 / 2
 _SECONDS_BETWEEN_CHECKS = 0.1
 
-_budgets: WeakSet[Budget] = WeakSet()
+_budgets: WeakSet[MemoryBudget] = WeakSet()
 
 
-class Budget:
-    """That of one function's cache. Its `device` and `pool` are those of the latest capture."""
+class MemoryBudget:
+    """Bounds the memory of one function's cache. `device` and `pool` are those of the latest capture."""
 
     def __init__(self, cache: GraphCache, max_bytes: int | None) -> None:
         self.cache, self._max_bytes = cache, max_bytes
         self.device: Any = None
         self.pool: object = None
-        # Graphs that `prepare` made were asked for, and those of a frozen function would never come back.
+        # `prepare` asked for its graphs and a frozen function cannot recapture, so neither has a default
+        # budget.
         self.is_prepared = self.is_frozen = False
         self._next_check = 0.0
         _budgets.add(self)
 
     def admit(self, need: int, may_renew: bool) -> bool:
-        """Before a capture that needs so many bytes. True if the graphs were dropped, for a larger pool.
+        """Check that a capture of `need` bytes fits. Return True if the graphs were dropped for a new pool.
 
         A library's pool cannot join its blocks, so each call that is the longest so far would add its own.
         """
@@ -43,9 +44,7 @@ class Budget:
         if need > (allowed := self._allowance()):
             raise Uncapturable(self.excess(need))
         sharers = [each for each in _living() if each.pool is self.pool]
-        is_outgrown = need > max(
-            [variant.need for each in sharers for variant in each.cache.alive()], default=0
-        )
+        is_outgrown = need > max([0, *(variant.need for each in sharers for variant in each.cache.alive())])
         is_wasteful = held > max(SMALL_BYTES, 2 * need) or held + need > allowed
         if not (may_renew and is_outgrown and is_wasteful) or any(each.is_prepared for each in sharers):
             return False
@@ -57,7 +56,7 @@ class Budget:
         return f"its graph needs {need / 2**20:,.0f} MiB, which is over the cache's budget; raise max_bytes"
 
     def enforce(self) -> None:
-        """Evict the graphs that it has no room for."""
+        """Evict graphs until the cache is within the budget."""
         cache = self.cache
         cache.sweep()
         allowed = self._allowance() if self._max_bytes is not None or cache.nbytes > SMALL_BYTES else inf
@@ -65,7 +64,7 @@ class Budget:
             cache.evict()
 
     def give_way(self) -> None:
-        """Between calls, in case the program has taken more memory."""
+        """Enforce the budget now and then between calls, since the program may have taken more memory."""
         if self.cache.nbytes > SMALL_BYTES and monotonic() > self._next_check:
             self._next_check = monotonic() + _SECONDS_BETWEEN_CHECKS
             self.enforce()
@@ -84,18 +83,16 @@ class Budget:
         return max(SMALL_BYTES, min(total * _OF_DEVICE, available * _OF_AVAILABLE) - held)
 
 
-def _living() -> list[Budget]:
-    """Those that have captured. Other threads may be adding to the set."""
+def _living() -> list[MemoryBudget]:
+    """Return the budgets of the functions that have captured. Other threads may be adding to the set."""
     budgets = [each() for each in _budgets.data.copy()]  # type: ignore[attr-defined]
     return [each for each in budgets if each is not None and each.device is not None]
 
 
 def release_graphs(context: Any) -> bool:
-    """A device has run out of memory. Let go of its graphs, from any thread, and say whether it had any."""
-    caches = [
-        each.cache for each in _living() if each.device.device._context is context and not each.is_frozen
-    ]
-    return any([cache.release_all() for cache in caches])
+    """Release the graphs of a device that is out of memory, from any thread. Return whether it had any."""
+    budgets = [each for each in _living() if each.device.device._context is context and not each.is_frozen]
+    return any([each.cache.release_all() for each in budgets])
 
 
 last_resorts.append(release_graphs)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection
 from functools import partial
-from operator import attrgetter, itemgetter
+from operator import attrgetter
 from threading import get_ident
 from time import monotonic, sleep
 from typing import Any, Protocol
@@ -26,10 +26,10 @@ class Cached(Protocol):
         """What a call must meet beside the guard."""
 
     def blocks(self) -> dict[int, int]:
-        """The size of each block that dropping it would free, by a number that all its users give."""
+        """Return the size of each block that dropping the entry would free, by an id that users share."""
 
     def lend_state(self) -> Collection[object]:
-        """As that of `Captured`."""
+        """As `Captured.lend_state`."""
 
 
 class _Lease:
@@ -37,7 +37,7 @@ class _Lease:
 
 
 class GraphCache:
-    """`variants` has those of each key, newest first. The caller holds a lock."""
+    """Evicts the variant that was used longest ago. `variants` has each key's, newest first. Needs a lock."""
 
     def __init__(self, limit: int) -> None:
         self.variants: dict[Any, list[Variant]] = {}
@@ -45,7 +45,7 @@ class GraphCache:
         self.evictions = self.nbytes = 0
         self._all: dict[Variant, None] = {}
         self._users: Counter[int] = Counter()
-        # The variants as they were last sorted, oldest use last. One that was used since is passed over.
+        # The variants as last sorted, with the oldest use last. `evict` skips any that has been used since.
         self._by_age: list[tuple[int, Variant]] = []
         # Destructors add to this, on any thread and without the lock.
         self._released: list[ref[Variant]] = []
@@ -55,7 +55,7 @@ class GraphCache:
         return len(self._all)
 
     def add(self, key: object, entry: Cached, guard: Guard | None, use: int) -> Variant:
-        """The variant is released as soon as its state or a part of its guard is dropped or closed."""
+        """Add a variant, which is released once its state or a part of its guard is dropped or closed."""
         self.sweep()
         variant = Variant()
         variant.last_use, variant.condition = use, entry.condition
@@ -74,11 +74,11 @@ class GraphCache:
         return block in self._users
 
     def alive(self) -> list[Variant]:
-        """It needs no lock."""
+        """Return the variants that have not been released. This needs no lock."""
         return [each for each in list(self._all) if each.entry is not None]
 
     def release_all(self) -> bool:
-        """Evict every graph, and say whether there were any. It needs no lock."""
+        """Evict every graph, and return whether there were any. This needs no lock."""
         variants = self.alive()
         self.evictions += len(variants)
         for variant in variants:
@@ -90,16 +90,15 @@ class GraphCache:
             self.evict()
 
     def latest(self) -> Any:
-        """The entry that was used last, or None."""
+        """Return the entry that was used last, or None."""
         self.sweep()
         return max(self._all, key=attrgetter("last_use")).entry if self._all else None
 
     def evict(self) -> None:
         while True:
             if not self._by_age:
-                self._by_age = sorted(
-                    ((each.last_use, each) for each in self._all), key=itemgetter(0), reverse=True
-                )
+                oldest_last = sorted(self._all, key=attrgetter("last_use"), reverse=True)
+                self._by_age = [(each.last_use, each) for each in oldest_last]
             last_use, variant = self._by_age.pop()
             if variant in self._all and variant.last_use == last_use:
                 break

@@ -14,18 +14,13 @@ from infinirt_core._api.stream import Stream
 from infinirt_core._engine.checks import wrong_type
 from infinirt_core._engine.host_call import name_of
 from infinirt_core._engine.param import Param
+from infinirt_core._graphed.arguments import templates
 from infinirt_core._graphed.arguments.call import Call
 from infinirt_core._graphed.arguments.pytree import leaves_of
-from infinirt_core._graphed.arguments.templates import (
-    Template,
-    distinct,
-    put_together,
-    taken_apart,
-    template_of,
-)
+from infinirt_core._graphed.arguments.templates import distinct, put_together, taken_apart
 from infinirt_core._graphed.inputs import StaticInputs
 from infinirt_core._graphed.lent import LentTemporaries
-from infinirt_core._graphed.state.kinds import Kind, is_own_module, kind_of
+from infinirt_core._graphed.state.kinds import Kind, identity, is_own_module, kind_of
 from infinirt_core._graphed.state.observe import Mode
 from infinirt_core.plugin.arrays import Deferred, EagerCall, GraphDevice
 from infinirt_core.plugin.errors import StateError, Uncapturable
@@ -49,12 +44,13 @@ def routed_to(route: Callable[..., Any] | None) -> Iterator[None]:
 
 
 class eager:
-    """Marks `function` to run at each replay of a graphed call, between two graphs. Elsewhere it is plain.
+    """Marks `function` to run at each replay of a graphed call, as a graph break. Elsewhere it is unchanged.
 
-    It may print, wait, read values and change state that the graphed function does not read. It may write or
-    keep its tensors, and no later replay overwrites those. The graph goes on if the result has the
-    captured shapes and Python values, and otherwise the plain call finishes the job. Where that cannot be,
-    the graphed call raises `StateError`.
+    The function may print, wait, read values, and change state that the graphed function does not read. It
+    may write or keep its tensors, and no later replay overwrites those. Among infinirt's or CuPy's calls it
+    returns nothing. Among PyTorch's, the replay goes on if the result has the captured shapes and Python
+    values, and otherwise a plain call finishes the job. Where that cannot be, the graphed call raises
+    `StateError`.
     """
 
     __wrapped__: Callable[..., Any]
@@ -70,7 +66,7 @@ class eager:
         with routed_to(None):
             return route(self, (args, kwargs))
 
-    # An observation tells this method by its name.
+    # An observation recognises this method by its name.
     __call__ = _call_eagerly
 
     def __get__(self, instance: object, owner: object = None) -> Any:
@@ -81,7 +77,7 @@ class eager:
 
 
 class _Replay(NamedTuple):
-    """One that is under way, with what copies its arguments to the caller's tensors, and from them."""
+    """A replay under way, with what copies its static inputs to the caller's tensors, and back."""
 
     call: Call
     copy_out: Callable[[], None]
@@ -89,10 +85,10 @@ class _Replay(NamedTuple):
 
 
 class EagerCalls:
-    """The calls of marked functions in the graph for one `call`, which has a `guard`.
+    """The calls of eager functions in one graph. `guard` is that graph's, once it is sealed.
 
-    A function may reach the graphed call's arguments by any path. So while it runs, their values are in the
-    caller's tensors, and it is given those.
+    An eager function may reach the graphed call's arguments by any path. So while it runs, their values are
+    in the caller's tensors, and it is given those.
     """
 
     def __init__(self, call: Call, inputs: StaticInputs | None, arrays: Sequence[Any]) -> None:
@@ -105,8 +101,8 @@ class EagerCalls:
         ]
         self._replay: _Replay | None = None
         self.lent = LentTemporaries()
-        self._made = 0  # How many the latest replay has made.
-        # For each call, what gives each of the program's objects among its arguments.
+        self._made = 0  # How many calls the latest replay has made.
+        # For each call, a getter for each of the program's objects among its arguments.
         self.captured: list[list[Callable[[], Any]]] = []
 
     def begin(self, call: Call, copy_out: Callable[[], None], copy_in: Callable[[], None]) -> None:
@@ -118,7 +114,7 @@ class EagerCalls:
         self.lent.end_replay()
 
     def watch(self, observation: Any, mode: int, device: GraphDevice, marked: eager, arguments: Any) -> Any:
-        """The route in a warm-up or a capture."""
+        """Handle a call of an eager function in a warm-up or a capture."""
         function, label = marked.__wrapped__, name_of(marked.__wrapped__)
         references: list[Callable[[], Any]] = []
         self.captured.append(references)
@@ -128,33 +124,27 @@ class EagerCalls:
             return function(*arguments[0], **arguments[1])
         leaves = leaves_of(arguments, observation.knows)
         arrays, objects = distinct(leaves.tensors), distinct(leaves.roots)
-        references += [
-            self._replays_stream
-            if each is self._stream
-            else observation.reference(each) or partial(_identity, each)
-            for each in objects
-        ]
+        for each in objects:
+            getter = self._replays_stream if each is self._stream else observation.reference(each)
+            references.append(getter or partial(identity, each))
         is_lasting = observation.knows(marked) or is_own_module(getattr(function, "__module__", None))
-        obstacle = "is made in the call" * (not is_lasting)
+        obstacle = "" if is_lasting else "is made in the call"
         if written := observation.unsettled_write():
             obstacle = f"would not see the call's change to {written}"
         for each in objects:
             is_known = each is self._stream or observation.knows(each)
-            if issubclass(type(each), (Param, Deferred)) or not (
-                is_known or type(each) is Device or kind_of(each) in (Kind.CLASS, Kind.MODULE)
-            ):
+            is_fixed = type(each) is Device or kind_of(each) in (Kind.CLASS, Kind.MODULE)
+            if issubclass(type(each), (Param, Deferred)) or not (is_known or is_fixed):
                 obstacle = f"takes an argument of type {type(each).__name__} that no replay would make"
-        template = template_of(arguments, leaves, arrays + objects)
+        template = templates.template_of(arguments, leaves, arrays + objects)
         call = partial(self._call, function, template, references)
         state = []
         if mode != Mode.PLAIN:
             try:
                 state = [observation.reference(each) or self._in_callers_memory(each) for each in arrays]
                 if self._family.library is None:
-                    self.lent.add(
-                        [each for each, give in zip(arrays, state, strict=True) if not give],
-                        observation.arrays,
-                    )
+                    others = [each for each, give in zip(arrays, state, strict=True) if not give]
+                    self.lent.add(others, observation.arrays)
             except Uncapturable as error:
                 obstacle = str(error)
         if mode == Mode.PLAIN or obstacle:
@@ -162,11 +152,11 @@ class EagerCalls:
         return put_together(device.call_eagerly(EagerCall(function, label, arrays, state, call, "")))
 
     def _replays_stream(self) -> Stream:
-        """One graph serves calls on any stream."""
+        """Return the stream of the replay under way, since one graph serves calls on any stream."""
         return self._stream if self._replay is None else self._replay.call.stream
 
     def _in_callers_memory(self, array: Any) -> Callable[[], Any] | None:
-        """For a view of a static input, what gives the same view of a replay's argument."""
+        """For a view of a static input, return a getter for the same view of each replay's argument."""
         if self._inputs is None:
             return None
         view = self._family.view(array, self._stream)
@@ -184,7 +174,9 @@ class EagerCalls:
             return call.arrays[place]
         return family.publish(kind, family.alias(call.arrays[place], call.tensors[place], kind, offset, like))
 
-    def _call(self, function: Any, template: Template, references: list[Any], arrays: Sequence[Any]) -> Any:
+    def _call(
+        self, function: Any, template: templates.Template, references: list[Any], arrays: Sequence[Any]
+    ) -> Any:
         objects = [each() for each in references]
         arguments = template.filled([*arrays, *objects])
         replay = self._replay
@@ -200,13 +192,9 @@ class EagerCalls:
                 raise StateError(f"{name_of(function)} is marked as eager, and has changed {change}")
             if replay:
                 replay.copy_in()
-        if (
-            replay
-            and self.guard is not None
-            and (difference := self.guard.difference(replay.call.leaves.roots))
-        ):
+        if replay and self.guard is not None and (failure := self.guard.difference(replay.call.leaves.roots)):
             raise StateError(
-                f"{name_of(function)} is marked as eager, and has changed {difference[0]}, which the graphed "
+                f"{name_of(function)} is marked as eager, and has changed {failure.path}, which the graphed "
                 "function reads; return the value instead"
             )
         return taken_apart(results)
@@ -214,16 +202,16 @@ class EagerCalls:
     def _call_as_it_is(
         self, device: GraphDevice, function: Any, arguments: Any, arrays: list[Any], knows: Any, obstacle: str
     ) -> Any:
-        """A plain call gets the very arguments, and gives the very result."""
+        """Make the call as a plain one would, with the very arguments, and return the very result."""
         results = []
 
         def call(given: Sequence[Any]) -> Any:
             find_change = self._change_finder(arguments, knows, arrays)
             results.append(function(*arguments[0], **arguments[1]))
-            parts = taken_apart(results)
+            _, template = parts = taken_apart(results)
             if change := find_change():
                 eager_call.obstacle = f"changes {change}"
-            elif parts[1] is not None and parts[1].is_unique:
+            elif template is not None and template.is_unique:
                 eager_call.obstacle = (
                     "returns an object that no copy can stand for; return a copy of its values"
                 )
@@ -234,7 +222,7 @@ class EagerCalls:
         return results.pop()
 
     def _change_finder(self, arguments: Any, is_object: Any, tensors: Sequence[Any]) -> Callable[[], str]:
-        """Return what names the first change since now that the rest of a graph would not follow."""
+        """Return a function that names any change since now which the rest of the graph would miss."""
 
         def facts() -> dict[str, object]:
             leaves, library, settings = leaves_of(arguments, is_object), self._family.library, None
@@ -251,7 +239,7 @@ class EagerCalls:
 
     @contextmanager
     def skipping(self, device: Any) -> Iterator[None]:
-        """For the call that finishes a replay. The library gives the results of those that are made."""
+        """A block round the plain call that finishes a replay, which skips the eager calls already made."""
         pending = self.captured[: self._made][::-1]
 
         def route(marked: eager, arguments: Any) -> Any:
@@ -259,7 +247,7 @@ class EagerCalls:
                 return marked(*arguments[0], **arguments[1])
             objects = [each() for each in pending.pop()]
             arrays = distinct(leaves_of(arguments, partial(_is_among, objects)).tensors)
-            skipped = EagerCall(marked.__wrapped__, name_of(marked), arrays, [], _identity, "")
+            skipped = EagerCall(marked.__wrapped__, name_of(marked), arrays, [], identity, "")
             return put_together(device.call_eagerly(skipped))
 
         with routed_to(route):
@@ -268,7 +256,3 @@ class EagerCalls:
 
 def _is_among(objects: list[Any], value: object) -> bool:
     return any(each is value for each in objects)
-
-
-def _identity(value: Any) -> Any:
-    return value

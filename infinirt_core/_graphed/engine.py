@@ -1,4 +1,4 @@
-"""What happens to a call that finds no graph: it is a warm-up, a capture, or after a failure a plain call.
+"""Decides what a call that finds no graph becomes: a warm-up, a capture, or after a failure a plain call.
 
 A library's first call with a key is a warm-up: a plain call under watch, in which it compiles and tunes what
 it must. The next is captured, and its result comes from the first replay. Our own work needs no warm-up
@@ -7,38 +7,31 @@ unless the function writes Python state. Nothing runs on the device that the pro
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from inspect import Signature
 from math import inf
 from time import perf_counter
 from typing import Any
 from weakref import WeakValueDictionary
 
-from infinirt_core._graph.record.pool import GraphPool
 from infinirt_core._graphed import reasons
 from infinirt_core._graphed.arguments.call import Call
 from infinirt_core._graphed.arguments.pytree import end_trial, leaves_of, tensors_in
-from infinirt_core._graphed.arrays import LibraryArrays, memory_of
-from infinirt_core._graphed.attempt import Attempt, Options, OtherRoute, settled
+from infinirt_core._graphed.arrays import memory_of
+from infinirt_core._graphed.attempt import Attempt, OtherRoute, settled
 from infinirt_core._graphed.backoff import Backoff
-from infinirt_core._graphed.buckets.fit import Buckets, Fit
-from infinirt_core._graphed.buckets.shapes import Outline, ResultShapes, Uncuttable
-from infinirt_core._graphed.budget import Budget
+from infinirt_core._graphed.buckets.shapes import Outline, ResultShapes
 from infinirt_core._graphed.cache import GraphCache
 from infinirt_core._graphed.inputs import GROWTH, SharedBlock, StaticInputs
+from infinirt_core._graphed.maker import GraphMaker
 from infinirt_core._graphed.own_capture import OwnDevice
-from infinirt_core._graphed.plain import PlainCalls
-from infinirt_core._graphed.race import race_for
-from infinirt_core._graphed.reasons import FIRST_CALL, Outlines, Reason
+from infinirt_core._graphed.reasons import FIRST_CALL, Reason
 from infinirt_core._graphed.replay import ANOTHER_PATH, Entry, Variant
-from infinirt_core._graphed.state.guards import Guard
 from infinirt_core._graphed.state.observe import CollectorPaused, Mode
-from infinirt_core._interop.libraries import library_of, loaded_libraries
 from infinirt_core.plugin.arrays import REFUSED, Condition, GraphDevice, WarmUp
-from infinirt_core.plugin.errors import ArgumentError, ResourceLimitError, Uncapturable
+from infinirt_core.plugin.errors import ArgumentError, Uncapturable
 
 KEEPS_TENSOR = "it keeps a tensor that it made or was given"
 SETS_UP = "it warns, or fills a cache"
@@ -48,8 +41,8 @@ LEAST_MARGIN, _MOST_MARGIN = 64 << 10, 4 << 20
 
 
 @dataclass
-class _Warm:
-    """A key whose plain call went well. It `is_full` if that had the bucket's own shapes."""
+class _WarmUpEntry:
+    """The cache entry of a warm-up that went well. It `is_full` if the call had the bucket's own shapes."""
 
     warm_up: WarmUp
     is_full: bool
@@ -68,25 +61,14 @@ class _Warm:
         return ()
 
 
-class Engine(PlainCalls):
-    def __init__(
-        self,
-        function: Callable[..., Any],
-        signature: Signature,
-        static: frozenset[str],
-        params: frozenset[str],
-        buckets: Buckets | None,
-        budget: Budget,
-        options: Options,
-        pool: GraphPool | None,
-    ) -> None:
-        super().__init__(function, signature, static, params, buckets, budget)
-        self.options = options
+class Engine(GraphMaker):
+    """The top layer, above `GraphMaker`, `Fallbacks` and `Lookup`."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
         self.margins: dict[int, int] = {}
-        self._pool, self.memory_owner = pool, pool or self.memory_owner
-        self._pools: dict[object, GraphPool] = {}
         self._shared_inputs: WeakValueDictionary[object, SharedBlock] = WeakValueDictionary()
-        self._warm_ups, self._outlines = GraphCache(_MOST_WARM_UPS), Outlines()
+        self._warm_ups = GraphCache(_MOST_WARM_UPS)
         # Whether the function was seen to use our streams. None until a plain call has been watched.
         self._uses_runtime: bool | None = None
         self._is_new, self._is_in_first_call = True, False
@@ -100,12 +82,9 @@ class Engine(PlainCalls):
             self.buckets.forget()
 
     def learn_strides(self, call: Call) -> bool:
-        """Kernels refuse strided views that are not marked. Say whether such a call needs dense copies."""
-        if (
-            self.makes_dense is not None
-            or call.family.library
-            or all(each.is_contiguous for each in call.tensors)
-        ):
+        """Try a capture of the first strided call, and return whether its kernels need dense copies."""
+        is_strided = not all(each.is_contiguous for each in call.tensors)
+        if self.makes_dense is not None or call.family.library or not is_strided:
             return False
         self.makes_dense = False
         device = call.family.device_for(call)
@@ -133,12 +112,12 @@ class Engine(PlainCalls):
             lengths = call.fit.dimensions.describe(call.fit.bucket) if call.fit.bucket else ""
             bucket = lengths and f" in the bucket for {lengths}"
             text = f"it is frozen, and no graph{bucket} is for these arguments and this state"
-            difference = self._state_difference(call) or self._outlines.compare_with_captured(call)
+            difference = self._state_difference(call) or self._history.compare_with_captured(call)
             raise Uncapturable(reasons.with_difference(text, difference))
         if self._is_in_first_call:
             raise Uncapturable(FIRST_CALL)
         variants = self.matching(self._warm_ups.variants, call)
-        warm: _Warm | None = variants[0].entry if variants else None
+        warm: _WarmUpEntry | None = variants[0].entry if variants else None
         novelty = self._admit_try(call, divergence) if warm is None else reasons.WARM_UP
         has_failed_before, began = bool(self.backoff.last_reason(call.key)), perf_counter()
         try:
@@ -159,7 +138,7 @@ class Engine(PlainCalls):
         return self.serve(call) if self.admit(call) else self.function(*args, **kwargs)
 
     def _admit_try(self, call: Call, divergence: Reason | None) -> Reason:
-        """Return what is new about a call. It raises `Uncapturable` unless a try has been paid for."""
+        """Return what is new about a call, or raise `Uncapturable` if the back-off allows no try yet."""
         backoff, key = self.backoff, call.key
         failure = backoff.last_reason(key)
         if backoff.take_turn(key) or (self.options.is_strict and backoff.has_lasting_failure(key)):
@@ -170,32 +149,33 @@ class Engine(PlainCalls):
         state = novelty and novelty.state
         is_back = (novelty is None or state is not None) and backoff.has_seen(key, state)
         is_back |= self.options.is_part and divergence is None
-        novelty = (
-            replace(reasons.WAITING, state=state)
-            if is_back
-            else novelty or self._outlines.compare(call, self.tally.captures > 0)
-        )
+        if is_back:
+            novelty = replace(reasons.WAITING, state=state)
+        novelty = novelty or self._history.compare(call, self.tally.captures > 0)
         is_owed = not backoff.has_paid(key, state, self.replays)
         if is_owed and (not self.options.is_strict or self.tally.is_lasting(novelty)):
             raise Uncapturable(novelty)
         return novelty
 
     def _state_difference(self, call: Call) -> Reason | None:
-        """From the newest graph or warm-up with the call's key, if there is one."""
-        for variant in (
-            *self.cache.variants.get(call.key, ())[:1],
-            *self._warm_ups.variants.get(call.key, ())[:1],
-        ):
+        """Say how the state differs from that of the newest graph or warm-up with the call's key, if any."""
+        graphs, warm_ups = self.cache.variants.get(call.key, []), self._warm_ups.variants.get(call.key, [])
+        for variant in graphs[:1] + warm_ups[:1]:
             if (guard := variant.guard) is not None:
                 with call.family.library.rules.unhooked() if call.family.library else nullcontext():
                     found = guard.difference(call.leaves.roots)
                 if not found and variant.condition and (unmet := variant.condition(call.arrays)):
                     return reasons.unmet_condition(unmet)
-                return reasons.changed_state(*found) if found else reasons.OTHER_ANSWER
+                return reasons.changed_state(found) if found else reasons.OTHER_ANSWER
         return None
 
     def _warm_up_or_capture(
-        self, call: Call, variants: list[Variant], warm: _Warm | None, has_failed: bool, novelty: Reason
+        self,
+        call: Call,
+        variants: list[Variant],
+        warm: _WarmUpEntry | None,
+        has_failed: bool,
+        novelty: Reason,
     ) -> Any:
         if warm is not None and (not warm.is_confirmed or (self.options.traces and not warm.is_traced)):
             for variant in variants:
@@ -210,11 +190,10 @@ class Engine(PlainCalls):
         return self._capture(call, warm)
 
     def _fail(self, call: Call, reason: Any, seconds: float) -> None:
-        """A function that uses both a library and our streams gets each kind of capture in turn."""
+        """Back off. A function that uses both a library and our streams next gets the other's capture."""
         self.backoff.begin(call.key, reason, seconds)
-        is_open = (
-            call.leaves.stream is None and not call.leaves.has_own_tensors and self.library_arrays is not None
-        )
+        is_ours = call.leaves.stream is not None or call.leaves.has_own_tensors
+        is_open = not is_ours and self.library_arrays is not None
         if is_open and self._uses_runtime and not len(self.cache):
             self.prefers_own = not self.prefers_own
 
@@ -232,9 +211,10 @@ class Engine(PlainCalls):
         is_retry: bool = False,
         earlier: WarmUp | None = None,
     ) -> Any:
-        """With `learners`, it only shows those the shapes of the results for its lengths.
+        """Make a plain call under watch, keep what it shows for a capture, and return its result.
 
-        Its graph breaks must give the answers of an `earlier` warm-up.
+        With `learners`, only teach those the result's shapes. Graph breaks must answer as in the `earlier`
+        one.
         """
         obstacle: Any
         has_failed, began = bool(self.backoff.last_reason(call.key)), perf_counter()
@@ -274,7 +254,7 @@ class Engine(PlainCalls):
                 shapes.learn(call.fit.lengths, outline)
         seconds = self.backoff.cost_of(perf_counter() - began, attempt.observation.has_set_up)
         if not (attempt.has_unchecked_extensions() or obstacle or learners or warm_up.has_set_up):
-            warm = _Warm(warm_up, not call.fit.is_short, shapes, is_traced, earlier is not None)
+            warm = _WarmUpEntry(warm_up, not call.fit.is_short, shapes, is_traced, earlier is not None)
             self._keep_warm_up(call, attempt, warm, seconds)
         elif obstacle and not is_retry:
             self._fail(call, obstacle, seconds)
@@ -282,10 +262,10 @@ class Engine(PlainCalls):
         return result
 
     def _first_call(self, call: Call, device: GraphDevice) -> Any:
-        """Only its library watches it. Most set-up happens here, and the capture is observed anyway."""
+        """Make a warm-up that only the library watches. Set-up is slow to observe, and the capture is."""
         attempt, before = Attempt(self.options, call, device, Mode.OFF), _outline_trials(call)
         self._is_in_first_call = True
-        self.unlock()  # It may wait for another thread's call.
+        self.unlock()  # The function may wait for another thread's call.
         try:
             attempt.warm_up(self.pool_for(device))
         finally:
@@ -302,14 +282,13 @@ class Engine(PlainCalls):
         elif obstacle := warm_up.obstacle or attempt.change:
             self._fail(call, obstacle, 0.0)
         else:
-            self._keep_warm_up(
-                call, attempt, _Warm(warm_up, True, ResultShapes(call.fit, self.options.whole)), 0.0
-            )
+            warm = _WarmUpEntry(warm_up, True, ResultShapes(call.fit, self.options.whole))
+            self._keep_warm_up(call, attempt, warm, 0.0)
         self.count(obstacle or FIRST_CALL)
         return attempt.result
 
     def _watch(self, attempt: Attempt, device: GraphDevice) -> None:
-        """Other threads wait for a warm-up, up to a step at which it could be waiting for them."""
+        """Run a warm-up under the lock, which it gives up at any step that may wait for other threads."""
         is_released = False
 
         def release() -> None:
@@ -325,7 +304,7 @@ class Engine(PlainCalls):
             if is_released:
                 self.relock()
 
-    def _keep_warm_up(self, call: Call, attempt: Attempt, warm: _Warm, seconds: float) -> None:
+    def _keep_warm_up(self, call: Call, attempt: Attempt, warm: _WarmUpEntry, seconds: float) -> None:
         self.backoff.note_warm_up(seconds)
         self.backoff.earn(call.key, None, 0.0)
         warm.is_confirmed |= all(each.is_truth for each in warm.warm_up.answers)
@@ -336,7 +315,7 @@ class Engine(PlainCalls):
             self._warm_ups.add(call.key, warm, guard, self.calls)
 
     def end_trials(self, call: Call, warm_up: WarmUp, has_changed: bool) -> None:
-        """An object whose tensors the function writes is its state, as a cache is. Any other is an input."""
+        """Settle the objects on trial: one whose tensors are written is state, and any other an input."""
         for value in call.leaves.on_trial or ():
             is_written = any(memory_of(each)[0] in warm_up.written for each in tensors_in(value))
             if is_written or has_changed or not warm_up.obstacle:
@@ -344,7 +323,7 @@ class Engine(PlainCalls):
 
     # Captures.
 
-    def _capture(self, call: Call, warm: _Warm | None) -> Any:
+    def _capture(self, call: Call, warm: _WarmUpEntry | None) -> Any:
         device, fit = call.family.device_for(call), call.fit
         shapes = ResultShapes(fit, self.options.whole) if warm is None else warm.shapes
         self.make_room(call, device)
@@ -384,8 +363,8 @@ class Engine(PlainCalls):
             raise Uncapturable(divergence)
         return result
 
-    def _record_call(self, call: Call, device: GraphDevice, warm: _Warm | None) -> tuple[Attempt, int]:
-        """Return its capture, and the bytes that this was expected to need."""
+    def _record_call(self, call: Call, device: GraphDevice, warm: _WarmUpEntry | None) -> tuple[Attempt, int]:
+        """Capture a call with new static inputs. Return the attempt, and the bytes it should need."""
         shapes = call.fit.padded
         if warm is None or call.family.library is None:
             inputs = StaticInputs(call, device, shapes, self.margins, None)
@@ -394,9 +373,8 @@ class Engine(PlainCalls):
         may_share = not (self.options.reuse_outputs or warm_up.keeps_inputs)
         given = sum(each.nbytes for each in call.tensors)
         is_renewed = self.budget.admit(given + warm_up.nbytes, may_share)
-        inputs = StaticInputs(
-            call, device, shapes, self.margins, None, self._shared_inputs if may_share else None
-        )
+        shared = self._shared_inputs if may_share else None
+        inputs = StaticInputs(call, device, shapes, self.margins, None, shared)
         # Other graphs' replays, on any stream, may be using shared inputs before this and after it.
         context = device.device._context
         if inputs.are_shared:
@@ -407,7 +385,7 @@ class Engine(PlainCalls):
                 warm_up = settled(partial(self.dry_run, call, device, inputs, False), None).findings
                 is_renewed |= self.budget.admit(given + warm_up.nbytes, may_share)
             inputs.fill_from(call)
-            room = int(warm_up.nbytes * GROWTH) * is_renewed
+            room = int(warm_up.nbytes * GROWTH) if is_renewed else 0
             return self.record(call, device, inputs, warm_up, Mode.CAPTURE, room), given + warm_up.nbytes
         finally:
             if inputs.are_shared:
@@ -416,14 +394,13 @@ class Engine(PlainCalls):
     def _run_once(
         self, call: Call, attempt: Attempt, entry: Entry, keeps_inputs: bool, seconds: float
     ) -> Any:
-        """The capture had effects that no plain call had shown. Its graph serves this call if it can."""
+        """Serve one call from a capture that had effects which no warm-up showed, or undo those and raise."""
         reason = attempt.change or (SETS_UP if attempt.observation.has_set_up else KEEPS_TENSOR)
-        is_wrong = (
-            attempt.has_changed_arguments or (keeps_inputs and attempt.change) or entry.margins_needed(call)
-        )
+        has_changed_inputs = attempt.has_changed_arguments or (keeps_inputs and attempt.change)
+        is_wrong = has_changed_inputs or entry.margins_needed(call)
         is_state = any(attempt.observation.knows(each) for _, each in (call.leaves.containers or {}).values())
         is_state |= entry.condition is not None
-        if is_wrong or is_state or entry.needs_care or call.fit.is_short or entry.is_aliased(call):
+        if is_wrong or is_state or entry.needs_python or call.fit.is_short or entry.is_aliased(call):
             attempt.observation.undo()
             raise Uncapturable(reason)
         self.backoff.begin(call.key, reason, self.backoff.cost_of(seconds, reason == SETS_UP))
@@ -431,77 +408,6 @@ class Engine(PlainCalls):
         result = self.replay(entry, call)
         entry.captured.evacuate()
         return result
-
-    def record(
-        self, call: Call, device: GraphDevice, inputs: StaticInputs, warm_up: Any, mode: int, room: int = 0
-    ) -> Attempt:
-        attempt = Attempt(self.options, call, device, mode, inputs)
-        attempt.has_other_callers = self.calls_until_alone > 0
-        capturing = [each for each in loaded_libraries() if each.captures]
-        capturing.sort(key=lambda each: not each.is_watched)
-        is_open = not (
-            call.arrays or call.leaves.stream or call.values or self.library_arrays or len(self.cache)
-        )
-        attempt.observation.stops_at_libraries = bool(capturing) and is_open
-        try:
-            attempt.capture(self.pool_for(device), warm_up, room)
-        except Uncapturable:
-            if not attempt.observation.has_met_library:
-                raise
-            met = [
-                each for array in attempt.observation.arrays if (each := library_of(type(array))) in capturing
-            ]
-            self.library_arrays = LibraryArrays([*met, *capturing][0])
-            raise OtherRoute from None
-        return attempt
-
-    def dry_run(
-        self, call: Call, device: GraphDevice, inputs: StaticInputs, is_ahead: bool = True
-    ) -> Attempt:
-        """Run the function so that its library compiles and tunes. Its writes to tensors are undone."""
-        attempt = Attempt(self.options, call, device, Mode.AHEAD, inputs)
-        attempt.is_ahead = is_ahead
-        attempt.warm_up(self.pool_for(device), is_dry=True)
-        return attempt
-
-    def instantiate(self, attempt: Attempt, call: Call, shapes: ResultShapes) -> Entry:
-        while True:
-            try:
-                return Entry(attempt, call.family, shapes)
-            except ResourceLimitError:
-                if not len(self.cache):
-                    attempt.observation.undo()
-                    raise
-                self.cache.limit = len(self.cache)
-                self.cache.evict()
-
-    def keep(self, call: Call, entry: Entry, guard: Guard) -> Variant:
-        self.tally.captures += 1
-        self._outlines.note_capture(call)
-        if not self.buckets:
-            entry.race = race_for(entry, bool(call.family.library))
-            entry.needs_care |= entry.race is not None
-        self.cache.keep_below_limit()
-        variant: Variant = self.cache.add(call.key, entry, guard, self.calls)
-        self.budget.enforce()
-        if variant.entry is None:
-            self.backoff.begin(call.key, self.budget.excess(sum(variant.blocks.values())))
-        else:
-            self.backoff.forget(call.key)
-        return variant
-
-    def make_room(self, call: Call, device: GraphDevice) -> None:
-        cache = self.cache
-        cache.limit = min(cache.limit, device.device.capabilities["graph"].limits.get("graphs", cache.limit))
-        self.budget.device, self.budget.pool = device, self.pool_for(device)
-        for variant in list(cache.variants.get(call.key, ())) if call.family.library is None else ():
-            # Our graph holds the other libraries' arrays that it uses, and so cannot see them dropped.
-            if variant.guard is not None and variant.guard.follows_library_arrays():
-                cache.remove(variant)
-        cache.keep_below_limit()
-
-    def pool_for(self, device: GraphDevice) -> GraphPool:
-        return self._pool or self._pools.setdefault(device.device, GraphPool())
 
     def widen_margins(self, needed: Mapping[int, int]) -> None:
         if max(needed.values()) > _MOST_MARGIN:
@@ -512,39 +418,9 @@ class Engine(PlainCalls):
         for place, spare in needed.items():
             self.margins[place] = max(LEAST_MARGIN, 1 << (spare - 1).bit_length(), self.margins.get(place, 0))
 
-    # The shapes of a padded call's results.
-
-    def can_cut(self, entry: Entry, call: Call) -> bool:
-        """Whether those are known for a call's lengths. Our own captures run nothing, and so can be asked."""
-        if call.family.library is None and not self._knows_shapes(entry.shapes, call):
-            with self.tally.timing(), suppress(OtherRoute):
-                for short in call.fit.shortest():
-                    with suppress(Uncapturable):
-                        self.probe(entry, call, short, Mode.CAPTURE)
-                self.probe(entry, call, call.fit, Mode.CAPTURE)
-        return self._knows_shapes(entry.shapes, call)
-
-    def probe(self, entry: Entry, call: Call, fit: Fit, mode: int) -> None:
-        if entry.shapes.has_evidence_for(fit.lengths):
-            return
-        device = call.family.device_for(call)
-        attempt = self.record(
-            call, device, StaticInputs(call, device, fit.shapes, {}, entry.inputs), None, mode
-        )
-        attempt.observation.undo()
-        if attempt.change:
-            raise Uncapturable(attempt.change)
-        entry.shapes.learn(fit.lengths, attempt.results.outline)
-
-    def _knows_shapes(self, shapes: ResultShapes, call: Call) -> bool:
-        try:
-            return not call.fit.is_short or shapes.shapes_for(call.fit.lengths) is not None
-        except Uncuttable as obstacle:
-            raise Uncapturable(str(obstacle)) from None
-
 
 def _changed_answer(first: WarmUp, second: WarmUp) -> Reason | None:
-    """A value or a shape that two calls do not share would stop nearly every replay."""
+    """Name a graph break whose value or shape differs between two warm-ups, and so would stop replays."""
     for before, now in zip(first.answers, second.answers, strict=False):
         if before.what != now.what or (now.is_truth and before.value != now.value):
             break
@@ -554,7 +430,7 @@ def _changed_answer(first: WarmUp, second: WarmUp) -> Reason | None:
 
 
 def _outline_trials(call: Call) -> list[Any]:
-    """What shows whether a call has changed the objects that are on trial."""
+    """Describe the objects that are on trial, so that a comparison shows whether a call changed them."""
     try:
         found = map(leaves_of, call.leaves.on_trial or ())
         return [(each.key, list(map(memory_of, each.tensors))) for each in found]

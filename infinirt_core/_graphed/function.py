@@ -20,8 +20,8 @@ from infinirt_core._graph.record.pool import GraphPool
 from infinirt_core._graphed.arrays import LibraryArrays
 from infinirt_core._graphed.attempt import Options
 from infinirt_core._graphed.buckets.dims import Path, read_path
-from infinirt_core._graphed.buckets.fit import Buckets
-from infinirt_core._graphed.budget import Budget
+from infinirt_core._graphed.buckets.fit import BucketOptions
+from infinirt_core._graphed.budget import MemoryBudget
 from infinirt_core._graphed.cache import GraphCache
 from infinirt_core._graphed.engine import Engine
 from infinirt_core._graphed.method import Bindable, call_natively
@@ -40,11 +40,12 @@ if TYPE_CHECKING:
 class GraphedStats:
     """Counts of a graphed function's calls, and what its cache holds now.
 
-    `captures`, `replays` and `eager` count graphs made, calls replayed and calls run plainly. `reasons`
-    counts the `eager` calls by their cause, which names the line where it can. `capture_seconds` is the
-    host's time in captures and in `prepare`. The cache has `graphs`, which hold `nbytes` of memory; it keeps
-    at most `limit`, and `evictions` counts those that it dropped to make room. All but `eager`, `reasons` and
-    `limit` include the graphs of its backward passes, and of the submodules that are graphed in its place.
+    `captures`, `replays` and `eager` count the graphs made, the calls replayed, and the calls that ran
+    eagerly, warm-ups among them. `reasons` counts the `eager` calls by their cause, which names the line
+    where it can. `capture_seconds` is the host's time in captures and in `prepare`. The cache has `graphs`,
+    which hold `nbytes` of memory. It keeps at most `limit`, and `evictions` counts those that it dropped to
+    make room. All but `eager`, `reasons` and `limit` include the function's backward passes and graphed
+    submodules.
     """
 
     captures: int
@@ -64,14 +65,16 @@ class GraphedStats:
 
 
 class Graphed(Bindable, metaclass=ABCMeta):
-    """Captures `function` once for each shape of its tensors and value of all else that it reads.
+    """A `function` whose calls replay graphs: one for each shape of its tensors and state that it reads.
 
-    It queues its work on the stream among its arguments, or else on the device's default stream. Tensors in
-    its arguments are copied in, and back if it writes them. Those of `self`, its closure, its globals and the
-    arguments named in `static` are used in place. Results are new tensors, unless `reuse_outputs` lets a
-    later call overwrite them. Arguments named in `params` reach it as `Param`s. A call that no replay could
-    equal runs eagerly, and if that lasts, `EagerWarning` says why. With `strict`, such a call raises
-    `StateError` after the warm-up. What the paths in `frozen` lead to is not followed, and must not change.
+    The function queues its work on the stream among its arguments, or else on the device's default stream.
+    Tensor arguments are copied to static inputs, and back if it writes them. Tensors in `self`, its closure,
+    its globals and the arguments named in `static` are used in place. Results are new tensors, unless
+    `reuse_outputs` lets a later call overwrite them. Arguments named in `params` reach it as `Param`s. Guards
+    check the Python state that it reads, except under the paths in `frozen`, which must not change.
+
+    A call that no replay could equal runs eagerly, and if that lasts, `EagerWarning` says why. With `strict`,
+    such a call raises `StateError` after the warm-up.
 
     The first graph is captured at once. Each later one waits until the plain calls that it would have served
     have taken as long as a capture, unless the function is strict.
@@ -117,18 +120,18 @@ class Graphed(Bindable, metaclass=ABCMeta):
             wrong_type(function, "what is graphed", "callable")
         # A model's attributes are its state, and a copy of them would go stale.
         update_wrapper(self, function, updated=("__dict__",) if inspect.isroutine(function) else ())
-        models = [
-            (each, found) for each in loaded_libraries() if (found := each.forward_of(function)) is not None
-        ]
-        signature = _signature_of(models[0][1] if models else function)
+        forwards = ((each, each.forward_of(function)) for each in loaded_libraries())
+        library, forward = next(((each, own) for each, own in forwards if own is not None), (None, function))
+        signature = _signature_of(forward)
         static, params, frozen = _names(static), _names(params), _names(frozen)
         if unknown := sorted((static | params) - set(signature.parameters)):
             raise ArgumentError(f"the function has no arguments {unknown}")
-        read = Buckets(buckets, dims, pad, signature, static | params)
+        read = BucketOptions(buckets, dims, pad, signature, static | params)
+        padding = read if read.sizes else None
         if pool is not None and not isinstance(pool, GraphPool):
             wrong_type(pool, "pool", "a GraphPool")
         cache = GraphCache(as_int(max_graphs, "max_graphs", 1, 1 << 62))
-        budget = Budget(cache, None if max_bytes is None else as_size(max_bytes, "max_bytes"))
+        budget = MemoryBudget(cache, None if max_bytes is None else as_size(max_bytes, "max_bytes"))
         paths: dict[str, list[Path]] = {}
         for first, *rest in map(read_path, frozen):
             paths.setdefault(first, []).append(tuple(rest))
@@ -136,26 +139,19 @@ class Graphed(Bindable, metaclass=ABCMeta):
         options.is_part = getattr(type(self), "is_part", False)
         self._backward_passes: WeakSet[Graphed] = WeakSet()
         options.graph_part = partial(_graph_part, self._backward_passes)
-        self._engine = Engine(
-            function, signature, static, params, read if read.sizes else None, budget, options, pool
-        )
+        self._engine = Engine(options, pool, function, signature, static, params, padding, budget)
         if max_bytes is None:
             self._engine.graph_submodule = partial(_graph_submodule, pool or GraphPool())
-        if models and models[0][0].captures:
-            self._engine.library_arrays = LibraryArrays(models[0][0])
+        if library is not None and library.captures:
+            self._engine.library_arrays = LibraryArrays(library)
         sizes = read.sizes if dims is not None else next(iter(read.sizes.values()), ())
         self._options: dict[str, Any] = {"dims": dims, "buckets": sizes, "pad": pad, "whole": options.whole}
-        self._options |= {
-            "static": static,
-            "params": params,
-            "frozen": frozen,
-            "reuse_outputs": reuse_outputs,
-        }
-        self._options |= {"max_graphs": max_graphs, "max_bytes": max_bytes, "strict": strict}
+        self._options.update(static=static, params=params, frozen=frozen, reuse_outputs=reuse_outputs)
+        self._options.update(max_graphs=max_graphs, max_bytes=max_bytes, strict=strict)
 
     @property
     def __code__(self) -> CodeType:
-        """Tracers look at a `forward`'s code."""
+        """The function's code, which tracers look for on a module's `forward`."""
         return self.__wrapped__.__code__
 
     def __set_name__(self, owner: type, name: str) -> None:
@@ -168,7 +164,7 @@ class Graphed(Bindable, metaclass=ABCMeta):
         return _remake(deepcopy(self.__wrapped__, memo), self._options)
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        """One that has its function's name in a module is found by that name, as the function would be."""
+        """Pickle by name, as a function is, if that name in its module leads to this object."""
         name: str = getattr(self, "__qualname__", "")
         try:
             is_named = attrgetter(name)(sys.modules[self.__module__]) is self
@@ -199,10 +195,8 @@ class Graphed(Bindable, metaclass=ABCMeta):
         engine, cache, tally = self._engine, self._engine.cache, self._engine.tally
         with engine.lock:
             engine.count_skipped()
-            parts, reasons = (
-                [each.stats() for each in (*engine.submodules, *self._backward_passes)],
-                tally.reasons,
-            )
+            parts = [each.stats() for each in (*engine.submodules, *self._backward_passes)]
+            reasons = tally.reasons
             counts = tally.captures, engine.replays, sum(reasons.values()), cache.evictions
             own = GraphedStats(*counts, len(cache), cache.nbytes, cache.limit, reasons, tally.seconds)
         return replace(sum(parts, own), eager=own.eager, limit=own.limit, reasons=reasons) if parts else own
@@ -308,7 +302,7 @@ def graphed(
     `Graphed` describes `dims`, `buckets`, `pad`, `static`, `params`, `frozen`, `whole`, `reuse_outputs`,
     `pool`, `max_graphs`, `max_bytes` and `strict`.
 
-    With no `function`, it returns a decorator. A PyTorch module gives a module of the same class, which
+    With no `function`, it returns a decorator. A PyTorch module gives a module of a subclass, which
     shares its attributes and has `Graphed`'s methods where it has none of those names.
     """
     options = {name: value for name, value in locals().items() if name != "function"}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, MutableMapping, Sequence
 from math import prod
 from typing import Any, NamedTuple
@@ -22,18 +23,18 @@ GROWTH = 1.5
 _CHANNELS_LAST = 0, 2, 3, 1
 
 
-class Layout(NamedTuple):
-    """That of a static input. `offset` is how far its address lies past a multiple of the alignment."""
+class InputLayout(NamedTuple):
+    """A static input's layout. `offset` is how far its address lies past a multiple of the alignment."""
 
     shape: Shape
     strides: Shape
     offset: int
 
 
-class Copies(NamedTuple):
-    """How a call's tensors get into the static inputs, whose real parts are `targets`.
+class InputCopies(NamedTuple):
+    """How a call's tensors get into the static inputs, whose unpadded parts are `targets`.
 
-    `as_spans` says which go as their spans of bytes. The other lists hold each copy's dst and then its src:
+    `as_spans` says which are copied as spans of bytes. The other lists hold each copy's dst and then its src:
     `underlay` is copied first, `pads` together with the tensors, and `edges` in turn after them.
     """
 
@@ -44,24 +45,28 @@ class Copies(NamedTuple):
     edges: list[Any]
 
 
-def layouts_for(call: Call, shapes: Sequence[Shape]) -> list[Layout]:
-    """They keep the arguments' strides and alignment, which choose the kernels, where padding allows."""
+def layouts_for(call: Call, shapes: Sequence[Shape]) -> list[InputLayout]:
+    """Lay out the static inputs with the arguments' strides and alignment, where padding allows.
+
+    Those choose the kernels, and so must be as in a plain call.
+    """
     layouts = []
     for tensor, shape, padding in zip(call.tensors, shapes, call.fit.dimensions.paddings, strict=True):
         order: Sequence[int] = range(len(shape))
         if padding is not None and not tensor.is_contiguous and len(shape) == len(_CHANNELS_LAST):
             order = _CHANNELS_LAST if tensor.permute(*_CHANNELS_LAST).is_contiguous else order
+        pads_inner_axis = padding is not None and padding.axes[-1].number > 0
         if call.makes_dense:
-            layouts.append(Layout(shape, dense_strides(shape, range(len(shape))), 0))
-        elif padding is not None and (tensor.is_contiguous or order is _CHANNELS_LAST or padding.axes[-1][0]):
-            layouts.append(Layout(shape, dense_strides(shape, order), 0))
+            layouts.append(InputLayout(shape, dense_strides(shape, range(len(shape))), 0))
+        elif padding is not None and (tensor.is_contiguous or order is _CHANNELS_LAST or pads_inner_axis):
+            layouts.append(InputLayout(shape, dense_strides(shape, order), 0))
         else:
-            layouts.append(Layout(shape, tensor.strides, tensor._address % call.family.alignment))
+            layouts.append(InputLayout(shape, tensor.strides, tensor._address % call.family.alignment))
     return layouts
 
 
 def dense_strides(shape: Shape, order: Sequence[int]) -> Shape:
-    """`order` has the axes from the outermost."""
+    """Return the strides of a dense tensor whose axes lie in this `order`, outermost first."""
     strides, step = [0] * len(shape), 1
     for axis in reversed(order):
         strides[axis], step = step, step * max(shape[axis], 1)
@@ -71,16 +76,16 @@ def dense_strides(shape: Shape, order: Sequence[int]) -> Shape:
 class SharedBlock:
     """An array and our view of it, in which the static inputs of several graphs lie."""
 
-    def __init__(self, pair: tuple[Any, ...]) -> None:
-        self.pair = pair
+    def __init__(self, array: Any, view: TensorView) -> None:
+        self.array, self.view = array, view
 
 
 class StaticInputs:
-    """`tensors` are our views of them, and `margins` the bytes that each has spare on either side.
+    """The tensors at fixed addresses that a graph reads, with a call's kinds and the given shapes.
 
-    They have a call's kinds and these shapes, and lie in the memory of `larger` ones if there are any.
-    Otherwise large ones take the blocks in `shared`, where those fit, and then the inputs `are_shared`.
-    `constants` has a run of each padded one's pad, by its place.
+    `tensors` are our views of them, `margins` the bytes that each has spare on either side, and `constants` a
+    run of each padded one's pad. They lie in the memory of `larger` inputs, if given. Otherwise large ones
+    reuse the blocks in `shared` that fit, and then the inputs `are_shared`.
     """
 
     def __init__(
@@ -111,7 +116,8 @@ class StaticInputs:
                 self.blocks.append(self._block_for(call, place, count, shared))
                 if padding is not None:
                     self.constants[place] = device.device.full(like.size, _pad_for(padding, like), like.dtype)
-            block = on_host(self.blocks[place][1]) if self.are_on_host[place] else self.blocks[place][1]
+            _, block = self.blocks[place]
+            block = on_host(block) if self.are_on_host[place] else block
             self.tensors.append(view_over(block._allocation, block._offset + start, like, None, None))
 
     def _block_for(
@@ -120,39 +126,34 @@ class StaticInputs:
         tensor, kind = call.tensors[place], self._kinds[place]
 
         def allocate(count: int) -> Any:
-            return self._family.empty(
-                call.stream, kind, view_over(tensor._allocation, 0, tensor, (count,), None)
-            )
+            flat = view_over(tensor._allocation, 0, tensor, (count,), None)
+            return self._family.empty(call.stream, kind, flat)
 
         if shared is None or count * tensor.dtype.itemsize < _LEAST_SHARED:
             return allocate(count)
-        if (block := shared.get((place, kind))) is not None and block.pair[1].size >= count:
+        if (block := shared.get((place, kind))) is not None and block.view.size >= count:
             self.are_shared = True
         else:
-            block = shared[place, kind] = SharedBlock(
-                allocate(count if block is None else int(count * GROWTH))
-            )
+            count = count if block is None else int(count * GROWTH)
+            block = shared[place, kind] = SharedBlock(*allocate(count))
         self._held.append(block)
-        return block.pair
+        return block.array, block.view
 
     def place_of(self, view: TensorView) -> int | None:
-        """That of the input in whose block a view begins. An empty view is in none."""
-        inside = [
-            place for place, (_, block) in enumerate(self.blocks) if block._low <= view._low < block._high
-        ]
-        return inside[0] if inside and view.nbytes else None
+        """Return the index of the input in whose block a view begins. An empty view is in none."""
+        inside = (place for place, (_, each) in enumerate(self.blocks) if each._low <= view._low < each._high)
+        return next(inside, None) if view.nbytes else None
 
     def arrays(self) -> list[Any]:
-        """New views for the function, so that it can be seen to keep one."""
+        """Return new views of the inputs for the function, so that it shows if the function keeps one."""
         family, made = self._family, []
         for (base, block), kind, tensor in zip(self.blocks, self._kinds, self.tensors, strict=True):
-            made.append(
-                family.publish(kind, family.alias(base, block, kind, tensor._offset - block._offset, tensor))
-            )
+            alias = family.alias(base, block, kind, tensor._offset - block._offset, tensor)
+            made.append(family.publish(kind, alias))
         return made
 
-    def copies_for(self, call: Call) -> Copies:
-        copies = Copies([], [], [], [], [])
+    def copies_for(self, call: Call) -> InputCopies:
+        copies = InputCopies([], [], [], [], [])
         for place, (whole, tensor) in enumerate(zip(self.tensors, call.tensors, strict=True)):
             shape, padding = tensor.shape, self._paddings[place]
             copies.targets.append(target := leading(whole, shape))
@@ -174,22 +175,21 @@ class StaticInputs:
                 copies.underlay.extend(self._padding_copy(place, whole))
         return copies
 
-    def fill(self, stream: Any, call: Call, copies: Copies, others: Sequence[Any] = ()) -> None:
-        """Queue the copies in, together with some `others`."""
-        pairs = [*copies.pads, *others]
-        for target, tensor, is_span in zip(copies.targets, call.tensors, copies.as_spans, strict=True):
-            pairs += (
-                ((span_of(target), span_of(tensor)) if is_span else (target, tensor)) if tensor.nbytes else ()
-            )
-        edges = [copies.edges[place : place + 2] for place in range(0, len(copies.edges), 2)]
-        for each in (copies.underlay, pairs, *edges):
-            self._family.copy(stream, each)
-
     def fill_from(self, call: Call) -> None:
-        self._device.on_current_stream(lambda stream: self.fill(stream, call, self.copies_for(call)))
+        """Copy a call's tensors in, for a dry run or a capture. A replay's `Transfer` does this itself."""
+        copies = self.copies_for(call)
+        pairs = list(copies.pads)
+        for target, tensor, is_span in zip(copies.targets, call.tensors, copies.as_spans, strict=True):
+            if tensor.nbytes:
+                pairs += (span_of(target), span_of(tensor)) if is_span else (target, tensor)
+        edges = [copies.edges[place : place + 2] for place in range(0, len(copies.edges), 2)]
+        self._copy_in_turn(copies.underlay, pairs, *edges)
+
+    def _copy_in_turn(self, *batches: list[Any]) -> None:
+        self._device.on_current_stream(lambda stream: [self._family.copy(stream, each) for each in batches])
 
     def fill_like(self, example: Call, is_all_padding: bool) -> None:
-        """Fixed tensors get the example's values. Padded ones are all padding, or all its first element."""
+        """Copy an example's fixed tensors in. Fill padded ones with their pad, or their first element."""
         pairs: list[Any] = []
         for place, (target, tensor) in enumerate(zip(self.tensors, example.tensors, strict=True)):
             if not target.nbytes:
@@ -200,7 +200,7 @@ class StaticInputs:
                 pairs += self._padding_copy(place, target)
             else:
                 pairs += target, _repeated(leading(tensor, (1,) * len(tensor.shape)), target.shape)
-        self._device.on_current_stream(lambda stream: self._family.copy(stream, pairs))
+        self._copy_in_turn(pairs)
 
     def _padding_copy(self, place: int, part: TensorView) -> tuple[Any, Any]:
         constants, is_dense = self.constants[place], part._below + part._above == part.nbytes
@@ -209,12 +209,10 @@ class StaticInputs:
 
 
 def leading(tensor: TensorView, shape: Shape) -> TensorView:
-    """The view of its first elements on each axis."""
-    return (
-        tensor
-        if shape == tensor.shape
-        else view_over(tensor._allocation, tensor._offset, tensor, shape, tensor.strides)
-    )
+    """Return the view of a tensor's first elements on each axis."""
+    if shape == tensor.shape:
+        return tensor
+    return view_over(tensor._allocation, tensor._offset, tensor, shape, tensor.strides)
 
 
 def have_same_strides(first: TensorView, second: TensorView) -> bool:
@@ -223,18 +221,15 @@ def have_same_strides(first: TensorView, second: TensorView) -> bool:
 
 
 def _repeated(tensor: TensorView, shape: Shape) -> TensorView:
-    strides = [
-        0 if length == 1 else stride for length, stride in zip(tensor.shape, tensor.strides, strict=True)
-    ]
+    strides = [0 if length == 1 else step for length, step in zip(tensor.shape, tensor.strides, strict=True)]
     return view_over(tensor._allocation, tensor._offset, tensor, shape, strides)
 
 
 def _check_spread(like: TensorView, padding: Padding | None) -> None:
-    """Refuse strides with which its padding could lie on real elements, or which spread it too far."""
-    padded, span, has_padding = [axis for axis, _, _ in padding.axes] if padding else [], 1, False
-    for stride, length, axis in sorted(
-        zip(map(abs, like.strides), like.shape, range(len(like.shape)), strict=True)
-    ):
+    """Refuse strides with which an input's padding could lie on real elements, or which spread it too far."""
+    padded = [axis.number for axis in padding.axes] if padding else []
+    span, has_padding = 1, False
+    for stride, length, axis in sorted(zip(map(abs, like.strides), like.shape, itertools.count())):
         has_padding = has_padding or (axis in padded and length > 1)
         if has_padding and length > 1 and stride < span:
             raise Uncapturable("an argument's strides leave no room for its padding")
@@ -244,7 +239,7 @@ def _check_spread(like: TensorView, padding: Padding | None) -> None:
 
 
 def _pad_for(padding: Padding, tensor: TensorView) -> Any:
-    """The number to pad a tensor with, which must fit its type. An empty tensor has no edge to repeat."""
+    """Return the number to pad a tensor with, which must fit its type. An empty one has no edge to repeat."""
     value, dtype = padding.value, tensor.dtype
     number = 0 if value is EDGE else value.item() if hasattr(value, "item") else value
     if dtype == "bool":

@@ -23,7 +23,7 @@ class LentTemporaries:
         self.is_any_kept = False
 
     def add(self, arrays: Iterable[Any], state: Iterable[Any]) -> None:
-        """Note the temporaries among these, in a capture. Another library's raises `Uncapturable`."""
+        """Note which of a captured call's `arrays` are temporaries. A library's raises `Uncapturable`."""
         others = []
         for array in arrays:
             scope = array._allocation.scope if isinstance(array, Region) else None
@@ -43,5 +43,5 @@ class LentTemporaries:
         self.is_any_kept |= any(now > before for now, before in pairs)
 
     def _count_holders(self) -> list[int]:
-        """Other views of a tensor, and its exports, hold its allocation. Queued work holds neither."""
+        """Count the references to each tensor, and to its allocation, which views and exports hold."""
         return [sys.getrefcount(each) for view in self._views.values() for each in (view, view._allocation)]

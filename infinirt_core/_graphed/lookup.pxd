@@ -12,7 +12,7 @@ from infinirt_core._graphed.state.observe cimport Observation, observation_here
 
 cdef class Lookup:
     cdef readonly object function, cache, budget, buckets
-    # What makes a plain call, and what stands for the memory that its graphs may share with others'.
+    # The callable for a plain call, and a token for the memory that the graphs may share with other functions'.
     cdef public object plain, memory_owner
     cdef readonly Lock lock
     cdef object _signature, _static, _params
@@ -20,19 +20,19 @@ cdef class Lookup:
     cdef tuple _names, _roles
     # Whether the function cannot tell how its arguments were passed.
     cdef bint _is_indifferent
-    # The cache's own table.
+    # The cache's table of variants by key, held here to save an attribute lookup.
     cdef dict _variants
-    # What is done with the objects of each class among the arguments.
+    # The `Use` of each class of objects among the arguments.
     cdef readonly dict uses
     # The library that the function computes with, once that is known, and whether our own capture serves it better.
     cdef public LibraryArrays library_arrays
     cdef public bint prefers_own
-    # Whether its kernels need dense copies of strided arguments. None until a call has had one.
+    # Whether the function's kernels need dense copies of strided arguments. None until a call has had one.
     cdef public object makes_dense
     cdef readonly unsigned long long calls, replays
-    # The plain calls since the last replay, those to make with no lookup, and those so made and not yet tallied.
+    # Counts of plain calls: since the last replay, still to make with no lookup, and so made but not yet tallied.
     cdef public unsigned long long misses, skips, skipped
-    # The thread that called it last, and how many more calls that must make before it counts as the only one.
+    # The thread that called last, and how many more calls it must make before it counts as the only caller.
     cdef unsigned long caller
     cdef readonly int calls_until_alone
 

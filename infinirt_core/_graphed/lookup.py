@@ -44,9 +44,9 @@ _ANOTHER_PATH = cython.declare(object, ANOTHER_PATH)
 
 
 class Lookup:
-    """The `Engine` adds what happens to the calls that find no graph.
+    """The compiled base of `Engine`, which adds what happens to the calls that find no graph.
 
-    A method that is called through this class skips Cython's search for an override, which takes 40 ns.
+    `Lookup.method(self)` skips Cython's search for an override, which takes 40 ns.
     """
 
     @cython.annotation_typing(False)
@@ -83,13 +83,13 @@ class Lookup:
         self.lock.acquire()
 
     def make_method(self) -> None:
-        """Whatever a method calls its instance, that is used in place."""
+        """Use the first argument in place, since it is a method's instance whatever its name."""
         if self._names:
             self._roles = (int(Role.STATIC), *self._roles[1:])
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         observation: Observation | None = observation_here()
-        if observation is not None:  # It is a part of another graphed function.
+        if observation is not None:  # Another graphed function is calling this one.
             observation.include(self.function)
             return call_back(self.function, *args, **kwargs)
         if (thread := PyThread_get_thread_ident()) != self.caller:
@@ -115,7 +115,7 @@ class Lookup:
         return self.call_plainly(call, args, kwargs, reason, started)  # type: ignore[attr-defined]
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        """Keyword arguments stay such where hooks and decorators could tell."""
+        """Name the arguments. Keyword arguments keep that form if a hook or a decorator could tell."""
         count: cython.Py_ssize_t = len(args)
         if (kwargs and self._is_indifferent) or (
             self._params and (kwargs or count != len(self._signature.parameters))
@@ -137,7 +137,7 @@ class Lookup:
         return int(Role.PADDED if self.buckets is not None and name in self.buckets.named else Role.INPUT)
 
     def admit(self, call: Call) -> cython.bint:
-        """Take a call apart and make its key. False if a capture or a trace must see its work."""
+        """Take a call apart and make its key. Return False if a capture or a trace must see its work."""
         tensor: TensorView
         call.take_apart(self.function, self.uses)
         family: Arrays = self._family_of(call)
@@ -173,13 +173,13 @@ class Lookup:
         return True
 
     def _is_our_capture(self, call: Call) -> bool:
-        """Whether a call stays ours, whatever becomes of its objects that are on trial."""
+        """Whether a call is captured on our streams, however its objects on trial turn out to be used."""
         held = [each for value in call.leaves.on_trial or () for each in tensors_in(value)]
         is_settled = bool(call.arrays or call.leaves.stream or self.prefers_own)
         return is_settled or all([type(each) is TensorView for each in held])
 
     def _family_of(self, call: Call) -> Arrays:
-        """Our stream or tensor makes it our own capture, and a library's arrays make it that library's."""
+        """Choose who captures a call: we do if it has our stream or tensor, or else its arrays' library."""
         leaves: Leaves = call.leaves
         if leaves.stream is not None or leaves.has_own_tensors or call.values or self.prefers_own:
             return _OWN_ARRAYS
@@ -197,7 +197,7 @@ class Lookup:
         return _OWN_ARRAYS
 
     def matching(self, variants: dict[Any, Any], call: Call) -> list[Any]:
-        """Those whose guards hold, up to the first that serves any values."""
+        """Return the variants whose guards hold for a call, up to the first that has no data guards."""
         if cython.cast(Arrays, call.family).library is None:
             return self._matching(variants, call)
         with call.family.library.rules.unhooked():
@@ -228,11 +228,11 @@ class Lookup:
         return found
 
     def serve(self, call: Call) -> Any:
-        """It raises `Uncapturable` only if nothing of the call has happened."""
+        """Replay a graph or handle the miss. `Uncapturable` means that the call has done nothing."""
         variant: Variant
         self.lock.acquire()
         try:
-            if not self.calls & 15:
+            if self.calls % 16 == 0:
                 self.budget.give_way()
             for variant in Lookup.matching(self, self._variants, call):
                 entry: Entry | None = variant.entry
@@ -269,8 +269,8 @@ class Lookup:
             raise Uncapturable(ALIASED)
         if entry.stream_id and entry.stream_id != id(call.stream):
             raise Uncapturable(_OTHER_STREAM)
-        if entry.needs_care:
-            return self.replay_with_care(entry, call, transfer)  # type: ignore[attr-defined]
+        if entry.needs_python:
+            return self.replay_in_python(entry, call, transfer)  # type: ignore[attr-defined]
         return Lookup.counted(self, entry.run(call, transfer))
 
     def counted(self, result: object) -> Any:
@@ -281,7 +281,7 @@ class Lookup:
 
 @contextmanager
 def interrupting(memory_owner: object) -> Iterator[None]:
-    """The program's code may run amid a replay. Its calls must then replay no graph in the same memory."""
+    """A block round a replay that runs the program's code, which must replay no graph in that memory."""
     _interrupted.append(mark := (PyThread_get_thread_ident(), memory_owner))
     try:
         yield

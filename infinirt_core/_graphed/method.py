@@ -25,17 +25,17 @@ class Bindable:
         return Lookup.call(self._engine, args, kwargs)
 
     def __get__(self, instance: object, owner: object) -> Any:
-        """PyTorch 2.11's Dynamo would call a Python `__get__` even for an instance's attribute."""
+        """Bind in compiled code: Dynamo 2.11 would call a Python `__get__` for an instance's attribute."""
         return self if instance is None else GraphedMethod(self, instance)
 
 
 def call_natively(cls: Any) -> None:
-    """Leave a subclass's Python `__call__` to tracers, which need one. It would add a fifth to a call."""
+    """Route a subclass's calls past its Python `__call__`, which only tracers need and which adds 20%."""
     copy_call_slot(cls, Bindable)
 
 
 class GraphedMethod:
-    """As a bound method, but the methods that take a call's arguments get the instance too."""
+    """A bound method whose `prepare`, `profile` and `find_nan` also get the instance."""
 
     def __init__(self, function: Any, instance: object) -> None:
         self.__func__, self.__self__ = function, instance

@@ -30,13 +30,13 @@ from infinirt_core.plugin.errors import EagerWarning, StateError, Uncapturable
 MISSES_BEFORE_SUBMODULES, MISSES_BEFORE_SKIPS = 4, 8
 # Lookups that find nothing then take about this share of the time.
 _LOOKUP_SHARE, _MOST_SKIPS = 0.01, 256
-# A replay that reaches its end gains one, and one that stops loses two. A graph goes at the lower bound.
-_BEST_RECORD, _WORST_RECORD = 8, -6
+# A graph's score gains one for a replay that ends, and loses two for one that stops. At the worst, it goes.
+_BEST_SCORE, _WORST_SCORE = 8, -6
 _MOST_REACHED = 10_000
 
 
-class PlainCalls(Lookup):
-    """`graph_submodule` makes the `Graphed` for one of `submodules`, unless it is None."""
+class Fallbacks(Lookup):
+    """The layer of `Engine` that runs calls eagerly. `graph_submodule`, if set, graphs a submodule."""
 
     options: Options
 
@@ -45,7 +45,7 @@ class PlainCalls(Lookup):
         self.tally, self.backoff = Tally(), Backoff()
         self.graph_submodule: Callable[..., Any] | None = None
         self.submodules: list[Any] = []
-        # Why the latest replay stopped, until that has been said.
+        # Why the latest replay stopped, until `miss` has taken that as its reason.
         self.divergence: Reason | None = None
         self._has_sought_submodules = False
         self._latest, self._lookup_seconds = reasons.FIRST_CALL, 1.0
@@ -67,7 +67,7 @@ class PlainCalls(Lookup):
     def call_plainly(
         self, call: Call | None, args: Sequence[Any], kwargs: dict[str, Any], cause: Any, started: float
     ) -> Any:
-        """`started` is when the lookup began, or zero."""
+        """Run a call eagerly, and count it. `started` is the time at which its lookup began, or zero."""
         reason = reasons.obstacle(cause)
         self._announce(reason)
         self.count(reason)
@@ -87,7 +87,7 @@ class PlainCalls(Lookup):
         return result
 
     def _announce(self, reason: Reason) -> None:
-        """It comes before the call, since it may raise."""
+        """Warn of an eager call, or in strict mode raise, before the call has any effect."""
         name = name_of(self.function)
         if self.options.is_strict and reason.warns_at:
             raise StateError(f"{name} is strict, and this call would run eagerly: {reason}")
@@ -97,26 +97,20 @@ class PlainCalls(Lookup):
             )
 
     def _seek_submodules(self, reason: Reason, args: Sequence[Any]) -> None:
-        if not (reason.spares_submodules and self.tally.is_lasting(reason)):
+        if not (reason.submodules_may_help and self.tally.is_lasting(reason)):
             return
         self._has_sought_submodules = True
-        if (
-            self.graph_submodule is None
-            or self.budget.is_frozen
-            or (self.replays and not self.library_arrays)
-        ):
+        replays_own_work = self.replays and not self.library_arrays
+        if self.graph_submodule is None or self.budget.is_frozen or replays_own_work:
             return
         known = [self.library_arrays] if self.library_arrays else []
-        whole, reachable = (
-            [self.function, *args[: self.options.is_submodule]],
-            _reachable_from([args, self.function]),
-        )
+        whole = [self.function, *args[:1]] if self.options.is_submodule else [self.function]
+        reachable = _reachable_from([args, self.function])
         for family in known or [LibraryArrays(each) for each in loaded_libraries() if each.captures]:
             graph = partial(_add, self.submodules, self.graph_submodule)
             with suppress(Uncapturable):
-                self.plain = partial(
-                    family.current_device().submodules(whole, reachable, graph), self.function
-                )
+                call_in_parts = family.current_device().submodules(whole, reachable, graph)
+                self.plain = partial(call_in_parts, self.function)
 
     def retire(self, variant: Variant) -> None:
         if not self.budget.is_frozen:
@@ -128,8 +122,8 @@ class PlainCalls(Lookup):
                 (self.cache.remove if is_unusable else self.retire)(variant)
         self.backoff.give_up(call.key, reason)
 
-    def replay_with_care(self, entry: Entry, call: Call, transfer: Transfer) -> Any:
-        """For an entry that is in a race, or that runs the program's code or may stop on its way."""
+    def replay_in_python(self, entry: Entry, call: Call, transfer: Transfer) -> Any:
+        """Replay an entry that is being timed, that runs the program's code, or that may stop early."""
         if entry.race is not None:
             return self._race(entry, call, transfer)
         return self._replay(entry, call, transfer)
@@ -147,13 +141,14 @@ class PlainCalls(Lookup):
                 self._note_divergence(entry, call, divergence, result is not ANOTHER_PATH)
         if divergence is not None:
             return result
-        entry.record = min(entry.record + (result is not ANOTHER_PATH), _BEST_RECORD)
+        if result is not ANOTHER_PATH:
+            entry.score = min(entry.score + 1, _BEST_SCORE)
         return self.counted(result)
 
     def _note_divergence(self, entry: Entry, call: Call, divergence: Divergence, is_finished: bool) -> None:
         reason = reasons.varying(divergence.cause, f"{divergence.reason}; {KEEP_ON_DEVICE}")
-        entry.record -= 2
-        if entry.record <= _WORST_RECORD:
+        entry.score -= 2
+        if entry.score <= _WORST_SCORE:
             self._give_up(entry, call, reason)
         if is_finished:
             self.count(reason)
@@ -163,10 +158,10 @@ class PlainCalls(Lookup):
     def _race(self, entry: Entry, call: Call, transfer: Transfer) -> Any:
         race, replay = entry.race, partial(self._replay, entry, call, transfer)
         if self.budget.is_frozen or self.options.is_strict or (verdict := race.verdict()) == "":
-            entry.race, entry.needs_care = None, entry.runs_python()
+            entry.race, entry.needs_python = None, entry.runs_python()
         elif verdict is not None:
             reason = reasons.passing(verdict) if self.options.is_part else reasons.obstacle(verdict)
-            self._give_up(entry, call, reason := replace(reason, spares_submodules=False))
+            self._give_up(entry, call, reason := replace(reason, submodules_may_help=False))
             raise Uncapturable(reason)
         if entry.race is None or (is_plain := race.next_turn()) is None:
             return replay()
@@ -188,17 +183,14 @@ def _add(submodules: list[Any], graph: Callable[..., Any], function: Callable[..
 
 
 def _reachable_from(roots: list[Any]) -> list[Any]:
-    """The objects among which a function's modules are looked for."""
+    """Return the objects that `roots` lead to, among which to look for a function's modules."""
     found = {id(each): each for each in roots}
     pending = list(found.values())
     while pending and len(found) < _MOST_REACHED:
         value = pending.pop()
         if isinstance(value, FunctionType):
-            inner = [
-                value.__closure__,
-                value.__defaults__,
-                *map(value.__globals__.get, value.__code__.co_names),
-            ]
+            used_globals = map(value.__globals__.get, value.__code__.co_names)
+            inner = [value.__closure__, value.__defaults__, *used_globals]
         else:
             inner = [] if isinstance(value, (type, ModuleType)) else gc.get_referents(value)
         pending += [found.setdefault(id(each), each) for each in inner if id(each) not in found]

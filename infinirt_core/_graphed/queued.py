@@ -1,6 +1,6 @@
 """Decides whether a graphed call can be replayed with the Python functions that it has queued.
 
-They run only at replays. Nothing watches them there, and the call's own Python code does not run round them.
+Such functions run only at replays, where nothing watches them and the call's own Python code does not run.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ def obstacle_in(work: Any, is_state: Callable[[object], bool], host_inputs: Sequ
     what = f"{source_of(work)}: {work.label} is queued with"
     if not isinstance(work, EagerWork):
         function, args = work.function, work.args
-    elif work.method is Stream.call:  # It takes a `Param`.
+    elif work.method is Stream.call:  # The host function takes a `Param`.
         function, *args = work.args
     elif work.method is Stream.eager and not _is_own(work.args[0]):
         return f"{what} `stream.eager`, and may share state or arguments with the call; {_MARK_IT}"
@@ -44,9 +44,8 @@ def obstacle_in(work: Any, is_state: Callable[[object], bool], host_inputs: Sequ
     if work.opaque:
         may_find_argument = bool(host_inputs) and (bool(objects) or not isbuiltin(function))
     else:
-        may_find_argument = Footprint(list(work.accesses)).conflicts(
-            list(host_inputs), [True] * len(host_inputs)
-        )
+        footprint = Footprint(list(work.accesses))
+        may_find_argument = footprint.conflicts(list(host_inputs), [True] * len(host_inputs))
     if may_find_argument:
         return f"{what} `stream.call`, and may use an argument; declare that it uses none, or {_MARK_IT}"
     return ""
@@ -58,7 +57,7 @@ def _is_own(segment: Any) -> bool:
 
 
 def _parts_of(function: Any) -> tuple[object, ...]:
-    """A bound method is new at each lookup, and is as old as its parts."""
+    """Return the parts of a bound method, which is new at each lookup and so is judged by those."""
     if ismethod(function):
         return function.__func__, function.__self__
     return (function.__self__,) if isbuiltin(function) else (function,)

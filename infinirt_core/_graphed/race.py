@@ -1,6 +1,6 @@
 """Times a graph against the plain call, where copying in and out may cost more than a replay saves.
 
-It times the program's own calls, so nothing runs an extra time, and nothing is waited for.
+The race times the program's own calls, so nothing runs an extra time, and nothing is waited for.
 """
 
 from __future__ import annotations
@@ -15,14 +15,14 @@ from infinirt_core.plugin.arrays import GraphDevice
 FEW_NODES, BYTES_PER_NODE = 4, 64 << 10
 # An eager segment costs a replay up to so many times what all else on the host does.
 _SEGMENT_WEIGHT = 8
-# The first replays choose the graph's schedule. With many times those bytes, that hardly counts.
+# The first replays choose the graph's schedule, and are not timed, unless the copies far outweigh that.
 _UNTIMED, _MANY_TIMES = 12, 64
 _IS_PLAIN = (False, True) * 3
 _MARGIN = 1.05
 
 
 def race_for(entry: Any, is_librarys: bool) -> Race | None:
-    """A library's replay has a few microseconds of Python round it, and our own has none."""
+    """Return a race if a graph copies much, or is a library's and too short to pay for its Python code."""
     recording = entry.graph._use()
     nodes = len(recording.works)
     weight = entry.copied_bytes() / (BYTES_PER_NODE * max(nodes, 1))
@@ -33,7 +33,7 @@ def race_for(entry: Any, is_librarys: bool) -> Race | None:
     return Race(1 if weight >= _MANY_TIMES else _UNTIMED)
 
 
-class _Run(NamedTuple):
+class _TimedCall(NamedTuple):
     is_plain: bool
     start: Any
     end: Any
@@ -43,12 +43,14 @@ class _Run(NamedTuple):
 class Race:
     def __init__(self, untimed: int) -> None:
         self._turn = -untimed
-        self._runs: list[_Run] = []
+        self._runs: list[_TimedCall] = []
 
     def next_turn(self) -> bool | None:
-        """Whether this call is a plain one, as all are while the times are awaited. None before the race."""
+        """Return whether this call is plain, as all are until the verdict, or None before the race."""
         self._turn += 1
-        return None if self._turn <= 0 else self._turn > len(_IS_PLAIN) or _IS_PLAIN[self._turn - 1]
+        if self._turn <= 0:
+            return None
+        return self._turn > len(_IS_PLAIN) or _IS_PLAIN[self._turn - 1]
 
     def time(self, device: GraphDevice, is_plain: bool, call: Callable[[], Any]) -> Any:
         if self._turn > len(_IS_PLAIN):
@@ -59,21 +61,18 @@ class Race:
         result = call()
         spent = perf_counter() - began
         device.on_current_stream(lambda stream: stream.record(end))
-        self._runs.append(_Run(is_plain, start, end, spent))
+        self._runs.append(_TimedCall(is_plain, start, end, spent))
         return result
 
     def verdict(self) -> str | None:
-        """Why the plain call is better, if it is. None until all the timed calls have finished."""
+        """Return why the plain call is better, "" if it is not, or None while timed calls are running."""
         if self._turn < len(_IS_PLAIN) or not all(run.end.query() for run in self._runs):
             return None
         # Calls back to back go at the pace of the device or of the host, whichever is slower.
-        times = [
-            (run.is_plain, max(run.start.elapsed_time(run.end) * 1e3, run.host_seconds * 1e6))
-            for run in self._runs
-        ]
-        replay, plain = (
-            min([each for side, each in times if side is wanted], default=0.0) for wanted in (False, True)
-        )
+        times: dict[bool, list[float]] = {False: [], True: []}
+        for run in self._runs:
+            times[run.is_plain].append(max(run.start.elapsed_time(run.end) * 1e3, run.host_seconds * 1e6))
+        replay, plain = min(times[False], default=0.0), min(times[True], default=0.0)
         if not plain or replay <= plain * _MARGIN:
             return ""
         return (

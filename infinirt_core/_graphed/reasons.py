@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from itertools import chain
 from time import perf_counter
 from traceback import walk_stack, walk_tb
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 from infinirt_core._graph.nodes import Source, calling_line, printable
 from infinirt_core._graphed.arguments.call import Call, Role
-from infinirt_core._graphed.state.guards import ABSENT
+from infinirt_core._graphed.state.guards import ABSENT, GuardFailure
 from infinirt_core._graphed.state.kinds import Kind, is_pythons, kind_of
 from infinirt_core.plugin.distributions import LIBRARIES, claims
 
@@ -23,29 +23,39 @@ _LOCATED = re.compile(r".+:\d+: ")
 # A function keeps running eagerly once so many calls have had one obstacle, or one thing that differs.
 _OBSTACLES, _DIFFERENCES = 3, 8
 
-_Outline: TypeAlias = dict[str, tuple[str, object, str]]
-"""For each part of a call: its text, what else tells it apart, and the remedy if it varies."""
+
+class _Fact(NamedTuple):
+    """One thing that chooses a call's graph: its `text`, what to do if it varies, and what the text omits."""
+
+    text: str
+    remedy: str
+    detail: object = None
+
+
+_Facts = dict[str, _Fact]
 
 
 @dataclass
 class Reason:
-    """Calls with one `cause` are counted together, under the latest `text`. The count `warns_at` is lasting.
+    """Why a call ran eagerly. Calls with one `cause` are counted together, under the latest `text`.
 
-    `state` tells calls with one key apart. It `spares_submodules` if they would not meet the same.
+    The cause is lasting once its count reaches `warns_at`, unless that is zero. `state` tells apart calls
+    with one key. `submodules_may_help` if the function's submodules, graphed alone, would not have this
+    cause.
     """
 
     text: str
     cause: str
     warns_at: int = 0
     state: object = None
-    spares_submodules: bool = False
+    submodules_may_help: bool = False
 
     def __str__(self) -> str:
         return self.text
 
 
 def passing(text: str) -> Reason:
-    """One that a few more calls put an end to."""
+    """Return a reason that ends after a few more calls, and so never warns."""
     return Reason(text, text)
 
 
@@ -60,7 +70,7 @@ TIMED = passing("it is timed against the replay")
 
 
 def programs_line(error: BaseException | None = None) -> Source:
-    """The innermost line outside the libraries that we know, of the stack or of an error's traceback."""
+    """Return the innermost line outside the known libraries, in an error's traceback or on the stack."""
     libraries = "infinirt_", *claims(LIBRARIES)
     raised = [] if error is None else list(walk_tb(error.__traceback__))[::-1]
     for frame, line in chain(raised, walk_stack(sys._getframe())):
@@ -70,7 +80,7 @@ def programs_line(error: BaseException | None = None) -> Source:
 
 
 def obstacle(reason: Reason | str) -> Reason:
-    """A text that names no line gets the call's."""
+    """Return a lasting reason. A text that names no line gets the line of the call."""
     if isinstance(reason, Reason):
         return reason
     is_general = "largest bucket" in reason
@@ -85,8 +95,8 @@ def with_difference(text: str, difference: Reason | None) -> Reason:
     return found
 
 
-def varying(cause: str, text: str, state: object = None, spares_submodules: bool = True) -> Reason:
-    return Reason(text, cause, _DIFFERENCES, state, spares_submodules)
+def varying(cause: str, text: str, state: object = None, submodules_may_help: bool = True) -> Reason:
+    return Reason(text, cause, _DIFFERENCES, state, submodules_may_help)
 
 
 def _difference(what: str, now: str, before: str, remedy: str, state: object = None) -> Reason:
@@ -103,9 +113,9 @@ def _shown(value: Any) -> str:
     return f"a {type(value).__name__}" + (f" of {len(value)}" if type(value) in (list, tuple, dict) else "")
 
 
-def changed_state(path: str, now: Any, before: Any, is_known: bool) -> Reason:
-    """Unless the earlier value `is_known`, `now` and `before` are classes."""
-    if not is_known:
+def changed_state(failure: GuardFailure) -> Reason:
+    path, now, before, has_values = failure
+    if not has_values:
         remedy = "keep it as it is, and write to its tensors in place"
         return _difference(f"`{path}`", f"a {now.__name__}", f"a {before.__name__}", remedy)
     remedy = "keep it in a tensor on the device, or if it changes no result, name it in `frozen`"
@@ -117,25 +127,25 @@ def unmet_condition(difference: str) -> Reason:
     return varying(text, text, difference, False)
 
 
-class Outlines:
-    """Keeps what chose the graph of the last call with a new key, to tell what differs in the next."""
+class CallHistory:
+    """Remembers the arguments of the last miss and the last capture, to say what differs in a later call."""
 
     def __init__(self) -> None:
-        self._last: _Outline | None = None
-        self._captured: _Outline | None = None
+        self._last: _Facts | None = None
+        self._captured: _Facts | None = None
 
     def note_capture(self, call: Call) -> None:
-        self._captured = _outline(call)
+        self._captured = _facts_of(call)
 
     def compare_with_captured(self, call: Call) -> Reason | None:
-        """Buckets' shapes differ anyway."""
+        """Say how a call differs from the last captured one, leaving out shapes if there are buckets."""
         if self._captured is None:
             return None
         passed_over = ("the shape", "the layout") if call.fit.bucket else ()
-        return _first_difference(_outline(call), self._captured, passed_over)
+        return _first_difference(_facts_of(call), self._captured, passed_over)
 
     def compare(self, call: Call, has_captured: bool) -> Reason:
-        before, self._last = self._last, _outline(call)
+        before, self._last = self._last, _facts_of(call)
         if before is None:
             return FIRST_CALL
         if difference := _first_difference(self._last, before):
@@ -146,56 +156,41 @@ class Outlines:
         return varying(cause, f"{cause}; keep its tensors, and write to them in place")
 
 
-def _first_difference(new: _Outline, old: _Outline, passed_over: tuple[str, ...] = ()) -> Reason | None:
+def _first_difference(new: _Facts, old: _Facts, passed_over: tuple[str, ...] = ()) -> Reason | None:
     for name in new | old:
-        now, earlier = (each.get(name, ("left out", None, "")) for each in (new, old))
-        if now[:2] != earlier[:2] and not name.startswith(passed_over):
-            remedy = now[2] if name in new and name in old else "pass the same arguments each time"
-            return _difference(name, now[0], earlier[0], remedy)
+        now, earlier = (each.get(name, _Fact("left out", "")) for each in (new, old))
+        if (now.text, now.detail) != (earlier.text, earlier.detail) and not name.startswith(passed_over):
+            remedy = now.remedy if name in new and name in old else "pass the same arguments each time"
+            return _difference(name, now.text, earlier.text, remedy)
     return None
 
 
-def _outline(call: Call) -> _Outline:
-    views = dict(
-        zip(map(id, call.arrays), zip(call.tensors, call.kinds or call.tensors, strict=True), strict=True)
-    )
+def _facts_of(call: Call) -> _Facts:
+    places = {id(each): place for place, each in enumerate(call.arrays)}
     roots = set(map(id, call.leaves.roots))
-    found: _Outline = {}
     parts = {".".join(path): value for path, (value, _) in call.parts().items()}
-    parts |= {
-        name: value
-        for name, role, value in zip(call.names, call.roles, call.args, strict=True)
-        if role == Role.STATIC
-    }
+    for name, role, value in zip(call.names, call.roles, call.args, strict=True):
+        if role == Role.STATIC:
+            parts[name] = value
+    found: _Facts = {}
     for path, value in parts.items():
         name = f"the argument `{path}`"
-        if id(value) in views:
-            view, kind = views[id(value)]
-            found[f"the shape of `{path}`"] = (
-                str(view.shape),
-                None,
-                "name its axes in `dims`, and give `buckets`",
-            )
-            found[f"the type of `{path}`"] = view.dtype.value, None, "convert it before the call"
-            found[f"the layout of `{path}`"] = (
-                f"{view.strides}",
-                view._offset % call.family.alignment,
-                "pass a dense copy",
-            )
-            found[name] = (
-                "",
-                None if kind is view else kind,
-                "make it in the same grad mode each time",
-            )
+        if (place := places.get(id(value))) is not None:
+            view, kind = call.tensors[place], call.kinds[place] if call.kinds else None
+            shape, misalignment = str(view.shape), view._offset % call.family.alignment
+            found[f"the shape of `{path}`"] = _Fact(shape, "name its axes in `dims`, and give `buckets`")
+            found[f"the type of `{path}`"] = _Fact(view.dtype.value, "convert it before the call")
+            found[f"the layout of `{path}`"] = _Fact(str(view.strides), "pass a dense copy", misalignment)
+            found[name] = _Fact("", "make it in the same grad mode each time", kind)
         elif type(value) in (int, float):
             remedy = "pass it as a tensor on the device" if call.family.library else "name it in `params`"
-            found[name] = _shown(value), None, remedy
+            found[name] = _Fact(_shown(value), remedy)
         else:
-            found[name] = _shown(value), id(value) in roots and id(value), "pass the same one each time"
-    found["the mode (of gradients, autocast or a setting)"] = (
-        "",
-        id(call.context),
-        "call it in one mode",
+            found[name] = _Fact(
+                _shown(value), "pass the same one each time", id(value) in roots and id(value)
+            )
+    found["the mode (of gradients, autocast or a setting)"] = _Fact(
+        "", "call it in one mode", id(call.context)
     )
     return found
 
@@ -213,15 +208,15 @@ class Tally:
 
     def count(self, reason: Reason, calls: int = 1) -> None:
         has_room = reason.cause in self._causes or len(self._causes) < _MOST_REASONS
-        cause, text = (reason.cause, reason.text) if has_room else ("other reasons",) * 2
+        cause, text = (reason.cause, reason.text) if has_room else ("other reasons", "other reasons")
         self._causes[cause] = text, self._causes.get(cause, ("", 0))[1] + calls
 
     def is_lasting(self, reason: Reason) -> bool:
-        """Whether it has been counted often enough, were it counted once more."""
+        """Whether one more call with this reason makes its cause a lasting one."""
         return 0 < reason.warns_at <= self._causes.get(reason.cause, ("", 0))[1] + 1
 
     def is_news(self, reason: Reason) -> bool:
-        """True once for each cause that lasts."""
+        """Return True once for each cause that lasts."""
         is_news = self.is_lasting(reason) and reason.cause not in self._warned
         if is_news:
             self._warned.add(reason.cause)
@@ -229,7 +224,7 @@ class Tally:
 
     @contextmanager
     def timing(self) -> Iterator[None]:
-        """The time inside counts once, though these may nest."""
+        """A block whose time is added to `seconds`. Nested blocks count once."""
         before, start = self.seconds, perf_counter()
         try:
             yield

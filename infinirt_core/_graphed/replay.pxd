@@ -15,12 +15,11 @@ from infinirt_core._memory.region cimport Region, byte_view, high_of, low_of
 
 @cython.final
 cdef class Transfer:
-    # The fields of a `Copies` and of a `Recipe`.
+    # The fields of an `InputCopies` and of a `Recipe`.
     cdef list targets, as_spans, underlay, edges, copies, bases, picks
-    # The dst and the src of each copy in, with None for the call's tensors.
+    # The dst and the src of each copy in: the padding's, and from `inputs_start` the inputs', whose src is None.
     cdef list before
-    # Where that list has the padding's.
-    cdef slice pads
+    cdef Py_ssize_t inputs_start
 
 
 @cython.final
@@ -32,22 +31,22 @@ cdef class Entry:
     # The locks of all that it shares memory with, which are held from the copies in to the copies out.
     cdef tuple locks
     cdef Footprint footprint
-    # Its guard, if the function writes to containers, and so could tell an argument's copy from its state.
+    # The guard, if the function writes to containers. No argument may then be a container that the guard follows.
     cdef public Guard exclusive
-    # The id of the only stream that it serves, if the function also finds that in the state, or zero.
+    # The id of the only stream that the graph serves, if the function also finds that one in its state, or zero.
     cdef readonly size_t stream_id
     # For each input, whether the graph may write it, and whether it is known to.
     cdef list written, surely_written
-    # The places of the inputs that a kernel may reach past.
+    # The indices of the inputs that a kernel may reach past.
     cdef readonly list overrun
     cdef readonly bint has_data_guards, has_collectives
     cdef bint has_bare_result, has_breaks
     cdef readonly object condition
-    # Its `EagerCalls`, its `Race`, and the `Divergence` of its latest replay. Each may be None.
+    # The graph's `EagerCalls` and `Race`, and the `Divergence` of its latest replay. Each may be None.
     cdef public object eager, race, divergence
-    # Whether it has breaks or one of the first two, and how its replays with breaks have ended.
-    cdef public bint needs_care
-    cdef public int record
+    # Whether replays go through `replay_in_python`, and a score that falls with each that stops at a graph break.
+    cdef public bint needs_python
+    cdef public int score
     # Each `Transfer` so far, by a call's `plan_key`.
     cdef dict transfers
 
@@ -59,14 +58,14 @@ cdef class Entry:
 
 @cython.final
 cdef class Variant:
-    # Both are None once it is released.
+    # Both are None once the variant is released.
     cdef public Guard guard
     cdef public object entry
-    # Its entry's `Condition`, or None.
+    # The entry's `Condition`, or None.
     cdef public object condition
     # The count of calls at its last use.
     cdef public unsigned long long last_use
-    # Its key, the sizes of the blocks that releasing it frees, by their ids, and its weak references.
+    # The cache key; the size of each block that a release frees, by id; and the weak references that release it.
     cdef public object key, blocks, watches
     # The bytes that its capture was expected to need, and the thread that is queuing its replay, or zero.
     cdef public size_t need

@@ -35,7 +35,7 @@ if not cython.compiled:  # The .pxd provides these.
     from infinirt_core._memory.region import byte_view, high_of, low_of
 
 _MOST_TRANSFERS = 1024
-# What a replay gives if the call's values lead down another path.
+# The result of a replay whose call's values lead down another path than the captured one.
 ANOTHER_PATH = object()
 
 
@@ -44,36 +44,32 @@ class Transfer:
 
     def __init__(self, copies: Any, recipe: Any) -> None:
         self.targets, self.as_spans, self.underlay, pads, self.edges = copies
-        self.before: list[Any] = []
+        self.before: list[Any] = list(pads)
+        self.inputs_start = len(pads)
         for target, is_span in zip(self.targets, self.as_spans, strict=True):
-            self.before += (span_of(target) if is_span else target, None) if target.nbytes else ()
-        self.pads = slice(len(self.before), len(self.before) + len(pads))
-        self.before += pads
+            if target.nbytes:
+                self.before += span_of(target) if is_span else target, None
         self.copies, self.bases, self.picks = [[tuple(each) for each in part] for part in recipe]
 
 
 class Entry:
-    """`shapes` knows those of its results for a call that is shorter than the bucket."""
+    """A captured graph with its static inputs and results. `shapes` cuts the results of a padded call."""
 
     def __init__(self, attempt: Attempt, family: Arrays, shapes: ResultShapes) -> None:
         self.captured = captured = attempt.captured
         self.inputs, self.results, self.shapes = attempt.inputs, attempt.results, shapes
-        self.graph, self.family, self.device = (
-            captured.graph,
-            family,
-            attempt.device if family.library else None,
-        )
+        self.graph, self.family = captured.graph, family
+        self.device = attempt.device if family.library else None
         self.executable: Executable = self.graph._prepared()
         recording = self.graph._use()
         self.locks = tuple([lock for lock in recording.locks if lock is not recording.own_lock])
-        self.has_data_guards, self.has_bare_result = captured.has_data_guards, self.results.is_bare
-        self.condition = captured.condition
-        self.has_bare_result &= self.condition is None
+        self.has_data_guards, self.condition = captured.has_data_guards, captured.condition
+        self.has_bare_result = self.results.is_bare and self.condition is None
         self.has_collectives: bool = captured.has_collectives
         self.exclusive: Guard | None = None
         self.stream_id = attempt.stream_id
         self.eager = attempt.eager if attempt.eager.captured else None
-        self.has_breaks, self.divergence, self.record = captured.has_breaks, None, 0
+        self.has_breaks, self.divergence, self.score = captured.has_breaks, None, 0
         self.transfers: dict[Any, Transfer] = {}
         blocks = [block for _, block in self.inputs.blocks]
         on_device = [not each for each in self.inputs.are_on_host]
@@ -95,33 +91,25 @@ class Entry:
             accesses + [each.view._access(READ, 0) for each in self.results.outputs if each.base]
         )
         self.race: Any = None
-        self.needs_care = self.runs_python()
+        self.needs_python = self.runs_python()
 
     def runs_python(self) -> bool:
         return bool(self.has_breaks or self.eager is not None)
 
     def copied_bytes(self) -> int:
-        """Those that a call copies in and out."""
-        given = [
-            each.nbytes * (1 + is_written)
-            for each, is_written in zip(self.inputs.tensors, self.written, strict=True)
-        ]
-        return sum(given + [each.view.nbytes for each in self.results.temporaries()])
+        """Count the bytes that a call copies in and out."""
+        inputs = self.inputs.tensors
+        results = [each.view for each in self.results.temporaries()]
+        return sum([each.nbytes for each in (*inputs, *compress(inputs, self.written), *results)])
 
     def blocks(self) -> dict[int, int]:
-        """The size of each block that dropping it would free, by a number that all its users give."""
-        inputs = self.inputs
+        """Return the size of each block that dropping the graph would free, by an id that its users share."""
+        inputs, constants = self.inputs, self.inputs.constants.values()
         found = dict(self.graph._use().foreign_blocks or {})
         if not isinstance(self.captured, OwnCaptured):
-            return found | {
-                each._address: each.nbytes
-                for each in (*[pair[1] for pair in inputs.blocks], *inputs.constants.values())
-            }
-        views = [
-            *inputs.tensors,
-            *inputs.constants.values(),
-            *[each.view for each in self.results.temporaries()],
-        ]
+            views = [*[block for _, block in inputs.blocks], *constants]
+            return found | {each._address: each.nbytes for each in views}
+        views = [*inputs.tensors, *constants, *[each.view for each in self.results.temporaries()]]
         return found | self.captured.blocks([each._allocation for each in views])
 
     def lend_state(self) -> Any:
@@ -136,16 +124,15 @@ class Entry:
         return transfer
 
     def margins_needed(self, call: Call) -> dict[int, int]:
-        """By its place, the bytes round each argument that a kernel may reach, where the graph has fewer."""
+        """Return the bytes that a kernel may reach round each argument, where its margin is smaller."""
         place: cython.Py_ssize_t
         needed = {}
         for place in self.overrun:
             tensor: TensorView = call.tensors[place]
             is_whole = self.family.library is None and tensor.nbytes == tensor._allocation.nbytes
             if tensor.nbytes and not is_whole:
-                spare = (
-                    self.family.block_of(call.arrays[place], tensor).nbytes - tensor._below - tensor._above
-                )
+                block: Region = self.family.block_of(call.arrays[place], tensor)
+                spare = block.nbytes - tensor._below - tensor._above
                 if spare > self.inputs.margins.get(place, 0):
                     needed[place] = spare
         return needed
@@ -171,7 +158,7 @@ class Entry:
         tensor: TensorView
         target: TensorView
         place: cython.Py_ssize_t
-        source_place: cython.Py_ssize_t = 1
+        source_place: cython.Py_ssize_t = transfer.inputs_start + 1
         queue.admit("a graphed call")
         before: list[Any] = transfer.before[:]
         after: list[Any] = []
@@ -186,15 +173,14 @@ class Entry:
             source_place += 2
             first: cython.Py_ssize_t = len(before)
             if self.overrun and place in self.overrun:
-                before += _margins(
-                    family.block_of(call.arrays[place], tensor), tensor, self.inputs.tensors[place]
-                )
+                block: Region = family.block_of(call.arrays[place], tensor)
+                before += _margins(block, tensor, self.inputs.tensors[place])
             if self.written[place] and not tensor._allocation.is_readonly:
                 is_span = is_span and tensor._below + tensor._above <= tensor.nbytes
                 after += (span_of(tensor), span_of(target)) if is_span else (tensor, target)
                 after += before[first:][::-1]
         if self.eager is not None:
-            again = before[: transfer.pads.start] + before[transfer.pads.stop :]
+            again = before[transfer.inputs_start :]
             self.eager.begin(call, partial(self._copy, stream, after), partial(self._copy, stream, again))
         made: list[Any] = []
         enter_locks(self.locks, queue, 0)
@@ -248,7 +234,7 @@ class Entry:
             return divergence.finish(partial(call.function, *args, **kwargs))
 
     def result_of(self, call: Call, transfer: Transfer, made: list[Any]) -> object:
-        """`made` has each new array, with our view of it."""
+        """Assemble the call's result. `made` has each new array, with our view of it."""
         slot: cython.Py_ssize_t
         given: cython.Py_ssize_t = len(call.arrays)
         copied: cython.Py_ssize_t = len(made)
@@ -270,33 +256,27 @@ class Entry:
             outputs += [containers[each][1] if type(each) is int else each() for each in results.others]
         if self.condition is not None:
             self.captured.finish_results(outputs, call.arrays)
-        return rebuilt(
-            results.template,
-            {id_of(marker): value for marker, value in zip(results.markers, outputs, strict=True)},
-        )
+        values = {id_of(marker): value for marker, value in zip(results.markers, outputs, strict=True)}
+        return rebuilt(results.template, values)
 
     def _values_for(self, values: dict[str, Any]) -> dict[str, Any]:
-        """Those of the `Param`s' values that the graph uses."""
+        """Return the values of only those `Param`s that the graph uses."""
         names = self.graph._use().param_names
         return values if len(names) == len(values) else {name: values[name] for name in names & values.keys()}
 
 
 @cython.cfunc
 def _margins(block: Region, tensor: Region, static: Region) -> list[Any]:
-    """The copies of what lies round a tensor in its block, to the same places round a static input."""
+    """Return the copies of what lies round a tensor in its block, to the margins of its static input."""
     below: cython.size_t = low_of(tensor) - low_of(block)
     above: cython.size_t = high_of(block) - high_of(tensor)
     pairs: list[Any] = []
     if below:
-        pairs += (
-            byte_view(static._allocation, static._offset - static._below - below, below),
-            block._part(0, below),
-        )
+        margin = byte_view(static._allocation, static._offset - static._below - below, below)
+        pairs += margin, block._part(0, below)
     if above:
-        pairs += (
-            byte_view(static._allocation, static._offset + static._above, above),
-            block._part(block.nbytes - above, above),
-        )
+        margin = byte_view(static._allocation, static._offset + static._above, above)
+        pairs += margin, block._part(block.nbytes - above, above)
     return pairs
 
 

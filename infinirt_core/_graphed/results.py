@@ -16,7 +16,7 @@ from infinirt_core._graphed.arrays import lies_in, memory_of, span_of, view_over
 from infinirt_core._graphed.buckets.fit import Shape
 from infinirt_core._graphed.buckets.shapes import Outline
 from infinirt_core._graphed.inputs import StaticInputs, dense_strides, have_same_strides, leading
-from infinirt_core._graphed.state.kinds import Kind, kind_of
+from infinirt_core._graphed.state.kinds import Kind, identity, kind_of
 from infinirt_core.plugin.errors import Uncapturable
 
 # A part of a block is copied from a multiple of this, so that the copy is aligned as it was.
@@ -24,10 +24,10 @@ _ALIGNMENT = 256
 
 
 class Output(NamedTuple):
-    """One of a result's arrays, with our `view` of it. It lies in the `block` at that address.
+    """One array of a captured result, with our `view` of it and the address of its `block`.
 
-    That is the input at the place `argument`, or `base` gives the array or one in the same memory, or else it
-    is a temporary. It `is_whole` if it is that very array.
+    The array lies in the input with the index `argument`, or in the memory of what `base` returns, or else it
+    is a temporary. It `is_whole` if it is that very input or base, and not a view of it.
     """
 
     kind: object
@@ -39,7 +39,7 @@ class Output(NamedTuple):
 
 
 class Copy(NamedTuple):
-    """A new array of a `kind` that is `like` a view, and gets the bytes or the elements of `source`."""
+    """A new array of a `kind`, laid out `like` a view, that gets the bytes or the elements of `source`."""
 
     kind: object
     like: TensorView
@@ -48,9 +48,9 @@ class Copy(NamedTuple):
 
 
 class Pick(NamedTuple):
-    """How an output is got from one of a call's arrays, then its `copies`, then the `bases`, by their `slot`.
+    """Where an output comes from. `slot` counts a call's arrays, then the `copies`, then the `bases`.
 
-    It is that array, or if `like` is a view, an alias of it at an offset.
+    The output is that array, or if `like` is a view, an alias of it at an `offset`.
     """
 
     slot: int
@@ -68,14 +68,12 @@ class Recipe(NamedTuple):
 def take_apart(
     result: object, call: Call, is_state: Callable[[Any], object]
 ) -> tuple[Leaves, list[Any], Outline]:
-    """A result's leaves, each of its arrays once, and its outline. `call` has the arguments that made it."""
+    """Return a result's leaves, its distinct arrays and its outline. `call` is the one that gave it."""
     given = call.leaves.containers or {}
     leaves = leaves_of(result, lambda value: id(value) in given or is_state(value))
     for value in leaves.roots:
-        kind = kind_of(value)
-        is_fixed = kind in (Kind.CLASS, Kind.MODULE, Kind.HANDLE) or (
-            type(value) is FunctionType and not value.__closure__
-        )
+        is_bare_function = type(value) is FunctionType and not value.__closure__
+        is_fixed = is_bare_function or kind_of(value) in (Kind.CLASS, Kind.MODULE, Kind.HANDLE)
         if not (is_fixed or id(value) in given or is_state(value)):
             raise Uncapturable(f"it returns a new {type(value).__name__}, which no replay would make")
     arrays = distinct(leaves.tensors)
@@ -83,10 +81,11 @@ def take_apart(
 
 
 class Results:
-    """A result that is an argument, or a view of one, is the caller's. One that is state is that state.
+    """Rebuilds a captured result after each replay, with the aliasing that a plain call would give.
 
-    Temporaries are copied, so that no replay overwrites them, unless they `are_reused`. `call` is the
-    captured one, whose arrays are views of the static inputs. Its owner empties `arrays`, the captured ones.
+    An argument, or a view of one, comes from the caller's tensor, and state is returned as it is. Temporaries
+    are copied out, unless they `are_reused`. `call` is the captured call, whose arrays are views of the
+    static inputs. The owner empties `arrays`, which has the captured result's arrays.
     """
 
     def __init__(
@@ -114,11 +113,11 @@ class Results:
             elif (argument := inputs.place_of(output.view)) is not None:
                 output = output._replace(argument=argument)
             elif has_bytes and lies_in(low, state):
-                output = output._replace(base=partial(_identity, array))
+                output = output._replace(base=partial(identity, array))
             elif not device.holds(array):  # A replay's work on the host may write it.
                 output = output._replace(base=partial(deepcopy, array), is_whole=True)
             elif are_reused:
-                output = output._replace(base=partial(_identity, array), is_whole=True)
+                output = output._replace(base=partial(identity, array), is_whole=True)
             self.outputs.append(output)
         # A marker takes the place of each array, each container of the arguments, and each part of the state.
         markers = {id(each): object() for each in (*arrays, *leaves.roots)}
@@ -126,10 +125,10 @@ class Results:
         self.template = rebuilt(result, dict(markers))
         containers = call.leaves.containers or {}
         self.others: list[Any] = [
-            containers[key][0]
-            if key in containers
-            else observation.reference(each) or partial(_identity, each)
-            for key, each in {id(each): each for each in leaves.roots}.items()
+            containers[id(each)][0]
+            if id(each) in containers
+            else observation.reference(each) or partial(identity, each)
+            for each in distinct(leaves.roots)
         ]
         self.is_bare = len(arrays) == 1 and result is arrays[0]
 
@@ -137,7 +136,7 @@ class Results:
         return [each for each in self.outputs if each.argument is None and each.base is None]
 
     def recipe_for(self, call: Call, shapes: Sequence[Shape] | None) -> Recipe:
-        """`shapes` are those to cut the outputs to, if the call is shorter than its bucket."""
+        """Plan how to build a call's outputs. `shapes` are those to cut them to, if the call is padded."""
         copies: list[Copy] = []
         picks: dict[int, Pick] = {}
         groups: dict[int, list[tuple[int, TensorView]]] = {}
@@ -148,16 +147,14 @@ class Results:
             return len(call.arrays) + len(copies) - 1
 
         for place, (kind, whole, block, argument, base, is_whole) in enumerate(self.outputs):
-            part = (
-                whole if shapes is None or (is_whole and argument is not None) else _cut(whole, shapes[place])
-            )
+            is_argument = is_whole and argument is not None
+            part = whole if shapes is None or is_argument else _cut(whole, shapes[place])
             has_new_gaps = _has_gaps(part) and not _has_gaps(whole)
             if argument is not None:
                 static = self._inputs.tensors[argument]
                 if is_whole or (have_same_strides(call.tensors[argument], static) and not has_new_gaps):
-                    picks[place] = Pick(
-                        argument, kind, whole._address - static._address, None if is_whole else part
-                    )
+                    offset = whole._address - static._address
+                    picks[place] = Pick(argument, kind, offset, None if is_whole else part)
                     continue
             if argument is not None or has_new_gaps:  # A plain call's result would be dense.
                 order = sorted(range(len(part.shape)), key=lambda axis: -abs(whole.strides[axis]))
@@ -178,10 +175,8 @@ class Results:
             count = -(-(max(part._high for _, part in members) - low) // first.dtype.itemsize)
             flat = view_over(first._allocation, low - first._allocation.address, first, (count,), None)
             slot = add_copy(kind, flat, flat, True)
-            picks |= {
-                place: Pick(slot, self.outputs[place].kind, part._address - low, part)
-                for place, part in members
-            }
+            for place, part in members:
+                picks[place] = Pick(slot, self.outputs[place].kind, part._address - low, part)
         bases: list[Any] = []
         for place, part in based:
             kind, whole, _, _, base, is_whole = self.outputs[place]
@@ -201,7 +196,3 @@ def _cut(whole: TensorView, shape: Shape) -> TensorView:
 
 def _has_gaps(view: TensorView) -> bool:
     return view._below + view._above > view.nbytes
-
-
-def _identity(value: object) -> object:
-    return value

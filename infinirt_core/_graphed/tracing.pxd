@@ -33,7 +33,7 @@ cdef struct Seen:
     char symbol[SYMBOL_BYTES]
 
 cdef struct Log:
-    # The thread that is traced, or zero, and where its observation says that it is paused.
+    # The thread that is traced, or zero, and the address of its observation's `paused_in`.
     unsigned long thread
     void** pause
     Py_ssize_t turn, count

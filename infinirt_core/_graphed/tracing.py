@@ -42,13 +42,13 @@ _stand_ins: dict[tuple[Any, int], int] = {}
 
 
 def can_trace(device: Any) -> bool:
-    """`device` is a `Device`, or None."""
+    """Whether the driver of a `Device`, which may be None, reports its calls, and the user wants that."""
     has_hook = device is not None and "trace_calls" in device._driver.hooks
     return has_hook and os.environ.get(TRUST_VARIABLE, "").strip() in ("", "0")
 
 
 class Tracer:
-    """For one run. Afterwards, `obstacle` names the first call that no graph would hold."""
+    """Traces the driver's calls in one run. Afterwards, `obstacle` names the first that a graph misses."""
 
     def __init__(self, device: Any, observation: Observation) -> None:
         self._context, self._observation = device._context, observation
@@ -59,7 +59,7 @@ class Tracer:
 
     @contextmanager
     def open(self, is_plain: bool) -> Iterator[None]:
-        """If the driver cannot be traced, a plain call goes on, and any other run raises `Uncapturable`."""
+        """A block round the run. With no tracing, a plain call goes on, and others raise `Uncapturable`."""
         callback: cython.size_t = cython.cast(cython.size_t, cython.cast(cython.p_void, _note))
         with ExitStack() as stack:
             try:
@@ -79,7 +79,7 @@ class Tracer:
         self._stream = stream
 
     def stand_in_for(self, stream: int) -> int:
-        """Follow and return another stream, which tells work on the current stream from work on that one."""
+        """Return a stream to make current in the place of the caller's, so that misplaced work shows."""
         if self._tracing is None:
             return stream
         key = self._context, stream
@@ -127,7 +127,7 @@ class Tracer:
         self.order()
 
     def _first_stray(self) -> str:
-        """A stream joins the function's, as it would join a capture, by waiting for an event of theirs."""
+        """Name the first call outside the function's streams. A stream joins those by waiting for one."""
         place: cython.Py_ssize_t
         streams, events = {self._stream}, set[int]()
         for place in range(_log.count):
@@ -166,9 +166,9 @@ def _note(
     if not (form.role and (is_programs or is_ordering)) or _log.count == MOST_SEEN:
         return
     seen: cython.pointer[Seen] = cython.address(_log.seen[_log.count])
-    words: cython.p_size_t = (
-        cython.cast(cython.p_size_t, report.words[0]) if form.is_indirect else report.words
-    )
+    words: cython.p_size_t = report.words
+    if form.is_indirect:
+        words = cython.cast(cython.p_size_t, words[0])
     seen.number, seen.is_programs, seen.turn = number, is_programs, _log.turn
     seen.stream = words[form.stream] if form.stream >= 0 and words != cython.NULL else 0
     seen.event = words[1 - form.stream] if is_ordering else 0

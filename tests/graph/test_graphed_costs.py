@@ -108,9 +108,9 @@ def test_each_cause_warns_once_and_a_warning_that_raises_comes_before_the_call(c
 def test_a_graph_whose_copies_cost_more_than_it_saves_gives_way(
     timed_choices, monkeypatch, device, stream, microseconds, is_kept
 ):
-    real = race._Run
+    real = race._TimedCall
     monkeypatch.setattr(
-        race, "_Run", lambda side, start, end, _: real(side, start, start, microseconds[side] / 1e6)
+        race, "_TimedCall", lambda side, start, end, _: real(side, start, start, microseconds[side] / 1e6)
     )
     step, x = rt.graphed(lambda stream, x, y: stream.copy(y, x[:1])), device.zeros(1 << 18)
     for value in range(24):

@@ -185,8 +185,8 @@ def test_an_audit_hook_that_lets_other_threads_run_spoils_no_observation():
     run_script("""
         import sys, time
         from tests.graph.test_graphed_effects import test_threads_observe_their_own_calls_side_by_side as check
-        from infinirt_core._graphed import backoff
-        backoff.CAPTURE_PRICE = 0
+        from tests.graph.graphed_choices import choose_untimed
+        choose_untimed()
         sys.addaudithook(lambda event, arguments: event.startswith("sys.monitoring") and time.sleep(1e-4))
         check(rt.device("cpu"))
     """)

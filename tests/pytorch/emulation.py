@@ -11,10 +11,9 @@ from torch.utils._pytree import tree_map_only
 import infinirt_core as rt
 from infinirt_core.libraries.torch.capture import gpu
 from infinirt_core.libraries.torch.capture.captured import FunctionWatch, TorchCaptured
-from infinirt_core.libraries.torch.capture.watch import Watch, locate
+from infinirt_core.libraries.torch.capture.watch import Watch
 from infinirt_core.libraries.torch.storages import tensor_count, tensors_in
 from infinirt_core.libraries.torch.training import gradients
-from infinirt_core.plugin.errors import Uncapturable
 
 CPU = torch.device("cpu")
 _moved = WeakKeyDictionary()
@@ -30,7 +29,7 @@ def install(patch=None):
     patch.setattr(gradients, "disown", lambda storage, pool: setattr(storage, "pool", pool))
     patch.setattr(gradients, "move_out", _move_out)
     # A tape is slower than the plain call.
-    patch.setattr("infinirt_core._graphed.engine.race_for", lambda *arguments: None)
+    patch.setattr("infinirt_core._graphed.maker.race_for", lambda *arguments: None)
 
 
 def _move_out(storage):
@@ -116,9 +115,6 @@ class Tape(Watch):
         self.steps.append((stage or partial(_run_again, function, args, kwargs, new), uses))
         return result
 
-    def decline(self, what, run):
-        raise Uncapturable(f"{locate()[0]}: {what}")
-
 
 class _View:
     def __init__(self, tensor, made):
@@ -180,7 +176,7 @@ class _Captured(TorchCaptured):
         """Each graph has memory of its own."""
 
 
-class EmulatedGpu(gpu.Gpu):
+class EmulatedGpu(gpu.TorchDevice):
     def __init__(self):
         self.place, self.device = CPU, rt.device("cpu")
         self._stream = self.device.stream()

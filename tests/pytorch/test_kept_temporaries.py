@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import infinirt_core as rt
-from infinirt_core.libraries.torch.capture.copies import Copies
+from infinirt_core.libraries.torch.capture.copies import EagerCopies, _EagerCopy
 from tests.pytorch.support import have_same_bits, reasons
 from tests.pytorch.test_breaks import compare, signed
 
@@ -46,15 +46,32 @@ def test_a_later_write_to_a_kept_temporary_comes_back(place, mode, is_given_agai
     assert graphed.stats().replays >= 4, reasons(graphed)
 
 
+def test_a_copy_that_is_not_kept_is_not_compared_later(place, monkeypatch):
+    verdicts, copy_back = [], _EagerCopy.copy_back
+    monkeypatch.setattr(
+        _EagerCopy, "copy_back", lambda copy: verdicts.append(copy_back(copy)) or verdicts[-1]
+    )
+    double = rt.eager(lambda tensor: (tensor.mul_(2), None)[1])
+
+    @rt.graphed
+    def step(x):
+        double(y := x + 1)
+        return y + 1
+
+    for _ in range(5):
+        assert step(torch.ones(4, device=place)).tolist() == [5] * 4
+    assert verdicts and not any(verdicts)
+
+
 def test_a_write_in_flight_is_not_undone_by_the_next_eager_function(place, monkeypatch):
-    in_flight, catch_up = [], Copies.catch_up
+    in_flight, catch_up = [], EagerCopies.catch_up
 
     def land():
         while in_flight:
             in_flight.pop().mul_(3)
 
     # The write lands while the graph runs.
-    monkeypatch.setattr(Copies, "catch_up", lambda *arguments: (land(), catch_up(*arguments)))
+    monkeypatch.setattr(EagerCopies, "catch_up", lambda *arguments: (land(), catch_up(*arguments)))
     start, finish = rt.eager(lambda tensor: in_flight.append(tensor)), rt.eager(land)
 
     @rt.graphed

@@ -4,7 +4,6 @@ import copy
 import random
 import sys
 
-import pytest
 import torch
 from torch import nn
 
@@ -89,13 +88,13 @@ def test_random_loops_train_as_the_plain_ones(place):
 if __name__ == "__main__":
     import warnings
 
+    from tests.graph.graphed_choices import choose_untimed
     from tests.pytorch import emulation
 
     place, first, count = sys.argv[1], *map(int, sys.argv[2:])
     if place == "cpu":
         emulation.install()
-    for name, value in ("backoff.CAPTURE_PRICE", 0), ("backoff.RETRY_PRICE", 0), ("race.FEW_NODES", -1):
-        pytest.MonkeyPatch().setattr(f"infinirt_core._graphed.{name}", value)
+    choose_untimed()
     warnings.simplefilter("ignore")
     replays = failures = 0
     for seed in range(first, first + count):

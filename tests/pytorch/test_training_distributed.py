@@ -3,7 +3,6 @@
 import subprocess
 import sys
 
-import pytest
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
@@ -64,13 +63,13 @@ def test_two_gloo_ranks(place, tmp_path):
 
 
 if __name__ == "__main__":
+    from tests.graph.graphed_choices import choose_untimed
     from tests.pytorch import emulation
 
     place, store, rank = sys.argv[1:]
     if place == "cpu":
         emulation.install()
-    pytest.MonkeyPatch().setattr("infinirt_core._graphed.backoff.CAPTURE_PRICE", 0)
-    pytest.MonkeyPatch().setattr("infinirt_core._graphed.race.FEW_NODES", -1)
+    choose_untimed()
     dist.init_process_group("gloo", store, rank=int(rank), world_size=2)
     train_every_way(place)
     dist.destroy_process_group()

@@ -299,7 +299,7 @@ def test_gradients_that_accumulate_or_are_kept_are_not_overwritten(place):
 def test_a_program_that_fills_the_device_keeps_no_activations(place, monkeypatch):
     from infinirt_core.libraries.torch.capture import gpu
 
-    device = gpu.gpu_for([torch.ones(1, device=place)], None) if place == "cpu" else gpu.Gpu
+    device = gpu.gpu_for([torch.ones(1, device=place)], None) if place == "cpu" else gpu.TorchDevice
     monkeypatch.setattr(device, "peak_bytes", lambda *self: 1 << 50)
     stats = loop_with(place, lambda: network(place), loss_of)
     assert stats.captures == 0 and "too much of the device's memory" in str(stats.reasons)

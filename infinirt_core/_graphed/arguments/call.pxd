@@ -13,12 +13,12 @@ cpdef enum Role:
 
 @cython.final
 cdef class Call:
-    # How much of its leaves' key describes the arguments. `admit` adds the rest.
+    # The length of the part of `leaves.key` that describes the arguments. `admit` appends the rest.
     cdef Py_ssize_t key_length
     # The arguments, with keyword ones last; each one's name and role; and the keywords.
     cdef readonly tuple args, names, roles, keywords
     cdef readonly Leaves leaves
-    # Each of the leaves' arrays once, and if one is there twice, the index here of each leaf.
+    # The distinct arrays. If one is passed twice, `places` has each leaf's index among them, and is otherwise None.
     cdef readonly list arrays, places
     # The values of the `Param`s, if there are any.
     cdef readonly dict values
@@ -30,9 +30,9 @@ cdef class Call:
     cdef public bint makes_dense
     # Our views of the arrays, and if those are a library's, the kind of each.
     cdef public list tensors, kinds
-    # The device or the library's settings.
+    # The part of the key that stands for the device, or for the library's settings.
     cdef public object context
-    # What tells its graphs from others, short of their guards, and with buckets, its copies from others.
+    # The cache key, and with buckets, the key of the `Transfer` for the call's real lengths.
     cdef public tuple key
     cdef public object plan_key
     cdef object _fit

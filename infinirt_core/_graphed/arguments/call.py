@@ -25,7 +25,7 @@ _FEW_ARRAYS = 8
 
 
 class Call:
-    """The first of its leaves' `roots` is the function."""
+    """A call's arguments, flattened into leaves. The function itself is the first of `leaves.roots`."""
 
     if not cython.compiled:
         args: tuple[Any, ...]
@@ -88,7 +88,7 @@ class Call:
         return 0
 
     def with_args(self, args: Sequence[Any], parts: dict[Any, Any] | None = None) -> Call:
-        """Other arguments, or the same as they are now, taken apart."""
+        """Return a new call of the same function with `args`, taken apart as they are now."""
         call: Call = new_call(tuple(args), self.names, self.roles, self.keywords)
         call.leaves = new_leaves(None)
         call.leaves.parts = parts
@@ -96,32 +96,31 @@ class Call:
         return call
 
     def parts(self) -> dict[Any, Any]:
-        """Each value in its arguments and the places of its tensors, by its path."""
+        """Map the path of each value in the arguments to that value and the indices of its tensors."""
         self.with_args(self.args, parts := {})  # type: ignore[var-annotated]
         return parts
 
     def args_with(self, arrays: Sequence[Any], has_params: bool = True) -> list[Any]:
-        """Copies of its arguments with other arrays, and with `Param`s."""
+        """Return copies of the arguments that hold `arrays`, and with `has_params`, `Param`s for values."""
         made = {id_of(each): each for each in self.leaves.roots}
         made.update(zip([id_of(each) for each in self.arrays], arrays, strict=True))
-        return [
-            rebuilt(value, made)
-            if role <= Role.PADDED
-            else Param(name)
-            if role == Role.PARAM and has_params
-            else value
-            for name, role, value in zip(self.names, self.roles, self.args, strict=True)
-        ]
+        args = list(self.args)
+        for place, role in enumerate(self.roles):
+            if role in (Role.INPUT, Role.PADDED):
+                args[place] = rebuilt(args[place], made)
+            elif role == Role.PARAM and has_params:
+                args[place] = Param(self.names[place])
+        return args
 
     def is_unchanged(self) -> bool:
-        """Whether its arguments still have the leaves that they had."""
+        """Whether the arguments still have the leaves that they had when the call was taken apart."""
         before: Leaves = self.leaves
         after: Leaves = self.with_args(self.args).leaves
         held = [list(map(id, each.tensors + each.roots)) for each in (before, after)]
         return after.key == before.key[: self.key_length] and held[0] == held[1]
 
     def split(self, args: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any]]:
-        """The positional ones of such arguments, and those with keywords."""
+        """Split a sequence that is ordered as `self.args` into positional and keyword arguments."""
         count: cython.Py_ssize_t = len(args) - len(self.keywords)
         return args[:count], dict(zip(self.keywords, args[count:], strict=True))
 

@@ -3,7 +3,7 @@ from infinirt_core._api.stream cimport Stream
 from infinirt_core._api.tensor cimport TensorView
 from infinirt_core._graphed.state.kinds cimport Kind, frozen, has_attributes, id_of, is_constant, kind_of, native_base
 
-# What is done with the objects of a class that is no record.
+# How an argument is passed, if its class is not a plain record: used in place, or copied as an input.
 cpdef enum Use:
     IN_PLACE
     # In place, until a plain call has shown whether their tensors are written.
@@ -13,22 +13,22 @@ cpdef enum Use:
 
 @cython.final
 cdef class Leaves:
-    # All that was found, apart from the tensors and the roots.
+    # The part of the cache key that describes the structure, the types and the constants.
     cdef readonly list key
     cdef readonly list tensors
-    # What is used in place, and so is followed by a guard, and those of them that are on trial.
+    # The objects that are used in place, and so are guarded, and those among them whose `Use` is `ON_TRIAL`.
     cdef readonly list roots, on_trial
     # The first stream.
     cdef readonly Stream stream
     # The mutable containers, each with its number, by its id. None while there is none.
     cdef readonly dict containers
     cdef readonly bint has_own_tensors, has_foreign_tensors, has_other_arrays
-    # Says whether a value is state, whatever its kind. It may be None.
+    # An optional predicate for the values that are state, whatever their kind.
     cdef object is_state
-    # Each class's `Use`. Without them, and while `copies_objects`, every object with tensors is taken apart.
+    # Each class's `Use`. If this is None, or while `copies_objects`, every object with tensors is taken apart.
     cdef dict uses
     cdef bint copies_objects
-    # Unless it is None, it gets each value and the places of its tensors, by its path. `path` is the current one.
+    # If not None, `parts` collects each value and the indices of its tensors, by path. `path` is the current path.
     cdef dict parts
     cdef tuple path
     cdef int depth

@@ -75,7 +75,7 @@ class Leaves:
         return 0
 
     def is_copied(self, value: Any) -> cython.bint:
-        """Records always are. Other objects are if they hold tensors that the function only reads."""
+        """Whether an object is an input: a record, or an object whose tensors the function only reads."""
         cls: Any = type(value)
         use = None if self.uses is None else self.uses.get(cls)
         if use is None:
@@ -93,7 +93,7 @@ class Leaves:
         return bool(use == Use.COPIED or (use == Use.ON_TRIAL and self.copies_objects))
 
     def add_in_place(self, value: Any) -> cython.int:
-        """The key gets only enough to find the right guard quickly."""
+        """Add a value that is used in place. The key gets only enough to find the right guard quickly."""
         kind: Kind = kind_of(value)
         if type(value) is tuple:
             self.key.append(len(value))
@@ -170,7 +170,7 @@ def leaves_of(value: object, is_state: Callable[[Any], object] | None = None) ->
 
 
 def tensors_in(value: object, is_state: Callable[[Any], object] | None = None) -> list[Any]:
-    """Those in all its containers and objects, or none if it cannot be taken apart."""
+    """Return the tensors in a value's containers and objects, or none if it cannot be taken apart."""
     try:
         return leaves_of(value, is_state).tensors
     except Uncapturable:
@@ -178,15 +178,17 @@ def tensors_in(value: object, is_state: Callable[[Any], object] | None = None) -
 
 
 def end_trial(uses: dict[Any, Any], value: object, stays_in_place: bool) -> None:
-    """Settle the use of an object's class. If it is copied, so are the objects that lead to its tensors."""
+    """Settle the `Use` of an object's class. If it is copied, so are the objects that hold its tensors."""
     uses[type(value)] = Use.IN_PLACE if stays_in_place else Use.COPIED
-    for _, inner in () if stays_in_place else (leaves_of(value).containers or {}).values():
+    if stays_in_place:
+        return
+    for _, inner in (leaves_of(value).containers or {}).values():
         if kind_of(inner) == Kind.OBJECT and tensors_in(inner):
             uses[type(inner)] = Use.COPIED
 
 
 def rebuilt(value: Any, made: dict[Any, Any]) -> Any:
-    """Copy `value` without running its classes' code. `made` has, by id, what stands for its parts."""
+    """Copy `value` without running its classes' code. `made` maps the ids of parts to their replacements."""
     if id_of(value) in made:
         return made[id_of(value)]
     kind: Kind = kind_of(value)
@@ -220,7 +222,7 @@ def rebuilt(value: Any, made: dict[Any, Any]) -> Any:
 
 @cython.cfunc
 def _has_only_natives(items: list[Any]) -> cython.bint:
-    """As a tokenizer's output has. Their identities would be in the key, where a guard follows only reads."""
+    """Whether a list holds only native objects, as a tokenizer's does. Their ids must stay out of the key."""
     return bool(items) and all([kind_of(each) == Kind.NATIVE for each in items])
 
 

@@ -16,11 +16,11 @@ from infinirt_core.plugin.errors import Uncapturable
 
 @dataclass
 class Template:
-    """A value with markers in the place of its arrays and objects. Two are equal if all the rest is."""
+    """A value with markers in the place of its arrays and objects. Templates are compared by `key`."""
 
     key: list[Any]
     value: Any = field(compare=False)
-    # None if `value` is the very result.
+    # None if `value` is the result itself, and not a copy with markers.
     markers: list[object] | None = field(compare=False)
 
     @property
@@ -46,7 +46,10 @@ def distinct(values: list[Any]) -> list[Any]:
 
 
 def taken_apart(box: list[Any]) -> list[Any]:
-    """`box` has the only reference of ours to a result. One that a copy cannot stand for equals no other."""
+    """Split the result in `box` into its arrays and a `Template`. `box` holds our only reference to it.
+
+    If no copy could stand for the result, its template equals no other.
+    """
     try:
         leaves = None if _has_shared_container(box) else leaves_of(box[0])
     except Uncapturable:
@@ -60,7 +63,7 @@ def taken_apart(box: list[Any]) -> list[Any]:
 
 
 def _has_shared_container(box: list[Any]) -> bool:
-    """Whether anything outside a list refers to a mutable container in it, or to a tuple that has one."""
+    """Whether anything outside `box` refers to a mutable container in it, or to a tuple that has one."""
     mutable = set(leaves_of(box[0]).containers or ())
     found, references = {id(box): box}, Counter[int]()
     pending = [box] if mutable else []
@@ -69,8 +72,9 @@ def _has_shared_container(box: list[Any]) -> bool:
             is_holder = type(inner) is dict or (isinstance(inner, tuple) and leaves_of(inner).containers)
             if is_holder or id(inner) in mutable:
                 references[id(inner)] += 1
-                pending += [] if id(inner) in found else [found.setdefault(id(inner), inner)]
-    # In the list's place, a new object shows how many references counting itself takes.
+                if id(inner) not in found:
+                    pending.append(found.setdefault(id(inner), inner))
+    # A new list in the place of `box` shows how many references the counting itself takes.
     inner, found[id(box)] = None, []
     own, *counts = map(sys.getrefcount, found.values())
     return any(count > own + inside for count, inside in zip(counts, references.values(), strict=True))

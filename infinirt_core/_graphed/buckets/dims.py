@@ -20,7 +20,7 @@ _AXIS = re.compile(r"\s*([^\W\d]\w*)\s*(?:\+\s*(\d+)\s*)?")
 
 
 class Axis(NamedTuple):
-    """Its length is that of the dimension `name`, plus `extra`."""
+    """An axis whose length is that of the dimension `name`, plus `extra`."""
 
     name: str
     extra: int
@@ -56,7 +56,7 @@ def read_pads(pad: object) -> dict[Path, Any]:
 
 
 def _flattened(table: Mapping[str, Any]) -> Iterator[tuple[Path, Any]]:
-    """Its keys are paths. A value that is a mapping, or a list of axes' tuples, goes further in."""
+    """Yield each path and value of a table. A nested mapping, or a list of axes' tuples, extends the path."""
     for text, value in table.items():
         yield from _inside(read_path(text), value)
 
@@ -81,7 +81,9 @@ def _inside(path: Path, value: Any) -> Iterator[tuple[Path, Any]]:
 
 def _read_axes(given: Any, path: Path) -> Axes:
     axes: list[Axis | int | None] = []
-    for axis in given if isinstance(given, (tuple, list)) else () if given is None else [given]:
+    if not isinstance(given, (tuple, list)):
+        given = [] if given is None else [given]
+    for axis in given:
         if isinstance(axis, str) and (found := _AXIS.fullmatch(axis)):
             axes.append(Axis(found[1], int(found[2] or 0)))
         elif axis is None or (type(axis) is int and axis >= 0):
@@ -99,14 +101,11 @@ def text_of(path: Path) -> str:
 
 
 def matches(pattern: Path, path: Path) -> bool:
-    return len(pattern) == len(path) and all(map(_step_matches, pattern, path))
-
-
-def _step_matches(wanted: str, step: str) -> bool:
-    return wanted in (step, ANY_STEP)
+    steps = zip(pattern, path, strict=False)
+    return len(pattern) == len(path) and all(wanted in (step, ANY_STEP) for wanted, step in steps)
 
 
 def closest(table: Mapping[Path, Any], path: Path) -> Path | None:
-    """The key that says most about a path: the longest that leads to it, with the fewest wildcards."""
+    """Return the pattern that fits a path best: the longest prefix of it, with the fewest wildcards."""
     leading = [pattern for pattern in table if matches(pattern, path[: len(pattern)])]
     return max(leading, key=lambda pattern: (len(pattern), -pattern.count(ANY_STEP)), default=None)

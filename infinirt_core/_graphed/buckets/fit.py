@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Collection, Iterable, Mapping
-from inspect import Signature
+from inspect import Parameter, Signature
 from itertools import product
 from math import prod
 from typing import Any, NamedTuple, TypeAlias
@@ -24,7 +24,7 @@ from infinirt_core._graphed.buckets.dims import (
 from infinirt_core.plugin.errors import ArgumentError, Uncapturable
 
 Shape: TypeAlias = tuple[int, ...]
-# One for each of a call's dimensions.
+# The length of each of a call's dimensions.
 Lengths: TypeAlias = tuple[int, ...]
 
 # The one dimension of buckets that have no `dims`.
@@ -32,15 +32,21 @@ _BATCH = "the batch"
 _MOST_FITS = 4096
 
 
-class Padding(NamedTuple):
-    """How a tensor is padded. Each of `axes` is its number, its dimension's, and what is added to that."""
+class PaddedAxis(NamedTuple):
+    """A tensor's axis of that `number` is as long as the call's `dimension`, plus `extra`."""
 
-    axes: tuple[tuple[int, int, int], ...]
+    number: int
+    dimension: int
+    extra: int
+
+
+class Padding(NamedTuple):
+    axes: tuple[PaddedAxis, ...]
     value: Any
 
 
 class Dimensions(NamedTuple):
-    """Those that a call's tensors have, each with its buckets. `paddings` has None for a fixed tensor."""
+    """The named dimensions of a call, each with its buckets. `paddings` has None for a fixed tensor."""
 
     names: tuple[str, ...]
     sizes: tuple[tuple[int, ...], ...]
@@ -63,7 +69,7 @@ class Dimensions(NamedTuple):
 class Fit:
     """A call's `lengths` and its tensors' `shapes`, and what they are rounded up to: `bucket` and `padded`.
 
-    `obstacle` says which is above its largest bucket, if one is.
+    `obstacle` names a dimension that is above its largest bucket, if there is one.
     """
 
     __slots__ = "bucket", "dimensions", "is_short", "lengths", "obstacle", "padded", "shapes"
@@ -84,15 +90,15 @@ class Fit:
         return self.bucket == tuple(map(max, self.dimensions.sizes))
 
     def at(self, lengths: Lengths) -> Fit:
-        """That of the same call with other lengths."""
+        """Return the fit of the same call with other lengths."""
         return Fit(self.dimensions, lengths, self.dimensions.shapes_at(lengths, self.shapes))
 
     def every_bucket(self) -> list[Fit]:
-        """The largest comes first."""
+        """Return the fit of each bucket, largest first."""
         return list(map(self.at, sorted(product(*self.dimensions.sizes), key=prod, reverse=True)))
 
     def shortest(self) -> list[Fit]:
-        """Its bucket with one dimension at a time as short as that serves, though not empty."""
+        """Return the shortest calls that this bucket serves, with one dimension shortened at a time."""
         found = []
         for place, (sizes, size) in enumerate(zip(self.dimensions.sizes, self.bucket, strict=True)):
             if (length := (0, *sizes)[sizes.index(size)] + 1) < size:
@@ -104,13 +110,13 @@ class Fit:
 
 
 def exact_fit(shapes: Iterable[Shape]) -> Fit:
-    """That of a call with no buckets."""
+    """Return the fit of a call with no buckets."""
     shapes = tuple(shapes)
     return Fit(Dimensions((), (), (None,) * len(shapes)), (), shapes)
 
 
-class Buckets:
-    """A function's `buckets`, `dims` and `pad`. `named` has the arguments that those name."""
+class BucketOptions:
+    """A function's `buckets`, `dims` and `pad` options. `named` has the arguments that those name."""
 
     def __init__(
         self, buckets: Any, dims: Any, pad: Any, signature: Signature, kept: Collection[str]
@@ -128,15 +134,14 @@ class Buckets:
             self.sizes = {_BATCH: sizes} if (sizes := read_sizes(buckets)) else {}
         self._paths = [path for path in {**self._axes, **self._pads} if path != (ANY_STEP,)]
         self.named = named = {path[0] for path in self._paths} - {ANY_STEP}
-        is_variadic = any(
-            each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in self._parameters.values()
-        )
+        kinds = {each.kind for each in self._parameters.values()}
+        is_variadic = Parameter.VAR_POSITIONAL in kinds or Parameter.VAR_KEYWORD in kinds
         if (unknown := sorted(named - set(self._parameters))) and not is_variadic:
             raise ArgumentError(f"the function has no arguments {unknown}")
         padded = {path[0] for path, axes in self._axes.items() if axes and self._is_named}
         if fixed := sorted(padded & {*kept}):
             raise ArgumentError(f"{fixed} are used in place or as Params, so dims cannot pad them")
-        # What `Call.make_key` has worked out for recent calls, by their keys with their real shapes.
+        # What `Lookup.admit` has worked out for recent calls, by their keys with their real shapes.
         self.calls: dict[Any, Any] = {}
         # By structure and ranks: the dimensions, and each tensor's path and axes.
         self._known: dict[Any, tuple[Dimensions, list[tuple[str, Axes]]]] = {}
@@ -151,20 +156,19 @@ class Buckets:
         self.calls[key] = found
 
     def fit(self, call: Any) -> Fit:
-        """That of a call's tensors. One that is passed twice counts once."""
+        """Return the fit of a call's tensors. A tensor that is passed twice counts once."""
         places = call.places or range(len(call.tensors))
         shapes = tuple([call.tensors[place].shape for place in places])
         structure = tuple(call.leaves.key), call.keywords, tuple(map(len, shapes))
         if (known := self._known.get(structure)) is None:
-            known = self._known[structure] = self._match(call.parts(), structure[-1])
+            known = self._known[structure] = self._match(call.parts(), tuple(map(len, shapes)))
         (names, sizes, paddings), tensors = known
         lengths, by_place = self._lengths(tensors, shapes), dict(zip(places, paddings, strict=True))
         if tuple(map(by_place.get, places)) != paddings:
             raise Uncapturable("one tensor is passed twice, to be padded in two ways")
         dimensions = Dimensions(names, sizes, tuple(by_place.values()))
-        return Fit(
-            dimensions, tuple(map(lengths.__getitem__, names)), tuple([each.shape for each in call.tensors])
-        )
+        distinct_shapes = tuple([each.shape for each in call.tensors])
+        return Fit(dimensions, tuple([lengths[name] for name in names]), distinct_shapes)
 
     def _match(self, parts: dict[Path, Any], ranks: Lengths) -> tuple[Dimensions, list[tuple[str, Axes]]]:
         paths: dict[int, Path] = {}
@@ -181,7 +185,7 @@ class Buckets:
         return dimensions, [(text_of(path), axes) for path, axes in tensors]
 
     def _check_path(self, pattern: Path, parts: dict[Path, Any], tensors: Iterable[Path]) -> None:
-        """A misspelt path would leave one tensor short beside the padded ones."""
+        """Raise for a misspelt path, which would leave one tensor short beside the padded ones."""
         if pattern[0] in self._parameters and (pattern[0],) not in parts:
             return
         needs_tensors = self._is_named and self._axes.get(pattern)
@@ -206,7 +210,7 @@ class Buckets:
 
     def _padding_of(self, path: Path, axes: Axes, names: tuple[str, ...]) -> Padding | None:
         padded = tuple([
-            (number, names.index(axis.name), axis.extra)
+            PaddedAxis(number, names.index(axis.name), axis.extra)
             for number, axis in enumerate(axes)
             if isinstance(axis, Axis)
         ])  # fmt: skip

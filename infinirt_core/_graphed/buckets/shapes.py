@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, TypeAlias
 from infinirt_core._graphed.buckets.fit import Fit, Lengths, Shape
 from infinirt_core.plugin.errors import ArgumentError
 
-# An axis is as long as a dimension, given by its number, plus so much.
+# A dimension's number and an extra length, whose sum explains the length of an axis.
 _Rule: TypeAlias = tuple[int, int]
-# For each tensor that is cut, by its place, and each of its axes: the rules that it has always kept.
+# For each tensor that is cut, by its place, and for each of its axes: the rules that every result has kept.
 _Rules: TypeAlias = dict[int, list[set[_Rule]]]
 
 _MOST_SHAPES = 1024
@@ -28,11 +28,11 @@ class Outline(NamedTuple):
 
 
 class ResultShapes:
-    """What is known of one bucket's result. The tensors at the places in `whole` are never cut.
+    """Predicts the shapes of one bucket's result for shorter calls. Tensors in `whole` are never cut.
 
-    Every axis must be fixed, or as long as one of the arguments' padded axes, in every result that was seen.
-    That is trusted only down to the shortest lengths that were seen. Once a result has broken it, it is
-    trusted for no lengths but those that were seen.
+    In every result that was seen, each axis must be fixed, or as long as one of the arguments' padded axes.
+    Such a rule is trusted only down to the shortest lengths that were seen. Once a result has broken the
+    rules, only the lengths that were seen are served.
     """
 
     def __init__(self, fit: Fit, whole: Container[int]) -> None:
@@ -43,7 +43,7 @@ class ResultShapes:
         self._shapes: dict[Lengths, list[Shape]] = {}
 
     def learn(self, lengths: Lengths, outline: Outline) -> None:
-        """`outline` is that of the function's result for tensors of just these lengths."""
+        """Note the outline of the function's result for tensors of exactly these lengths."""
         self._seen[lengths] = outline
         self._shapes = {}
 
@@ -56,9 +56,9 @@ class ResultShapes:
         return not self._bucket or all(place in self._whole for place in range(len(outline.shapes)))
 
     def shapes_for(self, lengths: Lengths) -> list[Shape] | None:
-        """The shapes to cut the tensors to, or None until a result for these lengths has been seen.
+        """Return the shapes to cut the tensors to, or None if a result of these lengths must be seen.
 
-        It raises `Uncuttable` if the result does not follow them.
+        Raises `Uncuttable` if the result does not follow the lengths.
         """
         if (shapes := self._shapes.get(lengths)) is None and (shapes := self._deduce(lengths)) is not None:
             self._shapes = self._shapes if len(self._shapes) < _MOST_SHAPES else {}
@@ -120,12 +120,8 @@ class ResultShapes:
             is_explained = is_explained and bool(axes[-1] or len(set(found)) == 1)
         if is_explained and any(axes):
             return axes
-        seen = " and ".join(
-            dict.fromkeys(
-                f"{shape} for {self._dimensions.describe(lengths)}"
-                for lengths, shape in zip(samples, shapes, strict=True)
-            )
-        )
+        lengths = map(self._dimensions.describe, samples)
+        seen = " and ".join(dict.fromkeys(map("{} for {}".format, shapes, lengths)))
         fault = "no axis that follows a padded one" if is_explained else "no cut gives one from the other"
         raise Uncuttable(
             f"output {place} has shape {seen}, and {fault}; pass whole=[{place}] to have it returned as it is"

@@ -5,15 +5,15 @@ from infinirt_core._graphed.state.reads cimport Depth, Reads
 
 
 cdef class Effects(Reads):
-    # For each write, in order, what takes it back.
+    # The function that undoes each write, in the order of the writes.
     cdef list undoing
     # Whether the call filled a cache, or did something else that its next run need not.
     cdef readonly bint has_set_up
-    # Whether it wrote to a container or an object, be that its state's or an argument.
+    # Whether the call wrote to a container or an object, in its state or among its arguments.
     cdef readonly bint has_written
     # Whether a change may have stored an array, or cannot be taken back.
     cdef readonly bint is_change_lasting
-    # Whether it changed more than flags, as of a first call.
+    # Whether the call changed more than flags, such as one that marks a first call.
     cdef readonly bint has_changed_values
 
     cdef int before_write(self, Node node, step) except -1

@@ -16,6 +16,7 @@ from weakref import ReferenceType
 from cython.cimports.libc.string import memset
 
 from infinirt_core._graphed.state.guards import ABSENT, Guard, Node, Owned, Read
+from infinirt_core._graphed.state.kinds import identity
 from infinirt_core._graphed.state.reads import LocalAttribute, Reads, contents_of, host_view, slots_of
 from infinirt_core._interop.libraries import library_of
 
@@ -36,7 +37,7 @@ _DEEPEST_SEARCH = 3
 
 
 class Effects(Reads):
-    """After `find_change`, `change` names what the call has left changed, if anything."""
+    """Adds the writes to the reads. After `find_change`, `change` names what the call has left changed."""
 
     def __init__(
         self, roots: list[Any], inputs: set[int], frozen: dict[str, Any], host_is_device: bool
@@ -51,7 +52,7 @@ class Effects(Reads):
     def write_place(
         self, node: Node, via: Via, key: Any, label: object, step: object, store: Any
     ) -> cython.int:
-        """`store` puts a value back, or given `ABSENT`, empties the place."""
+        """Note a write to one place. `store` puts a value back there, or given `ABSENT`, empties it."""
         if node.is_frozen:
             return 0
         read: Read = self.read(node, via, key, label, step)
@@ -65,7 +66,7 @@ class Effects(Reads):
         return 0
 
     def write_attribute(self, value: Any, name: Any) -> cython.int:
-        """Store or delete it."""
+        """Note that an attribute is about to be stored or deleted."""
         kind: Kind = kind_of(value)
         if self.frozen_places and (id_of(value), name) in self.frozen_places:
             return 0
@@ -87,31 +88,26 @@ class Effects(Reads):
                         f"it sets `{name}` of a tensor that the graph replaces; name that in `static`"
                     )
             return 0
+        store = partial(_set_through, descriptor, value)
         if type(descriptor) is types.MemberDescriptorType:
-            self.write_place(
-                node, Via.MEMBER, descriptor, descriptor, name, partial(_set_through, descriptor, value)
-            )
+            self.write_place(node, Via.MEMBER, descriptor, descriptor, name, store)
         elif is_native and is_array and name in library_of(type(value)).rules.layout:  # type: ignore[union-attr]
-            # Its layout shows any change. `module.to` sets `data` even where it has nothing to do.
+            # The array's layout shows any change. `module.to` sets `data` even where it has nothing to do.
             self.before_write(node, name)
-            self.undoing.append(
-                partial(_set_through, descriptor, value, fetch(value, Via.GETTER, descriptor))
-            )
+            self.undoing.append(partial(store, fetch(value, Via.GETTER, descriptor)))
         elif is_native:
-            self.write_place(
-                node, Via.GETTER, descriptor, descriptor, name, partial(_set_through, descriptor, value)
-            )
+            self.write_place(node, Via.GETTER, descriptor, descriptor, name, store)
         elif hasattr(type(descriptor), "__set__"):
-            return 0  # Its own code makes the write.
+            return 0  # The descriptor's own code makes the write.
         elif isinstance(value, threading.local):
             store = partial(_set_item, LocalAttribute("__dict__")(value), name)
             self.write_place(node, Via.CALL, LocalAttribute(name), name, name, store)
         elif kind == Kind.CLASS:
-            self.write_place(
-                self.attributes_node(node), Via.KEY, name, None, name, partial(_set_in_class, value, name)
-            )
+            store = partial(_set_in_class, value, name)
+            self.write_place(self.attributes_node(node), Via.KEY, name, None, name, store)
             for node in self.anchors:
-                node.resolved.discard(name) if node.resolved else None
+                if node.resolved:
+                    node.resolved.discard(name)
         elif has_attributes(node.cls):
             own: Node = self.attributes_node(node)
             self.write_place(own, Via.KEY, name, None, name, partial(_set_item, own.value, name))
@@ -135,7 +131,7 @@ class Effects(Reads):
         return self.write_whole(value)
 
     def write_whole(self, value: Any) -> cython.int:
-        """Native code is about to change it in any way."""
+        """Note that native code is about to change a value in any way."""
         node: Node | None = self.node_of(value)
         self.consume(value, Depth.SHALLOW)
         self.has_written |= id_of(value) in self.inputs
@@ -161,33 +157,25 @@ class Effects(Reads):
         self.change = "" if was_set_up else self.change
         self.has_changed_values = bool(self.change)
         for node in list(self.nodes.values()):
-            if type(node.value) is not node.cls or (
-                node.layout is not None and not node.has_layout(node.value)
-            ):
+            if not node.fits(node.value):
                 self.change = self.change or self.path_of(node.value) or "a tensor"
                 self.is_change_lasting = self.has_changed_values = True
             for read in node.reads[:]:
                 now = fetch(node.value, read.via, read.key)
-                if read.via == Via.ITEMS:
-                    if is_same(tuple(now), tuple(read.found)):
-                        continue
-                elif now == read.found if read.via == Via.FINGERPRINT else is_same(now, read.found):
+                if _is_as_found(read, now):
                     continue
                 node.reads.remove(read)  # A warm-up's guard is for the state that it has left.
                 if read.key is contents_of:
                     self.undoing.append(partial(_restore_bytes, node.value, read.found))
                 is_new = read.found is ABSENT and (read.via == Via.KEY or type(read.key) is LocalAttribute)
-                is_unseen = (
-                    was_set_up and not read.is_written and node.original is None and read.via < Via.ITEMS
-                )
-                if is_unseen or (is_new and not _holds_arrays(now, 0) and type(now) not in (int, float)):
+                is_unseen = not read.is_written and node.original is None and read.via < Via.ITEMS
+                is_set_up = is_new and not _holds_arrays(now, 0) and type(now) not in (int, float)
+                if is_set_up or (was_set_up and is_unseen):
                     self.has_set_up = True
                 else:
                     self.has_changed_values |= type(now) is not bool and read.via != Via.CALLABLES
-                    self.is_change_lasting |= read.via >= Via.ITEMS or (
-                        now is not ABSENT and _may_hold_arrays(now)
-                    )
-                    self.is_change_lasting |= read.via == Via.LENGTH or read.via == Via.KEYS
+                    self.is_change_lasting |= read.via >= Via.ITEMS or read.via in (Via.LENGTH, Via.KEYS)
+                    self.is_change_lasting |= now is not ABSENT and _may_hold_arrays(now)
                     self.change = self.change or path_to(node, read) or "a variable"
         return 0
 
@@ -211,16 +199,16 @@ class Effects(Reads):
             self.undoing.pop()()
 
     def reference(self, value: object) -> Any:
-        """Make the guard need an object, and return a function that gives it. None if it is not known."""
+        """Pin an object in the guard, and return a function that gives it. None if it is not known."""
         node: Node | None = self.node_of(value)
         if node is None:
             return None
         node.is_pinned = True
         self.anchors.append(node)
-        return self.refer_to(value) if node.cls.__weakrefoffset__ else partial(_first, value)
+        return self.refer_to(value) if node.cls.__weakrefoffset__ else partial(identity, value)
 
     def refer_to(self, value: object) -> Any:
-        """A weak reference to a known object, or for an array that has an owner, what stands for one."""
+        """Return a weak reference to a known object, or an `Owned` for an array that has an owner."""
         node: Node = cython.cast(Node, self.node_of(value))
         is_array: cython.bint = node.kind == Kind.ARRAY or node.kind == Kind.WEIGHT
         owners = library_of(node.cls).rules.owners if is_array else ()  # type: ignore[union-attr]
@@ -233,7 +221,7 @@ class Effects(Reads):
         return ReferenceType(value)
 
     def pin_all(self) -> None:
-        """For a graph that holds Python objects: another that is merely alike will not do."""
+        """Require the very objects that were read, as a graph that holds Python objects must."""
         node: Node
         for node in self.nodes.values():
             node.is_pinned = node.is_pinned or (node.kind != Kind.REGION and node.cls is not types.MethodType)
@@ -243,9 +231,9 @@ class Effects(Reads):
         return [host_view(node.value) for node in self.nodes.values() if node.kind == Kind.HOST_ARRAY]
 
     def seal(self, roots: list[Any]) -> Guard | None:
-        """Let go of all that the call has reached, and return its guard, or None if that fails already.
+        """Release all that the call has reached, and return its guard, or None if that already fails.
 
-        Any of the `roots` that it did not begin with may be any object of its class.
+        A root that the observation did not begin with is guarded only by its class.
         """
         node: Node
         self.roots = [self.node_of(each) or self.add_node(each, None, "") for each in roots]
@@ -272,11 +260,18 @@ class Effects(Reads):
         self.nodes, self.frozen, self.undoing, self.arrays = {}, {}, [], []
 
     def __del__(self) -> None:
-        """Nodes form cycles, which would keep the program's objects until the collector ran."""
+        """Break the nodes' cycles, which would keep the program's objects until the collector ran."""
         node: Node
         for node in self.nodes.values():
             node.holder = None
         self.let_go()
+
+
+@cython.cfunc
+def _is_as_found(read: Read, now: Any) -> cython.bint:
+    if read.via == Via.ITEMS:
+        return is_same(tuple(now), tuple(read.found))
+    return bool(now == read.found) if read.via == Via.FINGERPRINT else is_same(now, read.found)
 
 
 @cython.cfunc
@@ -296,7 +291,7 @@ def _may_hold_arrays(value: object) -> cython.bint:
 
 @cython.cfunc
 def _holds_arrays(value: Any, depth: cython.int) -> cython.bint:
-    """Whether it may do so now."""
+    """Whether a value holds an array now, or may hold one where the search cannot see."""
     kind: Kind = kind_of(value)
     if not _may_hold_arrays(value) or depth == _DEEPEST_SEARCH or kind > Kind.OBJECT or slots_of(type(value)):
         return _may_hold_arrays(value)
@@ -309,10 +304,6 @@ def _restore_bytes(value: object, before: tuple[Any, ...]) -> None:
     now, array = contents_of(value), host_view(value)
     if now != before and now[:3] == before[:3] and array.flags.writeable:
         array.flat = type(array)(array.shape, array.dtype, before[3]).flat
-
-
-def _first(value: object) -> object:
-    return value
 
 
 def _set_item(table: Any, key: object, value: object) -> None:

@@ -56,7 +56,7 @@ cdef extern from *:
     PyObject* slot_of "infinirt_slot"(void*, int)
     # How many slots are in use. Python 3.12 and 3.13 do not keep it up to date.
     int height_of "infinirt_height"(void*)
-    # It is NULL in Python 3.10.
+    # The frame's function, or NULL in Python 3.10.
     PyObject* function_of "infinirt_function"(void*)
 
     # These are for `sys.settrace`'s C side, before Python 3.12.

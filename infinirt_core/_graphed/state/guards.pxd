@@ -36,7 +36,7 @@ cdef extern from *:
     PyObject* mro_of "infinirt_mro_of"(object)
     bint is_descriptor "infinirt_is_descriptor"(object)
     object get_through "infinirt_get"(object, object)
-    # It spares the quick check a `try`, which costs as much as it does.
+    # This clears the error in C, since a `try` would cost as much as the quick check itself.
     bint describe_or_clear "infinirt_describe"(DLPackExchangeAPI*, object, DLTensor*)
     int add_dict_watcher "infinirt_add_dict_watcher"(void*) except *
     int watch_dict "PyDict_Watch"(int, object) except -1
@@ -46,7 +46,7 @@ cdef enum:
     # The words that describe an array of the highest rank.
     LAYOUT_WORDS = 36
 
-# How a value is got from its owner.
+# How a read gets a value from its owner.
 cpdef enum Via:
     KEY
     INDEX
@@ -61,7 +61,7 @@ cpdef enum Via:
     CODE
     DEFAULTS
     KEYWORD_DEFAULTS
-    # The rest may run Python code, so a guard makes them last, and needs the very same objects of them.
+    # The rest may run Python code, so a guard makes these reads last, and requires the very same objects.
     GETTER
     CALL
     # All of a container's items, with a mapping's keys and values in turn.
@@ -73,7 +73,7 @@ cpdef enum Verdict:
     RAISES = -1
     FAILS
     HOLDS
-    # Some object is another than it was, and may be as good.
+    # An object was replaced, perhaps by an equivalent one, so only the full `match` can tell.
     MOVED
 
 
@@ -82,46 +82,46 @@ cdef class Read:
     cdef Via via
     # `expected` is a constant or a `Node`, or for ITEMS a list of those.
     cdef object key, expected
-    # The value that it last gave, and while the call is observed, a reference to that.
+    # The address of the value that the read last gave, and while the call is observed, that value.
     cdef void* last
     cdef object found
-    # What tells it from its node's other reads of that `via`.
+    # The read's name among its node's reads with the same `via`.
     cdef object label
     cdef bint is_written
 
 
 @cython.final
 cdef class Node:
-    # Its object, while the call is observed, and that one's contents before the call wrote to it.
+    # While the call is observed: the object, and a copy of its contents from before the call wrote to it.
     cdef object value, original
     cdef object cls
     cdef Kind kind
     cdef list reads
-    # Those reads by their labels, if there are many, while the call is observed.
+    # The reads by their labels, if there are many, while the call is observed.
     cdef dict table
-    # The node of its `__dict__`, and for a class, the names that were looked up in it.
+    # The node of the object's `__dict__`, and for a class, the names that were looked up in it.
     cdef Node own
     cdef set resolved
     # Whether only the very same object will do, which `holder` then keeps or refers to.
     cdef bint is_pinned, is_weak
     cdef object holder
-    # An array's description.
+    # An array's address, type and layout, as words.
     cdef bytes layout
     cdef DLPackExchangeAPI* exchange
-    # How it was reached: from which node, by which of its reads, and by what words.
+    # How the call reached the object: from which node, by which read, and by what name or key.
     cdef Node parent
     cdef Read source
     cdef object step
     cdef bint is_frozen, is_read_whole, is_consumed
-    # The object that it stands for in the match with the number `visit`.
+    # `bound` is the object that the node stands for in the match whose number is `visit`.
     cdef unsigned long long visit
     cdef void* bound
-    # Where its words begin in its guard.
+    # The index of the node's first word in its guard.
     cdef Py_ssize_t first_word
 
     cdef object held(self)
     cdef bint describe(self) except -1
-    cdef bint has_layout(self, value) except -1
+    cdef bint fits(self, value) except -1
     cdef Py_ssize_t note_words(self, Word* words) except -1
     cdef Verdict recheck(self, value, list late) except Verdict.RAISES
 
@@ -148,7 +148,7 @@ cdef class Owned:
 cdef class Guard:
     # The nodes of the function and of the arguments that are used in place, and those found elsewhere.
     cdef list roots, anchors
-    # Every node that those lead to, parents first.
+    # Every node that the roots and anchors lead to, parents first.
     cdef list nodes
     # The quick check is bound by cache misses, so it has flat arrays. `owners` has each word's node.
     cdef Word* words

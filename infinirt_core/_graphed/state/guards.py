@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import ReferenceType
 
 from cython.cimports.infinirt_core._graphed.state.places import (
@@ -79,7 +79,8 @@ _originals = cython.declare(dict, originals)
 # From Python 3.12 the interpreter tells of each change to a watched dict. Dicts that collide share a counter.
 _changes = cython.declare(cython.p_size_t, cython.cast(cython.p_size_t, zeroed(COUNTERS, 8)))
 _change_count = cython.declare(cython.size_t, 1)
-# The place of a word that never holds. Its content is 1, or this, or a `Read` that is made again alone.
+# A read with no word of its own points at this zero, so that its word never holds. The word's content is then
+# 1, `_ASK_OWNER`, or the address of a `Read` to make again.
 _zero = cython.declare(cython.size_t, 0)
 _ASK_OWNER = cython.declare(cython.size_t, 2)
 
@@ -88,7 +89,7 @@ _ASK_OWNER = cython.declare(cython.size_t, 2)
 @cython.inline
 @cython.exceptval(check=False)
 def _counter_of(table: cython.p_void) -> cython.p_size_t:
-    return _changes + (cython.cast(cython.size_t, table) >> 4 & COUNTERS - 1)
+    return _changes + ((cython.cast(cython.size_t, table) >> 4) & (COUNTERS - 1))
 
 
 @cython.cfunc
@@ -108,7 +109,7 @@ with suppress(RuntimeError):  # There are only a few watchers, and other librari
 
 
 def _watchers_see_attributes() -> bool:
-    """In Python 3.13.0 they miss every change to an object's attributes."""
+    """Whether dict watchers report changes to an object's attributes. In Python 3.13.0 they do not."""
     probe = type("Probe", (), {})()
     table = vars(probe)
     watch_dict(_watcher, table)
@@ -134,7 +135,7 @@ def _fetch_or_absent(owner: Any, via: Via, key: Any) -> Any:
 
 @cython.cfunc
 def _callables_in(table: dict[Any, Any]) -> tuple[Any, ...]:
-    """A class's, each after its name."""
+    """Return the name and the value of each callable or descriptor in a class's dict, in turn."""
     found: list[Any] = []
     for name, member in table.items():
         if callable(member) or is_descriptor(member):
@@ -144,7 +145,7 @@ def _callables_in(table: dict[Any, Any]) -> tuple[Any, ...]:
 
 
 def fetch(owner: Any, via: Via, key: Any) -> Any:
-    """Make a read. What is not there gives `ABSENT`."""
+    """Make a read, and return its value, or `ABSENT` if there is none."""
     found: cython.pointer[PyObject] = cython.NULL
     if via == Via.KEY:
         found = look_up(owner, key)
@@ -157,16 +158,16 @@ def fetch(owner: Any, via: Via, key: Any) -> Any:
         if not isinstance(owner, type):
             return attributes_of(owner, cython.NULL)
         found = class_dict(owner)
-    elif via == Via.CODE or via == Via.CONTENT or via == Via.MRO:
-        found = (
-            code_of(owner) if via == Via.CODE else mro_of(owner) if via == Via.MRO else cell_contents(owner)
-        )
+    elif via == Via.CODE or via == Via.CONTENT:
+        found = code_of(owner) if via == Via.CODE else cell_contents(owner)
+    elif via == Via.MRO:
+        found = mro_of(owner)
     elif via == Via.DEFAULTS or via == Via.KEYWORD_DEFAULTS:
         found = defaults_of(owner) if via == Via.DEFAULTS else keyword_defaults_of(owner)
     elif via == Via.KEYS:
         return tuple(dict.keys(owner))
     elif via == Via.CALLABLES:
-        return _callables_in(cython.cast(dict, owner))  # That of a ctypes class is a subclass.
+        return _callables_in(cython.cast(dict, owner))  # The dict of a ctypes class is a subclass.
     elif via == Via.ITEMS:
         if not isinstance(owner, dict):
             return list(native_base(type(owner)).__iter__(owner))
@@ -191,9 +192,9 @@ class Read:
 
 
 class Owned:
-    """Stands for a weak reference to an array, which would keep PyTorch from swapping it for another.
+    """Acts as a weak reference to an array, since a real one would keep PyTorch from swapping the array.
 
-    It gives what the reads in `steps` now lead to from the array's owner, or None.
+    A call repeats the reads in `steps` from the array's owner, and returns what they lead to, or None.
     """
 
     def __init__(self, owner: object, steps: list[Any]) -> None:
@@ -240,24 +241,27 @@ class Node:
         return _ABSENT if found is None else found
 
     def describe(self) -> cython.bint:
-        """Note its array's memory and layout, and say whether those can be told."""
+        """Note the array's memory and layout in `layout`, and return whether they could be read."""
         words = cython.declare(cython.longlong[LAYOUT_WORDS])  # type: ignore[misc]
         if self.kind == Kind.REGION:
-            self.holder = self.value._allocation  # Its address stands for it.
+            self.holder = self.value._allocation  # The layout has its address, which must stay taken.
         else:
             self.exchange = exchange_of(self.cls)
         count: cython.Py_ssize_t = _describe(self.value, self.exchange, words)
         self.layout = cython.cast(cython.p_char, words)[: 8 * count] if count else None
         return count > 0
 
-    def has_layout(self, value: Any) -> cython.bint:
+    def fits(self, value: Any) -> cython.bint:
+        """Whether a value has the node's class, and if that is an array's, its memory and layout."""
+        if type(value) is not self.cls or self.layout is None:
+            return type(value) is self.cls
         check: ArrayCheck = _check_for(self, cython.cast(cython.p_void, value))
         return _has_layout(cython.address(check))
 
     def recheck(self, value: Any, late: list[Any]) -> Verdict:
-        """Whether its reads still give what they last did. Those that may run Python are added to `late`."""
+        """Repeat the node's reads on `value`. Those that may run Python are only added to `late`."""
         read: Read
-        if type(value) is not self.cls or (self.layout is not None and not self.has_layout(value)):
+        if not self.fits(value):
             return Verdict.FAILS
         for read in self.reads:
             if _are_plain_items(value, read):
@@ -276,9 +280,9 @@ class Node:
         return Verdict.HOLDS
 
     def note_words(self, words: cython.pointer[Word]) -> cython.Py_ssize_t:
-        """Note the words that stay as they are while its reads hold, and count them.
+        """Write the words of memory that stay the same while the node's reads hold, and count them.
 
-        Each lies in memory that is valid if those before it have held.
+        Each word lies in memory that is valid if the words before it have held.
         """
         read: Read
         value = cython.cast(object, self.bound)
@@ -309,17 +313,14 @@ class Node:
 
 
 def path_to(node: Node | None, read: Read | None) -> str:
-    """How the call reached a node's object, or what a read gave of that."""
+    """Spell out how the call reached a node's object, and with a `read`, the value that it gave."""
     path = ""
     if read is not None and read.via == Via.KEY:
         is_named = cython.cast(Node, node).step is None or not path_to(node, None)
         path = f".{read.key}" if is_named else f"[{read.key!r}]"
-    elif (
-        read is not None
-        and read.via == Via.MEMBER
-        and cython.cast(Node, node).kind in (Kind.ARRAY, Kind.WEIGHT)
-    ):
-        path = f".{read.key.__name__}"
+    elif read is not None and read.via == Via.MEMBER:
+        is_array = cython.cast(Node, node).kind in (Kind.ARRAY, Kind.WEIGHT)
+        path = f".{read.key.__name__}" if is_array else ""
     while node is not None:
         if type(node.step) is tuple:
             is_attribute = node.parent is not None and node.parent.step is None
@@ -377,10 +378,8 @@ def _describe(
     if not isinstance(array, Region):
         return 0
     region: Region = cython.cast(Region, array)
-    words[0], words[1] = (
-        cython.cast(cython.size_t, cython.cast(cython.p_void, region._allocation)),
-        region._offset,
-    )
+    words[0] = cython.cast(cython.size_t, cython.cast(cython.p_void, region._allocation))
+    words[1] = region._offset
     words[2], words[3] = cython.cast(cython.size_t, cython.cast(cython.p_void, region._dtype)), region.nbytes
     if region._dtype is None:
         return 4
@@ -414,13 +413,13 @@ def _has_layout(check: cython.pointer[ArrayCheck]) -> cython.bint:
 @cython.cfunc
 @cython.inline
 def _are_plain_items(owner: object, read: Read) -> cython.bint:
-    """A dict's word shows any change to them, though not to the order of an `OrderedDict`."""
+    """Whether a read is of all a dict's items, which its word covers. An `OrderedDict` may reorder unseen."""
     return read.via == Via.ITEMS and isinstance(owner, dict) and not isinstance(owner, _OrderedDict)  # type: ignore[arg-type]
 
 
 @cython.cfunc
 def _holds_alone(node: Node, content: cython.size_t) -> cython.bint:
-    """Each weight has a few words that no memory holds. This spares it the check of its whole node."""
+    """Check a word that no memory holds. Each weight has a few, and this spares a check of its whole node."""
     if content <= _ASK_OWNER:
         return content == _ASK_OWNER and cython.cast(cython.p_void, found := node.held()) == node.bound
     read: Read = cython.cast(Read, cython.cast(cython.p_void, content))
@@ -447,8 +446,17 @@ def _is_expected(found: object, expected: object) -> cython.bint:
     return found is cython.cast(Node, expected).held() and found is not _ABSENT
 
 
+class GuardFailure(NamedTuple):
+    """What lies at a `path` now and at the capture. Unless it `has_values`, those are only their classes."""
+
+    path: str
+    now: Any
+    before: Any
+    has_values: bool
+
+
 class Guard:
-    """Only one thread at a time may use it."""
+    """The reads that must still give the same values for a graph to serve a call. It is not thread-safe."""
 
     def __init__(self, roots: list[Any], anchors: list[Any]) -> None:
         self.roots, self.anchors = roots, anchors
@@ -463,7 +471,7 @@ class Guard:
         self.failed_read: Read | None = None
 
     def __del__(self) -> None:
-        """Nodes form cycles, which would keep what they hold until the collector ran."""
+        """Break the nodes' cycles, which would keep what they hold until the collector ran."""
         node: Node
         for node in self.nodes:
             node.reads, node.holder = [], None
@@ -472,10 +480,10 @@ class Guard:
         free(self.words)
 
     def recheck(self, roots: list[Any]) -> Verdict:
-        """The quick check, for the objects of the last match.
+        """The quick check, which compares words of memory in the objects of the last match.
 
-        It has only their addresses. Each is safe to use once its parent has passed, as long as no Python
-        runs.
+        The guard has only those objects' addresses. Each is safe to use once its parent has passed, as long
+        as no Python code runs.
         """
         place: cython.Py_ssize_t
         node: Node
@@ -521,7 +529,7 @@ class Guard:
         return Verdict.HOLDS
 
     def match(self, roots: list[Any]) -> cython.bint:
-        """The full check, which takes other objects in the place of those that were read."""
+        """The full check, which repeats every read, and accepts equivalent objects for those it saw."""
         node: Node
         read: Read
         place: cython.Py_ssize_t = 0
@@ -550,29 +558,28 @@ class Guard:
                 found = fetch(value, read.via, read.key)
                 if not self.bind(read.expected, found, pending, taken):
                     return False
-                read.last = cython.cast(
-                    cython.p_void, found if type(read.expected) is Node else read.expected
-                )
+                kept = found if type(read.expected) is Node else read.expected
+                read.last = cython.cast(cython.p_void, kept)
         self.nodes, self.taken = pending[::2], taken
         self.lay_out()
         return True
 
-    def difference(self, roots: list[Any]) -> tuple[Any, ...]:
-        """Nothing if it holds. Else a path, its value, and the one that was read or its class, and which."""
+    def difference(self, roots: list[Any]) -> GuardFailure | None:
+        """Return the first read that now gives another value, or None if the guard holds."""
         if self.recheck(roots) == Verdict.HOLDS or self.match(roots):
-            return ()
+            return None
         node: Node = cython.cast(Node, self.failed_node)
         read: Read | None = self.failed_read
         if read is None:
-            return path_to(node, None) or "an argument", node.cls, node.cls, False
+            return GuardFailure(path_to(node, None) or "an argument", node.cls, node.cls, False)
         owner = cython.cast(object, node.bound)
         path = path_to(node, read) or "a variable"
         if read.via >= Via.GETTER or read.via in (Via.KEYS, Via.CALLABLES, Via.MRO):
-            return path, node.cls, node.cls, False
+            return GuardFailure(path, node.cls, node.cls, False)
         found = fetch(owner, read.via, read.key)
         if type(read.expected) is Node:
-            return path, type(found), cython.cast(Node, read.expected).cls, False
-        return f"len({path})" if read.via == Via.LENGTH else path, found, read.expected, True
+            return GuardFailure(path, type(found), cython.cast(Node, read.expected).cls, False)
+        return GuardFailure(f"len({path})" if read.via == Via.LENGTH else path, found, read.expected, True)
 
     def lay_out(self) -> cython.int:
         """Make room for the nodes' words, none of which holds until its node has been checked again."""
@@ -594,8 +601,9 @@ class Guard:
             node.first_word = total
             total += node.note_words(self.words + total)
             for place in range(node.first_word, total):
-                self.others[others] = place
-                others += not _changes <= self.words[place].place < _changes + COUNTERS
+                if not _changes <= self.words[place].place < _changes + COUNTERS:
+                    self.others[others] = place
+                    others += 1
                 _note(self.words, place, cython.NULL)
                 self.owners[place] = cython.cast(cython.p_void, node)
             if node.layout is not None:
@@ -605,17 +613,15 @@ class Guard:
         return 0
 
     def bind(self, expected: Any, value: Any, pending: list[Any], taken: set[Any]) -> cython.bint:
-        """Let a node stand for an object. Two nodes never stand for one."""
+        """Match a value with a constant, or bind a node to it. Two nodes never stand for one object."""
         if type(expected) is not Node:
             return is_same(value, expected)
         node: Node = expected
         if node.visit == self.visit:
             return node.bound == cython.cast(cython.p_void, value)  # type: ignore[no-any-return]
-        if type(value) is not node.cls or value is _ABSENT or id_of(value) in taken:
+        if value is _ABSENT or id_of(value) in taken or not node.fits(value):
             return False
-        if (node.is_pinned and value is not node.held()) or (
-            node.layout is not None and not node.has_layout(value)
-        ):
+        if node.is_pinned and value is not node.held():
             return False
         node.visit, node.bound = self.visit, cython.cast(cython.p_void, value)
         taken.add(id_of(value))
@@ -624,7 +630,7 @@ class Guard:
         return True
 
     def watched(self) -> list[Any]:
-        """The objects without which it can never hold again, and our own tensors or their allocations."""
+        """Return the objects whose loss fails the guard for good, and our own tensors' allocations."""
         node: Node
         return [
             cython.cast(Owned, node.holder).owner() if type(node.holder) is Owned else node.held()

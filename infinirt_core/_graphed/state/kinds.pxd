@@ -28,9 +28,9 @@ cpdef enum Kind:
     DICT
     SET
     DEQUE
-    # All its state is in its attributes.
+    # An object with all its state in its attributes.
     OBJECT
-    # It holds a few fixed parts, as a bound method does.
+    # An object that holds a few fixed parts, as a bound method does.
     WRAPPER
     FUNCTION
     CELL
@@ -44,11 +44,11 @@ cpdef enum Kind:
     MODULE
     # One of infinirt's own objects, such as a stream.
     HANDLE
-    # Its bytes can be read and written, as a NumPy array's can.
+    # An object whose bytes can be read and written, as a NumPy array's can.
     HOST_ARRAY
     # An array of a library that has no plugin.
     UNKNOWN_ARRAY
-    # It was written in C.
+    # Any other object whose class was written in C.
     NATIVE
 
 

@@ -1,4 +1,4 @@
-"""Sorts values by where their state lies, which their class's layout tells."""
+"""Sorts values into kinds by where they keep their state, which the layout of their class tells."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ _OWN_PACKAGES = (
     "infinirt_core.libraries",
 )
 _DEEPEST_CONSTANT = 8
-# Each class's kind, with the weak reference that removes it, by the class's id.
+# By a class's id: its kind, and the weak reference that removes this entry when the class goes.
 _kinds = cython.declare(dict, {})
 _recent_classes = cython.declare(cython.pp_void, cython.cast(cython.pp_void, zeroed(SLOTS, 8)))
 _recent_kinds = cython.declare(cython.p_char, cython.cast(cython.p_char, zeroed(SLOTS, 1)))
@@ -118,7 +118,7 @@ def _classify(value: Any) -> Kind:
 
 
 def native_base(cls: Any) -> Any:
-    """The nearest base that was not written in Python, and so gives the instances their layout."""
+    """Return the nearest base that was not written in Python, and so gives the instances their layout."""
     while traversal_of(cls) == traversal_of(_WrittenInPython):
         cls = cls.__base__
     return cls
@@ -137,7 +137,7 @@ def is_pythons(module: Any) -> cython.bint:
 
 
 def is_constant(value: Any, depth: cython.int) -> cython.bint:
-    """Whether nothing that it leads to can change. `depth` counts the tuples around it."""
+    """Whether nothing that a value leads to can change. `depth` counts the tuples around it."""
     kind: Kind = kind_of(value)
     if kind == Kind.CLASS:
         return not is_mutable_class(value)
@@ -149,8 +149,12 @@ def is_constant(value: Any, depth: cython.int) -> cython.bint:
     return bool(kind == Kind.CONSTANT)
 
 
+def identity(value: Any) -> Any:
+    return value
+
+
 def frozen(value: Any) -> object:
-    """What tells a constant from every other of its type that could make a function act differently."""
+    """Return a key for a constant that differs wherever a function could tell, as for 0.0 and -0.0."""
     if type(value) is int or type(value) is str or type(value) is bool or value is None:
         return value
     if type(value) is float and value != 0 and value == value:

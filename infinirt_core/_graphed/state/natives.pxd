@@ -1,13 +1,13 @@
 # How a call of a native function is followed.
 cpdef enum Rule:
     IMPURE
-    # It depends on its arguments, with all that lies in their containers.
+    # The function depends on its arguments, with all that lies in their containers.
     PURE
-    # It looks only at their classes, or keeps them for later.
+    # The function looks only at its arguments' classes, or keeps the arguments for later.
     SHALLOW
-    # It may change its first argument, a container.
+    # The function may change its first argument, a container.
     CHANGING
-    # It is infinirt's own, a library's whose plugin watches its work or only lends its arrays, or another extension's.
+    # The function is infinirt's, a watched library's, that of a library that only lends arrays, or an extension's.
     OWN
     LIBRARY
     LENDER

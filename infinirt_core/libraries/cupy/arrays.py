@@ -24,7 +24,7 @@ def memory_of(array: Any) -> Memory:
 
 
 def layout_of(array: Any) -> tuple[Any, ...]:
-    """Its address, and then all that a copy of it would share."""
+    """Return an array's address, and then all that a copy of it would share."""
     return array.data.ptr, array.shape, array.strides, array.dtype
 
 
@@ -62,7 +62,7 @@ def new_array(kind: Any, shape: tuple[int, ...], strides: tuple[int, ...]) -> tu
 
 @lru_cache(_MOST_LAYOUTS)
 def _span_unless_dense(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, int] | None:
-    """The elements below the first, and all that it spans. None for the strides of C's order."""
+    """Count a layout's elements below its first, and all that it spans. None for C's dense order."""
     step, is_dense = 1, True
     for length, stride in zip(shape[::-1], strides[::-1], strict=True):
         is_dense, step = is_dense and stride == step, step * length
@@ -78,7 +78,7 @@ def view_array(base: Any, kind: Any, offset: int, shape: tuple[int, ...], stride
 
 
 def unowned(array: Any, owner: object = None) -> Any:
-    """The same view, which leaves its memory to be reused or freed, and keeps only `owner` alive."""
+    """Return the same view without ownership of its memory. It keeps only `owner` alive."""
     address, nbytes = memory_of(array)
     memory = cupy.cuda.UnownedMemory(address, nbytes, owner, array.data.device_id)
     data = cupy.cuda.MemoryPointer(memory, array.data.ptr - address)
@@ -86,7 +86,7 @@ def unowned(array: Any, owner: object = None) -> Any:
 
 
 class StreamHandle:
-    """It keeps its `owner` alive. CuPy's streams have this protocol only from 14 on."""
+    """A handle with the CUDA stream protocol, which CuPy lacks before 14. It keeps `owner` alive."""
 
     def __init__(self, handle: int, owner: object = None) -> None:
         self.__cuda_stream__, self._owner = lambda: (0, handle), owner

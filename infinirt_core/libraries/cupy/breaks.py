@@ -21,7 +21,7 @@ def _always(*args: Any) -> bool:
 
 
 def _uses_blas(*args: Any) -> bool:
-    """CuPy has kernels of its own for integers, and for a product that is one number."""
+    """Whether a product calls cuBLAS. CuPy has its own kernels for integers and for scalar results."""
     first, second = (*args, None)[:2]
     if not (isinstance(first, cupy.ndarray) and isinstance(second, cupy.ndarray)):
         return False
@@ -39,7 +39,7 @@ def _breaking(name: str, is_refused: Callable[..., bool], original: Any) -> Call
 
 
 def is_break(function: object) -> bool:
-    """Whether it is one of these eager functions, whose result's layout follows from its arguments'."""
+    """Whether a function is one of these wrappers, whose result's layout follows from its arguments'."""
     return getattr(function, "__module__", None) == __name__
 
 

@@ -1,4 +1,4 @@
-"""A cuFFT plan has memory of its own, and CuPy's cache would drop it, or lend it to plain calls."""
+"""Gives a graph its own cuFFT plans. CuPy's cache would drop a plan's memory, or lend it to plain calls."""
 
 from __future__ import annotations
 

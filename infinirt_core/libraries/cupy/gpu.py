@@ -1,4 +1,4 @@
-"""Captures a function of CuPy's. Its kernels declare nothing, so they keep their order."""
+"""Captures a function of CuPy's, whose kernels declare no accesses and so keep their order."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from infinirt_core import Error, Stream
 from infinirt_core.libraries.cupy.arrays import StreamHandle, memory_of, stream_with
 from infinirt_core.libraries.cupy.breaks import breaking_at_libraries
 from infinirt_core.libraries.cupy.fft_plans import taking_plans
-from infinirt_core.libraries.cupy.memory import Lane, Loan, lane_for
+from infinirt_core.libraries.cupy.memory import CupyLane, Loan, lane_for
 from infinirt_core.libraries.cupy.segments import note_result, queue_call
 from infinirt_core.plugin.arrays import Backend, Captured, EagerCall, LibraryWork, Run, WarmUp
 from infinirt_core.plugin.errors import Uncapturable
@@ -45,8 +45,8 @@ class _Running(threading.local):
 _running = _Running()
 
 
-class Gpu:
-    """A `GraphDevice`."""
+class CupyDevice:
+    """The `GraphDevice` for one of CuPy's devices."""
 
     def __init__(self, backend: Backend) -> None:
         self._backend, self.device = backend, backend.device
@@ -85,7 +85,7 @@ class Gpu:
         return _running.call_eagerly(eager)
 
     def warm_up(self, run: Run, is_dry: bool) -> tuple[Any, WarmUp]:
-        """Nothing shows which arrays a kernel writes, so a dry run is a capture that is thrown away."""
+        """Make a warm-up. Nothing shows a kernel's writes, so a dry run is a capture that is dropped."""
         findings = WarmUp(notes=[])
         if is_dry:
             return self.capture(run, findings)[0], findings
@@ -128,7 +128,7 @@ class Gpu:
             del _running.call_eagerly
 
     def _check_native(self, function: object, args: list[Any]) -> None:
-        """Work on another stream or device would run at once, and be in no replay."""
+        """Refuse work on another stream or device, which would run at once and be in no replay."""
         name = getattr(function, "__name__", "")
         if name in _OTHER_ALLOCATORS and str(function.__module__).startswith("cupy.cuda."):
             raise Uncapturable("it takes memory from another allocator than CuPy's current one")
@@ -143,7 +143,7 @@ class _Captured(Captured):
     def __init__(
         self,
         graph: Any,
-        lane: Lane,
+        lane: CupyLane,
         loans: WeakValueDictionary[int, Loan],
         inputs: Sequence[Any],
         counts: list[int],
@@ -168,21 +168,21 @@ class _Captured(Captured):
 
 
 def _reference_counts(arrays: Sequence[Any]) -> list[int]:
-    """Those of their blocks, to which each view refers."""
+    """Count the references to each array's block, to which every view of it refers."""
     return [sys.getrefcount(each.data.mem) for each in arrays]
 
 
-_gpus: dict[int, Gpu] = {}
+_gpus: dict[int, CupyDevice] = {}
 
 
-def gpu_for(arrays: Sequence[Any], open_backend: Callable[[int, int], Backend]) -> Gpu:
-    """The current device, which is the one that CuPy's kernels run on."""
+def gpu_for(arrays: Sequence[Any], open_backend: Callable[[int, int], Backend]) -> CupyDevice:
+    """Return the current device, which is the one that CuPy's kernels run on."""
     try:
         if (index := cupy.cuda.runtime.getDevice()) not in _gpus:
             backend = open_backend(_DLPACK_ROCM if cupy.cuda.runtime.is_hip else _DLPACK_CUDA, index)
             if not (capability := backend.device.capabilities["foreign_capture"]):
                 raise Uncapturable(capability.reason)
-            _gpus.setdefault(index, Gpu(backend))
+            _gpus.setdefault(index, CupyDevice(backend))
     except (Error, cupy.cuda.runtime.CUDARuntimeError) as error:
         raise Uncapturable(str(error)) from None
     if not all(map(_gpus[index].holds, arrays)):

@@ -11,21 +11,21 @@ import cupy
 from infinirt_core.libraries.cupy.arrays import unowned
 from infinirt_core.plugin.arrays import Backend
 
-_lanes: WeakValueDictionary[tuple[int, int], Lane] = WeakValueDictionary()
+_lanes: WeakValueDictionary[tuple[int, int], CupyLane] = WeakValueDictionary()
 _lock = threading.Lock()
 
 
 class Loan:
-    """It lives as long as the program has an array in its `block`."""
+    """A token that lives as long as the program has an array in its `block`."""
 
     def __init__(self, block: Any) -> None:
         self.block = block
 
 
-class Lane:
-    """The graphs that use one share their temporaries, and never overlap. CuPy reuses blocks by stream.
+class CupyLane:
+    """The stream and the temporaries that a pool's graphs share. CuPy reuses blocks by stream.
 
-    It `is_spoilt` while the program has `kept` a block, which its graphs would overwrite.
+    The graphs never overlap. The lane `is_spoilt` while the program has `kept` a block that they overwrite.
     """
 
     def __init__(self, backend: Backend, owner: object) -> None:
@@ -46,12 +46,12 @@ class Lane:
         return bool(self.kept)
 
     def lend_again(self, array: Any) -> Any:
-        """The same view, for an eager function in a replay."""
+        """Return the same view for an eager function in a replay, so that it shows if that keeps it."""
         self.kept.add(loan := Loan(self.segments))
         return unowned(array, loan)
 
     def lend(self, loans: WeakValueDictionary[int, Loan], nbytes: int) -> Any:
-        """An allocator, which notes each block by its address."""
+        """Allocate for CuPy, and note the block's loan by its address."""
         block = self._pool.malloc(nbytes)
         if not nbytes:
             return block
@@ -59,9 +59,9 @@ class Lane:
         return cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(block.ptr, nbytes, loan, block.device_id), 0)
 
 
-def lane_for(backend: Backend, pool: object) -> Lane:
+def lane_for(backend: Backend, pool: object) -> CupyLane:
     backend.collect()
     with _lock:
         if (lane := _lanes.get(key := (backend.index, id(pool)))) is None or lane.is_spoilt:
-            lane = _lanes[key] = Lane(backend, pool)
+            lane = _lanes[key] = CupyLane(backend, pool)
         return lane

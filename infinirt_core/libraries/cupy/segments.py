@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from infinirt_core import Stream
 from infinirt_core.libraries.cupy.arrays import describe_array, layout_of, new_array, unowned
 from infinirt_core.libraries.cupy.breaks import is_break
-from infinirt_core.libraries.cupy.memory import Lane
+from infinirt_core.libraries.cupy.memory import CupyLane
 from infinirt_core.plugin.arrays import REFUSED, ArrayInfo, EagerCall, WarmUp
 from infinirt_core.plugin.errors import StateError, Uncapturable
 
@@ -17,7 +17,7 @@ _RETURNS = "returns a value; among CuPy's calls, it must write to an array that 
 
 
 class Note(NamedTuple):
-    """`result` describes a new array, or is the place of an argument. `rest` stands for all else."""
+    """A warm-up's call. `result` describes a new array, or is an argument's place; `rest` is all else."""
 
     label: str
     layouts: list[Any]
@@ -28,7 +28,7 @@ class Note(NamedTuple):
 def note_result(findings: WarmUp, eager: EagerCall) -> Any:
     arrays, rest = parts = eager.call(eager.arrays)
     is_foreseeable = rest is None or (is_break(eager.function) and len(arrays) == 1)
-    if obstacle := eager.obstacle or _RETURNS * (not is_foreseeable):
+    if obstacle := eager.obstacle or ("" if is_foreseeable else _RETURNS):
         findings.obstacle = findings.obstacle or f"{eager.label} is marked as eager, and {obstacle}"
         return parts
     places = {id(each): place for place, each in enumerate(eager.arrays)}
@@ -37,8 +37,8 @@ def note_result(findings: WarmUp, eager: EagerCall) -> Any:
     return parts
 
 
-def queue_call(lane: Lane, notes: Iterator[Note], given: list[Any], eager: EagerCall) -> Any:
-    """The capture holds what is added to `given`, so that no other temporary of its own gets that memory."""
+def queue_call(lane: CupyLane, notes: Iterator[Note], given: list[Any], eager: EagerCall) -> Any:
+    """Capture a call as an eager segment. `given` holds its arrays, so that no temporary reuses them."""
     if eager.obstacle:
         raise Uncapturable(f"{eager.label} is marked as eager, and {eager.obstacle}")
     note = next(notes, None)
@@ -53,7 +53,7 @@ def queue_call(lane: Lane, notes: Iterator[Note], given: list[Any], eager: Eager
         target = unowned(results[0])
     if may_keep := not is_break(eager.function):
         given += eager.arrays
-    lend = lane.lend_again if may_keep else _as_it_is
+    lend = lane.lend_again if may_keep else lambda array: array
     pairs = zip(eager.state, eager.arrays, strict=True)
     sources = [give or partial(lend, unowned(each)) for give, each in pairs]
     segment = partial(_run, eager.call, sources, note, target)
@@ -68,10 +68,6 @@ def _run(call: Any, sources: list[Any], note: Note, target: Any, stream: Stream)
         raise StateError(f"{note.label} is marked as eager, and has returned something else than before")
     if target is not None:
         target[...] = arrays[0]
-
-
-def _as_it_is(array: Any) -> Any:
-    return array
 
 
 def _layouts(arrays: Sequence[Any]) -> list[Any]:

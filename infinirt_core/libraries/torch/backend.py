@@ -55,7 +55,7 @@ def compile_graph(
 
 
 def _extended(device: Any, module: Any, options: dict[str, Any]) -> AbstractContextManager[Mapping[str, Any]]:
-    """The block in which the device's plugin adds kernels of its own, if it has any."""
+    """Return the block in which the device's plugin adds kernels of its own, if it has any."""
     if device is not None and device not in extensions and not compat.OBSTACLE:
         with suppress(Error):
             if found := from_dlpack(torch.empty(1, device=device)).device.extension("inductor"):

@@ -21,13 +21,13 @@ _classes: WeakKeyDictionary[type, dict[tuple[str, ...], ref[type]]] = WeakKeyDic
 
 
 class GraphedModule:
-    """Stands before the module's own class. `graphed` is the `Graphed` that takes its calls."""
+    """A mixin that comes before the module's own class. `graphed` is the `Graphed` that takes the calls."""
 
     __slots__ = ()
     graphed: Graphed
 
     def __init_subclass__(cls, **options: object) -> None:
-        """The module's class may keep a registry of its subclasses, and this is none of the program's."""
+        """Skip the hook of the module's class, which may keep a registry of the program's subclasses."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         # A parametrisation gives this object a class of its own, which the plain module then lacks.
@@ -103,7 +103,7 @@ def forward_of(function: Any) -> Callable[..., Any] | None:
 
 
 def first_weight(function: object) -> list[Any]:
-    """That of a module or of its method, or none."""
+    """Return a list of the first weight of a module or of a method's module, or an empty list."""
     module = getattr(function, "__self__", function)
     is_module = isinstance(module, torch.nn.Module)
     return list(islice(chain(module.parameters(), module.buffers()), 1)) if is_module else []  # type: ignore[attr-defined]

@@ -34,25 +34,23 @@ _GETTERS = _MODES + _OTHERS
 
 
 def modes_and_others() -> tuple[list[Any], list[Any]]:
-    """The arguments with which `in_modes` would restore these modes, and the other settings."""
+    """Return the current modes, as arguments for `in_modes`, and the values of all other settings."""
     return [get() for get in _MODES], [get() for get in (*_OTHERS, function_mode_count)]
 
 
 @contextmanager
 def in_modes(has_gradients: bool, is_inference: bool, is_autocast: bool, dtype: Any) -> Iterator[None]:
     with torch.inference_mode(is_inference), torch.set_grad_enabled(has_gradients):
-        is_as_wanted = is_autocast == torch.is_autocast_enabled("cuda") and dtype == torch.get_autocast_dtype(
-            "cuda"
-        )
-        with nullcontext() if is_as_wanted else torch.autocast("cuda", dtype, is_autocast):
+        current = torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda")
+        with nullcontext() if current == (is_autocast, dtype) else torch.autocast("cuda", dtype, is_autocast):
             yield
 
 
 class _Settings:
-    """Stands for their values, which take a microsecond to hash and compare."""
+    """A token for one combination of the settings, whose values take a microsecond to hash and compare."""
 
 
-# The values of the last call, and what stands for each set of values so far.
+# The last call's values with their token, and the token of each combination so far.
 _last: tuple[list[Any], _Settings | None] = [], None
 _known: dict[tuple[Any, ...], _Settings] = {}
 
@@ -76,5 +74,6 @@ def settings() -> _Settings | None:
     found += (theirs.current_index(), *theirs.settings())
     values, known = _last
     if found != values:
-        _last = _, known = found, _known.setdefault(tuple(found), _Settings())
+        known = _known.setdefault(tuple(found), _Settings())
+        _last = found, known
     return known

@@ -72,7 +72,7 @@ def _inner_layouts(wrapper: Tensor) -> object:
 
 
 def _host_values(tensor: Tensor) -> object:
-    """Python can read a host tensor with no operation that a watch would see, as `tolist` does."""
+    """Fingerprint a host tensor's values, which Python can read with no operation, as `tolist` does."""
     if not tensor.is_cpu:
         return None
     # NumPy writes the memory that it shares, which is not resizable, with no new version.
@@ -83,7 +83,7 @@ def _host_values(tensor: Tensor) -> object:
 
 
 def _script_names(module: Any) -> dict[str, Any]:
-    """The names of a TorchScript module's attributes. Each submodule's has its own."""
+    """Map each attribute of a TorchScript module to None, or for a submodule, to its own such map."""
     found = compat.script_members(module)
     children = {name: _script_names(child) for name, child in found["named_children"]}
     return {name: None for name, _ in found["named_attributes"]} | children
@@ -106,7 +106,7 @@ def _comparable(value: Any) -> object:
 
 
 def hidden_reads(frame: FrameType) -> Iterable[Read] | None:
-    """Dynamo runs code of its own in the place of a function's, if its guards hold. They are in C++."""
+    """Report what Dynamo's guards, which are C++, read before it ran its code in a function's place."""
     if (entrance := compat.compilers_entrance()) is None:
         return None
     if frame.f_code is entrance:
@@ -168,11 +168,8 @@ class _Sources:
                 value = None
             values.append(value)
             # A guard also checks a container's length and keys, and that an object lacks an attribute.
-            if (
-                isinstance(value, (dict, list, set, tuple))
-                and value is not frame.f_globals
-                and not _is_namespace(value)
-            ):
+            is_container = isinstance(value, (dict, list, set, tuple))
+            if is_container and value is not frame.f_globals and not _is_namespace(value):
                 yield "contents", value, None
             elif isinstance(value, torch.nn.Module):
                 yield "attribute", value, "__dict__"
@@ -180,7 +177,7 @@ class _Sources:
 
 
 def _is_namespace(value: Any) -> bool:
-    """Whether it has a module's variables, which change too often to be read whole."""
+    """Whether a value is the dict of a module's variables, which change too often to be read whole."""
     name = dict.get(value, "__name__") if isinstance(value, dict) else None
     module = sys.modules.get(name) if isinstance(name, str) else None
     return isinstance(module, ModuleType) and vars(module) is value

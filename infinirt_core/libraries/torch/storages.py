@@ -16,8 +16,8 @@ _Tensor, _STRIDED = torch.Tensor, torch.strided
 _LAZY = torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer
 
 
-class Layout(NamedTuple):
-    """`offset` counts elements from the start of a storage, or of another tensor."""
+class TensorLayout(NamedTuple):
+    """A tensor's type and axes. `offset` counts elements from the start of a storage or another tensor."""
 
     dtype: Any
     offset: int
@@ -25,13 +25,13 @@ class Layout(NamedTuple):
     strides: tuple[int, ...]
 
     def over(self, storage: Storage, start: int = 0) -> Tensor:
-        """`start` is a byte of the storage to count from."""
+        """Return a tensor with this layout on a storage, with `offset` counted from the byte `start`."""
         blank = torch.empty(0, dtype=self.dtype, device=storage.device)
         return blank.set_(storage, start // self.dtype.itemsize + self.offset, self.shape, self.strides)
 
 
 class Storages:
-    """Those of a list of arrays that keeps growing."""
+    """The storages of a list of arrays that keeps growing, by their addresses."""
 
     def __init__(self, arrays: Sequence[Any]) -> None:
         self.arrays, self._count = arrays, 0
@@ -50,23 +50,30 @@ class Storages:
 
 
 def is_dense(tensor: Tensor) -> bool:
-    """Whether it is a strided view of one storage."""
+    """Whether a value is a strided tensor on one storage, with or without gaps."""
     is_strided = isinstance(tensor, _Tensor) and tensor.layout is _STRIDED and not tensor.is_nested
     return bool(is_strided and not hasattr(tensor, "__tensor_flatten__"))
 
 
+def is_plain(tensor: Tensor) -> bool:
+    """Whether a tensor's layout and memory tell all of it, so that it can be made again from those."""
+    if type(tensor) not in (_Tensor, torch.nn.Parameter) or not is_dense(tensor):
+        return False
+    return not (tensor.is_conj() or tensor.is_neg() or tensor.is_quantized)
+
+
 def has_memory(tensor: Tensor) -> bool:
-    """Whether it is dense, and no lazy module's placeholder."""
+    """Whether a value is a dense tensor, and not a lazy module's placeholder."""
     return is_dense(tensor) and not issubclass(type(tensor), _LAZY)
 
 
 def tensor_count(storage: Storage) -> int:
-    """How many tensors are on it."""
+    """Count the tensors that use a storage."""
     return int(compat.storage_use_count(compat.identity_of(storage)) - 1)
 
 
 def start_of(tensor: Tensor) -> int:
-    """Its first byte in its storage."""
+    """Return the offset of a tensor's first byte in its storage."""
     return int(tensor.storage_offset() * tensor.element_size())
 
 
@@ -75,7 +82,7 @@ def bytes_of(storage: Storage, start: int, span: int) -> Tensor:
 
 
 def span_of(tensor: Tensor) -> int:
-    """The bytes from its first element to the end of its last."""
+    """Count the bytes from a tensor's first element to the end of its last."""
     if tensor.is_contiguous():
         return int(tensor.nbytes)
     reach = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
@@ -83,7 +90,7 @@ def span_of(tensor: Tensor) -> int:
 
 
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:
-    """The tensors among an operation's arguments or results."""
+    """Return the tensors among an operation's arguments or results."""
     found = []
     for value in values:
         if type(value) is list or type(value) is tuple:
@@ -99,5 +106,5 @@ def host_tensor_count(result: Any) -> int:
 
 
 def replaced(values: Iterable[Any], others: dict[int, Any]) -> list[Any]:
-    """An operation's arguments, with others for the tensors whose ids are given."""
+    """Return an operation's arguments, with the replacement from `others` for each id that it has."""
     return [replaced(each, others) if type(each) is list else others.get(id(each), each) for each in values]

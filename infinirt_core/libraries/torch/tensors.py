@@ -25,7 +25,7 @@ _DTYPE_NAMES = {
 
 
 class TensorKind(NamedTuple):
-    """All that a function can tell of a tensor, beside its layout. `attributes` is the pickle of its own."""
+    """All that a function can tell of a tensor beside its layout. `attributes` is its pickled `__dict__`."""
 
     cls: type
     dtype: Any
@@ -39,35 +39,22 @@ class TensorKind(NamedTuple):
 
 def describe_array(array: Tensor) -> ArrayInfo:
     cls, theirs = type(array), accelerator()
-    if (
-        cls not in PLAIN_TYPES
-        or array.layout is not torch.strided
-        or array.is_nested
-        or array.is_neg()
-        or array.is_quantized
-    ):
+    is_strided = cls in PLAIN_TYPES and array.layout is torch.strided and not array.is_nested
+    if not is_strided or array.is_neg() or array.is_quantized:
         raise Uncapturable(f"it takes or returns a {cls.__name__} that is no plain, dense tensor")
     if theirs.has_private_formats and (obstacle := theirs.layout_obstacle(array)):
         raise Uncapturable(f"an argument or a result cannot be copied: {obstacle}")
     dtype, attributes = array.dtype, _pickled(array.__dict__) if array.__dict__ else b""
     is_pinned = array.is_cpu and array.is_pinned()
-    kind = (
-        cls,
-        dtype,
-        array.device,
-        array.requires_grad,
-        array.is_inference(),
-        array.is_conj(),
-        is_pinned,
-        attributes,
-    )
+    flags = array.requires_grad, array.is_inference(), array.is_conj(), is_pinned
+    kind = cls, dtype, array.device, *flags, attributes
     layout = array.data_ptr(), array.shape, array.stride(), dtype.itemsize, _DTYPE_NAMES[dtype]
     return _new_record(ArrayInfo, (*layout, _new_record(TensorKind, kind)))
 
 
 class _ValuePickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        """It is asked of all but Python's plain values and containers."""
+        """Refuse mutable objects. `pickle` asks this about all but Python's plain values and containers."""
         is_record = is_dataclass(value) and value.__dataclass_params__.frozen  # type: ignore[union-attr]
         if not (is_record or isinstance(value, (type, torch.dtype, torch.device, torch.Size))):
             raise Uncapturable(
@@ -100,7 +87,7 @@ def view_array(
     start = (base.storage_offset() * base.element_size() + offset) // kind.dtype.itemsize
     with torch.inference_mode(kind.is_inference):
         if base.dtype is kind.dtype and not base.is_conj() and base.is_inference() == kind.is_inference:
-            view = base.detach().as_strided(shape, strides, start)  # It shares the base's version.
+            view = base.detach().as_strided(shape, strides, start)  # A view shares the base's version.
         else:
             blank = torch.empty(0, dtype=kind.dtype, device=kind.device)
             view = blank.set_(base.untyped_storage(), start, shape, strides)

@@ -8,20 +8,20 @@ from typing import Any, NamedTuple
 import infinirt_core as rt
 
 
-class Buckets(NamedTuple):
+class TextBuckets(NamedTuple):
     rows: Sequence[int]
     tokens: Sequence[int] = (16, 32, 48, 64, 96, 128, 192, 256, 384, 512)
     are_given: bool = False
 
 
-def read_buckets(options: Mapping[str, Any], defaults: Buckets) -> Buckets:
-    """Those that `rt.graphed` was given for `B` and `T`. A list is for `B`."""
+def read_buckets(options: Mapping[str, Any], defaults: TextBuckets) -> TextBuckets:
+    """Return the buckets that `rt.graphed` was given for `B` and `T`. A bare list is for `B`."""
     given = options.get("buckets", ())
     named = dict(given) if isinstance(given, Mapping) else {"B": given}
     if options.get("dims") is None and (unknown := sorted(set(named) - {"B", "T"})):
         raise rt.ArgumentError(f'with no dims, buckets are for "B" and "T", not for {unknown}')
     rows, tokens = (_lengths(named.get(name, ())) for name in "BT")
-    return Buckets(rows or defaults.rows, tokens or defaults.tokens, bool(rows or tokens))
+    return TextBuckets(rows or defaults.rows, tokens or defaults.tokens, bool(rows or tokens))
 
 
 def _lengths(given: Any) -> list[int]:
@@ -32,5 +32,5 @@ def _lengths(given: Any) -> list[int]:
 
 
 def round_up(length: int, buckets: Sequence[int]) -> int:
-    """A length above the largest bucket stays as it is."""
+    """Return the smallest bucket that holds a length, or the length itself if none does."""
     return next((each for each in buckets if each >= length), length)

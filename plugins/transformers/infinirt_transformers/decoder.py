@@ -15,7 +15,7 @@ from infinirt_transformers.buckets import round_up
 from infinirt_transformers.lease import Lease
 from infinirt_transformers.parts import Parts
 from infinirt_transformers.precision import agree, is_rough
-from infinirt_transformers.request import PrefillFailed, Request, first_prefill
+from infinirt_transformers.request import DecodingRequest, PrefillFailed, first_prefill
 from infinirt_transformers.slots import halves, new_cache
 
 # The host keeps up with a prefill of more tokens, whose graph would only hold memory.
@@ -25,8 +25,8 @@ _MOST_VERDICTS = 4096
 _LEAST_VALUES = 1 << 18
 
 
-class Shape(NamedTuple):
-    """`source` is the length of an encoder's output."""
+class PromptShape(NamedTuple):
+    """The size of a prompt. `source` is the length of an encoder's output, if there is one."""
 
     rows: int
     tokens: int
@@ -34,13 +34,13 @@ class Shape(NamedTuple):
 
 
 class Decoder:
-    """`start` gives the prompt's logits, and `step` those after each later token. They are new tensors."""
+    """Runs a request: `start` gives the prompt's logits, and `step` new ones after each later token."""
 
     lease: Lease
 
-    def __init__(self, parts: Parts, request: Request) -> None:
+    def __init__(self, parts: Parts, request: DecodingRequest) -> None:
         self._parts, self._request, self._model = parts, request, request.model
-        self._real = Shape(len(request.input_ids), request.input_ids.shape[1], request.source_length)
+        self._real = PromptShape(len(request.input_ids), request.input_ids.shape[1], request.source_length)
         self._is_rough = is_rough(self._model.dtype, request.device)
         self._call = parts.step_of(request)
         # In half precision, other kernels' rounding would soon choose other tokens.
@@ -52,7 +52,7 @@ class Decoder:
 
     @contextmanager
     def start(self) -> Iterator[Any]:
-        """The request has its `lease` within the block."""
+        """A block that yields the prompt's logits, and in which the request holds its `lease`."""
         request = self._request
         for shape in (self._bucket(), self._real):
             key = shape.rows, shape.source, "position_ids" in request.inputs
@@ -70,9 +70,9 @@ class Decoder:
         )
         return logits if self._rows == self._real.rows else logits[: self._real.rows]
 
-    def _bucket(self) -> Shape:
+    def _bucket(self) -> PromptShape:
         request, buckets, (rows, tokens, source) = self._request, self._parts.buckets, self._real
-        if getattr(self._model, "hf_quantizer", None) is not None:  # Its scales may depend on every token.
+        if getattr(self._model, "hf_quantizer", None) is not None:  # Scales may depend on every token.
             return self._real
         if not self._keeps_bits:
             is_cheap = buckets.are_given or rows * tokens <= _MOST_TOKENS
@@ -82,19 +82,19 @@ class Decoder:
         if can_pad and (not self._keeps_bits or self._shows_rounding()):
             room = min(_MOST_TOKENS // rows, *(each.max_cache_len for each in request.sample_layers))
             tokens = max(tokens, min(round_up(tokens, buckets.tokens), room))
-        shape = Shape(rows, tokens, source)
+        shape = PromptShape(rows, tokens, source)
         is_refuted = shape != self._real and self._parts.verdicts.get(self._case(shape)) is False
         return self._real if is_refuted else shape
 
     def _shows_rounding(self) -> bool:
-        """Whether one prompt's bits speak for all of its shape. An expert's kernels depend on the data."""
+        """Whether one prompt shows the rounding for all of its shape. Experts' kernels depend on data."""
         request = self._request
         width = getattr(request.text_config, "hidden_size", 0) * len(request.sample_layers)
         is_enough = not self._is_rough or request.input_ids.numel() * width >= _LEAST_VALUES
         return is_enough and not request.modules.have_experts
 
-    def _case(self, shape: Shape) -> Hashable:
-        """What a verdict on padding holds for. Rounding depends on the kernels, and those on exact shapes."""
+    def _case(self, shape: PromptShape) -> Hashable:
+        """Return the key of a verdict on padding. To keep the bits, it includes all that picks kernels."""
         request = self._request
         case = request.kind, self._keeps_bits
         if not self._keeps_bits:
@@ -103,8 +103,8 @@ class Decoder:
         kernels = request.text_config._attn_implementation, mask is None or bool(mask.all())
         return *case, *kernels, frozenset(request.modules.adapters), request.cache_length, self._real
 
-    def _prefill(self, shape: Shape) -> Any:
-        """None if the request must start again, in a slot of its own shape."""
+    def _prefill(self, shape: PromptShape) -> Any:
+        """Return the prompt's logits, or None if the request must start again with no padding."""
         request, verdicts = self._request, self._parts.verdicts
         if shape == self._real or verdicts.get(case := self._case(shape)):
             return self._run(shape)
@@ -133,14 +133,13 @@ class Decoder:
         if not self._keeps_bits:
             return agree(padded, logits, self._is_rough)
         pairs, length = [(padded, logits)], self._real.tokens
-        for ours, theirs in zip(
-            halves(self.lease.slot.cache)[0].layers, halves(exact)[0].layers, strict=True
-        ):
+        kept, made = (halves(each)[0].layers for each in (self.lease.slot.cache, exact))
+        for ours, theirs in zip(kept, made, strict=True):
             for name in ("keys", "values") if ours.is_initialized else ():
                 pairs.append((getattr(ours, name)[:, :, :length], getattr(theirs, name)[:, :, :length]))
         return bool(torch.stack([(first == second).all() for first, second in pairs]).all())
 
-    def _run(self, shape: Shape) -> Any:
+    def _run(self, shape: PromptShape) -> Any:
         arguments = self._model, self.lease.slot, *self._padded(shape)
         if self.lease.slot.cache is None:
             self._parts.count("it is the first prompt for a new cache")
@@ -151,8 +150,8 @@ class Decoder:
             return steps.prefill(*arguments)
         return self._parts.prefill(*arguments)
 
-    def _padded(self, shape: Shape) -> tuple[Any, dict[str, Any]]:
-        """Rows and tokens repeat the last real ones, which cannot see them. A source gets a masked tail."""
+    def _padded(self, shape: PromptShape) -> tuple[Any, dict[str, Any]]:
+        """Pad the inputs: rows and tokens repeat the last real one, and a source gets a masked tail."""
         request, real = self._request, self._real
         inputs = dict(request.inputs)
 
@@ -174,7 +173,7 @@ class Decoder:
             inputs["logits_to_keep"] = request.input_ids.new_full((1,), real.tokens - 1, dtype=torch.long)
         return pad(request.input_ids, shape.tokens), inputs
 
-    def _set_inputs(self, shape: Shape) -> None:
+    def _set_inputs(self, shape: PromptShape) -> None:
         request, slot = self._request, self.lease.slot
         self._step_inputs = inputs = self._padded(shape._replace(tokens=self._real.tokens))[1]
         if "position_ids" in inputs:

@@ -1,4 +1,4 @@
-"""transformers' `generate`, which prepares each request as ever, and hands over at its decoding method."""
+"""Runs transformers' `generate`, which prepares each request, and takes over at its decoding method."""
 
 from __future__ import annotations
 
@@ -11,19 +11,19 @@ from transformers import GenerationMixin
 
 import infinirt_core as rt
 from infinirt_transformers import steps
-from infinirt_transformers.buckets import Buckets, read_buckets
+from infinirt_transformers.buckets import TextBuckets, read_buckets
 from infinirt_transformers.loops import run_loop
 from infinirt_transformers.model import GraphedModel, unpacked
 from infinirt_transformers.parts import Parts
-from infinirt_transformers.plain_calls import PlainCalls
+from infinirt_transformers.plain_calls import EagerAccount
 from infinirt_transformers.pool import SlotPool
-from infinirt_transformers.request import PrefillFailed, Request
+from infinirt_transformers.request import DecodingRequest, PrefillFailed
 from infinirt_transformers.sampling import sample
 from infinirt_transformers.selection import select
 from infinirt_transformers.slots import Slot
 from infinirt_transformers.views import View, replaced, view_of
 
-_BUCKETS = Buckets(rows=(1, 2, 4, 8, 16, 24, 32, 48, 64))
+_BUCKETS = TextBuckets(rows=(1, 2, 4, 8, 16, 24, 32, 48, 64))
 _MOST_MISSES = 24
 
 
@@ -100,19 +100,20 @@ def _plain(module: Any) -> Any:
 
 
 def _bypass(wrapper: Any, model: Any) -> str:
-    """Why `generate` would not run on a view of the model, or nothing."""
+    """Say why `generate` would not run on a view of the model, or return ""."""
     if wrapper is not model and wrapper.active_peft_config.is_prompt_learning:
         return "peft's prompt learning prepares the model's inputs itself"
     return "the model's generate has been replaced" if "generate" in vars(model) else ""
 
 
 class _Progress:
-    """One call of `generate`, on a device that may have an `obstacle` to all replays.
+    """The progress of one `generate`, on a device that may have an `obstacle` to all replays.
 
-    It `has_begun` once it has reached a decoding method. Plain `calls` are counted for the `reason`.
+    The call `has_begun` once it has reached a decoding method. Its eager `calls` are counted for the
+    `reason`.
     """
 
-    def __init__(self, account: PlainCalls, obstacle: str) -> None:
+    def __init__(self, account: EagerAccount, obstacle: str) -> None:
         self._account, self.obstacle, self.has_begun, self.calls = account, obstacle, False, 0
         self.reason = obstacle or "the model is called outside greedy, sampled or beam search"
 
@@ -132,7 +133,7 @@ class _Encoder(View):
 
 
 class _Generating(View):
-    """transformers looks a decoding method up on the class of the model whose `generate` runs."""
+    """The view whose `generate` runs. transformers looks the decoding method up on its class."""
 
     __slots__ = ()
     _view_parts: Parts
@@ -169,7 +170,7 @@ def _decode(view: _Generating, name: str, input_ids: Any, *args: Any, **argument
     elif is_sharded:
         reason = "the ranks of a sharded model must keep in step"
     else:
-        request = Request(model, input_ids, config, criteria, given)
+        request = DecodingRequest(model, input_ids, config, criteria, given)
         reason = request.obstacle()
     if reason:
         progress.refuse(reason)

@@ -1,4 +1,4 @@
-"""The plugin's hook. It imports transformers' models only once the program has."""
+"""The plugin's hook, which imports transformers' models only once the program has."""
 
 from __future__ import annotations
 

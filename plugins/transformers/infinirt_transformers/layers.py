@@ -18,7 +18,7 @@ KNOWN_LAYERS = (*ATTENTION_LAYERS, *(getattr(cache_utils, each, None) for each i
 class WindowLayer(StaticLayer):  # type: ignore[misc]
     """A sliding window for one token at a time, which counts on the device, where transformers' uses an int.
 
-    It takes over a filled layer, and keeps the order of its keys, on which attention's rounding depends.
+    The layer takes over a filled one, and keeps the order of its keys, on which attention's rounding depends.
     """
 
     is_sliding = True
@@ -63,7 +63,7 @@ class _Offset:
 
 
 def lengthened(layer: Any, like: Any, longest: int) -> Any:
-    """A copy of a filled layer with as much room as a new one is `like`, in a cache for `longest` tokens."""
+    """Copy a filled layer, with as much room as `like`, for a cache of `longest` tokens."""
     if not isinstance(layer, StaticLayer):
         return deepcopy(layer)
     room = (0, 0, 0, like.max_cache_len - layer.max_cache_len)

@@ -6,16 +6,18 @@ from typing import Any
 from weakref import WeakSet
 
 from infinirt_transformers.pool import SlotPool
-from infinirt_transformers.request import Request
+from infinirt_transformers.request import DecodingRequest
 
 
 class Lease:
-    """Each step reads the whole cache, so one for the most tokens that a request allows would slow them all.
+    """Holds a slot that grows with the request, since each step takes time to read the whole cache.
 
     Slots are interchangeable if their `key` is equal. `source` is the length of an encoder's output.
     """
 
-    def __init__(self, pool: SlotPool, request: Request, source: int | None, key: tuple[Any, ...]) -> None:
+    def __init__(
+        self, pool: SlotPool, request: DecodingRequest, source: int | None, key: tuple[Any, ...]
+    ) -> None:
         self._pool, self._request, self._source, self._key = pool, request, source, key
         self._filled = request.prompt_length
         self._outgrown: WeakSet[Any] = WeakSet()

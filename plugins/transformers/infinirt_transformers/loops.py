@@ -12,13 +12,13 @@ from transformers.modeling_outputs import CausalLMOutput
 from infinirt_transformers.decoder import Decoder
 from infinirt_transformers.lease import Lease
 from infinirt_transformers.parts import Parts
-from infinirt_transformers.request import Request, first_prefill
+from infinirt_transformers.request import DecodingRequest, first_prefill
 from infinirt_transformers.steps import CACHE
 from infinirt_transformers.views import View, view_of
 
 
 def run_loop(
-    parts: Parts, request: Request, loop: Callable[[Any, dict[str, Any]], Any], is_regular: bool
+    parts: Parts, request: DecodingRequest, loop: Callable[[Any, dict[str, Any]], Any], is_regular: bool
 ) -> Any:
     """Return `loop(view, given)`, where `given` replaces some of the model's arguments."""
     model, name = request.model, request.cache_name
@@ -35,9 +35,9 @@ def run_loop(
         return _exported(loop(view, {name: lease.slot.blank(request.layers(source))}), request, lease)
 
 
-def _exported(result: Any, request: Request, lease: Lease) -> Any:
+def _exported(result: Any, request: DecodingRequest, lease: Lease) -> Any:
     if request.returns_dict and (cache := result.get(CACHE)) is not None:
-        # One that the model has made may still hold the slot's layers.
+        # A cache that the model has made may still hold the slot's layers.
         result[CACHE] = lease.slot.export(request.cache) if lease.stands_for(cache) else deepcopy(cache)
     return result
 
@@ -60,7 +60,7 @@ class _Looping(View):
 
 
 class _Regular(_Looping):
-    """The decoder keeps the model's inputs, and needs only each step's tokens."""
+    """The view for a regular request. Its decoder keeps the inputs, and needs only each step's tokens."""
 
     __slots__ = ()
     _view_decoder: Decoder
@@ -80,10 +80,10 @@ class _Regular(_Looping):
 
 
 class _Stepping(_Looping):
-    """The model prepares each step's inputs, and only its forward is replayed. The prefill is plain."""
+    """The view for any other request. The model prepares each step, and only its forward is replayed."""
 
     __slots__ = ()
-    _view_request: Request
+    _view_request: DecodingRequest
 
     def _prefill(self, input_ids: Any, config: Any, given: dict[str, Any], **kwargs: Any) -> Any:
         model, lease, name = self._view_model, self._view_lease, self._view_request.cache_name

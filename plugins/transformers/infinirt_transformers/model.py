@@ -13,7 +13,7 @@ import torch
 from transformers import BatchEncoding, BatchFeature
 
 import infinirt_core as rt
-from infinirt_transformers.plain_calls import PlainCalls
+from infinirt_transformers.plain_calls import EagerAccount
 
 # The options that mean the same for a function that calls the model.
 _SHARED_OPTIONS = ("max_graphs", "max_bytes", "pool", "strict")
@@ -33,7 +33,7 @@ class GraphedModel(rt.Graphed):
         super().__init__(function, **self._options_for_calls(options))
         self._given = options
         self._parts: list[rt.Graphed] = []
-        self.plain_calls = PlainCalls(bool(options.get("strict")))
+        self.plain_calls = EagerAccount(bool(options.get("strict")))
         self._obstacles: dict[Any, str] = {}
 
     def _options_for_calls(self, options: dict[str, Any]) -> dict[str, Any]:
@@ -88,12 +88,12 @@ class GraphedModel(rt.Graphed):
         shared = {name: self._given[name] for name in _SHARED_OPTIONS if name in self._given}
         frozen = self._given.get("frozen", ())
         paths = [frozen] if isinstance(frozen, str) else list(frozen)
-        paths += [f"model{each[4:]}" for each in paths if each.startswith("self.")]
+        paths += [f"model{each.removeprefix('self')}" for each in paths if each.startswith("self.")]
         self._parts.append(part := _Part(function, frozen=paths, **shared, **options))
         return part
 
     def obstacle_on(self, device: Any) -> str:
-        """Why nothing is replayed on a device, or nothing."""
+        """Say why nothing is replayed on a device, or return ""."""
         if device not in self._obstacles:
             probe, example = rt.Graphed(_count_up), torch.zeros(1, device=device)
             for _ in range(2):  # A function's second call is captured.

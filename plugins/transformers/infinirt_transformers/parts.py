@@ -9,14 +9,14 @@ from typing import Any
 import torch
 
 import infinirt_core as rt
-from infinirt_transformers.buckets import Buckets
+from infinirt_transformers.buckets import TextBuckets
 from infinirt_transformers.pool import SlotPool
-from infinirt_transformers.request import Request
+from infinirt_transformers.request import DecodingRequest
 
 
 @dataclass
 class Parts:
-    """The graphed functions and their caches. `count` takes the reason for a plain call that none saw.
+    """The graphed functions and their caches. `count` tallies an eager call that none of them saw.
 
     `verdicts` says for each case whether padding has left the result as it was.
     """
@@ -29,12 +29,12 @@ class Parts:
     reorder: rt.Graphed
     count: Callable[[str], None]
     slots: SlotPool
-    buckets: Buckets
+    buckets: TextBuckets
     verdicts: dict[Hashable, bool] = field(default_factory=dict)
     compiled: dict[str, Any] = field(default_factory=dict)
 
-    def step_of(self, request: Request) -> Any:
-        """What a step calls: the model, compiled if the request's `compile_config` names our backend."""
+    def step_of(self, request: DecodingRequest) -> Any:
+        """Return the model for a step, compiled if the request's `compile_config` names our backend."""
         config = request.config.compile_config
         if config is None or config.backend != "infinirt" or request.config.disable_compile:
             return request.model

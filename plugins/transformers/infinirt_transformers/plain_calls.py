@@ -12,7 +12,7 @@ import infinirt_core as rt
 _LIBRARIES = ("infinirt_core.", "infinirt_transformers.", "peft.", "torch.", "transformers.")
 
 
-class PlainCalls:
+class EagerAccount:
     def __init__(self, is_strict: bool) -> None:
         self._is_strict = is_strict
         self._told: set[str] = set()
@@ -24,7 +24,7 @@ class PlainCalls:
             self._reasons[reason] += calls
 
     def refuse(self, reason: str, is_quiet: bool = False) -> None:
-        """A whole request is about to run plainly. Warn of that once, or raise if the model is strict."""
+        """Warn once that a whole request is about to run eagerly, or raise if the model is strict."""
         message = f"generate runs eagerly: {reason}"
         if self._is_strict:
             raise rt.StateError(message)

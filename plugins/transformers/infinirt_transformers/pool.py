@@ -10,7 +10,7 @@ from weakref import ref
 
 import torch
 
-from infinirt_transformers.request import Request
+from infinirt_transformers.request import DecodingRequest
 from infinirt_transformers.slots import Slot
 
 _MOST_IDLE, _HOST_BYTES = 16, 1 << 30
@@ -22,9 +22,9 @@ class _Idle(NamedTuple):
 
 
 class SlotPool:
-    """The slot that was used last stays whatever its size, until a request needs another.
+    """The idle slots. The one that was used last stays whatever its size, until a request needs another.
 
-    `misses` rises with each slot that it has to make, and falls with each that it finds.
+    `misses` rises with each slot that the pool has to make, and falls with each that it finds.
     """
 
     def __init__(self, max_bytes: int | None) -> None:
@@ -34,8 +34,8 @@ class SlotPool:
         self._weight: ref[Any] | None = None
         self._lock = threading.Lock()
 
-    def take(self, request: Request, shape: Hashable) -> Slot:
-        """Any slot will do for a request of the same `shape`, however its last one ended."""
+    def take(self, request: DecodingRequest, shape: Hashable) -> Slot:
+        """Return an idle slot for a request of this `shape`, however its last one ended, or a new slot."""
         key = request.kind, request.cache_length, shape
         self._follow(request.model)
         with self._lock:
@@ -60,7 +60,7 @@ class SlotPool:
         self._idle = []
 
     def _follow(self, model: Any) -> None:
-        """The slots go with the weights' memory, as when the model moves to another device."""
+        """Drop the slots when the weights' memory goes, as when the model moves to another device."""
         pool = ref(self)
 
         def drop(_: object) -> None:

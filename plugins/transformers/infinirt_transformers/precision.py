@@ -12,7 +12,7 @@ def autocast_dtype(device: Any) -> Any:
 
 
 def is_rough(dtype: Any, device: Any) -> bool:
-    """Whether its products have fewer digits than float32's."""
+    """Whether matrix products of this type, on this device, have fewer digits than float32's."""
     backend = torch.backends.mkldnn if device.type == "cpu" else torch.backends.cuda
     is_reduced = backend.matmul.fp32_precision in ("tf32", "bf16")
     return bool(dtype.itemsize < 4 or is_reduced or autocast_dtype(device) is not None)

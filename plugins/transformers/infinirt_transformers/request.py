@@ -25,19 +25,12 @@ _SHORTEST_CACHE, _CACHE_STEP = 128, 2048
 _FIRST_TOKENS = 256
 _SETTINGS = ("use_cache", "logits_to_keep")
 # A new module is in training mode, as a replaced head is, and that changes nothing in these.
-_MODELESS = (
-    nn.Linear,
-    nn.Embedding,
-    nn.LayerNorm,
-    nn.Identity,
-    nn.ModuleDict,
-    nn.ModuleList,
-    nn.ParameterDict,
-)
+_CONTAINERS = nn.ModuleDict, nn.ModuleList, nn.ParameterDict
+_MODELESS = nn.Linear, nn.Embedding, nn.LayerNorm, nn.Identity, *_CONTAINERS
 
 
 class PrefillFailed(Exception):
-    """Nothing of the request has happened, and transformers' default cache may yet serve it."""
+    """The model failed with a static cache. Nothing has happened, so its default cache may yet serve."""
 
 
 @contextmanager
@@ -50,7 +43,7 @@ def first_prefill() -> Iterator[None]:
         raise PrefillFailed(f"with a static cache, the model raises {type(error).__name__}") from error
 
 
-class Request:
+class DecodingRequest:
     """The arguments that transformers has prepared for `_sample` or `_beam_search`.
 
     `inputs` are the model's, apart from the `cache`, which has the `cache_name`.
@@ -60,7 +53,7 @@ class Request:
         self.model, self.input_ids, self.config, self.device = model, input_ids, config, model.device
         self.cache_name = next((name for name, each in given.items() if isinstance(each, Cache)), CACHE)
         self.cache = given.get(self.cache_name)
-        left_out = self.cache_name, "tokenizer"  # That is for stop strings.
+        left_out = self.cache_name, "tokenizer"  # The tokenizer is for stop strings.
         self.inputs = {
             name: each for name, each in given.items() if each is not None and name not in left_out
         }
@@ -76,7 +69,7 @@ class Request:
         return bool(getattr(self.cache, "_is_user_defined", False))
 
     def obstacle(self) -> str:
-        """Why no step can be replayed, or nothing."""
+        """Say why no step can be replayed, or return ""."""
         model, config = self.model, self.config
         if config.is_assistant:
             return "it assists another model"
@@ -132,7 +125,7 @@ class Request:
         return is_plain and others.keys() <= {"attention_mask", "encoder_outputs"}
 
     def decoding(self) -> AbstractContextManager[object]:
-        """Some versions of transformers switch a mixture of experts to other kernels after the prefill."""
+        """Return the block to decode in, where some releases give a mixture of experts other kernels."""
         return getattr(self.model, "_optimize_model_for_decode", nullcontext)()
 
     @cached_property
@@ -190,7 +183,7 @@ class Request:
 
 
 class Modules:
-    """What a model's modules are like now. They `are_watched` if they have hooks, or may draw for dropout."""
+    """A survey of a model's modules. They `are_watched` if they have hooks, or may draw for dropout."""
 
     def __init__(self, model: Any) -> None:
         self.are_watched, self.adapters, kinds = False, set(), set()

@@ -12,7 +12,7 @@ from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDe
 
 from infinirt_transformers.decoder import Decoder
 from infinirt_transformers.parts import Parts
-from infinirt_transformers.request import Request
+from infinirt_transformers.request import DecodingRequest
 from infinirt_transformers.selection import Rules
 from infinirt_transformers.steps import CACHE
 
@@ -20,19 +20,15 @@ from infinirt_transformers.steps import CACHE
 _selecting = threading.RLock()
 
 
-def sample(parts: Parts, request: Request, processors: Any, criteria: Any, streamer: Any) -> Any:
-    """Give what transformers' `_sample` would.
+def sample(parts: Parts, request: DecodingRequest, processors: Any, criteria: Any, streamer: Any) -> Any:
+    """Return what transformers' `_sample` would.
 
     The model's next step is queued before the host learns whether it is needed. The draw from its logits is
     not, so a spare step leaves no trace but in the slot.
     """
     config, input_ids, max_length = request.config, request.input_ids, request.max_length or 0
-    ends = tuple(
-        end
-        for each in criteria
-        if type(each) is EosTokenCriteria
-        for end in each.eos_token_id.view(-1).tolist()
-    )
+    enders = [each for each in criteria if type(each) is EosTokenCriteria]
+    ends = tuple(end for each in enders for end in each.eos_token_id.view(-1).tolist())
     others = StoppingCriteriaList(
         each for each in criteria if type(each) not in (EosTokenCriteria, MaxLengthCriteria)
     )
@@ -77,7 +73,7 @@ def sample(parts: Parts, request: Request, processors: Any, criteria: Any, strea
 
 
 def _download(tensor: Any) -> Callable[[], Any]:
-    """Begin a copy to the host. The result waits for that, and for no later work."""
+    """Begin a copy to the host. Return a function that waits for it, and for no later work."""
     if tensor.is_cpu:
         return lambda: tensor
     module = torch.get_device_module(tensor.device)

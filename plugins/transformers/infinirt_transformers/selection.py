@@ -52,14 +52,14 @@ def select(
 
 
 class Rules:
-    """A request's logits processors. Each request has new ones, which no graph would recognise."""
+    """Turns a request's logits processors, which are new objects each time, into rules that a graph knows."""
 
     def __init__(self, processors: Any) -> None:
         self._processors = processors
         self._masks: dict[int, Any] = {}
 
     def at(self, input_ids: Any, logits: Any, width: int) -> tuple[Any, tuple[Any, ...], Any]:
-        """The first arguments of `select`. If a processor needs Python, they all run here.
+        """Return the first three arguments of `select`. If a processor needs Python, they all run here.
 
         The history of tokens is filled up to a `width` that seldom changes.
         """

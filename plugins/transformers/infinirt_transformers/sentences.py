@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 import infinirt_core as rt
-from infinirt_transformers.buckets import Buckets, read_buckets, round_up
+from infinirt_transformers.buckets import TextBuckets, read_buckets, round_up
 from infinirt_transformers.model import GraphedModel
 from infinirt_transformers.precision import agree, is_rough
 
-_BUCKETS = Buckets(rows=(1, 2, 4, 8, 16, 32, 64))
-# In tokens times the width squared. Above about this a GPU is behind the host anyway, and padding only costs.
+_BUCKETS = TextBuckets(rows=(1, 2, 4, 8, 16, 32, 64))
+# The most work to pad, in tokens times the width squared. Above it the GPU is the limit, so padding costs.
 _MOST_WORK, _MOST_ROUGH_WORK = 1 << 29, 1 << 32
 
 
@@ -89,7 +89,7 @@ class GraphedSentenceModel(GraphedModel):
         return is_rough(next(model.parameters()).dtype, device)
 
     def _may_pad(self, tensors: dict[str, Any], others: dict[str, Any], options: dict[str, Any]) -> bool:
-        """A kind's first call is tried both ways, since a model may ignore its mask."""
+        """Whether padding leaves the result alone. A model may ignore its mask, so each kind is tried."""
         model: Any = self.__wrapped__
         case, mask = (*tensors, *others, *options), tensors["attention_mask"]
         if case in self._verdicts:
@@ -102,10 +102,9 @@ class GraphedSentenceModel(GraphedModel):
         self.plain_calls.count(
             "it is the first call of its kind, and shows whether padding changes the result", 2
         )
+        rough = self._is_rough(mask.device)
         self._verdicts[case] = all(
-            agree(
-                _real_part(found[name], each, mask), _real_part(each, each, mask), self._is_rough(mask.device)
-            )
+            agree(_real_part(found[name], each, mask), _real_part(each, each, mask), rough)
             for name, each in _split(expected)[0].items()
         )
         return self._verdicts[case]

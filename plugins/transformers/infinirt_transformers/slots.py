@@ -18,7 +18,7 @@ from infinirt_transformers.layers import ATTENTION_LAYERS, WindowLayer, lengthen
 
 
 def halves(cache: Any) -> list[Any]:
-    """That of self-attention, and that of cross-attention if there is one."""
+    """Return the cache of self-attention, and that of cross-attention if there is one."""
     if isinstance(cache, EncoderDecoderCache):
         return [cache.self_attention_cache, cache.cross_attention_cache]
     return [cache]
@@ -35,7 +35,7 @@ def _static(layers: list[Any]) -> Any:
 
 
 class _Refilled(StaticCache):  # type: ignore[misc]
-    """Looks new to the model, which then picks the kernels for a first call, but fills the `kept` layers."""
+    """A cache that looks new, so that the model picks a first call's kernels, but fills `kept` layers."""
 
     def __init__(self, layers: list[Any], kept: list[Any]) -> None:
         Cache.__init__(self, layers=layers)
@@ -51,7 +51,7 @@ class _Refilled(StaticCache):  # type: ignore[misc]
 
 
 def new_layers(config: Any, length: int, source: int | None) -> list[list[Any]]:
-    """Those of each half of a static cache, with no memory yet. `source` is the encoder's length."""
+    """Return the layers of each half of a static cache, with no memory. `source` is the encoder's length."""
     layers = StaticCache(config=config.get_text_config(decoder=True), max_cache_len=length).layers
     return [layers] if source is None else [layers, [StaticLayer(source) for _ in layers]]
 
@@ -61,7 +61,7 @@ def new_cache(layers: list[list[Any]]) -> Any:
 
 
 class Slot:
-    """One request at a time decodes with its `cache`, and with the `inputs` that each step gets."""
+    """A static `cache`, and the `inputs` that each step gets. One request at a time decodes with it."""
 
     def __init__(self, key: object, length: int) -> None:
         self.key, self._length = key, length
@@ -70,13 +70,13 @@ class Slot:
         self._unused: list[list[Any]] = []
 
     def blank(self, layers: list[list[Any]] | None = None) -> Any:
-        """A cache to prefill and then `load`. With no new `layers`, they are like the first ones."""
+        """Return a cache to prefill and then `load`. With no `layers`, it has copies of the first ones."""
         if layers is None:
             layers = [[copy(layer) for layer in half] for half in self._unused]
         elif self.cache is None:
             self._unused = [[copy(layer) for layer in half] for half in layers]
             for layer in (each for half in self._unused for each in half):
-                layer.cumulative_length = None  # It is on the host, and the kept layer's takes its place.
+                layer.cumulative_length = None  # The kept layer's count takes this host tensor's place.
             return new_cache(layers)
         return _joined([_Refilled(*pair) for pair in zip(layers, self._layers(), strict=True)])
 
@@ -124,13 +124,13 @@ class Slot:
                 tensor.copy_(tensor.index_select(0, beams))
 
     def export(self, target: Any) -> Any:
-        """Copy its keys and values into a new cache of transformers', and return that."""
+        """Copy the slot's keys and values into `target`, a new cache of transformers', and return that."""
         for layers, half in zip(self._layers(), halves(target), strict=True):
             length = int(layers[0].cumulative_length)
             for index, layer in enumerate(layers):
                 if layer.is_initialized:
                     half.update(layer.keys[:, :, :length], layer.values[:, :, :length], index)
-                    if (made := half.layers[index]).is_sliding:  # It has seen only the window.
+                    if (made := half.layers[index]).is_sliding:  # That layer counted only the window.
                         is_static = isinstance(made, StaticLayer)
                         setattr(made, "cumulative_length_int" if is_static else "cumulative_length", length)
         if isinstance(target, EncoderDecoderCache):

@@ -10,7 +10,7 @@ from transformers import GenerationMixin
 
 from infinirt_transformers.slots import Slot
 
-# transformers has renamed it.
+# The name of the cache's argument, which differs between releases of transformers.
 _PARAMETERS = inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters
 CACHE = "cache" if "cache" in _PARAMETERS else "past_key_values"
 
@@ -18,17 +18,14 @@ CACHE = "cache" if "cache" in _PARAMETERS else "past_key_values"
 def last_logits(
     model: Any, cache: Any, input_ids: Any, inputs: dict[str, Any], call: Any = None, **options: Any
 ) -> Any:
-    """`call` is the model as it is compiled, if it is."""
+    """Run the model, or `call` if that is its compiled form, and return the last token's logits."""
     prepared = model.prepare_inputs_for_generation(input_ids, **inputs, **{CACHE: cache}, **options)
-    return (
-        (model if call is None else call)(**prepared, return_dict=True)
-        .logits[:, -1]
-        .to(copy=True, dtype=torch.float32)
-    )
+    outputs = (model if call is None else call)(**prepared, return_dict=True)
+    return outputs.logits[:, -1].to(copy=True, dtype=torch.float32)
 
 
 def prefill(model: Any, slot: Slot, input_ids: Any, inputs: dict[str, Any], layers: Any = None) -> Any:
-    """In a padded prompt, `logits_to_keep` is a tensor with the place of the last real token."""
+    """Fill a slot. In a padded prompt, `logits_to_keep` is a tensor with the last real token's place."""
     cache = slot.blank(layers)
     logits = last_logits(model, cache, input_ids, inputs, is_first_iteration=True)
     slot.load(cache)
@@ -40,7 +37,7 @@ def prefill(model: Any, slot: Slot, input_ids: Any, inputs: dict[str, Any], laye
 def decode(
     model: Any, call: Any, slot: Slot, tokens: Any, inputs: dict[str, Any], encoded_type: type | None
 ) -> Any:
-    """`inputs` are those that the slot does not hold."""
+    """Return the logits after one more token. `inputs` are those that the slot does not hold."""
     inputs = inputs | slot.inputs
     if encoded_type is not None:
         inputs["encoder_outputs"] = encoded_type(last_hidden_state=inputs["encoder_outputs"])

@@ -1,4 +1,4 @@
-"""Stand-ins for a model, which share its attributes and override some of its methods for one request.
+"""Views of a model, which share its attributes and override some of its methods for one request.
 
 Nothing is set on the model itself, so other threads may use it meanwhile.
 """
@@ -8,21 +8,21 @@ from __future__ import annotations
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
-# The classes of views, by the model's. Each refers to that, and so is held only weakly.
+# The classes of views, by the model's class. Each refers to that class, and so is held only weakly.
 _classes: WeakKeyDictionary[type, dict[type, ref[type]]] = WeakKeyDictionary()
 
 
 class View:
-    """Stands before the model's class. A subclass annotates the `_view_` attributes that it is given."""
+    """A mixin that comes before the model's class. A subclass annotates the `_view_` attributes it gets."""
 
     __slots__ = ()
     _view_model: Any
 
     def __init_subclass__(cls, **options: object) -> None:
-        """The model's class may keep a registry of its subclasses, and this is none of the program's."""
+        """Skip the hook of the model's class, which may keep a registry of the program's subclasses."""
 
     def get_compiled_call(self, *args: Any, **kwargs: Any) -> Any:
-        """transformers keeps the result on the model, where it must not hold a view."""
+        """Ask the model itself, since transformers keeps the result there, and it must not hold a view."""
         return self._view_model.get_compiled_call(*args, **kwargs)
 
 
@@ -41,7 +41,7 @@ def view_of(model: Any, kind: type[View], **attributes: Any) -> Any:
 
 
 def replaced(wrapper: Any, model: Any, view: Any) -> Any:
-    """`wrapper` with `view` in the place of the `model` inside it, or None if that is not found there.
+    """Return `wrapper` with `view` in the place of the `model` inside it, or None if that is not there.
 
     The modules on the way are shallow copies.
     """

@@ -24,7 +24,7 @@ class Pool:
 
     def __init__(self, index: int) -> None:
         self.id, self._index = tuple(torch.cuda.graph_pool_handle()), index
-        # Counts the captures that left a block of it in a cache, which earlier graphs may then overwrite.
+        # Counts the captures that left a block of the pool in a cache, where older graphs may overwrite it.
         self.generation = 0
         # Each beginning counts as a user. A `MemPool` would free its memory in its destructor, and so spoil
         # any capture that is under way then.
@@ -35,7 +35,7 @@ class Pool:
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        """Take this thread's allocations."""
+        """A block in which this thread's allocations come from the pool."""
         compat.begin_pool(self._index, self.id)
         try:
             yield
@@ -50,9 +50,9 @@ _shared_pools: WeakKeyDictionary[object, ref[Pool]] = WeakKeyDictionary()
 
 
 def pool_beside(ours: object, index: int, room: int = 0) -> Pool:
-    """PyTorch's part of one of our pools, or a pool for one graph. The graphs keep it alive.
+    """Return PyTorch's pool for one of ours, or if `ours` is None, a new one. Its graphs keep it alive.
 
-    With `room`, it is a new one, with one free block of that size for the current stream.
+    With `room`, the pool is always new, and has one free block of that size for the current stream.
     """
     pool = _shared_pools[ours]() if ours is not None and ours in _shared_pools and not room else None
     if pool is None:
@@ -67,7 +67,7 @@ def pool_beside(ours: object, index: int, room: int = 0) -> Pool:
 
 @dataclass
 class Allocations:
-    """`by_tag` has the address and size of each. It is None if the log is not whole."""
+    """`by_tag` has each allocation's address and size, by its tag, or is None if the log lost entries."""
 
     by_tag: dict[str, list[tuple[int, int]]] | None
     segments: list[dict[str, Any]]
@@ -76,7 +76,7 @@ class Allocations:
 class AllocationLog:
     """Tells which blocks this thread was given under each tag, an operation's hidden temporaries among them.
 
-    The allocator has one log. It is turned on while any of these is open, unless the program has done that.
+    The allocator has one log. We turn it on while any of these is open, unless the program has done so.
     """
 
     _lock = threading.Lock()

@@ -1,8 +1,8 @@
 # cython: annotation_typing=False, binding=True
 """Graph breaks: the steps of a graphed call that run at each replay, before its graph or between its parts.
 
-A step's result must have the outline that the capture went on with. Its tensors are then copied to where the
-graph reads them. Work on the host joins the last break before it, since it cannot depend on anything later.
+A step's result must have the outline that the capture assumed. Its tensors are then copied to where the graph
+reads them. Work on the host joins the last break before it, since it cannot depend on anything later.
 """
 
 from __future__ import annotations
@@ -14,14 +14,14 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from infinirt_core.libraries.torch import compat
-from infinirt_core.libraries.torch.capture.copies import Block, Copies, place_of
+from infinirt_core.libraries.torch.capture.copies import CapturedStorage, EagerCopies, place_of
 from infinirt_core.libraries.torch.capture.outlines import NoOutline, describe, made_from, outline_of
 from infinirt_core.libraries.torch.storages import Storage, Tensor, span_of, start_of, tensor_count
 from infinirt_core.plugin.errors import StateError
 
 
-class Finding(NamedTuple):
-    """A break as a warm-up met it. `drawn` is how far the device's generator had advanced by its end."""
+class BreakRecord(NamedTuple):
+    """What a warm-up saw of a graph break. `drawn` is how far the device's generator had advanced by then."""
 
     kind: object
     shapes: list[Any]
@@ -31,9 +31,9 @@ class Finding(NamedTuple):
 
 @dataclass(eq=False)
 class Mismatch(BaseException):
-    """A step has raised an `error`, or else `make_result` gives its real result, for other arguments."""
+    """A step has raised an `error`, or has given another result, which `make_result(tensors)` rebuilds."""
 
-    step: Step
+    step: ReplayStep
     found: str
     make_result: Any = None
     error: Exception | None = None
@@ -44,10 +44,10 @@ class Mismatch(BaseException):
         return self.make_result(tensors)
 
 
-class Step:
-    """`call` takes the tensors that lie at `places`. The new storages of its result go to `targets`."""
+class ReplayStep:
+    """A call that each replay repeats on the graph's tensors. Its results are copied into the graph."""
 
-    # Whether a result must not be one that the program still has, and so could change.
+    # Whether it is a mismatch for the program to keep a tensor of the result, which could then change.
     needs_sole_result = False
 
     def __init__(
@@ -70,7 +70,7 @@ class Step:
         self._given: list[Tensor] = []
 
     def finish(self, is_scratch: Callable[[int], bool]) -> None:
-        """The capture is over. `is_scratch` tells the addresses that the next replay will overwrite."""
+        """Complete the step after the capture. `is_scratch` tells the addresses that replays overwrite."""
         self._given = [layout.over(block.memory()) for block, layout in self._places]
 
     def run(self) -> None:
@@ -89,11 +89,9 @@ class Step:
         except NoOutline:
             raise Mismatch(self, "gave another kind of tensor", lambda tensors, kept=result: kept) from None
         del result
-        found = (
-            ""
-            if outline == self.outline
-            else f"gave {describe(outline)}, and {describe(self.outline)} before"
-        )
+        found = ""
+        if outline != self.outline:
+            found = f"gave {describe(outline)}, and {describe(self.outline)} before"
         if self.needs_sole_result and any(map(tensor_count, storages)):
             found = found or "returned a tensor that the program keeps"
         if found:
@@ -103,25 +101,25 @@ class Step:
                 target.copy_(storage)
 
 
-class EagerStep(Step):
-    """The program's own function, which may keep what it is given. So it gets copies of the graph's tensors.
+class EagerStep(ReplayStep):
+    """A call of an eager function, which may keep its tensors, and so gets copies of the graph's.
 
-    `state` has what gives each tensor that the program has outside the call. `modes` sets PyTorch's, and
-    `gradients` the leaves'. `number` is that of its break.
+    `state` has a getter for each tensor that the program has outside the call. `modes` and `gradients` are
+    blocks that set PyTorch's modes and the leaves' gradients. `number` is the number of its graph break.
     """
 
     state: Sequence[Callable[[], Tensor] | None]
-    copies: Copies
+    copies: EagerCopies
     number: int
     modes: Callable[[], AbstractContextManager[object]] = nullcontext
     gradients: Callable[[], AbstractContextManager[object]] = nullcontext
     needs_sole_result = True
 
-    def blocks(self) -> list[Block]:
+    def blocks(self) -> list[CapturedStorage]:
         return [block for (block, _), give in zip(self._places, self.state, strict=True) if give is None]
 
     def finish(self, is_scratch: Callable[[int], bool]) -> None:
-        # For each tensor that no `state` gives, what gives its storage.
+        # For each tensor that `state` has no getter for, a getter for its storage.
         self._finders: list[Callable[[], Storage] | None] = []
         for (block, layout), give in zip(self._places, self.state, strict=True):
             if give is not None:
@@ -140,6 +138,7 @@ class EagerStep(Step):
         parts = zip(self._places, self.state, storages, strict=True)
         try:
             with self.gradients(), self.modes():
+                # No variable may hold these tensors, or `copy_back` would take them to be kept.
                 self._run_on(
                     [give() if give else layout.over(storage) for (_, layout), give, storage in parts]
                 )
@@ -149,13 +148,13 @@ class EagerStep(Step):
 
 @dataclass
 class Stage:
-    """A break and the host's work after it, or for a call's first stage, that work alone.
+    """A graph break and the host's work after it, or in a call's first stage, that work alone.
 
-    `position` counts the operations up to its break. `written` has the addresses that those have written, and
+    `position` counts the operations up to the break. `written` has the addresses that those have written, and
     `has_effects` tells whether they may have done more.
     """
 
-    steps: list[Step] = field(default_factory=list)
+    steps: list[ReplayStep] = field(default_factory=list)
     position: int = 0
     written: frozenset[int] = frozenset()
     has_effects: bool = False
@@ -163,9 +162,10 @@ class Stage:
 
 
 class Stages:
-    """Those of one graph. `generators` are the host's that it draws from, and `states` theirs in a replay.
+    """The stages of one graph, and the host's `generators` that they draw from.
 
-    That has an entry for the call's start, and one for the end of each break so far.
+    In a replay, `states` has those generators' states at the call's start, and at the end of each break so
+    far.
     """
 
     def __init__(self) -> None:
@@ -173,7 +173,7 @@ class Stages:
         self.states: list[list[Tensor]] = []
         # The host's tensors that the steps use.
         self.kept: list[object] = []
-        self.copies = Copies()
+        self.copies = EagerCopies()
 
     def run(self, number: int, stream: object = None) -> None:
         del self.states[number:]
@@ -183,7 +183,7 @@ class Stages:
                 steps[0].run()
         finally:
             self.states.append([each.get_state() for each in self.generators])
-        for step in steps[bool(number) :]:
+        for step in steps[1:] if number else steps:
             step.run()
 
     def rewind(self, number: int) -> None:

@@ -16,10 +16,10 @@ from infinirt_core.libraries.torch.accelerator import accelerator
 from infinirt_core.libraries.torch.capture.cutting import BreakWatch
 from infinirt_core.libraries.torch.capture.data_guards import DataGuards, have_same_answers
 from infinirt_core.libraries.torch.capture.fft_plans import watch_plans
+from infinirt_core.libraries.torch.capture.operation import TorchOp
 from infinirt_core.libraries.torch.capture.schemas import Schema
-from infinirt_core.libraries.torch.capture.streams import Events, measures_time, showing_events
+from infinirt_core.libraries.torch.capture.streams import RecordedEvents, measures_time, showing_events
 from infinirt_core.libraries.torch.capture.warm_up import OpLog
-from infinirt_core.libraries.torch.capture.watch import Operation
 from infinirt_core.libraries.torch.storages import (
     Storage,
     Storages,
@@ -34,7 +34,7 @@ from infinirt_core.plugin.errors import Uncapturable
 
 
 class FunctionWatch(BreakWatch):
-    """`existing` has addresses from before the capture, and `seen` the storages that operations gave."""
+    """Watches a function's capture. `existing` has the addresses from before it, and `seen` its storages."""
 
     _callers_stream: Any
     outliving: Sequence[Any] = ()
@@ -61,12 +61,12 @@ class FunctionWatch(BreakWatch):
         return self.make_call(run, self.autograd)
 
     def follow_events(self) -> None:
-        """The capture's stream is the current one."""
-        self.events = Events(accelerator().current_handle(self.device.index))
+        """Begin to follow events. The capture's stream must be the current one."""
+        self.events = RecordedEvents(accelerator().current_handle(self.device.index))
 
     @contextmanager
     def recording_events_again(self) -> Iterator[None]:
-        """A block round the capture. It sets `outliving`, the recorded events that the program still has."""
+        """A block round the capture, which sets `outliving` to the recorded events that the program keeps."""
         try:
             with showing_events():
                 yield
@@ -104,14 +104,14 @@ class FunctionWatch(BreakWatch):
     def answer(self, data_guards: DataGuards, question: Any, run: Callable[[], Any]) -> Any:
         return self.note_answer(self.outside(lambda: data_guards.ask(question)))
 
-    def transfer(self, operation: Operation, what: str) -> Any:
+    def transfer(self, operation: TorchOp, what: str) -> Any:
         return self.decline(what, operation.run)
 
     def allocated(self, tensor: Tensor) -> None:
         self.seen.add(tensor.untyped_storage())
         super().allocated(tensor)
 
-    def perform(self, operation: Operation) -> Any:
+    def perform(self, operation: TorchOp) -> Any:
         if obstacle := self.autograd.obstacle_to(operation):
             return self.decline(obstacle, operation.run)
         if len(self.versions) < len(self.state.arrays):
@@ -143,10 +143,10 @@ class _Either:
 
 
 class TorchCaptured(Captured):
-    """`external` has each storage from before the capture, with its mode.
+    """A captured function of PyTorch's. `external` has each storage from before the capture, with its mode.
 
-    It keeps `kept` alive, and those storages that no guard follows. It shares `pool` with other graphs, and
-    `lock` is that of the capture's stream.
+    This keeps `kept` alive, and the storages that no guard follows. The graph shares `pool` with others, and
+    `lock` guards the capture's stream.
     """
 
     def __init__(
@@ -192,14 +192,14 @@ class TorchCaptured(Captured):
         if stream is not self._stream:
             self._stream = stream
             self.note_use(self._own)
-        for event in self._events:  # This is later than the call recorded them, and so orders no less.
+        for event in self._events:  # A record after the whole replay orders no less than the call's did.
             event.record()
         if written or self._written:
             alive = [tensor for each in self._written if (tensor := each()) is not None]
             torch.autograd.graph.increment_version([*alive, *written])
 
     def note_use(self, tensors: Sequence[Tensor]) -> None:
-        """Keep their memory from reuse, once they are dropped, until the current stream has done with it."""
+        """Keep the tensors' memory from reuse, once they are dropped, until the current stream is done."""
         for tensor in tensors:
             tensor.record_stream(accelerator().module.current_stream(tensor.device))
 
@@ -207,8 +207,10 @@ class TorchCaptured(Captured):
         return have_same_answers(self._asked)
 
     def replay_with_breaks(self, launch: Callable[[], object]) -> Divergence | None:
-        if self._breaks is None or self._training is None:
-            return None if self._breaks is None else self._breaks.replay(launch)
+        if self._breaks is None:
+            return None
+        if self._training is None:
+            return self._breaks.replay(launch)
         try:
             divergence = self._breaks.replay(launch)
         except BaseException:
@@ -240,15 +242,12 @@ class TorchCaptured(Captured):
         self._is_temporary = self._state = None  # type: ignore[assignment]
 
     def lend_state(self) -> list[Storage]:
-        lent = [
-            each for reference in self._followed if (each := reference()) is not None and self.is_in_use(each)
-        ]
+        alive = [reference() for reference in self._followed]
+        lent = [each for each in alive if each is not None and self.is_in_use(each)]
         self._followed, lent_ids = list(map(ref, lent)), set(map(id, lent))
         self._held = [each for each in self._held if id(each) not in lent_ids]
-        self._unfollowed = (
-            list(filter(self.is_in_use, self._unfollowed)) if self._is_new else self._unfollowed
-        )
-        self._is_new = False
+        if self._is_new:
+            self._unfollowed, self._is_new = list(filter(self.is_in_use, self._unfollowed)), False
         return lent
 
     def is_in_use(self, storage: Storage) -> bool:

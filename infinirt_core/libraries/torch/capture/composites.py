@@ -1,6 +1,6 @@
-"""Under a dispatch mode, a few composite operations take the path that has gradients, which rounds otherwise.
+"""Keeps the plain call's bits for composite operations that take another path under a dispatch mode.
 
-Outside inference mode, a watch sees only their parts. These put the plain call's parts in their place.
+A watch sees only their parts outside inference mode, so this replaces those with the plain call's parts.
 """
 
 from __future__ import annotations
@@ -21,15 +21,15 @@ _WRAPPERS = {
     id(compat.EIGH): "linalg_eigvalsh",
     id(_aten.linalg_eig.default): "linalg_eigvals",
 }
-# It is the caller of every derivative's operations, which are the same under any mode.
+# Autograd's engine calls every derivative's operations, which are the same under any mode.
 _ENGINE = compat.run_backward.__code__
 SUSPECTS = {id(_SQUEEZE), *_WRAPPERS}
 
 
 class PlainParts:
-    """`fold` follows a `matmul` that has squeezed its right operand's batch of one, to make one `mm` of it.
+    """A mixin for a dispatch mode, which turns a `matmul` that was folded to one `mm` back into a `bmm`.
 
-    It has the calling instruction, that operand, and once the left one is flattened, its batch.
+    `fold` has the steps seen so far: the calling instruction and the squeezed right operand, then the batch.
     """
 
     fold: tuple[Any, ...] = ()

@@ -1,6 +1,6 @@
 """The copies of a graph's temporaries that eager functions get, since they may keep what they are given.
 
-A kept one may be written later, as by an asynchronous collective that a second eager function waits for. So
+A kept copy may be written later, as by an asynchronous collective that a second eager function waits for. So
 while the call has the temporary, each eager function finds the copy up to date, and its writes come back.
 """
 
@@ -14,15 +14,15 @@ import torch
 
 from infinirt_core.libraries.torch import compat
 from infinirt_core.libraries.torch.capture.outlines import layout_of
-from infinirt_core.libraries.torch.storages import Layout, Storage, Tensor, bytes_of, tensor_count
+from infinirt_core.libraries.torch.storages import Storage, Tensor, TensorLayout, bytes_of, tensor_count
 from infinirt_core.plugin.errors import StateError
 
 # The indices of changed bytes take eight times their room.
 _MOST_COMPARED_AT_ONCE = 16 << 20
 
 
-class Block(NamedTuple):
-    """Where a storage lay in the capture. It does not keep that memory from reuse."""
+class CapturedStorage(NamedTuple):
+    """Where a storage lay in the capture. This record does not keep that memory from reuse."""
 
     storage: ref[Storage]
     address: int
@@ -36,9 +36,11 @@ class Block(NamedTuple):
         return (storage := self.storage()) is not None and storage.data_ptr() == self.address
 
 
-def place_of(tensor: Tensor) -> tuple[Block, Layout]:
+def place_of(tensor: Tensor) -> tuple[CapturedStorage, TensorLayout]:
     storage = tensor.untyped_storage()
-    return Block(ref(storage), storage.data_ptr(), storage.nbytes(), storage.device), layout_of(tensor)
+    return CapturedStorage(ref(storage), storage.data_ptr(), storage.nbytes(), storage.device), layout_of(
+        tensor
+    )
 
 
 def _copy_part(target: Tensor, source: Tensor, part: slice) -> None:
@@ -48,8 +50,8 @@ def _copy_part(target: Tensor, source: Tensor, part: slice) -> None:
         target[part] = source[part]
 
 
-class _Copy:
-    """It has the size of the `original` bytes, but only those in `valid` are copied."""
+class _EagerCopy:
+    """A tensor as large as the `original` bytes, of which only those in `valid` have been copied."""
 
     def __init__(self, original: Tensor, valid: slice) -> None:
         self.original, self.bytes, self.valid = original, torch.empty_like(original), valid
@@ -70,34 +72,34 @@ class _Copy:
             copy[changed] = now[changed]
 
     def copy_back(self) -> bool:
-        """Return whether the program has kept it."""
+        """Write the copy to the original, and return whether the program has kept the copy."""
         _copy_part(self.original, self.bytes, self.valid)
         if is_kept := tensor_count(self.bytes.untyped_storage()) > 1:
             self.copied_back = self.original[self.valid].clone()
         return is_kept
 
 
-class Copies:
-    """Those of one graph. A replay brackets each eager function with `catch_up` and `copy_back`."""
+class EagerCopies:
+    """One graph's copies. A replay calls `catch_up` before each eager function, and `copy_back` after."""
 
     def __init__(self) -> None:
         # The number of the last break at which the call has each block that an eager function gets.
-        self._last_breaks: dict[Block, int] = {}
-        self._live: list[Block] = []
-        self._originals: dict[Block, Tensor] = {}
-        self._copies: dict[Block, _Copy] = {}
+        self._last_breaks: dict[CapturedStorage, int] = {}
+        self._live: list[CapturedStorage] = []
+        self._originals: dict[CapturedStorage, Tensor] = {}
+        self._copies: dict[CapturedStorage, _EagerCopy] = {}
 
-    def note_break(self, number: int, given: list[Block]) -> None:
+    def note_break(self, number: int, given: list[CapturedStorage]) -> None:
         self._live = [each for each in dict.fromkeys(self._live + given) if each.is_live()]
         self._last_breaks.update(dict.fromkeys(self._live, number))
 
-    def storage_for(self, block: Block, span: slice) -> Storage:
+    def storage_for(self, block: CapturedStorage, span: slice) -> Storage:
         if block in self._copies:
             self._copies[block].widen(span)
         else:
             if block not in self._originals:
                 self._originals[block] = bytes_of(block.memory(), 0, block.nbytes)
-            self._copies[block] = _Copy(self._originals[block], span)
+            self._copies[block] = _EagerCopy(self._originals[block], span)
         return self._copies[block].bytes.untyped_storage()
 
     def catch_up(self, number: int) -> None:
@@ -112,7 +114,7 @@ class Copies:
         self._copies = {}
 
     def hand_over(self, number: int, reason: str) -> Callable[[], None]:
-        """A plain call goes on from that break, with new tensors. Return what checks it for lost writes."""
+        """Prepare for a plain call to go on from break `number`. Return a check for writes that it loses."""
         self.catch_up(number)
         self.copy_back()
         kept = list(self._copies.values())

@@ -21,7 +21,7 @@ _spare_streams: dict[int, list[Any]] = {}
 
 
 def native_graph(foreign: object, backend: Backend) -> NativeGraph | None:
-    """It raises if PyTorch does work of its own before each replay."""
+    """Return the native graph of a `CUDAGraph`. Raise if PyTorch must prepare each of its replays."""
     if not isinstance(foreign, torch.cuda.CUDAGraph):
         return None
     graph: Any = foreign
@@ -29,7 +29,7 @@ def native_graph(foreign: object, backend: Backend) -> NativeGraph | None:
         handle = int(graph.raw_cuda_graph())
     except RuntimeError as error:
         raise ArgumentError(f"capture it into torch.cuda.CUDAGraph(keep_graph=True): {error}") from error
-    # It is replayed with every node turned off.
+    # `_draws` replays the graph, so every node is turned off first.
     graph.instantiate()
     try:
         backend.call("graph_mute", handle, graph.raw_cuda_graph_exec())
@@ -43,7 +43,7 @@ def native_graph(foreign: object, backend: Backend) -> NativeGraph | None:
 
 
 def _draws(graph: Any) -> bool:
-    """PyTorch does not say. A replay that draws begins by writing the seed, and is stopped there."""
+    """Whether a graph draws random numbers. Its replay then begins by writing the seed, and is stopped."""
     try:
         with _RefuseOperations():
             graph.replay()
@@ -75,7 +75,7 @@ class HostingGraph:
     Once we have taken what was captured, it is left with a graph of one fill. Replaying that gives the
     generators' states to the device, and advances them by all that our graph draws.
 
-    It has a stream to itself, since its destructor drops the cuBLAS workspaces of the one that it began on.
+    The graph needs its own stream, since its destructor drops that stream's cuBLAS workspaces.
     """
 
     def __init__(self, backend: Backend, device: Any, generators: Iterable[Any]) -> None:
@@ -85,7 +85,7 @@ class HostingGraph:
         self._held = ExitStack()
 
     def begin_capture(self, callers: Any) -> int:
-        """Return its stream, or zero if another capture has the generators."""
+        """Begin the capture, and return its stream, or zero if another capture has the generators."""
         with ExitStack() as held:
             if not compat.TRACKS_CAPTURES:
                 if not capturing_generators.acquire(blocking=False):
@@ -106,7 +106,7 @@ class HostingGraph:
         return int(own.handle)
 
     def end_capture(self) -> None:
-        """Call it once our capture is over, whether or not that went well. It sets `draws`."""
+        """End PyTorch's capture and set `draws`, once ours is over, whether or not that succeeded."""
         handle = self._stream.cuda_stream
         with self._held, torch.cuda.stream(self._stream):
             self._backend.begin_capture(handle)

@@ -12,9 +12,10 @@ from functools import partial
 from typing import Any
 
 from infinirt_core.libraries.torch import compat
-from infinirt_core.libraries.torch.capture.breaks import EagerStep, Mismatch, Stage, Stages, Step
+from infinirt_core.libraries.torch.capture.breaks import EagerStep, Mismatch, ReplayStep, Stage, Stages
 from infinirt_core.libraries.torch.capture.deferred import deferring
 from infinirt_core.libraries.torch.capture.host import HostWatch
+from infinirt_core.libraries.torch.capture.operation import TorchOp, users_line
 from infinirt_core.libraries.torch.capture.outlines import (
     NoOutline,
     made_from,
@@ -23,7 +24,6 @@ from infinirt_core.libraries.torch.capture.outlines import (
 )
 from infinirt_core.libraries.torch.capture.resume import Resumption, Skipped
 from infinirt_core.libraries.torch.capture.warm_up import OpLog, default_generator
-from infinirt_core.libraries.torch.capture.watch import Operation, locate
 from infinirt_core.libraries.torch.settings import in_modes, modes_and_others
 from infinirt_core.libraries.torch.storages import Storage, tensors_in
 from infinirt_core.libraries.torch.training.capturing import CapturedTraining
@@ -35,8 +35,8 @@ from infinirt_core.plugin.errors import StateError, Uncapturable
 class BreakWatch(HostWatch):
     def expect_breaks(self, run: Run, op_log: OpLog) -> None:
         self.stages, self._findings = Stages(), op_log.breaks[::-1]
-        self._op_log, self._settings = op_log, modes_and_others()
-        # Up to the last break, what a plain call would skip, and what that has done.
+        self._op_log, (self._modes, self._other_settings) = op_log, modes_and_others()
+        # Up to the last break: the operations that a resumed call would skip, and their effects.
         self._skipped: list[Skipped] = []
         self._written: set[int] = set()
         self._has_effects = False
@@ -63,7 +63,7 @@ class BreakWatch(HostWatch):
         return result
 
     def defers(self, line: object) -> bool:
-        """Whether an `.item()` there is read after the replay."""
+        """Whether the `.item()` at a line is read after the replay."""
         if is_deferred := line in self._op_log.deferred:
             self.training.has_numbers = True
             self._no_resumption = "reads a value back" if self._findings else self._no_resumption
@@ -80,7 +80,7 @@ class BreakWatch(HostWatch):
         return False
 
     def cut(self, run_stage: Callable[[Any], None]) -> None:
-        """Have each replay call this, after all the work so far and before the rest."""
+        """Have each replay call `run_stage`, after all the work so far and before the rest."""
         raise NotImplementedError
 
     def note_answer(self, answer: bool) -> bool:
@@ -88,7 +88,7 @@ class BreakWatch(HostWatch):
             self._skipped.append(Skipped(None, outline_of(answer, (), [], False), []))
         return answer
 
-    def perform(self, operation: Operation) -> Any:
+    def perform(self, operation: TorchOp) -> Any:
         if not self._findings:
             return super().perform(operation)
         before = [each.untyped_storage().data_ptr() for each in operation.tensors]
@@ -105,25 +105,23 @@ class BreakWatch(HostWatch):
         self._has_effects |= bool(operation.opaque) and not (operation.schema and operation.schema.is_aten)
         return result
 
-    def interrupt(self, operation: Operation, what: str) -> Any:
+    def interrupt(self, operation: TorchOp, what: str) -> Any:
         finding = self._findings[-1] if self._findings else None
         shapes = [each.shape for each in operation.tensors]
         if finding is None or finding.kind is not operation.kind or finding.shapes != shapes:
-            if (line := locate()[0]) in self._op_log.deferred:
-                self.needed_at.append(line)  # It is read in another way than by `item`.
-            return self.decline(
-                f"{what}, which it did not do with these shapes in the warm-up", operation.run
-            )
+            if (line := users_line()) in self._op_log.deferred:
+                self.needed_at.append(line)  # The number is read in another way than by `item`.
+            what += ", which it did not do with these shapes in the warm-up"
+            return self.decline(what, operation.run)
         if not self.can_cut():
             return self.decline(f"{what}, after it has used another stream", operation.run)
-        results, where = [], locate()[0]
+        results, where = [], users_line()
 
         def add_stage() -> Any:
             storages: list[Storage] = []
             results.append(made_from(finding.outline, operation.tensors, storages))
-            self.stages.all.append(
-                Stage([step := self._step_for(operation, what, finding.outline, storages)])
-            )
+            step = self._step_for(operation, what, finding.outline, storages)
+            self.stages.all.append(Stage([step]))
             step.what, number = f"{where}: {what}", len(self.stages.all) - 1
             blocks = []
             if isinstance(step, EagerStep):
@@ -139,7 +137,7 @@ class BreakWatch(HostWatch):
         self._note_break(operation, finding.outline, results[0], finding.drawn)
         return results.pop()
 
-    def _step_for(self, operation: Operation, what: str, outline: Any, storages: list[Storage]) -> Step:
+    def _step_for(self, operation: TorchOp, what: str, outline: Any, storages: list[Storage]) -> ReplayStep:
         # The call may yet write to a tensor on the host.
         given = [each if each.device == self.device else each.clone() for each in operation.tensors]
         self.stages.kept += [each for each in given if each.device != self.device]
@@ -147,7 +145,7 @@ class BreakWatch(HostWatch):
         parts = what, call, given, outline, storages, self.device.type != "cpu"
         try:
             if operation.state is None:
-                return Step(*parts)
+                return ReplayStep(*parts)
             step = EagerStep(*parts)
         except NoOutline:
             return self.decline(f"{what}, and takes a tensor that is not plain", operation.run)  # type: ignore[no-any-return]
@@ -157,15 +155,14 @@ class BreakWatch(HostWatch):
             effects = self.training.effects
             step.gradients = partial(effects.shown_to, effects.note_stage(), operation.label)
         step.state, (modes, others) = operation.state, modes_and_others()
-        if others != self._settings[1]:
-            self.decline(
-                f"{what}, and is called under a setting that the graphed call has changed", operation.run
-            )
-        if modes != self._settings[0]:
+        if others != self._other_settings:
+            what += ", and is called under a setting that the graphed call has changed"
+            self.decline(what, operation.run)
+        if modes != self._modes:
             step.modes = partial(in_modes, *modes)
         return step
 
-    def _note_break(self, operation: Operation, outline: Any, result: Any, drawn: int) -> None:
+    def _note_break(self, operation: TorchOp, outline: Any, result: Any, drawn: int) -> None:
         outline_of(result, operation.tensors, made := [], False)  # type: ignore[var-annotated]
         storages = [each.untyped_storage() for each in operation.tensors] + made
         self._skipped[-1] = Skipped(operation.kind, outline, [each.data_ptr() for each in storages])
@@ -182,13 +179,13 @@ class BreakWatch(HostWatch):
         def is_scratch(address: int) -> bool:
             return not address or address in self.inputs or is_temporary(address)
 
-        on_device = (
-            [*op_log.generators, default_generator(self.device)] if op_log.draws and stages.all[1:] else []
-        )
-        stages.generators += [each for each in on_device if each.device.type == "cpu"]
-        on_device = [each for each in on_device if each.device.type != "cpu"]
-        obstacle = self._no_resumption or "has work that no watch sees" * has_unseen_work
-        obstacle = obstacle or "draws from a generator of its own" * (len(on_device) > 1)
+        is_drawing = op_log.draws and len(stages.all) > 1
+        generators = [*op_log.generators, default_generator(self.device)] if is_drawing else []
+        stages.generators += [each for each in generators if each.device.type == "cpu"]
+        on_device = [each for each in generators if each.device.type != "cpu"]
+        obstacle = self._no_resumption or ("has work that no watch sees" if has_unseen_work else "")
+        if not obstacle and len(on_device) > 1:
+            obstacle = "draws from a generator of its own"
         has_effects = has_unseen_work
         for number, stage in enumerate(stages.all):
             has_effects = has_effects or stage.has_effects or not all(map(is_scratch, stage.written))
@@ -199,17 +196,15 @@ class BreakWatch(HostWatch):
                     step.needs_sole_result = not obstacle
                 elif stage.has_effects and obstacle:
                     raise Uncapturable(f"{step.what}, after a write, in a call that {obstacle}")
-        skipped = [
-            Skipped(kind, outline, [address * is_temporary(address) for address in addresses])
-            for kind, outline, addresses in self._skipped[
-                : stages.all[-1].position * stages.all[-1].has_effects
-            ]
-        ]
+        last = stages.all[-1]
+        skipped = self._skipped[: last.position] if last.has_effects else []
+        for each in skipped:
+            each.addresses[:] = [address if is_temporary(address) else 0 for address in each.addresses]
         return Breaks(self.device, stages, skipped, on_device, obstacle, self._eager_steps)
 
 
 class Breaks:
-    """`generators` are the device's that the graph draws from. `obstacle` says why no call can be resumed."""
+    """Replays a graph with breaks. `generators` are the device's. `obstacle` says why no call can resume."""
 
     def __init__(
         self,
@@ -247,7 +242,7 @@ class Breaks:
             )
         stages.rewind(0)
         for generator, offset in zip(self._generators, offsets, strict=True):
-            generator.set_offset(offset + stage.drawn * stage.has_effects)
+            generator.set_offset(offset + stage.drawn if stage.has_effects else offset)
         if not stage.has_effects:
             return Divergence(cause, reason, None)
         after = {stages.all[each].position: partial(stages.rewind, each) for each in range(1, number + 1)}

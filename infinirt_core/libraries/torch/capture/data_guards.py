@@ -1,5 +1,5 @@
 # cython: annotation_typing=False, binding=True
-"""Yes-or-no questions that Python asks of a call's integer arguments, such as whether a mask is all ones.
+"""Data guards: yes-or-no questions that Python asks of integer arguments, as whether a mask is all ones.
 
 Such a read cannot be captured, and yet need not stop a capture. The few operations that lead to it run again
 before each replay, and the graph serves only the calls that give the answers which it was captured with.
@@ -28,15 +28,15 @@ _SAFE = {
 
 @dataclass(eq=False)
 class _Step:
-    """An operation whose tensors are `_View`s, or with no `op`, one of the call's arguments."""
+    """An operation whose tensors are `_StepView`s, or with no `op`, one of the call's arguments."""
 
     op: Any
     args: Any
     kwargs: dict[str, Any]
     dtype: Any
-    # How many operations lead to it, at most.
+    # An upper bound on the number of operations that lead to the step.
     cost: int
-    # Whether no argument leads to it, as with positions from `arange`. It then needs asking only once.
+    # Whether it depends on no argument, as positions from `arange` do not. Its answer then never changes.
     is_constant: bool = False
 
     def value(self) -> Tensor:
@@ -44,7 +44,7 @@ class _Step:
 
 
 @dataclass
-class _View:
+class _StepView:
     step: _Step
     layout: tuple[Any, ...]
 
@@ -54,23 +54,23 @@ class _View:
 
 def _evaluated(values: Iterable[Any]) -> list[Any]:
     return [
-        each.value() if type(each) is _View else _evaluated(each) if type(each) is list else each
+        each.value() if type(each) is _StepView else _evaluated(each) if type(each) is list else each
         for each in values
     ]
 
 
 class DataGuards:
-    """`asked` has each question so far, with its answer. `arguments` must outlive it."""
+    """Follows how tensors derive from `arguments`, which must outlive it. `asked` has the answers."""
 
     def __init__(self, arguments: Iterable[Tensor]) -> None:
-        self.asked: list[tuple[_View, bool]] = []
+        self.asked: list[tuple[_StepView, bool]] = []
         self._steps: WeakKeyDictionary[Storage, _Step] = WeakKeyDictionary()
         for tensor in arguments:
             if not (tensor.is_floating_point() or tensor.is_complex()):
                 self._steps[tensor.untyped_storage()] = _Step(None, tensor, {}, tensor.dtype, 0)
 
     def note(self, op: Any, operation: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
-        """Learn of an operation that has run."""
+        """Note how an operation that has run derived its result."""
         if operation.written:
             self.forget(operation.written)
             return
@@ -83,10 +83,8 @@ class DataGuards:
         earlier = [each.step for each in views.values() if each is not None]
         if len(earlier) < len(views) or any(id(each) in views for each in kwargs.values()):
             return
-        cost, is_constant = (
-            1 + sum([each.cost for each in earlier]),
-            all([each.is_constant for each in earlier]),
-        )
+        cost = 1 + sum([each.cost for each in earlier])
+        is_constant = all([each.is_constant for each in earlier])
         if cost <= (_MOST_CONSTANT_STEPS if is_constant else _MOST_STEPS):
             step = _Step(op, replaced(args, views), kwargs, result.dtype, cost, is_constant)
             self._steps.setdefault(result.untyped_storage(), step)
@@ -96,27 +94,27 @@ class DataGuards:
             self._steps.pop(tensor.untyped_storage(), None)
 
     def forget_all(self) -> None:
-        """Code that no watch sees may write the arguments."""
+        """Forget every derivation, since code that no watch sees may have written the arguments."""
         self._steps.clear()
 
-    def about(self, schema: Schema, tensors: list[Tensor]) -> _View | None:
-        """The question that a read asks, if it is one."""
+    def about(self, schema: Schema, tensors: list[Tensor]) -> _StepView | None:
+        """Return the question that a read of a value asks, or None if it is no data guard."""
         is_question = schema.name in _SCALAR_READS and tensors[0].dtype is torch.bool
         return self._view_of(tensors[0]) if is_question else None
 
-    def ask(self, question: _View) -> bool:
+    def ask(self, question: _StepView) -> bool:
         answer = bool(question.value())
         if not question.step.is_constant:
             self.asked.append((question, answer))
         return answer
 
-    def _view_of(self, tensor: Tensor) -> _View | None:
+    def _view_of(self, tensor: Tensor) -> _StepView | None:
         step = self._steps.get(tensor.untyped_storage())
         if step is None or step.dtype is not tensor.dtype:
             return None
-        return _View(step, (tensor.shape, tensor.stride(), tensor.storage_offset()))
+        return _StepView(step, (tensor.shape, tensor.stride(), tensor.storage_offset()))
 
 
-def have_same_answers(asked: list[tuple[_View, bool]]) -> bool:
-    """For the values that the arguments have now. Each is asked only if the call would reach it."""
+def have_same_answers(asked: list[tuple[_StepView, bool]]) -> bool:
+    """Ask the questions of the arguments' current values, in order, up to the first that differs."""
     return all(bool(question.value()) is answer for question, answer in asked)

@@ -1,6 +1,6 @@
 """Reads an `.item()` after the replay, where the call only returns that number, or sums and products of it.
 
-The capture gets a stand-in that allows nothing else. If the call tries, it runs eagerly.
+The capture gets a placeholder that allows nothing else. If the call tries, it runs eagerly.
 """
 
 from __future__ import annotations
@@ -14,9 +14,9 @@ from typing import Any, NoReturn
 import torch
 
 from infinirt_core.libraries.torch import compat
-from infinirt_core.libraries.torch.capture.watch import locate
+from infinirt_core.libraries.torch.capture.operation import users_line
 from infinirt_core.libraries.torch.storages import Tensor
-from infinirt_core.libraries.torch.training.interception import stand_in_for, training_watch
+from infinirt_core.libraries.torch.training.interception import replacement_for, training_watch
 from infinirt_core.plugin.arrays import Deferred
 from infinirt_core.plugin.callbacks import pass_on
 from infinirt_core.plugin.errors import Uncapturable
@@ -27,7 +27,7 @@ torch.Tensor.item = torch.Tensor.item
 
 
 class Number(Deferred):
-    """An int or a float, as `isinstance` sees it, that `read` gives after a replay."""
+    """A placeholder that `isinstance` takes for an int or a float. `read` gives its value after a replay."""
 
     def __init__(self, read: Callable[[], Any], kind: type, note_use: Callable[[], None]) -> None:
         self.read, self._kind, self._note_use = read, kind, note_use
@@ -63,18 +63,15 @@ for _name in ("add", "sub", "mul", "truediv"):
     setattr(Number, f"__{_name}__", _operator(getattr(operator, _name), True))
     setattr(Number, f"__r{_name}__", _operator(getattr(operator, _name), False))
 # Any other use must be noted, since the call may catch the error.
-for _name in {*vars(int), *vars(float), "__str__", "__reduce_ex__"} - {
-    *vars(Number),
-    "__new__",
-    "__getattribute__",
-}:
+_ALLOWED = {*vars(Number), "__new__", "__getattribute__"}
+for _name in {*vars(int), *vars(float), "__str__", "__reduce_ex__"} - _ALLOWED:
     if _name.startswith("__"):
         setattr(Number, _name, Number._refuse)
 
 
 @contextmanager
 def deferring(lines: Mapping[object, str], uses: list[object]) -> Iterator[None]:
-    """A block round a capture. `lines` tells how each one's number varies, and `uses` has those looked at."""
+    """A block round a capture, which raises if `uses` gains a line. `lines` has the reason for each line."""
     try:
         with replacing(torch.Tensor, "item", _deferred_item) if lines else nullcontext():
             yield
@@ -87,18 +84,15 @@ def deferring(lines: Mapping[object, str], uses: list[object]) -> Iterator[None]
 
 def _deferred_item(original: Any) -> Any:
     def call(tensor: Tensor) -> Any:
-        watch, line = training_watch(), locate()[0]
+        watch, line = training_watch(), users_line()
         is_number = tensor.numel() == 1 and not (tensor.is_complex() or tensor.dtype is torch.bool)
         if watch is None or not is_number or tensor.device != watch.device or not watch.defers(line):
             return pass_on(original, tensor)
         with compat.without_modes():
             kept = watch.upload_once(partial(torch.empty_like, tensor))
         kept.copy_(tensor.detach())
-        watch.seen.discard(kept.untyped_storage())  # The program does not get it.
-        return Number(
-            partial(original, kept),
-            float if tensor.is_floating_point() else int,
-            partial(watch.needed_at.append, line),
-        )
+        watch.seen.discard(kept.untyped_storage())  # The program never gets that tensor.
+        kind = float if tensor.is_floating_point() else int
+        return Number(partial(original, kept), kind, partial(watch.needed_at.append, line))
 
-    return stand_in_for(call, original)
+    return replacement_for(call, original)

@@ -10,8 +10,9 @@ from weakref import WeakKeyDictionary, WeakSet
 import torch
 
 from infinirt_core.libraries.torch.accelerator import accelerator
+from infinirt_core.libraries.torch.capture.operation import TorchOp, users_line
 from infinirt_core.libraries.torch.capture.warm_up import WarmUpWatch
-from infinirt_core.libraries.torch.capture.watch import Operation, locate
+from infinirt_core.libraries.torch.capture.watch import Watch
 from infinirt_core.libraries.torch.storages import (
     Storage,
     Storages,
@@ -31,7 +32,7 @@ _MOST_SAVED_BYTES, _LARGE_BYTES = 256 << 20, 1 << 20
 
 
 class DryRun(WarmUpWatch):
-    """The inputs are scratch. It stops at what could not be captured, since the rest would go unwatched."""
+    """A warm-up on scratch inputs. It stops at an obstacle, since later writes would go unwatched."""
 
     def __init__(self, device: Any, run: Run, can_break: bool) -> None:
         super().__init__(device, run, can_break)
@@ -54,7 +55,7 @@ class DryRun(WarmUpWatch):
                     generator.set_state(before)
 
     def _call(self, call: Callable[[], Any]) -> Any:
-        """Compiled code allocates unseen. Only the allocator's log tells its new tensors from old ones."""
+        """Make the call, and forget the saves of new tensors. Only the log shows those of compiled code."""
         if self._log is None:
             return call()
         self._log.tag("early")
@@ -62,20 +63,19 @@ class DryRun(WarmUpWatch):
             return call()
         finally:
             if unsure := [each for each in self._saved if each.data_ptr() not in self._state]:
-                new = {
-                    address for blocks in (self._log.read().by_tag or {}).values() for address, _ in blocks
-                }
+                by_tag = self._log.read().by_tag or {}
+                new = {address for blocks in by_tag.values() for address, _ in blocks}
                 for storage in unsure:
                     if storage.data_ptr() in new:
                         del self._saved[storage]
 
     def decline(self, what: str, run: Callable[[], Any]) -> Any:
-        raise Uncapturable(f"{locate()[0]}: {what}")
+        return Watch.decline(self, what, run)
 
     def allocated(self, tensor: Tensor) -> None:
         self._scratch.add(tensor.untyped_storage())
 
-    def compute_on_host(self, operation: Operation) -> Any:
+    def compute_on_host(self, operation: TorchOp) -> Any:
         self._save_generator(operation.generator)
         return super().compute_on_host(operation)
 
@@ -83,7 +83,7 @@ class DryRun(WarmUpWatch):
         if generator is not None:
             self._generators.append((generator, generator.get_state()))
 
-    def perform(self, operation: Operation) -> Any:
+    def perform(self, operation: TorchOp) -> Any:
         self._save_generator(operation.generator)
         undone_at_once = self._save(operation.written)
         try:
@@ -92,9 +92,8 @@ class DryRun(WarmUpWatch):
             _restore(undone_at_once)
         if not operation.opaque:  # Such an operation may return a tensor that it keeps.
             given = {each.untyped_storage() for each in operation.tensors}
-            self._scratch.update(
-                {each.untyped_storage() for each in tensors_in([result]) if is_dense(each)} - given
-            )
+            results = {each.untyped_storage() for each in tensors_in([result]) if is_dense(each)}
+            self._scratch.update(results - given)
         return result
 
     def _save(self, written: list[Tensor]) -> list[tuple[Storage, int, int, Tensor]]:
@@ -105,7 +104,7 @@ class DryRun(WarmUpWatch):
             if storage in self._scratch or (offset, span) in self._saved.get(storage, ()):
                 continue
             if obstacle := accelerator().layout_obstacle(tensor):
-                raise Uncapturable(f"{locate()[0]}: a write to a tensor cannot be undone: {obstacle}")
+                raise Uncapturable(f"{users_line()}: a write to a tensor cannot be undone: {obstacle}")
             if self._log is not None:
                 self._log.untag()  # The copy is none of the function's allocations.
             old = bytes_of(storage, offset, span).clone()

@@ -1,4 +1,4 @@
-"""cuFFT's plans have tables on the device, which PyTorch's cache owns, and no graph can."""
+"""Notices when PyTorch's cache drops a cuFFT plan, whose tables on the device a graph uses and cannot own."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import torch
 from infinirt_core.libraries.torch import compat
 from infinirt_core.plugin.patching import replacing
 
-# It is never closed, since a graph may live as long as the process.
+# This stack is never closed, since a graph may live as long as the process.
 _counting = ExitStack()
 _clearings = -1
 

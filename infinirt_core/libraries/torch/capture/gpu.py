@@ -18,8 +18,8 @@ from infinirt_core.libraries.torch.capture.captured import FunctionWatch, TorchC
 from infinirt_core.libraries.torch.capture.cuda_graphs import capturing_generators, on_stream, stream_with
 from infinirt_core.libraries.torch.capture.dry_run import DryRun
 from infinirt_core.libraries.torch.capture.kernels import showing_launches
-from infinirt_core.libraries.torch.capture.lanes import Lane, lane_for
-from infinirt_core.libraries.torch.capture.own_graphs import Keeper, OwnGraph
+from infinirt_core.libraries.torch.capture.lanes import CaptureLane, lane_for
+from infinirt_core.libraries.torch.capture.own_graphs import OwnGraph, OwnGraphWatch
 from infinirt_core.libraries.torch.capture.recorder import Recorder
 from infinirt_core.libraries.torch.capture.streams import holding_back_device_waits
 from infinirt_core.libraries.torch.capture.submodules import Submodules
@@ -37,8 +37,8 @@ _WORTH_EMPTYING = 16 << 20
 _MOST_PEAK_SHARE = 0.7
 
 
-class Gpu:
-    """A `GraphDevice`: one device, as PyTorch and as we know it."""
+class TorchDevice:
+    """The `GraphDevice` for one of PyTorch's devices. `place` is its `torch.device`, and `device` ours."""
 
     # Whether a graph can be cut in parts.
     can_break = True
@@ -47,14 +47,14 @@ class Gpu:
         self._theirs = accelerator()
         self._module = self._theirs.module
         self.place, self._backend, self.device = place, backend, backend.device
-        # Ours for PyTorch's own streams, which live for ever, by their handles.
+        # Our wrappers of PyTorch's own streams, which live for ever, by their handles.
         self._streams: dict[int, Stream] = {}
         self._relay: Any = None
         if self._theirs.type == "cuda":
             compat.on_out_of_memory(self._give_way)
 
     def _give_way(self, index: int, *sizes: int) -> None:
-        """PyTorch is about to raise. It offers no way to try that allocation again, but the next one fits."""
+        """Release our graphs when PyTorch runs out of memory. That allocation fails, but the next may fit."""
         if index == self.place.index:
             self._backend.release_graphs()
 
@@ -109,7 +109,7 @@ class Gpu:
         return int(self._module.max_memory_allocated(self.place))
 
     def make_way(self, run: Run, warm_up: WarmUp) -> None:
-        """A plain backward pass frees activations as it goes, and a program may need that to fit."""
+        """Prepare autograd for a capture, or refuse one whose kept activations would not fit in memory."""
         notes = warm_up.notes.training
         if notes.has_history and self.peak_bytes() + warm_up.nbytes > _MOST_PEAK_SHARE * self.memory()[1]:
             raise Uncapturable("the program needs too much of the device's memory to keep its activations")
@@ -138,29 +138,20 @@ class Gpu:
         if host_tensor_count(result) != warm_up.notes.host_results:  # As attention's seed is.
             raise Uncapturable("a result is on the host in a plain call, and on the device in a capture")
         # PyTorch gives a replay its generator's seed only if the capture has advanced that.
-        if (
-            recorder.autograd.has_rewound
-            and warm_up.draws
-            and (warm_up.notes.generators or not recorder.work.draws)
-        ):
+        is_seed_unsure = warm_up.notes.generators or not recorder.work.draws
+        if recorder.autograd.has_rewound and warm_up.draws and is_seed_unsure:
             raise Uncapturable("it takes back all its draws from a generator")
-        external = {key: use for key, use in recorder.external.items() if not recorder.is_in_pool(key)}
+        external = [use for address, use in recorder.external.items() if not recorder.is_in_pool(address)]
+        has_unseen_work = not recorder.work.is_whole
         captured = TorchCaptured(
-            graph,
-            run,
-            recorder,
-            external.values(),
-            recorder.is_in_pool,
-            not recorder.work.is_whole,
-            pool,
-            lane.lock,
+            graph, run, recorder, external, recorder.is_in_pool, has_unseen_work, pool, lane.lock
         )
         captured.kept = recorder.kept
         return result, captured
 
 
-class OwnGraphsGpu(Gpu):
-    """One whose work PyTorch's own graph captures and replays."""
+class OwnGraphsDevice(TorchDevice):
+    """A device whose work PyTorch's own graph captures and replays, since we cannot read its nodes."""
 
     can_break = False
 
@@ -173,7 +164,7 @@ class OwnGraphsGpu(Gpu):
             # A capture begins by writing the generator's state, which a running replay may be reading.
             self._backend.wait_until_idle()
             own, (stream, lane) = OwnGraph(self.place, run.pool, run.room), self._capture_stream(run.pool)
-            keeper = _FunctionKeeper(self.place, own)
+            keeper = _FunctionOwnGraphWatch(self.place, own)
             begin_again = partial(self._backend.begin_capture, self._theirs.handle_of(stream))
             # Our own capture holds the replay, and refuses work of ours that PyTorch's graph would miss.
             with keeper.recording_events_again(), run.capture(self._wrapping, []) as graph:
@@ -187,7 +178,7 @@ class OwnGraphsGpu(Gpu):
         return result, captured
 
     def _capture_stream(self, pool: object) -> tuple[Any, object]:
-        """PyTorch's stream, and the lane that it is of, if any."""
+        """Return PyTorch's stream to capture on, and the lane that owns it, if any."""
         if not self._theirs.joins_captures:
             # Streams come from a pool for each priority, and programs seldom use this one.
             return self._module.Stream(self.place, priority=-1), None
@@ -197,11 +188,11 @@ class OwnGraphsGpu(Gpu):
         return lane.theirs, lane
 
 
-_gpus: dict[tuple[Any, bool], Gpu] = {}
+_gpus: dict[tuple[Any, bool], TorchDevice] = {}
 
 
-def gpu_for(tensors: Collection[Tensor], open_backend: Callable[[int, int], Backend]) -> Gpu:
-    """The device of all but small ones on the host, or with no tensors at all, the current one."""
+def gpu_for(tensors: Collection[Tensor], open_backend: Callable[[int, int], Backend]) -> TorchDevice:
+    """Return the device of the tensors, apart from small ones on the host, or with none, the current one."""
     theirs = accelerator()
     place = next((each.device for each in tensors if each.device.type == theirs.type), None)
     if place is None and not tensors and theirs.module.is_initialized():
@@ -224,12 +215,13 @@ def gpu_for(tensors: Collection[Tensor], open_backend: Callable[[int, int], Back
             raise Uncapturable(str(error)) from None
         if theirs.has_readable_graphs and not (capability := backend.device.capabilities["foreign_capture"]):
             raise Uncapturable(capability.reason)
-        _gpus.setdefault(key, (Gpu if theirs.has_readable_graphs else OwnGraphsGpu)(place, backend))
+        kind = TorchDevice if theirs.has_readable_graphs else OwnGraphsDevice
+        _gpus.setdefault(key, kind(place, backend))
     return _gpus[key]
 
 
 def hiding_capture() -> AbstractContextManager[None]:
-    """Libraries ask, and then choose other kernels. A graphed call must take the plain call's path."""
+    """Hide the capture from libraries that ask, and would then choose other kernels than in a plain call."""
 
     def wrap(is_capturing: Callable[[], bool]) -> Callable[[], bool]:
         return lambda: is_capturing() and not any(isinstance(each, FunctionWatch) for each in watches.active)
@@ -238,7 +230,7 @@ def hiding_capture() -> AbstractContextManager[None]:
 
 
 class _FunctionRecorder(FunctionWatch, Recorder):
-    lane: Lane
+    lane: CaptureLane
 
     def __init__(self, op_log: OpLog, run: Run) -> None:
         Recorder.__init__(self, op_log, run.path_of)
@@ -248,14 +240,14 @@ class _FunctionRecorder(FunctionWatch, Recorder):
         super().begin(site)
 
     def end_native(self, has_succeeded: bool) -> LibraryWork | None:
-        """The entry holds what the graph uses, so that this goes at once, as a plain call's tensors do."""
+        """Leave what the graph uses to its cache entry, so that it is freed as soon as that is dropped."""
         work = super().end_native(has_succeeded)
         if work is not None:
             self.work, work.kept, work.breaks = work, None, len(self.stages.all) - 1
         return work
 
     def can_cut(self) -> bool:
-        """Work on another stream would be neither before a break nor after it."""
+        """Whether only the capture's stream was used. Work on another is neither before a break nor after."""
         is_alone = self.events is not None and self.events.is_unused()
         return is_alone and compat.raw_stream(self.device.index) == self.lane.stream.handle
 
@@ -263,11 +255,11 @@ class _FunctionRecorder(FunctionWatch, Recorder):
         self.lane.stream.eager(run_stage)
 
 
-class _FunctionKeeper(FunctionWatch, Keeper):
+class _FunctionOwnGraphWatch(FunctionWatch, OwnGraphWatch):
     can_train = False
 
     def __init__(self, place: Any, graph: OwnGraph) -> None:
-        Keeper.__init__(self, place, graph)
+        OwnGraphWatch.__init__(self, place, graph)
         self._callers_stream = accelerator().module.current_stream(place)
 
     def watch(self, run: Run, op_log: OpLog) -> Any:

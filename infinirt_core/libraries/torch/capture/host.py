@@ -16,7 +16,8 @@ import numpy as np
 import torch
 
 from infinirt_core.libraries.torch import compat
-from infinirt_core.libraries.torch.capture.breaks import Stages, Step
+from infinirt_core.libraries.torch.capture.breaks import ReplayStep, Stages
+from infinirt_core.libraries.torch.capture.operation import TorchOp, users_line
 from infinirt_core.libraries.torch.capture.outlines import (
     NoOutline,
     contents_of,
@@ -24,14 +25,14 @@ from infinirt_core.libraries.torch.capture.outlines import (
     outline_of,
     with_other_tensors,
 )
-from infinirt_core.libraries.torch.capture.warm_up import ON_HOST
-from infinirt_core.libraries.torch.capture.watch import Operation, Watch, locate
+from infinirt_core.libraries.torch.capture.warm_up import ON_HOST, is_among
+from infinirt_core.libraries.torch.capture.watch import Watch
 from infinirt_core.libraries.torch.state import MOST_COMPARED_BYTES
 from infinirt_core.libraries.torch.storages import Storage, Storages, Tensor, bytes_of, is_dense
 from infinirt_core.plugin.arrays import Run
 from infinirt_core.plugin.errors import Uncapturable
 
-# These are no single operation, and yet take a tensor's values only in operations, which a watch sees.
+# These functions are not single operations, yet read values only through operations, which a watch sees.
 _SEEN = (
     "to cuda cpu float double half bfloat16 long int bool type type_as item size dim numel stride "
     "is_contiguous contiguous reshape flatten expand_as broadcast_to chunk where square outer matmul min max "
@@ -39,12 +40,12 @@ _SEEN = (
     "_has_torch_function _has_torch_function_unary _has_torch_function_variadic"
 )
 _SEEN_NATIVES = frozenset(_SEEN.split())
-# What can be indexed, and yet gives PyTorch no tensor as a sequence's item.
+# The indexable types from whose items PyTorch never takes a tensor.
 _FLAT = str, bytes, range, dict, np.ndarray, np.generic
 
 
 class HostWatch(Watch):
-    """It adds its steps to the last of the `stages`."""
+    """Adds a step to the last of the `stages` for each piece of host work that replays must repeat."""
 
     follows_host = True
     stages: Stages
@@ -52,7 +53,7 @@ class HostWatch(Watch):
 
     def follow_host(self, run: Run) -> None:
         self._varying: WeakSet[Storage] = WeakSet()
-        # Those over NumPy's memory, which is the call's own or is guarded.
+        # The storages over NumPy's memory, which is the call's own or is guarded.
         self._lifted: WeakSet[Storage] = WeakSet()
         self._states: list[Tensor] = []
         self.has_read_programs_tensors = False
@@ -62,7 +63,7 @@ class HostWatch(Watch):
         run.watch_natives(self._before_native)
 
     def check_arguments(self) -> None:
-        """NumPy or an extension may have written one, unseen."""
+        """Refuse a call in which NumPy or an extension has written an argument on the host, unseen."""
         if any([contents_of(storage) != before for storage, before in self._arguments]):
             raise Uncapturable("it changes an argument on the CPU")
 
@@ -73,14 +74,14 @@ class HostWatch(Watch):
     def note_lifted(self, tensor: Tensor) -> None:
         self._lifted.add(tensor.untyped_storage())
 
-    def compute_on_host(self, operation: Operation) -> Any:
+    def compute_on_host(self, operation: TorchOp) -> Any:
         if operation.is_differentiated():
             return self.decline(ON_HOST, operation.run)
         if not (operation.draws or any(map(self._varies, operation.tensors))):
             return operation.run()
         if operation.draws:
             generator = operation.generator or torch.default_generator
-            if compat.identity_of(generator) not in map(compat.identity_of, self.stages.generators):
+            if not is_among(generator, self.stages.generators):
                 self.stages.generators.append(generator)
                 self._states.append(generator.get_state())
         for storage in {each.untyped_storage() for each in operation.written}:
@@ -106,7 +107,7 @@ class HostWatch(Watch):
         self._add_step("a tensor on the host", run, [tensor], True)
 
     def _varies(self, tensor: Tensor) -> bool:
-        """One that came unseen counts as fixed, and is checked."""
+        """Whether a tensor varies. One of unknown origin counts as fixed, and gets a step that checks it."""
         storage = tensor.untyped_storage()
         if storage in self._varying:
             return True
@@ -130,7 +131,7 @@ class HostWatch(Watch):
             varying = [each for each, kept in zip(tensors, given, strict=True) if each is kept]
             result = run() if make is None else make(run)
             outline = outline_of(result, tensors, storages, by_value)
-            step = Step(f"{locate()[0]}: {label}", call, given, outline, storages, by_value)
+            step = ReplayStep(f"{users_line()}: {label}", call, given, outline, storages, by_value)
         except NoOutline:
             return self.decline(f"the values of {label} are needed on the host, and may change", run)
         if before != [each.untyped_storage().data_ptr() for each in tensors]:
@@ -149,17 +150,18 @@ class HostWatch(Watch):
             tensors: list[Tensor] = []
             if not _find_tensors(args, tensors):
                 tensors += [bytes_of(each, 0, each.nbytes()) for each in self._varying]
-            for tensor in filter(compat.has_storage, tensors):  # Those under `vmap` have none.
+            for tensor in filter(compat.has_storage, tensors):  # Tensors under `vmap` have none.
                 if tensor.is_cpu and is_dense(tensor) and self._is_known_to_vary(tensor.untyped_storage()):
                     self._check(tensor)
 
     def _is_known_to_vary(self, storage: Storage) -> bool:
+        """Whether a storage varies, leaving out those of unknown origin, for which `_varies` adds a check."""
         is_large = storage.device != self.device and storage.nbytes() > MOST_COMPARED_BYTES
         return storage in self._varying or (is_large and storage.data_ptr() in self.state)
 
 
 def _find_tensors(values: Any, found: list[Tensor]) -> bool:
-    """Add those that native code may take from some values, and say whether that is all of them."""
+    """Add to `found` the tensors that native code may take from `values`. Return whether that is all."""
     is_all = True
     for value in values:
         cls = type(value)
@@ -175,9 +177,8 @@ def _find_tensors(values: Any, found: list[Tensor]) -> bool:
 def _is_seen(function: Any) -> bool:
     """Whether a native function takes values only in operations. A composite one may read memory itself."""
     owner = getattr(function, "__objclass__", None) or type(getattr(function, "__self__", None))
-    is_torchs = issubclass(torch.Tensor, owner) or f"{getattr(function, '__module__', '')}.".startswith(
-        "torch."
-    )
+    module = getattr(function, "__module__", "")
+    is_torchs = issubclass(torch.Tensor, owner) or f"{module}.".startswith("torch.")
     name = getattr(function, "__name__", "")
     return is_torchs and (name in _SEEN_NATIVES or _is_one_operation(name))
 
@@ -185,10 +186,9 @@ def _is_seen(function: Any) -> bool:
 @cache
 def _is_one_operation(name: str) -> bool:
     packet = getattr(torch.ops.aten, name, None)
+    names: list[str] = getattr(packet, "overloads", list)()
     # The overloads for named axes only look up an axis, and those with no kernel are TorchScript's.
-    overloads = [
-        getattr(packet, each) for each in getattr(packet, "overloads", list)() if "name" not in each.lower()
-    ]
+    overloads = [getattr(packet, each) for each in names if "name" not in each.lower()]
     operations = [each for each in overloads if compat.has_kernel(each.name())]
     return bool(operations) and not any(map(compat.is_composite, operations))
 

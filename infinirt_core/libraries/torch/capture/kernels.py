@@ -13,8 +13,8 @@ import torch
 
 from infinirt_core.libraries.torch import compat
 from infinirt_core.libraries.torch.arrays import watches
+from infinirt_core.libraries.torch.capture.operation import TorchOp
 from infinirt_core.libraries.torch.capture.schemas import extensions
-from infinirt_core.libraries.torch.capture.watch import Operation
 from infinirt_core.libraries.torch.storages import tensors_in
 from infinirt_core.plugin.callbacks import call_back
 from infinirt_core.plugin.patching import replacing
@@ -38,8 +38,8 @@ def showing_launches() -> Iterator[None]:
         yield
 
 
-def _watched(describe: Callable[..., Operation] | None, original: Any) -> Any:
-    """A graphed call does not follow our own code, so a launcher in it may compile and time kernels."""
+def _watched(describe: Callable[..., TorchOp] | None, original: Any) -> Any:
+    """Wrap a launcher's `run`. Our own code is not observed, so the original may compile and time kernels."""
 
     def run(kernel: Any, *args: Any, **kwargs: Any) -> Any:
         if describe is not None and callable(kwargs.get("grid")):
@@ -61,36 +61,31 @@ def _watched(describe: Callable[..., Operation] | None, original: Any) -> Any:
     return run
 
 
-def _describe_generated(kernel: Any, launch: Callable[[], Any], args: Any, kwargs: Any) -> Operation:
-    """Inductor names its kernels' parameters for their use. It launches users' kernels this way too."""
+def _describe_generated(kernel: Any, launch: Callable[[], Any], args: Any, kwargs: Any) -> TorchOp:
+    """Describe a launch by Inductor, whose names for its own kernels' parameters tell their use."""
     label, tensors = kernel.inductor_meta.get("kernel_name", kernel.fn.__name__), tensors_in(args)
     if kernel.heuristic_type.name == "USER_AUTOTUNE":
-        return Operation(kernel, label, launch, tensors, tensors, True, _UNKNOWN_REACH, may_overrun=True)
+        return TorchOp(kernel, label, launch, tensors, tensors, True, _UNKNOWN_REACH, may_overrun=True)
     mutated = kernel.inductor_meta.get("mutated_arg_names", ())
     named = [pair for pair in zip(kernel.fn.arg_names, args, strict=False) if torch.is_tensor(pair[1])]
     if len(named) != len(tensors):
-        return Operation(kernel, label, launch, tensors, tensors, True, _UNKNOWN_REACH)
+        return TorchOp(kernel, label, launch, tensors, tensors, True, _UNKNOWN_REACH)
     read = [tensor for name, tensor in named if not name.startswith("out_ptr")]
     written = [tensor for name, tensor in named if not name.startswith("in_ptr") or name in mutated]
     has_descriptors = any("Descriptor" in type(each).__name__ for each in args)
-    opaque, early_reads = (
-        _UNKNOWN_REACH if has_descriptors else "",
-        partial(_early_reads, kernel, tensors[0].device),
-    )
-    return Operation(kernel, label, launch, read + written, written, True, opaque, early_reads=early_reads)
+    opaque = _UNKNOWN_REACH if has_descriptors else ""
+    early_reads = partial(_early_reads, kernel, tensors[0].device)
+    return TorchOp(kernel, label, launch, read + written, written, True, opaque, early_reads=early_reads)
 
 
 def _early_reads(kernel: Any, device: Any) -> list[Any] | None:
     extension = extensions.get(device)
-    return (
-        []
-        if extension is not None and extension.waits_at_entry(compat.ptx_of(kernel, device.index))
-        else None
-    )
+    waits = extension is not None and extension.waits_at_entry(compat.ptx_of(kernel, device.index))
+    return [] if waits else None
 
 
-def _describe_handwritten(kernel: Any, launch: Callable[[], Any], args: Any, kwargs: Any) -> Operation:
-    """What it touches shows only once it is compiled, which its launch does."""
+def _describe_handwritten(kernel: Any, launch: Callable[[], Any], args: Any, kwargs: Any) -> TorchOp:
+    """Describe a launch of the program's kernel. Its writes are known once the launch has compiled it."""
     values = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
     tensors = tensors_in(values.values())
 
@@ -102,7 +97,7 @@ def _describe_handwritten(kernel: Any, launch: Callable[[], Any], args: Any, kwa
             operation.opaque = ""
         return compiled
 
-    operation = Operation(kernel, kernel.fn.__name__, run, tensors, tensors, False, _UNKNOWN_REACH)
+    operation = TorchOp(kernel, kernel.fn.__name__, run, tensors, tensors, False, _UNKNOWN_REACH)
     operation.may_overrun = True
     return operation
 

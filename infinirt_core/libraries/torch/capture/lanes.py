@@ -1,6 +1,7 @@
-"""Streams of our own for PyTorch's captured work. PyTorch keeps cuBLAS's workspaces by stream.
+"""Streams of our own for PyTorch's captured work, since PyTorch keeps cuBLAS's workspaces by stream.
 
-Those of the program's streams serve its plain calls too, and go whenever PyTorch is told to drop them.
+The workspaces of the program's streams serve its plain calls too, and go whenever PyTorch is told to drop
+them.
 """
 
 from __future__ import annotations
@@ -17,14 +18,14 @@ from infinirt_core.plugin.arrays import Backend
 
 # For each device's index, the stream and the pool of each lane that no graph uses.
 _spares: dict[int, list[tuple[Any, Pool]]] = {}
-_lanes: WeakValueDictionary[tuple[object, ...], Lane] = WeakValueDictionary()
+_lanes: WeakValueDictionary[tuple[object, ...], CaptureLane] = WeakValueDictionary()
 _lock = threading.Lock()
 
 
-class Lane:
-    """Graphs that use one must never overlap, and keep it until the device is idle.
+class CaptureLane:
+    """A stream with its own workspaces. Its graphs must never overlap, and keep it until the device is idle.
 
-    Its workspaces lie in a pool that is never released. Once it is dropped, they pass to a later lane.
+    The workspaces lie in a pool that is never released. When the lane is dropped, they pass to a later one.
     """
 
     def __init__(self, backend: Backend, place: Any, owner: object) -> None:
@@ -37,7 +38,7 @@ class Lane:
         self._backend, self._place, self._owner = backend, place, owner
 
     def make_workspaces(self, may_run: bool = False) -> None:
-        """cuBLASLt's is made by its first call, so one is run, or else captured and thrown away."""
+        """Make the workspaces. cuBLASLt's needs a first call, which is run, or captured and thrown away."""
         backend, handle = self._backend, self.stream.handle
         with on_stream(handle, self._place), self._workspaces.in_use():
             torch.cuda.current_blas_handle()
@@ -52,9 +53,9 @@ class Lane:
                 backend.discard_capture(handle)
 
 
-def lane_for(backend: Backend, place: Any, pool: object, stream: int | None = None) -> Lane:
-    """The lane of a pool's graphs, or the one that they use in the place of a stream of the program's."""
+def lane_for(backend: Backend, place: Any, pool: object, stream: int | None = None) -> CaptureLane:
+    """Return the lane of a pool's graphs, or the one that they use in the place of the program's `stream`."""
     backend.collect()
     with _lock:
         key = place.index, id(pool), stream
-        return _lanes.get(key) or _lanes.setdefault(key, Lane(backend, place, pool))
+        return _lanes.get(key) or _lanes.setdefault(key, CaptureLane(backend, place, pool))

@@ -30,7 +30,7 @@ class DispatchMode(PlainParts, compat.QuietMode):
 
 
 class HostReads(TorchFunctionMode):  # type: ignore[misc]
-    """Python reads a host tensor with no operation."""
+    """Refuses the methods by which Python reads a host tensor with no operation."""
 
     def __init__(self, recorder: Any) -> None:
         self._recorder = recorder

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from infinirt_core.libraries.torch.storages import Layout, Storage, Tensor, is_dense, start_of
+from infinirt_core.libraries.torch.storages import Storage, Tensor, TensorLayout, is_plain, start_of
 
 # A larger result on the host is data, which the next call will not repeat.
 MOST_HOST_BYTES = 4096
@@ -23,10 +23,10 @@ class NoOutline(Exception):
 
 @dataclass(slots=True)
 class _Given:
-    """One of the arguments, or with a `layout`, a view of it."""
+    """The argument at that `place`, or with a `layout`, a view of it."""
 
     place: int
-    layout: Layout | None
+    layout: TensorLayout | None
 
 
 @dataclass(slots=True)
@@ -34,7 +34,7 @@ class _New:
     """A tensor on the result's storage of that `number`."""
 
     number: int
-    layout: Layout
+    layout: TensorLayout
     device: Any
     nbytes: int
     contents: bytes | None
@@ -47,20 +47,19 @@ class _Constant:
 
 
 def contents_of(storage: Storage) -> bytes:
-    """The bytes of one on the host."""
+    """Return the bytes of a storage on the host."""
     return string_at(storage.data_ptr(), storage.nbytes())
 
 
-def layout_of(tensor: Tensor, start: int = 0) -> Layout:
-    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and is_dense(tensor)
-    if not is_plain or tensor.is_conj() or tensor.is_neg() or tensor.is_quantized:
+def layout_of(tensor: Tensor, start: int = 0) -> TensorLayout:
+    if not is_plain(tensor):
         raise NoOutline
     offset = tensor.storage_offset() - start // tensor.element_size()
-    return Layout(tensor.dtype, offset, tuple(tensor.shape), tensor.stride())
+    return TensorLayout(tensor.dtype, offset, tuple(tensor.shape), tensor.stride())
 
 
 def outline_of(value: Any, given: Sequence[Tensor], storages: list[Storage], by_value: bool) -> Any:
-    """It adds the new storages to `storages`. With `by_value`, the bytes of those on the host count."""
+    """Return a result's outline, and add its new storages to `storages`. `by_value` includes host bytes."""
     if isinstance(value, (list, tuple)):
         items = [outline_of(each, given, storages, by_value) for each in value]
         return items if isinstance(value, list) else tuple(items)
@@ -83,7 +82,7 @@ def outline_of(value: Any, given: Sequence[Tensor], storages: list[Storage], by_
 
 
 def made_from(outline: Any, given: Sequence[Tensor], storages: list[Storage]) -> Any:
-    """A result with that outline. Each storage that `storages` lacks is allocated, and added to it."""
+    """Return a result with that outline. Each storage that `storages` lacks is allocated, and added to it."""
     if type(outline) is _Constant:
         return outline.value
     if type(outline) is _Given:
@@ -92,9 +91,8 @@ def made_from(outline: Any, given: Sequence[Tensor], storages: list[Storage]) ->
     if type(outline) is not _New:
         return type(outline)([made_from(each, given, storages) for each in outline])
     if outline.number == len(storages):
-        storages.append(
-            torch.empty(outline.nbytes, dtype=torch.uint8, device=outline.device).untyped_storage()
-        )
+        block = torch.empty(outline.nbytes, dtype=torch.uint8, device=outline.device)
+        storages.append(block.untyped_storage())
         if outline.contents:
             memmove(storages[-1].data_ptr(), outline.contents, outline.nbytes)
     return outline.layout.over(storages[outline.number])
@@ -122,19 +120,15 @@ class _Slot:
 
 
 def with_other_tensors(run: Any, tensors: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], Any]:
-    """Return what makes a `partial`'s call with others in the place of `tensors`, which it does not keep."""
+    """Return a function that makes a `partial`'s call with other tensors. It keeps none of `tensors`."""
     slots = {id(each): _Slot(place) for place, each in enumerate(tensors)}
-    args, values = (
-        _mapped(lambda each: slots.get(id(each), each), each) for each in (run.args, [*run.keywords.values()])
-    )
-    return partial(_call, run.func, args, tuple(run.keywords), values)
+    arguments = _mapped(lambda each: slots.get(id(each), each), (run.args, [*run.keywords.values()]))
+    return partial(_call, run.func, tuple(run.keywords), arguments)
 
 
-def _call(function: Any, args: Any, names: tuple[str, ...], values: Any, tensors: Sequence[Tensor]) -> Any:
-    def fill(each: Any) -> Any:
-        return tensors[each.place] if type(each) is _Slot else each
-
-    return function(*_mapped(fill, args), **dict(zip(names, _mapped(fill, values), strict=True)))
+def _call(function: Any, names: tuple[str, ...], arguments: Any, tensors: Sequence[Tensor]) -> Any:
+    args, values = _mapped(lambda each: tensors[each.place] if type(each) is _Slot else each, arguments)
+    return function(*args, **dict(zip(names, values, strict=True)))
 
 
 def _mapped(function: Callable[[Any], Any], values: Any) -> Any:

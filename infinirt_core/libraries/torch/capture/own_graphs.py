@@ -12,9 +12,9 @@ import torch
 from infinirt_core import Stream
 from infinirt_core.libraries.torch import compat
 from infinirt_core.libraries.torch.accelerator import accelerator
-from infinirt_core.libraries.torch.capture.watch import Operation, Watch, locate
+from infinirt_core.libraries.torch.capture.operation import TorchOp, note_external
+from infinirt_core.libraries.torch.capture.watch import Watch
 from infinirt_core.libraries.torch.storages import Storage
-from infinirt_core.plugin.errors import Uncapturable
 
 _NAME = "PyTorch's own graph (not verified on this vendor's hardware)"
 # PyTorch's pool lasts only while a graph uses it, so a new graph takes it from a living one.
@@ -22,7 +22,7 @@ _sharers: WeakKeyDictionary[object, dict[Any, WeakSet[OwnGraph]]] = WeakKeyDicti
 
 
 class OwnGraph:
-    """One of PyTorch's graphs. Those of one `GraphPool` and one device share their temporaries' memory."""
+    """One of PyTorch's graphs. Those with the same `GraphPool` and device share temporaries' memory."""
 
     def __init__(self, place: Any, pool: object, room: int) -> None:
         self._place, self._graph, self._room = place, accelerator().new_graph(), room
@@ -75,7 +75,7 @@ class OwnGraph:
         return any(start <= address < start + size for start, size in self.segments.items())
 
     def queue_on(self, stream: Stream, held: object) -> None:
-        """Add its replay, on PyTorch's current stream, to a capture of ours. That keeps `held` alive."""
+        """Add a replay on PyTorch's current stream to our capture on `stream`, which keeps `held` alive."""
 
         def replay(stream: Stream, held: object = held) -> None:
             self._graph.replay()
@@ -84,10 +84,10 @@ class OwnGraph:
         stream.eager(replay)
 
 
-class Keeper(Watch):
+class OwnGraphWatch(Watch):
     """Finds the storages that an `OwnGraph` uses and does not own, and refuses work that it would miss.
 
-    `external` has each of those, and how it is used, by its address.
+    `external` has each such storage, and how it is used, by its address.
     """
 
     def __init__(self, place: Any, graph: OwnGraph) -> None:
@@ -99,19 +99,16 @@ class Keeper(Watch):
         self.kernels: list[object] = []
         self.may_draw = False
 
-    def decline(self, what: str, run: Callable[[], Any]) -> Any:
-        raise Uncapturable(f"{locate()[0]}: {what}")
-
-    def perform(self, operation: Operation) -> Any:
+    def perform(self, operation: TorchOp) -> Any:
         if not accelerator().is_capturing():
             self.decline(f"{operation.label} runs on a stream outside the capture", operation.run)
         self.may_draw |= operation.draws or bool(operation.opaque)
         if operation.schema is None:
-            self.kernels.append(operation.kind)  # It holds the kernel's code.
+            self.kernels.append(operation.kind)  # The launcher holds the kernel's code.
         result = operation.run()
-        for storage, address, _, mode, *_ in operation.uses(result):
-            if self._is_external(address):
-                self.external[address] = storage, mode | self.external.get(address, (None, 0))[1]
+        for use in operation.uses(result):
+            if self._is_external(use.address):
+                note_external(self.external, use)
         return result
 
     def _is_external(self, address: int) -> bool:

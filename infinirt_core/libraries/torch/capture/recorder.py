@@ -16,11 +16,12 @@ from infinirt_core.libraries.torch.accelerator import accelerator
 from infinirt_core.libraries.torch.capture.allocator import AllocationLog, Pool, pool_beside, pools
 from infinirt_core.libraries.torch.capture.cuda_graphs import HostingGraph, stream_with
 from infinirt_core.libraries.torch.capture.kernels import showing_launches
-from infinirt_core.libraries.torch.capture.lanes import Lane, lane_for
+from infinirt_core.libraries.torch.capture.lanes import CaptureLane, lane_for
 from infinirt_core.libraries.torch.capture.mode import HostReads
+from infinirt_core.libraries.torch.capture.operation import TorchOp, locate, note_external, users_line
 from infinirt_core.libraries.torch.capture.reuse import HeldBlocks, bit_of
 from infinirt_core.libraries.torch.capture.warm_up import OpLog
-from infinirt_core.libraries.torch.capture.watch import Operation, Watch, locate
+from infinirt_core.libraries.torch.capture.watch import Watch
 from infinirt_core.libraries.torch.storages import Storage, Tensor, span_of, tensors_in
 from infinirt_core.plugin.arrays import READ, REFUSED, WRITE, CaptureSite, LibraryWork, OperationSpan
 from infinirt_core.plugin.errors import CaptureError
@@ -34,7 +35,7 @@ _SUBMODULE = "._modules['"
 
 
 class Recorder(Watch):
-    """A `Watcher`. It keeps alive what PyTorch's work uses, and learns what each node of that touches.
+    """PyTorch's `Watcher`, which keeps alive what its work uses, and learns what each node touches.
 
     `external` has each storage that was made before the capture, and how it is used, by its address.
     """
@@ -55,9 +56,9 @@ class Recorder(Watch):
         self._log: AllocationLog | None = None
         self._hosting: HostingGraph | None = None
         # The lane for each stream that has called cuBLAS, and the stream that the caller's work goes to.
-        self.lanes: dict[int, Lane] = {}
+        self.lanes: dict[int, CaptureLane] = {}
         self._callers_stream: Any = None
-        # What stands for the graphs that share its memory, if not the capture's own pool.
+        # A token for the graphs that share the capture's memory, if that is not its own pool.
         self.sharers: object = None
 
     def begin(self, site: CaptureSite) -> None:
@@ -102,9 +103,8 @@ class Recorder(Watch):
             # Before 2.13, no other thread can draw while PyTorch captures, so it does only where it must.
             if compat.TRACKS_CAPTURES or self._op_log.draws or self._op_log.pins:
                 hosting = HostingGraph(backend, self.device, self._op_log.generators)
-                if root := hosting.begin_capture(
-                    self._callers_stream or stream_with(site.stream, self.device)
-                ):
+                callers = self._callers_stream or stream_with(site.stream, self.device)
+                if root := hosting.begin_capture(callers):
                     self._hosting = hosting
                     stack.callback(hosting.end_capture)
             stack.enter_context(pool.in_use())
@@ -131,7 +131,7 @@ class Recorder(Watch):
         return work
 
     def shown_addresses(self) -> set[int]:
-        """Those of the blocks that the program may have got from an operation, and may still have."""
+        """Return the addresses of the blocks that the program may have got from an operation."""
         return self._made
 
     def is_in_pool(self, address: int) -> bool:
@@ -166,7 +166,7 @@ class Recorder(Watch):
                 is_hidden = block["state"] != "inactive" and address not in known
                 if is_hidden and block["size"] >= _SMALLEST_WORKSPACE:
                     workspaces.append((address, block["size"]))
-                    self.kept.append(pools.get(segment["segment_pool_id"]))  # It may be an earlier graph's.
+                    self.kept.append(pools.get(segment["segment_pool_id"]))  # An earlier graph may own it.
                 if block["state"] == "active_allocated" and address in inside and self.is_in_pool(address):
                     pool.generation += 1
                 address += block["size"]
@@ -175,7 +175,7 @@ class Recorder(Watch):
     def decline(self, what: str, run: Callable[[], Any]) -> Any:
         if self._site.is_relaxed:
             return run()
-        self._site.refuse(f"{locate()[0]}: {what}")
+        self._site.refuse(f"{users_line()}: {what}")
 
     def outside(self, run: Callable[[], Any]) -> Any:
         with torch.cuda.stream(torch.cuda.default_stream(self.device)):
@@ -183,8 +183,8 @@ class Recorder(Watch):
             torch.cuda.current_stream().synchronize()
         return result
 
-    def transfer(self, operation: Operation, what: str) -> Any:
-        """A copy to or from pinned memory is captured. PyTorch refuses any other."""
+    def transfer(self, operation: TorchOp, what: str) -> Any:
+        """Capture a copy to or from pinned memory, and decline any other, as PyTorch would."""
         is_copy = operation.schema is None or operation.schema.may_upload
         if not is_copy or not all(each.is_cuda or each.is_pinned() for each in operation.tensors):
             return self.decline(what, operation.run)
@@ -195,11 +195,11 @@ class Recorder(Watch):
         if self._pool is not None:
             self._made.add(tensor.untyped_storage().data_ptr())
 
-    def perform(self, operation: Operation) -> Any:
+    def perform(self, operation: TorchOp) -> Any:
         if self._pool is None or not compat.is_capturing():
             return self._decline_outside(operation)
         if self._hosting is None and (operation.draws or self._op_log.pins):
-            self._site.refuse(f"{locate()[0]}: {operation.label} needs a generator that is not ready")
+            self._site.refuse(f"{users_line()}: {operation.label} needs a generator that is not ready")
         stream = compat.raw_stream(self.device.index)
         lane = self.lanes.get(stream)
         is_on_lane = lane is not None and lane.stream.handle == stream
@@ -217,11 +217,11 @@ class Recorder(Watch):
             with suppress(RuntimeError):  # The operation may have spoilt the capture.
                 current.wait_stream(lane.theirs)
 
-    def _record(self, operation: Operation, stream: int) -> Any:
+    def _record(self, operation: TorchOp, stream: int) -> Any:
         index, log = self._count, self._log
         self._count += 1
         if operation.schema is None:
-            self.kept.append(operation.kind)  # It holds the kernel's code.
+            self.kept.append(operation.kind)  # The launcher holds the kernel's code.
         if index >= len(self._foreseen) or self._foreseen[index].kind is not operation.kind:
             self._foreseen = []
         before = self._tail(stream)
@@ -232,11 +232,11 @@ class Recorder(Watch):
         except RuntimeError as error:
             if "captur" in str(error):
                 verb, schema = "cannot be captured", operation.schema
-                if self.follows_host and schema and schema.is_aten and locate()[0] not in schema.refused_at:
-                    schema.refused_at.add(locate()[0])
+                if self.follows_host and schema and schema.is_aten and users_line() not in schema.refused_at:
+                    schema.refused_at.add(users_line())
                     verb = REFUSED
                 what = f"{operation.label} {verb} ({str(error).splitlines()[0]})"
-                self._site.refuse(f"{locate()[0]}: {what}")
+                self._site.refuse(f"{users_line()}: {what}")
             raise
         finally:
             if log is not None:
@@ -249,7 +249,7 @@ class Recorder(Watch):
             self._steer_reuse(index)
         return result
 
-    def _decline_outside(self, operation: Operation) -> Any:
+    def _decline_outside(self, operation: TorchOp) -> Any:
         if operation.schema is not None and operation.schema.may_be_view:
             result = operation.run()
             if all(compat.is_alias_of(each, operation.tensors[0]) for each in tensors_in([result])):
@@ -260,25 +260,25 @@ class Recorder(Watch):
             what = "runs on a stream outside the capture"
         return self.decline(f"{operation.label} {what}", operation.run)
 
-    def _note_uses(self, operation: Operation, result: Any, index: int) -> list[tuple[int, int, int, Any]]:
-        """Keep its storages, or hold them back from reuse, and return the ranges that it touches."""
-        ranges = []
-        for storage, address, nbytes, mode, is_new, start, length, dtype in operation.uses(result):
-            is_unsure = mode & WRITE and (operation.only_writes or is_new)
-            if address in self._made or (is_new and not operation.opaque):
+    def _note_uses(self, operation: TorchOp, result: Any, index: int) -> list[tuple[int, int, int, Any]]:
+        """Keep an operation's storages, or hold them back from reuse. Return the ranges that it touches."""
+        uses = operation.uses(result)
+        for use in uses:
+            storage, address = use.storage, use.address
+            may_be_new = use.mode & WRITE and (operation.only_writes or use.is_new)
+            if address in self._made or (use.is_new and not operation.opaque):
                 self._made.add(address)
-                self._held.hold(storage, address, nbytes, bit_of(index))
             elif address in self._unsure or (
-                is_unsure and not (address in self.external or address in self.existing)
+                may_be_new and not (address in self.external or address in self.existing)
             ):
                 self._unsure[address] = ref(storage)
-                self._held.hold(storage, address, nbytes, bit_of(index))
             else:
-                self.external[address] = storage, mode | self.external.get(address, (None, 0))[1]
-            ranges.append((start, length, mode, dtype))
-        return ranges
+                note_external(self.external, use)
+                continue
+            self._held.hold(storage, address, use.nbytes, bit_of(index))
+        return [(each.start, each.length, each.mode, each.dtype) for each in uses]
 
-    def _add_span(self, operation: Operation, before: int, last: int, index: int, ranges: Any) -> None:
+    def _add_span(self, operation: TorchOp, before: int, last: int, index: int, ranges: Any) -> None:
         source, module = locate()
         label, schema = operation.label, operation.schema
         if schema is not None and module is not None:

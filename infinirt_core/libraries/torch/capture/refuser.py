@@ -16,7 +16,7 @@ _HARMLESS = {"detach", "__get__", "__getitem__", "view"}
 
 
 class Refuser(TorchFunctionMode):  # type: ignore[misc]
-    """A `Watcher` that uses only public names. It lets our own work pass, and none of PyTorch's."""
+    """A `Watcher` that uses only PyTorch's public names. It lets our own work pass, and none of PyTorch's."""
 
     def __init__(self) -> None:
         self._watching = ExitStack()

@@ -13,16 +13,17 @@ from weakref import WeakKeyDictionary
 
 from infinirt_core.libraries.torch import compat
 from infinirt_core.libraries.torch.capture.kernels import showing_launches
+from infinirt_core.libraries.torch.capture.operation import TorchOp, users_line
 from infinirt_core.libraries.torch.capture.outlines import made_from
 from infinirt_core.libraries.torch.capture.schemas import Schema
-from infinirt_core.libraries.torch.capture.watch import Operation, Watch, fit_for_capture, locate
+from infinirt_core.libraries.torch.capture.watch import Watch, fit_for_capture
 from infinirt_core.libraries.torch.storages import Storage, Tensor
 from infinirt_core.libraries.torch.training.interception import Interceptor, intercepting
 from infinirt_core.plugin.errors import StateError
 
 
 class Skipped(NamedTuple):
-    """A captured operation. `addresses` are of its tensors' storages, and then of its result's new ones."""
+    """A captured operation. `addresses` has those of its tensors' storages, then its result's new ones."""
 
     kind: object
     outline: Any
@@ -30,7 +31,10 @@ class Skipped(NamedTuple):
 
 
 class Resumption(Watch):
-    """`after` has what to do once so many operations are skipped. `last_result` gives the break's, if any."""
+    """Skips the operations that are done. `after` has an action for some counts of skipped operations.
+
+    `last_result` gives the real result of the graph break, if that is where the replay stopped.
+    """
 
     follows_host = True
 
@@ -53,15 +57,15 @@ class Resumption(Watch):
         return result
 
     def decline(self, what: str, run: Callable[[], Any]) -> Any:
-        raise StateError(f"{locate()[0]}: a call left the path that its replay had taken: {what}")
+        raise StateError(f"{users_line()}: a call left the path that its replay had taken: {what}")
 
-    def obstacle_to(self, operation: Operation, schema: Schema) -> str:
+    def obstacle_to(self, operation: TorchOp, schema: Schema) -> str:
         return ""
 
-    def interrupt(self, operation: Operation, what: str) -> Any:
+    def interrupt(self, operation: TorchOp, what: str) -> Any:
         return self.perform(operation)
 
-    def perform(self, operation: Operation) -> Any:
+    def perform(self, operation: TorchOp) -> Any:
         kind, outline, addresses = self._skipped[self._count]
         if kind is not operation.kind and kind is not None:
             self.decline(f"it ran {operation.label}", operation.run)
@@ -70,7 +74,8 @@ class Resumption(Watch):
         last_result = self._last_result if is_last else None
         result = None if last_result else made_from(outline, operation.tensors, made)
         storages = [each.untyped_storage() for each in operation.tensors] + made
-        self._sources.update([pair for pair in zip(storages, addresses, strict=False) if pair[1]])
+        pairs = zip(storages, addresses, strict=False)
+        self._sources.update([(storage, address) for storage, address in pairs if address])
         if self._count in self._after:
             self._after[self._count]()
         if is_last:

@@ -49,7 +49,7 @@ class _Block:
 
 
 class HeldBlocks:
-    """Each of its tables is by address, with the block that has been unused longest first."""
+    """The blocks that a capture holds back from the allocator, by address, with the oldest use first."""
 
     def __init__(self, device: Any, spare_bytes: int) -> None:
         """Each class of sizes may hold `spare_bytes` beyond its usual budget."""
@@ -68,7 +68,7 @@ class HeldBlocks:
         self._unused = blocks[::-1]
 
     def hold(self, storage: Storage, address: int, nbytes: int, users: int) -> None:
-        """`users` has a bit for each operation that is to count as a user."""
+        """Hold a block back. `users` has a bit for each operation that is to count as a user of it."""
         size = _rounded(nbytes)
         if (untaken := self._untaken.pop(address, None)) is not None and untaken[0] > size:
             self._untaken[address + size] = untaken[0] - size, untaken[1]
@@ -84,7 +84,7 @@ class HeldBlocks:
             self._release(next(iter(blocks)), is_large)
 
     def release_for(self, foreseen: Foreseen, index: int) -> None:
-        """Let go of a block for each that the operation with this index will ask for."""
+        """Release one block for each allocation that the operation with this index will make."""
         sizes = [_rounded(each) for each in foreseen.sizes]
         while _ROUNDING in sizes and self._unused:
             sizes.remove(_ROUNDING)
@@ -126,7 +126,7 @@ class HeldBlocks:
 
 
 def bit_of(index: int) -> int:
-    """An operation's bit. Very late ones share one, so that a huge graph's sets stay small."""
+    """Return an operation's bit. Very late ones share a bit, so that a huge graph's sets stay small."""
     return _ONE << min(index, _MOST_BITS)
 
 

@@ -18,26 +18,14 @@ _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_e
 _METADATA = {"_unsafe_view", "is_pinned", "record_stream", "is_same_size", "is_contiguous", "_reshape_alias"}
 _METADATA_NAMESPACES = {"prim", "profiler"}
 # These use a library's handle that has memory of its own, or reach past the tensors that they are given.
-_HIDDEN_STATE = (
-    "linalg",
-    "fft",
-    "rnn",
-    "lstm",
-    "gru",
-    "sparse",
-    "ctc",
-    "cholesky",
-    "solve",
-    "geqrf",
-    "ormqr",
-)
+_HIDDEN_STATE = re.compile("linalg|fft|rnn|lstm|gru|sparse|ctc|cholesky|solve|geqrf|ormqr")
 _STATELESS = re.compile(r"norm$|^_thnn_fused_")
 _COLLECTIVE_NAMESPACES = ("c10d", "_c10d_functional", "_dtensor", "symm_mem")
-# The operations of these are PyTorch's own, and keep to the current stream.
+# The operations in these namespaces are PyTorch's own, and keep to the current stream.
 _OWN_NAMESPACES = ("aten", "prims", "inductor", "higher_order", *_COLLECTIVE_NAMESPACES)
 # Beside pointwise operations and copies, the commonest ones that have no use for cuBLAS's workspace.
 _WITHOUT_BLAS = {"fill_", "zero_", "zeros", "ones", "full", "arange", "cat", "sum", "mean", "rand", "randn"}
-# The rest of what most models use. None of it uploads from pinned memory.
+# The other operations that most models use. None of them uploads from pinned memory.
 _COMMON = re.compile(
     r"^(b|add|baddb)?mm$|^(linear|matmul|embedding)$|conv|softmax|attention|(layer|batch|group|rms)_norm"
 )
@@ -49,7 +37,7 @@ _SOLVER = re.compile(
 _PARTS_OF_RULED = {"_euclidean_dist", "_cdist_forward", "_trilinear"}
 _RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu", "_cudnn_rnn"}
 _FUSED_STEPS = {"_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_"}
-# Their last argument says which gradients to compute, and the input's has kernels of its own.
+# The last argument of these says which gradients to compute, and the input's has kernels of its own.
 _MASKED_DERIVATIVES = {"convolution_backward", "native_layer_norm_backward", "_fused_rms_norm_backward"}
 _UPLOADS = {"_to_copy", "to", "type_as", "copy_", "index", "index_put", "index_put_", "_index_put_impl_"}
 # Normalisations and rrelu write these in training, and their schemas do not all say so.
@@ -62,7 +50,7 @@ extensions: dict[Any, CompilerExtension] = {}
 
 
 class Schema:
-    """`opaque` says why the operation may touch more than its tensors and what it allocates."""
+    """The facts about one operation. `opaque` says why it may touch more than its tensors and allocations."""
 
     def __init__(self, op: Any) -> None:
         is_overload = isinstance(op, compat.OpOverload)
@@ -96,40 +84,32 @@ class Schema:
         self.is_lift = self.name == "lift_fresh"
         self.is_composite = self.is_aten and compat.is_composite(op)
         is_view = self.may_be_view and not (self.is_lift or self.is_composite)
-        is_metadata = (
-            self.name in _METADATA or self.name.startswith("sym_") or namespace in _METADATA_NAMESPACES
-        )
+        is_metadata = self.name in _METADATA or self.name.startswith("sym_")
         self.changes_layout = torch.Tag.inplace_view in tags
         is_reshaping = self.changes_layout and not name.startswith("resize")
-        self.touches_nothing = is_view or is_metadata or is_reshaping
+        self.touches_nothing = is_view or is_metadata or is_reshaping or namespace in _METADATA_NAMESPACES
         self.is_allocation = self.name in _ALLOCATIONS or self.is_lift
         self.is_pointwise = torch.Tag.pointwise in tags
         self.is_fused_step = self.name in _FUSED_STEPS
         self.is_listwise = self.is_fused_step or (self.name.startswith("_foreach_") and name != "_foreach_mm")
         self.has_parts = self.is_listwise or self.name in _MASKED_DERIVATIVES
         self.may_upload = self.name in _UPLOADS
-        self.may_call_blas = not (
-            self.is_pointwise
-            or self.is_listwise
-            or self.may_upload
-            or self.is_kernel
-            or self.name in _WITHOUT_BLAS
-        )
-        self.may_pin = self.may_call_blas and not (
-            self.is_aten and (self.may_be_view or _COMMON.search(name))
-        )
+        is_simple = self.is_pointwise or self.is_listwise or self.may_upload or self.name in _WITHOUT_BLAS
+        self.may_call_blas = not (is_simple or self.is_kernel)
+        is_common = self.is_aten and (self.may_be_view or _COMMON.search(name))
+        self.may_pin = self.may_call_blas and not is_common
         self.uses_fft_plan = self.name.startswith(("_fft_", "fft_", "stft", "istft"))
         self.is_recurrent = self.name in _RECURRENT
         self.reaches_whole_storage = self.name.startswith(("as_strided", "resize"))
         self.reads_back = torch.Tag.data_dependent_output in tags or self.name == "is_nonzero"
         self._may_size_by_data = torch.Tag.dynamic_output_shape in tags
         self._may_draw = torch.Tag.nondeterministic_seeded in tags
-        # The lines at which a capture of it has failed.
+        # The lines at which a capture of the operation has failed.
         self.refused_at: set[object] = set()
         self.opaque = ""
         if not (self.is_aten or self.is_kernel):
             self.opaque = "it is not one of ATen's operations, so its schema may not tell all"
-        elif any(word in name for word in _HIDDEN_STATE) and not _STATELESS.search(name):
+        elif _HIDDEN_STATE.search(name) and not _STATELESS.search(name):
             self.opaque = "its library keeps state of its own"
 
     def argument(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], absent: Any = None) -> Any:
@@ -139,7 +119,7 @@ class Schema:
         return args[place] if place < len(args) else kwargs.get(name, default)
 
     def call_for(self, tensors: list[Tensor]) -> Any:
-        """What runs it as a plain call would. A dispatch mode has autocast off, for its parts too."""
+        """Return a callable that runs the operation as a plain call would: a mode turns autocast off."""
         kind = tensors[0].device.type if tensors and self.name not in _PARTS_OF_RULED else ""
         if (key := compat.AUTOCAST_KEYS.get(kind)) is None:
             return self._call
@@ -151,18 +131,18 @@ class Schema:
         return partial(_with_key, key, self._call)
 
     def written(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
-        """The arguments that it writes."""
+        """Return the tensors that a call with these arguments writes."""
         names = self._written
         if self._written_in_training and self.argument("training", args, kwargs, True):
             names = [*names, *self._written_in_training]
         return tensors_in([self.argument(name, args, kwargs) for name in names]) if names else []
 
     def draws(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        """Whether it draws random numbers."""
+        """Whether a call with these arguments draws random numbers."""
         return self._may_draw and all(self.argument(name, args, kwargs, True) for name in _RANDOM_SWITCHES)
 
     def sizes_by_data(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        """Whether the shape of its result depends on values, for which the host must wait."""
+        """Whether the shape of a call's result depends on values, for which the host must wait."""
         if not self._may_size_by_data:
             return False
         if self.name == "index":

@@ -19,7 +19,7 @@ _MOST_TENSORS, _MOST_ELEMENTS = 24, 4 << 20
 
 
 def in_parts(schema: Schema, args: tuple[Any, ...], kwargs: dict[str, Any], run: Callable[[Any], Any]) -> Any:
-    """Its result, by `run(args)` for each part, or `NotImplemented` if it must stay whole."""
+    """Run an operation as `run(args)` for each part, or return `NotImplemented` if it must stay whole."""
     if schema.is_listwise:
         results = list(map(run, _list_parts(args, kwargs, schema.is_fused_step)))
         if not results:
@@ -33,7 +33,7 @@ def in_parts(schema: Schema, args: tuple[Any, ...], kwargs: dict[str, Any], run:
 
 
 def _need_no_copies(args: list[Any]) -> bool:
-    """Each part would make its own."""
+    """Whether the large arguments share a dense format. If not, each part would make its own copies."""
     large = [each for each in args if torch.is_tensor(each) and each.ndim == args[0].ndim]
     formats = torch.contiguous_format, torch.channels_last
     return any([all([each.is_contiguous(memory_format=layout) for each in large]) for layout in formats])
@@ -61,7 +61,7 @@ def _list_parts(args: tuple[Any, ...], kwargs: dict[str, Any], is_fused: bool) -
 
 
 def _is_uniform(lists: list[list[Any]]) -> bool:
-    """PyTorch chooses between one kernel for all and a loop by looking at every tensor."""
+    """Whether all tensors suit PyTorch's one kernel for a list, so that each part chooses as the whole."""
     dtype = lists[0][0].dtype
     for first, *others in zip(*lists, strict=True):
         is_dense = first.is_contiguous() or first.is_contiguous(memory_format=torch.channels_last)

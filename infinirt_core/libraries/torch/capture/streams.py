@@ -19,12 +19,12 @@ from infinirt_core.plugin.patching import replacing
 
 # Held by a graphed function's capture, and by a wait for the whole device, which the driver refuses then.
 _whole_device = threading.RLock()
-# The holder may be waiting for this thread.
+# A wait for that lock is bounded, since its holder may be waiting for this thread.
 _LONGEST_WAIT = 10.0
 
 
-class Events:
-    """Those that a graphed call records. A stream joins the call's by waiting for one."""
+class RecordedEvents:
+    """The events that a graphed call records. Another stream joins the call's by waiting for one of them."""
 
     def __init__(self, stream: int) -> None:
         self.streams = {stream}
@@ -32,7 +32,7 @@ class Events:
         self._recorded: dict[Any, None] = {}
 
     def note_record(self, event: Any, stream: int) -> str:
-        """Each gives the obstacle to a replay, if it is one."""
+        """Note a record, and return the obstacle to a replay, or "". `note_wait` does so for a wait."""
         self._recorded[event] = None
         return "" if stream in self.streams else "it records an event on a stream outside the capture"
 
@@ -44,7 +44,7 @@ class Events:
         return not self._recorded
 
     def record_again(self) -> list[Any]:
-        """Record those that the program still has, since one that was captured last is of no use to it."""
+        """Record and return the events that the program still has, since a captured record is unusable."""
         events: list[Any] = [object(), *self._recorded]
         self._recorded.clear()
         unshared, *counts = map(sys.getrefcount, events)
@@ -55,7 +55,7 @@ class Events:
 
 
 def measures_time(event: Any) -> bool:
-    """PyTorch tells only by refusing. The event has been recorded."""
+    """Whether a recorded event has timing, which PyTorch shows only by refusing `elapsed_time`."""
     try:
         event.elapsed_time(event)
     except ValueError:
@@ -69,13 +69,13 @@ def measures_time(event: Any) -> bool:
 def showing_events() -> Iterator[None]:
     event_class = accelerator().module.Event
     with (
-        replacing(event_class, "record", partial(_shown, Events.note_record)),
-        replacing(event_class, "wait", partial(_shown, Events.note_wait)),
+        replacing(event_class, "record", partial(_shown, RecordedEvents.note_record)),
+        replacing(event_class, "wait", partial(_shown, RecordedEvents.note_wait)),
     ):
         yield
 
 
-def _shown(note: Callable[[Events, Any, int], str], original: Any) -> Any:
+def _shown(note: Callable[[RecordedEvents, Any, int], str], original: Any) -> Any:
     def call(event: Any, stream: Any = None) -> Any:
         run, theirs = partial(original, event, stream), accelerator()
         watch = watches.active[-1] if watches.active else None
@@ -91,7 +91,7 @@ def _shown(note: Callable[[Events, Any, int], str], original: Any) -> Any:
 
 @contextmanager
 def holding_back_device_waits() -> Iterator[None]:
-    """For a capture. Another thread's `torch.cuda.synchronize()` would fail in it, and spoil it."""
+    """A block round a capture, in which other threads' `synchronize()` waits, and so cannot spoil it."""
     with ExitStack() as stack:
         stack.enter_context(_device_to_itself())
         for name in compat.DEVICE_WAITS:

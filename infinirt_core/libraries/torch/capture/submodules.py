@@ -12,7 +12,8 @@ from weakref import ref
 
 from infinirt_core.libraries.torch import compat
 from infinirt_core.libraries.torch.capture.kernels import showing_launches
-from infinirt_core.libraries.torch.capture.watch import Operation, Watch, fit_for_capture
+from infinirt_core.libraries.torch.capture.operation import TorchOp
+from infinirt_core.libraries.torch.capture.watch import Watch, fit_for_capture
 from infinirt_core.libraries.torch.training.interception import intercepting
 
 # With fewer operations in a call, a replay saves less than its lookup and its copies cost.
@@ -20,8 +21,8 @@ _FEWEST_OPERATIONS = 10
 
 
 @dataclass
-class _Use:
-    """What a module did in a call, with its submodules. `callers` has the ids of those that it ran within."""
+class _ModuleUse:
+    """What a module and its submodules did in a call. `callers` has the ids of the modules it ran within."""
 
     module: Any
     calls: int = 0
@@ -35,11 +36,11 @@ class _Survey(Watch):
 
     def __init__(self, device: Any, outermost: FrameType) -> None:
         super().__init__(device)
-        self.uses: dict[int, _Use] = {}
+        self.uses: dict[int, _ModuleUse] = {}
         self._outermost = id(outermost)
-        self.open: dict[FrameType, _Use] = {}
+        self.open: dict[FrameType, _ModuleUse] = {}
 
-    def _running(self) -> Collection[_Use]:
+    def _running(self) -> Collection[_ModuleUse]:
         frames, frame = [], sys._getframe()
         while frame.f_back is not None and id(frame) != self._outermost:
             if frame.f_code is compat.MODULE_CALL:
@@ -49,13 +50,13 @@ class _Survey(Watch):
         for frame in reversed(frames):
             if (use := before.get(frame)) is None:
                 module = frame.f_locals["self"]
-                use = self.uses.setdefault(id(module), _Use(module))
+                use = self.uses.setdefault(id(module), _ModuleUse(module))
                 use.calls += 1
                 use.callers.update(id(each.module) for each in self.open.values())
             self.open[frame] = use
         return self.open.values()
 
-    def perform(self, operation: Operation) -> Any:
+    def perform(self, operation: TorchOp) -> Any:
         for use in self._running():
             use.operations += 1
         return operation.run()
@@ -65,14 +66,14 @@ class _Survey(Watch):
             use.has_obstacle = True
         return run()
 
-    def interrupt(self, operation: Operation, what: str) -> Any:
-        """A test of a value nearly always has one answer. Other values and shapes seldom stay the same."""
+    def interrupt(self, operation: TorchOp, what: str) -> Any:
+        """Allow a test of a value, which seldom changes its answer. Any other graph break is an obstacle."""
         result = operation.run()
         return result if type(result) is bool else self.decline(what, lambda: result)
 
 
 class Submodules:
-    """Its first call finds the modules. Of each class, the first is tried alone until it has replayed."""
+    """Calls a function with its modules graphed. Of each class, one is tried alone until it has replayed."""
 
     def __init__(self, device: Any, whole: Collection[object], graph: Callable[..., Any]) -> None:
         self._device, self._whole, self._graph = device, set(map(id, whole)), graph
@@ -107,7 +108,7 @@ class Submodules:
             with fit_for_capture(), showing_launches(), survey.watching(), intercepting(survey, None):
                 result = call()
         finally:
-            survey.open.clear()  # Those frames lead back to it, and would keep the model until a collection.
+            survey.open.clear()  # Its frames form a cycle, which would keep the model until a collection.
         pays = {
             key: use
             for key, use in survey.uses.items()

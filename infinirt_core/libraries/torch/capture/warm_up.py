@@ -14,16 +14,17 @@ from infinirt_core.libraries.torch import compat
 from infinirt_core.libraries.torch.accelerator import accelerator
 from infinirt_core.libraries.torch.arrays import watches
 from infinirt_core.libraries.torch.capture.allocator import AllocationLog
-from infinirt_core.libraries.torch.capture.breaks import Finding
+from infinirt_core.libraries.torch.capture.breaks import BreakRecord
 from infinirt_core.libraries.torch.capture.data_guards import DataGuards
 from infinirt_core.libraries.torch.capture.kernels import showing_launches
+from infinirt_core.libraries.torch.capture.operation import TorchOp, users_line
 from infinirt_core.libraries.torch.capture.outlines import NoOutline, describe, is_truth, outline_of
 from infinirt_core.libraries.torch.capture.reuse import Foreseen, bit_of, is_worth_holding
 from infinirt_core.libraries.torch.capture.schemas import schema_of
-from infinirt_core.libraries.torch.capture.streams import Events, showing_events
-from infinirt_core.libraries.torch.capture.watch import Operation, Watch, locate
+from infinirt_core.libraries.torch.capture.streams import RecordedEvents, showing_events
+from infinirt_core.libraries.torch.capture.watch import Watch
 from infinirt_core.libraries.torch.storages import host_tensor_count, is_dense, tensors_in
-from infinirt_core.libraries.torch.training.following import Following, TrainingNotes
+from infinirt_core.libraries.torch.training.following import AutogradFollower, TrainingNotes
 from infinirt_core.libraries.torch.training.gradients import HeldGradients
 from infinirt_core.libraries.torch.training.interception import intercepting
 from infinirt_core.plugin.arrays import Answer, Run, WarmUp
@@ -38,16 +39,16 @@ ON_HOST = "autograd records work on the CPU"
 
 @dataclass
 class OpLog:
-    """What a capture may expect. Nothing that it proves rests on this."""
+    """What the warm-up tells the capture to expect. No proof of independence rests on it."""
 
     operations: list[Foreseen] = field(default_factory=list)
     draws: bool = False
     # Whether an operation allocated pinned memory, and how many of the call's results were on the host.
     pins: bool = False
     host_results: int = 0
-    # The generators that it draws from, beside the device's default one.
+    # The generators that the call draws from, beside the device's default one.
     generators: list[Any] = field(default_factory=list)
-    breaks: list[Finding] = field(default_factory=list)
+    breaks: list[BreakRecord] = field(default_factory=list)
     training: TrainingNotes = field(default_factory=TrainingNotes)
     spare_bytes: int = 0
     # The lines whose `.item()` can wait until the replay is over, with how it has varied.
@@ -55,7 +56,7 @@ class OpLog:
 
 
 class WarmUpWatch(Watch):
-    """It changes nothing of the call. `obstacle` says why that cannot be captured, if it cannot."""
+    """Watches a plain call without changing it. `obstacle` says why it cannot be captured, if it cannot."""
 
     follows_host = True
 
@@ -68,7 +69,7 @@ class WarmUpWatch(Watch):
         self._tracer, self._earlier = run.tracer, () if run.is_padded else run.earlier_answers
         # For each break that reads a number back, by its place: the line and the operation's index.
         self._reads: dict[int, tuple[object, int]] = {}
-        self._following, self._has_backward = Following(run, can_break, {}), False
+        self._following, self._has_backward = AutogradFollower(run, can_break, {}), False
         run.watch_natives(self._following.before_native)
         # The size of each block that the operations were given for their results and temporaries.
         self._blocks: dict[int, int] = {}
@@ -77,19 +78,16 @@ class WarmUpWatch(Watch):
         # For each storage that was written, by its address: a bit for its writer and for each ancestor.
         self._writers: dict[int, int] = {}
         self._results: list[list[int]] = []
-        self._log = (
-            AllocationLog(device) if device.type == "cuda" and accelerator().has_readable_graphs else None
-        )
+        has_log = device.type == "cuda" and accelerator().has_readable_graphs
+        self._log = AllocationLog(device) if has_log else None
 
     def findings(self) -> WarmUp:
         if self._reads and self._earlier:
             self._defer_reads(self._earlier)
         op_log, nbytes = self.op_log, _covered(self._blocks.items())
         facts = op_log.draws, self._has_half_precision, self._sees_all
-        if self._has_drawn_eagerly and op_log.draws:
-            self.obstacle = (
-                self.obstacle or "it draws random numbers both inside an eager function and outside"
-            )
+        if self._has_drawn_eagerly and op_log.draws and not self.obstacle:
+            self.obstacle = "it draws random numbers both inside an eager function and outside"
         found = WarmUp(self.obstacle, set(self._writers), *facts, op_log, nbytes, self._answers)
         if self._has_backward:
             op_log.spare_bytes = _LEAST_SPARE_BYTES + int(nbytes * _SPARE_SHARE)
@@ -115,7 +113,7 @@ class WarmUpWatch(Watch):
         with ExitStack() as stack:
             stack.enter_context(showing_launches())
             if self.device.type == accelerator().type:
-                self.events = Events(accelerator().current_handle(self.device.index))
+                self.events = RecordedEvents(accelerator().current_handle(self.device.index))
                 stack.enter_context(showing_events())
             if self._log is not None:
                 stack.enter_context(self._log.open())
@@ -146,10 +144,10 @@ class WarmUpWatch(Watch):
                 self._tracer.order()
 
     def decline(self, what: str, run: Callable[[], Any]) -> Any:
-        self.obstacle, self.is_watching = f"{locate()[0]}: {what}", False
+        self.obstacle, self.is_watching = f"{users_line()}: {what}", False
         return run()
 
-    def interrupt(self, operation: Operation, what: str) -> Any:
+    def interrupt(self, operation: TorchOp, what: str) -> Any:
         if not self._can_break:
             return self.decline(what, operation.run)
         draws, before, shapes = self.op_log.draws, self._offset(), [each.shape for each in operation.tensors]
@@ -168,9 +166,9 @@ class WarmUpWatch(Watch):
         except NoOutline:
             return self.decline(what, lambda: result) if self.is_watching else result
         if type(result) in (int, float) and operation.state is None and len(self._results) > index:
-            self._reads[len(self._answers)] = locate()[0], index
-        self.op_log.breaks.append(Finding(operation.kind, shapes, outline, offset - self._first_offset))
-        self._answers.append(Answer(f"{locate()[0]}: {what}", outline, describe(outline), is_truth(outline)))
+            self._reads[len(self._answers)] = users_line(), index
+        self.op_log.breaks.append(BreakRecord(operation.kind, shapes, outline, offset - self._first_offset))
+        self._answers.append(Answer(f"{users_line()}: {what}", outline, describe(outline), is_truth(outline)))
         return result
 
     def answer(self, data_guards: DataGuards, question: Any, run: Callable[[], Any]) -> Any:
@@ -178,19 +176,19 @@ class WarmUpWatch(Watch):
             self._following.gradients.note_branch()
         return run()
 
-    def compute_on_host(self, operation: Operation) -> Any:
+    def compute_on_host(self, operation: TorchOp) -> Any:
         self._following.gradients.note_branch()
         if operation.is_differentiated():
             return self.decline(ON_HOST, operation.run)
         return operation.run()
 
     def _offset(self) -> int:
-        """How far the device's generator has advanced."""
+        """Return how far the device's generator has advanced."""
         if self.device.type != "cuda" or not self._can_break:
             return 0
         return int(default_generator(self.device).get_offset())
 
-    def perform(self, operation: Operation) -> Any:
+    def perform(self, operation: TorchOp) -> Any:
         if obstacle := self._following.obstacle_to(operation):
             return self.decline(obstacle, operation.run)
         self._has_backward |= self._following.depth > 0
@@ -201,9 +199,8 @@ class WarmUpWatch(Watch):
         if log is not None:
             log.tag(f"before {index + 1}")
         outputs = [each for each in tensors_in([result]) if is_dense(each)]
-        self._has_half_precision |= any(
-            each.is_floating_point() and each.element_size() < 4 for each in outputs
-        )
+        sizes = [each.element_size() for each in outputs if each.is_floating_point()]
+        self._has_half_precision |= min(sizes, default=4) < 4
         self._sees_all &= not operation.opaque or (operation.schema is not None and operation.schema.is_aten)
         given = [each.untyped_storage().data_ptr() for each in operation.tensors]
         written = [each.untyped_storage().data_ptr() for each in operation.written]
@@ -221,10 +218,10 @@ class WarmUpWatch(Watch):
         self.op_log.operations.append(Foreseen(operation.kind, ancestors, [], []))
         return result
 
-    def _run(self, operation: Operation) -> Any:
+    def _run(self, operation: TorchOp) -> Any:
         op_log = self.op_log
         op_log.draws |= operation.draws
-        if operation.generator is not None and not any(map(_is_same(operation.generator), op_log.generators)):
+        if operation.generator is not None and not is_among(operation.generator, op_log.generators):
             op_log.generators.append(operation.generator)
         may_pin = operation.schema is not None and operation.schema.may_pin and not compat.TRACKS_CAPTURES
         if not (operation.opaque or may_pin) or self._log is None:
@@ -242,9 +239,10 @@ class WarmUpWatch(Watch):
     def _learn_sizes(self, by_tag: dict[str, list[tuple[int, int]]]) -> None:
         for index, (foreseen, results) in enumerate(zip(self.op_log.operations, self._results, strict=True)):
             inside = by_tag.get(str(index), ())[-_MOST_TEMPORARIES:]
-            foreseen.sizes = [size for _, size in (*by_tag.get(f"before {index}", ()), *inside)]
+            allocated = *by_tag.get(f"before {index}", ()), *inside
+            foreseen.sizes = [size for _, size in allocated]
             latest = dict(inside)  # A temporary's block may have gone to a result.
-            for address, size in (*by_tag.get(f"before {index}", ()), *inside):
+            for address, size in allocated:
                 if address in self._writers or address in latest:
                     self._note_block(address, size)
             foreseen.temporaries = [
@@ -268,5 +266,6 @@ def default_generator(device: Any) -> Any:
     return torch.default_generator if device.type == "cpu" else torch.cuda.default_generators[device.index]
 
 
-def _is_same(generator: Any) -> Callable[[Any], bool]:
-    return lambda other: bool(compat.identity_of(other) == compat.identity_of(generator))
+def is_among(generator: Any, generators: Iterable[Any]) -> bool:
+    """Compare the native generators, since one may have several Python wrappers."""
+    return compat.identity_of(generator) in map(compat.identity_of, generators)

@@ -1,111 +1,38 @@
 # cython: annotation_typing=False, binding=True
-"""Sees each operation of a thread, and sorts what a replay can repeat from what it cannot."""
+"""The dispatch mode that sees a thread's operations, and sorts out what a replay cannot repeat."""
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from functools import cache, partial
-from types import FrameType
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 from weakref import WeakSet
 
 import torch
 
-from infinirt_core import Source
 from infinirt_core.libraries.torch import compat
 from infinirt_core.libraries.torch.accelerator import accelerator
 from infinirt_core.libraries.torch.arrays import watches
 from infinirt_core.libraries.torch.capture.data_guards import DataGuards
 from infinirt_core.libraries.torch.capture.fft_plans import may_evict
 from infinirt_core.libraries.torch.capture.mode import DispatchMode
-from infinirt_core.libraries.torch.capture.schemas import Schema, extensions, schema_of
+from infinirt_core.libraries.torch.capture.operation import CONVERSIONS, TorchOp, operation_for, users_line
+from infinirt_core.libraries.torch.capture.schemas import Schema, schema_of
 from infinirt_core.libraries.torch.capture.splitting import in_parts
-from infinirt_core.libraries.torch.capture.streams import Events
+from infinirt_core.libraries.torch.capture.streams import RecordedEvents
 from infinirt_core.libraries.torch.storages import Storage, Tensor, is_dense, replaced, span_of, tensors_in
-from infinirt_core.plugin.arrays import COLLECTIVE, READ, WRITE, EagerCall
+from infinirt_core.plugin.arrays import COLLECTIVE, EagerCall
+from infinirt_core.plugin.errors import Uncapturable
 
 _CPU, _META = torch.device("cpu"), torch.device("meta")
-_CONVERSIONS = {"_to_copy", "to", "type_as"}
-# The modules that a node's line is never in.
-_MACHINERY = ("torch.", "triton.", "infinirt_core.", "contextlib")
-_MODULE_CALL, _MODULE_GLOBALS = compat.MODULE_CALL, vars(torch.nn.modules.module)
-
-
-class Use(NamedTuple):
-    """A use of `length` bytes from `start` in a storage, which `is_new` if it is a result's."""
-
-    storage: Storage
-    address: int
-    nbytes: int
-    mode: int
-    is_new: bool
-    start: int
-    length: int
-    dtype: Any
-
-
-@dataclass(slots=True)
-class Operation:
-    """An operation or a kernel that is about to run on the device. `kind` is the same for each run of it.
-
-    It may read all of `tensors`, and writes those in `written` and its new results. With `only_writes`, those
-    in `written` may have been allocated for it, unseen, and are not read unless `tensors` has them twice.
-    """
-
-    kind: object
-    label: str
-    run: Callable[[], Any]
-    tensors: list[Tensor]
-    written: list[Tensor]
-    only_writes: bool
-    opaque: str
-    # None for a Triton kernel.
-    schema: Schema | None = None
-    draws: bool = False
-    generator: Any = None
-    # Whether it is a kernel of the program's, which may index outside the views that it is given.
-    may_overrun: bool = False
-    # Only an eager function has this, which is that of its `EagerCall`.
-    state: Any = None
-    # After the run, this gives what its kernel reads before it waits, or None if it may not wait.
-    early_reads: Callable[[], Sequence[Tensor] | None] | None = None
-
-    def is_differentiated(self) -> bool:
-        """Autocast turns gradients on for a weight's cast, even under `no_grad`, so a cast does not count."""
-        if not torch.is_grad_enabled() or (self.schema is not None and self.schema.name in _CONVERSIONS):
-            return False
-        return any(each.requires_grad for each in self.tensors)
-
-    def uses(self, result: Any) -> list[Use]:
-        tensors = [(each, READ | WRITE, False) for each in self.written]
-        tensors += [(each, READ, False) for each in self.tensors]
-        tensors += [
-            (each, READ | WRITE, True) for each in tensors_in([result]) if each.layout is torch.strided
-        ]
-        # A kernel is given an address, and may index outside the view that it came from.
-        is_exact = self.schema is not None and not self.schema.reaches_whole_storage
-        found, given = [], set()
-        for tensor, mode, is_result in tensors:
-            storage = tensor.untyped_storage()
-            address, nbytes = storage.data_ptr(), storage.nbytes()
-            if nbytes and not (is_result and address in given):
-                is_part = is_exact and not is_result and tensor.nbytes < nbytes and tensor.is_contiguous()
-                start, length = (tensor.data_ptr(), tensor.nbytes) if is_part else (address, nbytes)
-                use = storage, address, nbytes, mode, is_result, start, length, tensor.dtype
-                found.append(tuple.__new__(Use, use))  # Its own constructor is a Python function.
-            if not is_result:
-                given.add(address)
-        return found
 
 
 class Watch(DispatchMode):
-    """A subclass says what is done with work on `device`, and with work that no replay would repeat.
+    """The base of every watch. A subclass says what is done with work on `device`, and with obstacles.
 
-    Host tensors that are computed from nothing but Python's values count as such values. One that
-    `follows_host` takes any work on the host that writes only the call's own tensors.
+    Host tensors that are computed from nothing but Python's values count as such values. A watch that
+    `follows_host` accepts any work on the host that writes only the call's own tensors.
     """
 
     follows_host = False
@@ -119,7 +46,7 @@ class Watch(DispatchMode):
         # The addresses of the storages of a graphed function's inputs.
         self.inputs: Container[int] = ()
         # Only the watch of a graphed call has these.
-        self.events: Events | None = None
+        self.events: RecordedEvents | None = None
         self.training: Any = None
         self.allows_collectives, self.has_collectives, self.uses_fft_plans = True, False, False
 
@@ -135,7 +62,7 @@ class Watch(DispatchMode):
         compat.push_mode(self)
 
     def end(self) -> None:
-        """Captures can end in any order. One that another thread ends leaves this one's stack later."""
+        """Stop watching, in any order. If another thread calls this, the mode leaves its own stack later."""
         self.is_watching = False
         watches.active[:] = [each for each in watches.active if each.is_watching]
         modes = [compat.pop_mode(None) for _ in range(_own_modes_reach())]
@@ -155,23 +82,17 @@ class Watch(DispatchMode):
 
     def call_eagerly(self, eager: EagerCall) -> Any:
         arrays, what = eager.arrays, f"{eager.label} is marked as eager"
-        operation = Operation(
-            eager.function, eager.label, partial(eager.call, arrays), arrays, arrays, False, what
-        )
-        operation.state = eager.state
-        if not self.is_watching or compat.mode_at(compat.mode_count() - 1) is not self:
-            return (
-                self.decline(f"{what}, and is called under a dispatch mode", operation.run)
-                if self.is_watching
-                else operation.run()
-            )
+        run = partial(eager.call, arrays)
+        operation = TorchOp(eager.function, eager.label, run, arrays, arrays, False, what, state=eager.state)
+        if not self.is_watching:
+            return run()
+        if compat.mode_at(compat.mode_count() - 1) is not self:
+            return self.decline(f"{what}, and is called under a dispatch mode", run)
         compat.pop_mode(None)
         watches.active.remove(self)
         try:
             if eager.obstacle or any(each.device != self.device for each in arrays):
-                return self.decline(
-                    f"{what}, and {eager.obstacle or 'takes a tensor on the host'}", operation.run
-                )
+                return self.decline(f"{what}, and {eager.obstacle or 'takes a tensor on the host'}", run)
             if self.data_guards is not None:
                 self.data_guards.forget_all()
             result = self.interrupt(operation, what)
@@ -181,7 +102,7 @@ class Watch(DispatchMode):
             compat.push_mode(self)
 
     def note_lent(self, storage: Storage) -> None:
-        """Our own work may now write it."""
+        """Note that our own work was given a storage, and may now write it."""
         if self.training is not None:
             self.training.note_lent(storage)
         if self._own is not None:
@@ -189,7 +110,7 @@ class Watch(DispatchMode):
 
     # What a subclass gives.
 
-    def perform(self, operation: Operation) -> Any:
+    def perform(self, operation: TorchOp) -> Any:
         raise NotImplementedError
 
     def allocated(self, tensor: Tensor) -> None:
@@ -200,10 +121,11 @@ class Watch(DispatchMode):
         return False
 
     def decline(self, what: str, run: Callable[[], Any]) -> Any:
-        raise NotImplementedError
+        """Meet an obstacle, which no replay would repeat. A watch that goes on returns `run()`."""
+        raise Uncapturable(f"{users_line()}: {what}")
 
     def outside(self, run: Callable[[], Any]) -> Any:
-        """Do something at once, and only this time."""
+        """Return `run()`, made at once and outside the capture, so that no replay repeats it."""
         return run()
 
     def upload(self, run: Any, tensors: Sequence[Tensor]) -> Tensor:
@@ -211,23 +133,23 @@ class Watch(DispatchMode):
         return self.outside(run)
 
     def take_values(self, tensors: Sequence[Tensor]) -> None:
-        """The values of these host tensors are about to become a kernel's arguments."""
+        """Note that the values of these host tensors are about to become a kernel's arguments."""
 
-    def compute_on_host(self, operation: Operation) -> Any:
+    def compute_on_host(self, operation: TorchOp) -> Any:
         return operation.run()
 
     def note_lifted(self, tensor: Tensor) -> None:
         """Note a new host tensor over NumPy's memory."""
 
-    def interrupt(self, operation: Operation, what: str) -> Any:
-        """A graph break: an operation that must wait for the device, or that no capture takes."""
+    def interrupt(self, operation: TorchOp, what: str) -> Any:
+        """Handle a graph break: an operation that must wait for the device, or that no capture takes."""
         return self.decline(what, operation.run)
 
     def answer(self, data_guards: DataGuards, question: Any, run: Callable[[], Any]) -> Any:
         return run()
 
-    def transfer(self, operation: Operation, what: str) -> Any:
-        """A copy between the device and a host tensor that is no constant."""
+    def transfer(self, operation: TorchOp, what: str) -> Any:
+        """Handle a copy between the device and a host tensor that is no constant."""
         return self.decline(what, operation.run)
 
     def dispatch(self, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
@@ -239,9 +161,8 @@ class Watch(DispatchMode):
             return schema.call_for(tensors_in(args))(*args, **kwargs)
         if schema.touches_nothing:
             if schema.reaches_whole_storage and self._reaches_past_input(schema, args, kwargs):
-                return self.decline(
-                    f"{schema.label} views memory outside an argument", partial(op, *args, **kwargs)
-                )
+                what = f"{schema.label} views memory outside an argument"
+                return self.decline(what, partial(op, *args, **kwargs))
             return schema.call(*args, **kwargs)
         if types and any(each.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for each in types):
             return NotImplemented  # The subclass turns it into plain operations, which come back here.
@@ -253,10 +174,9 @@ class Watch(DispatchMode):
         devices = {each.device for each in tensors}
         target = schema.argument("device", args, kwargs)
         if target is not None:
-            is_bare = target.index is None and target.type == accelerator().type
-            devices.add(
-                torch.device(target.type, accelerator().module.current_device()) if is_bare else target
-            )
+            if target.index is None and target.type == accelerator().type:
+                target = torch.device(target.type, accelerator().module.current_device())
+            devices.add(target)
         if devices == self._only_device:
             return self._on_device(op, schema, args, kwargs, tensors)
         run = partial(schema.call_for(tensors), *args, **kwargs)
@@ -269,7 +189,7 @@ class Watch(DispatchMode):
         return self._between(op, schema, args, kwargs, tensors, target)
 
     def _reaches_past_input(self, schema: Schema, args: Any, kwargs: Any) -> bool:
-        """A static input has only the argument's own elements, at another offset."""
+        """Whether a view reaches past a static input, which has only the argument's own elements."""
         if args[0].untyped_storage().data_ptr() not in self.inputs:
             return False
         sizes, strides = schema.argument("size", args, kwargs), schema.argument("stride", args, kwargs)
@@ -293,7 +213,7 @@ class Watch(DispatchMode):
         return own is not None and all([is_dense(each) and each.untyped_storage() in own for each in tensors])
 
     def note_results(self, result: Any, given: list[Tensor]) -> Any:
-        """Note its new tensors on the host, and return it."""
+        """Note a result's new tensors on the host, and return the result."""
         for tensor in tensors_in([result]):
             if tensor.is_cpu and not any([compat.is_alias_of(tensor, each) for each in given]):
                 self._note_allocation(tensor)
@@ -304,15 +224,12 @@ class Watch(DispatchMode):
 
     def _on_host(self, op: Any, schema: Schema, run: Any, args: Any, kwargs: Any, tensors: Any) -> Any:
         if schema.is_aten and self._may_read(tensors):
-            operation = _operation(op, schema, args, kwargs, tensors)
+            operation = operation_for(op, schema, args, kwargs, tensors)
             if not self.follows_host and not operation.draws:
                 return self.note_results(run(), tensors)
             written = operation.written  # NumPy may share one that is not resizable.
-            if (
-                self.follows_host
-                and self.are_own(written)
-                and all([each.untyped_storage().resizable() for each in written])
-            ):
+            is_own = self.follows_host and self.are_own(written)
+            if is_own and all([each.untyped_storage().resizable() for each in written]):
                 return self.note_results(self.compute_on_host(operation), tensors)
         if schema.may_be_view:
             result = run()
@@ -324,29 +241,28 @@ class Watch(DispatchMode):
     def _between(self, op: Any, schema: Schema, args: Any, kwargs: Any, tensors: Any, target: Any) -> Any:
         on_host = [each for each in tensors if each.is_cpu]
         is_download = target == _CPU or any(each.is_cpu for each in schema.written(args, kwargs))
-        is_download = not args[0].is_cpu if schema.name in _CONVERSIONS else is_download
-        if is_download and self.follows_host and schema.name in _CONVERSIONS:
-            operation = _operation(op, schema, args, kwargs, tensors)
+        is_download = not args[0].is_cpu if schema.name in CONVERSIONS else is_download
+        if is_download and self.follows_host and schema.name in CONVERSIONS:
+            operation = operation_for(op, schema, args, kwargs, tensors)
             if not schema.argument("non_blocking", args, kwargs):
                 return self._interrupted(operation, f"{schema.label} copies values to the host")
         if is_download or not self._may_read(on_host):
             what = "copies values to the host" if is_download else "reads a tensor on the CPU"
-            return self.transfer(_operation(op, schema, args, kwargs, tensors), f"{schema.label} {what}")
+            return self.transfer(operation_for(op, schema, args, kwargs, tensors), f"{schema.label} {what}")
         if schema.name == "index" and args[0].is_cpu:
             return self.decline("aten.index copies values to the host", partial(op, *args, **kwargs))
         if not schema.may_upload or schema.sizes_by_data(args, kwargs):
             return self._on_device(op, schema, args, kwargs, tensors)
         # A copy from pageable memory cannot be captured, and a constant needs only one.
-        if schema.name in _CONVERSIONS:
+        if schema.name in CONVERSIONS:
             uploaded = self.upload(partial(op, *args, **kwargs), tensors)
             op = torch.ops.aten.clone.default
             return self._on_device(op, schema_of(op), (uploaded,), {}, [uploaded])
         # A store through a mask needs no wait only while its value is a scalar on the host.
         is_masked = schema.name != "copy_" and any(each.dtype is torch.bool for each in tensors_in(args[1]))
         moved = [each for each in on_host if each.ndim or not is_masked]
-        uploads = {
-            id(each): self.upload(partial(torch.Tensor.to, each, self.device), [each]) for each in moved
-        }
+        to = torch.Tensor.to
+        uploads = {id(each): self.upload(partial(to, each, self.device), [each]) for each in moved}
         args = tuple(replaced(args, uploads))
         return self._on_device(op, schema, args, kwargs, tensors_in(args))
 
@@ -355,7 +271,7 @@ class Watch(DispatchMode):
             result = in_parts(schema, args, kwargs, partial(self._dispatch_part, op, kwargs))
             if result is not NotImplemented:
                 return result
-        operation = _operation(op, schema, args, kwargs, tensors)
+        operation = operation_for(op, schema, args, kwargs, tensors)
         if self.follows_host and self.device != _CPU:
             self.take_values([each for each in tensors if each.is_cpu])
         if any(each.layout is not torch.strided or each.is_nested for each in tensors):
@@ -368,7 +284,7 @@ class Watch(DispatchMode):
             return self._interrupted(operation, f"the shape of {schema.label}'s result depends on the data")
         if obstacle := self.obstacle_to(operation, schema):
             return self.decline(obstacle, operation.run)
-        if schema.refused_at and self.follows_host and locate()[0] in schema.refused_at:
+        if schema.refused_at and self.follows_host and users_line() in schema.refused_at:
             return self._interrupted(operation, f"{schema.label} cannot be captured")
         result = self.perform(operation)
         if self.data_guards is not None:
@@ -378,14 +294,14 @@ class Watch(DispatchMode):
     def _dispatch_part(self, op: Any, kwargs: Any, args: Any) -> Any:
         return self.dispatch(op, (), args, kwargs)
 
-    def _interrupted(self, operation: Operation, what: str) -> Any:
+    def _interrupted(self, operation: TorchOp, what: str) -> Any:
         if operation.draws or operation.only_writes or not (operation.schema and operation.schema.is_aten):
             return self.decline(what, operation.run)
         if self.data_guards is not None:
             self.data_guards.forget(operation.written)
         return self.note_results(self.interrupt(operation, what), operation.tensors)
 
-    def obstacle_to(self, operation: Operation, schema: Schema) -> str:
+    def obstacle_to(self, operation: TorchOp, schema: Schema) -> str:
         self.has_collectives |= schema.is_collective
         if schema.is_collective and not self.allows_collectives:
             return COLLECTIVE
@@ -400,26 +316,9 @@ class Watch(DispatchMode):
         return ""
 
 
-def _operation(op: Any, schema: Schema, args: Any, kwargs: Any, tensors: list[Tensor]) -> Operation:
-    draws = schema.draws(args, kwargs)
-    return Operation(
-        op,
-        schema.label,
-        partial(schema.call_for(tensors), *args, **kwargs),
-        tensors,
-        schema.written(args, kwargs) if schema.is_aten or schema.is_kernel else tensors,
-        schema.only_writes,
-        schema.opaque,
-        schema,
-        draws,
-        schema.argument("generator", args, kwargs) if draws else None,
-        early_reads=partial(extensions[tensors[0].device].early_reads, args) if schema.is_kernel else None,
-    )
-
-
 @contextmanager
 def fit_for_capture() -> Iterator[None]:
-    """Settings that change no result, and that compiled code does not check."""
+    """A block with the settings that suit a capture. They change no result, and cause no recompilation."""
     with ExitStack() as stack:
         # `torch.tensor(..., device=...)` then uploads through an operation that a watch can see.
         stack.callback(compat.set_lifts_on_host, compat.lifts_on_host())
@@ -430,30 +329,10 @@ def fit_for_capture() -> Iterator[None]:
 
 
 def _own_modes_reach() -> int:
-    """How many modes lie above and at the lowest watch that has ended."""
+    """Count the modes from the top of the stack down to the lowest watch that has ended."""
     count = compat.mode_count()
     for place in range(count):
         mode = compat.mode_at(place)
         if isinstance(mode, Watch) and not mode.is_watching:
             return int(count - place)
     return 0
-
-
-@cache
-def _is_machinery(module: object) -> bool:
-    return f"{module}.".startswith(_MACHINERY)
-
-
-def locate() -> tuple[Source, Any]:
-    """The innermost line that is not PyTorch's or ours, and the innermost module that is being called."""
-    frame: FrameType | None = sys._getframe()
-    source = module = None
-    while frame is not None and (source is None or module is None):
-        variables = frame.f_globals
-        if variables is _MODULE_GLOBALS:
-            if module is None and frame.f_code is _MODULE_CALL:
-                module = frame.f_locals["self"]
-        elif source is None and not _is_machinery(variables.get("__name__")):
-            source = Source(frame.f_code.co_filename, frame.f_lineno)
-        frame = frame.f_back
-    return source or Source("<unknown>", 0), module

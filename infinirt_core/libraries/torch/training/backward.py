@@ -21,8 +21,8 @@ import torch
 from infinirt_core import GraphPool
 from infinirt_core.libraries.torch import compat
 from infinirt_core.libraries.torch.accelerator import accelerator
-from infinirt_core.libraries.torch.storages import Storage, Tensor, is_dense, tensor_count
-from infinirt_core.libraries.torch.training.gradients import LeafReference, alias_of, is_plain, leaves_at
+from infinirt_core.libraries.torch.storages import Storage, Tensor, is_dense, is_plain, tensor_count
+from infinirt_core.libraries.torch.training.gradients import LeafReference, alias_of, leaves_at
 from infinirt_core.libraries.torch.training.interception import run_own_backward, training_watch
 from infinirt_core.libraries.torch.training.nodes import Edge, Node, Subgraph, is_python
 from infinirt_core.plugin.errors import StateError
@@ -33,7 +33,7 @@ _PLAIN = bool, int, float, str, type(None), type(...), slice, torch.dtype, torch
 
 
 def obstacle_in(node: Node) -> str:
-    """Why a node cannot serve one backward pass after another, if it cannot."""
+    """Say why a node of autograd's cannot serve one backward pass after another, or return ""."""
     if not is_python(node):
         return ""
     if compat.overwrites_saved_tensors(node):
@@ -49,11 +49,11 @@ def _is_constant_or_tensor(value: Any) -> bool:
 
 
 class SavedTensors:
-    """Autograd's hooks for a capture. They check versions against the latest replay's."""
+    """The hooks for the tensors that autograd saves in a capture. They check versions at each use."""
 
     def __init__(self) -> None:
         self._packed: list[Tensor] = []
-        # Those of the program's that are saved, their storages, and their versions at the latest replay.
+        # The program's tensors that are saved, their storages, and their versions at the latest replay.
         self._state: list[Callable[[], Tensor]] = []
         self._storages: list[ref[Storage]] = []
         self._versions: list[int] = []
@@ -78,12 +78,12 @@ class SavedTensors:
         return packed
 
     def are_all_seeds_packed(self) -> bool:
-        """Whether no backward pass can come to one in another way."""
+        """Whether every seed was saved through these hooks, so that a backward pass finds no other copy."""
         counts = Counter(each.untyped_storage() for each in self._packed if is_dense(each))
         return all(tensor_count(each) <= counts[each] for each in self.seeds)
 
     def finish(self, state: Sequence[Tensor], refer_to: Callable[[Tensor], Any]) -> None:
-        """Let go of the `state`'s memory, which the graph must not outlive."""
+        """Stop owning the memory of the `state`, which the graph must not keep alive."""
         by_storage: dict[Storage, list[Tensor]] = {}
         for tensor in state:
             by_storage.setdefault(tensor.untyped_storage(), []).append(tensor)
@@ -98,7 +98,7 @@ class SavedTensors:
         self._storages = list(map(ref, places))
 
     def note_replay(self) -> list[Any]:
-        """Return what keeps the saved memory alive."""
+        """Note the saved tensors' versions at a replay, and return what keeps their memory alive."""
         self._versions = self._now()
         return [each() for each in self._storages]
 
@@ -116,8 +116,8 @@ def _version_of(tensor: Tensor | None) -> int:
 class Derivative:
     """A function from the gradients of `outputs` to one for each of `leaves`, in which a leaf may recur.
 
-    Those are the ones whose ids are `wanted`. It runs on the stream of the capture, which `lock` keeps
-    from being captured again meanwhile.
+    The leaves are those whose ids are `wanted`. The work runs on the stream of the capture, which `lock`
+    keeps from being captured again meanwhile.
     """
 
     def __init__(
@@ -165,7 +165,7 @@ def _take_part(parts: list[Any], number: int, edge: Edge, gradients: Any, given:
 
 
 class GraphedDerivative:
-    """One graph gives its very results, which become `.grad`. While any is in use, another gives copies."""
+    """Replays a derivative. One graph lends its results as `.grad`; while those live, another copies."""
 
     def __init__(self, derivative: Derivative, graph: Callable[..., Any]) -> None:
         self._lending = graph(_WithOwnPool(derivative), True)
@@ -189,7 +189,7 @@ class GraphedDerivative:
 
 
 class _WithOwnPool:
-    """No other graph may have temporaries where this one's results lie."""
+    """A derivative whose graph has a pool to itself, so that no other graph overwrites its results."""
 
     def __init__(self, derivative: Derivative) -> None:
         self._derivative, self._pool, self.__name__ = derivative, GraphPool(), derivative.__name__
@@ -201,7 +201,7 @@ class _WithOwnPool:
 
 
 class _Replayed(torch.autograd.Function):  # type: ignore[misc]
-    """Its inputs are the program's tensors that stand for a derivative's leaves."""
+    """The node for a replay's results. Its inputs are the program's tensors for the derivative's leaves."""
 
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], *inputs: Tensor) -> tuple[Tensor, ...]:
@@ -213,7 +213,7 @@ class _Replayed(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        _ = ctx.saved_tensors  # It raises if an earlier pass has let go of them.
+        _ = ctx.saved_tensors  # This raises if an earlier pass has let go of them.
         inputs, storages = ctx.inputs, ctx.storages
         if not compat.keeps_graph():
             ctx.inputs = ctx.storages = None
@@ -229,7 +229,7 @@ class _Replayed(torch.autograd.Function):  # type: ignore[misc]
 def _differentiable(
     ctx: Any, gradients: Sequence[Any], inputs: Sequence[Tensor], storages: Any
 ) -> list[Tensor | None]:
-    """For a pass with `create_graph`. Later calls are plain ones."""
+    """Run a backward pass that has `create_graph`. Later calls of the function then run eagerly."""
     history, derivative = ctx.history, ctx.derivative
     history.is_differentiated_twice = True
     given = [None if each is None else each.detach().requires_grad_(each.requires_grad) for each in gradients]
@@ -249,8 +249,8 @@ def _differentiable(
     return results
 
 
-class History:
-    """That of one graph's results."""
+class ResultHistory:
+    """The autograd history that one graph gives its results. It is also that graph's `Condition`."""
 
     def __init__(self, saved: SavedTensors) -> None:
         self.saved, self.is_differentiated_twice = saved, False
@@ -261,12 +261,11 @@ class History:
     def add(
         self, places: list[int], derivative: Derivative, graph: Any, references: dict[int, LeafReference]
     ) -> None:
-        """`places` are its outputs' among the results, and `references` are by a leaf's id."""
+        """Add the derivative of the results at `places`. `references` has each leaf's, by its id."""
         inputs = [references[id(each)] for each in derivative.leaves]
         self._parts.append((places, derivative, GraphedDerivative(derivative, graph), inputs))
 
     def __call__(self, arrays: Sequence[Tensor]) -> str:
-        """A `Condition`."""
         if self.is_differentiated_twice:
             return TWICE
         return BUSY if compat.owner_count(self.lease) > 1 else ""
@@ -286,7 +285,7 @@ BUSY = "its graphs hold the activations of earlier calls, whose backward passes 
 
 
 class Spent(torch.autograd.Function):  # type: ignore[misc]
-    """For a result that the call itself has differentiated."""
+    """The node for a result that the call itself has differentiated, which raises at a second pass."""
 
     @staticmethod
     def forward(ctx: Any, result: Tensor) -> Tensor:

@@ -16,8 +16,14 @@ import torch
 
 from infinirt_core.libraries.torch import compat
 from infinirt_core.libraries.torch.storages import Storage, Tensor, has_memory
-from infinirt_core.libraries.torch.training.backward import TWICE, Derivative, History, SavedTensors, Spent
-from infinirt_core.libraries.torch.training.following import HOOKS, Following, TrainingNotes
+from infinirt_core.libraries.torch.training.backward import (
+    TWICE,
+    Derivative,
+    ResultHistory,
+    SavedTensors,
+    Spent,
+)
+from infinirt_core.libraries.torch.training.following import HOOKS, AutogradFollower, TrainingNotes
 from infinirt_core.libraries.torch.training.gradients import (
     Gradients,
     Lender,
@@ -38,7 +44,7 @@ def clear_the_way(run: Run, notes: TrainingNotes) -> None:
     """Before a capture: move lent gradients out of its pool, and free those that the call would drop."""
     if notes.is_differentiated_twice:
         raise Uncapturable(TWICE)
-    if notes.leaves and run.has_other_callers:  # They would differentiate the twins.
+    if notes.leaves and run.has_other_callers:  # Other threads would differentiate the twins.
         raise Uncapturable(
             "several threads differentiate its weights; freeze those, or give each thread a model"
         )
@@ -48,8 +54,8 @@ def clear_the_way(run: Run, notes: TrainingNotes) -> None:
         notes.sharers.take_back()
 
 
-class CapturedTraining(Following):
-    """`is_in_call` tells whether a storage is an input's, the state's, or one that the call has made."""
+class CapturedTraining(AutogradFollower):
+    """Follows autograd in a capture. `is_in_call` tells the storages of inputs, state and temporaries."""
 
     def __init__(
         self, run: Run, can_train: bool, notes: TrainingNotes, is_in_call: Callable[[Storage], bool]
@@ -76,11 +82,10 @@ class CapturedTraining(Following):
                     twin.grad_dtype, twin.grad = leaf.grad_dtype, leaf.grad
                     compat.swap_tensors(leaf, twin)
                     stack.callback(compat.swap_tensors, leaf, twin)
-            stack.callback(torch.clear_autocast_cache)  # Its weak references would prevent the swap.
+            stack.callback(torch.clear_autocast_cache)  # The cache's weak references would prevent the swap.
             if self._saved is not None:
-                stack.enter_context(
-                    torch.autograd.graph.saved_tensors_hooks(self._saved.pack, self._saved.unpack)
-                )
+                hooks = self._saved.pack, self._saved.unpack
+                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(*hooks))
             yield
 
     def _touch(self, leaf: Tensor) -> None:
@@ -94,7 +99,7 @@ class CapturedTraining(Following):
         for name in [each for each in HOOKS if getattr(leaf, each)]:
             if self._saved is not None:
                 raise Uncapturable("it differentiates a leaf that has hooks, and also returns a history")
-            setattr(leaf, name, getattr(leaf, name))  # That gives them to the twin.
+            setattr(leaf, name, getattr(leaf, name))  # Setting the hooks again gives them to the twin.
 
     def check_leaf(self, leaf: Tensor, is_programs: bool) -> None:
         if is_programs and not (id(leaf) in self._twins or id(leaf) in self._places):
@@ -118,7 +123,7 @@ class CapturedTraining(Following):
             self._saved.seeds.update(each.untyped_storage() for each in result[2:4])
 
     def get_state(self, watch: Any, get: Callable[[], Any]) -> Any:
-        """The state differs at each replay, so the call can do nothing with it but set it again."""
+        """Return a token for a generator's state, which differs at each replay and can only be set again."""
         if self._saved is not None:
             return watch.decline("it saves a generator's state for a later backward pass", get)
         token, state = object(), []  # type: ignore[var-annotated]
@@ -142,26 +147,24 @@ class CapturedTraining(Following):
         used = {id(each.leaf) for each in self.gradients.incoming.values() if each.is_used}
         dropped = leaves_at(self._notes.dropped, self._run.arguments)
         is_unforeseen = not self._notes.sets_gradients and self.gradients.has_new_ones()
-        if (
-            is_unforeseen
-            or bool(self.live) != self._notes.has_history
-            or not used.isdisjoint(map(id, dropped))
-        ):
+        has_other_history = bool(self.live) != self._notes.has_history
+        if is_unforeseen or has_other_history or not used.isdisjoint(map(id, dropped)):
             raise Uncapturable(_OTHER_PATH)
 
     def gradients_in_use(self) -> list[Storage]:
-        """Those from before the call, which the graph works on in place."""
+        """Return the storages of the gradients from before the call, which the graph works on in place."""
         return [each.storage() for each in self.gradients.incoming.values() if each.is_used]
 
     def finish(self, is_temporary: Callable[[int], bool], pool: object, lock: Any) -> ReplayedTraining | None:
-        """`lock` is that of the capture's stream."""
-        history = None if self._saved is None else History(self._saved)
+        """Return what replays must do for autograd, or None. `lock` guards the capture's stream."""
+        history = None if self._saved is None else ResultHistory(self._saved)
         if (condition := self.condition(True, *([] if history is None else [history]))) is None:
             return None
         run = self._run
         replayed = ReplayedTraining(condition, self.effects, history)
+        starts = enumerate(zip(run.arguments, self._at_start, strict=True))
         replayed.now_required = [
-            place for place, each in enumerate(run.arguments) if each.requires_grad > self._at_start[place][0]
+            place for place, (each, (was, _)) in starts if each.requires_grad and not was
         ]
         replayed.storages = self.effects.finish(self._notes.dropped, is_temporary, pool)
         replayed.spent_ids, replayed.has_numbers = set(map(id, self.spent)), self.has_numbers
@@ -189,15 +192,15 @@ def _add_history(
 
 
 class ReplayedTraining:
-    """`storages` are those of the gradients that it leaves. It sets `requires_grad` of some arguments."""
+    """Autograd's part in each replay. `storages` are those of the gradients that the graph leaves."""
 
-    now_required: list[int]
+    now_required: list[int]  # The places of the arguments whose `requires_grad` the call turns on.
     storages: list[Storage]
     spent_ids: set[int]
     has_numbers: bool
     add_history: Callable[[dict[int, int]], None] | None = None
 
-    def __init__(self, condition: Any, gradients: Gradients, history: History | None) -> None:
+    def __init__(self, condition: Any, gradients: Gradients, history: ResultHistory | None) -> None:
         self.condition, self.gradients, self.history = condition, gradients, history
 
     def keep_results(self, arrays: Sequence[Tensor]) -> None:

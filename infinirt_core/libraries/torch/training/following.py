@@ -38,9 +38,10 @@ _OLD_HISTORY = "it differentiates a tensor with a history from before the call; 
 
 @dataclass
 class TrainingNotes:
-    """What a warm-up tells the capture. `leaves` are the program's that it differentiates.
+    """What a warm-up tells the capture. `leaves` are the program's leaves that the call differentiates.
 
-    It `has_history` if a result can be differentiated later, and `sets_gradients` if it uses any `.grad`.
+    The call `has_history` if a result can be differentiated later, and `sets_gradients` if it uses any
+    `.grad`.
     """
 
     leaves: list[Callable[[], Tensor]] = field(default_factory=list)
@@ -50,14 +51,14 @@ class TrainingNotes:
     has_history: bool = False
     sets_gradients: bool = False
     is_differentiated_twice: bool = False
-    # What stands for the graphs that may share its memory, unless that is the function's own pool.
+    # A token for the graphs that may share the capture's memory, unless that is the function's own pool.
     sharers: Any = None
 
 
-class Following(Interceptor):
-    """For one run, on a device that `can_train` or that must leave autograd's work to plain calls.
+class AutogradFollower(Interceptor):
+    """Follows autograd through one run. Unless the device `can_train`, any work of autograd's is an obstacle.
 
-    After `conclude`, `live` and `spent` have the results with a history that the call has kept or used up.
+    After `conclude`, `live` and `spent` have the results whose history the call has kept or used up.
     """
 
     def __init__(self, run: Run, can_train: bool, eager_steps: dict[int, bool]) -> None:
@@ -72,7 +73,7 @@ class Following(Interceptor):
             self.gradients.note_branch()  # Python reads those unseen.
         self.has_gradients_on, self.is_recorded = torch.is_grad_enabled(), False
         self.has_backward = self.has_set_up = self.has_numbers = False
-        # The program's leaves that it has differentiated, with their references, by their ids.
+        # The program's leaves that the run has differentiated, with their references, by their ids.
         self.leaves: dict[int, tuple[Tensor, LeafReference]] = {}
         self.sharers: object = None
         self.live: list[Tensor] = []
@@ -95,7 +96,7 @@ class Following(Interceptor):
         return self._obstacle and RECORDED.format(self._obstacle)
 
     def before_native(self, function: Any, args: list[Any]) -> None:
-        """An extension uses a gradient with no operation, given it or its address."""
+        """Note the gradients that an extension is given, since it uses them with no operation."""
         if self.gradients.incoming:
             self.gradients.note_uses(tensors_in(args))
 
@@ -162,7 +163,7 @@ class Following(Interceptor):
             self._run.observer.guard(leaf, name)
 
     def _check(self, graph: Subgraph) -> list[tuple[Tensor, LeafReference]]:
-        """Return its leaves that are the program's."""
+        """Refuse a graph that no replay could differentiate alike, and return the program's leaves in it."""
         numbers = range(self._first_node, compat.next_node_number())
         for node in graph.nodes:
             if compat.number_of(node) not in numbers:
@@ -171,28 +172,23 @@ class Following(Interceptor):
                 raise Uncapturable(f"{node.name()} reads values back to the host")
         if any(each.requires_grad and not each.is_leaf for each in self._run.state):
             raise Uncapturable(_OLD_HISTORY)
-        found = []
         for key, leaf in graph.leaves.items():
             if key not in self.leaves and (reference := self._reference_to(leaf)) is not None:
                 if type(leaf) not in PLAIN_TYPES or not has_memory(leaf):
                     raise Uncapturable(f"it differentiates a {type(leaf).__name__}, which is no plain tensor")
                 self.leaves[key] = leaf, reference
             self.check_leaf(leaf, key in self.leaves)
-            found += [self.leaves[key]] if key in self.leaves else []
-        return found
+        return [self.leaves[key] for key in graph.leaves if key in self.leaves]
 
     def check_leaf(self, leaf: Tensor, is_programs: bool) -> None:
-        """Only a capture can tell a leaf that the call has made from one that it has reached unseen."""
+        """In a capture, refuse a leaf that the call has reached unseen. A warm-up cannot tell."""
 
     def conclude(self, result: object, device: Any) -> None:
-        """It raises `Uncapturable` if the call has left what no replay would."""
+        """Check what the call has left, and raise `Uncapturable` if no replay would leave the same."""
         run = self._run
         for each, (required, history) in zip(run.arguments, self._at_start, strict=True):
-            if (
-                each.grad_fn is not history
-                or each.requires_grad < required
-                or (self._obstacle and each.requires_grad != required)
-            ):
+            is_changed = each.requires_grad != required and (required or self._obstacle)
+            if each.grad_fn is not history or is_changed:
                 raise Uncapturable("it changes an argument's place in autograd's graph")
         for tensor in list(run.state) if self.has_gradients_on else ():
             if has_memory(tensor) and (tensor.is_floating_point() or tensor.is_complex()):
@@ -242,9 +238,10 @@ class Following(Interceptor):
         notes = TrainingNotes(leaves, self.gradients.dropped(), self.eager_steps, self.has_backward)
         notes.has_history, notes.sets_gradients = bool(self.live), bool(self.gradients.incoming)
         # Activations outlast a replay. So do gradients, which only the graphs that know of them overwrite.
-        notes.sharers = (
-            GraphPool() if self.live else lender_for(self._run.pool) if notes.sets_gradients else self.sharers
-        )
+        if self.live:
+            notes.sharers = GraphPool()
+        else:
+            notes.sharers = lender_for(self._run.pool) if notes.sets_gradients else self.sharers
         for result in self.live:
             result.grad_fn.register_prehook(partial(_note_order, notes))
         return notes
@@ -255,7 +252,7 @@ def _note_order(notes: TrainingNotes, gradients: object) -> None:
 
 
 def _obstacle_to(run: Run, can_train: bool) -> str:
-    """Why autograd must not record a run, if it must not."""
+    """Say why autograd must not record a run, or return ""."""
     if run.is_ahead:
         return "`prepare` takes no such call"
     if not can_train:

@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from operator import is_
 from sys import getrefcount
 from typing import Any, TypeAlias
@@ -20,7 +21,15 @@ from weakref import WeakKeyDictionary, ref
 import torch
 
 from infinirt_core.libraries.torch import compat
-from infinirt_core.libraries.torch.storages import Layout, Storage, Tensor, has_memory, is_dense, tensor_count
+from infinirt_core.libraries.torch.storages import (
+    Storage,
+    Tensor,
+    TensorLayout,
+    has_memory,
+    is_dense,
+    is_plain,
+    tensor_count,
+)
 from infinirt_core.plugin.errors import StateError, Uncapturable
 
 LeafReference: TypeAlias = "int | Callable[[], Tensor | None]"
@@ -36,25 +45,22 @@ def _memory_of(gradient: Tensor) -> object:
 
 
 def alias_of(tensor: Tensor) -> Tensor:
-    """The same memory, through a storage that does not own it."""
+    """Return a tensor on the same memory, through a storage that does not own it."""
     storage = tensor.untyped_storage()
     memory = compat.storage_at(storage.data_ptr(), storage.device, storage.nbytes())
-    return Layout(tensor.dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride()).over(memory)
-
-
-def is_plain(tensor: Tensor) -> bool:
-    """Whether its layout and its memory tell all of it."""
-    return type(tensor) is torch.Tensor and is_dense(tensor) and not (tensor.is_conj() or tensor.is_neg())
+    return TensorLayout(tensor.dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride()).over(
+        memory
+    )
 
 
 def placeholder_for(leaf: Tensor) -> Tensor:
-    """It stands for a gradient that the function drops unread."""
+    """Return a gradient with no memory, to stand for one that the function drops unread."""
     return torch.zeros((), dtype=leaf.dtype, device=leaf.device).expand(leaf.shape)
 
 
 @dataclass(slots=True)
 class Incoming:
-    """A leaf's gradient as a run found it. One that `is_dropped` goes before anything can change the path."""
+    """A leaf's gradient as a run found it. It `is_dropped` if the call frees it before any branch."""
 
     leaf: Tensor
     reference: LeafReference
@@ -67,7 +73,7 @@ class Incoming:
 
 
 class GradientLog:
-    """`incoming` has each leaf that a run has come to, by its id. It holds their gradients weakly."""
+    """Notes the gradients that a run finds, weakly. `incoming` has each leaf that it reached, by its id."""
 
     def __init__(self) -> None:
         self.incoming: dict[int, Incoming] = {}
@@ -93,7 +99,7 @@ class GradientLog:
             found.is_used |= found.storage() is storage
 
     def note_branch(self) -> None:
-        """The call ends, or its path may now depend on values."""
+        """Note that the call ends, or that its path may now depend on values."""
         for found in () if self._has_branched else self.incoming.values():
             found.is_dropped = found.gradient is not None and found.gradient() is None
         self._has_branched = True
@@ -113,27 +119,29 @@ def _is_replaced(found: Incoming) -> bool:
     return now is not None if found.gradient is None else now is None or now is not found.gradient()
 
 
+def _owner_counts(tensors: list[Tensor], storages: list[int]) -> list[list[int]]:
+    """Count Python's and PyTorch's references to each tensor, and the users of each storage's identity."""
+    of_tensors = [list(map(count, tensors)) for count in (getrefcount, compat.owner_count)]
+    return [*of_tensors, list(map(compat.storage_use_count, storages))]
+
+
 class HeldGradients:
-    """Those of some leaves before an eager function, which must neither replace nor keep any."""
+    """The gradients of some leaves before an eager function, which must neither replace nor keep any."""
 
     def __init__(self, leaves: list[Tensor]) -> None:
         self._leaves, self._gradients = leaves, [each.grad for each in leaves]
         self._dense = [each for each in self._gradients if each is not None and each.layout is torch.strided]
         self._held = [each.untyped_storage() for each in self._dense]  # The function may set their `data`.
         self._storages = list(map(compat.identity_of, self._held))
-        self._counts = self._owners()
-
-    def _owners(self) -> list[list[int]]:
-        of_tensors = [list(map(count, self._dense)) for count in (getrefcount, compat.owner_count)]
-        return [*of_tensors, list(map(compat.storage_use_count, self._storages))]
+        self._counts = _owner_counts(self._dense, self._storages)
 
     def have_changed(self) -> bool:
         is_same = all(map(is_, self._gradients, [each.grad for each in self._leaves]))
-        return not is_same or self._owners() != self._counts
+        return not is_same or _owner_counts(self._dense, self._storages) != self._counts
 
 
 class ExpectedGradients:
-    """A `Condition`. `by_address` also holds the gradients that the graph uses to their memory."""
+    """The `Condition` that the same leaves have gradients, and with `by_address`, that used ones stay put."""
 
     def __init__(self, log: GradientLog, by_address: bool) -> None:
         found = list(log.incoming.values())
@@ -161,11 +169,11 @@ def _nobody() -> None:
 
 
 class Lender:
-    """That of the graphs which share a pool. `buffers` are those that copies go to, by their leaf's id."""
+    """Tracks the gradients that one pool's graphs have lent. `buffers` take the copies, by leaf id."""
 
     def __init__(self) -> None:
         self.buffers: dict[int, Tensor] = {}
-        # Each storage on loan, with the number of tensors that its graph has on it; and that graph's part.
+        # Each storage on loan, with the number of its graph's tensors on it, and that graph's `Gradients`.
         self.lent: list[tuple[ref[Storage], int]] = []
         self.owner: Callable[[], Gradients | None] = _nobody
 
@@ -184,7 +192,7 @@ _lenders: WeakKeyDictionary[object, ref[Lender]] = WeakKeyDictionary()
 
 
 def lender_for(pool: object) -> Lender:
-    """It lasts as long as its graphs and their warm-ups."""
+    """Return a pool's lender, which lasts as long as its graphs and their warm-ups."""
     lender = (_lenders[pool]() if pool in _lenders else None) or Lender()
     _lenders[pool] = ref(lender)
     return lender
@@ -217,12 +225,12 @@ class Gradients:
         # For each eager function and then for the end: each changed leaf's place, with its gradient or None.
         self._stages: list[list[tuple[int, Any]]] = []
         self._leaves: list[Tensor] = []
-        # These show that its lent gradients are untouched, where a replay only drops and lends them again.
+        # While these hold, the lent gradients are untouched, and need not be dropped and lent again.
         self._marks: list[Any] = []
         self._is_renewed = False
 
     def note_stage(self) -> int:
-        """Return the number of the eager function that is about to be called."""
+        """Note the gradients at an eager function or at the call's end, and return that stage's number."""
         found = enumerate(self._log.incoming.values())
         earlier = {place for stage in self._stages[-1:] for place, _ in stage}
         self._stages.append(
@@ -235,8 +243,9 @@ class Gradients:
         found = list(self._log.incoming.values())
         self._references, self._dropped = [each.reference for each in found], dropped
         made: dict[int, _Left] = {}
-        for place, gradient in [pair for stage in self._stages for pair in stage if pair[1] is not None]:
-            is_new = is_plain(gradient) and (is_temporary(gradient.data_ptr()) or not gradient.numel())
+        for place, gradient in [(place, each) for place, each in chain(*self._stages) if each is not None]:
+            is_bare = type(gradient) is torch.Tensor and is_plain(gradient)
+            is_new = is_bare and (is_temporary(gradient.data_ptr()) or not gradient.numel())
             if gradient.requires_grad or not is_new:
                 raise Uncapturable(f"it sets `{found[place].name}.grad` to no new, plain tensor")
             made.setdefault(id(gradient), _Left(alias_of(gradient), gradient.detach()))
@@ -247,13 +256,8 @@ class Gradients:
         final = {id(left) for _, left in self._stages[-1]}
         for left in made.values():
             left.lent = left.lent if id(left) in final else None
-        counts = Counter(
-            [
-                each.lent.untyped_storage()
-                for each in made.values()
-                if each.lent is not None and each.lent.numel()
-            ]
-        )
+        lent = [each.lent for each in made.values() if each.lent is not None]
+        counts = Counter([each.untyped_storage() for each in lent if each.numel()])
         for storage in counts:
             disown(storage, pool)
         self._loan, self._log = [(ref(each), count) for each, count in counts.items()], None  # type: ignore[assignment]
@@ -262,9 +266,8 @@ class Gradients:
 
     def before_launch(self, arrays: Sequence[Tensor]) -> None:
         self._leaves = leaves_at(self._references, arrays)
-        self._is_renewed = (
-            bool(self._marks) and self._lender.owner() is self and self._marks == self._marks_now()
-        )
+        is_lender = self._lender.owner() is self
+        self._is_renewed = is_lender and bool(self._marks) and self._marks == self._marks_now()
         for leaf in () if self._is_renewed else leaves_at(self._dropped, arrays):
             leaf.grad = None
         if self._references and not self._is_renewed:
@@ -272,14 +275,12 @@ class Gradients:
         self._arrays, self._before = arrays, [leaf.grad for leaf in self._leaves] if self._stages[1:] else []
 
     def _marks_now(self) -> list[Any]:
-        """Each gradient's identity, its version, and the counts of all that has it or its memory."""
+        """Return each gradient's identity, version and owners, which show any use of it by the program."""
         gradients = [self._leaves[place].grad for place, _ in self._stages[0]]
         if any([each is None for each in gradients]):
             return []
-        marks = [
-            list(map(mark, gradients)) for mark in (id, getrefcount, compat.owner_count, compat.version_of)
-        ]
-        return [*marks, list(map(compat.storage_use_count, self._lent_storages))]
+        marks = [list(map(mark, gradients)) for mark in (id, compat.version_of)]
+        return marks + _owner_counts(gradients, self._lent_storages)
 
     @contextmanager
     def shown_to(self, stage: int, name: str) -> Iterator[None]:
@@ -320,7 +321,7 @@ class Gradients:
             self._lender.lent, self._lender.owner = self._loan, ref(self)
 
     def give_copies(self) -> None:
-        """For those of its gradients that have been moved. Their new memory takes the next copies."""
+        """Stop lending the gradients that were moved out. Their new memory takes later replays' copies."""
         for place, left in self._stages[-1]:
             if left is not None and left.lent is not None and left.lent.data_ptr() != left.source.data_ptr():
                 if not isinstance(reference := self._references[place], int):
@@ -329,7 +330,7 @@ class Gradients:
         self._loan = [each for each in self._loan if hasattr(each[0](), "pool")]
 
     def abandon(self, is_resumed: bool) -> None:
-        """A replay has stopped. If the call `is_resumed`, it must find the gradients as they were."""
+        """Clean up after a replay that stopped. A call that `is_resumed` must find the old gradients."""
         for leaf, before in zip(self._leaves, self._before, strict=False):
             if leaf.grad is not before:
                 leaf.grad = before if is_resumed else None if leaf.grad is None else leaf.grad.clone()

@@ -19,7 +19,7 @@ from infinirt_core.plugin.patching import replacing
 
 
 class Interceptor:
-    """A watch's `training`, which changes only where things run. `eager_steps` is by each owner's id."""
+    """A watch's `training`, which changes only where things run. `eager_steps` is by each stepper's id."""
 
     def __init__(self, eager_steps: dict[int, bool]) -> None:
         self.eager_steps, self.depth = eager_steps, 0
@@ -30,7 +30,7 @@ class Interceptor:
         return self.run_engine(run)
 
     def run_engine(self, run: Callable[[], Any]) -> Any:
-        """The observation, the pool and the allocator's log all belong to this thread."""
+        """Run a backward pass on this thread, which has the observation, the pool and the allocator's log."""
         self.depth += 1
         try:
             with torch.autograd.set_multithreading_enabled(False):
@@ -39,7 +39,7 @@ class Interceptor:
             self.depth -= 1
 
     def note_lent(self, storage: Any) -> None:
-        """Our own work is given it."""
+        """Note that our own work was given a storage."""
 
     def is_eager(self, watch: Any, owner: object) -> bool:
         if id(owner) not in self.eager_steps:
@@ -76,7 +76,7 @@ def intercepting(watch: Any, training: Interceptor | None) -> Iterator[None]:
 
 
 def _innermost_watch() -> Any:
-    """None under another mode, such as the compiler's."""
+    """Return this thread's watch, or None if there is none or another mode is above it."""
     count = compat.mode_count()
     is_innermost = count and watches.active and compat.mode_at(count - 1) is watches.active[-1]
     return watches.active[-1] if is_innermost else None
@@ -87,8 +87,8 @@ def training_watch() -> Any:
     return watch if watch is not None and watch.is_watching and watch.training is not None else None
 
 
-def stand_in_for(call: Any, original: Any) -> Any:
-    """An observation takes a function named `call` to read nothing of its arguments."""
+def replacement_for(call: Any, original: Any) -> Any:
+    """Hide a replacement from Dynamo. Observations take one named `call` to read none of its arguments."""
     compat.hide_from_compiler(call.__code__)
     compat.trace_instead(call, original)
     return call
@@ -102,11 +102,11 @@ def _shown_backward(original: Any) -> Any:
             return outside_watch(run)
         return watch.training.backward(watch, run, roots, keeps_graph, kwargs["accumulate_grad"])
 
-    return stand_in_for(call, original)
+    return replacement_for(call, original)
 
 
 def outside_watch(run: Callable[[], Any]) -> Any:
-    """Under any dispatch mode, a few derivatives take another path, which rounds otherwise."""
+    """Return `run()` with the watch set aside, since some derivatives round otherwise under any mode."""
     if (watch := _innermost_watch()) is None:
         return pass_on(run)
     compat.pop_mode(None)
@@ -125,7 +125,7 @@ def run_own_backward(roots: Any, gradients: Any, makes_graph: bool, leaves: Any)
 
 @cache
 def _marked(original: Any) -> Any:
-    """A capture knows its warm-up's eager functions by their identity."""
+    """Mark a step as eager, once, since a capture knows its warm-up's eager functions by their identity."""
 
     def step(*args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs)
@@ -140,17 +140,17 @@ def _shown_step(original: Any) -> Any:
             return _marked(original)(owner, *args, **kwargs)
         return pass_on(original, owner, *args, **kwargs)
 
-    return stand_in_for(call, original)
+    return replacement_for(call, original)
 
 
 def _hiding_capture(original: Any) -> Any:
-    """An optimiser's check would refuse a fused one that is not also marked as capturable."""
+    """Skip an optimiser's check, which would refuse a fused one that is not also marked as capturable."""
 
     def call(optimizer: Any) -> None:
         if training_watch() is None:
             pass_on(original, optimizer)
 
-    return stand_in_for(call, original)
+    return replacement_for(call, original)
 
 
 def _shown_getter(original: Any) -> Any:
@@ -158,7 +158,7 @@ def _shown_getter(original: Any) -> Any:
         get, watch = partial(original, *args, **kwargs), training_watch()
         return pass_on(get) if watch is None else watch.training.get_state(watch, get)
 
-    return stand_in_for(call, original)
+    return replacement_for(call, original)
 
 
 def _shown_setter(original: Any) -> Any:
@@ -170,4 +170,4 @@ def _shown_setter(original: Any) -> Any:
             return pass_on(original, new_state, *args, **kwargs)  # type: ignore[no-any-return]
         return watch.training.set_state(watch, put, new_state)  # type: ignore[no-any-return]
 
-    return stand_in_for(call, original)
+    return replacement_for(call, original)

@@ -24,9 +24,9 @@ class Edge(NamedTuple):
 
 
 class Subgraph:
-    """All that lies behind some tensors. `nodes` and `edges` are in the order in which the engine takes them.
+    """Autograd's graph behind some tensors, with `nodes` and `edges` in the order that the engine takes.
 
-    It ends at the `borders`, which are tensors that have a history, as it does at leaves. `reached_from` has
+    The graph ends at leaves, and at the `borders`, which are tensors that have a history. `reached_from` has
     a bit for each root that leads to a node, or to a leaf by its id.
     """
 
@@ -62,7 +62,7 @@ class Subgraph:
             self.reached_from[id(leaf)] = self.reached_from.get(id(leaf), 0) | self.reached_from[node]
 
     def _in_order(self, inputs: dict[Node, list[Node]], waiting: Counter[Node]) -> list[Node]:
-        """The engine takes the latest node that has all its gradients."""
+        """Sort the nodes as the engine does, which takes the latest node that has all its gradients."""
         ready = [(-compat.number_of(each), id(each), each) for each in inputs if not waiting[each]]
         heapq.heapify(ready)
         order = []
@@ -76,7 +76,7 @@ class Subgraph:
         return order
 
     def groups(self) -> list[int]:
-        """The roots' bits, joined where they share a node. Each group can have a backward pass to itself."""
+        """Return the roots' bits, joined where they share a node. Each group gets its own derivative."""
         groups: list[int] = []
         for bits in {self.reached_from[each] for each in self.nodes}:
             for other in [each for each in groups if each & bits]:
@@ -95,7 +95,7 @@ def is_python(node: Node) -> bool:
 
 
 def has_node_hooks(leaf: Tensor) -> bool:
-    """Whether Python has hooks on the node that accumulates its gradient. A handle shows the others."""
+    """Whether the node that accumulates a leaf's gradient has hooks. A new hook's handle lists them."""
     node = torch.autograd.graph.get_gradient_edge(leaf).node
     with node.register_hook(print) as after, node.register_prehook(print) as before:
         return len(after.hooks_dict_ref()) > 1 or len(before.hooks_dict_ref()) > 1

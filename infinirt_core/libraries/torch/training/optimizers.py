@@ -25,9 +25,9 @@ _numbers: WeakKeyDictionary[Any, object] = WeakKeyDictionary()
 
 
 def entry_points() -> Iterator[tuple[Any, str]]:
-    """The owner and the name of each function that makes such a step.
+    """Yield the owner and the name of each function that makes such a step.
 
-    A scheduler binds its optimiser's `step` for good, so the original is reached in PyTorch's wrapper.
+    A scheduler binds its optimiser's `step` for good, so the original is replaced inside PyTorch's wrapper.
     """
     for cls in _with_subclasses(Optimizer):
         wrapper = vars(cls).get("step")
@@ -42,7 +42,7 @@ def _with_subclasses(cls: Any) -> dict[type, None]:
 
 
 def is_new(owner: object) -> bool:
-    """An optimiser makes its state at its first step."""
+    """Whether an optimiser has yet to make its first watched step, at which it makes its state."""
     return isinstance(owner, Optimizer) and owner not in _numbers
 
 
