@@ -359,7 +359,8 @@ def test_prepared_buckets_hold_little_more_than_the_largest(device, stream):
 
 def test_torch_tensors_are_padded_for_a_function_with_a_stream(device, stream):
     torch = pytest.importorskip("torch")
-    place = {"cpu": "cpu", "nvidia": "cuda"}.get(device.type) or pytest.skip("PyTorch has no such device")
+    places = {"cpu": "cpu", "nvidia": torch.cuda.is_available() and "cuda"}
+    place = places.get(device.type) or pytest.skip("PyTorch has no such device")
 
     def step(stream, x):
         stream.copy(out := torch.empty_like(x), x)
