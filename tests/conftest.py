@@ -1,12 +1,12 @@
 import gc
 import os
 import sys
-from math import inf
 
 import pytest
 
 import infinirt_core as rt
 from infinirt_core.conformance.fixtures import QUICK_VARIABLE, axpy, kit_image, other, stream  # noqa: F401
+from tests.graph.graphed_choices import choose_untimed
 from tests.vendors.standins.nvidia import MACHINE_VARIABLE
 
 
@@ -52,11 +52,7 @@ def quick_kit():
 def untimed_choices(request, monkeypatch):
     """Graphed functions capture at once and never race, so that counts do not depend on a clock."""
     if "timed_choices" not in request.fixturenames:
-        monkeypatch.setattr("infinirt_core._graphed.backoff.CAPTURE_PRICE", 0)
-        monkeypatch.setattr("infinirt_core._graphed.backoff.RETRY_PRICE", 0)
-        monkeypatch.setattr("infinirt_core._graphed.plain.MISSES_BEFORE_SKIPS", inf)
-        monkeypatch.setattr("infinirt_core._graphed.race.BYTES_PER_NODE", inf)
-        monkeypatch.setattr("infinirt_core._graphed.race.FEW_NODES", -1)
+        choose_untimed(monkeypatch)
 
 
 @pytest.fixture

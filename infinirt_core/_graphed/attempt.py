@@ -115,7 +115,8 @@ class Attempt:
         self.findings = warm_up
         warm_up.obstacle = warm_up.obstacle or self.observation.obstacle
         if (tracer := self._tracer) is not None and not is_dry:
-            warm_up.obstacle = warm_up.obstacle or tracer.obstacle or COLLECTIVE * tracer.has_collectives
+            collective = COLLECTIVE if tracer.has_collectives else ""
+            warm_up.obstacle = warm_up.obstacle or tracer.obstacle or collective
         warm_up.can_be_undone &= not (self.observation.uses_extensions or self.eager.captured)
         self._judge(describe() == before)
 

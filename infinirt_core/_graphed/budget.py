@@ -53,7 +53,7 @@ class MemoryBudget:
         return True
 
     def excess(self, need: int) -> str:
-        return f"its graph needs {need / 2**20:,.0f} MiB, which is over the cache's budget; raise max_bytes"
+        return f"its graph needs {need:,} bytes, which is over the cache's budget; raise max_bytes"
 
     def enforce(self) -> None:
         """Evict graphs until the cache is within the budget."""

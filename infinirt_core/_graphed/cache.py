@@ -11,7 +11,7 @@ from time import monotonic, sleep
 from typing import Any, Protocol
 from weakref import ref
 
-from infinirt_core._graphed.replay import Variant
+from infinirt_core._graphed.replay import CachedGraph
 from infinirt_core._graphed.state.guards import Guard
 from infinirt_core._memory.allocation import Allocation
 from infinirt_core._memory.region import Region
@@ -40,24 +40,24 @@ class GraphCache:
     """Evicts the variant that was used longest ago. `variants` has each key's, newest first. Needs a lock."""
 
     def __init__(self, limit: int) -> None:
-        self.variants: dict[Any, list[Variant]] = {}
+        self.variants: dict[Any, list[CachedGraph]] = {}
         self.limit = limit
         self.evictions = self.nbytes = 0
-        self._all: dict[Variant, None] = {}
+        self._all: dict[CachedGraph, None] = {}
         self._users: Counter[int] = Counter()
         # The variants as last sorted, with the oldest use last. `evict` skips any that has been used since.
-        self._by_age: list[tuple[int, Variant]] = []
+        self._by_age: list[tuple[int, CachedGraph]] = []
         # Destructors add to this, on any thread and without the lock.
-        self._released: list[ref[Variant]] = []
+        self._released: list[ref[CachedGraph]] = []
 
     def __len__(self) -> int:
         self.sweep()
         return len(self._all)
 
-    def add(self, key: object, entry: Cached, guard: Guard | None, use: int) -> Variant:
+    def add(self, key: object, entry: Cached, guard: Guard | None, use: int) -> CachedGraph:
         """Add a variant, which is released once its state or a part of its guard is dropped or closed."""
         self.sweep()
-        variant = Variant()
+        variant = CachedGraph()
         variant.last_use, variant.condition = use, entry.condition
         variant.key, variant.guard, variant.entry, variant.blocks = key, guard, entry, entry.blocks()
         release = partial(_release, ref(variant), self._released)
@@ -73,7 +73,7 @@ class GraphCache:
     def holds(self, block: int) -> bool:
         return block in self._users
 
-    def alive(self) -> list[Variant]:
+    def alive(self) -> list[CachedGraph]:
         """Return the variants that have not been released. This needs no lock."""
         return [each for each in list(self._all) if each.entry is not None]
 
@@ -114,7 +114,7 @@ class GraphCache:
             if (variant := self._released.pop()()) in self._all:
                 self.remove(variant)
 
-    def remove(self, variant: Variant) -> None:
+    def remove(self, variant: CachedGraph) -> None:
         del self._all[variant]
         self.variants[variant.key].remove(variant)
         if not self.variants[variant.key]:
@@ -136,7 +136,7 @@ def _watchable(value: Any) -> object:
     return allocation.lease
 
 
-def _release(reference: ref[Variant], released: list[ref[Variant]], dead: object) -> None:
+def _release(reference: ref[CachedGraph], released: list[ref[CachedGraph]], dead: object) -> None:
     if (variant := reference()) is not None and variant.entry is not None:
         released.append(reference)
         variant.guard = variant.entry = variant.condition = None

@@ -28,7 +28,7 @@ from infinirt_core._graphed.inputs import GROWTH, SharedBlock, StaticInputs
 from infinirt_core._graphed.maker import GraphMaker
 from infinirt_core._graphed.own_capture import OwnDevice
 from infinirt_core._graphed.reasons import FIRST_CALL, Reason
-from infinirt_core._graphed.replay import ANOTHER_PATH, Entry, Variant
+from infinirt_core._graphed.replay import ANOTHER_PATH, CachedGraph, Entry
 from infinirt_core._graphed.state.observe import CollectorPaused, Mode
 from infinirt_core.plugin.arrays import REFUSED, Condition, GraphDevice, WarmUp
 from infinirt_core.plugin.errors import ArgumentError, Uncapturable
@@ -172,7 +172,7 @@ class Engine(GraphMaker):
     def _warm_up_or_capture(
         self,
         call: Call,
-        variants: list[Variant],
+        variants: list[CachedGraph],
         warm: _WarmUpEntry | None,
         has_failed: bool,
         novelty: Reason,

@@ -77,7 +77,7 @@ class Graphed(Bindable, metaclass=ABCMeta):
     such a call raises `StateError` after the warm-up.
 
     The first graph is captured at once. Each later one waits until the plain calls that it would have served
-    have taken as long as a capture, unless the function is strict.
+    have taken about as long as a capture, unless the function is strict.
 
     `dims` names the axes of arguments, or of paths into them, as in `{"ids": ("B", "T"), "batch.starts":
     ("B+1",)}`, with None for a fixed axis. `buckets` maps each name to the lengths that it is rounded up to.

@@ -5,7 +5,7 @@ from infinirt_core._engine.lock cimport Lock
 from infinirt_core._graphed.arguments.call cimport Call, Role, new_call
 from infinirt_core._graphed.arguments.pytree cimport Leaves
 from infinirt_core._graphed.arrays cimport Arrays, LibraryArrays
-from infinirt_core._graphed.replay cimport Entry, Transfer, Variant
+from infinirt_core._graphed.replay cimport Entry, Transfer, CachedGraph
 from infinirt_core._graphed.state.guards cimport Guard, Verdict
 from infinirt_core._graphed.state.observe cimport Observation, observation_here
 

@@ -14,7 +14,7 @@ from infinirt_core._graphed.arguments.call import Call
 from infinirt_core._graphed.arguments.pytree import Leaves, end_trial, tensors_in
 from infinirt_core._graphed.arrays import Arrays, LibraryArrays
 from infinirt_core._graphed.inputs import layouts_for
-from infinirt_core._graphed.replay import ANOTHER_PATH, Entry, Transfer, Variant
+from infinirt_core._graphed.replay import ANOTHER_PATH, CachedGraph, Entry, Transfer
 from infinirt_core._graphed.state.guards import Guard
 from infinirt_core._graphed.state.observe import Observation
 from infinirt_core._interop.libraries import library_of, loaded_libraries
@@ -204,7 +204,7 @@ class Lookup:
             return self._matching(variants, call)
 
     def _matching(self, variants: dict[Any, Any], call: Call) -> list[Any]:
-        variant: Variant
+        variant: CachedGraph
         guard: Guard | None
         found: list[Any] = []
         moved: list[Any] | None = None
@@ -229,7 +229,7 @@ class Lookup:
 
     def serve(self, call: Call) -> Any:
         """Replay a graph or handle the miss. `Uncapturable` means that the call has done nothing."""
-        variant: Variant
+        variant: CachedGraph
         self.lock.acquire()
         try:
             if self.calls % 16 == 0:

@@ -15,7 +15,7 @@ from infinirt_core._graphed.inputs import StaticInputs
 from infinirt_core._graphed.plain import Fallbacks
 from infinirt_core._graphed.race import race_for
 from infinirt_core._graphed.reasons import CallHistory
-from infinirt_core._graphed.replay import Entry, Variant
+from infinirt_core._graphed.replay import CachedGraph, Entry
 from infinirt_core._graphed.state.guards import Guard
 from infinirt_core._graphed.state.observe import Mode
 from infinirt_core._interop.libraries import library_of, loaded_libraries
@@ -74,14 +74,14 @@ class GraphMaker(Fallbacks):
                 self.cache.limit = len(self.cache)
                 self.cache.evict()
 
-    def keep(self, call: Call, entry: Entry, guard: Guard) -> Variant:
+    def keep(self, call: Call, entry: Entry, guard: Guard) -> CachedGraph:
         self.tally.captures += 1
         self._history.note_capture(call)
         if not self.buckets:
             entry.race = race_for(entry, bool(call.family.library))
             entry.needs_python |= entry.race is not None
         self.cache.keep_below_limit()
-        variant: Variant = self.cache.add(call.key, entry, guard, self.calls)
+        variant: CachedGraph = self.cache.add(call.key, entry, guard, self.calls)
         self.budget.enforce()
         if variant.entry is None:
             self.backoff.begin(call.key, self.budget.excess(sum(variant.blocks.values())))

@@ -21,7 +21,7 @@ from infinirt_core._graphed.backoff import Backoff
 from infinirt_core._graphed.lent import KEEPS_TEMPORARY
 from infinirt_core._graphed.lookup import Lookup, interrupting
 from infinirt_core._graphed.reasons import Reason, Tally
-from infinirt_core._graphed.replay import ANOTHER_PATH, Entry, Transfer, Variant
+from infinirt_core._graphed.replay import ANOTHER_PATH, CachedGraph, Entry, Transfer
 from infinirt_core._interop.libraries import loaded_libraries
 from infinirt_core.plugin.arrays import KEEP_ON_DEVICE, Divergence
 from infinirt_core.plugin.errors import EagerWarning, StateError, Uncapturable
@@ -112,7 +112,7 @@ class Fallbacks(Lookup):
                 call_in_parts = family.current_device().submodules(whole, reachable, graph)
                 self.plain = partial(call_in_parts, self.function)
 
-    def retire(self, variant: Variant) -> None:
+    def retire(self, variant: CachedGraph) -> None:
         if not self.budget.is_frozen:
             self.cache.remove(variant)
 

@@ -27,7 +27,7 @@ from infinirt_core._graphed.buckets.shapes import ResultShapes
 from infinirt_core._graphed.engine import KEEPS_TENSOR, LEAST_MARGIN, SETS_UP, Engine
 from infinirt_core._graphed.inputs import StaticInputs, leading
 from infinirt_core._graphed.own_capture import OwnCaptured
-from infinirt_core._graphed.replay import Entry, Variant
+from infinirt_core._graphed.replay import CachedGraph, Entry
 from infinirt_core._graphed.state.observe import CollectorPaused, Mode
 from infinirt_core.plugin.arrays import GraphDevice, WarmUp
 from infinirt_core.plugin.errors import (
@@ -124,10 +124,10 @@ class _Preparation:
                         f"room for only {len(cache)} graphs"
                     )
 
-    def _prepare(self, fit: Fit) -> list[Variant]:
+    def _prepare(self, fit: Fit) -> list[CachedGraph]:
         engine, example = self._engine, self._example.fit
         call, inputs = self._call_at(fit, self._largest)
-        variants: list[Variant] = engine.matching(engine.cache.variants, call)
+        variants: list[CachedGraph] = engine.matching(engine.cache.variants, call)
         if any(each.entry.has_data_guards for each in variants):  # They may lack the answers that we want.
             while variants:
                 engine.cache.remove(variants.pop())
@@ -157,7 +157,7 @@ class _Preparation:
             inputs.fill_like(example, is_all_padding=True)
         return call, inputs
 
-    def _capture(self, call: Call, inputs: StaticInputs) -> list[Variant]:
+    def _capture(self, call: Call, inputs: StaticInputs) -> list[CachedGraph]:
         """A function that asks whether there is padding gets a second graph, for a call that has none."""
         engine = self._engine
         warm_up = self._dry_run(call, inputs).findings if self._runs else None

@@ -13,7 +13,7 @@ from infinirt_core.plugin.arrays import GraphDevice
 
 # A graph is in doubt if it has so few nodes, or copies so many bytes for each.
 FEW_NODES, BYTES_PER_NODE = 4, 64 << 10
-# An eager segment costs a replay up to so many times what all else on the host does.
+# An eager segment, or autograd's part, costs a replay up to so many times what all else on the host does.
 _SEGMENT_WEIGHT = 8
 # The first replays choose the graph's schedule, and are not timed, unless the copies far outweigh that.
 _UNTIMED, _MANY_TIMES = 12, 64
@@ -26,7 +26,7 @@ def race_for(entry: Any, is_librarys: bool) -> Race | None:
     recording = entry.graph._use()
     nodes = len(recording.works)
     weight = entry.copied_bytes() / (BYTES_PER_NODE * max(nodes, 1))
-    segments = sum(work.kind == "eager" for work in recording.works)
+    segments = sum(work.kind == "eager" for work in recording.works) + (entry.condition is not None)
     is_short = is_librarys and nodes <= FEW_NODES * (1 + segments * _SEGMENT_WEIGHT)
     if not (recording.context.capabilities["timing"] and (weight >= 1 or is_short)):
         return None

@@ -67,6 +67,7 @@ WAITING = passing(
 )
 OTHER_ANSWER = passing("a test of an argument has an answer that no graph is for yet")
 TIMED = passing("it is timed against the replay")
+_SIZE_FACTS = "the shape", "the layout"
 
 
 def programs_line(error: BaseException | None = None) -> Source:
@@ -132,6 +133,7 @@ class CallHistory:
 
     def __init__(self) -> None:
         self._last: _Facts | None = None
+        self._last_bucket: object = None
         self._captured: _Facts | None = None
 
     def note_capture(self, call: Call) -> None:
@@ -141,15 +143,17 @@ class CallHistory:
         """Say how a call differs from the last captured one, leaving out shapes if there are buckets."""
         if self._captured is None:
             return None
-        passed_over = ("the shape", "the layout") if call.fit.bucket else ()
-        return _first_difference(_facts_of(call), self._captured, passed_over)
+        return _first_difference(_facts_of(call), self._captured, _SIZE_FACTS if call.fit.bucket else ())
 
     def compare(self, call: Call, has_captured: bool) -> Reason:
         before, self._last = self._last, _facts_of(call)
+        is_other_bucket, self._last_bucket = call.fit.bucket != self._last_bucket, call.fit.bucket
         if before is None:
             return FIRST_CALL
-        if difference := _first_difference(self._last, before):
+        if difference := _first_difference(self._last, before, _SIZE_FACTS if is_other_bucket else ()):
             return difference
+        if is_other_bucket:
+            return WAITING
         if not has_captured:
             return WARM_UP
         cause = f"{programs_line()}: its graph was dropped, with something that it used or to make room"

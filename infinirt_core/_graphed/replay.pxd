@@ -57,7 +57,7 @@ cdef class Entry:
 
 
 @cython.final
-cdef class Variant:
+cdef class CachedGraph:
     # Both are None once the variant is released.
     cdef public Guard guard
     cdef public object entry

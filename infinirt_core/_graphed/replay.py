@@ -280,7 +280,7 @@ def _margins(block: Region, tensor: Region, static: Region) -> list[Any]:
     return pairs
 
 
-class Variant:
+class CachedGraph:
     """An entry in the cache, and the guard that says when it may be used."""
 
     if not cython.compiled:

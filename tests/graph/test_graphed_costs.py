@@ -59,6 +59,17 @@ def test_no_run_of_calls_costs_twice_the_plain_ones_past_the_first_capture(clock
         assert step.stats().graphs == (1 if rounds == 3 else lengths)
 
 
+def test_a_bucket_that_waits_for_its_capture_is_not_told_to_use_buckets(clock, cpu):
+    stream, step = (
+        cpu.stream(),
+        rt.graphed(lambda stream, x: clock.work(stream), buckets=[2, 4, 8], frozen=["clock"]),
+    )
+    for length in (2, 3, 7):
+        step(stream, cpu.zeros(length))
+    ((reason, count),) = step.stats().reasons.items()
+    assert reason.startswith("its graph waits") and count == 2
+
+
 def test_a_function_that_never_replays_is_seldom_tried(clock, cpu):
     stream, x, log = cpu.stream(), cpu.zeros(4), []
     step = timed(clock, lambda stream, x: log.append(time.time()))

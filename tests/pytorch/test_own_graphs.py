@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import infinirt_core as rt
-from infinirt_core.libraries.torch.accelerator import Cuda
+from infinirt_core.libraries.torch.accelerator import TorchCuda
 from tests.pytorch.support import counts, for_any_place, have_same_bits, reasons
 
 globals().update(for_any_place())
@@ -12,7 +12,7 @@ globals().update(for_any_place())
 
 @pytest.fixture
 def place(cuda, monkeypatch):
-    monkeypatch.setattr(Cuda, "has_readable_graphs", False)
+    monkeypatch.setattr(TorchCuda, "has_readable_graphs", False)
     return cuda
 
 

@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import infinirt_core as rt
+from infinirt_core._graphed.race import race_for
 from tests.pytorch.support import small_bert
 from tests.pytorch.training import batch, loss_of, network, train_both
 
@@ -331,3 +332,13 @@ def test_threads_that_share_a_model_get_its_weights_gradients(place):
         yield [found[number] for number in range(170)]
 
     assert train_both(place, loop).replays > 0
+
+
+@pytest.mark.parametrize("is_replay_faster", [False, True])
+def test_a_small_module_is_timed_against_its_plain_call(place, monkeypatch, is_replay_faster):
+    monkeypatch.setattr("infinirt_core._graphed.maker.race_for", race_for)  # The emulation turns it off.
+    monkeypatch.setattr("infinirt_core._graphed.race.FEW_NODES", 4)
+    monkeypatch.setattr("infinirt_core._graphed.race._MARGIN", 1e9 if is_replay_faster else 0)
+    stats = loop_with(place, lambda: network(place, nn.BatchNorm1d(32), nn.Dropout(0.2)), loss_of, 40)
+    assert "it is timed against the replay" in stats.reasons
+    assert any("a replay and its copies take" in each for each in stats.reasons) != is_replay_faster, stats

@@ -257,3 +257,16 @@ def test_a_weight_that_gets_new_memory_is_followed(layout, monkeypatch):
     assert counts(graphed) == (1, 3, 1), reasons(graphed)
     model[0].weight.data = on_npu(16, 8)
     agree(graphed, model)
+
+
+def test_a_function_cannot_tell_that_it_is_captured():
+    plain = lambda x: x * (3 if getattr(torch, NAME).is_current_stream_capturing() else 2)
+    agree(rt.graphed(plain), plain)
+
+
+def test_a_read_of_a_host_generator_is_not_frozen():
+    generator, x = torch.Generator(), torch.ones(4, device=NPU)
+    graphed = rt.graphed(lambda x: x * generator.initial_seed())
+    for seed in (1, 1, 1, 2):
+        generator.manual_seed(seed)
+        assert graphed(x).cpu().tolist() == [seed] * 4

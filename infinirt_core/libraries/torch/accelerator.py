@@ -14,7 +14,7 @@ from infinirt_core.plugin import LEGACY_STREAM
 _DLPACK_CUDA, _DLPACK_ROCM, _DLPACK_EXTENSION = 2, 10, 12
 
 
-class Cuda:
+class TorchCuda:
     """`torch.cuda`, which is also ROCm's. `type` is that of its `torch.device`s."""
 
     type = "cuda"
@@ -72,7 +72,7 @@ class Cuda:
         return ""
 
 
-class TorchNpu(Cuda):
+class TorchNpu(TorchCuda):
     """`torch_npu`. A host thread queues its operations, and asking for a stream's handle waits for it.
 
     Its `transfer_to_npu` makes `is_cuda` true of its tensors and fills `torch.cuda` with its own functions,
@@ -134,8 +134,8 @@ class TorchNpu(Cuda):
         )
 
 
-_CUDA, _NPU = Cuda(), TorchNpu()
+_CUDA, _NPU = TorchCuda(), TorchNpu()
 
 
-def accelerator() -> Cuda:
+def accelerator() -> TorchCuda:
     return _NPU if "torch_npu" in sys.modules else _CUDA

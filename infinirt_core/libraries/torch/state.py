@@ -31,7 +31,8 @@ _LAYOUT = (
 
 
 def following() -> Following:
-    generators = [each for name, each in vars(torch.Generator).items() if callable(each)]
+    # transfer_to_npu replaces `torch.Generator` by a subclass, which has none of the methods itself.
+    generators = [each for each in vars(type(torch.default_generator)).values() if callable(each)]
     return Following(
         values=(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.qscheme),
         weights=(torch.nn.Parameter,),
@@ -59,7 +60,7 @@ def fingerprint(value: Any, host_is_device: bool) -> Callable[[Any], object] | N
         return _host_values
     # DLPack has no word for a lazy conjugate, whose imaginary part is a lazily negated view with gaps.
     may_be_lazy = value.is_complex() or value.is_neg() or value.stride()[-1:] == (2,)
-    return None if (value.is_cuda or value.is_cpu) and not may_be_lazy else _layout_of
+    return None if value.device.type in ("cpu", "cuda") and not may_be_lazy else _layout_of
 
 
 def _layout_of(tensor: Tensor) -> object:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -220,13 +220,17 @@ def gpu_for(tensors: Collection[Tensor], open_backend: Callable[[int, int], Back
     return _gpus[key]
 
 
-def hiding_capture() -> AbstractContextManager[None]:
+@contextmanager
+def hiding_capture() -> Iterator[None]:
     """Hide the capture from libraries that ask, and would then choose other kernels than in a plain call."""
 
     def wrap(is_capturing: Callable[[], bool]) -> Callable[[], bool]:
         return lambda: is_capturing() and not any(isinstance(each, FunctionWatch) for each in watches.active)
 
-    return replacing(accelerator().module, "is_current_stream_capturing", wrap)
+    with ExitStack() as stack:
+        for module in {accelerator().module, torch.cuda}:  # transfer_to_npu copies the NPU's to `torch.cuda`.
+            stack.enter_context(replacing(module, "is_current_stream_capturing", wrap))
+        yield
 
 
 class _FunctionRecorder(FunctionWatch, Recorder):

@@ -97,7 +97,7 @@ def holding_back_device_waits() -> Iterator[None]:
         for name in compat.DEVICE_WAITS:
             stack.enter_context(replacing(compat.NATIVES, name, _held_back))
         # A thread may have called the original already.
-        waits = torch.cuda.synchronize.__code__, torch.accelerator.synchronize.__code__
+        waits = accelerator().module.synchronize.__code__, torch.accelerator.synchronize.__code__
         deadline = monotonic() + _LONGEST_WAIT
         while any(each.f_code in waits for each in sys._current_frames().values()) and monotonic() < deadline:
             sleep(1e-4)
