@@ -21,8 +21,8 @@ def test_a_pages_python_blocks_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "page.py").write_text(program_in(page))
     done = run_python("page.py")
-    on_the_cpu = r".*EagerWarning: .*it runs on the CPU.*\n.*\n"
-    assert (done.returncode, re.sub(on_the_cpu, "", done.stderr)) == (0, "")
+    expected = r".*(EagerWarning: .*it runs on the CPU|_inductor.*UserWarning: TensorFloat32).*\n.*\n"
+    assert (done.returncode, re.sub(expected, "", done.stderr)) == (0, "")
     assert len(done.stdout.splitlines()) >= program_in(page).count("print(")
 
 

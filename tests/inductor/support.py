@@ -10,13 +10,14 @@ from infinirt_nvidia.inductor import attention, launching, rewriting
 from infinirt_nvidia.inductor.kernel import LAUNCHES, Kernel, Layout, Target, library
 from torch._dynamo.backends.common import aot_autograd
 from torch._inductor.decomposition import select_decomp_table
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import infinirt_core as rt
 from tests.pytorch.support import have_same_bits
 
 # Few multiprocessors give small layers several tiles and passes. Clusters do not run on the CPU.
 SMALL_GPU = Target(80, 4)
+IS_SANITIZED = "PYTORCH_NO_CUDA_MEMORY_CACHING" in os.environ
 
 
 @cache
@@ -47,7 +48,7 @@ class Compiler:
 
     def __init__(self, place, monkeypatch=None):
         self.place, self.tiling, self.kernels, self.left = place, 2, [], Counter()
-        self._is_whole = place == "cuda" and "PYTORCH_NO_CUDA_MEMORY_CACHING" not in os.environ
+        self._is_whole = place == "cuda" and not IS_SANITIZED
         if self._is_whole:
             monkeypatch.setattr("infinirt_nvidia.inductor.timing.fastest", self._choose)
             monkeypatch.setattr("infinirt_nvidia.inductor.extension.rewrite", self._rewrite)
@@ -90,13 +91,21 @@ class Compiler:
                 self.left[node.target.overloadpacket.__name__] += 1
 
 
+def moved(tree, place):
+    return tree_map_only(torch.Tensor, lambda each: each.to(place), tree) if IS_SANITIZED else tree
+
+
 def check(compiler, function, *arguments, calls=3):
     """Ours must be as near to float32 as the plain call is, in results and in writes, and the same each time."""
 
     def outcome(call, given):
         return call(*given), [each for each in given if torch.is_tensor(each)]
 
-    exact, plain = outcome(function, widened(arguments)), outcome(function, deepcopy(arguments))
+    def reference(given):
+        """CUDA 13.0's racecheck faults on cuBLAS's own kernels, so under the sanitizer this runs on the CPU."""
+        return moved(outcome(function, moved(given, "cpu")), compiler.place)
+
+    exact, plain = reference(widened(arguments)), reference(deepcopy(arguments))
     compiled = compiler(function)
     first, *others = (outcome(compiled, deepcopy(arguments)) for _ in range(calls))
     for found, theirs, truth in zip(*map(tree_leaves, (first, plain, exact)), strict=True):

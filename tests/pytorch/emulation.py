@@ -34,6 +34,8 @@ def install(patch=None):
 
 def _move_out(storage):
     """The tape keeps the memory, and the storage gets a copy."""
+    if not hasattr(storage, "_swap_data_ptr_"):
+        pytest.skip("the emulation cannot move a storage in this PyTorch")
     _moved[storage] = memory = storage.clone()
     storage._swap_data_ptr_(memory)
     del storage.pool

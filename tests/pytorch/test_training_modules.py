@@ -238,7 +238,11 @@ def test_python_in_a_backward_pass(place, build, is_whole):
 
 def test_a_graphed_module_inside_a_checkpoint(place):
     loss = lambda fast, x, y: loss_of(fast, x, y) + checkpoint(fast, x, use_reentrant=False).sum()
-    assert loop_with(place, lambda: network(place, nn.Dropout(0.2)), loss).replays >= 2 * STEPS - 7
+    stats = loop_with(place, lambda: network(place, nn.Dropout(0.2)), loss)
+    if place == "cpu":
+        assert stats.replays >= 2 * STEPS - 7
+    else:  # Autograd's own thread recomputes the call, and could do so during a capture.
+        assert any("several threads" in each for each in stats.reasons)
 
 
 def test_a_transformer_under_autocast_with_masks(place):

@@ -19,8 +19,9 @@ OPTIMISED, BRANCHED, CAPTURED = "as optimised", "in parallel branches", "as capt
 _MOST_ROUNDS = 4
 # The captured order wins a near tie.
 _MARGIN = 0.99
-# Times that spread by less than this, or than this share of themselves, are steady.
-_STEADY_MICROSECONDS, _STEADY_SHARE = 2.0, 0.03
+# Times that spread by less than this, or than this share of themselves, are steady. On an idle GPU, the
+# launches of a small graph spread by up to 10 µs, and further rounds would only slow them.
+_STEADY_MICROSECONDS, _STEADY_SHARE = 10.0, 0.03
 
 
 class _TimedLaunch(NamedTuple):
