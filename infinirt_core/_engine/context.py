@@ -207,6 +207,7 @@ class Context:
             end_loans()
         is_idle = is_idle and not self.is_capturing()
         if is_idle and self.handles.to_destroy_when_idle:
+            self.handles.to_destroy_when_idle.reverse()  # The oldest goes first.
             self.handles.destroy(self.handles.to_destroy_when_idle)
         return is_idle
 
@@ -216,7 +217,7 @@ class Context:
             self.remove_closed_queues()
         elif not self.handles.to_destroy:
             return 0
-        return self.handles.destroy(self.handles.to_destroy)
+        return self.handles.destroy_dropped()
 
     def remove_closed_queues(self) -> cython.int:
         queue: Queue

@@ -29,6 +29,7 @@ class Handles:
         self.spare_streams: list[int] = []
         self.to_destroy: list[tuple[str, object]] = []
         self.to_destroy_when_idle: list[tuple[str, object]] = []
+        self.is_destroying = False
 
     def own(self, destroy: str, value: cython.size_t) -> Handle:
         """Wrap a handle, so that the hook `destroy` gets it once nothing uses it."""
@@ -53,13 +54,26 @@ class Handles:
         stream = self.spare_streams.pop() if self.spare_streams else self.driver.call("stream_create", False)
         return new_handle(stream, self.spare_streams, stream)
 
-    def destroy(self, pending: list[Any]) -> cython.int:
-        """Work through one of the two lists. Other threads and destructors may be using it too."""
+    def destroy_dropped(self) -> cython.int:
+        """Work through `to_destroy`, oldest first, unless a thread is doing so.
+
+        An executable must go before its graph, and a driver's graphs are not safe for two threads at once.
+        """
         while len(self.spare_streams) > MOST_SPARE_STREAMS:
             self.to_destroy.append(("stream_destroy", self.spare_streams.pop(0)))
+        while self.to_destroy and not self.is_destroying:
+            self.is_destroying, batch = True, self.to_destroy[::-1]
+            del self.to_destroy[: len(batch)]  # Destructors may have added more.
+            try:
+                self.destroy(batch)
+            finally:
+                self.to_destroy[:0], self.is_destroying = batch[::-1], False
+        return 0
+
+    def destroy(self, pending: list[Any]) -> cython.int:
+        """Empty a list from its end. Other threads and destructors may be using it too."""
         if not pending:
             return 0
-        pending.reverse()  # Oldest first: an executable goes before its graph, as they were dropped.
         # These calls, and those of other libraries' destructors, could spoil a capture that is unknown to us.
         mode: cython.int = self.driver.swap_capture_mode(RELAXED_CAPTURE)
         try:

@@ -1,6 +1,7 @@
 """Threads that share streams, and streams that share the CPU's workers."""
 
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -51,3 +52,26 @@ def test_long_moves_on_several_streams_move_every_byte(monkeypatch, cores, pause
         assert np.array_equal(copied.numpy(streams[0]), values)
         assert np.array_equal(turned.numpy(streams[1]), values[::-1].T)
         assert np.array_equal(filled.numpy(streams[2]), np.pad(np.full(3 * length, 258), 1))
+
+
+def test_dropped_handles_are_destroyed_in_order_and_by_one_thread_at_a_time(cpu, monkeypatch):
+    """An executable and its graph are dropped together, and a driver's graphs are not safe for threads."""
+    context, log, is_inside, may_go_on = cpu._context, [], threading.Event(), threading.Event()
+
+    def destroy(handle):
+        is_inside.set()
+        assert handle != 1 or may_go_on.wait(30)
+        log.append(handle)
+
+    monkeypatch.setitem(context.driver.hooks, "probe_destroy", destroy)
+    for handle in (1, 2, 3):
+        context.handles.own("probe_destroy", handle)
+    with ThreadPoolExecutor(1) as threads:
+        first = threads.submit(context.destroy_unused)
+        assert is_inside.wait(30)
+        for handle in (4, 5):
+            context.handles.own("probe_destroy", handle)
+        context.destroy_unused()
+        may_go_on.set()
+        first.result()
+    assert log == [1, 2, 3, 4, 5]
