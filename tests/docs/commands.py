@@ -13,7 +13,7 @@ ONE_HOST = {"HOSTS": "1", "HOST_NUMBER": "0", "HEAD": "127.0.0.1", "GLOO_SOCKET_
 
 
 def follow(work):
-    clone, run_by_ci = work / "clone", (ROOT / ".ci/run").read_text().splitlines()
+    clone, run_by_ci = work / "clone", (ROOT / ".ci/run").read_text()
     subprocess.run(["git", "clone", "--quiet", ROOT, clone], check=True)
     venv.create(work / "env", with_pip=True)
     env = {**os.environ, **ONE_HOST, "INFINIRT_CACHE_DIR": str(work / "cache")}
