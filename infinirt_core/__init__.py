@@ -22,6 +22,7 @@ from infinirt_core._graph.record.capture import StreamCaptureMode
 from infinirt_core._graph.record.pool import GraphPool
 from infinirt_core._kernels.declarations import Access
 from infinirt_core._kernels.launch import Strided, strided
+from infinirt_core.plugin._lazy import lazy_exports
 from infinirt_core.plugin.capabilities import Capability, Level
 from infinirt_core.plugin.discovery import PluginInfo
 from infinirt_core.plugin.errors import (
@@ -63,26 +64,25 @@ if TYPE_CHECKING:
     from infinirt_core.plugin.survey import plugins
 
 # These are imported at their first use, which keeps `import infinirt_core` short.
-_LAZY = {
-    **dict.fromkeys(("Graphed", "GraphedStats", "graphed"), "._graphed.function"),
-    **dict.fromkeys(("checking", "label", "trace"), "._api.debugging"),
-    "eager": "._graphed.eager",
-    "TritonKernel": "._api.triton",
-    "Drawing": "._graph.drawing",
-    "NanReport": "._debug.nans",
-    "Profile": "._graph.profile",
-    "SharedBuffer": "._interop.ipc",
-    "plugins": ".plugin.survey",
-}
+_find_lazy = lazy_exports(
+    __name__,
+    {
+        "_api.debugging": ("checking", "label", "trace"),
+        "_api.triton": ("TritonKernel",),
+        "_debug.nans": ("NanReport",),
+        "_graph.drawing": ("Drawing",),
+        "_graph.profile": ("Profile",),
+        "_graphed.eager": ("eager",),
+        "_graphed.function": ("Graphed", "GraphedStats", "graphed"),
+        "_interop.ipc": ("SharedBuffer",),
+        "plugin.survey": ("plugins",),
+    },
+)
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name == "runtime":
-            return import_module(".runtime", __name__)
-        if name not in _LAZY:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return globals().setdefault(name, getattr(import_module(_LAZY[name], __name__), name))
+        return import_module(".runtime", __name__) if name == "runtime" else _find_lazy(name)
 
     def __dir__() -> list[str]:
         return __all__

@@ -136,14 +136,12 @@ class OwnCaptured(Captured):
     def check_transfers(self, arrays: list[Any]) -> None:
         """Refuse to move these host arrays' bytes, which a graph would do later than the call."""
         launched = [each for work in self.works if isinstance(work, KernelWork) for each in work.accesses]
-        if any(
-            isinstance(each, np.ndarray) for each in _lenders(one for one in launched if one.mode != READ)
-        ):
+        if _numpy_arrays_in(each for each in launched if each.mode != READ):
             raise Uncapturable("a kernel writes a NumPy array")
         if not arrays:
             return
         pieces = [each for work in self.works if work.kind == "host" and work.accesses for each in work.args]
-        moved = [each for each in _lenders(self.accesses) + pieces if isinstance(each, np.ndarray)]
+        moved = _numpy_arrays_in(self.accesses) + [each for each in pieces if isinstance(each, np.ndarray)]
         if any(np.may_share_memory(each, array) for each in moved for array in arrays):
             raise Uncapturable("it moves the bytes of a host array that it did not make")
 
@@ -177,9 +175,11 @@ def is_users_function(work: Any) -> bool:
     return isinstance(work, EagerWork) or (work.kind == "host" and work.is_users)
 
 
-def _lenders(accesses: Iterable[Any]) -> list[object]:
-    """The other libraries' objects whose memory the accesses are in."""
-    return [getattr(owner.resource, "payload", None) for owner in {each.owner for each in accesses} if owner]
+def _numpy_arrays_in(accesses: Iterable[Any]) -> list[Any]:
+    """The NumPy arrays whose memory the accesses are in."""
+    owners = {each.owner for each in accesses}
+    lenders = [getattr(owner.resource, "payload", None) for owner in owners if owner]
+    return [each for each in lenders if isinstance(each, np.ndarray)]
 
 
 def _is_only_in_graph(allocation: Allocation) -> bool:

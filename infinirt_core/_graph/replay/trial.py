@@ -6,7 +6,6 @@ All leave the same bytes, so nothing runs an extra time, and nothing is waited f
 from __future__ import annotations
 
 from collections.abc import Mapping
-from statistics import median
 from time import perf_counter
 from typing import NamedTuple
 
@@ -67,7 +66,7 @@ class Trial:
             return None
         best = {schedule: min(times) for schedule, times in self._times.items()}
         first, second, *_ = sorted(best, key=lambda each: best[each] * (_MARGIN if each == CAPTURED else 1))
-        noise = max(median(self._times[each]) - best[each] for each in (first, second))
+        noise = max(_median(self._times[each]) - best[each] for each in (first, second))
         bearable = max(best[second] - best[first], _STEADY_MICROSECONDS, _STEADY_SHARE * best[first])
         if noise > bearable and self._rounds < _MOST_ROUNDS:
             return None
@@ -91,3 +90,9 @@ class Trial:
         for launch in launches:
             self._times[launch.schedule].append(launch.microseconds())
         return True
+
+
+def _median(times: list[float]) -> float:
+    """Importing `statistics` for this would add milliseconds to `import infinirt_core`."""
+    ordered = sorted(times)
+    return (ordered[(len(ordered) - 1) // 2] + ordered[len(ordered) // 2]) / 2
